@@ -1,0 +1,173 @@
+//! The way in: from any dialect's request to one that the engine can take.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use sconce_engine::{Engine, Invalid, Limits, Request, RequestSpec};
+
+use crate::{ChatTemplate, Conversation, Defaults, Generation, OutputRules, Pace, Recorder, Tokenizer};
+
+const MAX_BAD_WORDS: usize = 128;
+const MAX_BAD_WORD_BYTES: usize = 1024;
+
+pub enum Input {
+    Chat(Box<Conversation>),
+    Prompts(Vec<Prompt>),
+}
+
+pub enum Prompt {
+    Text(String),
+    Tokens(Vec<u32>),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Truncation {
+    /// `None` keeps as many tokens as fit beside the output.
+    pub keep: Option<usize>,
+    pub drop_end: bool,
+}
+
+pub struct TextRequest {
+    pub input: Input,
+    pub add_special_tokens: bool,
+    pub truncation: Option<Truncation>,
+    /// `None` is the default, or else the room left.
+    pub max_tokens: Option<usize>,
+    pub bad_words: Vec<String>,
+    pub output: OutputRules,
+    /// All else. Its prompts, `max_tokens`, bad words and EOS ids are filled in from the fields above.
+    pub spec: RequestSpec,
+}
+
+pub struct Prepared {
+    pub request: Arc<Request>,
+    /// Each prompt's text, if it came as text and was not truncated.
+    texts: Vec<Option<String>>,
+    output: OutputRules,
+}
+
+pub struct Frontend {
+    engine: Engine,
+    tokenizer: Arc<Tokenizer>,
+    template: ChatTemplate,
+    defaults: Defaults,
+}
+
+impl Frontend {
+    pub fn new(engine: Engine, tokenizer: Tokenizer, template: ChatTemplate, mut defaults: Defaults) -> Self {
+        defaults.eos_token_ids.extend(template.eos_token().and_then(|token| tokenizer.id(token)));
+        Self { engine, tokenizer: Arc::new(tokenizer), template, defaults }
+    }
+
+    pub fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    pub fn limits(&self) -> &Limits {
+        self.engine.limits()
+    }
+
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    pub fn template(&self) -> &ChatTemplate {
+        &self.template
+    }
+
+    pub fn defaults(&self) -> &Defaults {
+        &self.defaults
+    }
+
+    /// Renders, tokenizes and validates. This can take a while, so keep it off the async threads.
+    pub fn prepare(&self, request: TextRequest) -> Result<Prepared, Invalid> {
+        let TextRequest { input, add_special_tokens, truncation, max_tokens, bad_words, output, mut spec } =
+            request;
+        let max_len = self.limits().max_model_len;
+        let prompts = match input {
+            Input::Chat(conversation) => vec![Prompt::Text(self.template.render(&conversation)?)],
+            Input::Prompts(prompts) => prompts,
+        };
+        self.limits().check_choices(prompts.len(), spec.n)?;
+        let mut texts = Vec::new();
+        for prompt in prompts {
+            let (mut tokens, mut text) = match prompt {
+                Prompt::Tokens(tokens) => (tokens, None),
+                Prompt::Text(text) => match self.tokenizer.fewest_tokens(&text) {
+                    fewest if fewest > max_len && truncation.is_none() => {
+                        return Err(Invalid::too_long(max_len, format!("at least {fewest}")));
+                    }
+                    _ => (self.tokenizer.encode(&text, add_special_tokens)?, Some(text)),
+                },
+            };
+            if let Some(Truncation { keep, drop_end }) = truncation {
+                let keep =
+                    keep.unwrap_or(max_len.saturating_sub(max_tokens.unwrap_or(1)).max(1)).min(tokens.len());
+                text = text.filter(|_| keep == tokens.len());
+                tokens.drain(if drop_end { keep..tokens.len() } else { 0..tokens.len() - keep });
+            }
+            spec.prompts.push(tokens);
+            texts.push(text);
+        }
+
+        spec.stopping.max_tokens = match max_tokens {
+            Some(refused) if refused > max_len => refused,
+            asked => asked
+                .or(self.defaults.max_tokens)
+                .into_iter()
+                .chain(self.defaults.max_tokens_cap)
+                .fold(max_len, usize::min),
+        };
+        spec.stopping.eos_token_ids.clone_from(&self.defaults.eos_token_ids);
+        spec.sampling.bad_words = self.spell_bad_words(&bad_words)?;
+        Ok(Prepared { request: Arc::new(Request::new(spec, self.limits())?), texts, output })
+    }
+
+    /// The text of one prompt: as it came, or else as its tokens spell it.
+    pub fn prompt_text(&self, prepared: &Prepared, prompt: usize) -> Result<String, Invalid> {
+        prepared.texts[prompt]
+            .clone()
+            .map_or_else(|| self.tokenizer.decode(&prepared.request.prompts[prompt]), Ok)
+    }
+
+    /// Each word as it is spelled at the start of a text, and after a space.
+    fn spell_bad_words(&self, words: &[String]) -> Result<Vec<Vec<u32>>, Invalid> {
+        if words.len() > MAX_BAD_WORDS
+            || words.iter().any(|word| word.is_empty() || word.len() > MAX_BAD_WORD_BYTES)
+        {
+            let problem =
+                format!("may have {MAX_BAD_WORDS} words at most, each of 1 to {MAX_BAD_WORD_BYTES} bytes");
+            return Err(Invalid::new("bad_words", problem));
+        }
+        let mut spellings = Vec::new();
+        for word in words {
+            let bare = Some(word.trim_start()).filter(|bare| !bare.is_empty()).unwrap_or(word);
+            let (alone, spaced) =
+                (self.tokenizer.encode(bare, false)?, self.tokenizer.encode(&format!(" {bare}"), false)?);
+            // Where the space is a token of its own, the first spelling covers both.
+            spellings.extend((!spaced.ends_with(&alone)).then_some(spaced));
+            spellings.push(alone);
+        }
+        Ok(spellings)
+    }
+
+    /// Starts generating. Latencies count from `arrived`.
+    pub fn generate(
+        &self,
+        prepared: Prepared,
+        pace: Pace,
+        recorder: Arc<dyn Recorder>,
+        arrived: Instant,
+    ) -> Generation {
+        let events = self.engine.submit(prepared.request.clone());
+        Generation::new(
+            events,
+            prepared.request,
+            self.tokenizer.clone(),
+            prepared.output,
+            pace,
+            recorder,
+            arrived,
+        )
+    }
+}

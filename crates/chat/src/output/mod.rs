@@ -1,0 +1,89 @@
+//! The way out: from the engine's events to text.
+
+mod choice;
+mod detokenizer;
+mod generation;
+mod record;
+mod stop;
+
+pub use self::generation::Generation;
+pub use self::record::{ChoiceRecord, Recorder};
+
+#[derive(Clone, Debug, Default)]
+pub struct OutputRules {
+    /// None of them is empty.
+    pub stop: Vec<String>,
+    /// Show the stop string or stop token.
+    pub include_stop: bool,
+    pub skip_special_tokens: bool,
+}
+
+/// How much of a choice goes into one [`Delta`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    Whole,
+    /// The first token at once, and then this many at a time.
+    Tokens(usize),
+}
+
+/// The next part of one choice.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Delta {
+    pub choice: usize,
+    pub first: bool,
+    pub text: String,
+    pub token_ids: Vec<u32>,
+    /// One for each token, if they were asked for.
+    pub logprobs: Vec<Logprob>,
+    pub end: Option<End>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Logprob {
+    pub token: Candidate,
+    pub rank: u32,
+    pub alternatives: Vec<Candidate>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Candidate {
+    pub id: u32,
+    /// Empty if the token ends inside a character. The token that completes it carries it whole.
+    pub text: String,
+    pub logprob: f32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum End {
+    /// Without a reason, it was the model's own end of text.
+    Stop(Option<StopReason>),
+    Length,
+    Repetition,
+    Abort,
+    Error,
+}
+
+impl End {
+    pub const fn name(&self) -> &'static str {
+        match self {
+            Self::Stop(_) => "stop",
+            Self::Length => "length",
+            Self::Repetition => "repetition",
+            Self::Abort => "abort",
+            Self::Error => "error",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum StopReason {
+    Text(String),
+    Token(u32),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub completion_tokens: usize,
+}

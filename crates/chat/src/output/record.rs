@@ -1,0 +1,26 @@
+//! What happened to a request and when, for the metrics. It is recorded here, not in the engine, because only
+//! here is it known where a stop string ended a choice.
+
+use std::time::{Duration, Instant};
+
+use super::{End, Usage};
+
+#[derive(Clone, Debug)]
+pub struct ChoiceRecord {
+    pub arrived: Instant,
+    pub scheduled: Option<Instant>,
+    pub first_token: Option<Instant>,
+    pub last_token: Option<Instant>,
+    pub usage: Usage,
+    pub max_tokens: usize,
+    pub preemptions: usize,
+}
+
+pub trait Recorder: Send + Sync {
+    /// A prompt has been computed. It counts once, whatever `n`.
+    fn prompt(&self, tokens: usize, cached_tokens: usize);
+    /// The time since the request arrived if it is a choice's `first` token, and else since the token before.
+    fn token(&self, first: bool, wait: Duration);
+    fn choice_ended(&self, record: &ChoiceRecord, end: &End);
+    fn request_ended(&self, n: usize, longest_output: usize);
+}

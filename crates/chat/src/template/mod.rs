@@ -1,0 +1,215 @@
+//! Renders a conversation as transformers' `apply_chat_template` does.
+
+mod jinja;
+mod json;
+#[cfg(test)]
+mod tests;
+
+use anyhow::{Context, Result};
+use sconce_engine::Invalid;
+use serde_json::{Map, Value, json};
+
+use self::jinja::Jinja;
+use crate::{Conversation, Message};
+
+/// Marks where an open message ends. Its space shows whether the template trims.
+const OPEN_END: &str = "SCONCE_OPEN_END ";
+
+/// How a message's content reaches the template.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ContentFormat {
+    /// One string, with parts joined by line feeds.
+    Text,
+    /// A list of parts.
+    Parts,
+    /// A string, unless there are several parts.
+    Either,
+}
+
+#[derive(Clone, Default)]
+pub struct TemplateSettings {
+    /// The contents of `tokenizer_config.json`, which has the special tokens and perhaps the template.
+    pub tokenizer_config: Map<String, Value>,
+    /// Replaces the config's template.
+    pub source: Option<String>,
+    /// `None` finds out by trying the template.
+    pub content_format: Option<ContentFormat>,
+    pub variables: Map<String, Value>,
+}
+
+struct Template {
+    jinja: Jinja,
+    format: ContentFormat,
+    knows_developer: bool,
+}
+
+pub struct ChatTemplate {
+    /// Or why there is none.
+    default: Result<Template, String>,
+    for_tools: Option<Template>,
+    content_format: Option<ContentFormat>,
+    variables: Map<String, Value>,
+    eos_token: Option<String>,
+}
+
+impl ChatTemplate {
+    /// A model without a usable template can still complete text, so that is no error: see [`Self::problem`].
+    pub fn new(settings: TemplateSettings) -> Self {
+        let TemplateSettings { tokenizer_config: config, source, content_format, .. } = &settings;
+        let special_tokens =
+            config.iter().filter(|(key, _)| key.ends_with("_token")).filter_map(|(key, token)| {
+                Some((key.clone(), Value::from(token.as_str().or_else(|| token.get("content")?.as_str())?)))
+            });
+        let mut variables: Map<String, Value> = special_tokens.collect();
+        let eos_token = variables.get("eos_token").and_then(Value::as_str).map(str::to_owned);
+        variables.extend(settings.variables.clone());
+
+        // The config has one template, or a list of named ones.
+        let configured = config.get("chat_template").filter(|_| source.is_none());
+        let named = |name: &str| {
+            configured?.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str()
+        };
+        let compile = |source: &str| Template::new(source, *content_format, &variables);
+        let default = source.as_deref().or(configured.and_then(Value::as_str)).or(named("default"));
+        let default = default
+            .context("the model has no chat template. Pass one with --chat-template, or use /v1/completions");
+        let (default, for_tools) =
+            match (default.and_then(compile), named("tool_use").map(compile).transpose()) {
+                (Ok(default), Ok(for_tools)) => (Ok(default), for_tools),
+                (Err(error), _) | (_, Err(error)) => (Err(format!("{error:#}")), None),
+            };
+        Self { default, for_tools, content_format: *content_format, variables, eos_token }
+    }
+
+    /// Why chats cannot be rendered, if they cannot.
+    pub fn problem(&self) -> Option<&str> {
+        self.default.as_ref().err().map(String::as_str)
+    }
+
+    pub fn eos_token(&self) -> Option<&str> {
+        self.eos_token.as_deref()
+    }
+
+    pub fn render(&self, conversation: &Conversation) -> Result<String, Invalid> {
+        let unrenderable =
+            |problem: String| Invalid::new("messages", format!("cannot be rendered: {problem}"));
+        if conversation.messages.is_empty() {
+            return Err(Invalid::new("messages", "must not be empty"));
+        }
+        if conversation.continue_final_message && conversation.add_generation_prompt {
+            return Err(Invalid::new(
+                "continue_final_message",
+                "and add_generation_prompt cannot both be true",
+            ));
+        }
+        let own = conversation
+            .template
+            .as_deref()
+            .map(|source| Template::new(source, self.content_format, &self.variables));
+        let own = own
+            .transpose()
+            .map_err(|error| Invalid::new("chat_template", format!("is unusable: {error:#}")))?;
+        let template = match own.as_ref().or(self.for_tools.as_ref().filter(|_| conversation.tools.is_some()))
+        {
+            Some(template) => template,
+            None => self.default.as_ref().map_err(|problem| unrenderable(problem.clone()))?,
+        };
+        template.render(conversation, &self.variables).map_err(|error| unrenderable(format!("{error:#}")))
+    }
+}
+
+impl Template {
+    fn new(source: &str, format: Option<ContentFormat>, variables: &Map<String, Value>) -> Result<Self> {
+        let jinja = Jinja::compile(source).context("the chat template does not compile")?;
+        let knows_developer = source.contains("'developer'") || source.contains("\"developer\"");
+        let mut template = Self { jinja, format: ContentFormat::Text, knows_developer };
+        template.format = format.unwrap_or_else(|| template.find_format(variables));
+        Ok(template)
+    }
+
+    /// Tries one message both ways. A template that expects strings fails on a list, drops it or prints it.
+    fn find_format(&mut self, variables: &Map<String, Value>) -> ContentFormat {
+        const PROBE: &str = "\u{1}probe";
+        let message = Message { role: "user".into(), parts: vec![PROBE.into()], ..Message::default() };
+        let conversation = Conversation { messages: vec![message], ..Conversation::default() };
+        let [text, parts] = [ContentFormat::Text, ContentFormat::Parts].map(|format| {
+            self.format = format;
+            // A printed list has the control character escaped.
+            self.render(&conversation, variables).is_ok_and(|rendered| rendered.contains(PROBE))
+        });
+        match (text, parts) {
+            (true, true) => ContentFormat::Either,
+            (false, true) => ContentFormat::Parts,
+            (_, false) => ContentFormat::Text,
+        }
+    }
+
+    fn render(&self, conversation: &Conversation, defaults: &Map<String, Value>) -> Result<String> {
+        let open = conversation.continue_final_message.then(|| conversation.messages.len() - 1);
+        let messages = conversation
+            .messages
+            .iter()
+            .enumerate()
+            .map(|(index, message)| self.message(message, open == Some(index)));
+        let mut variables = defaults.clone();
+        variables.extend(conversation.variables.clone());
+        variables.insert("messages".into(), messages.collect());
+        variables.insert("add_generation_prompt".into(), conversation.add_generation_prompt.into());
+        for (name, list) in [("tools", &conversation.tools), ("documents", &conversation.documents)] {
+            let variable = variables.entry(name).or_insert(Value::Null);
+            if let Some(list) = list {
+                *variable = list.clone().into();
+            }
+        }
+
+        let rendered = self.jinja.render(&variables)?;
+        if open.is_none() {
+            return Ok(rendered);
+        }
+        let end = rendered
+            .rfind(OPEN_END.trim_end())
+            .context("the template drops the message that is to be continued")?;
+        let (kept, rest) = rendered.split_at(end);
+        Ok(if rest.starts_with(OPEN_END) { kept } else { kept.trim_end() }.to_owned())
+    }
+
+    fn message(&self, message: &Message, open: bool) -> Value {
+        let listed = match self.format {
+            ContentFormat::Text => false,
+            ContentFormat::Parts => true,
+            // In a tool's message, templates take a list for several results.
+            ContentFormat::Either => message.parts.len() > 1 && message.role != "tool",
+        };
+        let mut texts = if listed { message.parts.clone() } else { vec![message.text()] };
+        if open {
+            let last = texts.pop().unwrap_or_default();
+            texts.push(last + OPEN_END);
+        }
+        let content = match listed {
+            true => texts.iter().map(|text| json!({ "type": "text", "text": text })).collect(),
+            false => Value::from(texts.concat()),
+        };
+        let role =
+            if message.role == "developer" && !self.knows_developer { "system" } else { &message.role };
+
+        let mut value = json!({ "role": role, "content": content });
+        for (key, field) in [
+            ("name", &message.name),
+            ("tool_call_id", &message.tool_call_id),
+            ("reasoning", &message.reasoning),
+            ("reasoning_content", &message.reasoning),
+        ] {
+            if let Some(field) = field {
+                value[key] = field.as_str().into();
+            }
+        }
+        // Templates ask whether the key is there, so an empty list is left out.
+        if !message.tool_calls.is_empty() {
+            let calls = message.tool_calls.iter().map(|call| {
+                json!({ "id": call.id, "type": "function", "function": { "name": call.name, "arguments": call.arguments } })
+            });
+            value["tool_calls"] = calls.collect();
+        }
+        value
+    }
+}

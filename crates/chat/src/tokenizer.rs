@@ -1,0 +1,155 @@
+//! The model's tokenizer, and a table of the bytes that each token stands for.
+
+use std::collections::HashSet;
+
+use anyhow::{Result, anyhow, bail};
+use sconce_engine::Invalid;
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// All tokens' bytes, end to end. Token `id` is `bytes[starts[id]..starts[id + 1]]`.
+    bytes: Vec<u8>,
+    starts: Vec<usize>,
+    special: HashSet<u32>,
+    longest_token: usize,
+}
+
+/// How a vocabulary writes bytes.
+#[derive(Clone, Copy)]
+enum Spelling {
+    /// Every byte is a printable character: `Ġ` is a space.
+    ByteLevel,
+    /// `▁` is a space, and `<0x0A>` a single byte.
+    SentencePiece,
+}
+
+impl Spelling {
+    fn of(tokenizer: &tokenizers::Tokenizer) -> Result<Self> {
+        match serde_json::to_string(&tokenizer.get_decoder())? {
+            decoder if decoder.contains("\"ByteLevel\"") => Ok(Self::ByteLevel),
+            decoder if decoder.contains('▁') => Ok(Self::SentencePiece),
+            decoder => {
+                bail!("its decoder is {decoder}; only byte-level and SentencePiece ones are supported")
+            }
+        }
+    }
+
+    fn bytes(self, entry: &str, added: bool) -> Vec<u8> {
+        match self {
+            Self::ByteLevel if added => entry.into(),
+            Self::ByteLevel => {
+                entry.chars().map(byte_of).collect::<Option<_>>().unwrap_or_else(|| entry.into())
+            }
+            Self::SentencePiece => {
+                let hex = entry.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
+                let byte = hex.and_then(|hex| u8::from_str_radix(hex, 16).ok());
+                byte.map_or_else(|| entry.replace('▁', " ").into(), |byte| vec![byte])
+            }
+        }
+    }
+}
+
+/// Printable bytes stand for themselves, and the 68 others take the code points from 256 on, in order.
+fn byte_of(symbol: char) -> Option<u8> {
+    match u32::from(symbol) {
+        code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => Some(code as u8),
+        code @ 0x100..=0x120 => Some((code - 0x100) as u8),
+        code @ 0x121..=0x142 => Some((code - 0x121 + 0x7f) as u8),
+        0x143 => Some(0xad),
+        _ => None,
+    }
+}
+
+impl Tokenizer {
+    /// `json` is the text of `tokenizer.json`.
+    pub fn new(json: &str) -> Result<Self> {
+        let mut inner: tokenizers::Tokenizer = json.parse().map_err(|error| anyhow!("{error}"))?;
+        // Files saved after training often have these on, and they would silently change prompts.
+        inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!("{error}"))?;
+
+        let (spelling, added) = (Spelling::of(&inner)?, inner.get_added_tokens_decoder());
+        let count = added.keys().map(|&id| id + 1).fold(inner.get_vocab_size(false) as u32, u32::max);
+        let (mut bytes, mut starts) = (Vec::new(), vec![0]);
+        for id in 0..count {
+            bytes.extend(spelling.bytes(&inner.id_to_token(id).unwrap_or_default(), added.contains_key(&id)));
+            starts.push(bytes.len());
+        }
+        let special = added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect();
+        let longest_token = starts.windows(2).map(|pair| pair[1] - pair[0]).fold(1, usize::max);
+        Ok(Self { inner, bytes, starts, special, longest_token })
+    }
+
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, Invalid> {
+        match self.inner.encode_fast(text, add_special_tokens) {
+            Ok(encoding) => Ok(encoding.get_ids().to_vec()),
+            Err(error) => Err(Invalid::new("prompt", format!("cannot be tokenized: {error}"))),
+        }
+    }
+
+    /// Keeps special tokens, and drops unknown ids.
+    pub fn decode(&self, tokens: &[u32]) -> Result<String, Invalid> {
+        self.inner
+            .decode(tokens, false)
+            .map_err(|error| Invalid::new("tokens", format!("cannot be decoded: {error}")))
+    }
+
+    /// A bound that costs nothing to work out.
+    pub fn fewest_tokens(&self, text: &str) -> usize {
+        text.len() / self.longest_token
+    }
+
+    /// The token as the vocabulary spells it.
+    pub fn entry(&self, id: u32) -> Option<String> {
+        self.inner.id_to_token(id)
+    }
+
+    pub fn id(&self, entry: &str) -> Option<u32> {
+        self.inner.token_to_id(entry)
+    }
+
+    /// Empty for the spare ids that some models can draw.
+    pub fn bytes(&self, id: u32) -> &[u8] {
+        self.starts.get(id as usize..id as usize + 2).map_or(&[], |ends| &self.bytes[ends[0]..ends[1]])
+    }
+
+    pub fn is_special(&self, id: u32) -> bool {
+        self.special.contains(&id)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn every_byte_has_one_symbol() {
+        let alphabet = tokenizers::pre_tokenizers::byte_level::ByteLevel::alphabet();
+        assert_eq!(alphabet.into_iter().filter_map(byte_of).collect::<HashSet<_>>().len(), 256);
+        assert_eq!(['Ġ', 'Ċ', 'ġ', 'Ń'].map(byte_of), [b' ', b'\n', 0x7f, 0xad].map(Some));
+    }
+
+    #[test]
+    fn sentencepiece_entries_become_bytes_and_saved_truncation_is_dropped() {
+        let file = json!({
+            "truncation": { "direction": "Right", "max_length": 1, "strategy": "LongestFirst", "stride": 0 },
+            "normalizer": { "type": "Replace", "pattern": { "String": " " }, "content": "▁" },
+            "decoder": { "type": "Sequence", "decoders": [
+                { "type": "Replace", "pattern": { "String": "▁" }, "content": " " }, { "type": "ByteFallback" },
+            ] },
+            "model": {
+                "type": "BPE", "byte_fallback": true, "merges": [["▁", "a"]],
+                "vocab": { "<0xC3>": 0, "<0xA9>": 1, "▁": 2, "a": 3, "▁a": 4 },
+            },
+        });
+        let tokenizer = Tokenizer::new(&file.to_string()).unwrap();
+        let tokens = tokenizer.encode("é a", false).unwrap();
+        assert_eq!(tokens, [0, 1, 4]);
+        assert_eq!(
+            tokens.iter().flat_map(|&id| tokenizer.bytes(id).to_vec()).collect::<Vec<_>>(),
+            "é a".as_bytes()
+        );
+        assert_eq!((tokenizer.decode(&[0, 1, 99]).unwrap().as_str(), tokenizer.bytes(99)), ("é", &[][..]));
+    }
+}

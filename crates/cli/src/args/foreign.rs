@@ -1,0 +1,120 @@
+//! vLLM's other flags. They are all listed so that a prefix means here what it means there.
+//!
+//! `name` is a switch, `name=` takes a value and `name+` several. Values after the `=` are harmless: they ask for
+//! what happens anyway.
+
+/// These tune vLLM's insides, or a feature that needs one of the refused flags too.
+pub const IGNORED: &str = "
+    additional-config= aggregate-engine-logging all2all-backend= allow-credentials allow-deprecated-quantization
+    allowed-headers= allowed-local-media-path= allowed-media-domains+ allowed-methods=
+    anthropic-disabled-thinking-effort= api-server-count= attention-backend= attention-config= code-revision=
+    cohere-format= cohere-is-reasoning-model collect-detailed-traces+ compilation-config=
+    cp-kv-cache-interleave-size= cpu-distributed-timeout-seconds= cpu-offload-params+ cudagraph-capture-sizes+
+    cudagraph-metrics data-parallel-address= data-parallel-backend= data-parallel-rpc-port=
+    data-parallel-supervisor-port= dbo-decode-token-threshold= dbo-prefill-token-threshold= dcp-comm-backend=
+    dcp-kv-cache-interleave-size= dcp-q-replicate disable-cascade-attn disable-chunked-mm-input
+    disable-custom-all-reduce disable-frontend-multiprocessing disable-hybrid-kv-cache-manager
+    disable-log-requests disable-nccl-for-dp-synchronization distributed-executor-backend=
+    distributed-timeout-seconds= dp-supervisor-probe-failure-threshold= dp-supervisor-probe-interval-s=
+    dp-supervisor-probe-timeout-s= dp-sync-interval= elastic-ep-max-dp-size= enable-batch-sharded-sampling
+    enable-chunked-prefill enable-cumem-allocator enable-dbo enable-ep-weight-filter enable-flash-late-interaction
+    enable-flashinfer-autotune enable-hc-sp enable-layerwise-nvtx-tracing enable-log-deltas
+    enable-logging-iteration-details enable-mamba-cache-stochastic-rounding enable-mamba-shared-prefix-checkpoint
+    enable-mixed-moe-lora-format enable-moe-shared-loras enable-nccl-comm-suspend enable-offline-docs
+    enable-scale-out enable-shm-tensor-arena enable-ssl-refresh enable-tower-connector-lora enforce-eager
+    engram-config= eplb-config= expert-placement-strategy= fail-on-environ-validation fault-tolerance-config=
+    fingerprint-mode= fingerprint-value= fully-sharded-loras gdn-prefill-backend= guided-decoding-backend=
+    h11-max-header-count= h11-max-incomplete-event-size= ignore-patterns+ interleave-mm-strings ir-op-priority=
+    jit-monitor-mode= jit-monitor-verbose kda-decode-backend= kda-prefill-backend= kernel-config=
+    kv-cache-dtype-skip-layers+ kv-cache-metrics-sample= kv-offloading-backend= kv-sharing-fast-prefill
+    language-model-only limit-mm-per-prompt= linear-backend= log-error-stack long-prefill-token-threshold=
+    long-prefill-token-threshold-adaptive lora-dtype= lora-target-modules+ mamba-backend= mamba-block-size=
+    mamba-cache-dtype= mamba-cache-mode= mamba-cache-philox-rounds= mamba-ssm-cache-dtype= mamba-ssu-algorithm=
+    master-addr= master-port= max-cpu-loras= max-cudagraph-capture-size= max-long-partial-prefills=
+    max-lora-cls-labels= max-lora-rank= max-loras= max-num-active-seqs= max-num-partial-prefills=
+    max-num-scheduled-tokens= max-parallel-loading-workers= max-seq-len-to-capture= media-io-kwargs=
+    mm-device-do-normalize mm-encoder-attn-backend= mm-encoder-attn-dtype= mm-encoder-fp8-scale-path=
+    mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-path= mm-encoder-tp-mode= mm-hasher-algorithm=
+    mm-ipc-gpu-memory-gb= mm-processor-cache-gb= mm-processor-cache-type= mm-processor-device=
+    mm-processor-kwargs= mm-shm-cache-max-object-size-mb= mm-tensor-ipc= model-impl= model-loader-extra-config=
+    moe-backend= num-scheduler-steps= numa-bind numa-bind-cpus+ numa-bind-nodes+ offload-backend=
+    offload-num-in-group= offload-params+ offload-prefetch-step= optimization-level= performance-mode=
+    prefill-schedule-interval= prefix-cache-retention-interval= prefix-caching-hash-algo= prefix-match-unit=
+    profiler-config= pt-load-map-location= ray-workers-use-nsight renderer-num-workers= replayssm-buffer-len=
+    safetensors-load-strategy= safetensors-prefetch-block-size= safetensors-prefetch-num-threads=
+    scheduler-reserve-full-isl show-hidden-metrics-for-version= skip-mm-profiling sleep-mode-offload-cudagraph
+    sleep-preserve-parameter-names+ sparse-indexer-topk-backend= specialize-active-lora ssl-ciphers=
+    structured-outputs-config= swa-bounded-replay swap-space= tool-strict-level= trust-remote-code
+    trust-request-mm-kwargs ubatch-size= use-fp64-gumbel use-replayssm use-tqdm-on-load video-pruning-method=
+    video-pruning-rate= watermark=
+";
+
+/// What sconce lacks, and the flags that ask for it.
+pub const REFUSED: [(&str, &str); 21] = [
+    (
+        "serving across several devices or processes",
+        "tensor-parallel-size=1 pipeline-parallel-size=1 data-parallel-size=1 data-parallel-size-local=1
+         data-parallel-rank=0 data-parallel-start-rank=0 data-parallel-hybrid-lb data-parallel-external-lb
+         data-parallel-multi-port-external-lb decode-context-parallel-size=1 prefill-context-parallel-size=1
+         enable-expert-parallel enable-elastic-ep enable-eplb enable-fault-tolerance nnodes=1 node-rank=0
+         device-ids+ headless",
+    ),
+    ("LoRA adapters", "enable-lora lora-modules+ default-mm-loras="),
+    ("quantised weights", "quantization=none quantization-config="),
+    ("offloading", "cpu-offload-gb=0,0.0 offload-group-size=0 kv-offloading-size=0"),
+    ("speculative decoding", "speculative-config= spec-method= spec-model= spec-tokens= per-request-spec-decode-metrics=none"),
+    ("parsing tool calls", "enable-auto-tool-choice tool-call-parser= tool-parser-plugin= tool-server="),
+    ("parsing reasoning", "reasoning-parser= reasoning-parser-plugin= reasoning-config= enable-reasoning"),
+    (
+        "a model that does not generate text",
+        "runner=auto,generate convert=auto,none task=auto,generate pooler-config= diffusion-config= mm-encoder-only",
+    ),
+    ("another form of config or tokenizer", "config-format=auto,hf hf-config-path= tokenizer-mode=auto,hf,slow skip-tokenizer-init"),
+    ("attention without the model's window", "disable-sliding-window"),
+    ("embeddings as input", "enable-prompt-embeds enable-mm-embeds"),
+    (
+        "Python extensions",
+        "logits-processors+ io-processor-plugin= middleware= model-class-overrides= scheduler-cls= worker-cls=auto
+         worker-extension-cls= log-config-file= logging-config=",
+    ),
+    ("moving caches between servers", "kv-transfer-config= kv-events-config= ec-transfer-config= ec-manager-config="),
+    ("sleeping or weight updates", "enable-sleep-mode weight-transfer-config="),
+    (
+        "further outputs",
+        "enable-return-routed-experts return-sampling-mask enable-trace-replay aux-output-config= watermark-config=
+         enable-per-request-metrics",
+    ),
+    ("further metrics or traces", "otlp-traces-endpoint= kv-cache-metrics enable-mfu-metrics custom-histogram-buckets="),
+    ("a limit on the queue", "max-num-queued-reqs= max-num-queued-tokens="),
+    ("TLS", "ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-cert-reqs=0"),
+    ("CORS", "allowed-origins=[]"),
+    ("another way of listening", "uds= root-path= grpc grpc-port="),
+    ("further routes", "enable-tokenizer-info-endpoint tokens-only"),
+];
+
+pub const SHORT: [(&str, &str); 24] = [
+    ("O", "optimization-level"),
+    ("ac", "attention-config"),
+    ("asc", "api-server-count"),
+    ("cc", "compilation-config"),
+    ("dc", "diffusion-config"),
+    ("dcp", "decode-context-parallel-size"),
+    ("dp", "data-parallel-size"),
+    ("dpa", "data-parallel-address"),
+    ("dpb", "data-parallel-backend"),
+    ("dpe", "data-parallel-external-lb"),
+    ("dph", "data-parallel-hybrid-lb"),
+    ("dpl", "data-parallel-size-local"),
+    ("dpm", "data-parallel-multi-port-external-lb"),
+    ("dpn", "data-parallel-rank"),
+    ("dpp", "data-parallel-rpc-port"),
+    ("dpr", "data-parallel-start-rank"),
+    ("ep", "enable-expert-parallel"),
+    ("n", "nnodes"),
+    ("pcp", "prefill-context-parallel-size"),
+    ("pp", "pipeline-parallel-size"),
+    ("q", "quantization"),
+    ("r", "node-rank"),
+    ("sc", "speculative-config"),
+    ("tp", "tensor-parallel-size"),
+];

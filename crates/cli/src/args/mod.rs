@@ -1,0 +1,121 @@
+//! vLLM's spellings are brought to one canonical form, which clap then types and documents.
+
+mod catalog;
+mod foreign;
+mod given;
+mod serve;
+#[cfg(test)]
+mod tests;
+pub mod values;
+mod yaml;
+
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use clap::{CommandFactory, Parser};
+
+use self::catalog::{Arity, Catalog, Treatment};
+use self::given::{Given, Setting};
+pub use self::serve::*;
+
+const SECRET: [&str; 2] = ["api-key", "hf-token"];
+
+#[derive(Parser)]
+#[command(name = "sconce", version, about = "An inference server for large language models")]
+enum Command {
+    /// Serves a model over vLLM's OpenAI-compatible API
+    #[command(
+        after_help = "vLLM's spellings all work: underscores, --no-SWITCH, unique prefixes, --flag.key VALUE, and sizes \
+        such as 16k. Its other flags are accepted with a log line if they only tune its internals, and refused if not."
+    )]
+    Serve(ServeArgs),
+}
+
+/// What to say about the arguments once there is a log.
+#[derive(Debug, Default)]
+pub struct Remarks {
+    given: Vec<String>,
+    ignored: Vec<String>,
+    repeated: Vec<String>,
+}
+
+impl Remarks {
+    pub fn log(&self) {
+        tracing::info!("sconce {}, non-default args: {:?}", env!("CARGO_PKG_VERSION"), self.given);
+        self.ignored.iter().for_each(|name| tracing::info!("--{name} is accepted and has no effect"));
+        self.repeated
+            .iter()
+            .for_each(|name| tracing::warn!("--{name} is given more than once, and the last wins"));
+    }
+}
+
+/// `words` are the arguments after the program's name. The result has its model in `model_tag`.
+pub fn parse(words: &[String]) -> Result<(ServeArgs, Remarks)> {
+    let mut remarks = Remarks::default();
+    let canonical = match words.split_first() {
+        Some((first, rest)) if first == "serve" => {
+            match rest.iter().any(|word| word == "-h" || word.starts_with("--help")) {
+                true => vec!["serve".into(), "--help".into()],
+                false => canonical_words(gather(rest)?, &mut remarks)?,
+            }
+        }
+        _ => words.to_vec(),
+    };
+    let Command::Serve(args) = Command::try_parse_from(["sconce".into()].into_iter().chain(canonical))?;
+    Ok((args, remarks))
+}
+
+fn gather(words: &[String]) -> Result<Given> {
+    let command = Command::command();
+    let catalog = Catalog::new(command.find_subcommand("serve").unwrap_or(&command));
+    let mut given = Given::default();
+    given.read_words(&catalog, words)?;
+    let named = given.settings.get("model").into_iter().flat_map(|setting| &setting.values);
+    let mut models: Vec<&String> = given.positionals.iter().chain(named).collect();
+    models.dedup();
+    ensure!(models.len() <= 1, "one model can be served, but the arguments name these: {models:?}");
+    if let Some(config) = given.settings.get("config") {
+        given = yaml::read(&catalog, Path::new(&config.values[0]))?;
+        given.read_words(&catalog, words)?;
+    }
+    Ok(given)
+}
+
+fn canonical_words(mut given: Given, remarks: &mut Remarks) -> Result<Vec<String>> {
+    let named = given.settings.remove("model").and_then(|mut setting| setting.values.pop());
+    let (mut words, mut refusals) = (vec!["serve".to_owned()], Vec::new());
+    for (name, Setting { flag, on, values }) in given.settings {
+        let shown = match &values[..] {
+            [] => format!("--{}{name}", if on { "" } else { "no-" }),
+            _ if SECRET.contains(&name.as_str()) => format!("--{name} ***"),
+            _ => format!("--{name} {}", values.join(" ")),
+        };
+        match flag.treatment {
+            Treatment::Own { on_by_default: true } => words.push(format!("--{name}={on}")),
+            Treatment::Own { .. } if flag.arity == Arity::Switch => {
+                words.extend(on.then(|| format!("--{name}")))
+            }
+            Treatment::Own { .. } => words.extend(values.iter().map(|value| format!("--{name}={value}"))),
+            Treatment::Refused { lack, harmless } if on && !is_harmless(&values, harmless) => {
+                refusals.push(format!("{shown} asks for {lack}, which sconce does not support"));
+            }
+            Treatment::Ignored | Treatment::Refused { .. } => remarks.ignored.push(name),
+        }
+        remarks.given.push(shown);
+    }
+    if !refusals.is_empty() {
+        bail!(
+            "{}. Start it without {}",
+            refusals.join("; "),
+            if refusals.len() == 1 { "that flag" } else { "those flags" }
+        );
+    }
+    remarks.repeated = given.repeated;
+    words.extend(given.positionals.pop().or(named).into_iter().flat_map(|model| ["--".to_owned(), model]));
+    Ok(words)
+}
+
+/// Scripts pass an empty string, or Python's `None`, for a flag that they do not use.
+fn is_harmless(values: &[String], harmless: &str) -> bool {
+    matches!(values, [value] if harmless.split(',').chain(["", "None", "{}"]).any(|known| known == value))
+}

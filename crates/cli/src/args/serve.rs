@@ -1,0 +1,262 @@
+//! The flags of `sconce serve` that do something, in their canonical spelling.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use serde_json::{Map, Value};
+
+use super::values::{Device, Length, LogLevel, count, fraction, json_object, length, limit, seconds, size};
+
+pub type Object = Map<String, Value>;
+
+#[derive(Args, Debug)]
+pub struct ServeArgs {
+    /// A hub id or a folder
+    #[arg(value_name = "MODEL")]
+    pub model_tag: Option<String>,
+    /// The same as MODEL
+    #[arg(long)]
+    pub model: Option<String>,
+    /// A YAML file with flag names as keys; the command line wins
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    #[command(flatten)]
+    pub loading: Loading,
+    #[command(flatten)]
+    pub engine: Engine,
+    #[command(flatten)]
+    pub chat: Chat,
+    #[command(flatten)]
+    pub http: Http,
+    #[command(flatten)]
+    pub logs: Logs,
+}
+
+#[derive(Args, Debug)]
+#[command(next_help_heading = "Model")]
+pub struct Loading {
+    /// auto, cpu, or cuda[:N]
+    #[arg(long, default_value = "auto")]
+    pub device: Device,
+    /// On the CPU this sets the KV cache's type; weights stay as stored, and arithmetic is float32
+    #[arg(long, default_value = "auto")]
+    pub dtype: Dtype,
+    /// A branch, tag or commit on the hub
+    #[arg(long)]
+    pub revision: Option<String>,
+    /// A hub id or folder to take the tokenizer and chat template from
+    #[arg(long)]
+    pub tokenizer: Option<String>,
+    /// The revision of the tokenizer
+    #[arg(long, value_name = "REVISION")]
+    pub tokenizer_revision: Option<String>,
+    /// In place of HF_TOKEN and the stored token
+    #[arg(long, value_name = "TOKEN", num_args = 0..=1)]
+    pub hf_token: Option<String>,
+    /// In place of the standard hub cache
+    #[arg(long, value_name = "FOLDER")]
+    pub download_dir: Option<PathBuf>,
+    /// `dummy` makes random weights from the config
+    #[arg(long, value_name = "FORMAT", default_value = "auto")]
+    pub load_format: LoadFormat,
+    /// Changes to config.json
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
+    pub hf_overrides: Option<Object>,
+    /// Short for that key of --hf-overrides
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
+    pub rope_scaling: Option<Object>,
+    /// Short for that key of --hf-overrides
+    #[arg(long, value_name = "BASE")]
+    pub rope_theta: Option<f64>,
+}
+
+#[derive(Args, Debug)]
+#[command(next_help_heading = "Scheduling and cache")]
+pub struct Engine {
+    /// Prompt plus output; `auto` is the longest that fits [default: the model's]
+    #[arg(long, value_name = "TOKENS", value_parser = length)]
+    pub max_model_len: Option<Length>,
+    /// Sequences that run at once
+    #[arg(long, value_name = "N", default_value = "128")]
+    pub max_num_seqs: NonZeroUsize,
+    /// Tokens in one step; longer prompts are chunked
+    #[arg(long, value_name = "TOKENS", default_value = "512", value_parser = count)]
+    pub max_num_batched_tokens: usize,
+    /// Reuse the cache of prompts that begin alike [default: on]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub enable_prefix_caching: Option<bool>,
+    /// Plan each step before the one before it is collected
+    #[arg(long)]
+    pub async_scheduling: bool,
+    /// With `priority`, a request with a lower `priority` goes first
+    #[arg(long, value_name = "POLICY", default_value = "fcfs")]
+    pub scheduling_policy: Policy,
+    /// For requests without a seed of their own
+    #[arg(long, default_value_t = 0)]
+    pub seed: i64,
+    /// [default: as --dtype]
+    #[arg(long, value_name = "DTYPE", default_value = "auto", hide_default_value = true)]
+    pub kv_cache_dtype: Dtype,
+    /// The size of the KV cache
+    #[arg(long, value_name = "BYTES", value_parser = size)]
+    pub kv_cache_memory_bytes: Option<usize>,
+    /// The share of the device's memory for weights and cache
+    #[arg(long, alias = "device-memory-utilization", value_name = "SHARE", value_parser = fraction)]
+    pub gpu_memory_utilization: Option<f64>,
+    /// The size of the KV cache, in blocks of --block-size tokens
+    #[arg(long, value_name = "N")]
+    pub num_gpu_blocks_override: Option<NonZeroUsize>,
+    /// Only the unit of --num-gpu-blocks-override: pages always have 16 tokens
+    #[arg(long, value_name = "TOKENS", default_value = "16")]
+    pub block_size: NonZeroUsize,
+}
+
+#[derive(Args, Debug)]
+#[command(next_help_heading = "Prompts and replies")]
+pub struct Chat {
+    /// A Jinja file, or the template itself
+    #[arg(long, value_name = "TEMPLATE")]
+    pub chat_template: Option<String>,
+    /// Whether the template gets content as a string or as a list of parts
+    #[arg(long, value_name = "FORMAT", default_value = "auto")]
+    pub chat_template_content_format: ContentFormat,
+    /// Variables for the template
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
+    pub default_chat_template_kwargs: Option<Object>,
+    /// Let a request bring its own template
+    #[arg(long)]
+    pub trust_request_chat_template: bool,
+    /// Keep tools out of the prompt when tool_choice is none
+    #[arg(long)]
+    pub exclude_tools_when_tool_choice_none: bool,
+    /// The role of replies
+    #[arg(long, value_name = "ROLE", default_value = "assistant")]
+    pub response_role: String,
+    /// Sampling defaults: `auto` reads the model's, `vllm` none, and a folder its generation_config.json
+    #[arg(long, value_name = "SOURCE", default_value = "auto")]
+    pub generation_config: String,
+    /// Changes to those defaults
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
+    pub override_generation_config: Option<Object>,
+    /// Alternatives that a request may ask for; -1 lifts the limit
+    #[arg(long, value_name = "N", default_value = "20", value_parser = limit)]
+    pub max_logprobs: usize,
+    /// Report scores from before or after sampling's adjustments
+    #[arg(long, value_name = "MODE", default_value = "raw_logprobs")]
+    pub logprobs_mode: LogprobsMode,
+    /// Write logprob tokens as token_id:N
+    #[arg(long)]
+    pub return_tokens_as_token_ids: bool,
+    /// Report cached tokens in usage
+    #[arg(long)]
+    pub enable_prompt_tokens_details: bool,
+    /// Put usage in every stream
+    #[arg(long)]
+    pub enable_force_include_usage: bool,
+    /// Tokens in each chunk of a stream
+    #[arg(long, value_name = "TOKENS", default_value = "1")]
+    pub stream_interval: NonZeroUsize,
+}
+
+#[derive(Args, Debug)]
+#[command(next_help_heading = "HTTP")]
+pub struct Http {
+    /// The address to listen on
+    #[arg(long, default_value = "0.0.0.0")]
+    pub host: String,
+    /// 0 takes any free port
+    #[arg(long, default_value_t = 8000)]
+    pub port: u16,
+    /// The model's names in the API [default: MODEL]
+    #[arg(long, value_name = "NAME", num_args = 1..)]
+    pub served_model_name: Vec<String>,
+    /// Keys that /v1 accepts as bearer tokens [default: VLLM_API_KEY]
+    #[arg(long, value_name = "KEY", num_args = 1..)]
+    pub api_key: Vec<String>,
+    /// Put X-Request-Id on responses
+    #[arg(long)]
+    pub enable_request_id_headers: bool,
+    /// Count requests in flight for /load
+    #[arg(long)]
+    pub enable_server_load_tracking: bool,
+    /// Remove /openapi.json
+    #[arg(long)]
+    pub disable_fastapi_docs: bool,
+    /// Send a comment when a stream has been silent this long; 0 never does
+    #[arg(long, value_name = "SECONDS", default_value = "0", value_parser = seconds)]
+    pub sse_keep_alive_interval: std::time::Duration,
+    /// How long requests may go on after SIGTERM
+    #[arg(long, value_name = "SECONDS", default_value = "0", value_parser = seconds)]
+    pub shutdown_timeout: std::time::Duration,
+}
+
+#[derive(Args, Debug)]
+#[command(next_help_heading = "Logs")]
+pub struct Logs {
+    /// debug, info, warning or error [default: VLLM_LOGGING_LEVEL, or info]
+    #[arg(long, value_name = "LEVEL")]
+    pub log_level: Option<LogLevel>,
+    /// No periodic line of throughput and cache use
+    #[arg(long)]
+    pub disable_log_stats: bool,
+    /// No line for each HTTP request
+    #[arg(long)]
+    pub disable_uvicorn_access_log: bool,
+    /// Above info, there is no line for each HTTP request
+    #[arg(long, value_name = "LEVEL")]
+    pub uvicorn_log_level: Option<LogLevel>,
+    /// No such line for these paths, separated by commas
+    #[arg(long, value_name = "PATHS")]
+    pub disable_access_log_for_endpoints: Option<String>,
+    /// Log each request's settings
+    #[arg(long)]
+    pub enable_log_requests: bool,
+    /// Log generated text
+    #[arg(long)]
+    pub enable_log_outputs: bool,
+    /// Characters of such text in one line
+    #[arg(long, value_name = "N")]
+    pub max_log_len: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Dtype {
+    Auto,
+    Bfloat16,
+    #[value(alias = "half")]
+    Float16,
+    #[value(alias = "float")]
+    Float32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum LoadFormat {
+    Auto,
+    /// vLLM's other names are ways of reading the same files
+    #[value(aliases = ["hf", "fastsafetensors", "runai_streamer", "instanttensor"])]
+    Safetensors,
+    Dummy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Policy {
+    Fcfs,
+    Priority,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum ContentFormat {
+    Auto,
+    String,
+    Openai,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum LogprobsMode {
+    RawLogprobs,
+    RawLogits,
+    ProcessedLogprobs,
+    ProcessedLogits,
+}

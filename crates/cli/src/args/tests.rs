@@ -1,0 +1,177 @@
+use serde_json::json;
+
+use super::values::{Length, cores, size};
+use super::*;
+
+fn parse_line(line: &str) -> Result<(ServeArgs, Remarks), String> {
+    let words: Vec<String> = ["serve"].into_iter().chain(line.split_whitespace()).map(String::from).collect();
+    parse(&words).map_err(|error| format!("{error:#}"))
+}
+
+fn args(line: &str) -> ServeArgs {
+    parse_line(line).unwrap().0
+}
+
+fn with_config(contents: impl AsRef<[u8]>, line: &str) -> Result<ServeArgs, String> {
+    let file = tempfile::Builder::new().suffix(".yaml").tempfile().unwrap();
+    std::fs::write(&file, contents).unwrap();
+    let (mut args, _) = parse_line(&format!("--config {} {line}", file.path().display()))?;
+    args.config = None;
+    Ok(args)
+}
+
+#[test]
+fn every_spelling_of_a_flag_is_the_same_flag() {
+    let canonical = format!("{:?}", args("m --max-model-len 16384 --gpu-memory-utilization 0.5"));
+    for line in [
+        "--model m --max_model_len=16K --gpu-memory-util 0.5",
+        "--max-model-len 1 --device-memory-utilization=.5 m --max-model 16.384k",
+    ] {
+        assert_eq!(format!("{:?}", args(line)), canonical, "{line}");
+    }
+    assert_eq!(args("m --kv-cache-memory 1.5g").engine.kv_cache_memory_bytes, Some(1_500_000_000));
+    assert_eq!(args("m --max-model-len -1").engine.max_model_len, Some(Length::Auto));
+    assert_eq!(args("m --max-logprobs -1").chat.max_logprobs, usize::MAX);
+    assert_eq!(args("--hf-token --port 1 m").loading.hf_token, None);
+}
+
+#[test]
+fn switches_turn_off_and_the_last_wins() {
+    let (args, remarks) = parse_line(
+        "m --enable-prefix-caching --no-enable_prefix_caching --async-scheduling --no-async-sched",
+    )
+    .unwrap();
+    assert_eq!((args.engine.enable_prefix_caching, args.engine.async_scheduling), (Some(false), false));
+    assert_eq!(remarks.repeated, ["enable-prefix-caching", "async-scheduling"]);
+}
+
+#[test]
+fn lists_run_to_the_next_flag() {
+    let args = args("m --served-model-name a b --api-key=k=1 --port 1");
+    assert_eq!(
+        (args.http.served_model_name, args.http.api_key),
+        (vec!["a".into(), "b".into()], vec!["k=1".into()])
+    );
+}
+
+#[test]
+fn dotted_keys_nest_merge_and_keep_their_underscores() {
+    let line = r#"m --hf_overrides {"a":{"x":1}} --hf-overrides.a.y_z 2K --hf-overrides.b=yarn --hf-overrides.c+ 1,q
+        --hf-overrides.c+ true --hf-overrides.d -0.5"#;
+    let expected = json!({ "a": { "x": 1, "y_z": 2048 }, "b": "yarn", "c": [1, "q", true], "d": -0.5 });
+    assert_eq!(json!(args(line).loading.hf_overrides), expected);
+}
+
+#[test]
+fn flags_that_only_tune_vllm_are_accepted_and_listed() {
+    let line = r#"m -O2 -cc.mode=none --enforce-eager --limit-mm-per-prompt {"image":0} -tp 1 --no-enable-lora
+        --cudagraph-capture-sizes 1 2 --swap-space 4 --task generate"#;
+    let ignored = "compilation-config cudagraph-capture-sizes enable-lora enforce-eager limit-mm-per-prompt \
+        optimization-level swap-space task tensor-parallel-size";
+    assert_eq!(parse_line(line).unwrap().1.ignored.join(" "), ignored);
+    for level in ["-O3", "-O=3", "-O 3"] {
+        assert_eq!(parse_line(&format!("{level} m")).unwrap().1.given, ["--optimization-level 3"]);
+    }
+}
+
+#[test]
+fn what_is_lacking_or_mistyped_is_refused_by_name() {
+    for (line, phrase) in [
+        ("m -tp 2", "--tensor-parallel-size 2 asks for serving across several devices"),
+        ("m --enable-lora -q awq", "LoRA adapters, which sconce does not support; --quantization awq"),
+        ("m -sc.method mtp", r#"--speculative-config {"method":"mtp"}"#),
+        ("m --kv-cache-dtype fp8", "'fp8' for '--kv-cache-dtype"),
+        ("m --no-such-flag", "--no-such-flag is no flag"),
+        ("m --max-num 4", "ambiguous"),
+        ("m -port 1", "two dashes"),
+        ("m --port", "--port needs a value"),
+        ("m --max-model-len 1.5K", "--max-model-len"),
+        ("m --max-num-batched-tokens 0", "at least 1"),
+        ("m --device tpu", "cuda:N"),
+        ("m --hf-overrides {a}", "JSON object"),
+        ("m --enforce-eager=maybe", "true or false"),
+        ("m --model n", "one model"),
+    ] {
+        let message = parse_line(line).unwrap_err();
+        assert!(message.contains(phrase), "{line}: {message}");
+    }
+}
+
+#[test]
+fn secrets_stay_out_of_the_log() {
+    assert_eq!(
+        parse_line("m --api-key a b --hf-tok c").unwrap().1.given,
+        ["--api-key ***", "--hf-token ***"]
+    );
+}
+
+const CONFIG: &str = "# A comment
+model: org/model
+max_model_len: 16K
+port: 1234   # another
+revision: 0012e45
+served-model-name:
+  - 1.10
+  - no
+enable-prefix-caching: false
+enforce-eager: True
+enable-log-requests: yes
+enable-lora: false
+tokenizer:
+hf-overrides:
+  rope_scaling: {factor: 4.0}
+";
+
+#[test]
+fn a_config_file_means_what_its_flags_mean_however_it_is_saved() {
+    let expected = args(
+        r#"org/model --max-model-len 16384 --port 1234 --revision 0012e45 --served-model-name 1.10 no
+        --no-enable-prefix-caching --enable-log-requests --hf-overrides {"rope_scaling":{"factor":4.0}}"#,
+    );
+    let windows = format!("\u{feff}{}", CONFIG.replace('\n', "\r\n"));
+    let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for contents in
+        [CONFIG.into(), format!("---\n{}", CONFIG.trim_end()).into_bytes(), windows.into_bytes(), utf16]
+    {
+        assert_eq!(format!("{:?}", with_config(contents, "").unwrap()), format!("{expected:?}"));
+    }
+    assert_eq!(with_config("# nothing\n", "m").unwrap().http.port, 8000);
+}
+
+#[test]
+fn the_command_line_wins_over_the_config_file() {
+    let args =
+        with_config(CONFIG, "other --port 1 --enable-prefix-caching --hf-overrides.rope_scaling.type yarn")
+            .unwrap();
+    assert_eq!(
+        (args.model_tag.unwrap(), args.http.port, args.engine.enable_prefix_caching),
+        ("other".into(), 1, Some(true))
+    );
+    assert_eq!(
+        json!(args.loading.hf_overrides),
+        json!({ "rope_scaling": { "factor": 4.0, "type": "yarn" } })
+    );
+}
+
+#[test]
+fn a_mistake_in_a_config_file_is_placed() {
+    for (contents, phrases) in [
+        ("port: 1\nmax-modle-len: 2\n", ["max-modle-len", "line 2"]),
+        ("port: 1\nhost: a\nport: 2\n", ["port", "line 3"]),
+        ("port: 1\nenforce-eager: sometimes\n", ["true or false", "line 2"]),
+        ("port: 1\n  host: [a\n", [".yaml", "line 2"]),
+    ] {
+        let message = with_config(contents, "m").unwrap_err();
+        assert!(phrases.iter().all(|phrase| message.contains(phrase)), "{message}");
+    }
+}
+
+#[test]
+fn sizes_and_core_lists() {
+    let sizes = ["7", "16k", "16K", "1.5g", "2G", "0.001k", "1.1m"].map(|text| size(text).unwrap());
+    assert_eq!(sizes, [7, 16_000, 16_384, 1_500_000_000, 2 << 30, 1, 1_100_000]);
+    assert!(
+        ["", "k", "1.5", "1.5K", "-1", "4GB", "99999999999T", "1é"].iter().all(|text| size(text).is_err())
+    );
+    assert_eq!(["auto", "0-3,8", "0-1|2-9"].map(|text| cores(text).unwrap()), [None, Some(5), Some(2)]);
+}

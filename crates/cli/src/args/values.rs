@@ -1,0 +1,126 @@
+//! The forms that values take, in flags and in the environment.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result, bail, ensure};
+use tracing::Level;
+
+use super::serve::Object;
+
+/// `16k` is 16,000 and `16K` is 16,384; likewise m, g and t. Only the first kind may have a fraction.
+pub fn size(text: &str) -> Result<usize> {
+    let (digits, suffix) = text.trim().split_at(text.trim().trim_end_matches(char::is_alphabetic).len());
+    let power = ["", "k", "m", "g", "t"].iter().position(|unit| unit.eq_ignore_ascii_case(suffix));
+    let value =
+        power.and_then(|power| match (digits.split_once('.'), suffix.starts_with(char::is_lowercase)) {
+            (Some((whole, fraction)), true) => {
+                let scaled = format!("{whole}{fraction}")
+                    .parse::<u128>()
+                    .ok()?
+                    .checked_mul(1000u128.pow(power as u32))?;
+                (scaled / 10u128.checked_pow(fraction.len() as u32)?).try_into().ok()
+            }
+            (_, decimal) => digits
+                .parse::<usize>()
+                .ok()?
+                .checked_mul(if decimal { 1000usize } else { 1024 }.pow(power as u32)),
+        });
+    value.context("write a whole number, or one like 16k (16,000), 1.5g or 16K (16,384)")
+}
+
+pub fn count(text: &str) -> Result<usize> {
+    size(text).and_then(|count| Some(count).filter(|&count| count > 0).context("it must be at least 1"))
+}
+
+/// -1 is no limit.
+pub fn limit(text: &str) -> Result<usize> {
+    if text == "-1" { Ok(usize::MAX) } else { size(text) }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Length {
+    Auto,
+    Tokens(usize),
+}
+
+pub fn length(text: &str) -> Result<Length> {
+    if text == "-1" || text.eq_ignore_ascii_case("auto") {
+        Ok(Length::Auto)
+    } else {
+        count(text).map(Length::Tokens)
+    }
+}
+
+pub fn fraction(text: &str) -> Result<f64> {
+    text.parse()
+        .ok()
+        .filter(|&share| share > 0.0 && share <= 1.0)
+        .context("write a number above 0 and at most 1, such as 0.9")
+}
+
+pub fn seconds(text: &str) -> Result<Duration> {
+    let seconds = text.parse().ok().filter(|seconds| (0.0..=1e9).contains(seconds));
+    seconds.map(Duration::from_secs_f64).context("write a number of seconds")
+}
+
+pub fn json_object(text: &str) -> Result<Object> {
+    serde_json::from_str(text).or_else(|error| bail!("write a JSON object ({error})"))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Device {
+    Auto,
+    Cpu,
+    Cuda(usize),
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda(0)),
+            _ => text
+                .strip_prefix("cuda:")
+                .and_then(|index| index.parse().ok())
+                .map(Self::Cuda)
+                .context("write auto, cpu, cuda or cuda:N"),
+        }
+    }
+}
+
+/// By Python's names, in either case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LogLevel(pub Level);
+
+impl FromStr for LogLevel {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Ok(Self(match text.to_ascii_lowercase().as_str() {
+            "debug" | "trace" => Level::DEBUG,
+            "info" => Level::INFO,
+            "warning" | "warn" => Level::WARN,
+            "error" | "critical" => Level::ERROR,
+            _ => bail!("write debug, info, warning or error"),
+        }))
+    }
+}
+
+/// The number of cores in a list such as `0-3,8`. vLLM separates its workers' lists by `|`; there is one here.
+pub fn cores(text: &str) -> Result<Option<usize>> {
+    if ["auto", "all", "nobind"].contains(&text) {
+        return Ok(None);
+    }
+    let count = |range: &str| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        let (first, last) = (first.trim().parse::<u16>()?, last.trim().parse::<u16>()?);
+        ensure!(first <= last, "the range {range} runs backwards");
+        Ok(usize::from(last - first) + 1)
+    };
+    let total = text.split('|').take(1).flat_map(|list| list.split(',')).map(count).sum::<Result<usize>>();
+    total.map(Some).context("write auto, or cores such as 0-3,8")
+}

@@ -1,0 +1,95 @@
+//! vLLM's environment variables, and our own. The hub's client reads most of the `HF_` ones itself.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use sconce_models::Isa;
+
+use crate::args::values::{LogLevel, cores, count, seconds, size};
+
+pub struct Environment {
+    pub api_key: Option<String>,
+    pub allow_long_max_model_len: bool,
+    pub max_stop_strings: usize,
+    pub max_choices: usize,
+    pub max_prompts: usize,
+    pub log_level: Option<LogLevel>,
+    pub stats_interval: Duration,
+    pub cpu_cache_bytes: Option<usize>,
+    pub cpu_threads: Option<usize>,
+    pub cpu_isa: Isa,
+    pub offline: bool,
+    unused: Vec<String>,
+}
+
+/// Those that have not been read yet. An empty one counts as unset.
+struct Variables(BTreeMap<String, String>);
+
+impl Variables {
+    fn take<T>(&mut self, name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
+        self.0
+            .remove(name)
+            .map(|value| parse(value.trim()).with_context(|| format!("{name} is {value:?}")))
+            .transpose()
+    }
+}
+
+impl Environment {
+    pub fn read(variables: impl Iterator<Item = (OsString, OsString)>) -> Result<Self> {
+        let text = |text: OsString| text.to_string_lossy().into_owned();
+        let set =
+            variables.filter(|(_, value)| !value.is_empty()).map(|(name, value)| (text(name), text(value)));
+        let mut variables = Variables(set.collect());
+        Ok(Self {
+            api_key: variables.take("VLLM_API_KEY", |key| Ok(key.to_owned()))?,
+            allow_long_max_model_len: variables
+                .take("VLLM_ALLOW_LONG_MAX_MODEL_LEN", switch)?
+                .unwrap_or(false),
+            max_stop_strings: variables.take("VLLM_MAX_STOP_STRINGS", size)?.unwrap_or(4),
+            max_choices: variables.take("VLLM_MAX_N_SEQUENCES", count)?.unwrap_or(16384),
+            max_prompts: variables.take("VLLM_MAX_COMPLETION_PROMPTS", count)?.unwrap_or(1024),
+            log_level: variables.take("VLLM_LOGGING_LEVEL", str::parse)?,
+            stats_interval: (variables.take("VLLM_LOG_STATS_INTERVAL", seconds)?)
+                .filter(|interval| !interval.is_zero())
+                .unwrap_or(Duration::from_secs(10)),
+            cpu_cache_bytes: variables.take("VLLM_CPU_KVCACHE_SPACE", gibibytes)?.filter(|&bytes| bytes > 0),
+            cpu_threads: variables.take("VLLM_CPU_OMP_THREADS_BIND", cores)?.flatten(),
+            cpu_isa: variables.take("SCONCE_CPU_ISA", isa)?.unwrap_or(Isa::available()[0]),
+            offline: variables
+                .take("HF_HUB_OFFLINE", switch)?
+                .or(variables.take("TRANSFORMERS_OFFLINE", switch)?)
+                .unwrap_or(false),
+            unused: variables.0.into_keys().filter(|name| name.starts_with("VLLM_")).collect(),
+        })
+    }
+
+    pub fn log_unused(&self) {
+        if !self.unused.is_empty() {
+            tracing::info!("These variables have no effect: {:?}", self.unused);
+        }
+    }
+}
+
+fn switch(text: &str) -> Result<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        _ => bail!("write 1 or 0"),
+    }
+}
+
+fn gibibytes(text: &str) -> Result<usize> {
+    let amount = text.parse::<f64>().ok().filter(|&amount| amount >= 0.0).context("write a number of GiB")?;
+    Ok((amount * f64::from(1 << 30)) as usize)
+}
+
+fn isa(text: &str) -> Result<Isa> {
+    let available = Isa::available();
+    let names: Vec<&str> = available.iter().map(|isa| isa.name()).collect();
+    available
+        .into_iter()
+        .find(|isa| isa.name() == text)
+        .with_context(|| format!("this processor has {}", names.join(", ")))
+}

@@ -1,0 +1,37 @@
+//! The command line. Arguments come in two stages: `args` holds what the user typed, and `serve` resolves it
+//! against the model and the machine, and wires the other crates together.
+
+mod args;
+mod environment;
+mod logging;
+mod memory;
+mod serve;
+mod text;
+
+use std::process::ExitCode;
+
+pub fn main() -> ExitCode {
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => match error.downcast::<clap::Error>() {
+            Ok(usage) => usage.exit(),
+            Err(error) => {
+                eprintln!("error: {error:#}");
+                ExitCode::FAILURE
+            }
+        },
+    }
+}
+
+fn run() -> anyhow::Result<()> {
+    let words = std::env::args_os().skip(1).map(|word| word.into_string());
+    let words = words
+        .collect::<Result<Vec<_>, _>>()
+        .map_err(|word| anyhow::anyhow!("the argument {word:?} is not UTF-8"))?;
+    let (args, remarks) = args::parse(&words)?;
+    let environment = environment::Environment::read(std::env::vars_os())?;
+    logging::start(args.logs.log_level.or(environment.log_level));
+    remarks.log();
+    environment.log_unused();
+    serve::serve(args, environment)
+}

@@ -1,0 +1,230 @@
+//! `sconce serve`. All that can be refused cheaply is checked before anything is waited for.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow, bail};
+use sconce_chat::Frontend;
+use sconce_engine::{Engine, EngineConfig, Limits};
+use sconce_models::{
+    Backend, Checkpoint, Cpu, Dummy, HubOptions, Model, Precision, Shards, TensorStore, merge_json, read_json,
+};
+use sconce_server::{CacheInfo, Metrics, ServerConfig, Socket};
+use tracing::Level;
+
+use crate::args::values::Device;
+use crate::args::{self, Dtype, LoadFormat, LogprobsMode, Object, Policy, ServeArgs};
+use crate::environment::Environment;
+use crate::memory::{self, Sizes, gib};
+use crate::text;
+
+const CONFIG: &str = "config.json";
+
+pub fn serve(args: ServeArgs, environment: Environment) -> Result<()> {
+    let name = args
+        .model_tag
+        .clone()
+        .context("name a model: sconce serve MODEL, where MODEL is a hub id or a folder")?;
+    let backend = backend(args.loading.device, &environment)?;
+    let socket = Socket::bind(&args.http.host, args.http.port)?;
+    let config = server_config(name, &args, &environment);
+    let (frontend, metrics) = load(&config, &args, &environment, backend)?;
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(sconce_server::serve(socket, config, frontend, metrics));
+    // Not waiting for a long prompt that is still being tokenized.
+    runtime.shutdown_background();
+    result
+}
+
+fn backend(device: Device, environment: &Environment) -> Result<Box<dyn Backend>> {
+    if let Device::Cuda(index) = device {
+        bail!("--device cuda:{index} asks for a GPU, but this build runs only on the CPU. Pass --device cpu");
+    }
+    let threads =
+        environment.cpu_threads.unwrap_or(std::thread::available_parallelism().map_or(1, NonZeroUsize::get));
+    tracing::info!("Running on the CPU with {threads} threads and {} kernels", environment.cpu_isa.name());
+    Ok(Box::new(Cpu::new(environment.cpu_isa, threads).context("cannot start the compute threads")?))
+}
+
+fn load(
+    server: &ServerConfig,
+    args: &ServeArgs,
+    environment: &Environment,
+    backend: Box<dyn Backend>,
+) -> Result<(Frontend, Arc<Metrics>)> {
+    let (began, loading) = (Instant::now(), &args.loading);
+    let checkpoint = Checkpoint::open(
+        &server.model,
+        CONFIG,
+        &hub_options(loading, environment, loading.revision.clone()),
+    )?;
+    let config = model_config(&checkpoint, loading)?;
+    let model = Model::declare(&config)?;
+
+    let precision = cache_precision(args).unwrap_or(model.precision());
+    let sizes = Sizes {
+        host_bytes: memory::host_bytes()?,
+        weight_bytes: model.weight_bytes(),
+        block_bytes: backend.block_bytes(&model.cache_shape(precision)),
+        groups: model.cache_groups(),
+        model_len: model.max_len(),
+    };
+    let plan = memory::plan(&args.engine, environment, &sizes)?;
+    let (length, cache_bytes) = (plan.max_model_len, gib(plan.blocks * sizes.block_bytes));
+    tracing::info!(
+        "{}: {} of weights, and up to {cache_bytes} of {} KV cache",
+        model.architecture(),
+        gib(sizes.weight_bytes),
+        precision.name()
+    );
+    tracing::info!("CPU KV cache size: {} tokens", plan.tokens);
+    tracing::info!(
+        "Maximum concurrency for {length} tokens per request: {:.2}x",
+        plan.tokens as f64 / length as f64
+    );
+    let (vocab_size, max_choices) = (model.vocab_size(), environment.max_choices);
+    let limits =
+        Limits { vocab_size, max_model_len: length, max_logprobs: args.chat.max_logprobs, max_choices };
+
+    let apart = open_tokenizer(&server.model, loading, environment)?;
+    let text_files = apart.as_ref().unwrap_or(&checkpoint);
+    let shared_files = if apart.is_some() { &[][..] } else { &text::TEMPLATE_FILES };
+    checkpoint.prefetch(&[shared_files, &[text::GENERATION_CONFIG, Shards::INDEX]].concat());
+    let (tokenizer_file, template) =
+        (text_files.required(text::TOKENIZER)?, text::template(text_files, &args.chat)?);
+    let defaults = text::defaults(&checkpoint, &config, &args.chat, &limits)?;
+
+    // A large vocabulary takes as long to parse as small weights take to read.
+    let tokenizer = std::thread::spawn(move || text::tokenizer(&tokenizer_file));
+    let store: Box<dyn TensorStore> = match loading.load_format {
+        LoadFormat::Dummy => Box::new(Dummy::new(model.precision())),
+        LoadFormat::Auto | LoadFormat::Safetensors => Box::new(Shards::open(&checkpoint)?),
+    };
+    let runner = model.load(store.as_ref(), backend, precision, plan.blocks)?;
+    let tokenizer = tokenizer.join().map_err(|_| anyhow!("{} cannot be read", text::TOKENIZER))??;
+    tracing::info!("Loaded in {:.2} s", began.elapsed().as_secs_f64());
+
+    let engine = engine_config(&args.engine);
+    let cache = CacheInfo {
+        device: "CPU",
+        blocks: plan.blocks,
+        tokens: plan.tokens,
+        dtype: precision.name(),
+        prefix_caching: engine.prefix_caching,
+        memory_utilization: args.engine.gpu_memory_utilization,
+    };
+    let metrics = Arc::new(Metrics::new(&server.served_names[0], length, &cache)?);
+    let engine = Engine::start(engine, limits, Box::new(runner), metrics.clone())
+        .map_err(anyhow::Error::from_boxed)?;
+    Ok((Frontend::new(engine, tokenizer, template, defaults), metrics))
+}
+
+fn hub_options(args: &args::Loading, environment: &Environment, revision: Option<String>) -> HubOptions {
+    HubOptions {
+        revision,
+        token: args.hf_token.clone(),
+        cache_dir: args.download_dir.clone(),
+        offline: environment.offline,
+    }
+}
+
+/// `None` if the tokenizer is the checkpoint's own.
+fn open_tokenizer(
+    model: &str,
+    args: &args::Loading,
+    environment: &Environment,
+) -> Result<Option<Checkpoint>> {
+    let name = args.tokenizer.as_deref().unwrap_or(model);
+    let options = hub_options(args, environment, args.tokenizer_revision.clone());
+    (name != model || options.revision.is_some())
+        .then(|| Checkpoint::open(name, text::TOKENIZER, &options))
+        .transpose()
+}
+
+fn model_config(checkpoint: &Checkpoint, args: &args::Loading) -> Result<Object> {
+    let mut config = read_json(&checkpoint.required(CONFIG)?)?;
+    let mut overrides = args.hf_overrides.clone().unwrap_or_default();
+    overrides.extend(args.rope_scaling.clone().map(|scaling| ("rope_scaling".into(), scaling.into())));
+    overrides.extend(args.rope_theta.map(|theta| ("rope_theta".into(), theta.into())));
+    // An override must win whichever spelling the checkpoint has, and a new kind of scaling replaces the old.
+    if let (Some(theta), Some(parameters)) = (
+        overrides.get("rope_theta"),
+        config.get_mut("rope_parameters").and_then(|value| value.as_object_mut()),
+    ) {
+        parameters.insert("rope_theta".into(), theta.clone());
+    }
+    let names_a_kind = |key: &str| {
+        overrides.get(key).is_some_and(|rope| rope.get("rope_type").or(rope.get("type")).is_some())
+    };
+    if names_a_kind("rope_scaling") || names_a_kind("rope_parameters") {
+        config.remove("rope_scaling");
+    }
+    merge_json(&mut config, overrides);
+    Ok(config)
+}
+
+fn cache_precision(args: &ServeArgs) -> Option<Precision> {
+    [args.engine.kv_cache_dtype, args.loading.dtype].into_iter().find_map(|dtype| match dtype {
+        Dtype::Auto => None,
+        Dtype::Bfloat16 => Some(Precision::Bf16),
+        Dtype::Float16 => Some(Precision::F16),
+        Dtype::Float32 => Some(Precision::F32),
+    })
+}
+
+fn engine_config(args: &args::Engine) -> EngineConfig {
+    EngineConfig {
+        max_num_seqs: args.max_num_seqs.get(),
+        max_num_batched_tokens: args.max_num_batched_tokens,
+        prefix_caching: args.enable_prefix_caching != Some(false),
+        priorities: args.scheduling_policy == Policy::Priority,
+        overlap: args.async_scheduling,
+        seed: args.seed.cast_unsigned(),
+    }
+}
+
+fn server_config(
+    model: String,
+    ServeArgs { chat, http, logs, .. }: &ServeArgs,
+    environment: &Environment,
+) -> ServerConfig {
+    let listed_or = |list: &[String], fallback: Option<&String>| {
+        let list: Vec<String> = list.iter().filter(|entry| !entry.is_empty()).cloned().collect();
+        if list.is_empty() { fallback.into_iter().cloned().collect() } else { list }
+    };
+    let access_log =
+        !logs.disable_uvicorn_access_log && logs.uvicorn_log_level.is_none_or(|level| level.0 >= Level::INFO);
+    let unlogged = logs.disable_access_log_for_endpoints.iter().flat_map(|paths| paths.split(','));
+    ServerConfig {
+        served_names: listed_or(&http.served_model_name, Some(&model)),
+        model,
+        api_keys: listed_or(&http.api_key, environment.api_key.as_ref()),
+        max_stop_strings: environment.max_stop_strings,
+        max_prompts: environment.max_prompts,
+        response_role: chat.response_role.clone(),
+        logprobs_mode: sconce_engine::LogprobsMode {
+            processed: matches!(
+                chat.logprobs_mode,
+                LogprobsMode::ProcessedLogprobs | LogprobsMode::ProcessedLogits
+            ),
+            logits: matches!(chat.logprobs_mode, LogprobsMode::RawLogits | LogprobsMode::ProcessedLogits),
+        },
+        trust_request_chat_template: chat.trust_request_chat_template,
+        exclude_tools_when_tool_choice_none: chat.exclude_tools_when_tool_choice_none,
+        tokens_as_ids: chat.return_tokens_as_token_ids,
+        prompt_tokens_details: chat.enable_prompt_tokens_details,
+        force_include_usage: chat.enable_force_include_usage,
+        stream_interval: chat.stream_interval.get(),
+        sse_keep_alive: Some(http.sse_keep_alive_interval).filter(|interval| !interval.is_zero()),
+        track_load: http.enable_server_load_tracking,
+        request_id_headers: http.enable_request_id_headers,
+        openapi: !http.disable_fastapi_docs,
+        shutdown_timeout: http.shutdown_timeout,
+        access_log_except: access_log.then(|| unlogged.map(|path| path.trim().to_owned()).collect()),
+        stats_interval: (!logs.disable_log_stats).then_some(environment.stats_interval),
+        log_requests: logs.enable_log_requests,
+        log_outputs: logs.enable_log_outputs,
+        max_log_len: logs.max_log_len,
+    }
+}

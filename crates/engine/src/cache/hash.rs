@@ -1,0 +1,42 @@
+//! A page's identity is a hash of its tokens and of everything before it.
+
+use super::PAGE_TOKENS;
+
+pub type PageHash = [u8; 32];
+
+/// Who may share a sequence's pages.
+#[derive(Clone, Copy)]
+pub enum Audience<'a> {
+    /// Every request with the same salt, or with none.
+    Salted(Option<&'a str>),
+    /// Only the choices of the request with this number.
+    Request(u64),
+}
+
+pub struct HashChain {
+    root: PageHash,
+    pages: Vec<PageHash>,
+}
+
+impl HashChain {
+    pub fn new(audience: Audience) -> Self {
+        // Each kind of root has a key of its own, so no salt can pose as a page or as a request.
+        let root = match audience {
+            Audience::Salted(salt) => {
+                blake3::derive_key("sconce cache salt", salt.unwrap_or_default().as_bytes())
+            }
+            Audience::Request(number) => blake3::derive_key("sconce private pages", &number.to_le_bytes()),
+        };
+        Self { root, pages: Vec::new() }
+    }
+
+    /// The hashes of the full pages of `tokens`, which must agree with those of earlier calls.
+    pub fn of(&mut self, tokens: &[u32]) -> &[PageHash] {
+        let pages = tokens.as_chunks::<PAGE_TOKENS>().0;
+        for page in pages.iter().skip(self.pages.len()) {
+            let parent = self.pages.last().unwrap_or(&self.root);
+            self.pages.push(blake3::keyed_hash(parent, page.map(u32::to_le_bytes).as_flattened()).into());
+        }
+        &self.pages[..pages.len()]
+    }
+}

@@ -1,0 +1,63 @@
+//! What the engine tells a request's sender.
+
+use std::time::Instant;
+
+#[derive(Clone, Debug)]
+pub struct Event {
+    pub choice: usize,
+    /// When it happened, so that a slow reader does not distort latencies.
+    pub at: Instant,
+    pub kind: EventKind,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum EventKind {
+    /// The choice has left the queue for the first time.
+    Scheduled {
+        cached_tokens: usize,
+    },
+    Preempted,
+    /// Scores of the prompt's next tokens, from its second on. They come to each prompt's first choice, and
+    /// before any of that prompt's choices advances.
+    PromptScores(Vec<Scores>),
+    /// `token` is `None` only if no output was asked for.
+    Advanced {
+        token: Option<Token>,
+        finish: Option<Finish>,
+    },
+    /// The choice has ended without a finish.
+    Failed(Failure),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Token {
+    pub id: u32,
+    pub scores: Option<Scores>,
+}
+
+/// How the model rated a token and its alternatives.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Scores {
+    pub logprob: f32,
+    /// 1 for the best token.
+    pub rank: u32,
+    pub alternatives: Vec<(u32, f32)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    Eos,
+    StopToken(u32),
+    Length,
+    Repetition,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Failure {
+    #[error("no token is left to choose: bad_words or min_tokens bans all of allowed_token_ids")]
+    AllTokensBanned,
+    #[error("the model gave logits that are not finite")]
+    NotFinite,
+    #[error("the engine has stopped")]
+    EngineStopped,
+}

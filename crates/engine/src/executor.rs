@@ -1,0 +1,70 @@
+//! The model as the engine sees it.
+//!
+//! A step is three calls: [`Executor::forward`], [`Executor::sample`] and [`Executor::collect`]. When steps
+//! overlap, the order is forward N+1, collect N, sample N+1: the device has work while the host digests tokens,
+//! and `sample` still knows every earlier token. Calls take effect in the order in which they are made.
+
+use crate::{CacheLayout, Failure, Sampling, Scores, Token};
+
+/// A failure of the device or of the model as a whole, after which nothing can be served.
+pub type Fault = Box<dyn std::error::Error + Send + Sync>;
+
+pub trait Executor: Send {
+    fn cache_layout(&self) -> &CacheLayout;
+
+    /// Starts one flat, ragged batch. A span may read pages that an earlier span of the same step writes.
+    fn forward(&mut self, spans: &[Span]) -> Result<(), Fault>;
+
+    /// Starts choosing tokens from the latest forward pass.
+    fn sample(&mut self, draws: &[Draw]) -> Result<(), Fault>;
+
+    /// Waits for the step that was last sampled.
+    fn collect(&mut self) -> Result<Outcome, Fault>;
+}
+
+/// One sequence's share of a step.
+#[derive(Debug)]
+pub struct Span<'a> {
+    /// The first row's index in its sequence.
+    pub start: usize,
+    pub tokens: &'a [u32],
+    /// One more row follows `tokens`: the token of this draw of the step before, which the host has not seen.
+    pub drawn: Option<usize>,
+    /// The sequence's blocks in each group of the cache layout.
+    pub tables: &'a [Vec<u32>],
+    /// Whether a token may be drawn from the last row.
+    pub draws: bool,
+    pub scoring: Option<Scoring<'a>>,
+}
+
+impl Span<'_> {
+    pub fn rows(&self) -> usize {
+        self.tokens.len() + usize::from(self.drawn.is_some())
+    }
+}
+
+/// Asks how the span's rows, from `first_row` on, rate the prompt tokens that follow them.
+#[derive(Clone, Copy, Debug)]
+pub struct Scoring<'a> {
+    pub first_row: usize,
+    pub tokens: &'a [u32],
+    pub top: usize,
+}
+
+#[derive(Debug)]
+pub struct Draw<'a> {
+    pub span: usize,
+    pub sampling: &'a Sampling,
+    pub prompt: &'a [u32],
+    pub output: &'a [u32],
+    pub banned: Vec<u32>,
+    /// In `[0, 1)`: all the randomness that this draw may use.
+    pub uniform: f64,
+}
+
+/// A step's results, each with the index of its span.
+#[derive(Debug, Default)]
+pub struct Outcome {
+    pub prompt_scores: Vec<(usize, Vec<Scores>)>,
+    pub tokens: Vec<(usize, Result<Token, Failure>)>,
+}

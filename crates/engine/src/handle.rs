@@ -1,0 +1,98 @@
+//! The engine as other threads hold it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+
+use crate::scheduler::Key;
+use crate::step_loop::{Command, StepLoop};
+use crate::{EngineConfig, Event, Executor, Fault, Limits, Observer, Request};
+
+pub struct Engine {
+    commands: UnboundedSender<Command>,
+    requests: AtomicU64,
+    priorities: bool,
+    limits: Limits,
+}
+
+impl Engine {
+    /// Starts the engine's thread, which ends when this and all [`Events`] are dropped.
+    pub fn start(
+        config: EngineConfig,
+        limits: Limits,
+        executor: Box<dyn Executor>,
+        observer: Arc<dyn Observer>,
+    ) -> Result<Self, Fault> {
+        // A sequence that cannot run even alone would block the queue for ever.
+        let layout = executor.cache_layout();
+        if layout.blocks_for(limits.max_model_len, config.max_num_batched_tokens) > layout.blocks {
+            return Err(
+                format!("the cache cannot hold one sequence of {} tokens", limits.max_model_len).into()
+            );
+        }
+        let (commands, inbox) = unbounded_channel();
+        let step_loop = StepLoop::new(config, executor, observer);
+        std::thread::Builder::new().name("engine".into()).spawn(move || {
+            if let Err(fault) = step_loop.run(inbox) {
+                tracing::error!("The engine has stopped: {fault}");
+            }
+        })?;
+        Ok(Self { commands, requests: AtomicU64::new(0), priorities: config.priorities, limits })
+    }
+
+    /// The limits under which this engine's requests are to be made.
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    pub fn submit(&self, request: Arc<Request>) -> Events {
+        let priority = if self.priorities { request.priority } else { 0 };
+        let key = Key { priority, request: self.requests.fetch_add(1, Ordering::Relaxed), choice: 0 };
+        let (sender, receiver) = unbounded_channel();
+        let events = Events { receiver, commands: self.commands.clone(), key, choices: request.choices() };
+        // If the engine has stopped, the sender is dropped here, and the events end at once.
+        let _ = self.commands.send(Command::Add(key, request, sender));
+        events
+    }
+
+    pub fn is_alive(&self) -> bool {
+        !self.commands.is_closed()
+    }
+
+    /// Completes when the engine has faulted.
+    pub async fn stopped(&self) {
+        self.commands.closed().await;
+    }
+}
+
+/// One request's events. The engine never waits for them to be read, and dropping them aborts the request.
+pub struct Events {
+    receiver: UnboundedReceiver<Event>,
+    commands: UnboundedSender<Command>,
+    key: Key,
+    choices: usize,
+}
+
+impl Events {
+    /// `None` once every choice has ended, or the engine has.
+    pub async fn next(&mut self) -> Option<Event> {
+        self.receiver.recv().await
+    }
+
+    /// [`Events::next`], for threads that may block.
+    pub fn wait(&mut self) -> Option<Event> {
+        self.receiver.blocking_recv()
+    }
+
+    /// Ends one choice. Events of it that are already on their way still arrive.
+    pub fn abort_choice(&self, choice: usize) {
+        let _ = self.commands.send(Command::Abort(self.key, choice..choice + 1));
+    }
+}
+
+impl Drop for Events {
+    fn drop(&mut self) {
+        let _ = self.commands.send(Command::Abort(self.key, 0..self.choices));
+    }
+}

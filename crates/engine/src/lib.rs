@@ -1,0 +1,26 @@
+//! Continuous batching over a paged cache. No tensors and no HTTP: tokens go in, events come out.
+//!
+//! A [`Request`] is valid by construction. [`Engine::submit`] hands it to the engine's thread, where the
+//! scheduler plans steps and an [`Executor`] runs them.
+
+mod cache;
+mod event;
+mod executor;
+mod handle;
+mod params;
+mod request;
+mod scheduler;
+mod sequence;
+mod stats;
+mod step_loop;
+#[cfg(test)]
+mod tests;
+
+pub use cache::{CacheGroup, CacheLayout, PAGE_TOKENS};
+pub use event::{Event, EventKind, Failure, Finish, Scores, Token};
+pub use executor::{Draw, Executor, Fault, Outcome, Scoring, Span};
+pub use handle::{Engine, Events};
+pub use params::{Logprobs, LogprobsMode, Repetition, Sampling, Stopping};
+pub use request::{Invalid, Limits, Request, RequestSpec};
+pub use scheduler::EngineConfig;
+pub use stats::{Load, Observer, StepStats};

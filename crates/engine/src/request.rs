@@ -1,0 +1,237 @@
+//! The only way to make a [`Request`], which checks all that the engine and the kernels rely on.
+
+use std::ops::{Bound, RangeBounds};
+
+use crate::{Sampling, Stopping};
+
+/// Below this, dividing by the temperature would overflow.
+const LEAST_TEMPERATURE: f32 = 0.01;
+const MAX_BIAS: f32 = 100.0;
+const MAX_LISTED: usize = 128;
+
+/// What is wrong with a request, in words for its sender.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Invalid {
+    pub param: &'static str,
+    pub message: String,
+}
+
+impl Invalid {
+    /// The message is `param` followed by `problem`.
+    pub fn new(param: &'static str, problem: impl std::fmt::Display) -> Self {
+        Self { param, message: format!("{param} {problem}") }
+    }
+
+    /// Clients match on the wording, and shorten their conversation.
+    pub fn too_long(max_model_len: usize, length: impl std::fmt::Display) -> Self {
+        let message = format!(
+            "This model's maximum context length is {max_model_len} tokens. However, your prompt has {length} input \
+             tokens, which leaves no room for output. Please shorten it."
+        );
+        Self { param: "input_tokens", message }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub vocab_size: usize,
+    pub max_model_len: usize,
+    pub max_logprobs: usize,
+    /// For one request: its prompts times `n`.
+    pub max_choices: usize,
+}
+
+/// A request before it is checked. Choice `prompt × n + sample` continues `prompts[prompt]`.
+#[derive(Clone, Debug, Default)]
+pub struct RequestSpec {
+    pub prompts: Vec<Vec<u32>>,
+    pub n: usize,
+    pub sampling: Sampling,
+    pub stopping: Stopping,
+    /// How many alternatives to report at each position of the prompt.
+    pub prompt_logprobs: Option<usize>,
+    /// Lower goes first.
+    pub priority: i64,
+    /// Cached prefixes are shared only under the same salt.
+    pub cache_salt: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    spec: RequestSpec,
+    max_model_len: usize,
+}
+
+impl std::ops::Deref for Request {
+    type Target = RequestSpec;
+
+    fn deref(&self) -> &RequestSpec {
+        &self.spec
+    }
+}
+
+impl Request {
+    pub fn new(mut spec: RequestSpec, limits: &Limits) -> Result<Self, Invalid> {
+        spec.sampling.check(limits)?;
+        spec.stopping.check(limits)?;
+        limits.check_logprobs("prompt_logprobs", spec.prompt_logprobs.unwrap_or(0))?;
+        limits.check_choices(spec.prompts.len(), spec.n)?;
+        for prompt in &spec.prompts {
+            if prompt.is_empty() {
+                return Err(Invalid::new("prompt", "must have at least one token"));
+            }
+            if prompt.len() + spec.stopping.max_tokens.min(1) > limits.max_model_len {
+                return Err(Invalid::too_long(limits.max_model_len, prompt.len()));
+            }
+            limits.check_tokens("prompt", prompt)?;
+        }
+
+        let RequestSpec { sampling, stopping, .. } = &mut spec;
+        if sampling.temperature > 0.0 {
+            sampling.temperature = sampling.temperature.max(LEAST_TEMPERATURE);
+        }
+        sampling.logit_bias.iter_mut().for_each(|(_, bias)| *bias = bias.clamp(-MAX_BIAS, MAX_BIAS));
+        sampling.logit_bias.sort_by_key(|&(token, _)| token);
+        sampling.logit_bias.dedup_by_key(|&mut (token, _)| token);
+        stopping.eos_token_ids.retain(|&token| (token as usize) < limits.vocab_size);
+        // These are walked at every step, so their length must not be the sender's to choose.
+        for tokens in sampling.allowed_token_ids.iter_mut().chain([&mut stopping.stop_token_ids]) {
+            tokens.sort_unstable();
+            tokens.dedup();
+        }
+        Ok(Self { spec, max_model_len: limits.max_model_len })
+    }
+
+    pub fn choices(&self) -> usize {
+        self.prompts.len() * self.n
+    }
+
+    pub fn prompt_of(&self, choice: usize) -> &[u32] {
+        &self.prompts[choice / self.n]
+    }
+
+    pub fn max_tokens_of(&self, choice: usize) -> usize {
+        self.stopping.max_tokens.min(self.max_model_len - self.prompt_of(choice).len())
+    }
+}
+
+impl Limits {
+    pub fn check_choices(&self, prompts: usize, n: usize) -> Result<(), Invalid> {
+        if prompts == 0 {
+            return Err(Invalid::new("prompt", "must not be an empty list"));
+        }
+        let most = self.max_choices / prompts;
+        if !(1..=most).contains(&n) {
+            return Err(Invalid::new(
+                "n",
+                format!("must be from 1 to {most} for {prompts} prompt(s), got {n}"),
+            ));
+        }
+        Ok(())
+    }
+
+    fn check_tokens<'a>(
+        &self,
+        param: &'static str,
+        tokens: impl IntoIterator<Item = &'a u32>,
+    ) -> Result<(), Invalid> {
+        match tokens.into_iter().find(|&&token| token as usize >= self.vocab_size) {
+            Some(token) => Err(self.unknown_token(param, token)),
+            None => Ok(()),
+        }
+    }
+
+    pub fn unknown_token(&self, param: &'static str, token: impl std::fmt::Display) -> Invalid {
+        Invalid::new(
+            param,
+            format!("has token id {token}, but the vocabulary's ids are 0 to {}", self.vocab_size - 1),
+        )
+    }
+
+    pub fn check_logprobs(&self, param: &'static str, count: usize) -> Result<(), Invalid> {
+        if count > self.max_logprobs {
+            let problem =
+                format!("asks for {count} alternatives, but --max-logprobs is {}", self.max_logprobs);
+            return Err(Invalid::new(param, problem));
+        }
+        Ok(())
+    }
+}
+
+fn check_range(
+    param: &'static str,
+    value: f32,
+    range: impl RangeBounds<f32>,
+    wording: &str,
+) -> Result<(), Invalid> {
+    if range.contains(&value) {
+        Ok(())
+    } else {
+        Err(Invalid::new(param, format!("must be {wording}, got {value}")))
+    }
+}
+
+impl Sampling {
+    pub fn check(&self, limits: &Limits) -> Result<(), Invalid> {
+        let above_zero = |most: f32| (Bound::Excluded(0.0), Bound::Included(most));
+        check_range("temperature", self.temperature, 0.0..=2.0, "from 0 to 2")?;
+        check_range("top_p", self.top_p, above_zero(1.0), "above 0 and at most 1")?;
+        check_range("min_p", self.min_p, 0.0..=1.0, "from 0 to 1")?;
+        check_range("presence_penalty", self.presence_penalty, -2.0..=2.0, "from -2 to 2")?;
+        check_range("frequency_penalty", self.frequency_penalty, -2.0..=2.0, "from -2 to 2")?;
+        check_range(
+            "repetition_penalty",
+            self.repetition_penalty,
+            above_zero(f32::MAX),
+            "finite and above 0",
+        )?;
+        for (token, bias) in &self.logit_bias {
+            limits.check_tokens("logit_bias", [token])?;
+            check_range("logit_bias", *bias, f32::NEG_INFINITY..=f32::INFINITY, "a number")?;
+        }
+        if self.allowed_token_ids.as_ref().is_some_and(Vec::is_empty) {
+            return Err(Invalid::new("allowed_token_ids", "must not be empty"));
+        }
+        limits.check_tokens("allowed_token_ids", self.allowed_token_ids.iter().flatten())?;
+        if self.bad_words.len() > MAX_LISTED {
+            return Err(Invalid::new("bad_words", format!("may make at most {MAX_LISTED} token sequences")));
+        }
+        limits.check_tokens("bad_words", self.bad_words.iter().flatten())?;
+        if let Some(logprobs) = &self.logprobs {
+            limits.check_logprobs("logprobs", logprobs.top)?;
+            let listed = logprobs.token_ids.as_deref().unwrap_or_default();
+            if listed.len() > MAX_LISTED {
+                return Err(Invalid::new("logprob_token_ids", format!("may have at most {MAX_LISTED} ids")));
+            }
+            limits.check_tokens("logprob_token_ids", listed)?;
+        }
+        Ok(())
+    }
+}
+
+impl Stopping {
+    fn check(&self, limits: &Limits) -> Result<(), Invalid> {
+        let Self { max_tokens, min_tokens, .. } = *self;
+        if max_tokens > limits.max_model_len {
+            let problem =
+                format!("is {max_tokens}, more than max_model_len, which is {}", limits.max_model_len);
+            return Err(Invalid::new("max_tokens", problem));
+        }
+        if min_tokens > max_tokens {
+            return Err(Invalid::new(
+                "min_tokens",
+                format!("is {min_tokens}, more than max_tokens, which is {max_tokens}"),
+            ));
+        }
+        if self
+            .repetition
+            .is_some_and(|rule| rule.min_count < 2 || rule.min_pattern_size > rule.max_pattern_size)
+        {
+            let problem =
+                "needs a min_count of 2 or more, and a min_pattern_size of at most max_pattern_size";
+            return Err(Invalid::new("repetition_detection", problem));
+        }
+        limits.check_tokens("stop_token_ids", &self.stop_token_ids)
+    }
+}

@@ -1,0 +1,213 @@
+//! Decides what each step computes.
+//!
+//! There is no prefill phase and no decode phase. A sequence has a gap between the tokens that it has and those
+//! that are computed, and each step spends a budget of tokens closing gaps, running sequences first. Chunked
+//! prefill, prefix hits and recomputing after a preemption all follow from that.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::cache::{Audience, Cache, Holding};
+use crate::params::mix;
+use crate::sequence::{Origin, Sequence, Work};
+use crate::{CacheLayout, Draw, Event, EventKind, Failure, Finish, Load, Outcome, Request, Span, StepStats};
+
+#[derive(Clone, Copy, Debug)]
+pub struct EngineConfig {
+    pub max_num_seqs: usize,
+    pub max_num_batched_tokens: usize,
+    pub prefix_caching: bool,
+    /// Order requests by their priority, and only then by arrival.
+    pub priorities: bool,
+    /// Launch each step before collecting the one before it.
+    pub overlap: bool,
+    /// With a request's number, this makes the seed of a request that brings none.
+    pub seed: u64,
+}
+
+/// Names a sequence, and ranks it: the lowest runs first and the highest is preempted first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Key {
+    pub priority: i64,
+    pub request: u64,
+    pub choice: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Plan {
+    work: Vec<(Key, Work)>,
+    pub stats: StepStats,
+}
+
+impl Plan {
+    pub fn is_empty(&self) -> bool {
+        self.work.is_empty()
+    }
+}
+
+pub(crate) struct Scheduler {
+    config: EngineConfig,
+    cache: Cache,
+    waiting: BTreeMap<Key, Box<Sequence>>,
+    running: BTreeMap<Key, Box<Sequence>>,
+}
+
+impl Scheduler {
+    pub fn new(config: EngineConfig, layout: CacheLayout) -> Self {
+        Self { config, cache: Cache::new(layout), waiting: BTreeMap::new(), running: BTreeMap::new() }
+    }
+
+    pub fn load(&self) -> Load {
+        Load { running: self.running.len(), waiting: self.waiting.len(), cache_usage: self.cache.usage() }
+    }
+
+    /// `first` is the key of the request's choice 0.
+    pub fn add(&mut self, first: Key, request: Arc<Request>, events: UnboundedSender<Event>) {
+        let seed = request.sampling.seed.unwrap_or(mix(mix(0, self.config.seed), first.request));
+        let audience = match self.config.prefix_caching {
+            true => Some(Audience::Salted(request.cache_salt.as_deref())),
+            false => (request.n > 1).then_some(Audience::Request(first.request)),
+        };
+        let origin = Arc::new(Origin { request: request.clone(), seed, events });
+        for choice in 0..request.choices() {
+            let sequence = Sequence::new(origin.clone(), choice, Holding::new(audience));
+            self.waiting.insert(Key { choice, ..first }, Box::new(sequence));
+        }
+    }
+
+    /// Ends those of the request's `choices` that have not ended. A step in flight may still write their
+    /// blocks, which is harmless: whoever gets them next comes later in the device's order.
+    pub fn remove(&mut self, request: Key, choices: Range<usize>) {
+        for key in choices.map(|choice| Key { choice, ..request }) {
+            if let Some(mut sequence) = self.running.remove(&key) {
+                self.vacate(&mut sequence);
+            }
+            self.waiting.remove(&key);
+        }
+    }
+
+    fn vacate(&mut self, sequence: &mut Sequence) {
+        let (settled, holding) = sequence.settled();
+        self.cache.publish(holding, settled);
+        self.cache.release(holding);
+    }
+
+    pub fn plan(&mut self) -> Plan {
+        let (mut plan, now) = (Plan::default(), Instant::now());
+        for key in self.running.keys().copied().collect::<Vec<_>>() {
+            // Victims come from the end of the order, so none of them is in the plan yet.
+            while self.running.contains_key(&key) && !self.advance(key, &mut plan) {
+                self.preempt_last(&mut plan, now);
+            }
+        }
+        // Admitting while memory is short would only cause the next preemption.
+        while plan.stats.preemptions == 0
+            && plan.stats.tokens < self.config.max_num_batched_tokens
+            && self.running.len() < self.config.max_num_seqs
+            && let Some(key) = self.admit_first(&mut plan, now)
+        {
+            let advanced = self.advance(key, &mut plan);
+            debug_assert!(advanced, "admission checks for room");
+        }
+        plan
+    }
+
+    /// Plans as much of a running sequence's gap as the budget allows. False if memory is short.
+    fn advance(&mut self, key: Key, plan: &mut Plan) -> bool {
+        let Some(sequence) = self.running.get_mut(&key) else { return true };
+        let gap = sequence.gap();
+        let count = gap.len().min(self.config.max_num_batched_tokens - plan.stats.tokens);
+        if count == 0 {
+            return true;
+        }
+        if !self.cache.reserve(&mut sequence.holding, gap.start..gap.start + count) {
+            return false;
+        }
+        plan.work.push((key, sequence.plan(count)));
+        plan.stats.tokens += count;
+        let (settled, holding) = sequence.settled();
+        self.cache.publish(holding, settled);
+        true
+    }
+
+    fn preempt_last(&mut self, plan: &mut Plan, now: Instant) {
+        if let Some((key, mut sequence)) = self.running.pop_last() {
+            self.vacate(&mut sequence);
+            sequence.tell(EventKind::Preempted, now);
+            self.waiting.insert(key, sequence);
+            plan.stats.preemptions += 1;
+        }
+    }
+
+    fn admit_first(&mut self, plan: &mut Plan, now: Instant) -> Option<Key> {
+        let mut first = self.waiting.first_entry()?;
+        let (tokens, holding, reusable) = first.get_mut().materialise();
+        let found = self.cache.admit(holding, tokens, reusable, self.config.max_num_batched_tokens)?;
+        let (key, mut sequence) = first.remove_entry();
+        if let Some(length) = sequence.resume_at(found, now).filter(|_| self.config.prefix_caching) {
+            plan.stats.prefix_lookups.push((length, found));
+        }
+        self.running.insert(key, sequence);
+        Some(key)
+    }
+
+    /// Valid only right after [`Scheduler::plan`].
+    pub fn spans(&self, plan: &Plan) -> Vec<Span<'_>> {
+        plan.work.iter().map(|(key, work)| self.running[key].span(work)).collect()
+    }
+
+    /// Leaves out sequences that the step before has ended since the plan was made.
+    pub fn draws(&mut self, plan: &Plan) -> Vec<Draw<'_>> {
+        let mut spans = Vec::new();
+        for (span, (key, work)) in plan.work.iter().enumerate() {
+            if let Some(sequence) = self.running.get_mut(key).filter(|sequence| sequence.draws(work)) {
+                sequence.note_draw(spans.len());
+                spans.push((span, key));
+            }
+        }
+        spans.into_iter().map(|(span, key)| self.running[key].draw(span)).collect()
+    }
+
+    /// Hands a step's results to their sequences, which may have been preempted or aborted meanwhile.
+    pub fn apply(&mut self, plan: &Plan, outcome: Outcome) {
+        let now = Instant::now();
+        for (span, scores) in outcome.prompt_scores {
+            let spoilt = scores.iter().any(|scores| scores.logprob.is_nan());
+            let event =
+                if spoilt { EventKind::Failed(Failure::NotFinite) } else { EventKind::PromptScores(scores) };
+            self.deliver(plan.work[span].0, now, |_| event);
+        }
+        for (span, result) in outcome.tokens {
+            self.deliver(plan.work[span].0, now, |sequence| match result {
+                Ok(token) => EventKind::Advanced { finish: sequence.push(token.id), token: Some(token) },
+                Err(failure) => EventKind::Failed(failure),
+            });
+        }
+        for (key, work) in &plan.work {
+            if work.closes && self.find(key).is_some_and(|sequence| !sequence.draws(work)) {
+                self.deliver(*key, now, |_| EventKind::Advanced {
+                    token: None,
+                    finish: Some(Finish::Length),
+                });
+            }
+        }
+    }
+
+    fn find(&mut self, key: &Key) -> Option<&mut Sequence> {
+        self.running.get_mut(key).or_else(|| self.waiting.get_mut(key)).map(Box::as_mut)
+    }
+
+    fn deliver(&mut self, key: Key, now: Instant, event: impl FnOnce(&mut Sequence) -> EventKind) {
+        let Some(sequence) = self.find(&key) else { return };
+        let kind = event(sequence);
+        let ends = matches!(kind, EventKind::Advanced { finish: Some(_), .. } | EventKind::Failed(_));
+        sequence.tell(kind, now);
+        if ends {
+            self.remove(key, key.choice..key.choice + 1);
+        }
+    }
+}

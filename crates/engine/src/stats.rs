@@ -1,0 +1,25 @@
+//! What the engine reports about itself as a whole.
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Load {
+    pub running: usize,
+    pub waiting: usize,
+    /// The share of blocks that sequences hold. Blocks that are only cached do not count.
+    pub cache_usage: f64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct StepStats {
+    pub tokens: usize,
+    pub preemptions: usize,
+    /// For each new prompt that was looked up in the prefix cache, its tokens and how many were found.
+    pub prefix_lookups: Vec<(usize, usize)>,
+}
+
+/// Called on the engine's thread, so it must be quick.
+pub trait Observer: Send + Sync {
+    fn load(&self, _load: Load) {}
+    fn step(&self, _step: &StepStats) {}
+}
+
+impl Observer for () {}

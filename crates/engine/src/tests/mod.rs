@@ -1,0 +1,103 @@
+//! The scheduler and cache, stepped by hand over a scripted model.
+
+mod behaviour;
+mod property;
+mod scripted;
+
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+use self::scripted::{Scripted, VOCABULARY};
+use crate::scheduler::Key;
+use crate::step_loop::{Command, StepLoop};
+use crate::*;
+
+const LIMITS: Limits =
+    Limits { vocab_size: VOCABULARY as usize, max_model_len: 160, max_logprobs: 5, max_choices: 64 };
+
+const CONFIG: EngineConfig = EngineConfig {
+    max_num_seqs: 8,
+    max_num_batched_tokens: 256,
+    prefix_caching: true,
+    priorities: true,
+    overlap: false,
+    seed: 0,
+};
+
+fn spec(prompt: impl IntoIterator<Item = u32>, max_tokens: usize) -> RequestSpec {
+    RequestSpec {
+        prompts: vec![prompt.into_iter().map(|token| token % VOCABULARY).collect()],
+        n: 1,
+        stopping: Stopping { max_tokens, ..Stopping::default() },
+        ..RequestSpec::default()
+    }
+}
+
+#[derive(Default)]
+struct Record {
+    loads: Vec<Load>,
+    steps: Vec<StepStats>,
+}
+
+impl Observer for Mutex<Record> {
+    fn load(&self, load: Load) {
+        self.lock().unwrap().loads.push(load);
+    }
+
+    fn step(&self, step: &StepStats) {
+        self.lock().unwrap().steps.push(step.clone());
+    }
+}
+
+struct Client {
+    key: Key,
+    request: Arc<Request>,
+    events: UnboundedReceiver<Event>,
+}
+
+impl Client {
+    /// The events so far, by choice.
+    fn drain(&mut self) -> Vec<Vec<EventKind>> {
+        let mut choices = vec![Vec::new(); self.request.choices()];
+        while let Ok(event) = self.events.try_recv() {
+            choices[event.choice].push(event.kind);
+        }
+        choices
+    }
+}
+
+struct Bench {
+    engine: StepLoop,
+    record: Arc<Mutex<Record>>,
+    requests: u64,
+}
+
+impl Bench {
+    fn new(config: EngineConfig, groups: &[CacheGroup], blocks: usize) -> Self {
+        let model = Scripted::new(CacheLayout { groups: groups.to_vec(), blocks }, config);
+        let record = Arc::new(Mutex::new(Record::default()));
+        Self { engine: StepLoop::new(config, Box::new(model), record.clone()), record, requests: 0 }
+    }
+
+    fn submit(&mut self, spec: RequestSpec) -> Client {
+        self.requests += 1;
+        let key = Key { priority: spec.priority, request: self.requests, choice: 0 };
+        let (request, (sender, events)) =
+            (Arc::new(Request::new(spec, &LIMITS).unwrap()), unbounded_channel());
+        self.engine.obey(Command::Add(key, request.clone(), sender));
+        Client { key, request, events }
+    }
+
+    fn step(&mut self) -> bool {
+        self.engine.step().unwrap()
+    }
+
+    /// Runs until idle, checks that nothing is held, and returns what was observed since the last call.
+    fn finish(&mut self) -> Record {
+        assert!((0..100_000).any(|_| !self.step()), "the requests never end");
+        let record = std::mem::take(&mut *self.record.lock().unwrap());
+        assert_eq!(record.loads.last(), Some(&Load::default()));
+        record
+    }
+}

@@ -1,0 +1,130 @@
+//! Random arrivals, aborts and preemptions change no request's output and leak no block.
+
+use fastrand::Rng;
+
+use super::scripted::{digest, next_token, scores};
+use super::*;
+use crate::CacheGroup::{Full, State, Window};
+use crate::params::uniform;
+
+const LAYOUTS: [&[CacheGroup]; 6] =
+    [&[Full], &[Full], &[Window(20)], &[Window(2), Window(49)], &[Window(33), Full], &[Full, State(3)]];
+
+fn random_spec(rng: &mut Rng) -> RequestSpec {
+    // A few long stems, so that beginnings are shared and forked.
+    let prompt = |rng: &mut Rng| {
+        let stem = rng.u32(..3);
+        let mut tokens: Vec<u32> = (0..rng.u32(1..120)).map(|at| (at * 7 + stem) % VOCABULARY).collect();
+        tokens.extend((0..rng.usize(..3) * rng.usize(..20)).map(|_| rng.u32(..VOCABULARY)));
+        tokens
+    };
+    RequestSpec {
+        prompts: (0..[1, 1, 2][rng.usize(..3)]).map(|_| prompt(rng)).collect(),
+        n: [1, 1, 4][rng.usize(..3)],
+        sampling: Sampling {
+            seed: Some(rng.u64(..3)),
+            bad_words: if rng.u8(..8) == 0 { vec![vec![1]] } else { Vec::new() },
+            ..Sampling::default()
+        },
+        stopping: Stopping {
+            max_tokens: [0, 1, 30, 160][rng.usize(..4)],
+            eos_token_ids: vec![0],
+            ignore_eos: rng.bool(),
+            ..Stopping::default()
+        },
+        prompt_logprobs: (rng.u8(..4) == 0).then_some(0),
+        priority: rng.i64(-1..2),
+        cache_salt: (rng.u8(..6) == 0).then(|| "salt".into()),
+    }
+}
+
+/// A choice's events, worked out with no engine, and with each prompt score as an event of its own.
+fn expected(request: &Request, choice: usize) -> Vec<EventKind> {
+    let (mut tokens, mut events) = (request.prompt_of(choice).to_vec(), Vec::new());
+    if request.prompt_logprobs.is_some() && choice.is_multiple_of(request.n) {
+        let score = |at: usize| EventKind::PromptScores(vec![scores(digest(&tokens[..at]), tokens[at])]);
+        events.extend((1..tokens.len()).map(score));
+    }
+    let room = request.stopping.max_tokens.min(LIMITS.max_model_len - tokens.len());
+    if room == 0 {
+        events.push(EventKind::Advanced { token: None, finish: Some(Finish::Length) });
+    }
+    for position in 0..room {
+        let id = next_token(
+            digest(&tokens),
+            uniform(request.sampling.seed.unwrap(), choice % request.n, position),
+        );
+        if request.sampling.bad_words.contains(&vec![id]) {
+            events.push(EventKind::Failed(Failure::AllTokensBanned));
+            break;
+        }
+        let eos = id == 0 && !request.stopping.ignore_eos;
+        let finish = if eos { Some(Finish::Eos) } else { (position + 1 == room).then_some(Finish::Length) };
+        events.push(EventKind::Advanced { token: Some(Token { id, scores: None }), finish });
+        tokens.push(id);
+        if eos {
+            break;
+        }
+    }
+    events
+}
+
+fn results(events: Vec<EventKind>) -> Vec<EventKind> {
+    let split = |event| match event {
+        EventKind::Scheduled { .. } | EventKind::Preempted => Vec::new(),
+        EventKind::PromptScores(scores) => {
+            scores.into_iter().map(|one| EventKind::PromptScores(vec![one])).collect()
+        }
+        other => vec![other],
+    };
+    events.into_iter().flat_map(split).collect()
+}
+
+#[test]
+fn every_request_ends_with_its_own_output_and_no_block_leaks() {
+    let (mut preemptions, mut hits) = (0, 0);
+    for seed in 0..300 {
+        let rng = &mut Rng::with_seed(seed);
+        let config = EngineConfig {
+            max_num_seqs: [1, 3, 16, 16][rng.usize(..4)],
+            max_num_batched_tokens: [1, 7, 32, 256][rng.usize(..4)],
+            prefix_caching: rng.bool(),
+            overlap: rng.bool(),
+            ..CONFIG
+        };
+        let layout = CacheLayout { groups: LAYOUTS[rng.usize(..LAYOUTS.len())].to_vec(), blocks: 0 };
+        let least = layout.blocks_for(LIMITS.max_model_len, config.max_num_batched_tokens);
+        let mut bench = Bench::new(config, &layout.groups, least + [0, 3, 12, 100][rng.usize(..4)]);
+
+        let mut clients: Vec<(Client, Vec<bool>)> = Vec::new();
+        for _ in 0..120 {
+            if rng.u8(..10) == 0 {
+                let client = bench.submit(random_spec(rng));
+                let aborted = vec![false; client.request.choices()];
+                clients.push((client, aborted));
+            }
+            if rng.u8(..30) == 0
+                && let Some((client, aborted)) = rng.choice(clients.iter_mut())
+            {
+                let choices = rng.usize(..aborted.len())..aborted.len();
+                aborted[choices.clone()].fill(true);
+                bench.engine.obey(Command::Abort(client.key, choices));
+            }
+            bench.step();
+        }
+        for step in bench.finish().steps {
+            preemptions += step.preemptions;
+            hits += step.prefix_lookups.iter().filter(|(_, found)| *found > 0).count();
+        }
+
+        for (mut client, aborted) in clients {
+            assert!(client.events.is_closed(), "seed {seed}: a sequence lingers");
+            for (choice, events) in client.drain().into_iter().enumerate() {
+                let (got, expected) = (results(events), expected(&client.request, choice));
+                let right = if aborted[choice] { expected.starts_with(&got) } else { got == expected };
+                assert!(right, "seed {seed}, choice {choice} of {:?}", client.key);
+            }
+        }
+    }
+    assert!(preemptions > 300 && hits > 300, "only {preemptions} preemptions and {hits} hits were exercised");
+}

@@ -1,0 +1,53 @@
+//! The architectures, by the names that `config.json` gives them.
+
+mod llama;
+
+use anyhow::{Result, bail};
+use candle_core::Tensor;
+use serde_json::Value;
+
+use self::llama::Family;
+use crate::cache_plan::CachePlan;
+use crate::config::Config;
+use crate::layers::Pass;
+use crate::weights::Weights;
+
+pub trait Architecture: Send {
+    /// Fills the cache, and returns the final hidden states of the rows that the pass wants.
+    fn forward(&self, pass: &mut Pass) -> candle_core::Result<Tensor>;
+
+    /// Apart from `forward`, so that the logits of many rows can be made a few rows at a time.
+    fn logits(&self, hidden: &Tensor) -> candle_core::Result<Tensor>;
+}
+
+/// An architecture, and what the rest of the server has to know of it.
+pub struct Blueprint {
+    pub network: Box<dyn Architecture>,
+    pub vocab_size: usize,
+    pub max_len: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub cache: CachePlan,
+}
+
+type Build = fn(&Config, &Weights) -> Result<Blueprint>;
+
+/// The class name, the `model_type`, and how to build it.
+const KNOWN: [(&str, &str, Build); 4] = [
+    ("LlamaForCausalLM", "llama", |config, weights| llama::build(Family::Llama, config, weights)),
+    ("MistralForCausalLM", "mistral", |config, weights| llama::build(Family::Mistral, config, weights)),
+    ("Qwen2ForCausalLM", "qwen2", |config, weights| llama::build(Family::Qwen2, config, weights)),
+    ("Qwen3ForCausalLM", "qwen3", |config, weights| llama::build(Family::Qwen3, config, weights)),
+];
+
+pub fn find(config: &Config) -> Result<(&'static str, Build)> {
+    let class = config.get("architectures").and_then(|classes| classes.get(0));
+    let name = class.or(config.get("model_type")).and_then(Value::as_str).unwrap_or("(none)");
+    match KNOWN.into_iter().find(|&(class, model_type, _)| name == class || name == model_type) {
+        Some((class, _, build)) => Ok((class, build)),
+        None => bail!(
+            "the architecture {name} is not supported. Use a model of one of these: {}",
+            KNOWN.map(|known| known.0).join(", ")
+        ),
+    }
+}

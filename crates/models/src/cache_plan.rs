@@ -1,0 +1,59 @@
+//! Sorts a model's attention layers into groups of one size, so that any block of the cache can serve any.
+
+use sconce_engine::CacheGroup;
+
+/// Where one layer keeps its keys and values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Seat {
+    pub group: usize,
+    /// The layer's place within the group's blocks.
+    pub layer: usize,
+    pub window: Option<usize>,
+}
+
+#[derive(Debug)]
+pub struct CachePlan {
+    pub groups: Vec<CacheGroup>,
+    pub layers_per_block: usize,
+    /// One for each layer.
+    pub seats: Vec<Seat>,
+}
+
+impl CachePlan {
+    /// `windows` has each layer's window, or `None` where it sees everything.
+    pub fn new(windows: &[Option<usize>]) -> Self {
+        let alike =
+            |layers: &[Option<usize>], window| layers.iter().filter(|&&other| other == window).count();
+        let divides_all =
+            |size: &usize| windows.iter().all(|&window| alike(windows, window).is_multiple_of(*size));
+        let layers_per_block = (1..=windows.len()).rfind(divides_all).unwrap_or(1);
+        let mut plan = Self { groups: Vec::new(), layers_per_block, seats: Vec::new() };
+        for (index, &window) in windows.iter().enumerate() {
+            let layer = alike(&windows[..index], window) % layers_per_block;
+            let kind = window.map_or(CacheGroup::Full, CacheGroup::Window);
+            let group =
+                plan.groups.iter().rposition(|&group| group == kind).filter(|_| layer > 0).unwrap_or_else(
+                    || {
+                        plan.groups.push(kind);
+                        plan.groups.len() - 1
+                    },
+                );
+            plan.seats.push(Seat { group, layer, window });
+        }
+        plan
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mixed_layers_make_groups_of_one_size() {
+        let plan = CachePlan::new(&[Some(8), Some(8), None, Some(8), Some(8), None]);
+        assert_eq!(plan.groups, [CacheGroup::Window(8), CacheGroup::Full, CacheGroup::Window(8)]);
+        let seats: Vec<_> = plan.seats.iter().map(|seat| (seat.group, seat.layer)).collect();
+        assert_eq!(seats, [(0, 0), (0, 1), (1, 0), (2, 0), (2, 1), (1, 1)]);
+        assert_eq!(CachePlan::new(&[None; 30]).layers_per_block, 30);
+    }
+}

@@ -1,0 +1,98 @@
+//! Finding a model's files, in a folder or on the hub, and reading tensors from them.
+
+mod dummy;
+mod hub;
+mod shards;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use sconce_ops::RowSource;
+use serde_json::{Map, Value};
+
+pub use self::dummy::Dummy;
+use self::hub::Hub;
+pub use self::hub::HubOptions;
+pub use self::shards::Shards;
+
+/// Where a model's tensors come from.
+pub trait TensorStore {
+    /// The tensor as rows of its last dimension, or an error that says why it is not there with this shape.
+    fn tensor(&self, name: &str, shape: &[usize]) -> Result<Box<dyn RowSource + '_>>;
+}
+
+enum Place {
+    Folder(PathBuf),
+    Hub(Hub),
+}
+
+pub struct Checkpoint {
+    name: String,
+    place: Place,
+}
+
+impl Checkpoint {
+    /// `name` is a folder or a hub id. From the hub, `anchor` is fetched first, and fixes the commit.
+    pub fn open(name: &str, anchor: &str, options: &HubOptions) -> Result<Self> {
+        let path = Path::new(name);
+        let place = if path.is_dir() {
+            Place::Folder(path.to_owned())
+        } else if path.exists() {
+            bail!("{name} is a file. Give the folder that holds {anchor}, or a hub id");
+        } else if name.starts_with(['/', '.', '~']) || name.matches('/').count() > 1 || name.ends_with('/') {
+            bail!("the folder {name} does not exist. Check the path, or give a hub id such as owner/name");
+        } else {
+            Place::Hub(Hub::open(name, anchor, options)?)
+        };
+        Ok(Self { name: name.to_owned(), place })
+    }
+
+    /// The file's path, after downloading it if need be. `None` if the checkpoint has no such file.
+    pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+        match &self.place {
+            Place::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.exists())),
+            Place::Hub(hub) => hub.fetch(name),
+        }
+    }
+
+    pub fn required(&self, name: &str) -> Result<PathBuf> {
+        let remedy = match &self.place {
+            Place::Hub(hub) if hub.is_offline() => "It is not in the cache; start once with the hub in reach",
+            Place::Hub(_) => "Check the model's id and --revision",
+            Place::Folder(_) => "Check the folder, or download the model again",
+        };
+        self.file(name)?.with_context(|| format!("{} has no {name}. {remedy}", self.name))
+    }
+
+    /// Looks for several files at once, so that their round trips overlap.
+    pub fn prefetch(&self, names: &[&str]) {
+        std::thread::scope(|scope| {
+            for name in names {
+                // Whoever needs the file will meet the error again.
+                scope.spawn(|| self.file(name).ok());
+            }
+        });
+    }
+
+    /// A JSON object, which is empty if the checkpoint has no such file.
+    pub fn optional_json(&self, name: &str) -> Result<Map<String, Value>> {
+        self.file(name)?.map_or(Ok(Map::new()), |path| read_json(&path))
+    }
+}
+
+/// Reads a file as editors save it, with or without a byte order mark.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!malformed, "{} is not UTF-8 text. Save it as UTF-8", path.display());
+    Ok(text.into_owned())
+}
+
+pub fn read_json(path: &Path) -> Result<Map<String, Value>> {
+    serde_json::from_str(&read_text(path)?)
+        .with_context(|| format!("{} is not a JSON object", path.display()))
+}
+
+fn as_rows(shape: &[usize]) -> (usize, usize) {
+    shape.split_last().map_or((1, 1), |(&columns, outer)| (outer.iter().product(), columns))
+}

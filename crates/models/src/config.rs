@@ -1,0 +1,32 @@
+//! Reading `config.json`, whichever version of transformers wrote it.
+
+use anyhow::{Result, anyhow};
+use sconce_ops::Precision;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+pub type Config = Map<String, Value>;
+
+/// Names the key at fault.
+pub fn parse<T: DeserializeOwned>(config: &Config) -> Result<T> {
+    serde_path_to_error::deserialize(config).map_err(|error| anyhow!("config.json: {error}"))
+}
+
+/// How the checkpoint says that its weights are stored. Transformers takes silence for F32.
+pub fn precision(config: &Config) -> Precision {
+    let name = ["dtype", "torch_dtype"].into_iter().find_map(|key| config.get(key)?.as_str());
+    [Precision::Bf16, Precision::F16]
+        .into_iter()
+        .find(|known| name == Some(known.name()))
+        .unwrap_or(Precision::F32)
+}
+
+/// Lays `changes` over `base`. Objects merge, and anything else replaces.
+pub fn merge_json(base: &mut Map<String, Value>, changes: Map<String, Value>) {
+    for (key, change) in changes {
+        match (base.entry(key).or_insert(Value::Null), change) {
+            (Value::Object(inner), Value::Object(changes)) => merge_json(inner, changes),
+            (value, change) => *value = change,
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! The layers that architectures are made of. None of them knows a device or a storage format.
+
+mod attention;
+
+use candle_core::{Result, Tensor};
+use sconce_ops::{Activation, Backend, KvCache, Norm, Span};
+
+pub use self::attention::{Attention, AttentionConfig};
+use crate::weights::{MatrixSlot, Slot, Weights};
+
+/// One forward pass over a ragged batch. Its tensors are U32.
+pub struct Pass<'a> {
+    pub backend: &'a dyn Backend,
+    pub cache: &'a mut dyn KvCache,
+    /// The batch's spans, for each group of the cache.
+    pub spans: &'a [Vec<Span<'a>>],
+    pub tokens: Tensor,
+    pub positions: Tensor,
+    /// The rows whose final hidden states are needed.
+    pub wanted: Tensor,
+}
+
+#[derive(Clone)]
+pub struct Linear {
+    weight: MatrixSlot,
+    bias: Option<Slot<Tensor>>,
+}
+
+impl Linear {
+    /// Joins `modules`, each with its number of outputs, into one product.
+    pub fn new(weights: &Weights, modules: &[(&str, usize)], inputs: usize, biased: bool) -> Self {
+        Self {
+            weight: weights.matrix(modules, inputs),
+            bias: biased.then(|| weights.vector(modules, "bias")),
+        }
+    }
+
+    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.weight.get()?.linear(x, self.bias.as_ref().map(Slot::get).transpose()?)
+    }
+
+    /// Uses the weight as an embedding table.
+    pub fn embed(&self, tokens: &Tensor) -> Result<Tensor> {
+        self.weight.get()?.gather(tokens)
+    }
+}
+
+pub struct RmsNorm {
+    weight: Slot<Tensor>,
+    eps: f32,
+}
+
+impl RmsNorm {
+    pub fn new(weights: &Weights, module: &str, width: usize, eps: f32) -> Self {
+        Self { weight: weights.vector(&[(module, width)], "weight"), eps }
+    }
+
+    fn parameters(&self) -> Result<Norm<'_>> {
+        Ok(Norm { weight: self.weight.get()?, eps: self.eps })
+    }
+
+    /// Adds `x` to the residual stream. Returns the normed sum, and the sum.
+    pub fn forward(&self, pass: &Pass, x: &Tensor, residual: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
+        pass.backend.add_norm(x, residual, self.parameters()?)
+    }
+}
+
+pub struct Mlp {
+    gate_up: Linear,
+    down: Linear,
+    activation: Activation,
+}
+
+impl Mlp {
+    pub fn new(weights: &Weights, hidden: usize, inner: usize, biased: bool, activation: Activation) -> Self {
+        Self {
+            gate_up: Linear::new(weights, &[("gate_proj", inner), ("up_proj", inner)], hidden, biased),
+            down: Linear::new(weights, &[("down_proj", hidden)], inner, biased),
+            activation,
+        }
+    }
+
+    pub fn forward(&self, pass: &Pass, x: &Tensor) -> Result<Tensor> {
+        self.down.forward(&pass.backend.gated_activation(&self.gate_up.forward(x)?, self.activation)?)
+    }
+}

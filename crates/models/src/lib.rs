@@ -1,0 +1,22 @@
+//! Checkpoints, the architectures that they hold, and the runner that executes the engine's steps.
+//!
+//! Starting has two stages, so that what can be refused is refused before any long wait. [`Model::declare`]
+//! needs only the config, and gives the sizes for the memory plan. [`Model::load`] then reads the weights.
+
+mod architectures;
+mod cache_plan;
+mod checkpoint;
+mod config;
+mod layers;
+mod model;
+mod rope;
+mod runner;
+#[cfg(feature = "testing")]
+pub mod testing;
+mod weights;
+
+pub use checkpoint::{Checkpoint, Dummy, HubOptions, Shards, TensorStore, read_json, read_text};
+pub use config::merge_json;
+pub use model::Model;
+pub use runner::Runner;
+pub use sconce_ops::{Backend, Cpu, Isa, Precision};

@@ -1,0 +1,79 @@
+//! A model whose sizes are known, and whose weights are not yet read.
+
+use anyhow::{Context, Result, bail};
+use sconce_engine::{CacheGroup, CacheLayout};
+use sconce_ops::{Backend, CacheShape, Precision};
+use serde_json::Value;
+
+use crate::architectures::{self, Blueprint};
+use crate::config::{self, Config};
+use crate::weights::Manifest;
+use crate::{Runner, TensorStore};
+
+pub struct Model {
+    architecture: &'static str,
+    precision: Precision,
+    blueprint: Blueprint,
+    manifest: Manifest,
+}
+
+impl Model {
+    /// `config` is the contents of `config.json`.
+    pub fn declare(config: &Config) -> Result<Self> {
+        let (architecture, build) = architectures::find(config)?;
+        if let Some(quantization) = config.get("quantization_config").filter(|value| !value.is_null()) {
+            let method =
+                quantization.get("quant_method").and_then(Value::as_str).unwrap_or("an unnamed method");
+            bail!(
+                "the checkpoint is quantised with {method}, which is not supported. Use a BF16, F16 or F32 release"
+            );
+        }
+        let manifest = Manifest::default();
+        let blueprint = build(config, &manifest.root())?;
+        Ok(Self { architecture, precision: config::precision(config), blueprint, manifest })
+    }
+
+    pub fn architecture(&self) -> &'static str {
+        self.architecture
+    }
+
+    /// How the config says that the weights are stored.
+    pub fn precision(&self) -> Precision {
+        self.precision
+    }
+
+    pub fn vocab_size(&self) -> usize {
+        self.blueprint.vocab_size
+    }
+
+    /// The longest context that the model is made for.
+    pub fn max_len(&self) -> usize {
+        self.blueprint.max_len
+    }
+
+    pub fn weight_bytes(&self) -> usize {
+        self.manifest.parameters().saturating_mul(self.precision.bytes())
+    }
+
+    pub fn cache_groups(&self) -> &[CacheGroup] {
+        &self.blueprint.cache.groups
+    }
+
+    pub fn cache_shape(&self, precision: Precision) -> CacheShape {
+        let Blueprint { kv_heads, head_dim, ref cache, .. } = self.blueprint;
+        CacheShape { layers: cache.layers_per_block, kv_heads, head_dim, precision }
+    }
+
+    pub fn load(
+        self,
+        store: &dyn TensorStore,
+        backend: Box<dyn Backend>,
+        cache: Precision,
+        blocks: usize,
+    ) -> Result<Runner> {
+        let cache = backend.kv_cache(&self.cache_shape(cache), blocks).context("cannot make the KV cache")?;
+        self.manifest.load(store, backend.as_ref())?;
+        let layout = CacheLayout { groups: self.blueprint.cache.groups, blocks };
+        Ok(Runner::new(self.blueprint.network, backend, cache, layout))
+    }
+}

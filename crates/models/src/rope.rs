@@ -1,0 +1,116 @@
+//! RoPE's frequencies, with the ways of stretching them over a longer context.
+
+use std::f64::consts::TAU;
+
+use anyhow::{Context, Result, bail, ensure};
+use sconce_ops::Rope;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::config::{self, Config};
+
+#[derive(Deserialize)]
+pub struct RopeConfig {
+    rope_type: Option<String>,
+    rope_theta: Option<f64>,
+    partial_rotary_factor: Option<f64>,
+    factor: Option<f64>,
+    original_max_position_embeddings: Option<f64>,
+    low_freq_factor: Option<f64>,
+    high_freq_factor: Option<f64>,
+    beta_fast: Option<f64>,
+    beta_slow: Option<f64>,
+    truncate: Option<bool>,
+    attention_factor: Option<f64>,
+    mscale: Option<f64>,
+    mscale_all_dim: Option<f64>,
+}
+
+impl RopeConfig {
+    /// Gathers the settings from wherever they stand. `rope_scaling` wins: beside `rope_parameters`, it is one
+    /// that the user has added.
+    pub fn new(config: &Config) -> Result<Self> {
+        let top_level =
+            ["rope_theta", "partial_rotary_factor"].into_iter().filter_map(|key| config.get_key_value(key));
+        let mut gathered: Config = top_level.map(|(key, value)| (key.clone(), value.clone())).collect();
+        for section in ["rope_parameters", "rope_scaling"]
+            .into_iter()
+            .filter_map(|key| config.get(key).and_then(Value::as_object))
+        {
+            gathered.extend(section.get("type").map(|kind| ("rope_type".to_owned(), kind.clone())));
+            gathered.extend(section.clone());
+        }
+        config::parse(&gathered)
+    }
+
+    /// The longest context, given the config's `max_position_embeddings`.
+    pub fn max_len(&self, positions: usize) -> usize {
+        let trained = match self.rope_type.as_deref() {
+            Some("linear") => positions as f64,
+            Some("yarn") => self.original_max_position_embeddings.unwrap_or(positions as f64),
+            _ => return positions,
+        };
+        positions.max((trained * self.factor.unwrap_or(1.0)) as usize)
+    }
+
+    pub fn build(&self, head_dim: usize, positions: usize) -> Result<Rope> {
+        let (kind, theta) =
+            (self.rope_type.as_deref().unwrap_or("default"), self.rope_theta.unwrap_or(10_000.0));
+        let rotated = (head_dim as f64 * self.partial_rotary_factor.unwrap_or(1.0)).floor();
+        ensure!(theta > 0.0, "config.json: rope_theta must be above 0");
+        ensure!(
+            (2.0..=head_dim as f64).contains(&rotated),
+            "config.json: cannot rotate {rotated} of {head_dim} dimensions"
+        );
+        let needed = |value: Option<f64>, key: &str| {
+            value
+                .filter(|&value| value > 0.0)
+                .with_context(|| format!("config.json: {kind} RoPE scaling needs a positive {key}"))
+        };
+        let original = self.original_max_position_embeddings.unwrap_or(positions as f64);
+
+        // Each kind divides some share of each frequency by the factor.
+        let slowed: Box<dyn Fn(f64, f64) -> f64> = match kind {
+            "default" | "linear" => Box::new(|_, _| 1.0),
+            "llama3" => {
+                let (low, high) = (
+                    needed(self.low_freq_factor, "low_freq_factor")?,
+                    needed(self.high_freq_factor, "high_freq_factor")?,
+                );
+                Box::new(move |_, frequency| 1.0 - ramp(original * frequency / TAU, low, high))
+            }
+            "yarn" => {
+                let index_with = |turns: f64| rotated * (original / (TAU * turns)).ln() / (2.0 * theta.ln());
+                let (mut low, mut high) =
+                    (index_with(self.beta_fast.unwrap_or(32.0)), index_with(self.beta_slow.unwrap_or(1.0)));
+                if self.truncate != Some(false) {
+                    (low, high) = (low.floor(), high.ceil());
+                }
+                Box::new(move |index, _| ramp(index, low.max(0.0), high.min(rotated - 1.0)))
+            }
+            other => bail!(
+                "config.json: RoPE scaling of type {other:?} is not supported; llama3, linear and yarn are"
+            ),
+        };
+        let factor = if kind == "default" { 1.0 } else { needed(self.factor, "factor")? };
+        let frequencies = (0..rotated as usize / 2).map(|index| {
+            let frequency = theta.powf(-2.0 * index as f64 / rotated);
+            (frequency * (1.0 - slowed(index as f64, frequency) * (1.0 - 1.0 / factor))) as f32
+        });
+        let magnitude = if kind == "yarn" { self.yarn_magnitude(factor) } else { 1.0 };
+        Ok(Rope { frequencies: frequencies.collect(), magnitude: magnitude as f32 })
+    }
+
+    fn yarn_magnitude(&self, factor: f64) -> f64 {
+        let gain = |weight: f64| 0.1 * weight * factor.max(1.0).ln() + 1.0;
+        self.attention_factor.unwrap_or(match (self.mscale, self.mscale_all_dim) {
+            (Some(own), Some(all)) if own != 0.0 && all != 0.0 => gain(own) / gain(all),
+            _ => gain(1.0),
+        })
+    }
+}
+
+/// 0 up to `low`, and 1 from `high` on.
+fn ramp(value: f64, low: f64, high: f64) -> f64 {
+    ((value - low) / (high - low).max(1e-3)).clamp(0.0, 1.0)
+}

@@ -1,0 +1,115 @@
+//! Tiny random checkpoints in the real layouts, for tests. The tensors are listed here on their own, not taken
+//! from the architectures, so that a wrong name there is caught.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use candle_core::{DType, Device, Tensor};
+use serde_json::{Map, Value, json};
+
+use crate::merge_json;
+
+/// Ids below 256 are bytes. Then come `<|im_start|>` and `<|im_end|>`, and rows that no token uses.
+pub const VOCAB_SIZE: usize = 300;
+pub const EOS: u32 = 257;
+
+const TEMPLATE: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n\
+    {% endfor %}{% if tools %}{{ tools | tojson }}{% endif %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+
+/// Writes a checkpoint of two shards. `family` is Llama, Mistral, Qwen2 or Qwen3; `changes` go into its config.
+pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<()> {
+    let mut config: Map<String, Value> = serde_json::from_value(json!({
+        "architectures": [format!("{family}ForCausalLM")], "torch_dtype": "bfloat16", "vocab_size": VOCAB_SIZE,
+        "hidden_size": 96, "intermediate_size": 136, "num_hidden_layers": 2, "hidden_act": "silu",
+        "num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 512, "rope_theta": 5000.0,
+        "rms_norm_eps": 1e-5, "tie_word_embeddings": false,
+    }))?;
+    merge_json(&mut config, serde_json::from_value(changes)?);
+    let mut rng = fastrand::Rng::with_seed(7);
+    let (mut shards, mut weight_map) = ([HashMap::new(), HashMap::new()], Map::new());
+    for (index, (name, shape)) in
+        tensors(family, &config).context("the config lacks a size")?.into_iter().enumerate()
+    {
+        let (mean, spread) = match shape[..] {
+            [_, inputs] => (0.0, 6.0 / (inputs as f32).sqrt()),
+            _ => (if name.ends_with("bias") { 0.0 } else { 1.0 }, 1.0),
+        };
+        let numbers =
+            (0..shape.iter().product()).map(|_| mean + (rng.f32() - 0.5) * spread).collect::<Vec<f32>>();
+        weight_map.insert(name.clone(), format!("shard-{}.safetensors", index % 2).into());
+        shards[index % 2]
+            .insert(name, Tensor::from_vec(numbers, shape, &Device::Cpu)?.to_dtype(DType::BF16)?);
+    }
+    for (index, shard) in shards.iter().enumerate() {
+        candle_core::safetensors::save(shard, folder.join(format!("shard-{index}.safetensors")))?;
+    }
+    for (name, contents) in [
+        ("config.json", Value::Object(config)),
+        ("model.safetensors.index.json", json!({ "weight_map": weight_map })),
+        ("tokenizer.json", tokenizer()),
+        ("tokenizer_config.json", json!({ "eos_token": "<|im_end|>", "chat_template": TEMPLATE })),
+    ] {
+        std::fs::write(folder.join(name), contents.to_string())?;
+    }
+    Ok(())
+}
+
+fn tensors(family: &str, config: &Map<String, Value>) -> Option<Vec<(String, Vec<usize>)>> {
+    let size = |key: &str| Some(config.get(key)?.as_u64()? as usize);
+    let flag = |key: &str| config.get(key) == Some(&Value::Bool(true));
+    let (hidden, inner, heads) =
+        (size("hidden_size")?, size("intermediate_size")?, size("num_attention_heads")?);
+    let head_dim = size("head_dim").unwrap_or(hidden / heads);
+    let (width, kv_width) = (heads * head_dim, size("num_key_value_heads")? * head_dim);
+    let qkv_bias = family == "Qwen2" || flag("attention_bias");
+
+    let mut tensors = vec![
+        ("model.embed_tokens.weight".to_owned(), vec![VOCAB_SIZE, hidden]),
+        ("model.norm.weight".to_owned(), vec![hidden]),
+    ];
+    tensors.extend(
+        (!flag("tie_word_embeddings")).then(|| ("lm_head.weight".to_owned(), vec![VOCAB_SIZE, hidden])),
+    );
+    for layer in 0..size("num_hidden_layers")? {
+        let mut modules = vec![
+            ("input_layernorm", vec![hidden], false),
+            ("post_attention_layernorm", vec![hidden], false),
+            ("self_attn.q_proj", vec![width, hidden], qkv_bias),
+            ("self_attn.k_proj", vec![kv_width, hidden], qkv_bias),
+            ("self_attn.v_proj", vec![kv_width, hidden], qkv_bias),
+            ("self_attn.o_proj", vec![hidden, width], flag("attention_bias")),
+            ("mlp.gate_proj", vec![inner, hidden], false),
+            ("mlp.up_proj", vec![inner, hidden], false),
+            ("mlp.down_proj", vec![hidden, inner], false),
+        ];
+        if family == "Qwen3" {
+            modules
+                .extend(["self_attn.q_norm", "self_attn.k_norm"].map(|name| (name, vec![head_dim], false)));
+        }
+        for (module, shape, biased) in modules {
+            tensors.extend(biased.then(|| (format!("model.layers.{layer}.{module}.bias"), vec![shape[0]])));
+            tensors.push((format!("model.layers.{layer}.{module}.weight"), shape));
+        }
+    }
+    Some(tensors)
+}
+
+/// Byte-level BPE without merges.
+fn tokenizer() -> Value {
+    let mut stand_ins = '\u{100}'..;
+    let vocab: Map<String, Value> = (0..=255u8)
+        .filter_map(|byte| {
+            let printable = matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..);
+            Some((if printable { char::from(byte) } else { stand_ins.next()? }.to_string(), byte.into()))
+        })
+        .collect();
+    let special = |id: u32, content: &str| json!({ "id": id, "content": content, "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false });
+    let byte_level =
+        json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": true });
+    json!({
+        "added_tokens": [special(256, "<|im_start|>"), special(EOS, "<|im_end|>")],
+        "pre_tokenizer": byte_level, "decoder": byte_level,
+        "model": { "type": "BPE", "vocab": vocab, "merges": [] },
+    })
+}

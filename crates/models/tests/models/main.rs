@@ -1,0 +1,85 @@
+//! Whole models on tiny random checkpoints.
+
+mod invariance;
+mod loading;
+mod logits;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use sconce_engine::*;
+use sconce_models::testing::{VOCAB_SIZE, write_checkpoint};
+use sconce_models::*;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+const LIMITS: Limits =
+    Limits { vocab_size: VOCAB_SIZE, max_model_len: 400, max_logprobs: VOCAB_SIZE, max_choices: 8 };
+
+const CONFIG: EngineConfig = EngineConfig {
+    max_num_seqs: 16,
+    max_num_batched_tokens: 512,
+    prefix_caching: false,
+    priorities: false,
+    overlap: false,
+    seed: 0,
+};
+
+fn checkpoint(family: &str, changes: Value) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    write_checkpoint(folder.path(), family, changes).unwrap();
+    folder
+}
+
+fn cpu(threads: usize) -> Box<dyn Backend> {
+    Box::new(Cpu::new(Isa::available()[0], threads).unwrap())
+}
+
+fn load(folder: &Path, backend: Box<dyn Backend>, cache: Precision, blocks: usize) -> anyhow::Result<Runner> {
+    let checkpoint = Checkpoint::open(folder.to_str().unwrap(), "config.json", &HubOptions::default())?;
+    let model = Model::declare(&read_json(&checkpoint.required("config.json")?)?)?;
+    model.load(&Shards::open(&checkpoint)?, backend, cache, blocks)
+}
+
+fn start(runner: Runner, config: EngineConfig) -> Engine {
+    Engine::start(config, LIMITS, Box::new(runner), Arc::new(())).unwrap()
+}
+
+fn random_tokens(seed: u64, count: usize) -> Vec<u32> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    (0..count).map(|_| rng.u32(..VOCAB_SIZE as u32)).collect()
+}
+
+fn spec(prompt: Vec<u32>, max_tokens: usize, sampling: Sampling) -> RequestSpec {
+    let stopping = Stopping { max_tokens, ..Stopping::default() };
+    RequestSpec { prompts: vec![prompt], n: 1, sampling, stopping, ..RequestSpec::default() }
+}
+
+#[derive(Default)]
+struct Reply {
+    prompt_scores: Vec<Scores>,
+    choices: Vec<Vec<Token>>,
+    cached_tokens: usize,
+    preemptions: usize,
+}
+
+/// Submits all the requests at once.
+fn generate(engine: &Engine, specs: &[RequestSpec]) -> Vec<Reply> {
+    let submit =
+        |spec: &RequestSpec| (spec.n, engine.submit(Arc::new(Request::new(spec.clone(), &LIMITS).unwrap())));
+    let read = |(n, mut events): (usize, Events)| {
+        let mut reply = Reply { choices: vec![Vec::new(); n], ..Reply::default() };
+        while let Some(event) = events.wait() {
+            match event.kind {
+                EventKind::Scheduled { cached_tokens } => reply.cached_tokens += cached_tokens,
+                EventKind::Preempted => reply.preemptions += 1,
+                EventKind::PromptScores(scores) => reply.prompt_scores.extend(scores),
+                EventKind::Advanced { token, .. } => reply.choices[event.choice].extend(token),
+                EventKind::Failed(failure) => panic!("{failure}"),
+            }
+        }
+        assert!(engine.is_alive());
+        reply
+    };
+    specs.iter().map(submit).collect::<Vec<_>>().into_iter().map(read).collect()
+}

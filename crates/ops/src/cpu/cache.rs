@@ -1,0 +1,141 @@
+//! The layout of the KV cache, and the write into it.
+//!
+//! A block holds, for each layer and KV head, a page of keys and then a page of values. Both are laid out for
+//! lanes that run across outputs: a group of keys is two dimensions of all 16 tokens, and a group of values is
+//! 32 dimensions of one token.
+
+use std::marker::PhantomData;
+
+use candle_core::{Result, Tensor, bail};
+
+use super::memory::Region;
+use super::simd::{Element, GROUP, HALF};
+use super::{Cpu, Floats, attention, math};
+use crate::{CacheShape, KvCache, Norm, PAGE_TOKENS, QkNorm, Site};
+
+pub const MAX_HEAD_DIM: usize = 512;
+const _: () = assert!(PAGE_TOKENS == HALF, "a page's tokens fill the lanes of half a group");
+
+/// Numbers in one head's page of keys, or of values.
+fn page_len(shape: &CacheShape) -> usize {
+    shape.head_dim.next_multiple_of(GROUP) * PAGE_TOKENS
+}
+
+pub fn block_bytes(shape: &CacheShape) -> usize {
+    2 * shape.layers * shape.kv_heads * page_len(shape) * shape.precision.bytes()
+}
+
+pub struct PagedCache<E> {
+    pub cpu: Cpu,
+    pub shape: CacheShape,
+    blocks: usize,
+    arena: Region,
+    element: PhantomData<E>,
+}
+
+impl<E: Element> PagedCache<E> {
+    pub fn new(cpu: &Cpu, shape: &CacheShape, blocks: usize) -> Result<Self> {
+        if !shape.head_dim.is_multiple_of(2) || !(2..=MAX_HEAD_DIM).contains(&shape.head_dim) {
+            bail!("the head size must be even and at most {MAX_HEAD_DIM}, not {}", shape.head_dim);
+        }
+        let arena = Region::reserve(block_bytes(shape).saturating_mul(blocks))?;
+        Ok(Self { cpu: cpu.clone(), shape: *shape, blocks, arena, element: PhantomData })
+    }
+
+    #[inline(always)]
+    fn offset(&self, block: usize, layer: usize, head: usize) -> usize {
+        assert!(block < self.blocks && layer < self.shape.layers && head < self.shape.kv_heads);
+        ((block * self.shape.layers + layer) * self.shape.kv_heads + head) * 2 * page_len(&self.shape)
+    }
+
+    /// One head's keys and values.
+    #[inline(always)]
+    pub fn page(&self, block: u32, layer: usize, head: usize) -> (&[E], &[E]) {
+        let len = page_len(&self.shape);
+        self.arena.as_slice()[self.offset(block as usize, layer, head)..][..2 * len].split_at(len)
+    }
+
+    /// # Safety
+    /// Nothing else reads or writes this slot meanwhile.
+    #[inline(always)]
+    unsafe fn store(
+        &self,
+        (block, slot): (usize, usize),
+        layer: usize,
+        head: usize,
+        key: &[f32],
+        value: &[f32],
+    ) {
+        let keys = self.arena.start::<E>().wrapping_add(self.offset(block, layer, head));
+        let values = keys.wrapping_add(page_len(&self.shape));
+        for dim in 0..self.shape.head_dim {
+            // SAFETY: `offset` checked the page, and both indices are below `page_len`.
+            unsafe {
+                *keys.add(dim / 2 * GROUP + E::place(dim % 2 * HALF + slot)) = E::narrow(key[dim]);
+                *values.add((dim / GROUP * PAGE_TOKENS + slot) * GROUP + E::place(dim % GROUP)) =
+                    E::narrow(value[dim]);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn norm_and_rotate(head: &[f32], norm: Option<(&[f32], f32)>, rotation: &[f32], out: &mut [f32]) {
+    match norm {
+        Some((weight, eps)) => math::rms_norm(head, weight, eps, out),
+        None => out.copy_from_slice(head),
+    }
+    let (cos, sin) = rotation.split_at(rotation.len() / 2);
+    let (first, second) = out.split_at_mut(cos.len());
+    for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(cos).zip(sin) {
+        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+    }
+}
+
+fn borrow<'a>(norm: Option<Norm<'a>>) -> Result<Option<(Floats<'a>, f32)>> {
+    norm.map(|norm| Ok((Floats::of(norm.weight)?, norm.eps))).transpose()
+}
+
+impl<E: Element> KvCache for PagedCache<E> {
+    fn write(
+        &mut self,
+        site: Site,
+        qkv: &Tensor,
+        norm: Option<QkNorm>,
+        rotations: &Tensor,
+    ) -> Result<Tensor> {
+        let (slots, (rows, width), turned) =
+            (site.slots().collect::<Vec<_>>(), qkv.dims2()?, rotations.dim(1)?);
+        let (dim, kv_width) = (self.shape.head_dim, self.shape.kv_heads * self.shape.head_dim);
+        if rows != slots.len() || width <= 2 * kv_width || turned > dim {
+            bail!("write: {:?} does not fit the batch or {:?}", qkv.shape(), self.shape);
+        }
+        let (qkv, rotations) = (&*Floats::of(qkv)?, &*Floats::of(rotations)?);
+        let norms = [borrow(norm.map(|norm| norm.query))?, borrow(norm.map(|norm| norm.key))?];
+        let [query_norm, key_norm] =
+            norms.each_ref().map(|norm| norm.as_ref().map(|(weight, eps)| (&**weight, *eps)));
+        let [queries] = self.cpu.by_rows(
+            (rows, width - 2 * kv_width),
+            #[inline(always)]
+            |row, [out]| {
+                let (queries, rest) = qkv[row * width..][..width].split_at(out.len());
+                let (keys, values) = rest.split_at(kv_width);
+                let rotation = &rotations[row * turned..][..turned];
+                for (query, out) in queries.chunks_exact(dim).zip(out.chunks_exact_mut(dim)) {
+                    norm_and_rotate(query, query_norm, rotation, out);
+                }
+                let rotated = &mut [0.0; MAX_HEAD_DIM][..dim];
+                for (head, (key, value)) in keys.chunks_exact(dim).zip(values.chunks_exact(dim)).enumerate() {
+                    norm_and_rotate(key, key_norm, rotation, rotated);
+                    // SAFETY: we hold the cache exclusively, and no two rows of a batch have the same slot.
+                    unsafe { self.store(slots[row], site.layer, head, rotated, value) };
+                }
+            },
+        )?;
+        Ok(queries)
+    }
+
+    fn attend(&self, site: Site, queries: &Tensor, scale: f32, window: Option<usize>) -> Result<Tensor> {
+        attention::attend(self, site, queries, scale, window)
+    }
+}

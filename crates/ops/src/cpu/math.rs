@@ -1,0 +1,92 @@
+//! Arithmetic on slices, written so that the compiler vectorises it without reordering any sum.
+
+const LANES: usize = 16;
+
+/// `eˣ` to about one unit in the last place. It is exactly 0 below -80, which keeps subnormal numbers, and
+/// their slowness, out of later products.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    /// Adding this rounds to an integer, which then stands in the low bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    const LN2_HIGH: f32 = 355.0 / 512.0;
+    const LN2_LOW: f32 = -2.121_944_4e-4;
+    let bounded = if x > 88.0 { 88.0 } else { x };
+    let rounded = bounded * std::f32::consts::LOG2_E + ROUNDER;
+    let twos = rounded - ROUNDER;
+    let r = bounded - twos * LN2_HIGH - twos * LN2_LOW;
+    let tail = 1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0 + r * (1.0 / 5040.0)));
+    let series = 1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * tail)));
+    let power = f32::from_bits((rounded.to_bits() << 23).wrapping_add(1f32.to_bits()));
+    if x < -80.0 { 0.0 } else { series * power }
+}
+
+/// Folds value `i` into lane `i % 16`, and then the lanes into each other.
+#[inline(always)]
+fn reduce(values: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
+    let mut lanes = [start; LANES];
+    let (chunks, rest) = values.as_chunks::<LANES>();
+    for chunk in chunks {
+        for lane in 0..LANES {
+            lanes[lane] = fold(lanes[lane], chunk[lane]);
+        }
+    }
+    for (lane, &value) in lanes.iter_mut().zip(rest) {
+        *lane = fold(*lane, value);
+    }
+    // Seeing the tree below, the compiler would cut the loop above into pairs of lanes.
+    let mut lanes = std::hint::black_box(lanes);
+    for width in [8, 4, 2, 1] {
+        for lane in 0..width {
+            lanes[lane] = join(lanes[lane], lanes[lane + width]);
+        }
+    }
+    lanes[0]
+}
+
+#[inline(always)]
+pub fn sum(values: &[f32]) -> f32 {
+    reduce(values, 0.0, |sum, value| sum + value, |a, b| a + b)
+}
+
+#[inline(always)]
+pub fn max(values: &[f32]) -> f32 {
+    let larger = |a: f32, b: f32| if b > a { b } else { a };
+    reduce(values, f32::NEG_INFINITY, larger, larger)
+}
+
+#[inline(always)]
+pub fn all_finite(values: &[f32]) -> bool {
+    values.iter().fold(true, |finite, value| finite & value.is_finite())
+}
+
+/// Replaces each value by `exp(value - shift)`.
+#[inline(always)]
+pub fn exp_shifted(values: &mut [f32], shift: f32) {
+    for value in values {
+        *value = exp(*value - shift);
+    }
+}
+
+#[inline(always)]
+pub fn rms_norm(x: &[f32], weight: &[f32], eps: f32, out: &mut [f32]) {
+    let squares = reduce(x, 0.0, |sum, value| sum + value * value, |a, b| a + b);
+    let scale = 1.0 / (squares / x.len() as f32 + eps).sqrt();
+    for ((out, x), weight) in out.iter_mut().zip(x).zip(weight) {
+        *out = x * scale * weight;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exp_is_accurate_over_its_range_and_exact_at_the_ends() {
+        for step in -80_000..88_000 {
+            let x = step as f32 / 1000.0;
+            assert!((f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs() < 2e-7, "exp({x})");
+        }
+        assert_eq!([exp(0.0), exp(-81.0), exp(f32::NEG_INFINITY)], [1.0, 0.0, 0.0]);
+        assert!(exp(f32::NAN).is_nan());
+    }
+}

@@ -1,0 +1,170 @@
+//! The CPU form: F32 activations, narrow weights and cache, SIMD chosen at run time.
+//!
+//! Every output element is summed in one fixed order, which depends neither on the other rows of the batch nor
+//! on the number of threads. That makes a request's results bit-identical however it is batched or chunked.
+#![allow(unsafe_code)]
+
+mod attention;
+mod cache;
+mod linear;
+mod math;
+mod memory;
+mod pack;
+mod rowwise;
+mod sampling;
+mod simd;
+mod team;
+
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+
+use candle_core::{CpuStorage, Device, Result, Storage, StorageRef, Tensor, bail};
+use half::{bf16, f16};
+
+use self::cache::PagedCache;
+use self::memory::{Output, Slabs};
+use self::pack::Packed;
+pub use self::simd::Isa;
+use self::team::Team;
+use crate::{
+    Activation, Backend, CacheShape, KvCache, Matrix, Norm, Pick, Picked, Precision, Report, Rope, RowSource,
+    Scores, Unpickable,
+};
+
+/// The fewest numbers that are worth handing to another thread.
+const NUMBERS_PER_TASK: usize = 8192;
+
+#[derive(Clone)]
+pub struct Cpu {
+    isa: Isa,
+    team: Arc<Team>,
+    slabs: Arc<Slabs>,
+}
+
+impl Cpu {
+    pub fn new(isa: Isa, threads: usize) -> std::io::Result<Self> {
+        Ok(Self { isa, team: Arc::new(Team::new(threads)?), slabs: Arc::default() })
+    }
+
+    /// Makes `N` tensors of `[rows, width]` on all threads. `fill` gets a row's index, and that row of each.
+    fn by_rows<const N: usize>(
+        &self,
+        (rows, width): (usize, usize),
+        fill: impl Fn(usize, [&mut [f32]; N]) + Sync,
+    ) -> Result<[Tensor; N]> {
+        let outputs: [Output; N] = std::array::from_fn(|_| Output::new(rows * width));
+        let rows_per_task = NUMBERS_PER_TASK.div_ceil(width).max(rows / (8 * self.team.threads()));
+        self.team.run(rows.div_ceil(rows_per_task), &|task| {
+            self.isa.run(
+                #[inline(always)]
+                || {
+                    for row in task * rows_per_task..rows.min((task + 1) * rows_per_task) {
+                        // SAFETY: each row belongs to one task.
+                        fill(
+                            row,
+                            outputs.each_ref().map(|output| unsafe { output.part(row * width, width) }),
+                        );
+                    }
+                },
+            )
+        });
+        // SAFETY: the tasks covered every row.
+        let tensors =
+            outputs.map(|output| Tensor::from_vec(unsafe { output.finish() }, (rows, width), &Device::Cpu));
+        let tensors = tensors.into_iter().collect::<Result<Vec<_>>>()?;
+        Ok(std::array::from_fn(|index| tensors[index].clone()))
+    }
+}
+
+/// A contiguous F32 tensor's numbers, borrowed in place.
+struct Floats<'a> {
+    storage: StorageRef<'a>,
+    range: Range<usize>,
+}
+
+impl<'a> Floats<'a> {
+    fn of(tensor: &'a Tensor) -> Result<Self> {
+        let (storage, layout) = tensor.storage_and_layout();
+        match (&*storage, layout.contiguous_offsets()) {
+            (Storage::Cpu(CpuStorage::F32(_)), Some((start, end))) => Ok(Self { storage, range: start..end }),
+            _ => bail!("CPU kernels take contiguous F32 tensors, not {:?} with {layout:?}", tensor.dtype()),
+        }
+    }
+}
+
+impl Deref for Floats<'_> {
+    type Target = [f32];
+
+    fn deref(&self) -> &[f32] {
+        match &*self.storage {
+            Storage::Cpu(CpuStorage::F32(numbers)) => &numbers[self.range.clone()],
+            _ => unreachable!("`Floats::of` checked the storage"),
+        }
+    }
+}
+
+impl Backend for Cpu {
+    fn device(&self) -> &Device {
+        &Device::Cpu
+    }
+
+    fn matrix(&self, parts: &[&dyn RowSource]) -> Result<Box<dyn Matrix>> {
+        let all = |precision| parts.iter().all(|part| part.precision() == precision);
+        Ok(if all(Precision::Bf16) {
+            Box::new(Packed::<bf16>::new(self, parts)?)
+        } else if all(Precision::F16) {
+            Box::new(Packed::<f16>::new(self, parts)?)
+        } else {
+            Box::new(Packed::<f32>::new(self, parts)?)
+        })
+    }
+
+    fn block_bytes(&self, shape: &CacheShape) -> usize {
+        cache::block_bytes(shape)
+    }
+
+    fn kv_cache(&self, shape: &CacheShape, blocks: usize) -> Result<Box<dyn KvCache>> {
+        Ok(match shape.precision {
+            Precision::Bf16 => Box::new(PagedCache::<bf16>::new(self, shape, blocks)?),
+            Precision::F16 => Box::new(PagedCache::<f16>::new(self, shape, blocks)?),
+            Precision::F32 => Box::new(PagedCache::<f32>::new(self, shape, blocks)?),
+        })
+    }
+
+    fn add_norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Tensor, Tensor)> {
+        rowwise::add_norm(self, x, residual, norm)
+    }
+
+    fn gated_activation(&self, gate_up: &Tensor, activation: Activation) -> Result<Tensor> {
+        rowwise::gated_activation(self, gate_up, activation)
+    }
+
+    fn rotations(&self, rope: &Rope, positions: &Tensor) -> Result<Tensor> {
+        rowwise::rotations(self, rope, positions)
+    }
+
+    fn sample(
+        &self,
+        logits: &Tensor,
+        picks: &[Pick],
+    ) -> Result<Vec<std::result::Result<Picked, Unpickable>>> {
+        let (width, logits) = (logits.dim(1)?, &*Floats::of(logits)?);
+        Ok(self.team.map(picks.len(), |index| {
+            let pick = &picks[index];
+            self.isa.run(
+                #[inline(always)]
+                || sampling::sample(&logits[pick.row * width..][..width], pick),
+            )
+        }))
+    }
+
+    fn score(&self, logits: &Tensor, tokens: &[u32], report: &Report) -> Result<Vec<Scores>> {
+        let (width, logits) = (logits.dim(1)?, &*Floats::of(logits)?);
+        Ok(self.team.map(tokens.len(), |row| {
+            self.isa.run(
+                #[inline(always)]
+                || sampling::score(&logits[row * width..][..width], tokens[row], report),
+            )
+        }))
+    }
+}

@@ -1,0 +1,62 @@
+//! Operations in which a row of the result depends on one row of the input.
+
+use candle_core::{Result, Tensor, bail};
+
+use super::{Cpu, Floats, math};
+use crate::{Activation, Norm, Rope};
+
+pub fn add_norm(cpu: &Cpu, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Tensor, Tensor)> {
+    let shape @ (_, width) = x.dims2()?;
+    if norm.weight.dims1()? != width || residual.is_some_and(|residual| residual.shape() != x.shape()) {
+        bail!("add_norm: the weight or the residual does not fit {shape:?}");
+    }
+    let (x, weight) = (&*Floats::of(x)?, &*Floats::of(norm.weight)?);
+    let residual = residual.map(Floats::of).transpose()?;
+    let residual = residual.as_deref();
+    let [normed, sum] = cpu.by_rows(
+        shape,
+        #[inline(always)]
+        |row, [normed, sum]| {
+            sum.copy_from_slice(&x[row * width..][..width]);
+            if let Some(residual) = residual {
+                for (sum, residual) in sum.iter_mut().zip(&residual[row * width..]) {
+                    *sum += residual;
+                }
+            }
+            math::rms_norm(sum, weight, norm.eps, normed);
+        },
+    )?;
+    Ok((normed, sum))
+}
+
+pub fn gated_activation(cpu: &Cpu, gate_up: &Tensor, activation: Activation) -> Result<Tensor> {
+    // Both activations are `x · sigmoid(x · (linear + cubic · x²))`.
+    let (linear, cubic) = match activation {
+        Activation::Silu => (1.0, 0.0),
+        Activation::GeluTanh => (1.595_769_2, 1.595_769_2 * 0.044_715),
+    };
+    let (rows, both) = gate_up.dims2()?;
+    let gate_up = &*Floats::of(gate_up)?;
+    let [out] = cpu.by_rows(
+        (rows, both / 2),
+        #[inline(always)]
+        |row, [out]| {
+            let (gate, up) = gate_up[row * both..][..both].split_at(both / 2);
+            for ((out, &x), up) in out.iter_mut().zip(gate).zip(up) {
+                *out = x / (1.0 + math::exp(-x * (linear + cubic * x * x))) * up;
+            }
+        },
+    )?;
+    Ok(out)
+}
+
+pub fn rotations(cpu: &Cpu, rope: &Rope, positions: &Tensor) -> Result<Tensor> {
+    let (positions, half) = (positions.to_vec1::<u32>()?, rope.frequencies.len());
+    let [out] = cpu.by_rows((positions.len(), 2 * half), |row, [out]| {
+        for (index, frequency) in rope.frequencies.iter().enumerate() {
+            let (sin, cos) = (positions[row] as f32 * frequency).sin_cos();
+            (out[index], out[half + index]) = (cos * rope.magnitude, sin * rope.magnitude);
+        }
+    })?;
+    Ok(out)
+}

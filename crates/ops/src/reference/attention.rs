@@ -1,0 +1,82 @@
+//! Attention one query at a time, over a cache that is a map from slots to tensors.
+
+use std::collections::HashMap;
+
+use candle_core::{D, DType, Result, Tensor};
+
+use super::rms_norm;
+use crate::{CacheShape, KvCache, PAGE_TOKENS, QkNorm, Site};
+
+pub struct SlotMap {
+    shape: CacheShape,
+    /// Keys and values, each `[kv_heads, head_dim]`, by layer, block and slot.
+    slots: HashMap<(usize, usize, usize), (Tensor, Tensor)>,
+}
+
+impl SlotMap {
+    pub fn new(shape: CacheShape) -> Self {
+        Self { shape, slots: HashMap::new() }
+    }
+}
+
+/// `heads` is `[rows, heads, head_dim]`.
+fn rotate(heads: &Tensor, rotations: &Tensor) -> Result<Tensor> {
+    let half = rotations.dim(1)? / 2;
+    let (cos, sin) =
+        (rotations.narrow(1, 0, half)?.unsqueeze(1)?, rotations.narrow(1, half, half)?.unsqueeze(1)?);
+    let (a, b) = (heads.narrow(2, 0, half)?, heads.narrow(2, half, half)?);
+    let mut parts = vec![
+        (a.broadcast_mul(&cos)? - b.broadcast_mul(&sin)?)?,
+        (b.broadcast_mul(&cos)? + a.broadcast_mul(&sin)?)?,
+    ];
+    if heads.dim(2)? > 2 * half {
+        parts.push(heads.narrow(2, 2 * half, heads.dim(2)? - 2 * half)?);
+    }
+    Tensor::cat(&parts, 2)
+}
+
+impl KvCache for SlotMap {
+    fn write(
+        &mut self,
+        site: Site,
+        qkv: &Tensor,
+        norm: Option<QkNorm>,
+        rotations: &Tensor,
+    ) -> Result<Tensor> {
+        let CacheShape { kv_heads, head_dim, precision, .. } = self.shape;
+        let all = qkv.reshape((qkv.dim(0)?, (), head_dim))?;
+        let heads = all.dim(1)? - 2 * kv_heads;
+        let (mut queries, mut keys) = (all.narrow(1, 0, heads)?, all.narrow(1, heads, kv_heads)?);
+        if let Some(norm) = norm {
+            (queries, keys) = (rms_norm(&queries, norm.query)?, rms_norm(&keys, norm.key)?);
+        }
+        let stored = |tensor: Tensor| tensor.to_dtype(precision.dtype())?.to_dtype(DType::F32);
+        let keys = stored(rotate(&keys, rotations)?)?;
+        let values = stored(all.narrow(1, heads + kv_heads, kv_heads)?)?;
+        for (row, (block, slot)) in site.slots().enumerate() {
+            self.slots.insert((site.layer, block, slot), (keys.get(row)?, values.get(row)?));
+        }
+        rotate(&queries, rotations)?.flatten_from(1)?.contiguous()
+    }
+
+    fn attend(&self, site: Site, queries: &Tensor, scale: f32, window: Option<usize>) -> Result<Tensor> {
+        let mut rows = Vec::new();
+        for span in site.spans {
+            for end in span.start + 1..=span.start + span.rows {
+                let (keys, values): (Vec<_>, Vec<_>) = (end.saturating_sub(window.unwrap_or(end))..end)
+                    .map(|at| {
+                        self.slots[&(site.layer, span.table[at / PAGE_TOKENS] as usize, at % PAGE_TOKENS)]
+                            .clone()
+                    })
+                    .unzip();
+                let (keys, values) = (Tensor::stack(&keys, 2)?, Tensor::stack(&values, 1)?);
+                let query =
+                    queries.get(rows.len())?.reshape((self.shape.kv_heads, (), self.shape.head_dim))?;
+                let scores = (query.matmul(&keys.contiguous()?)? * f64::from(scale))?;
+                let weights = candle_nn::ops::softmax(&scores, D::Minus1)?;
+                rows.push(weights.matmul(&values.contiguous()?)?.flatten_all()?);
+            }
+        }
+        Tensor::stack(&rows, 0)
+    }
+}

@@ -1,0 +1,78 @@
+//! What to do with a row of logits. The fields of [`Pick`] stand in the order in which they apply.
+
+#[derive(Clone, Copy, Debug)]
+pub struct Pick<'a> {
+    pub row: usize,
+    /// If given, every other token is banned.
+    pub allowed: Option<&'a [u32]>,
+    pub banned: &'a [u32],
+    pub bias: &'a [(u32, f32)],
+    pub penalties: Penalties<'a>,
+    /// `None` takes the likeliest token, and the lowest id among equals.
+    pub filters: Option<Filters>,
+    /// In `[0, 1)`: where the draw falls in the cumulative distribution, taken in the order of token ids.
+    pub uniform: f64,
+    pub report: Option<Report<'a>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Penalties<'a> {
+    pub prompt: &'a [u32],
+    pub output: &'a [u32],
+    /// Divides the positive logits, and multiplies the negative ones, of tokens in the prompt or output.
+    pub repetition: f32,
+    /// Subtracted for each time that a token occurs in the output.
+    pub frequency: f32,
+    /// Subtracted once from each token that occurs in the output.
+    pub presence: f32,
+}
+
+impl Penalties<'_> {
+    /// Keeps a finite logit finite, however extreme the penalty.
+    pub(crate) fn repeated(&self, logit: f32) -> f32 {
+        let penalised = if logit > 0.0 { logit / self.repetition } else { logit * self.repetition };
+        if logit.is_finite() { penalised.clamp(-1e30, 1e30) } else { logit }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Filters {
+    pub temperature: f32,
+    pub min_p: f32,
+    pub top_k: Option<usize>,
+    pub top_p: f32,
+}
+
+/// Which scores to return beside a token.
+#[derive(Clone, Copy, Debug)]
+pub struct Report<'a> {
+    /// How many of the best tokens to list.
+    pub top: usize,
+    /// Tokens to list in their place.
+    pub tokens: Option<&'a [u32]>,
+    /// Score the row as it is drawn from, not as the model gave it.
+    pub processed: bool,
+    /// Log-probabilities rather than logits.
+    pub normalised: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Scores {
+    pub score: f32,
+    /// 1 for the best token.
+    pub rank: u32,
+    pub alternatives: Vec<(u32, f32)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Picked {
+    pub token: u32,
+    pub scores: Option<Scores>,
+}
+
+/// Why one row gave no token. Other rows are not affected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unpickable {
+    NotFinite,
+    AllBanned,
+}

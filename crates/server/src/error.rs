@@ -1,0 +1,90 @@
+//! Errors in OpenAI's envelope, with vLLM's type names.
+
+use std::fmt::Display;
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use sconce_engine::{Failure, Invalid};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+/// Messages quote what was sent, which can be megabytes.
+const MAX_MESSAGE_BYTES: usize = 1000;
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct ApiError {
+    error: ErrorDetail,
+}
+
+#[derive(Debug, Serialize, ToSchema)]
+struct ErrorDetail {
+    message: String,
+    r#type: &'static str,
+    param: Option<String>,
+    /// The HTTP status.
+    code: u16,
+}
+
+impl ApiError {
+    pub fn new(
+        status: StatusCode,
+        r#type: &'static str,
+        param: Option<String>,
+        message: impl Display,
+    ) -> Self {
+        let mut message = message.to_string();
+        if message.len() > MAX_MESSAGE_BYTES {
+            let kept = MAX_MESSAGE_BYTES / 2;
+            message.replace_range(
+                message.floor_char_boundary(kept)..message.ceil_char_boundary(message.len() - kept),
+                "…",
+            );
+        }
+        Self { error: ErrorDetail { message, r#type, param, code: status.as_u16() } }
+    }
+
+    /// The body is not JSON of the right form.
+    pub fn malformed(param: Option<String>, message: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "Bad Request", param, message)
+    }
+
+    pub fn unknown_model(name: &str, served: &[String]) -> Self {
+        let message = format!("The model `{name}` does not exist. This server has: {}", served.join(", "));
+        Self::new(StatusCode::NOT_FOUND, "NotFoundError", Some("model".into()), message)
+    }
+
+    pub fn internal(problem: impl Display) -> Self {
+        tracing::error!("A request failed: {:?}", problem.to_string());
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "InternalServerError", None, problem)
+    }
+}
+
+impl From<Invalid> for ApiError {
+    fn from(invalid: Invalid) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "BadRequestError", Some(invalid.param.into()), invalid.message)
+    }
+}
+
+impl From<Failure> for ApiError {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::AllTokensBanned => {
+                Invalid { param: "allowed_token_ids", message: failure.to_string() }.into()
+            }
+            Failure::NotFinite | Failure::EngineStopped => Self::internal(failure),
+        }
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        (StatusCode::from_u16(self.error.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), Json(self))
+            .into_response()
+    }
+}
+
+/// For a field that would change the answer, and so must not be ignored.
+pub fn unsupported(param: &'static str, what: &str) -> Invalid {
+    Invalid::new(param, format!("asks for {what}, which this server does not support"))
+}

@@ -1,0 +1,113 @@
+//! Request bodies, read as leniently as vLLM reads them, with errors that name the field.
+
+use axum::body::Bytes;
+use axum::extract::{FromRequest, Request};
+use axum::http::{StatusCode, header};
+use sconce_engine::Invalid;
+use serde::de::{DeserializeOwned, Error, Unexpected, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use crate::error::ApiError;
+
+pub const MAX_BODY_BYTES: usize = 32 << 20;
+
+/// A body that claims to be JSON. It is parsed later, off the async threads.
+pub struct JsonBody(Bytes);
+
+impl<S: Send + Sync> FromRequest<S> for JsonBody {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
+        let content_type = request.headers().get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
+        let media_type = content_type.and_then(|value| value.split(';').next()).unwrap_or_default();
+        if !media_type.trim().eq_ignore_ascii_case("application/json") {
+            return Err(ApiError::malformed(
+                None,
+                "The body must be sent with Content-Type: application/json",
+            ));
+        }
+        Bytes::from_request(request, state).await.map(Self).map_err(|rejection| match rejection.status() {
+            status @ StatusCode::PAYLOAD_TOO_LARGE => ApiError::new(
+                status,
+                "Payload Too Large",
+                None,
+                format!("The body is over {} MiB", MAX_BODY_BYTES >> 20),
+            ),
+            _ => ApiError::malformed(None, rejection.body_text()),
+        })
+    }
+}
+
+impl JsonBody {
+    pub fn parse(self) -> Result<Fields, ApiError> {
+        let bytes = self.0.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.0);
+        let fields = serde_json::from_slice(bytes);
+        fields.map(Fields).map_err(|error| {
+            ApiError::malformed(Some("body".into()), format!("The body is not a JSON object: {error}"))
+        })
+    }
+}
+
+/// A parsed body. Several types can each take their own fields from it, and unknown ones are ignored.
+pub struct Fields(Map<String, Value>);
+
+impl Fields {
+    pub fn take<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
+        serde_path_to_error::deserialize(&self.0).map_err(|error| {
+            let (path, problem) = (error.path().to_string(), error.inner().to_string());
+            let missing = problem.strip_prefix("missing field `").map(|field| field.trim_end_matches('`'));
+            let param = ["body", &path]
+                .into_iter()
+                .filter(|part| *part != ".")
+                .chain(missing)
+                .collect::<Vec<_>>()
+                .join(".");
+            ApiError::malformed(Some(param.clone()), format!("{param}: {problem}"))
+        })
+    }
+
+    /// The field, unless it is absent or null.
+    pub fn get(&self, name: &str) -> Option<&Value> {
+        self.0.get(name).filter(|value| !value.is_null())
+    }
+}
+
+/// An integer, which may be written as `2.0`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, ToSchema)]
+pub struct Int(pub i64);
+
+impl Int {
+    pub fn at_least(self, least: usize, param: &'static str) -> Result<usize, Invalid> {
+        let count = usize::try_from(self.0).ok().filter(|&count| count >= least);
+        count.ok_or_else(|| Invalid::new(param, format!("must be at least {least}, got {}", self.0)))
+    }
+}
+
+impl<'de> Deserialize<'de> for Int {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self(0))
+    }
+}
+
+impl Visitor<'_> for Int {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("a signed 64-bit integer")
+    }
+
+    fn visit_i64<E: Error>(self, value: i64) -> Result<Self, E> {
+        Ok(Self(value))
+    }
+
+    fn visit_u64<E: Error>(self, value: u64) -> Result<Self, E> {
+        value.try_into().map(Self).map_err(|_| E::invalid_value(Unexpected::Unsigned(value), &self))
+    }
+
+    fn visit_f64<E: Error>(self, value: f64) -> Result<Self, E> {
+        let whole = value.fract() == 0.0 && value.abs() < i64::MAX as f64;
+        whole.then_some(Self(value as i64)).ok_or_else(|| E::invalid_value(Unexpected::Float(value), &self))
+    }
+}

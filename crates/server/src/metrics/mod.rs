@@ -1,0 +1,81 @@
+//! `/metrics`, under vLLM's names, labels and buckets.
+
+mod engine;
+mod http;
+mod requests;
+mod series;
+mod stats_line;
+
+use std::collections::HashMap;
+
+use prometheus::{IntGauge, Opts, Registry, TextEncoder};
+
+use self::engine::EngineMetrics;
+use self::http::HttpMetrics;
+use self::requests::RequestMetrics;
+use self::series::Series;
+
+/// The cache's settings, which `vllm:cache_config_info` reports as labels.
+pub struct CacheInfo {
+    /// As the stats line names it: CPU or GPU.
+    pub device: &'static str,
+    pub blocks: usize,
+    pub tokens: usize,
+    pub dtype: &'static str,
+    pub prefix_caching: bool,
+    pub memory_utilization: Option<f64>,
+}
+
+pub struct Metrics {
+    registry: Registry,
+    device: &'static str,
+    engine: EngineMetrics,
+    requests: RequestMetrics,
+    pub(crate) http: HttpMetrics,
+}
+
+impl Metrics {
+    pub fn new(model_name: &str, max_model_len: usize, cache: &CacheInfo) -> prometheus::Result<Self> {
+        let registry = Registry::new();
+        #[cfg(target_os = "linux")]
+        registry.register(Box::new(prometheus::process_collector::ProcessCollector::for_self()))?;
+        register_cache_info(&registry, cache)?;
+        let series = Series::for_model(&registry, model_name);
+        Ok(Self {
+            device: cache.device,
+            engine: EngineMetrics::new(&series)?,
+            requests: RequestMetrics::new(&series, max_model_len)?,
+            http: HttpMetrics::new(&registry)?,
+            registry,
+        })
+    }
+
+    pub(crate) fn render(&self) -> prometheus::Result<String> {
+        let mut families = self.registry.gather();
+        families.iter_mut().for_each(http::sizes_to_summaries);
+        TextEncoder::new().encode_to_string(&families)
+    }
+}
+
+fn register_cache_info(registry: &Registry, cache: &CacheInfo) -> prometheus::Result<()> {
+    // Dashboards match these as Python prints them.
+    let labels = [
+        ("engine", "0".to_owned()),
+        ("block_size", sconce_engine::PAGE_TOKENS.to_string()),
+        ("num_gpu_blocks", cache.blocks.to_string()),
+        ("kv_cache_size_tokens", cache.tokens.to_string()),
+        ("cache_dtype", cache.dtype.to_owned()),
+        ("enable_prefix_caching", if cache.prefix_caching { "True" } else { "False" }.to_owned()),
+        (
+            "gpu_memory_utilization",
+            cache.memory_utilization.map_or("None".to_owned(), |share| share.to_string()),
+        ),
+    ];
+    let labels: HashMap<String, String> =
+        labels.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
+    let info = IntGauge::with_opts(
+        Opts::new("vllm:cache_config_info", "The KV cache's settings.").const_labels(labels),
+    )?;
+    info.set(1);
+    registry.register(Box::new(info))
+}

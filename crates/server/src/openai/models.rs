@@ -1,0 +1,71 @@
+//! `/v1/models`.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
+use serde::Serialize;
+use serde_json::{Value, json};
+use utoipa::ToSchema;
+
+use crate::app::{App, random_id};
+use crate::error::ApiError;
+
+#[derive(Serialize, ToSchema)]
+pub struct ModelCard {
+    id: String,
+    object: &'static str,
+    created: u64,
+    /// Routers choose how to talk to a server by this.
+    owned_by: &'static str,
+    root: String,
+    parent: Option<String>,
+    max_model_len: usize,
+    permission: Vec<Value>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct ModelList {
+    object: &'static str,
+    data: Vec<ModelCard>,
+}
+
+fn card(app: &App, name: &str) -> ModelCard {
+    let permission = json!({
+        "id": format!("modelperm-{}", random_id()), "object": "model_permission", "created": app.started,
+        "allow_create_engine": false, "allow_sampling": true, "allow_logprobs": true, "allow_search_indices": false,
+        "allow_view": true, "allow_fine_tuning": false, "organization": "*", "group": null, "is_blocking": false,
+    });
+    ModelCard {
+        id: name.to_owned(),
+        object: "model",
+        created: app.started,
+        owned_by: "vllm",
+        root: app.config.model.clone(),
+        parent: None,
+        max_model_len: app.frontend.limits().max_model_len,
+        permission: vec![permission],
+    }
+}
+
+/// Lists the model under each of its names.
+#[utoipa::path(get, path = "/v1/models", operation_id = "list_models", responses((status = 200, body = ModelList)))]
+pub async fn list(State(app): State<Arc<App>>) -> Json<ModelList> {
+    Json(ModelList {
+        object: "list",
+        data: app.config.served_names.iter().map(|name| card(&app, name)).collect(),
+    })
+}
+
+/// Describes the model under one of its names, which may contain `/`.
+#[utoipa::path(get, path = "/v1/models/{id}", operation_id = "retrieve_model", params(("id" = String, Path)),
+    responses((status = 200, body = ModelCard), (status = "4XX", body = ApiError)))]
+pub async fn retrieve(
+    State(app): State<Arc<App>>,
+    id: Result<Path<String>, PathRejection>,
+) -> Result<Json<ModelCard>, ApiError> {
+    let Path(id) = id.map_err(|rejection| ApiError::malformed(Some("id".into()), rejection.body_text()))?;
+    app.check_model(Some(&id))?;
+    Ok(Json(card(&app, &id)))
+}

@@ -1,0 +1,312 @@
+//! The fields that chat and text completions share, and their conversion to the one internal request.
+
+use std::collections::BTreeMap;
+
+use axum::http::HeaderMap;
+use sconce_chat::{Input, OutputRules, Pace, TextRequest, Truncation};
+use sconce_engine::{Invalid, Limits, Logprobs, Repetition, RequestSpec, Sampling, Stopping};
+use serde::Deserialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::logprobs::Naming;
+use super::reply::{Delivery, Streaming};
+use crate::access::REQUEST_ID;
+use crate::app::{App, random_id};
+use crate::error::unsupported;
+use crate::json::{Fields, Int};
+
+const MAX_SALT_CHARS: usize = 128;
+
+#[derive(Deserialize, ToSchema)]
+pub struct Options {
+    pub model: Option<String>,
+    pub max_tokens: Option<Int>,
+    #[serde(default)]
+    min_tokens: Int,
+    n: Option<Int>,
+
+    temperature: Option<f32>,
+    top_p: Option<f32>,
+    /// 0 and -1 turn it off.
+    top_k: Option<Int>,
+    min_p: Option<f32>,
+    presence_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
+    repetition_penalty: Option<f32>,
+    /// -1 means none.
+    seed: Option<Int>,
+    /// By token id.
+    logit_bias: Option<BTreeMap<String, f32>>,
+    allowed_token_ids: Option<Vec<Int>>,
+    bad_words: Option<Vec<String>>,
+
+    stop: Option<Stop>,
+    stop_token_ids: Option<Vec<Int>>,
+    #[serde(default)]
+    ignore_eos: bool,
+    include_stop_str_in_output: Option<bool>,
+    repetition_detection: Option<RepetitionDetection>,
+
+    add_special_tokens: Option<bool>,
+    skip_special_tokens: Option<bool>,
+    /// -1 keeps as many as fit.
+    truncate_prompt_tokens: Option<Int>,
+    #[schema(inline)]
+    truncation_side: Option<Side>,
+
+    stream: Option<bool>,
+    stream_options: Option<StreamOptions>,
+    stream_interval: Option<Int>,
+    pub echo: Option<bool>,
+    prompt_logprobs: Option<Int>,
+    logprob_token_ids: Option<Vec<Int>>,
+    pub return_token_ids: Option<bool>,
+    return_tokens_as_token_ids: Option<bool>,
+
+    cache_salt: Option<String>,
+    priority: Option<Int>,
+    request_id: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
+enum Stop {
+    One(String),
+    Several(Vec<String>),
+}
+
+#[derive(Deserialize, ToSchema, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+enum Side {
+    Left,
+    Right,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+struct StreamOptions {
+    include_usage: Option<bool>,
+    continuous_usage_stats: Option<bool>,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(default)]
+struct RepetitionDetection {
+    /// 0 turns it off.
+    max_pattern_size: Int,
+    min_pattern_size: Int,
+    min_count: Int,
+}
+
+/// Refuses the fields that would change the answer in ways that are not built.
+pub fn refuse_unbuilt(fields: &Fields) -> Result<(), Invalid> {
+    type IsHarmless = fn(&Value) -> bool;
+    const STRUCTURED: &str = "structured output";
+    let never: IsHarmless = |_| false;
+    let unbuilt: [(&str, &str, IsHarmless); 14] = [
+        ("response_format", STRUCTURED, |format| format["type"] == "text"),
+        ("structured_outputs", STRUCTURED, never),
+        ("guided_json", STRUCTURED, never),
+        ("guided_regex", STRUCTURED, never),
+        ("guided_choice", STRUCTURED, never),
+        ("guided_grammar", STRUCTURED, never),
+        ("structural_tag", STRUCTURED, never),
+        ("use_beam_search", "beam search", |flag| flag == false),
+        ("thinking_token_budget", "a limit on reasoning", |budget| budget.as_f64() == Some(-1.0)),
+        ("include_reasoning", "reasoning to be told from the answer", |flag| flag == true),
+        ("suffix", "filling in the middle", |suffix| suffix == ""),
+        ("prompt_embeds", "embeddings as input", never),
+        ("mm_processor_kwargs", "media settings", never),
+        ("media_io_kwargs", "media settings", never),
+    ];
+    match unbuilt
+        .into_iter()
+        .find(|(name, _, is_harmless)| fields.get(name).is_some_and(|value| !is_harmless(value)))
+    {
+        Some((name, what, _)) => Err(unsupported(name, what)),
+        None => Ok(()),
+    }
+}
+
+pub fn token_ids(ids: &[Int], param: &'static str, limits: &Limits) -> Result<Vec<u32>, Invalid> {
+    ids.iter().map(|id| u32::try_from(id.0).map_err(|_| limits.unknown_token(param, id.0))).collect()
+}
+
+/// A number of alternatives, where -1 is the whole vocabulary.
+pub fn alternatives(count: Int, param: &'static str, limits: &Limits) -> Result<usize, Invalid> {
+    let count = if count.0 == -1 { limits.vocab_size } else { count.at_least(0, param)? };
+    limits.check_logprobs(param, count).map(|()| count)
+}
+
+impl Options {
+    pub fn naming(&self, app: &App) -> Naming {
+        if self.return_tokens_as_token_ids.unwrap_or(app.config.tokens_as_ids) {
+            Naming::Ids
+        } else {
+            Naming::Text
+        }
+    }
+
+    pub fn prompt_logprobs(&self, limits: &Limits) -> Result<Option<usize>, Invalid> {
+        let count =
+            self.prompt_logprobs.map(|count| alternatives(count, "prompt_logprobs", limits)).transpose()?;
+        if self.stream == Some(true) && count > Some(0) {
+            return Err(Invalid::new("prompt_logprobs", "cannot be used with stream"));
+        }
+        Ok(count)
+    }
+
+    pub fn delivery(&self, app: &App, headers: &HeaderMap) -> Result<Delivery, Invalid> {
+        let header_id = headers.get(REQUEST_ID).map(|id| String::from_utf8_lossy(id.as_bytes()).into_owned());
+        let id = header_id
+            .or_else(|| self.request_id.clone())
+            .filter(|id| !id.is_empty())
+            .unwrap_or_else(random_id);
+        let interval = self.stream_interval.map(|count| count.at_least(1, "stream_interval")).transpose()?;
+        let streaming = match (self.stream, &self.stream_options) {
+            (Some(true), options) => {
+                let asks = |field: fn(&StreamOptions) -> Option<bool>| {
+                    app.config.force_include_usage || options.as_ref().and_then(field) == Some(true)
+                };
+                let usage = asks(|options| options.include_usage);
+                let pace = Pace::Tokens(interval.unwrap_or(app.config.stream_interval));
+                Some(Streaming {
+                    pace,
+                    usage,
+                    running_usage: usage && asks(|options| options.continuous_usage_stats),
+                })
+            }
+            (_, Some(_)) => return Err(Invalid::new("stream_options", "needs stream to be true")),
+            (_, None) => None,
+        };
+        Ok(Delivery { id, streaming })
+    }
+
+    /// `logprobs` is the number of alternatives to report, if any scores are.
+    pub fn convert(
+        self,
+        app: &App,
+        headers: &HeaderMap,
+        input: Input,
+        max_tokens: Option<usize>,
+        logprobs: Option<usize>,
+    ) -> Result<TextRequest, Invalid> {
+        let limits = app.frontend.limits();
+        let spec = RequestSpec {
+            prompts: Vec::new(),
+            n: self.n.map_or(Ok(1), |n| n.at_least(1, "n"))?,
+            sampling: self.sampling(app, logprobs)?,
+            stopping: self.stopping(limits)?,
+            prompt_logprobs: self.prompt_logprobs(limits)?,
+            priority: self.priority(headers)?,
+            cache_salt: self.cache_salt.map(check_salt).transpose()?,
+        };
+        let stop = match self.stop {
+            Some(Stop::One(stop)) => vec![stop],
+            Some(Stop::Several(stop)) => stop,
+            None => Vec::new(),
+        };
+        if stop.len() > app.config.max_stop_strings || stop.iter().any(String::is_empty) {
+            return Err(Invalid::new(
+                "stop",
+                format!("may have at most {} strings, and no empty one", app.config.max_stop_strings),
+            ));
+        }
+        let truncation = self.truncate_prompt_tokens.map(|keep| {
+            let keep = (keep.0 != -1).then(|| keep.at_least(1, "truncate_prompt_tokens")).transpose()?;
+            Ok(Truncation { keep, drop_end: self.truncation_side == Some(Side::Right) })
+        });
+        Ok(TextRequest {
+            add_special_tokens: self.add_special_tokens.unwrap_or(matches!(input, Input::Prompts(_))),
+            input,
+            truncation: truncation.transpose()?,
+            max_tokens,
+            bad_words: self.bad_words.unwrap_or_default(),
+            output: OutputRules {
+                stop,
+                include_stop: self.include_stop_str_in_output == Some(true),
+                skip_special_tokens: self.skip_special_tokens != Some(false),
+            },
+            spec,
+        })
+    }
+
+    fn sampling(&self, app: &App, logprobs: Option<usize>) -> Result<Sampling, Invalid> {
+        let (defaults, limits) = (&app.frontend.defaults().sampling, app.frontend.limits());
+        let ids = |ids: &Option<Vec<Int>>, param| {
+            ids.as_deref().map(|ids| token_ids(ids, param, limits)).transpose()
+        };
+        let listed = ids(&self.logprob_token_ids, "logprob_token_ids")?.filter(|ids| !ids.is_empty());
+        if listed.is_some() && logprobs.is_none() {
+            return Err(Invalid::new("logprob_token_ids", "needs logprobs"));
+        }
+        let biases = self.logit_bias.iter().flatten().map(|(key, &bias)| {
+            key.parse()
+                .map(|token| (token, bias))
+                .map_err(|_| Invalid::new("logit_bias", format!("has the key {key:?}, which is no token id")))
+        });
+        Ok(Sampling {
+            temperature: self.temperature.unwrap_or(defaults.temperature),
+            top_p: self.top_p.unwrap_or(defaults.top_p),
+            top_k: match self.top_k {
+                None => defaults.top_k,
+                Some(Int(-1 | 0)) => None,
+                Some(Int(count @ 1..)) => Some(count as usize),
+                Some(Int(count)) => {
+                    return Err(Invalid::new("top_k", format!("must be at least -1, got {count}")));
+                }
+            },
+            min_p: self.min_p.unwrap_or(defaults.min_p),
+            presence_penalty: self.presence_penalty.unwrap_or(defaults.presence_penalty),
+            frequency_penalty: self.frequency_penalty.unwrap_or(defaults.frequency_penalty),
+            repetition_penalty: self.repetition_penalty.unwrap_or(defaults.repetition_penalty),
+            seed: self.seed.filter(|seed| seed.0 != -1).map(|seed| seed.0.cast_unsigned()),
+            logit_bias: biases.collect::<Result<_, _>>()?,
+            allowed_token_ids: ids(&self.allowed_token_ids, "allowed_token_ids")?,
+            bad_words: Vec::new(),
+            logprobs: logprobs.map(|top| Logprobs { top, token_ids: listed, mode: app.config.logprobs_mode }),
+        })
+    }
+
+    fn stopping(&self, limits: &Limits) -> Result<Stopping, Invalid> {
+        let repetition = self.repetition_detection.as_ref().map(|rule| {
+            let count = |count: Int| count.at_least(0, "repetition_detection");
+            Ok(Repetition {
+                min_pattern_size: count(rule.min_pattern_size)?,
+                max_pattern_size: count(rule.max_pattern_size)?,
+                min_count: count(rule.min_count)?,
+            })
+        });
+        Ok(Stopping {
+            min_tokens: self.min_tokens.at_least(0, "min_tokens")?,
+            ignore_eos: self.ignore_eos,
+            stop_token_ids: token_ids(
+                self.stop_token_ids.as_deref().unwrap_or_default(),
+                "stop_token_ids",
+                limits,
+            )?,
+            repetition: repetition
+                .transpose()?
+                .filter(|rule| rule.min_pattern_size > 0 || rule.max_pattern_size > 0),
+            ..Stopping::default()
+        })
+    }
+
+    fn priority(&self, headers: &HeaderMap) -> Result<i64, Invalid> {
+        let Some(header) = headers.get("x-vllm-priority") else {
+            return Ok(self.priority.unwrap_or_default().0);
+        };
+        let priority = header.to_str().ok().and_then(|text| text.parse().ok());
+        priority.ok_or_else(|| Invalid::new("priority", "in the X-Vllm-Priority header must be an integer"))
+    }
+}
+
+fn check_salt(salt: String) -> Result<String, Invalid> {
+    if (1..=MAX_SALT_CHARS).contains(&salt.chars().count()) && !salt.contains(['@', '/', '\\', '\0']) {
+        return Ok(salt);
+    }
+    Err(Invalid::new(
+        "cache_salt",
+        format!("must have 1 to {MAX_SALT_CHARS} characters, without @, /, \\ or NUL"),
+    ))
+}

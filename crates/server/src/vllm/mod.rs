@@ -1,0 +1,4 @@
+//! The routes that are vLLM's own.
+
+pub mod status;
+pub mod tokens;

@@ -1,0 +1,103 @@
+//! `/tokenize` and `/detokenize`.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::app::App;
+use crate::error::ApiError;
+use crate::json::{Int, JsonBody};
+use crate::openai::messages::ConversationFields;
+
+#[derive(Deserialize, ToSchema)]
+struct TokenizeOptions {
+    model: Option<String>,
+    /// True for a prompt, and false for messages, whose template writes them.
+    add_special_tokens: Option<bool>,
+    return_token_strs: Option<bool>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct TokenizePrompt {
+    prompt: String,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged)]
+enum TokenizeInput {
+    Prompt(TokenizePrompt),
+    Chat(Box<ConversationFields>),
+}
+
+#[derive(Deserialize, ToSchema)]
+struct TokenizeRequest {
+    #[serde(flatten)]
+    input: TokenizeInput,
+    #[serde(flatten)]
+    options: TokenizeOptions,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Tokenized {
+    count: usize,
+    max_model_len: usize,
+    tokens: Vec<u32>,
+    /// As the vocabulary spells them.
+    token_strs: Option<Vec<Option<String>>>,
+}
+
+/// Tokenizes a prompt, or a chat as its template renders it.
+#[utoipa::path(post, path = "/tokenize", request_body = TokenizeRequest,
+    responses((status = 200, body = Tokenized), (status = "4XX", body = ApiError)))]
+pub async fn tokenize(State(app): State<Arc<App>>, body: JsonBody) -> Result<Response, ApiError> {
+    app.blocking(|app| {
+        let fields = body.parse()?;
+        let is_chat = fields.get("prompt").is_none() && fields.get("messages").is_some();
+        let input =
+            if is_chat { TokenizeInput::Chat(fields.take()?) } else { TokenizeInput::Prompt(fields.take()?) };
+        let request = TokenizeRequest { input, options: fields.take()? };
+        app.check_model(request.options.model.as_deref())?;
+        let text = match request.input {
+            TokenizeInput::Prompt(fields) => fields.prompt,
+            TokenizeInput::Chat(fields) => app.frontend.template().render(&fields.convert(&app.config)?)?,
+        };
+        let tokenizer = app.frontend.tokenizer();
+        let tokens = tokenizer.encode(&text, request.options.add_special_tokens.unwrap_or(!is_chat))?;
+        let spell = || tokens.iter().map(|&id| tokenizer.entry(id)).collect();
+        let token_strs = (request.options.return_token_strs == Some(true)).then(spell);
+        let max_model_len = app.frontend.limits().max_model_len;
+        Ok(Json(Tokenized { count: tokens.len(), max_model_len, tokens, token_strs }).into_response())
+    })
+    .await
+}
+
+#[derive(Deserialize, ToSchema)]
+struct DetokenizeRequest {
+    model: Option<String>,
+    tokens: Vec<Int>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Detokenized {
+    prompt: String,
+}
+
+/// Turns tokens into text. Special tokens are kept, and unknown ids are dropped.
+#[utoipa::path(post, path = "/detokenize", request_body = DetokenizeRequest,
+    responses((status = 200, body = Detokenized), (status = "4XX", body = ApiError)))]
+pub async fn detokenize(State(app): State<Arc<App>>, body: JsonBody) -> Result<Response, ApiError> {
+    app.blocking(|app| {
+        let request: DetokenizeRequest = body.parse()?.take()?;
+        app.check_model(request.model.as_deref())?;
+        let mut tokens = Vec::new();
+        for token in request.tokens {
+            tokens.extend(u32::try_from(token.at_least(0, "tokens")?));
+        }
+        Ok(Json(Detokenized { prompt: app.frontend.tokenizer().decode(&tokens)? }).into_response())
+    })
+    .await
+}
