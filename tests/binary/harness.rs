@@ -1,0 +1,184 @@
+//! Starts the binary on a free port and talks to it.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{Receiver, channel};
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+pub const CHAT: &str = "/v1/chat/completions";
+pub const TEXT: &str = "/v1/completions";
+/// Only so that a hang fails: no test depends on how long anything takes.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+/// A tiny random Llama whose tokens are bytes.
+pub fn checkpoint() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    sconce_models::testing::write_checkpoint(folder.path(), "Llama", json!({})).unwrap();
+    folder
+}
+
+pub fn command(model: impl AsRef<std::ffi::OsStr>, flags: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_sconce"));
+    command
+        .arg("serve")
+        .arg(model)
+        .args(["--host", "127.0.0.1", "--port", "0"])
+        .args(flags.split_whitespace());
+    for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("VLLM_")) {
+        command.env_remove(name);
+    }
+    command
+}
+
+/// The message of a start that has to fail.
+pub fn refusal(command: &mut Command) -> String {
+    Server::try_start(command).err().expect("the server started")
+}
+
+pub fn merged(mut base: Value, fields: Value) -> Value {
+    base.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    base
+}
+
+/// A greedy text completion of exactly 8 tokens, unless `fields` say otherwise.
+pub fn text(fields: Value) -> Value {
+    merged(json!({ "prompt": "Hello", "temperature": 0, "max_tokens": 8, "ignore_eos": true }), fields)
+}
+
+pub fn chat(fields: Value) -> Value {
+    merged(text(json!({ "prompt": null, "messages": [{ "role": "user", "content": "Hi" }] })), fields)
+}
+
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < PATIENCE, "never: {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+pub struct Server {
+    pub process: Child,
+    pub address: String,
+    log: std::sync::Mutex<Receiver<String>>,
+    agent: ureq::Agent,
+}
+
+impl Server {
+    pub fn tiny(flags: &str) -> Self {
+        Self::start(&mut command(checkpoint().path(), flags))
+    }
+
+    pub fn start(command: &mut Command) -> Self {
+        Self::try_start(command).unwrap_or_else(|message| panic!("{message}"))
+    }
+
+    fn try_start(command: &mut Command) -> Result<Self, String> {
+        let mut process = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let (output, (lines, log)) = (BufReader::new(process.stdout.take().unwrap()), channel());
+        std::thread::spawn(move || {
+            output.lines().map_while(Result::ok).try_for_each(|line| lines.send(line))
+        });
+        let Some(address) =
+            log.iter().find_map(|line| Some(line.split_once("Listening on http://")?.1.to_owned()))
+        else {
+            let output = process.wait_with_output().unwrap();
+            assert!(matches!(output.status.code(), Some(1 | 2)), "{output:?}");
+            return Err(String::from_utf8(output.stderr).unwrap());
+        };
+        let config = ureq::Agent::config_builder()
+            .http_status_as_error(false)
+            .proxy(None)
+            .timeout_global(Some(PATIENCE));
+        Ok(Self { process, address, log: log.into(), agent: config.build().into() })
+    }
+
+    /// The next line of the log that has this phrase.
+    pub fn logged(&self, phrase: &str) -> String {
+        let log = self.log.lock().unwrap();
+        std::iter::repeat_with(|| log.recv_timeout(PATIENCE).unwrap())
+            .find(|line| line.contains(phrase))
+            .unwrap()
+    }
+
+    pub fn send(
+        &self,
+        method: &str,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: &[u8],
+    ) -> ureq::http::Response<String> {
+        let request =
+            ureq::http::Request::builder().method(method).uri(format!("http://{}{path}", self.address));
+        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        let response = self.agent.run(request.body(body).unwrap()).unwrap();
+        response.map(|mut body| body.read_to_string().unwrap())
+    }
+
+    pub fn get(&self, path: &str) -> (u16, String) {
+        let response = self.send("GET", path, &[], b"");
+        (response.status().as_u16(), response.into_body())
+    }
+
+    pub fn post_bytes(&self, path: &str, body: &[u8]) -> (u16, String) {
+        let response = self.send("POST", path, &[("content-type", "application/json")], body);
+        (response.status().as_u16(), response.into_body())
+    }
+
+    pub fn post(&self, path: &str, body: &Value) -> (u16, Value) {
+        let (status, reply) = self.post_bytes(path, body.to_string().as_bytes());
+        (status, serde_json::from_str(&reply).unwrap())
+    }
+
+    pub fn ok(&self, path: &str, body: &Value) -> Value {
+        let (status, reply) = self.post(path, body);
+        assert_eq!(status, 200, "{body} gave {reply}");
+        reply
+    }
+
+    /// The first choice of a text completion.
+    pub fn complete(&self, fields: Value) -> Value {
+        self.ok(TEXT, &text(fields))["choices"][0].take()
+    }
+
+    pub fn stream(&self, path: &str, body: &Value) -> Vec<Value> {
+        let (status, events) =
+            self.post_bytes(path, merged(body.clone(), json!({ "stream": true })).to_string().as_bytes());
+        assert_eq!(status, 200, "{events}");
+        let events = events.strip_suffix("data: [DONE]\n\n").unwrap().split_terminator("\n\n");
+        events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
+    }
+
+    /// Sends a text completion and reads nothing. Dropping the connection hangs up.
+    pub fn begin(&self, body: &Value) -> TcpStream {
+        let (mut connection, body) = (TcpStream::connect(&self.address).unwrap(), body.to_string());
+        let head = format!(
+            "POST {TEXT} HTTP/1.1\r\nhost: test\r\ncontent-type: application/json\r\ncontent-length: {}",
+            body.len()
+        );
+        write!(connection, "{head}\r\n\r\n{body}").unwrap();
+        connection
+    }
+
+    /// The sum of the series of this name whose labels contain `label`.
+    pub fn metric(&self, name: &str, label: &str) -> f64 {
+        let metrics = self.get("/metrics").1;
+        let lines =
+            metrics.lines().filter(|line| line.starts_with(&format!("{name}{{")) && line.contains(label));
+        lines
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+            .reduce(|a, b| a + b)
+            .expect(name)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}

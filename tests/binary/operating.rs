@@ -1,0 +1,137 @@
+//! What an operator relies on: aborts, limits on memory, keys, metrics, logs and signals.
+
+use std::io::Read;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+/// Hours of work, so that only an abort can end it.
+fn endless(stream: bool) -> Value {
+    text(json!({ "n": 4000, "max_tokens": 500, "stream": stream }))
+}
+
+#[test]
+fn hanging_up_aborts_and_frees_everything() {
+    let server = Server::tiny("--enable-server-load-tracking --max-num-seqs 4");
+    for (stream, aborts_before) in [(true, 0.0), (false, 1.0)] {
+        let connection = server.begin(&endless(stream));
+        eventually("it runs", || server.metric("vllm:num_requests_running", "") > 0.0);
+        assert_eq!(server.get("/load").1, r#"{"server_load":1}"#);
+        drop(connection);
+        eventually("it is counted", || server.metric("vllm:request_params_n_count", "") > aborts_before);
+        for gauge in ["vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"] {
+            eventually(gauge, || server.metric(gauge, "") == 0.0);
+        }
+        eventually("no load", || server.get("/load").1 == r#"{"server_load":0}"#);
+    }
+    assert_eq!(server.metric("vllm:request_success_total", ""), 8000.0);
+    assert!(server.metric("vllm:request_success_total", "\"abort\"") > 4000.0);
+}
+
+#[test]
+fn a_lower_priority_number_overtakes_a_client_that_reads_nothing() {
+    let server = Server::tiny("--scheduling-policy priority --max-num-seqs 1");
+    let _stalled = server.begin(&endless(true));
+    eventually("it runs", || server.metric("vllm:num_requests_waiting", "") > 0.0);
+    server.complete(json!({ "priority": -1 }));
+    let headers = [("content-type", "application/json"), ("x-vllm-priority", "-1")];
+    assert_eq!(server.send("POST", TEXT, &headers, text(json!({})).to_string().as_bytes()).status(), 200);
+    assert!(server.metric("vllm:num_requests_waiting", "") > 0.0);
+}
+
+#[test]
+fn a_tight_cache_preempts_and_changes_no_reply() {
+    let body = text(json!({ "prompt": ["a", "b", "c"], "max_tokens": 100, "logprobs": 1 }));
+    let tight = Server::tiny("--num-gpu-blocks-override 8 --max-model-len auto");
+    assert_eq!(tight.ok(TEXT, &body)["choices"], Server::tiny("").ok(TEXT, &body)["choices"]);
+    assert!(tight.metric("vllm:num_preemptions_total", "") > 0.0);
+    assert!(tight.get("/v1/models").1.contains(r#""max_model_len":128"#));
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_cache_takes_memory_only_as_it_is_used() {
+    let server = Server::tiny("--kv-cache-memory-bytes 8G");
+    server.complete(json!({}));
+    let metrics = server.get("/metrics").1;
+    let resident =
+        metrics.lines().find_map(|line| line.strip_prefix("process_resident_memory_bytes ")).unwrap();
+    assert!(resident.parse::<f64>().unwrap() < 200e6, "{resident}");
+}
+
+#[test]
+fn keys_guard_the_api_and_not_the_probes() {
+    let from_environment = Server::start(command(checkpoint().path(), "").env("VLLM_API_KEY", "second"));
+    for server in [Server::tiny("--api-key first second"), from_environment] {
+        let status = |key| server.send("GET", "/v1/models", &[("authorization", key)], b"").status().as_u16();
+        assert_eq!(
+            ["Bearer second", "bearer second", "Bearer secon", "second"].map(status),
+            [200, 200, 401, 401]
+        );
+        assert_eq!(server.post(TEXT, &text(json!({}))), (401, json!({ "error": "Unauthorized" })));
+        assert_eq!(["/health", "/metrics", "/version"].map(|path| server.get(path).0), [200; 3]);
+    }
+}
+
+#[test]
+fn what_users_write_stays_text_in_logs_and_labels() {
+    let folder = checkpoint();
+    let mut command =
+        command(folder.path(), "--enable-log-requests --enable-log-outputs --enable-request-id-headers");
+    let server =
+        Server::start(command.args(["--served-model-name", "a\"b\\"]).env("VLLM_LOG_STATS_INTERVAL", "0.02"));
+    server.complete(json!({ "request_id": "x\nERROR", "logit_bias": { "10": 100 }, "max_tokens": 2 }));
+    assert!(server.logged("Received request").contains(r#""cmpl-x\nERROR""#));
+    assert!(server.logged("Generated response").contains(r#"output "\n\n""#));
+    assert_eq!(server.metric("vllm:generation_tokens_total", r#"model_name="a\"b\\""#), 2.0);
+
+    assert_eq!(
+        server.send("GET", "/odd", &[("x-request-id", "mine")], b"").headers()["x-request-id"],
+        "mine"
+    );
+    assert_eq!(server.metric("http_requests_total", r#"handler="none",method="GET",status="4xx""#), 1.0);
+    assert!(server.get("/metrics").1.contains("# TYPE http_request_size_bytes summary"));
+    server.complete(json!({}));
+    server.logged("Running: 0 reqs, Waiting: 0 reqs, CPU KV cache usage: 0.0%, Prefix cache hit rate: 0.0%");
+}
+
+#[test]
+fn the_openapi_document_is_whole_and_its_routes_exist() {
+    let server = Server::tiny("--served-model-name org/name");
+    let source = server.get("/openapi.json").1;
+    let document: Value = serde_json::from_str(&source).unwrap();
+    for reference in source.split("\"$ref\":\"#").skip(1).map(|rest| rest.split('"').next().unwrap()) {
+        assert!(document.pointer(reference).is_some(), "{reference}");
+    }
+    for (path, item) in document["paths"].as_object().unwrap() {
+        for method in item.as_object().unwrap().keys() {
+            let status =
+                server.send(&method.to_uppercase(), &path.replace("{id}", "org/name"), &[], b"").status();
+            assert!([200, 400].contains(&status.as_u16()), "{method} {path}: {status}");
+        }
+    }
+    assert!(source.contains("logprob_token_ids") && source.contains("stop_reason"));
+}
+
+#[test]
+fn sigterm_lets_requests_finish_within_the_timeout_and_else_cuts_them() {
+    let finite = text(json!({ "n": 8, "max_tokens": 400, "stream": true }));
+    for (flags, body, finishes) in [("--shutdown-timeout 300", finite, true), ("", endless(true), false)] {
+        let mut server = Server::tiny(flags);
+        let mut connection = server.begin(&body);
+        connection.read_exact(&mut [0]).unwrap();
+        assert!(
+            Command::new("sh")
+                .args(["-c", &format!("kill {}", server.process.id())])
+                .status()
+                .unwrap()
+                .success()
+        );
+        let mut rest = Vec::new();
+        let _cut = connection.read_to_end(&mut rest);
+        assert_eq!(String::from_utf8_lossy(&rest).contains("[DONE]"), finishes);
+        assert!(server.process.wait().unwrap().success());
+    }
+}

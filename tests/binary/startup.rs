@@ -1,0 +1,77 @@
+//! A start that cannot work says why, and what to do.
+
+use serde_json::json;
+
+use crate::harness::*;
+
+#[test]
+fn each_obstacle_has_one_message_with_its_remedy() {
+    let (folder, taken) = (checkpoint(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    // Without weights, these can only be found before the weights are read.
+    std::fs::remove_file(folder.path().join("shard-0.safetensors")).unwrap();
+    for (flags, phrases) in [
+        (format!("--port {}", taken.local_addr().unwrap().port()).as_str(), ["already in use", "--port"]),
+        ("--kv-cache-memory-bytes 100K", ["512 tokens needs", "lower --max-model-len"]),
+        ("--max-model-len 1K", ["512 tokens", "VLLM_ALLOW_LONG_MAX_MODEL_LEN"]),
+        (r#"--hf-overrides {"architectures":["Mamba"]}"#, ["Mamba", "LlamaForCausalLM"]),
+        ("--device cuda:1", ["cuda:1", "--device cpu"]),
+        ("-tp 2", ["--tensor-parallel-size 2", "without that flag"]),
+        ("--chat-template nowhere.jinja", ["nowhere.jinja", "Check the path"]),
+        ("--chat-template {%if", ["--chat-template", "syntax error"]),
+        ("--override-generation-config.top_p 7", ["top_p", "--generation-config vllm"]),
+        ("", ["no shard-0.safetensors", "download"]),
+    ] {
+        let message = refusal(&mut command(folder.path(), flags));
+        assert!(
+            message.lines().count() == 1 && phrases.iter().all(|phrase| message.contains(phrase)),
+            "{message}"
+        );
+    }
+    assert!(refusal(&mut command(folder.path().join("gone"), "")).contains("does not exist"));
+    assert!(
+        refusal(command(folder.path(), "").env("VLLM_MAX_N_SEQUENCES", "many"))
+            .contains("VLLM_MAX_N_SEQUENCES")
+    );
+}
+
+#[test]
+fn dummy_weights_with_a_tokenizer_from_elsewhere_and_a_longer_context() {
+    let (whole, bare) = (checkpoint(), tempfile::tempdir().unwrap());
+    std::fs::copy(whole.path().join("config.json"), bare.path().join("config.json")).unwrap();
+    let flags = r#"--load-format dummy --rope-scaling {"rope_type":"yarn","factor":4} --tokenizer"#;
+    let server = Server::start(command(bare.path(), flags).arg(whole.path()));
+    assert_eq!(server.ok(CHAT, &chat(json!({})))["usage"]["completion_tokens"], 8);
+    assert_eq!(server.ok("/tokenize", &json!({ "prompt": "" }))["max_model_len"], 2048);
+}
+
+#[test]
+fn a_model_without_a_chat_template_still_completes_text() {
+    let folder = checkpoint();
+    std::fs::remove_file(folder.path().join("tokenizer_config.json")).unwrap();
+    let server = Server::start(&mut command(folder.path(), ""));
+    let (status, reply) = server.post(CHAT, &chat(json!({})));
+    assert!(status == 400 && reply.to_string().contains("--chat-template"), "{reply}");
+    assert_eq!(server.complete(json!({}))["finish_reason"], "length");
+
+    std::fs::write(
+        folder.path().join("chat_template.jinja"),
+        "\u{feff}{% if true %}\r\nQ\r\n{% endif %}\r\n",
+    )
+    .unwrap();
+    let server = Server::start(&mut command(folder.path(), ""));
+    assert_eq!(server.ok("/tokenize", &chat(json!({})))["tokens"], json!(b"Q\n"));
+}
+
+#[test]
+fn dtype_sets_the_type_of_the_cache() {
+    for (flags, dtype) in [
+        ("", "bfloat16"),
+        ("--dtype float32", "float32"),
+        ("--dtype float --kv-cache-dtype float16", "float16"),
+    ] {
+        assert_eq!(
+            Server::tiny(flags).metric("vllm:cache_config_info", &format!("cache_dtype=\"{dtype}\"")),
+            1.0
+        );
+    }
+}
