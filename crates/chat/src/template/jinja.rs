@@ -2,10 +2,10 @@
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, Value};
-use minijinja::{AutoEscape, Environment, Error, ErrorKind};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, escape_formatter};
 use serde_json::Map;
 
-use super::json::tojson;
+use super::json::{python_float, tojson};
 
 const NAME: &str = "chat template";
 /// A few seconds of rendering, and thousands of times what a long conversation takes.
@@ -21,6 +21,8 @@ impl Jinja {
         environment.set_debug(false);
         environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.set_formatter(|out, state, value| escape_formatter(out, state, &as_python_prints(value)));
+        environment.add_filter("string", |value: &Value| as_python_prints(value).to_string());
         environment.add_filter("tojson", tojson);
         environment.add_function("raise_exception", |message: String| -> Result<Value, Error> {
             Err(Error::new(ErrorKind::InvalidOperation, message))
@@ -37,6 +39,14 @@ impl Jinja {
 
     pub fn render(&self, variables: &Map<String, serde_json::Value>) -> Result<String, Error> {
         self.0.get_template(NAME)?.render(Serde(variables))
+    }
+}
+
+/// minijinja prints a float in full where Python uses an exponent.
+fn as_python_prints(value: &Value) -> Value {
+    match f64::try_from(value.clone()) {
+        Ok(number) if value.is_number() && !value.is_integer() => python_float(number).into(),
+        _ => value.clone(),
     }
 }
 

@@ -163,12 +163,10 @@ impl Template {
         }
 
         let rendered = self.jinja.render(&variables)?;
-        if open.is_none() {
-            return Ok(rendered);
-        }
-        let end = rendered
-            .rfind(OPEN_END.trim_end())
-            .context("the template drops the message that is to be continued")?;
+        let Some(open) = open else { return Ok(rendered) };
+        let last_part = conversation.messages[open].parts.last().map_or("", |part| part.trim());
+        let end = rendered.rfind(OPEN_END.trim_end()).filter(|_| rendered.contains(last_part));
+        let end = end.context("the template drops or rewrites the message that is to be continued")?;
         let (kept, rest) = rendered.split_at(end);
         Ok(if rest.starts_with(OPEN_END) { kept } else { kept.trim_end() }.to_owned())
     }

@@ -195,10 +195,10 @@ impl<E: Element> Segments<'_, E> {
     #[inline(always)]
     unsafe fn attend<S: Simd, const ROWS: usize>(&self) -> Partial {
         let (call, tile, dim) = (self.call, self.tile, self.call.cache.shape.head_dim);
-        let queries = &mut [[0.0; ROWS]; MAX_HEAD_DIM][..dim];
-        for (row, query) in tile.queries.clone().enumerate() {
-            for (column, value) in queries.iter_mut().zip(&call.queries[call.offset(tile, query)..]) {
-                column[row] = value * call.scale;
+        let mut queries = [[0.0; MAX_HEAD_DIM]; ROWS];
+        for (scaled, query) in queries.iter_mut().zip(tile.queries.clone()) {
+            for (scaled, value) in scaled.iter_mut().zip(&call.queries[call.offset(tile, query)..][..dim]) {
+                *scaled = value * call.scale;
             }
         }
         let mut scores = [[0.0; SCORES_STRIDE]; ROWS];
@@ -213,7 +213,7 @@ impl<E: Element> Segments<'_, E> {
             };
             let (keys, table) = (within(all_keys.clone()), &tile.span.table[base / PAGE_TOKENS..]);
             // SAFETY: the caller vouches for `S`.
-            unsafe { self.score::<S, ROWS>(queries, table, keys.clone(), &mut scores) };
+            unsafe { self.score::<S, ROWS>(&queries, table, keys.clone(), &mut scores) };
             for (row, query) in tile.queries.clone().enumerate() {
                 part.norms[row] = softmax(
                     &mut scores[row][..keys.end.next_multiple_of(HALF)],
@@ -234,7 +234,7 @@ impl<E: Element> Segments<'_, E> {
     #[inline(always)]
     unsafe fn score<S: Simd, const ROWS: usize>(
         &self,
-        queries: &[[f32; ROWS]],
+        queries: &[[f32; MAX_HEAD_DIM]; ROWS],
         table: &[u32],
         keys: Range<usize>,
         scores: &mut [[f32; SCORES_STRIDE]; ROWS],
@@ -248,14 +248,15 @@ impl<E: Element> Segments<'_, E> {
             // two vectors from any position in the segment.
             unsafe {
                 let mut sums = [[S::splat(0.0); 2]; ROWS];
-                for (pair, query) in queries.as_chunks::<2>().0.iter().enumerate() {
+                for pair in 0..self.call.cache.shape.head_dim / 2 {
+                    let query = queries.as_flattened().as_ptr().add(2 * pair);
                     // The values are wanted next, and the hardware cannot guess where pages lie.
                     S::prefetch(first_values.as_ptr().add(pair * GROUP).cast());
                     S::prefetch(second_values.as_ptr().add(pair * GROUP).cast());
                     let a = E::load::<S>(first.as_ptr().add(pair * GROUP), at % PAGE_TOKENS);
                     let b = E::load::<S>(second.as_ptr().add(pair * GROUP), next % PAGE_TOKENS);
-                    accumulate::<S, ROWS>(&mut sums, query[0].as_ptr(), 1, [a[0], b[0]]);
-                    accumulate::<S, ROWS>(&mut sums, query[1].as_ptr(), 1, [a[1], b[1]]);
+                    accumulate::<S, ROWS>(&mut sums, query, MAX_HEAD_DIM, [a[0], b[0]]);
+                    accumulate::<S, ROWS>(&mut sums, query.add(1), MAX_HEAD_DIM, [a[1], b[1]]);
                 }
                 for row in 0..ROWS {
                     S::store(scores[row].as_mut_ptr().add(at), sums[row][0]);

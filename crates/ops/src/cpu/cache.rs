@@ -13,7 +13,7 @@ use super::simd::{Element, GROUP, HALF};
 use super::{Cpu, Floats, attention, math};
 use crate::{CacheShape, KvCache, Norm, PAGE_TOKENS, QkNorm, Site};
 
-pub const MAX_HEAD_DIM: usize = 512;
+pub const MAX_HEAD_DIM: usize = 256;
 const _: () = assert!(PAGE_TOKENS == HALF, "a page's tokens fill the lanes of half a group");
 
 /// Numbers in one head's page of keys, or of values.

@@ -8,7 +8,7 @@ use memmap2::{MmapOptions, MmapRaw};
 
 const HUGE_PAGE: usize = 2 << 20;
 const SLAB: usize = 128 << 20;
-const CACHE_LINE: usize = 64;
+pub const CACHE_LINE: usize = 64;
 
 /// Zeroed address space. The system backs a page when it is first written.
 pub struct Region {
@@ -67,7 +67,7 @@ pub struct Output {
     len: usize,
 }
 
-// SAFETY: shared access goes through `part`, whose callers keep to disjoint ranges.
+// SAFETY: shared access goes through `part` and `write`, whose callers keep to disjoint ranges.
 unsafe impl Sync for Output {}
 
 impl Output {
@@ -92,9 +92,18 @@ impl Output {
     }
 
     /// # Safety
-    /// The parts taken cover the whole.
+    /// Nothing else uses this range meanwhile.
+    #[inline(always)]
+    pub unsafe fn write(&self, at: usize, values: &[f32]) {
+        assert!(at + values.len() <= self.len);
+        // SAFETY: in bounds as just checked, and exclusive by the caller's promise.
+        unsafe { self.start.add(at).copy_from_nonoverlapping(values.as_ptr(), values.len()) };
+    }
+
+    /// # Safety
+    /// The ranges taken or written cover the whole.
     pub unsafe fn finish(mut self) -> Vec<f32> {
-        // SAFETY: `part` has initialised every element, by the caller's promise.
+        // SAFETY: every element is initialised, by the caller's promise.
         unsafe { self.buffer.set_len(self.len) };
         self.buffer
     }

@@ -12,6 +12,7 @@ mod memory;
 mod pack;
 mod rowwise;
 mod sampling;
+mod shares;
 mod simd;
 mod team;
 

@@ -15,6 +15,8 @@ use super::simd::{Element, GROUP};
 use super::{Cpu, linear};
 use crate::{Matrix, Precision, RowSource};
 
+/// A panel is padded with zeros to a whole number of runs of this many inputs.
+pub const RUN: usize = 16;
 const PANELS_PER_TASK: usize = 4;
 
 pub struct Packed<E> {
@@ -33,10 +35,10 @@ impl<E: Element> Packed<E> {
             bail!("the parts of a weight must have the same number of columns, above 0");
         }
         let outputs: usize = parts.iter().map(|part| part.shape().0).sum();
-        let (count, panel_len) = (outputs.div_ceil(GROUP), inputs * GROUP);
+        let (count, panel_len) = (outputs.div_ceil(GROUP), inputs.next_multiple_of(RUN) * GROUP);
         let panels = cpu.slabs.take(count * panel_len * size_of::<E>())?;
         let results = cpu.team.map(count.div_ceil(PANELS_PER_TASK), |task| {
-            let mut rows = vec![E::zeroed(); panel_len];
+            let mut rows = vec![E::zeroed(); inputs * GROUP];
             for index in task * PANELS_PER_TASK..count.min((task + 1) * PANELS_PER_TASK) {
                 read_stacked(parts, index * GROUP..(index + 1) * GROUP, &mut rows)?;
                 // SAFETY: the panel lies within the region, which nothing reads yet, and is this task's alone.
@@ -53,7 +55,8 @@ impl<E: Element> Packed<E> {
 
     #[inline(always)]
     pub fn panel(&self, index: usize) -> &[E] {
-        &self.panels.as_slice()[index * self.inputs * GROUP..][..self.inputs * GROUP]
+        let len = self.inputs.next_multiple_of(RUN) * GROUP;
+        &self.panels.as_slice()[index * len..][..len]
     }
 }
 

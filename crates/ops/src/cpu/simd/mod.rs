@@ -163,8 +163,9 @@ pub trait Kernel {
     unsafe fn run<S: Simd>(self) -> Self::Output;
 }
 
-/// Plain code for the compiler to vectorise. The closure must be marked `#[inline(always)]`.
-impl<T, F: FnOnce() -> T> Kernel for F {
+/// Plain code for the compiler to vectorise. The closure must be marked `#[inline(always)]`; it is `Fn`
+/// because the shim that calls such a closure as `FnOnce` is not inlined.
+impl<T, F: Fn() -> T> Kernel for F {
     type Output = T;
 
     #[inline(always)]

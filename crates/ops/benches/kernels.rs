@@ -1,0 +1,111 @@
+//! The speed of the two kernels that matter, on each instruction set: `cargo bench -p sconce-ops [-- SET]`.
+//!
+//! Each figure is the best of several passes over more data than the processor's caches hold.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use candle_core::{DType, Device, Result, Tensor};
+use sconce_ops::*;
+
+const WORKING_SET: usize = 256 << 20;
+const PASSES: usize = 7;
+
+struct Ones(usize, usize);
+
+impl RowSource for Ones {
+    fn precision(&self) -> Precision {
+        Precision::Bf16
+    }
+
+    fn shape(&self) -> (usize, usize) {
+        (self.0, self.1)
+    }
+
+    fn read(&self, _rows: Range<usize>, bytes: &mut [u8]) -> std::io::Result<()> {
+        bytes.as_chunks_mut().0.fill(half::bf16::ONE.to_le_bytes());
+        Ok(())
+    }
+}
+
+fn ones(rows: usize, width: usize) -> Result<Tensor> {
+    Tensor::ones((rows, width), DType::F32, &Device::Cpu)
+}
+
+/// `call` runs the kernel on one of `layers` sets of data, and does these many `flops` over these many `bytes`.
+fn report(
+    label: &str,
+    layers: usize,
+    flops: usize,
+    bytes: usize,
+    call: impl Fn(usize) -> Result<Tensor>,
+) -> Result<()> {
+    let mut best = f64::MAX;
+    for _ in 0..PASSES {
+        let began = Instant::now();
+        (0..layers).try_for_each(|layer| call(layer).map(drop))?;
+        best = best.min(began.elapsed().as_secs_f64() / layers as f64);
+    }
+    println!("{label:40} {:7.1} GFLOP/s {:6.1} GB/s", flops as f64 / best / 1e9, bytes as f64 / best / 1e9);
+    Ok(())
+}
+
+fn linear(cpu: &Cpu, outputs: usize, inputs: usize) -> Result<()> {
+    let bytes = 2 * outputs * inputs;
+    let weights = (0..WORKING_SET / bytes)
+        .map(|_| cpu.matrix(&[&Ones(outputs, inputs)]))
+        .collect::<Result<Vec<_>>>()?;
+    for rows in [1, 4, 16, 512] {
+        let (x, layers) = (ones(rows, inputs)?, weights.len().div_ceil(rows.div_ceil(16)));
+        let label = format!("linear {outputs}x{inputs}, {rows} rows");
+        report(&label, layers, rows * bytes, bytes, |layer| weights[layer].linear(&x, None))?;
+    }
+    Ok(())
+}
+
+fn attention(cpu: &Cpu, heads: usize, kv_heads: usize, head_dim: usize) -> Result<()> {
+    const CONTEXT: usize = 2048;
+    let bytes = 4 * CONTEXT * kv_heads * head_dim;
+    let shape = CacheShape { layers: WORKING_SET / bytes, kv_heads, head_dim, precision: Precision::Bf16 };
+    let table: Vec<u32> = (0..(CONTEXT / PAGE_TOKENS) as u32).collect();
+    let mut cache = cpu.kv_cache(&shape, table.len())?;
+    let (qkv, rotations) = (ones(CONTEXT, (heads + 2 * kv_heads) * head_dim)?, ones(CONTEXT, head_dim)?);
+    for layer in 0..shape.layers {
+        cache.write(
+            Site { layer, spans: &[Span { start: 0, rows: CONTEXT, table: &table }] },
+            &qkv,
+            None,
+            &rotations,
+        )?;
+    }
+    for rows in [1, 512] {
+        let (spans, queries) =
+            (&[Span { start: CONTEXT - rows, rows, table: &table }], ones(rows, heads * head_dim)?);
+        let label = format!("attention {heads}/{kv_heads}x{head_dim}, {rows} of {CONTEXT}");
+        let (layers, flops) =
+            (shape.layers.div_ceil(rows.div_ceil(16)), 4 * rows * (CONTEXT - rows / 2) * heads * head_dim);
+        report(&label, layers, flops, bytes, |layer| {
+            cache.attend(Site { layer, spans }, &queries, 0.1, None)
+        })?;
+    }
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    let (threads, only) = (
+        std::thread::available_parallelism()?.get(),
+        std::env::args().nth(1).filter(|word| word != "--bench"),
+    );
+    for isa in Isa::available().into_iter().filter(|isa| only.as_ref().is_none_or(|only| only == isa.name()))
+    {
+        println!("{}, {threads} threads", isa.name());
+        let cpu = Cpu::new(isa, threads)?;
+        // The shapes of SmolLM2-135M, and of a 7B model.
+        for (outputs, inputs) in [(576, 576), (3072, 576), (576, 1536), (3584, 18944)] {
+            linear(&cpu, outputs, inputs)?;
+        }
+        attention(&cpu, 9, 3, 64)?;
+        attention(&cpu, 28, 4, 128)?;
+    }
+    Ok(())
+}
