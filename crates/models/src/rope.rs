@@ -114,3 +114,40 @@ impl RopeConfig {
 fn ramp(value: f64, low: f64, high: f64) -> f64 {
     ((value - low) / (high - low).max(1e-3)).clamp(0.0, 1.0)
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// The expected numbers are those of transformers 5.19.
+    #[test]
+    fn linear_and_yarn_scaling() {
+        let yarn = json!({ "rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 256 });
+        let tuned = json!({
+            "type": "yarn", "factor": 4, "original_max_position_embeddings": 256,
+            "beta_fast": 8, "beta_slow": 2, "truncate": false, "attention_factor": 1.5,
+        });
+        for (scaling, frequencies, magnitude, max_len) in [
+            (
+                json!({ "type": "linear", "factor": 4 }),
+                [0.25, 0.07905694, 0.025, 0.007905695, 0.0025],
+                1.0,
+                2048,
+            ),
+            (yarn, [1.0, 0.2569351, 0.0625, 0.01383497, 0.0025], 1.1386294, 1024),
+            (tuned, [1.0, 0.3162278, 0.06349659, 0.007905695, 0.0025], 1.5, 1024),
+        ] {
+            let config = json!({ "rope_parameters": { "rope_type": "default", "rope_theta": 1000 }, "rope_scaling": scaling });
+            let config = RopeConfig::new(config.as_object().unwrap()).unwrap();
+            let rope = config.build(12, 512).unwrap();
+            let close = |(got, expected): (&f32, f32)| (got / expected - 1.0).abs() < 1e-6;
+            assert!(rope.frequencies.iter().zip(frequencies).all(close), "{scaling}: {rope:?}");
+            assert_eq!(
+                (rope.frequencies.len(), rope.magnitude, config.max_len(512)),
+                (6, magnitude, max_len)
+            );
+        }
+    }
+}

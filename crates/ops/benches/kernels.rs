@@ -55,7 +55,7 @@ fn linear(cpu: &Cpu, outputs: usize, inputs: usize) -> Result<()> {
     let weights = (0..WORKING_SET / bytes)
         .map(|_| cpu.matrix(&[&Ones(outputs, inputs)]))
         .collect::<Result<Vec<_>>>()?;
-    for rows in [1, 4, 16, 512] {
+    for rows in [1, 4, 8, 16, 512] {
         let (x, layers) = (ones(rows, inputs)?, weights.len().div_ceil(rows.div_ceil(16)));
         let label = format!("linear {outputs}x{inputs}, {rows} rows");
         report(&label, layers, rows * bytes, bytes, |layer| weights[layer].linear(&x, None))?;

@@ -1,1 +1,128 @@
+use super::*;
+use crate::ToolCall;
 
+fn object(value: Value) -> Map<String, Value> {
+    serde_json::from_value(value).unwrap()
+}
+
+fn template(source: &str) -> ChatTemplate {
+    ChatTemplate::new(TemplateSettings { source: Some(source.into()), ..TemplateSettings::default() })
+}
+
+fn chat(role: &str, parts: &[&str]) -> Conversation {
+    let parts = parts.iter().map(|&part| part.into()).collect();
+    Conversation {
+        messages: vec![Message { role: role.into(), parts, ..Message::default() }],
+        ..Conversation::default()
+    }
+}
+
+/// The expected texts are those of transformers 5.19.
+#[test]
+fn values_print_as_in_python() {
+    let value = json!({ "b": [1, 2.0, 1e-7, 1e22, null, true], "a": { "é": "<\"🦙\">\n" }, "e": [{}, []] });
+    let conversation = Conversation { variables: object(json!({ "v": value })), ..chat("user", &[]) };
+    for (source, expected) in [
+        (
+            "{{ v | tojson }}",
+            r#"{"b": [1, 2.0, 1e-07, 1e+22, null, true], "a": {"é": "<\"🦙\">\n"}, "e": [{}, []]}"#,
+        ),
+        ("{{ v.e | tojson(indent=2) }}", "[\n  {},\n  []\n]"),
+        (
+            "{{ v | tojson(ensure_ascii=true, sort_keys=true, separators=(',', ':')) }}",
+            r#"{"a":{"\u00e9":"<\"\ud83e\udd99\">\n"},"b":[1,2.0,1e-07,1e+22,null,true],"e":[{},[]]}"#,
+        ),
+        (
+            "{% for x in v.b %}{{ x }} {{ x | string }};{% endfor %}",
+            "1 1;2.0 2.0;1e-07 1e-07;1e+22 1e+22;None None;True True;",
+        ),
+        ("{{ v.b[:2] }} {{ v.e }} {{ {'k': 'x'} }}", "[1, 2.0] [{}, []] {'k': 'x'}"),
+        ("  {% if v %}\n a\n  {% endif %}\nb\n", " a\nb"),
+        (
+            "{{ ' a,b '.strip().split(',')[-1].upper() }}\
+             {% for k, _ in v.items() %}{% if k == 'e' %}{% break %}{% endif %}{{ k }}{% endfor %}",
+            "Bba",
+        ),
+        ("{% generation %}g{%- endgeneration %}{{ tools is none }} {{ absent }}", "gTrue "),
+        ("{{ strftime_now('%d %b %Y') | length }}", "11"),
+    ] {
+        assert_eq!(template(source).render(&conversation).unwrap(), expected, "{source}");
+    }
+}
+
+#[test]
+fn content_comes_in_the_form_that_the_template_can_use() {
+    let parts = "{% for part in messages[0].content %}[{{ part.text + '' }}]{% endfor %}";
+    let either = format!(
+        "{{% if messages[0].content is string %}}{{{{ messages[0].content }}}}{{% else %}}{parts}{{% endif %}}"
+    );
+    for (source, expected) in [
+        ("{{ messages[0].content | trim }}", ["a", "a\nb"]),
+        ("{{ '' + messages[0].content }}", ["a", "a\nb"]),
+        (parts, ["[a]", "[a][b]"]),
+        (&either, ["a", "[a][b]"]),
+    ] {
+        assert_eq!(
+            [&["a"][..], &["a", "b"]].map(|parts| template(source).render(&chat("user", parts)).unwrap()),
+            expected
+        );
+    }
+}
+
+#[test]
+fn a_message_has_only_the_fields_that_it_was_given() {
+    let mut conversation = chat("developer", &[]);
+    let call =
+        ToolCall { id: Some("1".into()), name: "f".into(), arguments: object(json!({ "z": 1, "a": 2 })) };
+    conversation.messages.push(Message {
+        role: "assistant".into(),
+        reasoning: Some("r".into()),
+        tool_calls: vec![call],
+        ..Message::default()
+    });
+    let expected = r#"[{"role": "system", "content": ""}, {"role": "assistant", "content": "", "reasoning": "r", "reasoning_content": "r", "tool_calls": [{"id": "1", "type": "function", "function": {"name": "f", "arguments": {"z": 1, "a": 2}}}]}]"#;
+    assert_eq!(template("{{ messages | tojson }}").render(&conversation).unwrap(), expected);
+    assert_eq!(template("{{ messages[0].role == 'developer' }}").render(&conversation).unwrap(), "True");
+}
+
+#[test]
+fn a_continued_message_is_left_open_as_the_template_wrote_it() {
+    let conversation = Conversation { continue_final_message: true, ..chat("assistant", &["It is "]) };
+    assert_eq!(template("<{{ messages[0].content }}>").render(&conversation).unwrap(), "<It is ");
+    assert_eq!(template("<{{ messages[0].content | trim }}>").render(&conversation).unwrap(), "<It is");
+    assert!(template("{{ messages[0].content[3:] }}").render(&conversation).is_err());
+}
+
+#[test]
+fn the_config_gives_special_tokens_and_named_templates() {
+    let template = ChatTemplate::new(TemplateSettings {
+        tokenizer_config: object(json!({
+            "bos_token": { "content": "<s>" }, "eos_token": "</s>", "unk_token": null, "add_bos_token": true,
+            "chat_template": [
+                { "name": "default", "template": "{{ bos_token }}{{ mood }}{{ unk_token }}{{ eos_token }}" },
+                { "name": "tool_use", "template": "{{ tools | length }}" },
+            ],
+        })),
+        variables: object(json!({ "mood": "calm" })),
+        ..TemplateSettings::default()
+    });
+    let plain = chat("user", &["a"]);
+    let with_mood = Conversation { variables: object(json!({ "mood": "glad" })), ..plain.clone() };
+    let with_tools = Conversation { tools: Some(vec![json!({})]), ..plain.clone() };
+    assert_eq!(
+        [plain, with_mood, with_tools].map(|chat| template.render(&chat).unwrap()),
+        ["<s>calm</s>", "<s>glad</s>", "1"]
+    );
+}
+
+#[test]
+fn a_template_that_fails_gives_its_reason() {
+    for (source, reason) in [
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
+        ("{% if %}", "does not compile"),
+    ] {
+        let message = template(source).render(&chat("user", &["a"])).unwrap_err().message;
+        assert!(message.contains(reason), "{message}");
+    }
+}

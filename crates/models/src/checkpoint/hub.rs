@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
@@ -11,6 +12,8 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 /// Smaller downloads are over before anyone could read about them.
 const NOTABLE_BYTES: u64 = 16 << 20;
+/// How long to wait for the hub when there is a cached copy to start from.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Default)]
 pub struct HubOptions {
@@ -62,8 +65,8 @@ impl Hub {
             return cached;
         }
         if let Ok(cached) = cached {
-            match self.repository.get_file_metadata().filepath(anchor).revision(&self.revision).send() {
-                Ok(latest) if latest.commit_hash == cached => return Ok(cached),
+            match self.latest_commit(anchor) {
+                Ok(latest) if latest == cached => return Ok(cached),
                 Ok(_) => {}
                 Err(error) => {
                     tracing::warn!(
@@ -77,6 +80,17 @@ impl Hub {
         }
         // Forced, or an unchanged anchor would keep the cache at its old commit.
         download().force_download(true).send().map(|path| commit_of(&path))
+    }
+
+    /// On a thread, since the client has no time limit, and a firewall that drops packets would hold it for minutes.
+    fn latest_commit(&self, anchor: &str) -> Result<String> {
+        let (repository, anchor, revision) =
+            (self.repository.clone(), anchor.to_owned(), self.revision.clone());
+        let (sender, answer) = std::sync::mpsc::channel();
+        std::thread::spawn(move || {
+            sender.send(repository.get_file_metadata().filepath(anchor).revision(&revision).send()).ok()
+        });
+        Ok(answer.recv_timeout(PATIENCE)??.commit_hash)
     }
 
     pub fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {

@@ -99,10 +99,10 @@ impl<E: Element> Kernel for Product<'_, E> {
         // All passes over a panel share the fetching of the next, so that memory is busy while they compute.
         let passes: usize = tiles.iter().map(|rows| passes::<S>(rows.len())).sum();
         let ahead = if passes == 1 { STREAM_AHEAD } else { size_of_val(panel) };
-        let mut prefetch = Prefetch {
-            next: panel.as_ptr().cast::<u8>().wrapping_add(ahead),
-            lines_per_run: (RUN * GROUP * size_of::<E>() / CACHE_LINE).div_ceil(passes),
-        };
+        // One row is a plain stream, which the hardware fetches faster when it is left alone.
+        let lines = if rows[0].len() == 1 { 0 } else { RUN * GROUP * size_of::<E>() / CACHE_LINE };
+        let next = panel.as_ptr().cast::<u8>().wrapping_add(ahead);
+        let mut prefetch = Prefetch { next, lines_per_run: lines.div_ceil(passes) };
         for rows in tiles {
             let x = &numbers[rows.start * padded_inputs..rows.end * padded_inputs];
             with_rows!(S, rows.len(), ROWS => {

@@ -103,7 +103,7 @@ pub fn refuse_unbuilt(fields: &Fields) -> Result<(), Invalid> {
     type IsHarmless = fn(&Value) -> bool;
     const STRUCTURED: &str = "structured output";
     let never: IsHarmless = |_| false;
-    let unbuilt: [(&str, &str, IsHarmless); 14] = [
+    let unbuilt: [(&str, &str, IsHarmless); 13] = [
         ("response_format", STRUCTURED, |format| format["type"] == "text"),
         ("structured_outputs", STRUCTURED, never),
         ("guided_json", STRUCTURED, never),
@@ -113,7 +113,6 @@ pub fn refuse_unbuilt(fields: &Fields) -> Result<(), Invalid> {
         ("structural_tag", STRUCTURED, never),
         ("use_beam_search", "beam search", |flag| flag == false),
         ("thinking_token_budget", "a limit on reasoning", |budget| budget.as_f64() == Some(-1.0)),
-        ("include_reasoning", "reasoning to be told from the answer", |flag| flag == true),
         ("suffix", "filling in the middle", |suffix| suffix == ""),
         ("prompt_embeds", "embeddings as input", never),
         ("mm_processor_kwargs", "media settings", never),
