@@ -95,10 +95,6 @@ fn errors_have_the_documented_status_type_and_param() {
     ] {
         assert_eq!(kind(server.post_bytes(CHAT, body)), json!([400, "Bad Request", "body"]));
     }
-    assert_eq!(
-        kind(server.post_bytes(CHAT, &vec![b' '; (32 << 20) + 1])),
-        json!([413, "Payload Too Large", null])
-    );
     assert_eq!(server.send("POST", TEXT, &[], text(json!({})).to_string().as_bytes()).status(), 400);
     assert_eq!(server.get("/nowhere"), (404, r#"{"detail":"Not Found"}"#.into()));
     assert_eq!(server.get(CHAT), (405, r#"{"detail":"Method Not Allowed"}"#.into()));
@@ -114,4 +110,19 @@ fn a_failure_after_a_stream_has_begun_is_its_last_event() {
         json!([2, "a", 400])
     );
     assert_eq!(server.metric("vllm:request_success_total", "\"error\""), 1.0);
+}
+
+#[test]
+fn what_would_take_gigabytes_is_refused() {
+    let server = Server::tiny("");
+    let list = |item: &str, count: usize| format!(r#"{{"prompt": [{}]}}"#, vec![item; count].join(","));
+    for body in [" ".repeat(50 << 20), list("1", (1 << 21) + 1), list("[]", 1 << 17)] {
+        let (status, reply) = server.post_bytes(TEXT, body.as_bytes());
+        assert!(status == 413 && reply.contains("over"), "{status} {reply}");
+    }
+    assert_refused(&server, "/tokenize", &json!({ "prompt": "x".repeat((4 << 20) + 1) }), "4 MiB");
+    // Inside a string, brackets are only text. This is also more large bodies than can have a turn at once.
+    for _ in 0..3 {
+        server.complete(json!({ "user": "\"{[,\\".repeat(1 << 18) }));
+    }
 }

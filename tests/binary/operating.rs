@@ -106,7 +106,14 @@ fn the_openapi_document_is_whole_and_its_routes_exist() {
         assert!(document.pointer(reference).is_some(), "{reference}");
     }
     for (path, item) in document["paths"].as_object().unwrap() {
-        for method in item.as_object().unwrap().keys() {
+        for (method, operation) in item.as_object().unwrap() {
+            assert!(
+                operation["responses"]
+                    .as_object()
+                    .unwrap()
+                    .values()
+                    .all(|response| response["description"].is_string())
+            );
             let status =
                 server.send(&method.to_uppercase(), &path.replace("{id}", "org/name"), &[], b"").status();
             assert!([200, 400].contains(&status.as_u16()), "{method} {path}: {status}");

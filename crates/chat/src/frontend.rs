@@ -106,6 +106,10 @@ impl Frontend {
                 text = text.filter(|_| keep == tokens.len());
                 tokens.drain(if drop_end { keep..tokens.len() } else { 0..tokens.len() - keep });
             }
+            // Before the next prompt is tokenized in vain.
+            if tokens.len() > max_len {
+                return Err(Invalid::too_long(max_len, tokens.len()));
+            }
             spec.prompts.push(tokens);
             texts.push(text);
         }

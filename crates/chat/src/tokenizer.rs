@@ -5,6 +5,9 @@ use std::collections::HashSet;
 use anyhow::{Result, anyhow, bail};
 use sconce_engine::Invalid;
 
+/// About a million tokens of prose. Tokenizing takes up to 400 bytes of memory for each byte.
+const MAX_TEXT_BYTES: usize = 4 << 20;
+
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     /// All tokens' bytes, end to end. Token `id` is `bytes[starts[id]..starts[id + 1]]`.
@@ -80,6 +83,9 @@ impl Tokenizer {
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, Invalid> {
+        if text.len() > MAX_TEXT_BYTES {
+            return Err(Invalid::new("prompt", format!("is over {} MiB of text", MAX_TEXT_BYTES >> 20)));
+        }
         match self.inner.encode_fast(text, add_special_tokens) {
             Ok(encoding) => Ok(encoding.get_ids().to_vec()),
             Err(error) => Err(Invalid::new("prompt", format!("cannot be tokenized: {error}"))),

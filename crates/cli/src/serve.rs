@@ -95,14 +95,17 @@ fn load(
         (text_files.required(text::TOKENIZER)?, text::template(text_files, &args.chat)?);
     let defaults = text::defaults(&checkpoint, &config, &args.chat, &limits)?;
 
-    // A large vocabulary takes as long to parse as small weights take to read.
-    let tokenizer = std::thread::spawn(move || text::tokenizer(&tokenizer_file));
-    let store: Box<dyn TensorStore> = match loading.load_format {
-        LoadFormat::Dummy => Box::new(Dummy::new(model.precision())),
-        LoadFormat::Auto | LoadFormat::Safetensors => Box::new(Shards::open(&checkpoint)?),
-    };
-    let runner = model.load(store.as_ref(), backend, precision, plan.blocks)?;
-    let tokenizer = tokenizer.join().map_err(|_| anyhow!("{} cannot be read", text::TOKENIZER))??;
+    // Beside the tokenizer, which takes as long as small weights do, and whose faults need not wait for large ones.
+    let load_format = loading.load_format;
+    let weights = std::thread::spawn(move || {
+        let store: Box<dyn TensorStore> = match load_format {
+            LoadFormat::Dummy => Box::new(Dummy::new(model.precision())),
+            LoadFormat::Auto | LoadFormat::Safetensors => Box::new(Shards::open(&checkpoint)?),
+        };
+        model.load(store.as_ref(), backend, precision, plan.blocks)
+    });
+    let tokenizer = text::tokenizer(&tokenizer_file)?;
+    let runner = weights.join().map_err(|_| anyhow!("loading the weights has panicked"))??;
     tracing::info!("Loaded in {:.2} s", began.elapsed().as_secs_f64());
 
     let engine = engine_config(&args.engine);

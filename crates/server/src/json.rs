@@ -1,8 +1,5 @@
-//! Request bodies, read as leniently as vLLM reads them, with errors that name the field.
+//! A request's fields, read as leniently as vLLM reads them, with errors that name the field.
 
-use axum::body::Bytes;
-use axum::extract::{FromRequest, Request};
-use axum::http::{StatusCode, header};
 use sconce_engine::Invalid;
 use serde::de::{DeserializeOwned, Error, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
@@ -11,49 +8,18 @@ use utoipa::ToSchema;
 
 use crate::error::ApiError;
 
-pub const MAX_BODY_BYTES: usize = 32 << 20;
-
-/// A body that claims to be JSON. It is parsed later, off the async threads.
-pub struct JsonBody(Bytes);
-
-impl<S: Send + Sync> FromRequest<S> for JsonBody {
-    type Rejection = ApiError;
-
-    async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
-        let content_type = request.headers().get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
-        let media_type = content_type.and_then(|value| value.split(';').next()).unwrap_or_default();
-        if !media_type.trim().eq_ignore_ascii_case("application/json") {
-            return Err(ApiError::malformed(
-                None,
-                "The body must be sent with Content-Type: application/json",
-            ));
-        }
-        Bytes::from_request(request, state).await.map(Self).map_err(|rejection| match rejection.status() {
-            status @ StatusCode::PAYLOAD_TOO_LARGE => ApiError::new(
-                status,
-                "Payload Too Large",
-                None,
-                format!("The body is over {} MiB", MAX_BODY_BYTES >> 20),
-            ),
-            _ => ApiError::malformed(None, rejection.body_text()),
-        })
-    }
-}
-
-impl JsonBody {
-    pub fn parse(self) -> Result<Fields, ApiError> {
-        let bytes = self.0.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.0);
-        let fields = serde_json::from_slice(bytes);
-        fields.map(Fields).map_err(|error| {
-            ApiError::malformed(Some("body".into()), format!("The body is not a JSON object: {error}"))
-        })
-    }
-}
-
 /// A parsed body. Several types can each take their own fields from it, and unknown ones are ignored.
 pub struct Fields(Map<String, Value>);
 
 impl Fields {
+    pub fn parse(bytes: &[u8]) -> Result<Self, ApiError> {
+        serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)).map(Self).map_err(
+            |error| {
+                ApiError::malformed(Some("body".into()), format!("The body is not a JSON object: {error}"))
+            },
+        )
+    }
+
     pub fn take<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
         serde_path_to_error::deserialize(&self.0).map_err(|error| {
             let (path, problem) = (error.path().to_string(), error.inner().to_string());

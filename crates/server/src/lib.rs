@@ -3,6 +3,7 @@
 mod access;
 mod app;
 mod auth;
+mod body;
 mod error;
 mod json;
 mod listen;

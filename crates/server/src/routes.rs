@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use axum::extract::DefaultBodyLimit;
 use axum::http::StatusCode;
 use axum::middleware::from_fn_with_state;
 use axum::routing::{get, post};
@@ -11,7 +10,6 @@ use serde_json::{Value, json};
 use utoipa::OpenApi;
 
 use crate::app::App;
-use crate::json::MAX_BODY_BYTES;
 use crate::openai::{chat, completions, models};
 use crate::vllm::{status, tokens};
 use crate::{access, auth};
@@ -28,6 +26,7 @@ use crate::{access, auth};
         tokens::detokenize,
         status::health,
         status::ping,
+        status::post_ping,
         status::version,
         status::load,
         status::metrics,
@@ -44,7 +43,7 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", post(tokens::detokenize))
         .route("/health", get(status::health))
-        .route("/ping", get(status::ping).post(status::ping))
+        .route("/ping", get(status::ping).post(status::post_ping))
         .route("/version", get(status::version))
         .route("/load", get(status::load))
         .route("/metrics", get(status::metrics));
@@ -54,7 +53,6 @@ pub fn router(app: Arc<App>) -> Router {
     router
         .fallback(async || detail(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(async || detail(StatusCode::METHOD_NOT_ALLOWED))
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(from_fn_with_state(app.clone(), auth::guard))
         .layer(from_fn_with_state(app.clone(), access::observe))
         .with_state(app)

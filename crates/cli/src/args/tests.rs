@@ -130,9 +130,12 @@ fn a_config_file_means_what_its_flags_mean_however_it_is_saved() {
     );
     let windows = format!("\u{feff}{}", CONFIG.replace('\n', "\r\n"));
     let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for contents in
-        [CONFIG.into(), format!("---\n{}", CONFIG.trim_end()).into_bytes(), windows.into_bytes(), utf16]
-    {
+    for contents in [
+        CONFIG.into(),
+        format!("---\n{}", CONFIG.trim_end().replace(": ", ":\u{a0}")).into_bytes(),
+        windows.into_bytes(),
+        utf16,
+    ] {
         assert_eq!(format!("{:?}", with_config(contents, "").unwrap()), format!("{expected:?}"));
     }
     assert_eq!(with_config("# nothing\n", "m").unwrap().http.port, 8000);

@@ -15,7 +15,8 @@ pub fn read(catalog: &Catalog, path: &Path) -> Result<Given> {
         .extension()
         .is_some_and(|ending| ["yaml", "yml"].iter().any(|known| ending.eq_ignore_ascii_case(known)));
     ensure!(is_yaml, "--config needs a .yaml or .yml file, not {}", path.display());
-    let text = sconce_models::read_text(path)?;
+    // Text pasted from a web page has no-break spaces, which YAML does not take for spaces.
+    let text = sconce_models::read_text(path)?.replace(":\u{a0}", ": ");
     let explain = |error: serde_saphyr::Error| anyhow!("{}: {}", path.display(), error.without_snippet());
     let Some(shapes) = serde_saphyr::from_str::<Option<Object>>(&text).map_err(explain)? else {
         return Ok(Given::default());

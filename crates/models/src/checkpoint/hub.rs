@@ -119,7 +119,7 @@ impl Hub {
         let (id, revision) = (&self.id, &self.revision);
         match error {
             HFError::AuthRequired { .. } | HFError::Forbidden { .. } => anyhow!(
-                "the hub refuses access to {id}: it is gated, private or does not exist. Check the id, ask for \
+                "{id} is no folder, and on the hub it is gated, private or does not exist. Check the id, ask for \
                  access at https://huggingface.co/{id}, and pass a token in HF_TOKEN or --hf-token"
             ),
             HFError::RepoNotFound { .. }

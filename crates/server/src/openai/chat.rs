@@ -16,8 +16,9 @@ use super::messages::ConversationFields;
 use super::options::{Options, alternatives, refuse_unbuilt};
 use super::reply::{Delivery, Ending, Reply, Writer, check_repeats, respond};
 use crate::app::App;
+use crate::body::JsonBody;
 use crate::error::ApiError;
-use crate::json::{Int, JsonBody};
+use crate::json::Int;
 
 #[derive(Deserialize, ToSchema)]
 struct ChatRequest {
@@ -41,8 +42,13 @@ struct ChatFields {
 }
 
 /// Continues a chat. With `stream`, the reply is a series of server-sent events.
-#[utoipa::path(post, path = "/v1/chat/completions", operation_id = "create_chat_completion", request_body = ChatRequest,
-    responses((status = 200, body = Reply<ChatCompletion>), (status = "4XX", body = ApiError)))]
+#[utoipa::path(
+    post, path = "/v1/chat/completions", operation_id = "create_chat_completion", request_body = ChatRequest,
+    responses(
+        (status = 200, description = "OK", body = Reply<ChatCompletion>),
+        (status = "4XX", description = "Refused", body = ApiError),
+    ),
+)]
 pub async fn create(
     State(app): State<Arc<App>>,
     headers: HeaderMap,

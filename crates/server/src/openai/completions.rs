@@ -14,8 +14,9 @@ use super::logprobs::{Naming, PromptLogprobs, TextLogprobs};
 use super::options::{Options, alternatives, refuse_unbuilt, token_ids};
 use super::reply::{Delivery, Ending, Reply, Writer, check_repeats, respond};
 use crate::app::App;
+use crate::body::JsonBody;
 use crate::error::ApiError;
-use crate::json::{Int, JsonBody};
+use crate::json::Int;
 
 const DEFAULT_MAX_TOKENS: usize = 16;
 
@@ -56,8 +57,13 @@ impl Prompts {
 }
 
 /// Continues one text or several. With `stream`, the reply is a series of server-sent events.
-#[utoipa::path(post, path = "/v1/completions", operation_id = "create_completion", request_body = CompletionRequest,
-    responses((status = 200, body = Reply<Completion>), (status = "4XX", body = ApiError)))]
+#[utoipa::path(
+    post, path = "/v1/completions", operation_id = "create_completion", request_body = CompletionRequest,
+    responses(
+        (status = 200, description = "OK", body = Reply<Completion>),
+        (status = "4XX", description = "Refused", body = ApiError),
+    ),
+)]
 pub async fn create(
     State(app): State<Arc<App>>,
     headers: HeaderMap,

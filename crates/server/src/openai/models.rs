@@ -50,7 +50,12 @@ fn card(app: &App, name: &str) -> ModelCard {
 }
 
 /// Lists the model under each of its names.
-#[utoipa::path(get, path = "/v1/models", operation_id = "list_models", responses((status = 200, body = ModelList)))]
+#[utoipa::path(
+    get, path = "/v1/models", operation_id = "list_models",
+    responses(
+        (status = 200, description = "OK", body = ModelList),
+    ),
+)]
 pub async fn list(State(app): State<Arc<App>>) -> Json<ModelList> {
     Json(ModelList {
         object: "list",
@@ -59,8 +64,13 @@ pub async fn list(State(app): State<Arc<App>>) -> Json<ModelList> {
 }
 
 /// Describes the model under one of its names, which may contain `/`.
-#[utoipa::path(get, path = "/v1/models/{id}", operation_id = "retrieve_model", params(("id" = String, Path)),
-    responses((status = 200, body = ModelCard), (status = "4XX", body = ApiError)))]
+#[utoipa::path(
+    get, path = "/v1/models/{id}", operation_id = "retrieve_model", params(("id" = String, Path)),
+    responses(
+        (status = 200, description = "OK", body = ModelCard),
+        (status = "4XX", description = "Refused", body = ApiError),
+    ),
+)]
 pub async fn retrieve(
     State(app): State<Arc<App>>,
     id: Result<Path<String>, PathRejection>,

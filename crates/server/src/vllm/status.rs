@@ -16,14 +16,38 @@ use crate::error::ApiError;
 const VERSION: &str = concat!("0.32.0+sconce.", env!("CARGO_PKG_VERSION"));
 
 /// Whether the engine is alive.
-#[utoipa::path(get, path = "/health", responses((status = 200), (status = 503)))]
+#[utoipa::path(
+    get, path = "/health",
+    responses(
+        (status = 200, description = "OK"),
+        (status = 503, description = "Stopped"),
+    ),
+)]
 pub async fn health(State(app): State<Arc<App>>) -> StatusCode {
     if app.frontend.engine().is_alive() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
 }
 
 /// The same as `/health`, for SageMaker.
-#[utoipa::path(method(get, post), path = "/ping", responses((status = 200), (status = 503)))]
+#[utoipa::path(
+    get, path = "/ping",
+    responses(
+        (status = 200, description = "OK"),
+        (status = 503, description = "Stopped"),
+    ),
+)]
 pub async fn ping(app: State<Arc<App>>) -> StatusCode {
+    health(app).await
+}
+
+/// The same again.
+#[utoipa::path(
+    post, path = "/ping",
+    responses(
+        (status = 200, description = "OK"),
+        (status = 503, description = "Stopped"),
+    ),
+)]
+pub async fn post_ping(app: State<Arc<App>>) -> StatusCode {
     health(app).await
 }
 
@@ -33,7 +57,7 @@ pub struct Version {
 }
 
 /// The version of vLLM's API, followed by sconce's own.
-#[utoipa::path(get, path = "/version", responses((status = 200, body = Version)))]
+#[utoipa::path(get, path = "/version", responses((status = 200, description = "OK", body = Version)))]
 pub async fn version() -> Json<Version> {
     Json(Version { version: VERSION })
 }
@@ -44,13 +68,13 @@ pub struct Load {
 }
 
 /// Requests in flight. Always 0 without `--enable-server-load-tracking`.
-#[utoipa::path(get, path = "/load", responses((status = 200, body = Load)))]
+#[utoipa::path(get, path = "/load", responses((status = 200, description = "OK", body = Load)))]
 pub async fn load(State(app): State<Arc<App>>) -> Json<Load> {
     Json(Load { server_load: if app.config.track_load { app.metrics.http.in_flight() } else { 0 } })
 }
 
 /// Metrics in Prometheus's text format.
-#[utoipa::path(get, path = "/metrics", responses((status = 200, body = String)))]
+#[utoipa::path(get, path = "/metrics", responses((status = 200, description = "OK", body = String)))]
 pub async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse, ApiError> {
     let text = app.metrics.render().map_err(ApiError::internal)?;
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))

@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::app::App;
+use crate::body::JsonBody;
 use crate::error::ApiError;
-use crate::json::{Int, JsonBody};
+use crate::json::Int;
 use crate::openai::messages::ConversationFields;
 
 #[derive(Deserialize, ToSchema)]
@@ -51,10 +52,15 @@ struct Tokenized {
 }
 
 /// Tokenizes a prompt, or a chat as its template renders it.
-#[utoipa::path(post, path = "/tokenize", request_body = TokenizeRequest,
-    responses((status = 200, body = Tokenized), (status = "4XX", body = ApiError)))]
+#[utoipa::path(
+    post, path = "/tokenize", request_body = TokenizeRequest,
+    responses(
+        (status = 200, description = "OK", body = Tokenized),
+        (status = "4XX", description = "Refused", body = ApiError),
+    ),
+)]
 pub async fn tokenize(State(app): State<Arc<App>>, body: JsonBody) -> Result<Response, ApiError> {
-    app.blocking(|app| {
+    app.blocking(move |app| {
         let fields = body.parse()?;
         let is_chat = fields.get("prompt").is_none() && fields.get("messages").is_some();
         let input =
@@ -87,10 +93,15 @@ struct Detokenized {
 }
 
 /// Turns tokens into text. Special tokens are kept, and unknown ids are dropped.
-#[utoipa::path(post, path = "/detokenize", request_body = DetokenizeRequest,
-    responses((status = 200, body = Detokenized), (status = "4XX", body = ApiError)))]
+#[utoipa::path(
+    post, path = "/detokenize", request_body = DetokenizeRequest,
+    responses(
+        (status = 200, description = "OK", body = Detokenized),
+        (status = "4XX", description = "Refused", body = ApiError),
+    ),
+)]
 pub async fn detokenize(State(app): State<Arc<App>>, body: JsonBody) -> Result<Response, ApiError> {
-    app.blocking(|app| {
+    app.blocking(move |app| {
         let request: DetokenizeRequest = body.parse()?.take()?;
         app.check_model(request.model.as_deref())?;
         let mut tokens = Vec::new();
