@@ -14,8 +14,10 @@ use crate::merge_json;
 pub const VOCAB_SIZE: usize = 300;
 pub const EOS: u32 = 257;
 
-const TEMPLATE: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n\
-    {% endfor %}{% if tools %}{{ tools | tojson }}{% endif %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+const TEMPLATE: &str = "{% for message in messages %}\
+    <|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n\
+    {% endfor %}{% if tools %}{{ tools | tojson }}{% endif %}\
+    {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
 
 /// Writes a checkpoint of two shards. `family` is Llama, Mistral, Qwen2 or Qwen3; `changes` go into its config.
 pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<()> {
@@ -104,7 +106,12 @@ fn tokenizer() -> Value {
             Some((if printable { char::from(byte) } else { stand_ins.next()? }.to_string(), byte.into()))
         })
         .collect();
-    let special = |id: u32, content: &str| json!({ "id": id, "content": content, "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false });
+    let special = |id: u32, content: &str| {
+        json!({
+            "id": id, "content": content, "special": true,
+            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+        })
+    };
     let byte_level =
         json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": true });
     json!({

@@ -204,7 +204,8 @@ impl Template {
         // Templates ask whether the key is there, so an empty list is left out.
         if !message.tool_calls.is_empty() {
             let calls = message.tool_calls.iter().map(|call| {
-                json!({ "id": call.id, "type": "function", "function": { "name": call.name, "arguments": call.arguments } })
+                let function = json!({ "name": call.name, "arguments": call.arguments });
+                json!({ "id": call.id, "type": "function", "function": function })
             });
             value["tool_calls"] = calls.collect();
         }

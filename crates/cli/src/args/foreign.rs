@@ -62,29 +62,43 @@ pub const REFUSED: [(&str, &str); 21] = [
     ("LoRA adapters", "enable-lora lora-modules+ default-mm-loras="),
     ("quantised weights", "quantization=none quantization-config="),
     ("offloading", "cpu-offload-gb=0,0.0 offload-group-size=0 kv-offloading-size=0"),
-    ("speculative decoding", "speculative-config= spec-method= spec-model= spec-tokens= per-request-spec-decode-metrics=none"),
+    (
+        "speculative decoding",
+        "speculative-config= spec-method= spec-model= spec-tokens=
+         per-request-spec-decode-metrics=none",
+    ),
     ("parsing tool calls", "enable-auto-tool-choice tool-call-parser= tool-parser-plugin= tool-server="),
     ("parsing reasoning", "reasoning-parser= reasoning-parser-plugin= reasoning-config= enable-reasoning"),
     (
         "a model that does not generate text",
-        "runner=auto,generate convert=auto,none task=auto,generate pooler-config= diffusion-config= mm-encoder-only",
+        "runner=auto,generate convert=auto,none task=auto,generate pooler-config=
+         diffusion-config= mm-encoder-only",
     ),
-    ("another form of config or tokenizer", "config-format=auto,hf hf-config-path= tokenizer-mode=auto,hf,slow skip-tokenizer-init"),
+    (
+        "another form of config or tokenizer",
+        "config-format=auto,hf hf-config-path= tokenizer-mode=auto,hf,slow skip-tokenizer-init",
+    ),
     ("attention without the model's window", "disable-sliding-window"),
     ("embeddings as input", "enable-prompt-embeds enable-mm-embeds"),
     (
         "Python extensions",
-        "logits-processors+ io-processor-plugin= middleware= model-class-overrides= scheduler-cls= worker-cls=auto
-         worker-extension-cls= log-config-file= logging-config=",
+        "logits-processors+ io-processor-plugin= middleware= model-class-overrides= scheduler-cls=
+         worker-cls=auto worker-extension-cls= log-config-file= logging-config=",
     ),
-    ("moving caches between servers", "kv-transfer-config= kv-events-config= ec-transfer-config= ec-manager-config="),
+    (
+        "moving caches between servers",
+        "kv-transfer-config= kv-events-config= ec-transfer-config= ec-manager-config=",
+    ),
     ("sleeping or weight updates", "enable-sleep-mode weight-transfer-config="),
     (
         "further outputs",
-        "enable-return-routed-experts return-sampling-mask enable-trace-replay aux-output-config= watermark-config=
-         enable-per-request-metrics",
+        "enable-return-routed-experts return-sampling-mask enable-trace-replay aux-output-config=
+         watermark-config= enable-per-request-metrics",
     ),
-    ("further metrics or traces", "otlp-traces-endpoint= kv-cache-metrics enable-mfu-metrics custom-histogram-buckets="),
+    (
+        "further metrics or traces",
+        "otlp-traces-endpoint= kv-cache-metrics enable-mfu-metrics custom-histogram-buckets=",
+    ),
     ("a limit on the queue", "max-num-queued-reqs= max-num-queued-tokens="),
     ("TLS", "ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-cert-reqs=0"),
     ("CORS", "allowed-origins=[]"),

@@ -24,10 +24,9 @@ const SECRET: [&str; 2] = ["api-key", "hf-token"];
 #[command(name = "sconce", version, about = "An inference server for large language models")]
 enum Command {
     /// Serves a model over vLLM's OpenAI-compatible API
-    #[command(
-        after_help = "vLLM's spellings all work: underscores, --no-SWITCH, unique prefixes, --flag.key VALUE, and sizes \
-        such as 16k. Its other flags are accepted with a log line if they only tune its internals, and refused if not."
-    )]
+    #[command(after_help = "vLLM's spellings all work: underscores, --no-SWITCH, unique prefixes, \
+        --flag.key VALUE, and sizes such as 16k. Its other flags are accepted with a log line if they \
+        only tune its internals, and refused if not.")]
     Serve(ServeArgs),
 }
 

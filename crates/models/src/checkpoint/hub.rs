@@ -125,10 +125,12 @@ impl Hub {
             HFError::RepoNotFound { .. }
             | HFError::RevisionNotFound { .. }
             | HFError::EntryNotFound { .. } => anyhow!(
-                "{id} is no folder, and the hub has no {file} for it at revision {revision}. Check the id and --revision"
+                "{id} is no folder, and the hub has no {file} for it at revision {revision}. \
+                 Check the id and --revision"
             ),
             HFError::LocalEntryNotFound { .. } => anyhow!(
-                "{id} is no folder, and its revision {revision} is not in the hub cache. Unset HF_HUB_OFFLINE to download it"
+                "{id} is no folder, and its revision {revision} is not in the hub cache. \
+                 Unset HF_HUB_OFFLINE to download it"
             ),
             error => anyhow!(
                 "cannot download {file} of {id}: {error}. Check the network, the disk and HF_ENDPOINT"

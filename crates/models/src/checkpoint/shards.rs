@@ -99,7 +99,8 @@ impl TensorStore for Shards {
         let (path, stored) = (shard.path.display(), &info.shape);
         ensure!(
             stored == shape,
-            "{name} in {path} has shape {stored:?}, but config.json implies {shape:?}. Check that it belongs to these weights"
+            "{name} in {path} has shape {stored:?}, but config.json implies {shape:?}. \
+             Check that it belongs to these weights"
         );
         let precision = match info.dtype {
             Dtype::BF16 => Precision::Bf16,

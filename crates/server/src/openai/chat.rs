@@ -13,7 +13,7 @@ use utoipa::ToSchema;
 
 use super::logprobs::{ChatLogprobs, Naming, PromptLogprobs};
 use super::messages::ConversationFields;
-use super::options::{Options, alternatives, refuse_unbuilt};
+use super::options::{Options, alternatives};
 use super::reply::{Delivery, Ending, Reply, Writer, check_repeats, respond};
 use crate::app::App;
 use crate::body::JsonBody;
@@ -54,12 +54,12 @@ pub async fn create(
     headers: HeaderMap,
     body: JsonBody,
 ) -> Result<Response, ApiError> {
-    respond(app, move |app| {
-        let fields = body.parse()?;
-        let request =
-            ChatRequest { conversation: fields.take()?, own: fields.take()?, options: fields.take()? };
-        app.check_model(request.options.model.as_deref())?;
-        refuse_unbuilt(&fields)?;
+    respond(app, body, move |app, fields| {
+        let request = ChatRequest {
+            conversation: fields.take()?,
+            own: fields.take()?,
+            options: Options::take(app, fields)?,
+        };
         Ok(request.prepare(app, &headers)?)
     })
     .await

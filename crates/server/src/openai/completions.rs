@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::logprobs::{Naming, PromptLogprobs, TextLogprobs};
-use super::options::{Options, alternatives, refuse_unbuilt, token_ids};
+use super::options::{Options, alternatives, token_ids};
 use super::reply::{Delivery, Ending, Reply, Writer, check_repeats, respond};
 use crate::app::App;
 use crate::body::JsonBody;
@@ -69,11 +69,8 @@ pub async fn create(
     headers: HeaderMap,
     body: JsonBody,
 ) -> Result<Response, ApiError> {
-    respond(app, move |app| {
-        let fields = body.parse()?;
-        refuse_unbuilt(&fields)?;
-        let request = CompletionRequest { own: fields.take()?, options: fields.take()? };
-        app.check_model(request.options.model.as_deref())?;
+    respond(app, body, move |app, fields| {
+        let request = CompletionRequest { own: fields.take()?, options: Options::take(app, fields)? };
         Ok(request.prepare(app, &headers)?)
     })
     .await

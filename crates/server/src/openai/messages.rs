@@ -120,7 +120,7 @@ fn check_tools(mut tools: Vec<Value>) -> Result<Vec<Value>, Invalid> {
             }
             Some(_) if fits => {}
             _ => {
-                let form = r#"{"type": "function", "function": {"name": string, "description": string, "parameters": object}}"#;
+                let form = r#"{"type": "function", "function": {"name": string, "parameters": object}}"#;
                 return Err(Invalid::new(
                     "tools",
                     format!("has an entry at index {index} that is not of the form {form}"),

@@ -7,3 +7,4 @@ pub mod messages;
 pub mod models;
 mod options;
 mod reply;
+mod unbuilt;

@@ -6,21 +6,20 @@ use axum::http::HeaderMap;
 use sconce_chat::{Input, OutputRules, Pace, TextRequest, Truncation};
 use sconce_engine::{Invalid, Limits, Logprobs, Repetition, RequestSpec, Sampling, Stopping};
 use serde::Deserialize;
-use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::logprobs::Naming;
 use super::reply::{Delivery, Streaming};
 use crate::access::REQUEST_ID;
 use crate::app::{App, random_id};
-use crate::error::unsupported;
+use crate::error::ApiError;
 use crate::json::{Fields, Int};
 
 const MAX_SALT_CHARS: usize = 128;
 
 #[derive(Deserialize, ToSchema)]
 pub struct Options {
-    pub model: Option<String>,
+    model: Option<String>,
     pub max_tokens: Option<Int>,
     #[serde(default)]
     min_tokens: Int,
@@ -98,35 +97,6 @@ struct RepetitionDetection {
     min_count: Int,
 }
 
-/// Refuses the fields that would change the answer in ways that are not built.
-pub fn refuse_unbuilt(fields: &Fields) -> Result<(), Invalid> {
-    type IsHarmless = fn(&Value) -> bool;
-    const STRUCTURED: &str = "structured output";
-    let never: IsHarmless = |_| false;
-    let unbuilt: [(&str, &str, IsHarmless); 13] = [
-        ("response_format", STRUCTURED, |format| format["type"] == "text"),
-        ("structured_outputs", STRUCTURED, never),
-        ("guided_json", STRUCTURED, never),
-        ("guided_regex", STRUCTURED, never),
-        ("guided_choice", STRUCTURED, never),
-        ("guided_grammar", STRUCTURED, never),
-        ("structural_tag", STRUCTURED, never),
-        ("use_beam_search", "beam search", |flag| flag == false),
-        ("thinking_token_budget", "a limit on reasoning", |budget| budget.as_f64() == Some(-1.0)),
-        ("suffix", "filling in the middle", |suffix| suffix == ""),
-        ("prompt_embeds", "embeddings as input", never),
-        ("mm_processor_kwargs", "media settings", never),
-        ("media_io_kwargs", "media settings", never),
-    ];
-    match unbuilt
-        .into_iter()
-        .find(|(name, _, is_harmless)| fields.get(name).is_some_and(|value| !is_harmless(value)))
-    {
-        Some((name, what, _)) => Err(unsupported(name, what)),
-        None => Ok(()),
-    }
-}
-
 pub fn token_ids(ids: &[Int], param: &'static str, limits: &Limits) -> Result<Vec<u32>, Invalid> {
     ids.iter().map(|id| u32::try_from(id.0).map_err(|_| limits.unknown_token(param, id.0))).collect()
 }
@@ -138,6 +108,12 @@ pub fn alternatives(count: Int, param: &'static str, limits: &Limits) -> Result<
 }
 
 impl Options {
+    /// Checks the model's name too.
+    pub fn take(app: &App, fields: &Fields) -> Result<Self, ApiError> {
+        let options: Self = fields.take()?;
+        app.check_model(options.model.as_deref()).map(|()| options)
+    }
+
     pub fn naming(&self, app: &App) -> Naming {
         if self.return_tokens_as_token_ids.unwrap_or(app.config.tokens_as_ids) {
             Naming::Ids

@@ -14,8 +14,11 @@ use sconce_engine::Invalid;
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use super::unbuilt::refuse_unbuilt;
 use crate::app::{App, unix_time};
+use crate::body::JsonBody;
 use crate::error::ApiError;
+use crate::json::Fields;
 
 /// Copies of a prompt cost no model time, so without a limit a small request could ask for gigabytes.
 const MAX_REPEATED_ENTRIES: usize = 1 << 21;
@@ -131,13 +134,20 @@ pub fn check_repeats(prepared: &Prepared, entries: usize) -> Result<(), Invalid>
     Ok(())
 }
 
-/// `prepare` runs off the async threads.
+/// Parsing and `prepare` run off the async threads.
 pub async fn respond<W: Writer>(
     app: Arc<App>,
-    prepare: impl FnOnce(&App) -> Result<(Prepared, Delivery, W), ApiError> + Send + 'static,
+    body: JsonBody,
+    prepare: impl FnOnce(&App, &Fields) -> Result<(Prepared, Delivery, W), ApiError> + Send + 'static,
 ) -> Result<Response, ApiError> {
     let arrived = Instant::now();
-    let (prepared, Delivery { id, streaming }, writer) = app.blocking(prepare).await?;
+    let preparing = app.blocking(move |app| {
+        let fields = body.parse()?;
+
+        refuse_unbuilt(&fields)?;
+        prepare(app, &fields)
+    });
+    let (prepared, Delivery { id, streaming }, writer) = preparing.await?;
     let heading = Heading {
         id: format!("{}{id}", W::ID_PREFIX),
         object: if streaming.is_some() { W::CHUNK_OBJECT } else { W::OBJECT },
