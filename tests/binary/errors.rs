@@ -47,7 +47,8 @@ fn bad_values_and_unbuilt_features_are_refused_by_name() {
         (json!({ "prompt": "x".repeat(1 << 20) }), "maximum context length is 512 tokens"),
         (json!({ "stream": true, "prompt_logprobs": 1 }), "prompt_logprobs"),
         (json!({ "allowed_token_ids": [97], "bad_words": ["aa"] }), "no token is left"),
-        (json!({ "prompt": "x".repeat(500), "n": 16384, "echo": true }), "n would make the reply repeat"),
+        (json!({ "prompt": "x".repeat(500), "n": 16384, "echo": true }), "n would make the reply list"),
+        (json!({ "prompt": vec!["x".repeat(500); 500], "prompt_logprobs": 20 }), "prompt would make"),
         (json!({ "prompt": ["a", "b"], "n": 16384 }), "n must be from 1 to 8192"),
     ] {
         assert_refused(&server, TEXT, &text(fields), phrase);

@@ -14,7 +14,7 @@ use utoipa::ToSchema;
 use super::logprobs::{ChatLogprobs, Naming, PromptLogprobs};
 use super::messages::ConversationFields;
 use super::options::{Options, alternatives};
-use super::reply::{Delivery, Ending, Reply, Writer, check_repeats, respond};
+use super::reply::{Delivery, Ending, Reply, Writer, check_listing, respond};
 use crate::app::App;
 use crate::body::JsonBody;
 use crate::error::ApiError;
@@ -100,7 +100,8 @@ impl ChatRequest {
         let request =
             options.convert(app, headers, Input::Chat(Box::new(conversation)), max_tokens, logprobs)?;
         let prepared = app.frontend.prepare(request)?;
-        check_repeats(&prepared, (writer.role.len() + writer.echo.len()) / 4)?;
+        // At about four bytes to a token.
+        check_listing(&prepared.request, |_| (writer.role.len() + writer.echo.len()) / 4)?;
         writer.prompt = Some(PromptDetails {
             prompt_token_ids: writer.token_ids.then(|| prepared.request.prompt_of(0).to_vec()),
             prompt_text: (own.return_prompt_text == Some(true))

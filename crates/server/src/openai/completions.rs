@@ -12,7 +12,7 @@ use utoipa::ToSchema;
 
 use super::logprobs::{Naming, PromptLogprobs, TextLogprobs};
 use super::options::{Options, alternatives, token_ids};
-use super::reply::{Delivery, Ending, Reply, Writer, check_repeats, respond};
+use super::reply::{Delivery, Ending, Reply, Writer, check_listing, respond};
 use crate::app::App;
 use crate::body::JsonBody;
 use crate::error::ApiError;
@@ -101,7 +101,7 @@ impl CompletionRequest {
         let prepared = app.frontend.prepare(request)?;
         let (request, per_token) =
             (&prepared.request, scored.map_or(usize::from(echo || token_ids), |top| top + 1));
-        check_repeats(&prepared, request.prompts.iter().map(Vec::len).sum::<usize>() * per_token)?;
+        check_listing(request, |tokens| tokens * per_token)?;
         let texts =
             || (0..request.prompts.len()).map(|index| app.frontend.prompt_text(&prepared, index)).collect();
         let echoes = echo.then(texts).transpose()?;

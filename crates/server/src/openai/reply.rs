@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use futures_util::stream::{iter, unfold};
 use sconce_chat::{Delta, End, Generation, Pace, Prepared, StopReason};
-use sconce_engine::Invalid;
+use sconce_engine::{Invalid, Request};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -20,8 +20,8 @@ use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::json::Fields;
 
-/// Copies of a prompt cost no model time, so without a limit a small request could ask for gigabytes.
-const MAX_REPEATED_ENTRIES: usize = 1 << 21;
+/// Without a limit, a small request could ask for a reply of gigabytes.
+const MAX_LISTED_ENTRIES: usize = 1 << 22;
 
 pub struct Delivery {
     pub id: String,
@@ -123,13 +123,14 @@ impl Ending {
     }
 }
 
-/// For replies in which every choice repeats `entries` tokens or logprobs of the prompt.
-pub fn check_repeats(prepared: &Prepared, entries: usize) -> Result<(), Invalid> {
-    if entries.saturating_mul(prepared.request.n - 1) > MAX_REPEATED_ENTRIES {
-        let problem = format!(
-            "would make the reply repeat over {MAX_REPEATED_ENTRIES} tokens and logprobs of the prompt"
-        );
-        return Err(Invalid::new("n", problem));
+/// For replies in which every choice lists its prompt, with this many `entries` for a prompt of some length. One
+/// choice is always allowed, since the operator's flags bound it.
+pub fn check_listing(request: &Request, entries: impl Fn(usize) -> usize) -> Result<(), Invalid> {
+    let listed: usize = (1..request.choices()).map(|choice| entries(request.prompt_of(choice).len())).sum();
+    if listed > MAX_LISTED_ENTRIES {
+        let problem =
+            format!("would make the reply list over {MAX_LISTED_ENTRIES} prompt tokens and logprobs");
+        return Err(Invalid::new(if request.n > 1 { "n" } else { "prompt" }, problem));
     }
     Ok(())
 }
