@@ -89,6 +89,15 @@ impl Frontend {
             Input::Prompts(prompts) => prompts,
         };
         self.limits().check_choices(prompts.len(), spec.n)?;
+        spec.stopping.max_tokens = match max_tokens {
+            Some(refused) if refused > max_len => refused,
+            asked => asked
+                .or(self.defaults.max_tokens)
+                .into_iter()
+                .chain(self.defaults.max_tokens_cap)
+                .fold(max_len, usize::min),
+        };
+
         let mut texts = Vec::new();
         for prompt in prompts {
             let (mut tokens, mut text) = match prompt {
@@ -107,21 +116,11 @@ impl Frontend {
                 tokens.drain(if drop_end { keep..tokens.len() } else { 0..tokens.len() - keep });
             }
             // Before the next prompt is tokenized in vain.
-            if tokens.len() > max_len {
-                return Err(Invalid::too_long(max_len, tokens.len()));
-            }
+            self.limits().check_length(&tokens, spec.stopping.max_tokens)?;
             spec.prompts.push(tokens);
             texts.push(text);
         }
 
-        spec.stopping.max_tokens = match max_tokens {
-            Some(refused) if refused > max_len => refused,
-            asked => asked
-                .or(self.defaults.max_tokens)
-                .into_iter()
-                .chain(self.defaults.max_tokens_cap)
-                .fold(max_len, usize::min),
-        };
         spec.stopping.eos_token_ids.clone_from(&self.defaults.eos_token_ids);
         spec.sampling.bad_words = self.spell_bad_words(&bad_words)?;
         Ok(Prepared { request: Arc::new(Request::new(spec, self.limits())?), texts, output })

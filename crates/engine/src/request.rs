@@ -81,9 +81,7 @@ impl Request {
             if prompt.is_empty() {
                 return Err(Invalid::new("prompt", "must have at least one token"));
             }
-            if prompt.len() + spec.stopping.max_tokens.min(1) > limits.max_model_len {
-                return Err(Invalid::too_long(limits.max_model_len, prompt.len()));
-            }
+            limits.check_length(prompt, spec.stopping.max_tokens)?;
             limits.check_tokens("prompt", prompt)?;
         }
 
@@ -127,6 +125,14 @@ impl Limits {
                 "n",
                 format!("must be from 1 to {most} for {prompts} prompt(s), got {n}"),
             ));
+        }
+        Ok(())
+    }
+
+    /// A prompt must leave room for one token, unless no output is asked for.
+    pub fn check_length(&self, prompt: &[u32], max_tokens: usize) -> Result<(), Invalid> {
+        if prompt.len() + max_tokens.min(1) > self.max_model_len {
+            return Err(Invalid::too_long(self.max_model_len, prompt.len()));
         }
         Ok(())
     }

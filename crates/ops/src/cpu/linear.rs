@@ -8,7 +8,7 @@ use super::memory::{CACHE_LINE, Output};
 use super::pack::{Packed, RUN};
 use super::shares::{Shares, share};
 use super::simd::{Element, GROUP, HALF, Kernel, Simd, accumulate, with_rows};
-use super::{Cpu, Floats, NUMBERS_PER_TASK};
+use super::{Floats, NUMBERS_PER_TASK};
 
 /// Rows that pass over a panel while it is in cache. They should fit in the second-level cache themselves.
 const ROWS_PER_BAND: usize = 96;
@@ -21,12 +21,11 @@ struct Tiles {
     numbers: Vec<f32>,
     /// Each tile's rows.
     rows: Vec<Range<usize>>,
-    padded_inputs: usize,
 }
 
 impl Tiles {
-    fn new(cpu: &Cpu, x: &[f32], inputs: usize) -> Self {
-        let (rows, padded_inputs) = (x.len() / inputs, inputs.next_multiple_of(RUN));
+    fn new<E>(&Packed { ref cpu, inputs, padded_inputs, .. }: &Packed<E>, x: &[f32]) -> Self {
+        let rows = x.len() / inputs;
         let count = rows.div_ceil(cpu.isa.rows());
         let tiles: Vec<Range<usize>> = (0..count).map(|tile| share(rows, count, tile)).collect();
         let numbers = Output::new(rows * padded_inputs);
@@ -48,7 +47,7 @@ impl Tiles {
             }
         });
         // SAFETY: the tiles cover every row.
-        Self { numbers: unsafe { numbers.finish() }, rows: tiles, padded_inputs }
+        Self { numbers: unsafe { numbers.finish() }, rows: tiles }
     }
 }
 
@@ -58,7 +57,7 @@ pub fn linear<E: Element>(weight: &Packed<E>, x: &Tensor, bias: Option<&Tensor>)
         bail!("linear: the input or the bias does not fit a weight of {:?}", (weight.outputs, weight.inputs));
     }
     let bias = bias.map(Floats::of).transpose()?;
-    let (bias, tiles) = (bias.as_deref(), &Tiles::new(cpu, &Floats::of(x)?, inputs));
+    let (bias, tiles) = (bias.as_deref(), &Tiles::new(weight, &Floats::of(x)?));
     let out = Output::new(rows * weight.outputs);
 
     let (panels, bands) = (weight.outputs.div_ceil(GROUP), rows.div_ceil(ROWS_PER_BAND));
@@ -94,7 +93,8 @@ impl<E: Element> Kernel for Product<'_, E> {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self) {
-        let (Tiles { numbers, rows, padded_inputs, .. }, panel) = (self.tiles, self.weight.panel(self.panel));
+        let Tiles { numbers, rows } = self.tiles;
+        let (panel, padded_inputs) = (self.weight.panel(self.panel), self.weight.padded_inputs);
         let tiles = &rows[self.band.clone()];
         // All passes over a panel share the fetching of the next, so that memory is busy while they compute.
         let passes: usize = tiles.iter().map(|rows| passes::<S>(rows.len())).sum();

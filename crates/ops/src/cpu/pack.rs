@@ -23,6 +23,8 @@ pub struct Packed<E> {
     pub cpu: Cpu,
     pub outputs: usize,
     pub inputs: usize,
+    /// The groups in a panel.
+    pub padded_inputs: usize,
     panels: Region,
     element: PhantomData<E>,
 }
@@ -35,7 +37,8 @@ impl<E: Element> Packed<E> {
             bail!("the parts of a weight must have the same number of columns, above 0");
         }
         let outputs: usize = parts.iter().map(|part| part.shape().0).sum();
-        let (count, panel_len) = (outputs.div_ceil(GROUP), inputs.next_multiple_of(RUN) * GROUP);
+        let padded_inputs = inputs.next_multiple_of(RUN);
+        let (count, panel_len) = (outputs.div_ceil(GROUP), padded_inputs * GROUP);
         let panels = cpu.slabs.take(count * panel_len * size_of::<E>())?;
         let results = cpu.team.map(count.div_ceil(PANELS_PER_TASK), |task| {
             let mut rows = vec![E::zeroed(); inputs * GROUP];
@@ -50,12 +53,12 @@ impl<E: Element> Packed<E> {
             Ok(())
         });
         results.into_iter().collect::<io::Result<()>>()?;
-        Ok(Self { cpu: cpu.clone(), outputs, inputs, panels, element: PhantomData })
+        Ok(Self { cpu: cpu.clone(), outputs, inputs, padded_inputs, panels, element: PhantomData })
     }
 
     #[inline(always)]
     pub fn panel(&self, index: usize) -> &[E] {
-        let len = self.inputs.next_multiple_of(RUN) * GROUP;
+        let len = self.padded_inputs * GROUP;
         &self.panels.as_slice()[index * len..][..len]
     }
 }

@@ -144,7 +144,6 @@ pub async fn respond<W: Writer>(
     let arrived = Instant::now();
     let preparing = app.blocking(move |app| {
         let fields = body.parse()?;
-
         refuse_unbuilt(&fields)?;
         prepare(app, &fields)
     });

@@ -39,7 +39,8 @@ pub async fn ping(app: State<Arc<App>>) -> StatusCode {
     health(app).await
 }
 
-/// The same again.
+// Apart from `ping`, because each operation in OpenAPI needs an id of its own.
+/// The same as `/health`, for SageMaker.
 #[utoipa::path(
     post, path = "/ping",
     responses(
