@@ -1,0 +1,74 @@
+//! Modules and launches.
+
+use std::ffi::{CStr, c_char};
+use std::slice;
+
+use super::Out;
+use crate::driver::{Handle, Shape};
+use crate::error::fault;
+use crate::ptx::fatbin;
+
+const MAX_DYNAMIC_SHARED_SIZE: i32 = 8;
+const PREFERRED_CARVE_OUT: i32 = 9;
+
+export! { driver;
+    fn cuModuleLoadData(module: Out<Handle>, image: *const u8) {
+        // SAFETY: the image is a terminated string or a fat binary, whose header gives its length. The comparison
+        // stops at the first byte that differs, so it cannot pass a terminator.
+        let image = unsafe {
+            if fatbin::MAGIC.iter().enumerate().all(|(index, &byte)| *image.add(index) == byte) {
+                slice::from_raw_parts(image, fatbin::length(slice::from_raw_parts(image, fatbin::HEADER_BYTES))?)
+            } else {
+                CStr::from_ptr(image.cast()).to_bytes()
+            }
+        };
+        let loaded = driver.context()?.load_module(image)?;
+        let form = if driver.context()?.has_machine_code(loaded)? { "machine code" } else { "compiled from PTX" };
+        driver.traced(format_args!("{} bytes, {form}", image.len()));
+        module.set(loaded)
+    }
+
+    fn cuModuleUnload(module: Handle) {
+        driver.traced(format_args!("{module:#x}")).context()?.unload_module(module)
+    }
+
+    fn cuModuleGetFunction(function: Out<Handle>, module: Handle, name: *const c_char) {
+        // SAFETY: the name is a terminated string.
+        let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+        function.set(driver.context()?.function(module, &name)?)
+    }
+
+    fn cuFuncSetAttribute(function: Handle, attribute: i32, value: i32) {
+        // A function knows its context.
+        let device = driver.device()?;
+        match (attribute, value) {
+            (MAX_DYNAMIC_SHARED_SIZE, 0..) => device.allow_dynamic_shared(function, value as usize),
+            (PREFERRED_CARVE_OUT, -1..=100) => device.name_of(function).map(drop),
+            _ => fault!("function attribute {attribute} cannot be set to {value}"),
+        }
+    }
+
+    fn cuLaunchKernel(
+        function: Handle,
+        grid_x: u32, grid_y: u32, grid_z: u32,
+        block_x: u32, block_y: u32, block_z: u32,
+        dynamic_shared: u32,
+        stream: Handle,
+        arguments: *const *const u8,
+        extra: usize,
+    ) {
+        let (places, mut parameters) = (driver.context()?.parameters(function)?, Vec::new());
+        if extra != 0 || arguments.is_null() && !places.is_empty() {
+            fault!("arguments must be given as an array of pointers");
+        }
+        for (index, place) in places.into_iter().enumerate() {
+            parameters.resize(place.start, 0);
+            // SAFETY: the caller gives a pointer for each of the kernel's parameters, to a value of its size.
+            parameters.extend(unsafe { slice::from_raw_parts(*arguments.add(index), place.len()) });
+        }
+        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
+        let name = driver.context()?.name_of(function)?.to_owned();
+        let device = driver.traced(format_args!("{name} grid {grid:?} block {block:?}")).context()?;
+        device.launch(function, Shape { grid, block, dynamic_shared: dynamic_shared as usize }, parameters, stream)
+    }
+}

@@ -1,0 +1,84 @@
+//! The cards that the simulator can pose as.
+
+use crate::error::{Result, Status, fault};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Card {
+    pub name: String,
+    /// Ten times the compute capability.
+    pub architecture: u32,
+    pub multiprocessors: usize,
+    /// The most that a block can opt in to.
+    pub shared_per_block: usize,
+    pub l2_bytes: usize,
+    pub memory_bytes: usize,
+    /// What other processes hold.
+    pub taken_bytes: usize,
+}
+
+impl Card {
+    /// The shared memory that a block gets without opting in to more.
+    pub const PLAIN_SHARED: usize = 48 * KIB;
+    pub const THREADS_PER_BLOCK: u32 = 1024;
+    pub const LARGEST_BLOCK: [u32; 3] = [1024, 1024, 64];
+    pub const LARGEST_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
+
+    pub fn named(name: &str) -> Result<Self> {
+        let (model, architecture, multiprocessors, shared_kib, l2_mib, memory_gib) = match name {
+            "sm_80" => ("A100", 80, 108, 163, 40, 80),
+            "sm_89" => ("RTX 4090", 89, 128, 99, 72, 24),
+            "sm_90" => ("H100", 90, 132, 227, 50, 80),
+            "sm_120" => ("RTX 5090", 120, 170, 99, 96, 32),
+            _ => fault!("the card `{name}` is not sm_80, sm_89, sm_90 or sm_120"),
+        };
+        Ok(Self {
+            name: format!("simulated {model} ({name})"),
+            architecture,
+            multiprocessors,
+            shared_per_block: shared_kib * KIB,
+            l2_bytes: l2_mib * MIB,
+            memory_bytes: memory_gib * 1024 * MIB,
+            taken_bytes: 0,
+        })
+    }
+
+    pub(crate) fn from_environment() -> Result<Self> {
+        let hidden =
+            std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| list.split(',').next() != Some("0"));
+        let name = std::env::var("GPU_SIM_CARD").ok().filter(|_| !hidden).ok_or(Status::NoDevice)?;
+        let card = Self::named(&name)?;
+        Ok(Self {
+            memory_bytes: setting("GPU_SIM_MEMORY_MIB")?.map_or(card.memory_bytes, |mib| mib * MIB),
+            taken_bytes: setting("GPU_SIM_TAKEN_MIB")?.map_or(0, |mib| mib * MIB),
+            multiprocessors: setting("GPU_SIM_SMS")?.unwrap_or(card.multiprocessors),
+            ..card
+        })
+    }
+
+    /// The value of a `CUdevice_attribute`.
+    pub(crate) fn attribute(&self, attribute: i32) -> Result<usize> {
+        Ok(match attribute {
+            1 => Self::THREADS_PER_BLOCK as usize,
+            8 => Self::PLAIN_SHARED,
+            16 => self.multiprocessors,
+            38 => self.l2_bytes,
+            75 => self.architecture as usize / 10,
+            76 => self.architecture as usize % 10,
+            // Shared memory per multiprocessor, of which the system keeps a kibibyte for each block.
+            81 => self.shared_per_block + KIB,
+            97 => self.shared_per_block,
+            // Memory pools are supported.
+            115 => 1,
+            _ => fault!("device attribute {attribute} is not modelled"),
+        })
+    }
+}
+
+fn setting(name: &str) -> Result<Option<usize>> {
+    let Ok(text) = std::env::var(name) else { return Ok(None) };
+    let Ok(number) = text.parse() else { fault!("{name} is `{text}`, which is not a whole number") };
+    Ok(Some(number))
+}

@@ -1,0 +1,104 @@
+//! Barriers, and exchanges between the lanes of a warp.
+
+use std::array::from_fn;
+
+use super::access::combination;
+use super::{Decoded, Decoder, SINK, boxed};
+use crate::error::fault;
+use crate::machine::{Action, Mask, Members, Tally, lanes_of};
+
+pub fn barrier(it: &mut Decoder) -> Decoded {
+    if it.flag("warp") {
+        it.require(&["sync"])?;
+        let run = boxed(|warp, block, active| {
+            block.shared.warp_barrier(lanes_of(active).map(|lane| warp.first_thread + lane));
+            Ok(())
+        });
+        return Ok(Action::Together(Members::Named(it.source()?), run));
+    }
+    it.flag("cta");
+    it.flag("aligned");
+    let result = if it.one_of(&["sync", "red"])? == "red" { Some(it.destination()?) } else { None };
+    if it.number()? != 0 {
+        fault!("named barriers are not modelled");
+    }
+    let Some(result) = result else { return Ok(Action::BlockBarrier(None)) };
+    it.next_type()?;
+    let verdict: fn(u32, u32) -> u32 = match it.one_of(&["popc", "and", "or"])? {
+        "popc" => |holds, _| holds,
+        "and" => |holds, threads| (holds == threads).into(),
+        _ => |holds, _| (holds > 0).into(),
+    };
+    Ok(Action::BlockBarrier(Some(Tally { result, predicate: it.predicate()?, verdict })))
+}
+
+pub fn shuffle(it: &mut Decoder) -> Decoded {
+    it.require(&["sync", "b32"])?;
+    let (result, in_range) = match it.destinations()?[..] {
+        [result] => (result, SINK),
+        [result, in_range] => (result, in_range),
+        _ => return it.unknown(),
+    };
+    let (source, choice, bounds, members) = (it.source()?, it.source()?, it.source()?, it.source()?);
+    let mode = it.one_of(&["up", "down", "bfly", "idx"])?.as_bytes()[0];
+    let run = boxed(move |warp, _, active| {
+        let [source, choice, bounds, members] =
+            [source, choice, bounds, members].map(|slot| &warp.registers[slot]);
+        let (mut values, mut found) = ([0; 32], [0; 32]);
+        for lane in 0..32 {
+            let (own, choice, segment) =
+                (lane as i64, choice[lane] as i64 & 31, bounds[lane] as i64 >> 8 & 31);
+            let limit = own & segment | bounds[lane] as i64 & 31 & !segment;
+            let other = match mode {
+                b'u' => own - choice,
+                b'd' => own + choice,
+                b'b' => own ^ choice,
+                _ => own & segment | choice & !segment,
+            };
+            let valid = if mode == b'u' { other >= limit } else { other <= limit };
+            let other = if valid { other as usize % 32 } else { lane };
+            // What a lane that takes no part would give is undefined, and only wrong if it is used.
+            let takes_part = (active & members[lane] as Mask) >> other & 1 == 1;
+            (values[lane], found[lane]) = (if takes_part { source[other] } else { u64::MAX }, valid.into());
+        }
+        warp.write(result, active, &values);
+        warp.write(in_range, active, &found);
+        Ok(())
+    });
+    Ok(Action::Together(Members::Named(members), run))
+}
+
+pub fn vote(it: &mut Decoder) -> Decoded {
+    it.require(&["sync"])?;
+    it.next_type()?;
+    let verdict: fn(Mask, Mask) -> Mask = match it.one_of(&["all", "any", "ballot"])? {
+        "all" => |ayes, voters| (ayes == voters).into(),
+        "any" => |ayes, _| (ayes != 0).into(),
+        _ => |ayes, _| ayes,
+    };
+    let (result, predicate, members) = (it.destination()?, it.predicate()?, it.source()?);
+    let run = boxed(move |warp, _, active| {
+        let (ayes, voters) =
+            (warp.truths(predicate), warp.registers[members].map(|mask| mask as Mask & active));
+        warp.write(result, active, &voters.map(|voters| verdict(ayes & voters, voters).into()));
+        Ok(())
+    });
+    Ok(Action::Together(Members::Named(members), run))
+}
+
+pub fn reduce(it: &mut Decoder) -> Decoded {
+    it.require(&["sync"])?;
+    let ty = it.next_type()?;
+    let Some(combine) = it.modifier(combination).filter(|_| !ty.is_float()) else { return it.unknown() };
+    let (result, source, members) = (it.destination()?, it.source()?, it.source()?);
+    let run = boxed(move |warp, _, active| {
+        let values = from_fn(|lane| {
+            let inputs = lanes_of(warp.registers[members][lane] as Mask & active)
+                .map(|lane| warp.registers[source][lane]);
+            inputs.reduce(|total, input| combine(ty, total, [input, 0])).unwrap_or_default()
+        });
+        warp.write(result, active, &values);
+        Ok(())
+    });
+    Ok(Action::Together(Members::Named(members), run))
+}

@@ -1,0 +1,52 @@
+//! Graphs, as captured from one stream in relaxed mode.
+
+use super::{Device, Handle};
+use crate::error::{Result, fault};
+
+impl Device {
+    pub fn is_capturing(&mut self, stream: Handle) -> Result<bool> {
+        Ok(self.streams.get(stream)?.capture.is_some())
+    }
+
+    pub(crate) fn forbid_in_capture(&mut self, stream: Handle, what: &str) -> Result<()> {
+        if self.is_capturing(stream)? { fault!("{what} is illegal during capture") } else { Ok(()) }
+    }
+
+    pub fn begin_capture(&mut self, stream: Handle) -> Result<()> {
+        if stream == Self::DEFAULT_STREAM {
+            fault!("the default stream cannot be captured");
+        }
+        self.forbid_in_capture(stream, "beginning a capture")?;
+        self.streams.get(stream)?.capture = Some(Vec::new());
+        Ok(())
+    }
+
+    pub fn end_capture(&mut self, stream: Handle) -> Result<Handle> {
+        let Some(graph) = self.streams.get(stream)?.capture.take() else {
+            fault!("the stream is not capturing")
+        };
+        Ok(self.graphs.add(graph))
+    }
+
+    pub fn destroy_graph(&mut self, graph: Handle) -> Result<()> {
+        self.graphs.remove(graph)
+    }
+
+    pub fn instantiate(&mut self, graph: Handle) -> Result<Handle> {
+        Ok(self.executables.add(self.graphs.get(graph)?.clone()))
+    }
+
+    pub fn destroy_executable(&mut self, executable: Handle) -> Result<()> {
+        self.executables.remove(executable)
+    }
+
+    pub fn upload_graph(&mut self, executable: Handle, stream: Handle) -> Result<()> {
+        self.executables.get(executable)?;
+        self.forbid_in_capture(stream, "uploading a graph")
+    }
+
+    pub fn launch_graph(&mut self, executable: Handle, stream: Handle) -> Result<()> {
+        self.forbid_in_capture(stream, "launching a graph")?;
+        self.executables.get(executable)?.clone().into_iter().try_for_each(|work| self.enqueue(stream, work))
+    }
+}

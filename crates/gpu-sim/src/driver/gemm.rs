@@ -1,0 +1,155 @@
+//! The matrix product that stands in for cuBLAS's.
+
+use half::{bf16, f16};
+
+use super::{Device, Handle, Work};
+use crate::error::{Result, fault};
+use crate::machine::aligned;
+use crate::memory::Memory;
+
+/// Numbers that are summed side by side, so that the loop vectorises.
+const RUN: usize = 16;
+/// Rows of A that meet a column of B at once.
+const BAND: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Element {
+    F32,
+    F16,
+    Bf16,
+}
+
+/// Column-major, as in BLAS.
+#[derive(Clone, Copy, Debug)]
+pub struct Matrix {
+    pub address: u64,
+    pub element: Element,
+    pub leading: usize,
+    pub transposed: bool,
+}
+
+/// `c = alpha * a * b + beta * c`, where `a` is `m` by `k` and `b` is `k` by `n`, once any transposing is done.
+#[derive(Clone, Copy, Debug)]
+pub struct Gemm {
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    pub a: Matrix,
+    pub b: Matrix,
+    pub c: Matrix,
+    pub alpha: f32,
+    pub beta: f32,
+}
+
+impl Device {
+    pub fn gemm(&mut self, gemm: Gemm, stream: Handle) -> Result<()> {
+        let Gemm { m, n, k, a, b, c, .. } = gemm;
+        if a.element == Element::F32
+            || b.element != a.element
+            || ![a.element, Element::F32].contains(&c.element)
+        {
+            fault!("{:?} by {:?} into {:?} is not modelled", a.element, b.element, c.element);
+        }
+        if m * n * k == 0 {
+            fault!("an empty product, of {m} by {k} by {n}, is not modelled");
+        }
+        let mut spans = Vec::new();
+        for (name, matrix, rows, columns) in [("A", a, m, k), ("B", b, k, n), ("C", c, m, n)] {
+            let (rows, columns) = if matrix.transposed { (columns, rows) } else { (rows, columns) };
+            if matrix.leading < rows {
+                fault!("the leading dimension of {name} is {}, less than its {rows} rows", matrix.leading);
+            }
+            let size = ((columns - 1) * matrix.leading + rows) * matrix.element.bytes();
+            let checked = self
+                .memory
+                .inverted(matrix.address, size)
+                .and(aligned(matrix.address, matrix.element.bytes()));
+            checked.map_err(|cause| format!("matrix {name}: {cause}"))?;
+            spans.push(matrix.address..matrix.address + size as u64);
+        }
+        if spans[..2].iter().any(|input| input.start < spans[2].end && spans[2].start < input.end) {
+            fault!("matrix C overlaps an input");
+        }
+        self.enqueue(stream, Work::Gemm(gemm))
+    }
+}
+
+impl Gemm {
+    pub(super) fn run(self, memory: &mut Memory) -> Result<()> {
+        let Self { m, n, k, a, b, c, alpha, beta } = self;
+        let padded = k.next_multiple_of(RUN);
+        let (mut columns, mut rows, mut out) =
+            (vec![0.0; n * padded], vec![0.0; BAND * padded], vec![0.0; m * n]);
+        for (index, column) in columns.chunks_mut(padded).enumerate() {
+            b.read_column(memory, index, &mut column[..k])?;
+        }
+        // With beta at zero, C is not read, so what it held cannot turn the result to NaN.
+        for (index, column) in out.chunks_mut(m).enumerate().filter(|_| beta != 0.0) {
+            c.read_column(memory, index, column)?;
+        }
+        for first in (0..m).step_by(BAND) {
+            for (index, row) in (first..m).zip(rows.chunks_mut(padded)) {
+                Matrix { transposed: !a.transposed, ..a }.read_column(memory, index, &mut row[..k])?;
+            }
+            for (column, out) in columns.chunks(padded).zip(out.chunks_mut(m)) {
+                for (out, sum) in out[first..].iter_mut().zip(dots(&rows, column)) {
+                    *out = alpha * sum + beta * *out;
+                }
+            }
+        }
+        for (index, column) in out.chunks(m).enumerate() {
+            let bytes: Vec<u8> = match c.element {
+                Element::F32 => column.iter().flat_map(|value| value.to_le_bytes()).collect(),
+                Element::F16 => column.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect(),
+                Element::Bf16 => {
+                    column.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes()).collect()
+                }
+            };
+            memory.write(c.address + (index * c.leading * c.element.bytes()) as u64, &bytes)?;
+        }
+        Ok(())
+    }
+}
+
+fn dots(rows: &[f32], column: &[f32]) -> [f32; BAND] {
+    let column = column.as_chunks::<RUN>().0;
+    let rows: [_; BAND] =
+        std::array::from_fn(|row| &rows.as_chunks::<RUN>().0[row * column.len()..][..column.len()]);
+    let mut sums = [[0.0; RUN]; BAND];
+    for (at, run) in column.iter().enumerate() {
+        for (sums, row) in sums.iter_mut().zip(rows) {
+            *sums = std::array::from_fn(|index| sums[index] + row[at][index] * run[index]);
+        }
+    }
+    sums.map(|sums| sums.iter().sum())
+}
+
+impl Element {
+    fn bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+}
+
+impl Matrix {
+    fn read_column(self, memory: &mut Memory, index: usize, out: &mut [f32]) -> Result<()> {
+        let (first, step) = if self.transposed { (index, self.leading) } else { (index * self.leading, 1) };
+        let (bytes, count) = (self.element.bytes(), (out.len() - 1) * step + 1);
+        let stored = memory.inverted(self.address + (first * bytes) as u64, count * bytes)?;
+        match self.element {
+            Element::F32 => widen(stored, step, out, f32::from_le_bytes),
+            Element::F16 => widen(stored, step, out, |bytes| f16::from_le_bytes(bytes).to_f32()),
+            Element::Bf16 => widen(stored, step, out, |[low, high]| f32::from_le_bytes([0, 0, low, high])),
+        }
+        Ok(())
+    }
+}
+
+fn widen<const N: usize>(inverted: &[u8], step: usize, out: &mut [f32], value: impl Fn([u8; N]) -> f32) {
+    let (numbers, put) = (inverted.as_chunks().0, |(out, bytes): (&mut f32, &[u8; N])| {
+        *out = value(bytes.map(|byte| !byte));
+    });
+    match step {
+        1 => out.iter_mut().zip(numbers).for_each(put),
+        _ => out.iter_mut().zip(numbers.iter().step_by(step)).for_each(put),
+    }
+}

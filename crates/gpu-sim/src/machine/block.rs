@@ -1,0 +1,110 @@
+//! The memory that a running block can reach.
+
+use super::shared::{Shared, Writing};
+use crate::error::fault;
+use crate::memory::Memory;
+
+/// Generic addresses from here up are in the spaces other than global memory, 2^32 addresses to each.
+const WINDOWS: u64 = 0xFFFF_FF00 << 32;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Space {
+    Shared,
+    Local,
+    Parameter,
+    Global,
+    Generic,
+}
+
+impl Space {
+    /// The generic address of the space's start.
+    pub fn window(self) -> u64 {
+        match self {
+            Self::Global | Self::Generic => 0,
+            _ => WINDOWS | (self as u64) << 32,
+        }
+    }
+
+    /// The space that an access really goes to.
+    #[inline(always)]
+    fn resolve(self, address: u64, size: usize) -> Result<Self, String> {
+        aligned(address, size)?;
+        if self != Self::Generic {
+            return Ok(self);
+        }
+        let window = address.wrapping_sub(WINDOWS) >> 32;
+        Ok(*[Self::Shared, Self::Local, Self::Parameter].get(window as usize).unwrap_or(&Self::Global))
+    }
+}
+
+#[inline(always)]
+pub fn aligned(address: u64, size: usize) -> Result<(), String> {
+    if address.is_multiple_of(size as u64) {
+        Ok(())
+    } else {
+        fault!("misaligned: {size} bytes at {address:#x}")
+    }
+}
+
+pub struct Block<'a> {
+    pub memory: &'a mut Memory,
+    pub shared: &'a mut Shared,
+    pub parameters: &'a [u8],
+    /// Each thread's, one after another.
+    pub local: Vec<u8>,
+    pub local_per_thread: usize,
+}
+
+impl Block<'_> {
+    #[inline(always)]
+    pub fn load<const N: usize>(
+        &mut self,
+        space: Space,
+        address: u64,
+        thread: usize,
+    ) -> Result<[u8; N], String> {
+        match space.resolve(address, N)? {
+            Space::Shared => self.shared.read(address as u32, thread, false),
+            Space::Local => self.local(address, thread).copied(),
+            Space::Parameter => {
+                match self.parameters.get(address as u32 as usize..).and_then(<[u8]>::first_chunk) {
+                    Some(bytes) => Ok(*bytes),
+                    None => fault!("out of bounds: {N} bytes at offset {} of the parameters", address as i32),
+                }
+            }
+            _ => {
+                let stored = self.memory.inverted(address, N)?;
+                Ok(std::array::from_fn(|index| !stored[index]))
+            }
+        }
+    }
+
+    /// Replaces `N` bytes with a function of them.
+    #[inline(always)]
+    pub fn update<const N: usize>(
+        &mut self,
+        space: Space,
+        address: u64,
+        thread: usize,
+        writing: Writing,
+        change: impl FnOnce([u8; N]) -> [u8; N],
+    ) -> Result<(), String> {
+        match space.resolve(address, N)? {
+            Space::Shared => _ = self.shared.write(address as u32, thread, writing, change)?,
+            Space::Local => self.local(address, thread).map(|bytes| *bytes = change(*bytes))?,
+            Space::Parameter => fault!("a kernel's parameters are read-only"),
+            _ => {
+                let stored = self.memory.inverted(address, N)?;
+                let new = change(std::array::from_fn(|index| !stored[index]));
+                stored.copy_from_slice(&new.map(|byte| !byte));
+            }
+        }
+        Ok(())
+    }
+
+    fn local<const N: usize>(&mut self, address: u64, thread: usize) -> Result<&mut [u8; N], String> {
+        let own = &mut self.local[thread * self.local_per_thread..][..self.local_per_thread];
+        let bytes = own.get_mut(address as u32 as usize..).and_then(<[u8]>::first_chunk_mut);
+        bytes.ok_or_else(|| format!("out of bounds: {N} bytes at offset {} of local memory", address as i32))
+    }
+}

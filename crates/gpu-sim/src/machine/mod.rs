@@ -1,0 +1,203 @@
+//! Runs a decoded kernel: one block at a time, and in a block one warp at a time, from barrier to barrier.
+
+mod block;
+mod shared;
+mod warp;
+
+use std::ops::Range;
+
+pub use block::{Block, Space, aligned};
+pub use shared::{Shared, Writing};
+pub use warp::{Warp, lanes_of};
+
+use crate::memory::{Memory, POISON};
+use crate::ptx::Module;
+
+/// One register of every lane in a warp.
+pub type Lanes = [u64; 32];
+pub type Mask = u32;
+/// An index into a warp's registers.
+pub type Slot = usize;
+pub type Run = Box<dyn Fn(&mut Warp, &mut Block, Mask) -> Result<(), Trap> + Send>;
+
+pub struct Trap {
+    pub lane: usize,
+    pub cause: String,
+}
+
+impl Trap {
+    /// Blames the first of some lanes.
+    pub fn of(lanes: Mask, cause: String) -> Self {
+        Self { lane: lanes.trailing_zeros() as usize, cause }
+    }
+}
+
+pub struct Operation {
+    pub line: u32,
+    /// A predicate, and whether it is negated.
+    pub guard: Option<(Slot, bool)>,
+    pub action: Action,
+}
+
+pub enum Action {
+    Each(Run),
+    /// Waits until its members have arrived.
+    Together(Members, Run),
+    Branch(usize),
+    Exit,
+    BlockBarrier(Option<Tally>),
+}
+
+#[derive(Clone, Copy)]
+pub enum Members {
+    All,
+    Alive,
+    Named(Slot),
+}
+
+/// What `bar.red` makes of a predicate across the block.
+pub struct Tally {
+    pub result: Slot,
+    pub predicate: (Slot, bool),
+    /// From the number of threads in which it holds, and the number that run.
+    pub verdict: fn(u32, u32) -> u32,
+}
+
+/// What a slot holds before a block starts. Those with an index are along that axis.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Preset {
+    Number(u64),
+    Lane,
+    Thread(usize),
+    BlockSize(usize),
+    Block(usize),
+    GridSize(usize),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub dynamic_shared: usize,
+}
+
+pub struct Kernel {
+    pub code: Vec<Operation>,
+    pub slots: usize,
+    pub presets: Vec<(Slot, Preset)>,
+    pub parameters: Vec<Range<usize>>,
+    /// Each shared variable's address and size, which the launch gives if it is zero.
+    pub shared: Vec<(u32, usize)>,
+    pub local_per_thread: usize,
+    pub most_threads: Option<u32>,
+    pub required_block: Option<[u32; 3]>,
+    /// Kept from launch to launch, since filling in their constants costs more than many a kernel.
+    pub warps: Vec<Warp>,
+}
+
+impl Kernel {
+    pub fn run(
+        &mut self,
+        module: &Module,
+        shape: Shape,
+        parameters: &[u8],
+        memory: &mut Memory,
+        shared: &mut Shared,
+    ) -> Result<(), String> {
+        let threads = shape.block.iter().product::<u32>() as usize;
+        let mut warps = self.prepare_warps(shape, threads.div_ceil(32));
+        let sized = |&(address, size)| (address, if size == 0 { shape.dynamic_shared } else { size });
+        shared.arrange(self.shared.iter().map(sized));
+        let (local, local_per_thread) = (vec![0; threads * self.local_per_thread], self.local_per_thread);
+        let mut block = Block { memory, shared, parameters, local, local_per_thread };
+        let axes = self.presets.iter().filter_map(|&(slot, preset)| match preset {
+            Preset::Block(axis) => Some((slot, axis)),
+            _ => None,
+        });
+        let axes: Vec<(Slot, usize)> = axes.collect();
+
+        // Some blocks run before both their neighbours and some after, so a kernel that relies on an order fails.
+        let count: usize = shape.grid.iter().map(|&extent| extent as usize).product();
+        for index in (1..count).step_by(2).rev().chain((0..count).step_by(2)) {
+            let place = coordinates(index, shape.grid);
+            let used = &mut warps[..threads.div_ceil(32)];
+            for warp in used.iter_mut() {
+                warp.start(Mask::MAX >> (warp.first_thread + 32).saturating_sub(threads));
+                axes.iter().for_each(|&(slot, axis)| warp.registers[slot] = [place[axis]; 32]);
+            }
+            if let Err((thread, at, cause)) = self.run_block(used, &mut block, index % 2 == 0) {
+                *block.shared = Shared::default();
+                let (line, text) = (self.code[at].line, module.line(self.code[at].line));
+                return Err(format!("block {place:?}, thread {thread}, PTX line {line} `{text}`: {cause}"));
+            }
+        }
+        self.warps = warps;
+        Ok(())
+    }
+
+    fn prepare_warps(&mut self, shape: Shape, count: usize) -> Vec<Warp> {
+        let mut warps = std::mem::take(&mut self.warps);
+        let kept = warps.len();
+        warps.resize_with(count.max(kept), Warp::default);
+        for (index, warp) in warps[..count].iter_mut().enumerate() {
+            warp.first_thread = 32 * index;
+            warp.registers.resize(self.slots, [u64::MAX; 32]);
+            for &(slot, preset) in &self.presets {
+                warp.registers[slot] = match preset {
+                    Preset::Number(number) if index >= kept => [number; 32],
+                    Preset::Number(_) | Preset::Block(_) => continue,
+                    Preset::Lane => std::array::from_fn(|lane| lane as u64),
+                    Preset::Thread(axis) => {
+                        std::array::from_fn(|lane| coordinates(32 * index + lane, shape.block)[axis])
+                    }
+                    Preset::BlockSize(axis) => [shape.block[axis].into(); 32],
+                    Preset::GridSize(axis) => [shape.grid[axis].into(); 32],
+                };
+            }
+        }
+        warps
+    }
+
+    /// An error gives the thread, the index of the operation and the cause.
+    fn run_block(
+        &self,
+        warps: &mut [Warp],
+        block: &mut Block,
+        backwards: bool,
+    ) -> Result<(), (usize, usize, String)> {
+        block.shared.start_block();
+        block.local.fill(POISON);
+        loop {
+            let mut barrier = None;
+            for turn in 0..warps.len() {
+                let warp = &mut warps[if backwards { warps.len() - 1 - turn } else { turn }];
+                let stop = warp.run(&self.code, block);
+                let stop =
+                    stop.map_err(|(at, Trap { lane, cause })| (warp.first_thread + lane, at, cause))?;
+                if let Some((at, other)) = stop.zip(barrier).filter(|(at, other)| at != other) {
+                    let cause =
+                        format!("divergent barrier: another warp waits at line {}", self.code[other].line);
+                    return Err((warp.first_thread, at, cause));
+                }
+                barrier = barrier.or(stop);
+            }
+            let Some(at) = barrier else { break };
+            block.shared.block_barrier();
+            if let Action::BlockBarrier(Some(tally)) = &self.code[at].action {
+                let holds =
+                    warps.iter().map(|warp| (warp.truths(tally.predicate) & warp.alive).count_ones()).sum();
+                let verdict = (tally.verdict)(holds, warps.iter().map(|warp| warp.alive.count_ones()).sum());
+                warps.iter_mut().for_each(|warp| warp.registers[tally.result] = [verdict.into(); 32]);
+            }
+        }
+        if block.shared.is_dirty() {
+            warps.iter_mut().for_each(|warp| warp.land_copies(block.shared, Mask::MAX, None));
+        }
+        Ok(())
+    }
+}
+
+fn coordinates(index: usize, [width, height, _]: [u32; 3]) -> [u64; 3] {
+    let (index, width, height) = (index as u64, u64::from(width), u64::from(height));
+    [index % width, index / width % height, index / (width * height)]
+}

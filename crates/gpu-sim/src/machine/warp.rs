@@ -1,0 +1,166 @@
+//! Runs one warp until it ends or reaches a block barrier. Of lanes that have diverged, the hindmost go first.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use super::{Action, Block, Lanes, Mask, Members, Operation, Shared, Slot, Trap};
+
+/// A warp that branches this often in one block is taken to be stuck.
+const MOST_BRANCHES: u32 = 1 << 24;
+
+#[derive(Default)]
+pub struct Warp {
+    pub registers: Vec<Lanes>,
+    pub first_thread: usize,
+    /// The lanes that have not exited.
+    pub alive: Mask,
+    pub copies: [Copies; 32],
+    /// Groups of lanes that can go on, each with the index of its next operation.
+    ready: Vec<(usize, Mask)>,
+    /// Groups that wait for other lanes to reach the same operation.
+    parked: Vec<(usize, Mask)>,
+    branches: u32,
+}
+
+/// One thread's asynchronous copies.
+#[derive(Default)]
+pub struct Copies {
+    pub groups_committed: u64,
+    /// Each copy's group and its place in shared memory.
+    pub in_flight: VecDeque<(u64, Range<usize>)>,
+}
+
+/// The indices of a mask's lanes.
+pub fn lanes_of(mut mask: Mask) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lane = (mask != 0).then(|| mask.trailing_zeros() as usize);
+        mask &= mask.wrapping_sub(1);
+        lane
+    })
+}
+
+impl Warp {
+    pub fn start(&mut self, alive: Mask) {
+        (self.alive, self.branches) = (alive, 0);
+        self.ready.push((0, alive));
+    }
+
+    #[inline(always)]
+    pub fn write(&mut self, slot: Slot, active: Mask, values: &Lanes) {
+        let register = &mut self.registers[slot];
+        if active == Mask::MAX {
+            *register = *values;
+        } else {
+            for lane in 0..32 {
+                register[lane] = if active >> lane & 1 == 1 { values[lane] } else { register[lane] };
+            }
+        }
+    }
+
+    /// The lanes in which a predicate holds.
+    #[inline]
+    pub fn truths(&self, (slot, negated): (Slot, bool)) -> Mask {
+        let register = &self.registers[slot];
+        let set = (0..32).fold(0, |set, lane| set | (register[lane] & 1) << lane) as Mask;
+        if negated { !set } else { set }
+    }
+
+    /// Lands all copies but those of the `newest` committed groups and the uncommitted ones; with `None`, all.
+    pub fn land_copies(&mut self, shared: &mut Shared, lanes: Mask, newest: Option<u64>) {
+        for lane in lanes_of(lanes) {
+            let Copies { groups_committed, in_flight } = &mut self.copies[lane];
+            let due = |copy: &mut (u64, _)| newest.is_none_or(|newest| copy.0 + newest < *groups_committed);
+            while let Some((_, place)) = in_flight.pop_front_if(due) {
+                shared.land(place, self.first_thread + lane);
+            }
+        }
+    }
+
+    /// Returns the index of the block barrier that the warp stops at, or of the operation that traps.
+    pub fn run(&mut self, code: &[Operation], block: &mut Block) -> Result<Option<usize>, (usize, Trap)> {
+        while let Some(mut at) = hindmost(&self.ready) {
+            let mut lanes = remove(&mut self.ready, at);
+            let mut others = hindmost(&self.ready).unwrap_or(usize::MAX);
+            while at < others && lanes != 0 {
+                let operation = &code[at];
+                let active = operation.guard.map_or(lanes, |guard| lanes & self.truths(guard));
+                let (here, trap) = (at, move |trap| (at, trap));
+                at += 1;
+                if active == 0 {
+                    continue;
+                }
+                if active != lanes && !matches!(operation.action, Action::Each(_)) {
+                    self.ready.push((at, lanes & !active));
+                    (lanes, others) = (active, at);
+                }
+                match &operation.action {
+                    Action::Each(run) => run(self, block, active).map_err(trap)?,
+                    Action::Branch(target) => {
+                        (at, self.branches) = (*target, self.branches + 1);
+                        if self.branches == MOST_BRANCHES {
+                            return Err(trap(Trap::of(lanes, "deadlock: the loop does not end".into())));
+                        }
+                    }
+                    Action::Exit => {
+                        self.alive &= !std::mem::take(&mut lanes);
+                        self.ready.append(&mut self.parked);
+                    }
+                    Action::Together(members, run) => {
+                        lanes = self.gather(here, lanes, *members).map_err(trap)?;
+                        if lanes != 0 {
+                            run(self, block, lanes).map_err(trap)?;
+                        }
+                    }
+                    Action::BlockBarrier(_) => {
+                        if self.gather(here, std::mem::take(&mut lanes), Members::Alive).map_err(trap)? != 0 {
+                            self.ready.push((at, self.alive));
+                            return Ok(Some(here));
+                        }
+                    }
+                }
+            }
+            if lanes != 0 {
+                self.ready.push((at, lanes));
+            }
+        }
+        let Some(&(at, lanes)) = self.parked.first() else { return Ok(None) };
+        let cause = format!("deadlock: lanes {lanes:#010x} wait here for lanes that wait elsewhere");
+        Err((at, Trap::of(lanes, cause)))
+    }
+
+    /// The lanes that can do an operation together, or none if those that have arrived must wait for more.
+    fn gather(&mut self, at: usize, arriving: Mask, members: Members) -> Result<Mask, Trap> {
+        let arrived = arriving | remove(&mut self.parked, at);
+        let needed = match members {
+            Members::Alive => self.alive,
+            Members::All if self.alive == Mask::MAX => Mask::MAX,
+            Members::All => {
+                return Err(Trap::of(
+                    arrived,
+                    format!("needs a whole warp, but only lanes {:#010x} run", self.alive),
+                ));
+            }
+            Members::Named(slot) => {
+                let masks = &self.registers[slot];
+                if let Some(lane) = lanes_of(arrived).find(|&lane| masks[lane] >> lane & 1 == 0) {
+                    return Err(Trap { lane, cause: "the lane is not in its own member mask".into() });
+                }
+                lanes_of(arrived).fold(0, |needed, lane| needed | masks[lane] as Mask) & self.alive
+            }
+        };
+        if needed & !arrived == 0 {
+            return Ok(arrived);
+        }
+        self.parked.push((at, arrived));
+        Ok(0)
+    }
+}
+
+fn hindmost(groups: &[(usize, Mask)]) -> Option<usize> {
+    groups.iter().map(|group| group.0).min()
+}
+
+/// Removes and merges the groups that are at one operation.
+fn remove(groups: &mut Vec<(usize, Mask)>, at: usize) -> Mask {
+    groups.extract_if(.., |group| group.0 == at).fold(0, |lanes, group| lanes | group.1)
+}

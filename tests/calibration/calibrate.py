@@ -1,0 +1,121 @@
+"""Checks the simulator's reading of PTX against kernels that Triton and CUTLASS wrote.
+
+usage: scripts/with-cuda scripts/with-gpu-sim sm_90 python tests/calibration/calibrate.py
+"""
+
+import ctypes
+import importlib.util
+import math
+import operator
+import os
+import random
+import struct
+import subprocess
+import sys
+import tempfile
+from ctypes import c_int, c_uint64
+from pathlib import Path
+
+import triton_kernels
+from driver import Driver
+
+# Relative to the largest result. The inputs are exact, so only single-precision sums and exponents can err.
+TOLERANCE = 1e-5
+TILE = 64
+
+
+def numbers(count, kind, scale=1):
+    """Random numbers that a 16-bit type holds exactly, and their bytes."""
+    values = [random.uniform(-scale, scale) for _ in range(count)]
+    if kind == "fp16":
+        data = struct.pack(f"<{count}e", *values)
+        return struct.unpack(f"<{count}e", data), data
+    halves = [struct.pack("<f", value)[2:] for value in values]
+    return [struct.unpack("<f", b"\0\0" + half)[0] for half in halves], b"".join(halves)
+
+
+def plain_product(a, b, n, k, b_by_rows):
+    rows = [a[start : start + k] for start in range(0, len(a), k)]
+    columns = [b[column::n] if b_by_rows else b[column * k :][:k] for column in range(n)]
+    return [sum(map(operator.mul, row, column)) for row in rows for column in columns]
+
+
+def launch_triton(driver, kernel, grid, arguments, instructions):
+    require(kernel.asm["ptx"], instructions)
+    # Triton adds two pointers to scratch memory, which these kernels do not use.
+    arguments = [*arguments, c_uint64(), c_uint64()]
+    threads = 32 * kernel.metadata.num_warps
+    driver.launch(kernel.asm["ptx"], kernel.metadata.name, grid, threads, kernel.metadata.shared, arguments)
+
+
+def require(ptx, instructions):
+    """A compiler that stopped emitting an instruction would leave it uncalibrated."""
+    if missing := [instruction for instruction in instructions if instruction not in ptx]:
+        raise RuntimeError(f"the kernel does not use {missing}")
+
+
+def triton_product(driver, kind, b_by_rows):
+    # The depth is not a whole number of tiles, so that cp.async has to fill with zeros.
+    m, n, k = 128, 192, 176
+    constants = {"B_BY_ROWS": b_by_rows, "TILE": TILE, "DEPTH": 32}
+    types = [f"*{kind}", f"*{kind}", "*fp32", "i32", "i32"]
+    kernel = triton_kernels.compile_for_sm_80(triton_kernels.product, types, constants)
+    (a, a_bytes), (b, b_bytes), out = numbers(m * k, kind), numbers(k * n, kind), driver.allocate(4 * m * n)
+    arguments = [driver.upload(a_bytes), driver.upload(b_bytes), out, c_int(n), c_int(k)]
+    instructions = ["mma.sync", "cp.async", "x4.trans" if b_by_rows else "ldmatrix"]
+    launch_triton(driver, kernel, (m // TILE, n // TILE), arguments, instructions)
+    return driver.download_floats(out, m * n), plain_product(a, b, n, k, b_by_rows)
+
+
+def triton_softmax(driver):
+    rows, width = 5, 912
+    kernel = triton_kernels.compile_for_sm_80(triton_kernels.softmax, ["*bf16", "*fp32", "i32"], {"SPAN": 1024})
+    (scores, data), out = numbers(rows * width, "bf16", scale=4), driver.allocate(4 * rows * width)
+    launch_triton(driver, kernel, (rows, 1), [driver.upload(data), out, c_int(width)], ["shfl.sync", "ex2"])
+    weights = [list(map(math.exp, scores[row * width :][:width])) for row in range(rows)]
+    expected = [weight / total for row, total in zip(weights, map(sum, weights), strict=True) for weight in row]
+    return driver.download_floats(out, rows * width), expected
+
+
+def cutlass_product(driver, folder):
+    source = Path(__file__).with_name("cutlass_gemm.cu")
+    cutlass = Path(importlib.util.find_spec("cutlass_library").origin).parent / "source/include"
+    nvcc = ["nvcc", "-std=c++17", "-O3", "-w", "--expt-relaxed-constexpr", "-arch=compute_80", f"-I{cutlass}", source]
+    subprocess.run([*nvcc, "-DKERNEL", "-ptx", "-o", folder / "product.ptx"], check=True)
+    subprocess.run([*nvcc, "-shared", "-Xcompiler=-fPIC", "-o", folder / "plan.so"], check=True)
+    ptx = (folder / "product.ptx").read_text()
+    require(ptx, ["mma.sync", "cp.async", "ldmatrix"])
+
+    # No size is a whole number of tiles.
+    m, n, k = 150, 136, 200
+    (a, a_bytes), (b, b_bytes), out = numbers(m * k, "bf16"), numbers(k * n, "bf16"), driver.allocate(4 * m * n)
+    argument, launch = ctypes.create_string_buffer(4096), (ctypes.c_uint * 4)()
+    ctypes.CDLL(folder / "plan.so").plan(m, n, k, driver.upload(a_bytes), driver.upload(b_bytes), out, argument, launch)
+    *grid, threads, shared = launch
+    driver.launch(ptx, "product", grid, threads, shared, [argument])
+    return driver.download_floats(out, m * n), plain_product(a, b, n, k, b_by_rows=False)
+
+
+def agrees(name, found, expected):
+    errors = [abs(ours - theirs) for ours, theirs in zip(found, expected, strict=True)]
+    error = math.inf if any(map(math.isnan, errors)) else max(errors) / max(map(abs, expected))
+    print(f"{'ok  ' if error <= TOLERANCE else 'FAIL'} {name}: error {error:.1e}", flush=True)
+    return error <= TOLERANCE
+
+
+def main():
+    random.seed(0)
+    driver, verdicts = Driver(), []
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TRITON_CACHE_DIR"] = folder
+        for kind in ["bf16", "fp16"]:
+            for layout in ["rows", "columns"]:
+                results = triton_product(driver, kind, b_by_rows=layout == "rows")
+                verdicts.append(agrees(f"Triton {kind} product, B by {layout}", *results))
+        verdicts.append(agrees("Triton softmax", *triton_softmax(driver)))
+        verdicts.append(agrees("CUTLASS bf16 product", *cutlass_product(driver, Path(folder))))
+    return 0 if all(verdicts) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
