@@ -62,7 +62,7 @@ impl Memory {
     }
 
     /// The bytes at an address as they are stored, which is inverted.
-    #[inline]
+    #[inline(always)]
     pub fn inverted(&mut self, address: u64, size: usize) -> Result<&mut [u8], String> {
         let (index, offset) = split(address);
         match self.allocations.get_mut(index).map(|allocation| allocation.bytes.as_deref_mut()) {

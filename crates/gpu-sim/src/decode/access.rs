@@ -3,7 +3,7 @@
 use super::float::{from_single, single};
 use super::{Decoded, Decoder, SINK, each};
 use crate::error::fault;
-use crate::machine::{Action, Mask, Preset, Slot, Space, Trap, Writing, aligned, lanes_of};
+use crate::machine::{Action, Mask, Preset, Slot, Space, Trap, Writing, aligned, copied, lanes_of, per_lane};
 use crate::ptx::{Operand, Type};
 
 /// Hints to caches, which change no result.
@@ -51,7 +51,7 @@ fn to_bits<const N: usize>(bytes: [u8; N]) -> u128 {
 
 #[inline(always)]
 fn to_bytes<const N: usize>(bits: u128) -> [u8; N] {
-    std::array::from_fn(|index| bits.to_le_bytes()[index])
+    copied(&bits.to_le_bytes())
 }
 
 pub fn convert_address(it: &mut Decoder) -> Decoded {
@@ -95,25 +95,21 @@ fn load_bytes<const N: usize>(
 ) -> Action {
     each(move |warp, block, active| {
         let bases = &warp.registers[base];
-        let mut load = |lane: usize| {
-            let bits = to_bits(block.load::<N>(
-                space,
-                bases[lane].wrapping_add(offset),
-                warp.first_thread + lane,
-            )?);
-            Ok([bits as u64, (bits >> 64) as u64])
-        };
         let (first, mut words) = (active.trailing_zeros() as usize, [[0; 32]; 2]);
         // Most reads of parameters, and many of global memory, are of one address.
-        let uniform = || bases.iter().fold(0, |differs, base| differs | base ^ bases[first]) == 0;
-        if matches!(space, Space::Parameter | Space::Global) && uniform() {
-            words = load(first).map_err(|cause| Trap::of(active, cause))?.map(|word| [word; 32]);
-        } else {
-            for_lanes(active, |lane| load(lane).map(|loaded| [words[0][lane], words[1][lane]] = loaded))?;
+        let uniform = matches!(space, Space::Parameter | Space::Global)
+            && bases.iter().fold(0, |differs, base| differs | base ^ bases[first]) == 0;
+        for lane in lanes_of(if uniform { 1 << first } else { active }) {
+            let bytes = block.load::<N>(space, bases[lane].wrapping_add(offset), warp.first_thread + lane);
+            let bits = to_bits(bytes.map_err(|cause| Trap { lane, cause })?);
+            (words[0][lane], words[1][lane]) = (bits as u64, (bits >> 64) as u64);
+        }
+        if uniform {
+            words = [[words[0][first]; 32], [words[1][first]; 32]];
         }
         for (index, &result) in results.iter().enumerate() {
             let bit = index * ty.bits as usize;
-            warp.write(result, active, &words[bit / 64].map(|word| ty.extend(word >> (bit % 64))));
+            warp.write(result, active, &per_lane(|lane| ty.extend(words[bit / 64][lane] >> (bit % 64))));
         }
         Ok(())
     })
@@ -148,10 +144,9 @@ fn store_bytes<const N: usize>(
 }
 
 /// Makes a new value from the type, the old value and the operands.
-pub type Combine = fn(Type, u64, [u64; 2]) -> u64;
+type Combine = fn(Type, u64, [u64; 2]) -> u64;
 
-/// The integer operations that atomics and `redux` share.
-pub fn combination(name: &str) -> Option<Combine> {
+fn combination(name: &str) -> Option<Combine> {
     Some(match name {
         "add" => |_, old, [b, _]| old.wrapping_add(b),
         "min" => |ty, old, [b, _]| if ty.rank(b) < ty.rank(old) { b } else { old },
@@ -159,6 +154,8 @@ pub fn combination(name: &str) -> Option<Combine> {
         "and" => |_, old, [b, _]| old & b,
         "or" => |_, old, [b, _]| old | b,
         "xor" => |_, old, [b, _]| old ^ b,
+        "exch" => |_, _, [b, _]| b,
+        "inc" => |ty, old, [b, _]| if old >= ty.extend(b) { 0 } else { old + 1 },
         _ => return None,
     })
 }
@@ -172,8 +169,6 @@ pub fn atomic(it: &mut Decoder) -> Decoded {
     let combine: Combine = match ty {
         Type::F32 if it.flag("add") => |_, old, [b, _]| from_single(single(old) + single(b)),
         _ if ty.is_float() => return it.unknown(),
-        _ if it.flag("exch") => |_, _, [b, _]| b,
-        _ if it.flag("inc") => |ty, old, [b, _]| if old >= ty.extend(b) { 0 } else { old + 1 },
         _ if it.flag("cas") => {
             operands[1] = it.source()?;
             |ty, old, [expected, new]| if ty.rank(old) == ty.rank(expected) { new } else { old }

@@ -1,6 +1,7 @@
 //! Moves, logic, shifts and bit fields.
 
 use super::{Decoded, Decoder, each, lanewise};
+use crate::machine::per_lane;
 use crate::ptx::{Class, Type};
 
 /// Also packs a list of registers into one, or unpacks one.
@@ -16,7 +17,7 @@ pub fn mov(it: &mut Decoder) -> Decoded {
         ([_, _] | [_, _, _, _], &[source]) => each(move |warp, _, active| {
             let whole = warp.registers[source];
             for (index, &result) in (0..).zip(&results) {
-                warp.write(result, active, &whole.map(|whole| whole >> (index * width)));
+                warp.write(result, active, &per_lane(|lane| whole[lane] >> (index * width)));
             }
             Ok(())
         }),

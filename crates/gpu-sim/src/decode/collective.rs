@@ -1,11 +1,8 @@
 //! Barriers, and exchanges between the lanes of a warp.
 
-use std::array::from_fn;
-
-use super::access::combination;
 use super::{Decoded, Decoder, SINK, boxed};
 use crate::error::fault;
-use crate::machine::{Action, Mask, Members, Tally, lanes_of};
+use crate::machine::{Action, Mask, Members, lanes_of, per_lane};
 
 pub fn barrier(it: &mut Decoder) -> Decoded {
     if it.flag("warp") {
@@ -18,18 +15,11 @@ pub fn barrier(it: &mut Decoder) -> Decoded {
     }
     it.flag("cta");
     it.flag("aligned");
-    let result = if it.one_of(&["sync", "red"])? == "red" { Some(it.destination()?) } else { None };
+    it.require(&["sync"])?;
     if it.number()? != 0 {
         fault!("named barriers are not modelled");
     }
-    let Some(result) = result else { return Ok(Action::BlockBarrier(None)) };
-    it.next_type()?;
-    let verdict: fn(u32, u32) -> u32 = match it.one_of(&["popc", "and", "or"])? {
-        "popc" => |holds, _| holds,
-        "and" => |holds, threads| (holds == threads).into(),
-        _ => |holds, _| (holds > 0).into(),
-    };
-    Ok(Action::BlockBarrier(Some(Tally { result, predicate: it.predicate()?, verdict })))
+    Ok(Action::BlockBarrier)
 }
 
 pub fn shuffle(it: &mut Decoder) -> Decoded {
@@ -78,26 +68,10 @@ pub fn vote(it: &mut Decoder) -> Decoded {
     };
     let (result, predicate, members) = (it.destination()?, it.predicate()?, it.source()?);
     let run = boxed(move |warp, _, active| {
-        let (ayes, voters) =
-            (warp.truths(predicate), warp.registers[members].map(|mask| mask as Mask & active));
-        warp.write(result, active, &voters.map(|voters| verdict(ayes & voters, voters).into()));
-        Ok(())
-    });
-    Ok(Action::Together(Members::Named(members), run))
-}
-
-pub fn reduce(it: &mut Decoder) -> Decoded {
-    it.require(&["sync"])?;
-    let ty = it.next_type()?;
-    let Some(combine) = it.modifier(combination).filter(|_| !ty.is_float()) else { return it.unknown() };
-    let (result, source, members) = (it.destination()?, it.source()?, it.source()?);
-    let run = boxed(move |warp, _, active| {
-        let values = from_fn(|lane| {
-            let inputs = lanes_of(warp.registers[members][lane] as Mask & active)
-                .map(|lane| warp.registers[source][lane]);
-            inputs.reduce(|total, input| combine(ty, total, [input, 0])).unwrap_or_default()
-        });
-        warp.write(result, active, &values);
+        let (ayes, members) = (warp.truths(predicate), &warp.registers[members]);
+        let voters = |lane: usize| members[lane] as Mask & active;
+        let verdicts = per_lane(|lane| verdict(ayes & voters(lane), voters(lane)).into());
+        warp.write(result, active, &verdicts);
         Ok(())
     });
     Ok(Action::Together(Members::Named(members), run))

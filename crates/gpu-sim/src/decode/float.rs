@@ -52,7 +52,7 @@ pub fn arithmetic(it: &mut Decoder) -> Decoded {
     {
         return directed(it, direction);
     }
-    match it.name {
+    let precision = match it.name {
         "add" | "sub" | "mul" | "fma" => it.any_of(&["rn"]),
         "div" | "rcp" | "sqrt" => it.any_of(&["rn", "approx", "full"]),
         "rsqrt" | "ex2" | "lg2" | "tanh" | "sin" | "cos" => it.any_of(&["approx"]),
@@ -66,6 +66,10 @@ pub fn arithmetic(it: &mut Decoder) -> Decoded {
             it.compute(|[a, b, c]| from_single(single(a).mul_add(single(b), single(c))))
         }
         "fma" => apply(it, ty, |[a, b, c]| a.mul_add(b, c)),
+        // This form multiplies by a reciprocal, which is zero where it would be subnormal.
+        "div" if precision == Some("approx") => {
+            apply(it, ty, |[a, b]| if b.abs() > 2_f64.powi(126) { a * 0_f64.copysign(b) } else { a / b })
+        }
         "div" => apply(it, ty, |[a, b]| a / b),
         "rcp" => apply(it, ty, |[a]| 1.0 / a),
         "sqrt" => apply(it, ty, |[a]| a.sqrt()),

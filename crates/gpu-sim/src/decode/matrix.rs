@@ -1,14 +1,12 @@
 //! Tensor-core instructions. A register holds an 8x8 matrix of 16-bit numbers: lane `4 * row + pair` has columns
 //! `2 * pair` and `2 * pair + 1` of that row.
 
-use std::array::from_fn;
-
 use half::f16;
 
 use super::access::for_lanes;
 use super::float::{from_single, single};
 use super::{Decoded, Decoder, boxed, exactly};
-use crate::machine::{Action, Lanes, Mask, Members, Run, Slot, aligned};
+use crate::machine::{Action, Mask, Members, Run, Slot, aligned, per_lane};
 
 pub fn load(it: &mut Decoder) -> Decoded {
     let (results, (base, offset), transposed) = (it.destinations()?, it.address()?, it.flag("trans"));
@@ -27,9 +25,9 @@ pub fn load(it: &mut Decoder) -> Decoded {
             let at =
                 |row: usize, column: usize| u64::from(u16::from_le_bytes(matrix[row].as_chunks().0[column]));
             warp.registers[result] = if transposed {
-                from_fn(|lane| at(lane % 4 * 2, lane / 4) | at(lane % 4 * 2 + 1, lane / 4) << 16)
+                per_lane(|lane| at(lane % 4 * 2, lane / 4) | at(lane % 4 * 2 + 1, lane / 4) << 16)
             } else {
-                from_fn(|lane| u32::from_le_bytes(matrix.as_flattened().as_chunks().0[lane]).into())
+                per_lane(|lane| u32::from_le_bytes(matrix.as_flattened().as_chunks().0[lane]).into())
             };
         }
         Ok(())
@@ -65,35 +63,49 @@ fn product(
     widen: impl Fn(u64) -> f32 + Send + 'static,
 ) -> Run {
     boxed(move |warp, _, _| {
-        let halves = |register: &Lanes| [register.map(&widen), register.map(|bits| widen(bits >> 16))];
-        // A's registers are its top left, bottom left, top right and bottom right. B's are the left and right of
-        // its transpose. C's and D's are the even and odd columns of the top, then of the bottom.
-        let (a, b) =
-            (a.map(|slot| halves(&warp.registers[slot])), b.map(|slot| halves(&warp.registers[slot])));
-        let mut sums = c.map(|slot| warp.registers[slot].map(single));
-        for side in 0..2 {
-            for parity in 0..2 {
-                let (rows, columns) = ([&a[2 * side][parity], &a[2 * side + 1][parity]], &b[side][parity]);
-                accumulate::<0>(&mut sums, rows, columns);
-                accumulate::<1>(&mut sums, rows, columns);
-                accumulate::<2>(&mut sums, rows, columns);
-                accumulate::<3>(&mut sums, rows, columns);
+        let (mut left, mut right) = ([[0.0; 16]; 16], [[0.0; 8]; 16]);
+        // A's registers are its top left, bottom left, top right and bottom right.
+        for (quarter, slot) in a.into_iter().enumerate() {
+            for (row, pairs) in warp.registers[slot].as_chunks::<4>().0.iter().enumerate() {
+                for column in 0..8 {
+                    let bits = pairs[column / 2] >> (column % 2 * 16);
+                    left[quarter % 2 * 8 + row][quarter / 2 * 8 + column] = widen(bits);
+                }
             }
         }
-        for (slot, sums) in d.into_iter().zip(sums) {
-            warp.registers[slot] = sums.map(from_single);
+        // B's are its top and bottom, each transposed.
+        for (half, slot) in b.into_iter().enumerate() {
+            for (lane, &pair) in warp.registers[slot].iter().enumerate() {
+                right[half * 8 + lane % 4 * 2][lane / 4] = widen(pair);
+                right[half * 8 + lane % 4 * 2 + 1][lane / 4] = widen(pair >> 16);
+            }
+        }
+        // C's and D's are the even and the odd columns of the top, then of the bottom.
+        let products = plain_product(&left, &right);
+        let products = products.as_flattened().as_chunks::<2>().0.as_chunks::<32>().0;
+        let mut sums = [[0; 32]; 4];
+        for (index, slot) in c.into_iter().enumerate() {
+            let addends = &warp.registers[slot];
+            sums[index] =
+                per_lane(|lane| from_single(single(addends[lane]) + products[index / 2][lane][index % 2]));
+        }
+        for (slot, sums) in d.into_iter().zip(&sums) {
+            warp.registers[slot] = *sums;
         }
         Ok(())
     })
 }
 
-/// Adds the products for one inner index. With `PAIR` a constant, the indexing compiles to vector shuffles.
-#[inline(always)]
-fn accumulate<const PAIR: usize>(sums: &mut [[f32; 32]; 4], rows: [&[f32; 32]; 2], columns: &[f32; 32]) {
-    for (index, sums) in sums.iter_mut().enumerate() {
-        for (lane, sum) in sums.iter_mut().enumerate() {
-            let (row, column) = (lane / 4, lane % 4 * 2 + index % 2);
-            *sum += rows[index / 2][4 * row + PAIR] * columns[4 * column + PAIR];
+/// Kept apart from the shuffling around it, so that it compiles to plain vector code.
+#[inline(never)]
+fn plain_product(left: &[[f32; 16]; 16], right: &[[f32; 8]; 16]) -> [[f32; 8]; 16] {
+    let mut products = [[0.0; 8]; 16];
+    for (sums, row) in products.iter_mut().zip(left) {
+        for (weight, factors) in row.iter().zip(right) {
+            for (sum, factor) in sums.iter_mut().zip(factors) {
+                *sum += weight * factor;
+            }
         }
     }
+    products
 }

@@ -13,7 +13,7 @@ mod slots;
 use slots::{SINK, Slots, pack};
 
 use crate::error::fault;
-use crate::machine::{Action, Block, Kernel, Mask, Operation, Run, Slot, Trap, Warp};
+use crate::machine::{Action, Block, Kernel, Mask, Operation, Run, Slot, Trap, Warp, per_lane};
 use crate::ptx::{Entry, Instruction, Module, Operand, Type};
 
 type Decoded<T = Action> = Result<T, String>;
@@ -66,7 +66,6 @@ fn operation<'a>(entry: &Entry, instruction: &'a Instruction, slots: &mut Slots<
         "bar" | "barrier" => collective::barrier(it)?,
         "shfl" => collective::shuffle(it)?,
         "vote" => collective::vote(it)?,
-        "redux" => collective::reduce(it)?,
         "ldmatrix" => matrix::load(it)?,
         "mma" => matrix::multiply(it)?,
         "and" | "or" | "xor" | "not" | "shl" | "shr" | "shf" | "popc" | "clz" | "brev" | "bfind" | "bfe"
@@ -200,10 +199,8 @@ fn lanewise<const N: usize>(
     function: impl Fn([u64; N]) -> u64 + Send + 'static,
 ) -> Action {
     each(move |warp, _, active| {
-        let (inputs, mut values) = (sources.map(|slot| &warp.registers[slot]), [0; 32]);
-        for (lane, value) in values.iter_mut().enumerate() {
-            *value = function(std::array::from_fn(|index| inputs[index][lane]));
-        }
+        let inputs = sources.map(|slot| &warp.registers[slot]);
+        let values = per_lane(|lane| function(std::array::from_fn(|index| inputs[index][lane])));
         warp.write(result, active, &values);
         Ok(())
     })

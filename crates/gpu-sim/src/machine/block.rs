@@ -46,6 +46,18 @@ pub fn aligned(address: u64, size: usize) -> Result<(), String> {
     }
 }
 
+/// The first `N` bytes.
+#[inline(always)]
+pub fn copied<const N: usize>(bytes: &[u8]) -> [u8; N] {
+    *bytes.first_chunk().expect("the size was checked")
+}
+
+#[inline(always)]
+fn invert<const N: usize>(mut bytes: [u8; N]) -> [u8; N] {
+    bytes.iter_mut().for_each(|byte| *byte = !*byte);
+    bytes
+}
+
 pub struct Block<'a> {
     pub memory: &'a mut Memory,
     pub shared: &'a mut Shared,
@@ -72,10 +84,7 @@ impl Block<'_> {
                     None => fault!("out of bounds: {N} bytes at offset {} of the parameters", address as i32),
                 }
             }
-            _ => {
-                let stored = self.memory.inverted(address, N)?;
-                Ok(std::array::from_fn(|index| !stored[index]))
-            }
+            _ => Ok(invert(copied(self.memory.inverted(address, N)?))),
         }
     }
 
@@ -95,8 +104,8 @@ impl Block<'_> {
             Space::Parameter => fault!("a kernel's parameters are read-only"),
             _ => {
                 let stored = self.memory.inverted(address, N)?;
-                let new = change(std::array::from_fn(|index| !stored[index]));
-                stored.copy_from_slice(&new.map(|byte| !byte));
+                let new = change(invert(copied(stored)));
+                stored.copy_from_slice(&invert(new));
             }
         }
         Ok(())

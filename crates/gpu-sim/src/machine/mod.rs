@@ -6,9 +6,9 @@ mod warp;
 
 use std::ops::Range;
 
-pub use block::{Block, Space, aligned};
+pub use block::{Block, Space, aligned, copied};
 pub use shared::{Shared, Writing};
-pub use warp::{Warp, lanes_of};
+pub use warp::{Warp, lanes_of, per_lane};
 
 use crate::memory::{Memory, POISON};
 use crate::ptx::Module;
@@ -45,7 +45,7 @@ pub enum Action {
     Together(Members, Run),
     Branch(usize),
     Exit,
-    BlockBarrier(Option<Tally>),
+    BlockBarrier,
 }
 
 #[derive(Clone, Copy)]
@@ -53,14 +53,6 @@ pub enum Members {
     All,
     Alive,
     Named(Slot),
-}
-
-/// What `bar.red` makes of a predicate across the block.
-pub struct Tally {
-    pub result: Slot,
-    pub predicate: (Slot, bool),
-    /// From the number of threads in which it holds, and the number that run.
-    pub verdict: fn(u32, u32) -> u32,
 }
 
 /// What a slot holds before a block starts. Those with an index are along that axis.
@@ -146,9 +138,9 @@ impl Kernel {
                 warp.registers[slot] = match preset {
                     Preset::Number(number) if index >= kept => [number; 32],
                     Preset::Number(_) | Preset::Block(_) => continue,
-                    Preset::Lane => std::array::from_fn(|lane| lane as u64),
+                    Preset::Lane => per_lane(|lane| lane as u64),
                     Preset::Thread(axis) => {
-                        std::array::from_fn(|lane| coordinates(32 * index + lane, shape.block)[axis])
+                        per_lane(|lane| coordinates(32 * index + lane, shape.block)[axis])
                     }
                     Preset::BlockSize(axis) => [shape.block[axis].into(); 32],
                     Preset::GridSize(axis) => [shape.grid[axis].into(); 32],
@@ -181,14 +173,10 @@ impl Kernel {
                 }
                 barrier = barrier.or(stop);
             }
-            let Some(at) = barrier else { break };
-            block.shared.block_barrier();
-            if let Action::BlockBarrier(Some(tally)) = &self.code[at].action {
-                let holds =
-                    warps.iter().map(|warp| (warp.truths(tally.predicate) & warp.alive).count_ones()).sum();
-                let verdict = (tally.verdict)(holds, warps.iter().map(|warp| warp.alive.count_ones()).sum());
-                warps.iter_mut().for_each(|warp| warp.registers[tally.result] = [verdict.into(); 32]);
+            if barrier.is_none() {
+                break;
             }
+            block.shared.block_barrier();
         }
         if block.shared.is_dirty() {
             warps.iter_mut().for_each(|warp| warp.land_copies(block.shared, Mask::MAX, None));

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::copied;
 use crate::memory::POISON;
 
 /// Each variable has a range of addresses to itself, so that an overrun does not reach its neighbour.
@@ -139,7 +140,7 @@ impl Shared {
             let in_warp = if by_other_lane { with_lanes } else { alone };
             *stamp = now | if by_other_warp { SEVERAL_WARPS } else { in_warp };
         }
-        Ok(std::array::from_fn(|index| self.bytes[at..][..N][index]))
+        Ok(copied(&self.bytes[at..]))
     }
 
     /// Replaces `N` bytes with a function of them, and returns their place.
@@ -152,7 +153,7 @@ impl Shared {
         change: impl FnOnce([u8; N]) -> [u8; N],
     ) -> Result<Range<usize>, String> {
         let at = self.locate(address, N)?;
-        let new = change(std::array::from_fn(|index| self.bytes[at..][..N][index]));
+        let new = change(copied(&self.bytes[at..]));
         if latest(&self.writes[at..][..N]).max(latest(&self.reads[at..][..N])) >= self.block_met {
             self.check_write(at, &new, thread, writing)?;
         }

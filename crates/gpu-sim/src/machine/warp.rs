@@ -13,7 +13,7 @@ pub struct Warp {
     pub registers: Vec<Lanes>,
     pub first_thread: usize,
     /// The lanes that have not exited.
-    pub alive: Mask,
+    alive: Mask,
     pub copies: [Copies; 32],
     /// Groups of lanes that can go on, each with the index of its next operation.
     ready: Vec<(usize, Mask)>,
@@ -37,6 +37,16 @@ pub fn lanes_of(mut mask: Mask) -> impl Iterator<Item = usize> {
         mask &= mask.wrapping_sub(1);
         lane
     })
+}
+
+/// Like `array::from_fn`, but always inlined, without which the loop does not vectorise.
+#[inline(always)]
+pub fn per_lane<T: Copy + Default>(value: impl Fn(usize) -> T) -> [T; 32] {
+    let mut values = [T::default(); 32];
+    for (lane, place) in values.iter_mut().enumerate() {
+        *place = value(lane);
+    }
+    values
 }
 
 impl Warp {
@@ -111,7 +121,7 @@ impl Warp {
                             run(self, block, lanes).map_err(trap)?;
                         }
                     }
-                    Action::BlockBarrier(_) => {
+                    Action::BlockBarrier => {
                         if self.gather(here, std::mem::take(&mut lanes), Members::Alive).map_err(trap)? != 0 {
                             self.ready.push((at, self.alive));
                             return Ok(Some(here));
