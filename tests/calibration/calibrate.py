@@ -96,10 +96,11 @@ def cutlass_product(driver, folder):
     return driver.download_floats(out, m * n), plain_product(a, b, n, k, b_by_rows=False)
 
 
-def agrees(name, found, expected):
+def agrees(driver, name, found, expected):
     errors = [abs(ours - theirs) for ours, theirs in zip(found, expected, strict=True)]
     error = math.inf if any(map(math.isnan, errors)) else max(errors) / max(map(abs, expected))
-    print(f"{'ok  ' if error <= TOLERANCE else 'FAIL'} {name}: error {error:.1e}", flush=True)
+    verdict = "ok" if error <= TOLERANCE else "FAIL"
+    print(f"{verdict:4} {name}: error {error:.1e}, in {driver.milliseconds:.1f} ms", flush=True)
     return error <= TOLERANCE
 
 
@@ -111,9 +112,9 @@ def main():
         for kind in ["bf16", "fp16"]:
             for layout in ["rows", "columns"]:
                 results = triton_product(driver, kind, b_by_rows=layout == "rows")
-                verdicts.append(agrees(f"Triton {kind} product, B by {layout}", *results))
-        verdicts.append(agrees("Triton softmax", *triton_softmax(driver)))
-        verdicts.append(agrees("CUTLASS bf16 product", *cutlass_product(driver, Path(folder))))
+                verdicts.append(agrees(driver, f"Triton {kind} product, B by {layout}", *results))
+        verdicts.append(agrees(driver, "Triton softmax", *triton_softmax(driver)))
+        verdicts.append(agrees(driver, "CUTLASS bf16 product", *cutlass_product(driver, Path(folder))))
     return 0 if all(verdicts) else 1
 
 

@@ -1,6 +1,7 @@
 """The little of the CUDA driver API that it takes to run a kernel."""
 
 import ctypes
+import time
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 MAX_DYNAMIC_SHARED_SIZE = 8
@@ -9,6 +10,8 @@ MAX_DYNAMIC_SHARED_SIZE = 8
 class Driver:
     def __init__(self):
         self.library = ctypes.CDLL("libcuda.so.1")
+        # How long the latest kernel took.
+        self.milliseconds = 0
         context = c_void_p()
         self.call("cuInit", 0)
         self.call("cuDevicePrimaryCtxRetain", byref(context), 0)
@@ -41,3 +44,6 @@ class Driver:
         self.call("cuFuncSetAttribute", function, MAX_DYNAMIC_SHARED_SIZE, shared)
         pointers = (c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         self.call("cuLaunchKernel", function, *grid, 1, threads, 1, 1, shared, None, pointers, None)
+        start = time.perf_counter()
+        self.call("cuStreamSynchronize", None)
+        self.milliseconds = 1000 * (time.perf_counter() - start)
