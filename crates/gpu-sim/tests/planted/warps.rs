@@ -101,7 +101,8 @@ fn waiting_for_another_block_is_a_deadlock() {
 #[test]
 fn every_block_runs_once_and_in_no_simple_order() {
     // The first thread appends its block's number, as a hexadecimal digit, to a word that starts as 100.
-    let body = "mov.u32 %r1, %ctaid.x; ld.global.u32 %r0, [%in]; mad.lo.u32 %r0, %r0, 16, %r1; st.global.u32 [%in], %r0;";
+    let body = "mov.u32 %r1, %ctaid.x; ld.global.u32 %r0, [%in];
+        mad.lo.u32 %r0, %r0, 16, %r1; st.global.u32 [%in], %r0;";
     assert_eq!(run_blocks(5, 1, body), Ok(vec![100 << 20 | 0x31024]));
 }
 
