@@ -22,12 +22,19 @@ pub fn checkpoint() -> TempDir {
 }
 
 pub fn command(model: impl AsRef<std::ffi::OsStr>, flags: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_sconce"));
+    let mut command = sconce();
+    command.arg("serve").arg(model).args(["--host", "127.0.0.1", "--port", "0"]);
+    if !flags.contains("--device") {
+        command.args(["--device", "cpu"]);
+    }
+    command.args(flags.split_whitespace());
     command
-        .arg("serve")
-        .arg(model)
-        .args(["--host", "127.0.0.1", "--port", "0"])
-        .args(flags.split_whitespace());
+}
+
+pub fn sconce() -> Command {
+    // For a machine that the tests were copied to.
+    let mut command =
+        Command::new(std::env::var_os("SCONCE_BINARY").unwrap_or(env!("CARGO_BIN_EXE_sconce").into()));
     for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("VLLM_")) {
         command.env_remove(name);
     }
@@ -64,6 +71,8 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 pub struct Server {
     pub process: Child,
     pub address: String,
+    /// All that it logged before it listened.
+    pub start_log: String,
     log: std::sync::Mutex<Receiver<String>>,
     agent: ureq::Agent,
 }
@@ -83,8 +92,10 @@ impl Server {
         std::thread::spawn(move || {
             output.lines().map_while(Result::ok).try_for_each(|line| lines.send(line))
         });
+        let mut start_log = String::new();
+        let mut lines = log.iter().inspect(|line| start_log += &format!("{line}\n"));
         let Some(address) =
-            log.iter().find_map(|line| Some(line.split_once("Listening on http://")?.1.to_owned()))
+            lines.find_map(|line| Some(line.split_once("Listening on http://")?.1.to_owned()))
         else {
             let output = process.wait_with_output().unwrap();
             assert!(matches!(output.status.code(), Some(1 | 2)), "{output:?}");
@@ -94,7 +105,7 @@ impl Server {
             .http_status_as_error(false)
             .proxy(None)
             .timeout_global(Some(PATIENCE));
-        Ok(Self { process, address, log: log.into(), agent: config.build().into() })
+        Ok(Self { process, address, start_log, log: log.into(), agent: config.build().into() })
     }
 
     /// The next line of the log that has this phrase.

@@ -41,7 +41,11 @@ impl Hub {
 
     fn command(&self, flags: &str) -> Command {
         let mut command = command("org/model", flags);
-        command.env_clear().env("HF_ENDPOINT", &self.endpoint).env("HF_HOME", self.home.path());
+        command
+            .env_clear()
+            .envs(std::env::vars_os().filter(|(name, _)| name == "LD_LIBRARY_PATH"))
+            .env("HF_ENDPOINT", &self.endpoint)
+            .env("HF_HOME", self.home.path());
         command
     }
 

@@ -1,9 +1,14 @@
 //! Tests of the real binary, over HTTP on loopback.
 
+mod doctor;
 mod errors;
 mod generation;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod harness;
 mod hub;
 mod operating;
+#[cfg(feature = "cuda")]
+mod simulated;
 mod smollm;
 mod startup;

@@ -14,7 +14,7 @@ fn each_obstacle_has_one_message_with_its_remedy() {
         ("--kv-cache-memory-bytes 100K", ["512 tokens needs", "lower --max-model-len"]),
         ("--max-model-len 1K", ["512 tokens", "VLLM_ALLOW_LONG_MAX_MODEL_LEN"]),
         (r#"--hf-overrides {"architectures":["Mamba"]}"#, ["Mamba", "LlamaForCausalLM"]),
-        ("--device cuda:1", ["cuda:1", "--device cpu"]),
+        ("--device cuda:99", ["cuda:99", "--device cpu"]),
         ("-tp 2", ["--tensor-parallel-size 2", "without that flag"]),
         ("--chat-template nowhere.jinja", ["nowhere.jinja", "Check the path"]),
         ("--chat-template {%if", ["--chat-template", "syntax error"]),
@@ -32,6 +32,31 @@ fn each_obstacle_has_one_message_with_its_remedy() {
         refusal(command(folder.path(), "").env("VLLM_MAX_N_SEQUENCES", "many"))
             .contains("VLLM_MAX_N_SEQUENCES")
     );
+}
+
+#[cfg(not(feature = "cuda"))]
+#[test]
+fn a_build_without_cuda_says_so_where_there_is_a_gpu() {
+    let (folder, driver) = (checkpoint(), tempfile::tempdir().unwrap());
+    for (status, says_so) in [(0, true), (100, false)] {
+        std::fs::write(
+            driver.path().join("driver.c"),
+            format!("int cuInit(unsigned flags) {{ return {status}; }}"),
+        )
+        .unwrap();
+        let mut compile = std::process::Command::new("cc");
+        assert!(
+            compile
+                .args(["-shared", "-o", "libcuda.so.1", "driver.c"])
+                .current_dir(&driver)
+                .status()
+                .unwrap()
+                .success()
+        );
+        let server =
+            Server::start(command(folder.path(), "--device auto").env("LD_LIBRARY_PATH", driver.path()));
+        assert_eq!(server.start_log.contains("--features cuda"), says_so, "{}", server.start_log);
+    }
 }
 
 #[test]

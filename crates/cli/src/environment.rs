@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use sconce_models::Isa;
+use sconce_ops::Isa;
 
 use crate::args::values::{LogLevel, cores, count, seconds, size};
 

@@ -2,7 +2,11 @@
 //! against the model and the machine, and wires the other crates together.
 
 mod args;
+mod device;
+mod doctor;
 mod environment;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod logging;
 mod memory;
 mod serve;
@@ -28,10 +32,15 @@ fn run() -> anyhow::Result<()> {
     let words = words
         .collect::<Result<Vec<_>, _>>()
         .map_err(|word| anyhow::anyhow!("the argument {word:?} is not UTF-8"))?;
-    let (args, remarks) = args::parse(&words)?;
+    let (command, remarks) = args::parse(&words)?;
     let environment = environment::Environment::read(std::env::vars_os())?;
-    logging::start(args.logs.log_level.or(environment.log_level));
-    remarks.log();
-    environment.log_unused();
-    serve::serve(args, environment)
+    match command {
+        args::Command::Serve(args) => {
+            logging::start(args.logs.log_level.or(environment.log_level));
+            remarks.log();
+            environment.log_unused();
+            serve::serve(*args, environment)
+        }
+        args::Command::Doctor(args) => doctor::doctor(&args, &environment),
+    }
 }

@@ -8,24 +8,42 @@ use crate::args::values::Length;
 use crate::environment::Environment;
 
 /// A prefix cache in time fills all that it is given, and a host's memory is not ours alone.
-const DEFAULT_CACHE_BYTES: usize = 4 << 30;
+const DEFAULT_HOST_CACHE_BYTES: usize = 4 << 30;
 /// What the default plan may take of the host, weights included.
-const DEFAULT_UTILIZATION: f64 = 0.9;
+const DEFAULT_HOST_UTILIZATION: f64 = 0.9;
+const DEFAULT_GPU_UTILIZATION: f64 = 0.92;
+
+#[derive(Clone, Copy)]
+pub enum Memory {
+    Host {
+        total: usize,
+    },
+    /// `working` is all that a model takes beside its weights and its cache.
+    #[cfg_attr(not(any(feature = "cuda", test)), expect(dead_code))]
+    Gpu {
+        total: usize,
+        free: usize,
+        working: usize,
+    },
+}
 
 pub struct Sizes<'a> {
-    pub host_bytes: usize,
+    pub memory: Memory,
     pub weight_bytes: usize,
     pub block_bytes: usize,
     pub groups: &'a [CacheGroup],
-    pub model_len: usize,
+    /// From [`wanted_length`].
+    pub length: usize,
+    pub step_tokens: usize,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq)]
 pub struct Plan {
     pub blocks: usize,
     pub max_model_len: usize,
     /// As vLLM counts them: the full-length sequences that fit, fractions included, times their length.
     pub tokens: usize,
+    pub utilization: Option<f64>,
 }
 
 pub fn gib(bytes: usize) -> String {
@@ -43,62 +61,121 @@ pub fn host_bytes() -> Result<usize> {
         as usize)
 }
 
-pub fn plan(args: &args::Engine, environment: &Environment, sizes: &Sizes) -> Result<Plan> {
-    let Sizes { host_bytes, weight_bytes, block_bytes, groups, model_len } = *sizes;
+/// The longest sequence to serve, if memory allows.
+pub fn wanted_length(args: &args::Engine, environment: &Environment, model_len: usize) -> Result<usize> {
+    let Some(Length::Tokens(length)) = args.max_model_len else { return Ok(model_len) };
     ensure!(
-        weight_bytes < host_bytes,
-        "the weights take {}, and this machine has {}. Use a smaller model",
-        gib(weight_bytes),
-        gib(host_bytes)
-    );
-    let wanted_len = match args.max_model_len {
-        Some(Length::Tokens(length)) => length,
-        Some(Length::Auto) | None => model_len,
-    };
-    ensure!(
-        wanted_len <= model_len || environment.allow_long_max_model_len,
-        "--max-model-len {wanted_len} is more than the {model_len} tokens that the model is made for. Lower it, add \
+        length <= model_len || environment.allow_long_max_model_len,
+        "--max-model-len {length} is more than the {model_len} tokens that the model is made for. Lower it, add \
          RoPE scaling with --hf-overrides, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1"
     );
+    Ok(length)
+}
 
-    let (chunk, mut layout) =
-        (args.max_num_batched_tokens, CacheLayout { groups: groups.to_vec(), blocks: 0 });
-    let needed = layout.blocks_for(wanted_len.min(u32::MAX as usize), chunk).saturating_mul(block_bytes);
-    let beside_weights = |share: f64| ((host_bytes as f64 * share) as usize).saturating_sub(weight_bytes);
-    let (bytes, setting) = if let Some(blocks) = args.num_gpu_blocks_override {
+/// The cache's bytes, and the setting that would change them.
+type Allowance = (usize, &'static str);
+
+pub fn plan(args: &args::Engine, environment: &Environment, sizes: &Sizes) -> Result<Plan> {
+    let Sizes { memory, weight_bytes, block_bytes, groups, length, step_tokens } = *sizes;
+    let (mut layout, countable) =
+        (CacheLayout { groups: groups.to_vec(), blocks: 0 }, length.min(u32::MAX as usize));
+    let needed = layout.blocks_for(countable, step_tokens).saturating_mul(block_bytes);
+    let in_blocks = args.num_gpu_blocks_override.map(|blocks| {
         let pages = blocks.saturating_mul(args.block_size).get() / PAGE_TOKENS;
         (pages.saturating_mul(block_bytes), "--num-gpu-blocks-override")
-    } else if let Some(bytes) = args.kv_cache_memory_bytes {
-        (bytes, "--kv-cache-memory-bytes")
-    } else if let Some(bytes) = environment.cpu_cache_bytes {
-        (bytes, "VLLM_CPU_KVCACHE_SPACE")
-    } else if let Some(share) = args.gpu_memory_utilization {
-        (beside_weights(share), "--gpu-memory-utilization")
-    } else {
-        let spare = beside_weights(DEFAULT_UTILIZATION);
-        (DEFAULT_CACHE_BYTES.min(spare / 2).max(needed).min(spare), "--kv-cache-memory-bytes")
+    });
+    let given = in_blocks.or(args.kv_cache_memory_bytes.map(|bytes| (bytes, "--kv-cache-memory-bytes")));
+    let share = args.gpu_memory_utilization;
+    let ((bytes, setting), utilization) = match memory {
+        Memory::Host { total } => {
+            let given = given.or(environment.cpu_cache_bytes.map(|bytes| (bytes, "VLLM_CPU_KVCACHE_SPACE")));
+            (on_host(total, weight_bytes, needed, given, share)?, share)
+        }
+        Memory::Gpu { total, free, working } => (
+            on_gpu(total, free, weight_bytes, working, given, share)?,
+            share.or(Some(DEFAULT_GPU_UTILIZATION)),
+        ),
     };
+    layout.blocks = (bytes / block_bytes).min(u32::MAX as usize);
+
+    let fits = layout.longest_sequence(countable, step_tokens);
+    ensure!(
+        fits == length || (fits > 0 && args.max_model_len == Some(Length::Auto)),
+        "one sequence of {length} tokens needs {} of KV cache, but there is {}, which holds {fits}. Raise \
+         {setting}, lower --max-model-len, or pass --max-model-len auto",
+        gib(needed),
+        gib(bytes)
+    );
+    let tokens = layout.blocks * fits / layout.blocks_for(fits, step_tokens);
+    Ok(Plan { blocks: layout.blocks, max_model_len: fits, tokens, utilization })
+}
+
+/// A host's cache is taken as it fills, so one that is too large may still do.
+fn on_host(
+    total: usize,
+    weights: usize,
+    needed: usize,
+    given: Option<Allowance>,
+    share: Option<f64>,
+) -> Result<Allowance> {
+    ensure!(
+        weights < total,
+        "the weights take {}, and this machine has {}. Use a smaller model",
+        gib(weights),
+        gib(total)
+    );
+    let beside_weights = |share: f64| ((total as f64 * share) as usize).saturating_sub(weights);
+    let (bytes, setting) = given
+        .or(share.map(|share| (beside_weights(share), "--gpu-memory-utilization")))
+        .unwrap_or_else(|| {
+            let spare = beside_weights(DEFAULT_HOST_UTILIZATION);
+            (DEFAULT_HOST_CACHE_BYTES.min(spare / 2).max(needed).min(spare), "--kv-cache-memory-bytes")
+        });
     if bytes > beside_weights(1.0) {
         tracing::warn!(
             "{setting} allows a KV cache of {}, which this machine cannot hold once it fills",
             gib(bytes)
         );
     }
-    layout.blocks = (bytes / block_bytes).min(u32::MAX as usize);
+    Ok((bytes, setting))
+}
 
-    let fits = layout.longest_sequence(wanted_len.min(u32::MAX as usize), chunk);
+fn on_gpu(
+    total: usize,
+    free: usize,
+    weights: usize,
+    working: usize,
+    given: Option<Allowance>,
+    share: Option<f64>,
+) -> Result<Allowance> {
+    let (fixed, room) =
+        (weights.saturating_add(working), format!("{} of the GPU's {} is free", gib(free), gib(total)));
+    let takes = format!("the weights take {} and working memory {}", gib(weights), gib(working));
+    let shrink = "lower --max-num-batched-tokens and --max-num-seqs";
     ensure!(
-        fits == wanted_len || (fits > 0 && args.max_model_len == Some(Length::Auto)),
-        "one sequence of {wanted_len} tokens needs {} of KV cache, but there is {}, which holds {fits}. Raise \
-         {setting}, lower --max-model-len, or pass --max-model-len auto",
-        gib(needed),
-        gib(bytes)
+        fixed < free,
+        "{takes}, but only {room}. Stop what else uses it, {shrink}, or use a smaller model"
     );
-    Ok(Plan {
-        blocks: layout.blocks,
-        max_model_len: fits,
-        tokens: layout.blocks * fits / layout.blocks_for(fits, chunk),
-    })
+    if let Some((bytes, setting)) = given {
+        ensure!(
+            bytes <= free - fixed,
+            "{setting} asks for a KV cache of {}, but {room}, and {takes}. Lower it to {} or less",
+            gib(bytes),
+            gib(free - fixed)
+        );
+        return Ok((bytes, setting));
+    }
+    let used = share.unwrap_or(DEFAULT_GPU_UTILIZATION);
+    let budget = (total as f64 * used) as usize;
+    let asks = format!("--gpu-memory-utilization {used} is {}", gib(budget));
+    if budget > free {
+        ensure!(share.is_none(), "{asks}, but only {room}. Lower it, or stop what else uses the GPU");
+        tracing::warn!(
+            "Only {room}, and sconce will take all of that. Pass --gpu-memory-utilization to leave some"
+        );
+    }
+    ensure!(fixed < budget, "{asks}, but {takes}. Raise it, or {shrink}");
+    Ok((budget.min(free) - fixed, "--gpu-memory-utilization"))
 }
 
 #[cfg(test)]
@@ -107,19 +184,58 @@ mod tests {
 
     const MIB: usize = 1 << 20;
 
-    fn plan_with(flags: &str, variables: &[(&str, &str)], host_gib: usize) -> Result<(usize, usize), String> {
+    fn plan_in(memory: Memory, flags: &str, variables: &[(&str, &str)]) -> Result<(usize, usize), String> {
         let words: Vec<String> = format!("serve m {flags}").split_whitespace().map(String::from).collect();
         let environment =
             Environment::read(variables.iter().map(|&(name, value)| (name.into(), value.into()))).unwrap();
-        let sizes = Sizes {
-            host_bytes: host_gib << 30,
-            weight_bytes: 2048 * MIB,
-            block_bytes: MIB,
-            groups: &[CacheGroup::Full],
-            model_len: 80_000,
-        };
-        let plan = plan(&args::parse(&words).unwrap().0.engine, &environment, &sizes);
+        let args = args::parse_serve(&words).unwrap().0.engine;
+        let plan = wanted_length(&args, &environment, 80_000).and_then(|length| {
+            let groups = &[CacheGroup::Full];
+            let sizes = Sizes {
+                memory,
+                weight_bytes: 2048 * MIB,
+                block_bytes: MIB,
+                groups,
+                length,
+                step_tokens: 512,
+            };
+            plan(&args, &environment, &sizes)
+        });
         plan.map(|plan| (plan.blocks, plan.max_model_len)).map_err(|error| error.to_string())
+    }
+
+    fn plan_with(flags: &str, variables: &[(&str, &str)], host_gib: usize) -> Result<(usize, usize), String> {
+        plan_in(Memory::Host { total: host_gib << 30 }, flags, variables)
+    }
+
+    fn on_card(flags: &str, free_mib: usize) -> Result<(usize, usize), String> {
+        let memory = Memory::Gpu { total: 100_000 * MIB, free: free_mib * MIB, working: 452 * MIB };
+        plan_in(memory, flags, &[("VLLM_CPU_KVCACHE_SPACE", "1")])
+    }
+
+    #[test]
+    fn a_gpu_gives_the_cache_what_is_left_of_its_share() {
+        assert_eq!(on_card("", 99_000), Ok((89_500, 80_000)));
+        assert_eq!(on_card("", 14_000), Ok((11_500, 80_000)));
+        assert_eq!(on_card("--gpu-memory-utilization 0.04 --max-model-len auto", 14_000), Ok((1500, 24_000)));
+        assert_eq!(
+            on_card("--kv-cache-memory-bytes 11500M --gpu-memory-utilization 0.5", 14_000),
+            Ok((11_500, 80_000))
+        );
+    }
+
+    #[test]
+    fn what_a_gpu_cannot_give_is_refused_with_the_remedy() {
+        for (flags, free_mib, phrase) in [
+            ("", 2400, "working memory 452.0 MiB, but only 2.34 GiB of the GPU's 97.66 GiB is free"),
+            ("--gpu-memory-utilization 0.5", 14_000, "0.5 is 48.83 GiB, but only 13.67 GiB"),
+            ("--gpu-memory-utilization 0.02", 14_000, "0.02 is 1.95 GiB, but the weights take 2.00 GiB"),
+            ("--gpu-memory-utilization 0.04", 14_000, "holds 24000. Raise --gpu-memory-utilization"),
+            ("--kv-cache-memory-bytes 11501M", 14_000, "Lower it to 11.23 GiB"),
+        ] {
+            let message = on_card(flags, free_mib).unwrap_err();
+            assert!(message.contains(phrase), "{message}");
+        }
     }
 
     #[test]

@@ -1,22 +1,20 @@
 //! `sconce serve`. All that can be refused cheaply is checked before anything is waited for.
 
-use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use sconce_chat::Frontend;
 use sconce_engine::{Engine, EngineConfig, Limits};
-use sconce_models::{
-    Backend, Checkpoint, Cpu, Dummy, HubOptions, Model, Precision, Shards, TensorStore, merge_json, read_json,
-};
+use sconce_models::{Checkpoint, HubOptions, Model, Shards, TensorStore, merge_json, read_json};
+use sconce_ops::Noise;
 use sconce_server::{CacheInfo, Metrics, ServerConfig, Socket};
 use tracing::Level;
 
-use crate::args::values::Device;
-use crate::args::{self, Dtype, LoadFormat, LogprobsMode, Object, Policy, ServeArgs};
+use crate::args::{self, LoadFormat, LogprobsMode, Object, Policy, ServeArgs};
+use crate::device::{Device, Fit, Steps};
 use crate::environment::Environment;
-use crate::memory::{self, Sizes, gib};
+
 use crate::text;
 
 const CONFIG: &str = "config.json";
@@ -26,10 +24,12 @@ pub fn serve(args: ServeArgs, environment: Environment) -> Result<()> {
         .model_tag
         .clone()
         .context("name a model: sconce serve MODEL, where MODEL is a hub id or a folder")?;
-    let backend = backend(args.loading.device, &environment)?;
+    let (device, remark) = Device::open(args.loading.device, &environment)?;
+    remark.inspect(|remark| tracing::warn!("{remark}"));
+    tracing::info!("Running on {device}");
     let socket = Socket::bind(&args.http.host, args.http.port)?;
     let config = server_config(name, &args, &environment);
-    let (frontend, metrics) = load(&config, &args, &environment, backend)?;
+    let (frontend, metrics) = load(&config, &args, &environment, device)?;
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(sconce_server::serve(socket, config, frontend, metrics));
     // Not waiting for a long prompt that is still being tokenized.
@@ -37,21 +37,11 @@ pub fn serve(args: ServeArgs, environment: Environment) -> Result<()> {
     result
 }
 
-fn backend(device: Device, environment: &Environment) -> Result<Box<dyn Backend>> {
-    if let Device::Cuda(index) = device {
-        bail!("--device cuda:{index} asks for a GPU, but this build runs only on the CPU. Pass --device cpu");
-    }
-    let threads =
-        environment.cpu_threads.unwrap_or(std::thread::available_parallelism().map_or(1, NonZeroUsize::get));
-    tracing::info!("Running on the CPU with {threads} threads and {} kernels", environment.cpu_isa.name());
-    Ok(Box::new(Cpu::new(environment.cpu_isa, threads).context("cannot start the compute threads")?))
-}
-
 fn load(
     server: &ServerConfig,
     args: &ServeArgs,
     environment: &Environment,
-    backend: Box<dyn Backend>,
+    device: Device,
 ) -> Result<(Frontend, Arc<Metrics>)> {
     let (began, loading) = (Instant::now(), &args.loading);
     let checkpoint = Checkpoint::open(
@@ -62,23 +52,10 @@ fn load(
     let config = model_config(&checkpoint, loading)?;
     let model = Model::declare(&config)?;
 
-    let precision = cache_precision(args).unwrap_or(model.precision());
-    let sizes = Sizes {
-        host_bytes: memory::host_bytes()?,
-        weight_bytes: model.weight_bytes(),
-        block_bytes: backend.block_bytes(&model.cache_shape(precision)),
-        groups: model.cache_groups(),
-        model_len: model.max_len(),
-    };
-    let plan = memory::plan(&args.engine, environment, &sizes)?;
-    let (length, cache_bytes) = (plan.max_model_len, gib(plan.blocks * sizes.block_bytes));
-    tracing::info!(
-        "{}: {} of weights, and up to {cache_bytes} of {} KV cache",
-        model.architecture(),
-        gib(sizes.weight_bytes),
-        precision.name()
-    );
-    tracing::info!("CPU KV cache size: {} tokens", plan.tokens);
+    let kind = device.kind();
+    let Fit { backend, precision, plan, steps } = device.fit(&model, args, environment)?;
+    let length = plan.max_model_len;
+    tracing::info!("{kind} KV cache size: {} tokens", plan.tokens);
     tracing::info!(
         "Maximum concurrency for {length} tokens per request: {:.2}x",
         plan.tokens as f64 / length as f64
@@ -99,23 +76,29 @@ fn load(
     let load_format = loading.load_format;
     let weights = std::thread::spawn(move || {
         let store: Box<dyn TensorStore> = match load_format {
-            LoadFormat::Dummy => Box::new(Dummy::new(model.precision())),
+            LoadFormat::Dummy => Box::new(Noise::new(model.precision())),
             LoadFormat::Auto | LoadFormat::Safetensors => Box::new(Shards::open(&checkpoint)?),
         };
-        model.load(store.as_ref(), backend, precision, plan.blocks)
+        let mut runner = model.load(store.as_ref(), backend, precision, plan.blocks)?;
+        let read = began.elapsed();
+        runner.rehearse().map(|()| (runner, read))
     });
     let tokenizer = text::tokenizer(&tokenizer_file)?;
-    let runner = weights.join().map_err(|_| anyhow!("loading the weights has panicked"))??;
-    tracing::info!("Loaded in {:.2} s", began.elapsed().as_secs_f64());
+    let (runner, read) = weights.join().map_err(|_| anyhow!("loading the weights has panicked"))??;
+    tracing::info!(
+        "Loaded in {:.2} s; the weights were read at {:.2} s",
+        began.elapsed().as_secs_f64(),
+        read.as_secs_f64()
+    );
 
-    let engine = engine_config(&args.engine);
+    let engine = engine_config(&args.engine, steps);
     let cache = CacheInfo {
-        device: "CPU",
+        device: kind,
         blocks: plan.blocks,
         tokens: plan.tokens,
         dtype: precision.name(),
         prefix_caching: engine.prefix_caching,
-        memory_utilization: args.engine.gpu_memory_utilization,
+        memory_utilization: plan.utilization,
     };
     let metrics = Arc::new(Metrics::new(&server.served_names[0], length, &cache)?);
     let engine = Engine::start(engine, limits, Box::new(runner), metrics.clone())
@@ -167,22 +150,13 @@ fn model_config(checkpoint: &Checkpoint, args: &args::Loading) -> Result<Object>
     Ok(config)
 }
 
-fn cache_precision(args: &ServeArgs) -> Option<Precision> {
-    [args.engine.kv_cache_dtype, args.loading.dtype].into_iter().find_map(|dtype| match dtype {
-        Dtype::Auto => None,
-        Dtype::Bfloat16 => Some(Precision::Bf16),
-        Dtype::Float16 => Some(Precision::F16),
-        Dtype::Float32 => Some(Precision::F32),
-    })
-}
-
-fn engine_config(args: &args::Engine) -> EngineConfig {
+fn engine_config(args: &args::Engine, steps: Steps) -> EngineConfig {
     EngineConfig {
-        max_num_seqs: args.max_num_seqs.get(),
-        max_num_batched_tokens: args.max_num_batched_tokens,
+        max_num_seqs: steps.sequences,
+        max_num_batched_tokens: steps.tokens,
         prefix_caching: args.enable_prefix_caching != Some(false),
         priorities: args.scheduling_policy == Policy::Priority,
-        overlap: args.async_scheduling,
+        overlap: steps.overlap,
         seed: args.seed.cast_unsigned(),
     }
 }

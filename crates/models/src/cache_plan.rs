@@ -1,15 +1,7 @@
 //! Sorts a model's attention layers into groups of one size, so that any block of the cache can serve any.
 
 use sconce_engine::CacheGroup;
-
-/// Where one layer keeps its keys and values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Seat {
-    pub group: usize,
-    /// The layer's place within the group's blocks.
-    pub layer: usize,
-    pub window: Option<usize>,
-}
+use sconce_ops::Seat;
 
 #[derive(Debug)]
 pub struct CachePlan {
@@ -38,7 +30,7 @@ impl CachePlan {
                         plan.groups.len() - 1
                     },
                 );
-            plan.seats.push(Seat { group, layer, window });
+            plan.seats.push(Seat { group, layer });
         }
         plan
     }

@@ -15,8 +15,7 @@ mod runner;
 pub mod testing;
 mod weights;
 
-pub use checkpoint::{Checkpoint, Dummy, HubOptions, Shards, TensorStore, read_json, read_text};
+pub use checkpoint::{Checkpoint, HubOptions, Shards, TensorStore, read_json, read_text};
 pub use config::merge_json;
 pub use model::Model;
 pub use runner::Runner;
-pub use sconce_ops::{Backend, Cpu, Isa, Precision};

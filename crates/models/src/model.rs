@@ -51,8 +51,13 @@ impl Model {
         self.blueprint.max_len
     }
 
-    pub fn weight_bytes(&self) -> usize {
-        self.manifest.parameters().saturating_mul(self.precision.bytes())
+    pub fn parameters(&self) -> usize {
+        self.manifest.parameters()
+    }
+
+    /// The 16-bit numbers that a forward pass may hold for each row.
+    pub fn numbers_per_row(&self) -> usize {
+        self.blueprint.numbers_per_row
     }
 
     pub fn cache_groups(&self) -> &[CacheGroup] {
@@ -60,8 +65,11 @@ impl Model {
     }
 
     pub fn cache_shape(&self, precision: Precision) -> CacheShape {
-        let Blueprint { kv_heads, head_dim, ref cache, .. } = self.blueprint;
-        CacheShape { layers: cache.layers_per_block, kv_heads, head_dim, precision }
+        let Blueprint { heads, kv_heads, head_dim, ref cache, .. } = self.blueprint;
+        let window =
+            |group: &CacheGroup| if let CacheGroup::Window(window) = *group { Some(window) } else { None };
+        let windows = cache.groups.iter().map(window).collect();
+        CacheShape { layers: cache.layers_per_block, heads, kv_heads, head_dim, precision, windows }
     }
 
     pub fn load(
@@ -71,9 +79,10 @@ impl Model {
         cache: Precision,
         blocks: usize,
     ) -> Result<Runner> {
-        let cache = backend.kv_cache(&self.cache_shape(cache), blocks).context("cannot make the KV cache")?;
+        let stepper =
+            backend.stepper(&self.cache_shape(cache), blocks).context("cannot make the KV cache")?;
         self.manifest.load(store, backend.as_ref())?;
         let layout = CacheLayout { groups: self.blueprint.cache.groups, blocks };
-        Ok(Runner::new(self.blueprint.network, backend, cache, layout))
+        Ok(Runner::new(self.blueprint.network, backend, stepper, layout))
     }
 }

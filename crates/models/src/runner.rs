@@ -1,54 +1,87 @@
-//! Executes the engine's steps: spans become tensors, and logits become tokens and scores.
+//! Executes the engine's steps: spans become a batch, and logits become tokens and scores.
 
+use anyhow::Context;
 use candle_core::Tensor;
 use sconce_engine::{CacheLayout, Draw, Executor, Failure, Fault, Outcome, Scores, Scoring, Span, Token};
-use sconce_ops::{self as ops, Backend, Filters, KvCache, Penalties, Pick, Report, Unpickable};
+use sconce_ops::{
+    self as ops, Backend, Batch, Fed, Filters, Inputs, Penalties, Pick, Report, Rows, Stepper, Unpickable,
+};
 
 use crate::architectures::Architecture;
 use crate::layers::Pass;
 
 const _: () = assert!(sconce_engine::PAGE_TOKENS == ops::PAGE_TOKENS);
 
-/// Logits exist for this many rows at a time, so their memory does not grow with a prompt or a batch.
-const LOGIT_ROWS: usize = 64;
+type PromptScores = Vec<(usize, Vec<Scores>)>;
 
 /// What a forward pass leaves for sampling.
 struct Forwarded {
-    hidden: Tensor,
-    /// For each span that draws, the row of `hidden` to draw from.
-    draw_rows: Vec<u32>,
-    prompt_scores: Vec<(usize, Vec<Scores>)>,
+    hidden: Rows,
+    /// For each span that draws, the row of `hidden` to draw from. These come first, and in order.
+    draw_rows: Vec<usize>,
+    prompt_scores: PromptScores,
+}
+
+/// A step whose tokens the device may still be choosing.
+struct Sampled {
+    /// The span of each draw.
+    spans: Vec<usize>,
+    prompt_scores: PromptScores,
 }
 
 pub struct Runner {
     network: Box<dyn Architecture>,
     backend: Box<dyn Backend>,
-    cache: Box<dyn KvCache>,
+    stepper: Box<dyn Stepper>,
     layout: CacheLayout,
     forwarded: Option<Forwarded>,
-    sampled: Option<Outcome>,
-    /// The tokens of the latest draws.
-    drawn: Vec<u32>,
+    sampled: Option<Sampled>,
 }
 
 impl Runner {
     pub(crate) fn new(
         network: Box<dyn Architecture>,
         backend: Box<dyn Backend>,
-        cache: Box<dyn KvCache>,
+        stepper: Box<dyn Stepper>,
         layout: CacheLayout,
     ) -> Self {
-        Self { network, backend, cache, layout, forwarded: None, sampled: None, drawn: Vec::new() }
+        Self { network, backend, stepper, layout, forwarded: None, sampled: None }
     }
 
-    fn score(&self, hidden: &Tensor, first_row: usize, scoring: Scoring) -> candle_core::Result<Vec<Scores>> {
+    /// Makes the device take all its memory, load all its kernels and record its graphs before any request comes.
+    pub fn rehearse(&mut self) -> anyhow::Result<()> {
+        let mut network = forward_pass(self.network.as_ref(), self.backend.as_ref());
+        let hidden = self.stepper.rehearse(&mut network).context("the first forward pass has failed")?;
+        drop(network);
+        if let Some(hidden) = hidden {
+            let tokens = vec![0; self.stepper.logit_rows()];
+            self.score(&hidden, 0, Scoring { first_row: 0, tokens: &tokens, top: 0 })?;
+        }
+        Ok(())
+    }
+
+    fn score(
+        &mut self,
+        hidden: &Tensor,
+        first_row: usize,
+        scoring: Scoring,
+    ) -> candle_core::Result<Vec<Scores>> {
         let report = Report { top: scoring.top, tokens: None, processed: false, normalised: true };
         let mut scores = Vec::new();
-        for tokens in scoring.tokens.chunks(LOGIT_ROWS) {
+        for tokens in scoring.tokens.chunks(self.stepper.logit_rows()) {
             let logits = self.network.logits(&hidden.narrow(0, first_row + scores.len(), tokens.len())?)?;
-            scores.extend(self.backend.score(&logits, tokens, &report)?.into_iter().map(engine_scores));
+            scores.extend(self.stepper.score(&logits, tokens, &report)?.into_iter().map(engine_scores));
         }
         Ok(scores)
+    }
+}
+
+fn forward_pass(
+    network: &dyn Architecture,
+    backend: &dyn Backend,
+) -> impl FnMut(Inputs) -> candle_core::Result<Rows> {
+    move |Inputs { cache, tokens, positions, wanted }| {
+        network.forward(&mut Pass { backend, inputs: Inputs { cache, tokens, positions, wanted } })
     }
 }
 
@@ -58,41 +91,39 @@ impl Executor for Runner {
     }
 
     fn forward(&mut self, spans: &[Span]) -> Result<(), Fault> {
-        let (mut tokens, mut positions, mut wanted) = (Vec::<u32>::new(), Vec::new(), Vec::new());
-        let (mut draw_rows, mut scorings) = (Vec::new(), Vec::new());
+        let (mut batch, mut draw_rows, mut scored) = (Batch::default(), Vec::new(), Vec::new());
         for (index, span) in spans.iter().enumerate() {
-            if let Some(scoring) = span.scoring {
-                scorings.push((index, wanted.len(), scoring));
-                wanted.extend(((tokens.len() + scoring.first_row) as u32..).take(scoring.tokens.len()));
-            }
-            tokens.extend(span.tokens.iter().chain(span.drawn.map(|draw| &self.drawn[draw])));
-            positions.extend((span.start as u32..).take(span.rows()));
-            draw_rows.push(wanted.len() as u32);
-            wanted.extend(span.draws.then_some(tokens.len() as u32 - 1));
+            scored
+                .extend(span.scoring.map(|scoring| (index, batch.tokens.len() + scoring.first_row, scoring)));
+            batch
+                .tokens
+                .extend(span.tokens.iter().copied().map(Fed::Known).chain(span.drawn.map(Fed::Drawn)));
+            draw_rows.push(batch.wanted.len());
+            batch.wanted.extend(span.draws.then_some(batch.tokens.len() as u32 - 1));
         }
-        if wanted.is_empty() {
+        let mut next_row = batch.wanted.len();
+        for (_, first, scoring) in &scored {
+            batch.wanted.extend((*first as u32..).take(scoring.tokens.len()));
+        }
+        if batch.wanted.is_empty() {
             // One spare row costs less than teaching every kernel about empty tensors.
-            wanted.push(0);
+            batch.wanted.push(0);
         }
-
         let in_group = |group: usize| {
             spans
                 .iter()
                 .map(|span| ops::Span { start: span.start, rows: span.rows(), table: &span.tables[group] })
                 .collect()
         };
-        let device = self.backend.device();
-        let hidden = self.network.forward(&mut Pass {
-            backend: self.backend.as_ref(),
-            cache: self.cache.as_mut(),
-            spans: &(0..self.layout.groups.len()).map(in_group).collect::<Vec<_>>(),
-            tokens: Tensor::new(tokens, device)?,
-            positions: Tensor::new(positions, device)?,
-            wanted: Tensor::new(wanted, device)?,
-        })?;
-        let scores =
-            scorings.into_iter().map(|(span, row, scoring)| Ok((span, self.score(&hidden, row, scoring)?)));
-        let prompt_scores = scores.collect::<candle_core::Result<_>>()?;
+        batch.groups = (0..self.layout.groups.len()).map(in_group).collect();
+
+        let hidden =
+            self.stepper.forward(&batch, &mut forward_pass(self.network.as_ref(), self.backend.as_ref()))?;
+        let mut prompt_scores = Vec::new();
+        for (span, _, scoring) in scored {
+            prompt_scores.push((span, self.score(&hidden, next_row, scoring)?));
+            next_row += scoring.tokens.len();
+        }
         self.forwarded = Some(Forwarded { hidden, draw_rows, prompt_scores });
         Ok(())
     }
@@ -100,27 +131,27 @@ impl Executor for Runner {
     fn sample(&mut self, draws: &[Draw]) -> Result<(), Fault> {
         let Forwarded { hidden, draw_rows, prompt_scores } =
             self.forwarded.take().ok_or("nothing to sample from")?;
-        let mut tokens = Vec::new();
-        for draws in draws.chunks(LOGIT_ROWS) {
-            let rows =
-                Tensor::from_iter(draws.iter().map(|draw| draw_rows[draw.span]), self.backend.device())?;
-            let logits = self.network.logits(&hidden.index_select(&rows, 0)?)?;
-            let picks: Vec<Pick> = draws.iter().enumerate().map(|(row, draw)| pick(row, draw)).collect();
-            let results = self.backend.sample(&logits, &picks)?.into_iter().map(|result| match result {
-                Ok(picked) => Ok(Token { id: picked.token, scores: picked.scores.map(engine_scores) }),
-                Err(Unpickable::NotFinite) => Err(Failure::NotFinite),
-                Err(Unpickable::AllBanned) => Err(Failure::AllTokensBanned),
-            });
-            tokens.extend(draws.iter().map(|draw| draw.span).zip(results));
+        // A sequence that has just ended leaves a row that nobody draws from.
+        let most = self.stepper.logit_rows();
+        for draws in draws.chunk_by(|a, b| draw_rows[a.span] / most == draw_rows[b.span] / most) {
+            let (first, last) = (draw_rows[draws[0].span], draw_rows[draws[draws.len() - 1].span]);
+            let logits = self.network.logits(&hidden.narrow(0, first, last + 1 - first)?)?;
+            let picks: Vec<Pick> =
+                draws.iter().map(|draw| pick(draw_rows[draw.span] - first, draw)).collect();
+            self.stepper.sample(&logits, &picks)?;
         }
-        // A failed draw may be fed to one more step, whose result is dropped.
-        self.drawn = tokens.iter().map(|(_, result)| result.as_ref().map_or(0, |token| token.id)).collect();
-        self.sampled = Some(Outcome { prompt_scores, tokens });
+        self.sampled = Some(Sampled { spans: draws.iter().map(|draw| draw.span).collect(), prompt_scores });
         Ok(())
     }
 
     fn collect(&mut self) -> Result<Outcome, Fault> {
-        Ok(self.sampled.take().ok_or("nothing to collect")?)
+        let Sampled { spans, prompt_scores } = self.sampled.take().ok_or("nothing to collect")?;
+        let results = self.stepper.collect()?.into_iter().map(|result| match result {
+            Ok(picked) => Ok(Token { id: picked.token, scores: picked.scores.map(engine_scores) }),
+            Err(Unpickable::NotFinite) => Err(Failure::NotFinite),
+            Err(Unpickable::AllBanned) => Err(Failure::AllTokensBanned),
+        });
+        Ok(Outcome { prompt_scores, tokens: spans.into_iter().zip(results).collect() })
     }
 }
 

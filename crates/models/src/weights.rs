@@ -82,8 +82,9 @@ fn fill(target: &Target, parts: &[Box<dyn RowSource + '_>], backend: &dyn Backen
             slot.0.get_or_init(|| matrix);
         }
         Target::Vector(slot) => {
-            let parts = parts.iter().map(|part| part.to_tensor(backend.device())?.flatten_all());
-            let vector = Tensor::cat(&parts.collect::<Result<Vec<_>, _>>()?, 0)?;
+            let parts = parts.iter().map(|part| part.widened(0..part.shape().0)?.flatten_all());
+            let vector =
+                Tensor::cat(&parts.collect::<Result<Vec<_>, _>>()?, 0)?.to_device(backend.device())?;
             slot.0.get_or_init(|| vector);
         }
     }

@@ -2,7 +2,6 @@
 //!
 //! Each figure is the best of several passes over more data than the processor's caches hold.
 
-use std::ops::Range;
 use std::time::Instant;
 
 use candle_core::{DType, Device, Result, Tensor};
@@ -10,23 +9,6 @@ use sconce_ops::*;
 
 const WORKING_SET: usize = 256 << 20;
 const PASSES: usize = 7;
-
-struct Ones(usize, usize);
-
-impl RowSource for Ones {
-    fn precision(&self) -> Precision {
-        Precision::Bf16
-    }
-
-    fn shape(&self) -> (usize, usize) {
-        (self.0, self.1)
-    }
-
-    fn read(&self, _rows: Range<usize>, bytes: &mut [u8]) -> std::io::Result<()> {
-        bytes.as_chunks_mut().0.fill(half::bf16::ONE.to_le_bytes());
-        Ok(())
-    }
-}
 
 fn ones(rows: usize, width: usize) -> Result<Tensor> {
     Tensor::ones((rows, width), DType::F32, &Device::Cpu)
@@ -38,7 +20,7 @@ fn report(
     layers: usize,
     flops: usize,
     bytes: usize,
-    call: impl Fn(usize) -> Result<Tensor>,
+    call: impl Fn(usize) -> Result<Rows>,
 ) -> Result<()> {
     let mut best = f64::MAX;
     for _ in 0..PASSES {
@@ -51,9 +33,9 @@ fn report(
 }
 
 fn linear(cpu: &Cpu, outputs: usize, inputs: usize) -> Result<()> {
-    let bytes = 2 * outputs * inputs;
+    let (bytes, noise) = (2 * outputs * inputs, Noise::new(Precision::Bf16));
     let weights = (0..WORKING_SET / bytes)
-        .map(|_| cpu.matrix(&[&Ones(outputs, inputs)]))
+        .map(|_| cpu.matrix(&[&noise.shaped((outputs, inputs))]))
         .collect::<Result<Vec<_>>>()?;
     for rows in [1, 4, 8, 16, 512] {
         let (x, layers) = (ones(rows, inputs)?, weights.len().div_ceil(rows.div_ceil(16)));
@@ -66,26 +48,28 @@ fn linear(cpu: &Cpu, outputs: usize, inputs: usize) -> Result<()> {
 fn attention(cpu: &Cpu, heads: usize, kv_heads: usize, head_dim: usize) -> Result<()> {
     const CONTEXT: usize = 2048;
     let bytes = 4 * CONTEXT * kv_heads * head_dim;
-    let shape = CacheShape { layers: WORKING_SET / bytes, kv_heads, head_dim, precision: Precision::Bf16 };
+    let (layers, precision) = (WORKING_SET / bytes, Precision::Bf16);
     let table: Vec<u32> = (0..(CONTEXT / PAGE_TOKENS) as u32).collect();
-    let mut cache = cpu.kv_cache(&shape, table.len())?;
+    let shape = CacheShape { layers, heads, kv_heads, head_dim, precision, windows: vec![None] };
+    let (mut stepper, seat) = (cpu.stepper(&shape, table.len())?, |layer| Seat { group: 0, layer });
+    let last = |rows| Batch {
+        tokens: vec![Fed::Known(0); rows],
+        groups: vec![vec![Span { start: CONTEXT - rows, rows, table: &table }]],
+        wanted: vec![0],
+    };
     let (qkv, rotations) = (ones(CONTEXT, (heads + 2 * kv_heads) * head_dim)?, ones(CONTEXT, head_dim)?);
-    for layer in 0..shape.layers {
-        cache.write(
-            Site { layer, spans: &[Span { start: 0, rows: CONTEXT, table: &table }] },
-            &qkv,
-            None,
-            &rotations,
-        )?;
+    for layer in 0..layers {
+        stepper
+            .forward(&last(CONTEXT), &mut |inputs| inputs.cache.write(seat(layer), &qkv, None, &rotations))?;
     }
     for rows in [1, 512] {
-        let (spans, queries) =
-            (&[Span { start: CONTEXT - rows, rows, table: &table }], ones(rows, heads * head_dim)?);
         let label = format!("attention {heads}/{kv_heads}x{head_dim}, {rows} of {CONTEXT}");
         let (layers, flops) =
-            (shape.layers.div_ceil(rows.div_ceil(16)), 4 * rows * (CONTEXT - rows / 2) * heads * head_dim);
-        report(&label, layers, flops, bytes, |layer| {
-            cache.attend(Site { layer, spans }, &queries, 0.1, None)
+            (layers.div_ceil(rows.div_ceil(16)), 4 * rows * (CONTEXT - rows / 2) * heads * head_dim);
+        stepper.forward(&last(rows), &mut |inputs| {
+            let queries = ones(rows, heads * head_dim)?;
+            report(&label, layers, flops, bytes, |layer| inputs.cache.attend(seat(layer), &queries, 0.1))?;
+            Ok(queries.into())
         })?;
     }
     Ok(())

@@ -2,18 +2,37 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::{Norm, Precision};
+use crate::{Norm, Precision, Rows};
 
 /// Tokens in a page of the cache.
 pub const PAGE_TOKENS: usize = 16;
 
-/// What one block of the cache holds: a page of keys and values for each of `layers` layers.
-#[derive(Clone, Copy, Debug)]
+/// A model's attention, as far as the cache depends on it. One block holds a page of keys and values for each of
+/// `layers` layers.
+#[derive(Clone, Debug)]
 pub struct CacheShape {
     pub layers: usize,
+    pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
     pub precision: Precision,
+    /// For each group of layers with tables of its own, how many of the latest keys a query sees, if not all.
+    pub windows: Vec<Option<usize>>,
+}
+
+impl CacheShape {
+    /// The size of a block without any padding.
+    pub fn block_bytes(&self) -> usize {
+        2 * self.layers * self.kv_heads * self.head_dim * PAGE_TOKENS * self.precision.bytes()
+    }
+}
+
+/// Where one layer keeps its keys and values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Seat {
+    pub group: usize,
+    /// The layer's place within the group's blocks.
+    pub layer: usize,
 }
 
 /// One sequence's consecutive rows in a ragged batch.
@@ -26,21 +45,11 @@ pub struct Span<'a> {
     pub table: &'a [u32],
 }
 
-/// Where an attention layer keeps a batch's keys and values.
-#[derive(Clone, Copy, Debug)]
-pub struct Site<'a> {
-    /// The layer's place within a block.
-    pub layer: usize,
-    pub spans: &'a [Span<'a>],
-}
-
-impl Site<'_> {
+impl Span<'_> {
     /// Each row's block, and its slot in the page.
     pub(crate) fn slots(&self) -> impl Iterator<Item = (usize, usize)> {
-        self.spans.iter().flat_map(|span| {
-            (span.start..span.start + span.rows)
-                .map(|at| (span.table[at / PAGE_TOKENS] as usize, at % PAGE_TOKENS))
-        })
+        (self.start..self.start + self.rows)
+            .map(|at| (self.table[at / PAGE_TOKENS] as usize, at % PAGE_TOKENS))
     }
 }
 
@@ -59,12 +68,12 @@ pub struct QkNorm<'a> {
     pub key: Norm<'a>,
 }
 
-pub trait KvCache: Send {
+/// The cache, as one batch sees it.
+pub trait KvCache {
     /// Splits rows of queries, keys and values; norms and rotates the first two; stores the last two; and
     /// returns the queries.
-    fn write(&mut self, site: Site, qkv: &Tensor, norm: Option<QkNorm>, rotations: &Tensor)
-    -> Result<Tensor>;
+    fn write(&mut self, seat: Seat, qkv: &Tensor, norm: Option<QkNorm>, rotations: &Tensor) -> Result<Rows>;
 
-    /// Causal attention of each row over its sequence's stored keys, or over the last `window` of them.
-    fn attend(&self, site: Site, queries: &Tensor, scale: f32, window: Option<usize>) -> Result<Tensor>;
+    /// Causal attention of each row over its sequence's stored keys, within the window of the seat's group.
+    fn attend(&self, seat: Seat, queries: &Tensor, scale: f32) -> Result<Rows>;
 }

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor};
+use half::{bf16, f16};
 
-use crate::{CacheShape, KvCache, Pick, Picked, Report, Rope, Scores, Unpickable};
+use crate::{CacheShape, Rope, Rows, Stepper};
 
 /// How a number is stored, in a weight or in the KV cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +28,17 @@ impl Precision {
         self.dtype().size_in_bytes()
     }
 
+    /// Rounds `numbers` into `bytes`, as a checkpoint would hold them.
+    pub(crate) fn encode(self, numbers: impl IntoIterator<Item = f32>, bytes: &mut [u8]) {
+        for (number, bytes) in numbers.into_iter().zip(bytes.chunks_exact_mut(self.bytes())) {
+            match self {
+                Self::Bf16 => bytes.copy_from_slice(&bf16::from_f32(number).to_le_bytes()),
+                Self::F16 => bytes.copy_from_slice(&f16::from_f32(number).to_le_bytes()),
+                Self::F32 => bytes.copy_from_slice(&number.to_le_bytes()),
+            }
+        }
+    }
+
     /// The name that PyTorch gives it, and so configs and flags.
     pub fn name(self) -> &'static str {
         match self {
@@ -45,22 +57,27 @@ pub trait RowSource: Sync {
     /// Fills `bytes` with exactly these rows.
     fn read(&self, rows: Range<usize>, bytes: &mut [u8]) -> std::io::Result<()>;
 
-    /// The whole matrix, widened to F32.
-    fn to_tensor(&self, device: &Device) -> Result<Tensor> {
-        let (rows, columns) = self.shape();
-        let mut bytes = vec![0; rows * columns * self.precision().bytes()];
-        self.read(0..rows, &mut bytes)?;
-        Tensor::from_raw_buffer(&bytes, self.precision().dtype(), &[rows, columns], device)?
-            .to_dtype(DType::F32)
+    /// These rows in host memory, widened to F32.
+    fn widened(&self, rows: Range<usize>) -> Result<Tensor> {
+        let (shape, precision) = ([rows.len(), self.shape().1], self.precision());
+        let mut bytes = vec![0; shape[0] * shape[1] * precision.bytes()];
+        self.read(rows, &mut bytes)?;
+        Tensor::from_raw_buffer(&bytes, precision.dtype(), &shape, &Device::Cpu)?.to_dtype(DType::F32)
     }
 }
 
-/// A weight `[outputs, inputs]`, laid out for its device and as narrow as it was stored.
+/// A weight `[outputs, inputs]`, laid out for its device.
 pub trait Matrix: Send + Sync {
     /// `x · Wᵀ + bias` for `x` of `[rows, inputs]`.
-    fn linear(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Tensor>;
+    fn linear(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Rows>;
+
+    /// `x · Wᵀ` in F32, for at most [`Stepper::logit_rows`] rows.
+    fn logits(&self, x: &Tensor) -> Result<Rows> {
+        self.linear(x, None)
+    }
+
     /// The weight's rows at the U32 indices `ids`: an embedding.
-    fn gather(&self, ids: &Tensor) -> Result<Tensor>;
+    fn gather(&self, ids: &Tensor) -> Result<Rows>;
 }
 
 /// RMS normalisation over the last dimension, times `weight`.
@@ -76,32 +93,44 @@ pub enum Activation {
     GeluTanh,
 }
 
-/// One device's operations. Activations are contiguous `[rows, width]` tensors with one row per token.
+impl Activation {
+    /// Both are `x · sigmoid(linear · x + cubic · x³)`. Returns `linear` and `cubic`.
+    pub(crate) fn coefficients(self) -> (f32, f32) {
+        match self {
+            Self::Silu => (1.0, 0.0),
+            Self::GeluTanh => (1.595_769_2, 1.595_769_2 * 0.044_715),
+        }
+    }
+}
+
+/// One device's operations. Activations are contiguous `[rows, width]` tensors with one row per token. Biases and
+/// the weights of norms are F32.
 pub trait Backend: Send + Sync {
     /// Where this back end's tensors live.
     fn device(&self) -> &Device;
 
+    /// The type of its activations.
+    fn precision(&self) -> Precision {
+        Precision::F32
+    }
+
     /// Stacks `parts` into one weight, so that one product serves several projections.
     fn matrix(&self, parts: &[&dyn RowSource]) -> Result<Box<dyn Matrix>>;
 
-    /// The size of one cache block of this shape.
-    fn block_bytes(&self, shape: &CacheShape) -> usize;
-
-    fn kv_cache(&self, shape: &CacheShape, blocks: usize) -> Result<Box<dyn KvCache>>;
+    /// Makes a cache of these many blocks, and what runs steps over it.
+    fn stepper(&self, shape: &CacheShape, blocks: usize) -> Result<Box<dyn Stepper>>;
 
     /// Returns `norm(x + residual)` and `x + residual`.
-    fn add_norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Tensor, Tensor)>;
+    fn add_norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Rows, Rows)>;
 
     /// `activation(gate) · up`, where each row is `gate` followed by `up`.
-    fn gated_activation(&self, gate_up: &Tensor, activation: Activation) -> Result<Tensor>;
+    fn gated_activation(&self, gate_up: &Tensor, activation: Activation) -> Result<Rows>;
 
-    /// For each of the U32 `positions`, the cosines and then the sines of its rotation.
-    fn rotations(&self, rope: &Rope, positions: &Tensor) -> Result<Tensor>;
+    /// For each of the U32 `positions`, the F32 cosines and then the sines of its rotation.
+    fn rotations(&self, rope: &Rope, positions: &Tensor) -> Result<Rows>;
 
-    /// Chooses a token for each pick from its row of `logits`.
-    fn sample(&self, logits: &Tensor, picks: &[Pick])
-    -> Result<Vec<std::result::Result<Picked, Unpickable>>>;
-
-    /// How each row of `logits` rates the token of the same index.
-    fn score(&self, logits: &Tensor, tokens: &[u32], report: &Report) -> Result<Vec<Scores>>;
+    /// The rows of `x` at the U32 indices `rows`.
+    fn select(&self, x: &Tensor, rows: &Tensor) -> Result<Rows> {
+        Ok(x.index_select(rows, 0)?.into())
+    }
 }

@@ -1,16 +1,28 @@
 //! The few fused operations that models spend their time in, on candle tensors.
 //!
-//! [`Backend`] names them. [`Reference`] spells each one out in plain candle operations, and [`Cpu`] is the
-//! fast form; `tests/agreement.rs` holds the second to the first.
+//! [`Backend`] names them. [`Reference`] spells each one out in plain candle operations; [`Cpu`] and `cuda::Cuda`
+//! are the fast forms, which [`trials`] hold to the reference.
 
 mod attention;
 mod backend;
 mod cpu;
+#[cfg(feature = "cuda")]
+pub mod cuda;
+mod host;
+mod noise;
+mod presence;
 mod reference;
+mod rows;
 mod sampling;
+mod step;
+pub mod trials;
 
-pub use attention::{CacheShape, KvCache, PAGE_TOKENS, QkNorm, Rope, Site, Span};
+pub use attention::{CacheShape, KvCache, PAGE_TOKENS, QkNorm, Rope, Seat, Span};
 pub use backend::{Activation, Backend, Matrix, Norm, Precision, RowSource};
 pub use cpu::{Cpu, Isa};
+pub use noise::Noise;
+pub use presence::machine_has_gpu;
 pub use reference::Reference;
+pub use rows::Rows;
 pub use sampling::{Filters, Penalties, Pick, Picked, Report, Scores, Unpickable};
+pub use step::{Batch, Fed, Inputs, Network, Stepper};

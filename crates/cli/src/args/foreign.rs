@@ -10,7 +10,7 @@ pub const IGNORED: &str = "
     anthropic-disabled-thinking-effort= api-server-count= attention-backend= attention-config= code-revision=
     cohere-format= cohere-is-reasoning-model collect-detailed-traces+ compilation-config=
     cp-kv-cache-interleave-size= cpu-distributed-timeout-seconds= cpu-offload-params+ cudagraph-capture-sizes+
-    cudagraph-metrics data-parallel-address= data-parallel-backend= data-parallel-rpc-port=
+    data-parallel-address= data-parallel-backend= data-parallel-rpc-port=
     data-parallel-supervisor-port= dbo-decode-token-threshold= dbo-prefill-token-threshold= dcp-comm-backend=
     dcp-kv-cache-interleave-size= dcp-q-replicate disable-cascade-attn disable-chunked-mm-input
     disable-custom-all-reduce disable-frontend-multiprocessing disable-hybrid-kv-cache-manager
@@ -21,7 +21,7 @@ pub const IGNORED: &str = "
     enable-flashinfer-autotune enable-hc-sp enable-layerwise-nvtx-tracing enable-log-deltas
     enable-logging-iteration-details enable-mamba-cache-stochastic-rounding enable-mamba-shared-prefix-checkpoint
     enable-mixed-moe-lora-format enable-moe-shared-loras enable-nccl-comm-suspend enable-offline-docs
-    enable-scale-out enable-shm-tensor-arena enable-ssl-refresh enable-tower-connector-lora enforce-eager
+    enable-scale-out enable-shm-tensor-arena enable-ssl-refresh enable-tower-connector-lora
     engram-config= eplb-config= expert-placement-strategy= fail-on-environ-validation fault-tolerance-config=
     fingerprint-mode= fingerprint-value= fully-sharded-loras gdn-prefill-backend= guided-decoding-backend=
     h11-max-header-count= h11-max-incomplete-event-size= ignore-patterns+ interleave-mm-strings ir-op-priority=
@@ -38,7 +38,7 @@ pub const IGNORED: &str = "
     mm-ipc-gpu-memory-gb= mm-processor-cache-gb= mm-processor-cache-type= mm-processor-device=
     mm-processor-kwargs= mm-shm-cache-max-object-size-mb= mm-tensor-ipc= model-impl= model-loader-extra-config=
     moe-backend= num-scheduler-steps= numa-bind numa-bind-cpus+ numa-bind-nodes+ offload-backend=
-    offload-num-in-group= offload-params+ offload-prefetch-step= optimization-level= performance-mode=
+    offload-num-in-group= offload-params+ offload-prefetch-step= performance-mode=
     prefill-schedule-interval= prefix-cache-retention-interval= prefix-caching-hash-algo= prefix-match-unit=
     profiler-config= pt-load-map-location= ray-workers-use-nsight renderer-num-workers= replayssm-buffer-len=
     safetensors-load-strategy= safetensors-prefetch-block-size= safetensors-prefetch-num-threads=

@@ -12,7 +12,7 @@ mod yaml;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
-use clap::{CommandFactory, Parser};
+use clap::{Args, CommandFactory, Parser};
 
 use self::catalog::{Arity, Catalog, Treatment};
 use self::given::{Given, Setting};
@@ -20,14 +20,26 @@ pub use self::serve::*;
 
 const SECRET: [&str; 2] = ["api-key", "hf-token"];
 
-#[derive(Parser)]
+#[derive(Parser, Debug)]
 #[command(name = "sconce", version, about = "An inference server for large language models")]
-enum Command {
+pub enum Command {
     /// Serves a model over vLLM's OpenAI-compatible API
     #[command(after_help = "vLLM's spellings all work: underscores, --no-SWITCH, unique prefixes, \
         --flag.key VALUE, and sizes such as 16k. Its other flags are accepted with a log line if they \
         only tune its internals, and refused if not.")]
-    Serve(ServeArgs),
+    Serve(Box<ServeArgs>),
+    /// Describes the build and the device, and tests and times every kernel
+    Doctor(DoctorArgs),
+}
+
+#[derive(Args, Debug)]
+pub struct DoctorArgs {
+    /// auto, cpu, or cuda[:N]
+    #[arg(long, default_value = "auto")]
+    pub device: values::Device,
+    /// Print one JSON object in place of the tables
+    #[arg(long)]
+    pub json: bool,
 }
 
 /// What to say about the arguments once there is a log.
@@ -48,8 +60,8 @@ impl Remarks {
     }
 }
 
-/// `words` are the arguments after the program's name. The result has its model in `model_tag`.
-pub fn parse(words: &[String]) -> Result<(ServeArgs, Remarks)> {
+/// `words` are the arguments after the program's name. `serve` has its model in `model_tag`.
+pub fn parse(words: &[String]) -> Result<(Command, Remarks)> {
     let mut remarks = Remarks::default();
     let canonical = match words.split_first() {
         Some((first, rest)) if first == "serve" => {
@@ -60,8 +72,15 @@ pub fn parse(words: &[String]) -> Result<(ServeArgs, Remarks)> {
         }
         _ => words.to_vec(),
     };
-    let Command::Serve(args) = Command::try_parse_from(["sconce".into()].into_iter().chain(canonical))?;
-    Ok((args, remarks))
+    Ok((Command::try_parse_from(["sconce".into()].into_iter().chain(canonical))?, remarks))
+}
+
+#[cfg(test)]
+pub fn parse_serve(words: &[String]) -> Result<(ServeArgs, Remarks)> {
+    match parse(words)? {
+        (Command::Serve(args), remarks) => Ok((*args, remarks)),
+        (other, _) => bail!("{other:?}"),
+    }
 }
 
 fn gather(words: &[String]) -> Result<Given> {

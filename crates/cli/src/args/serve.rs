@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
+use sconce_ops::Precision;
 use serde_json::{Map, Value};
 
 use super::values::{Device, Length, LogLevel, count, fraction, json_object, length, limit, seconds, size};
@@ -39,7 +40,7 @@ pub struct Loading {
     /// auto, cpu, or cuda[:N]
     #[arg(long, default_value = "auto")]
     pub device: Device,
-    /// On the CPU this sets the KV cache's type; weights stay as stored, and arithmetic is float32
+    /// On a GPU, the type of weights, activations and KV cache. On the CPU, only of the cache
     #[arg(long, default_value = "auto")]
     pub dtype: Dtype,
     /// A branch, tag or commit on the hub
@@ -77,18 +78,24 @@ pub struct Engine {
     /// Prompt plus output; `auto` is the longest that fits [default: the model's]
     #[arg(long, value_name = "TOKENS", value_parser = length)]
     pub max_model_len: Option<Length>,
-    /// Sequences that run at once
-    #[arg(long, value_name = "N", default_value = "128")]
-    pub max_num_seqs: NonZeroUsize,
-    /// Tokens in one step; longer prompts are chunked
-    #[arg(long, value_name = "TOKENS", default_value = "512", value_parser = count)]
-    pub max_num_batched_tokens: usize,
+    /// Sequences that run at once [default: 256; 1024 from 70 GiB; CPU 128]
+    #[arg(long, value_name = "N")]
+    pub max_num_seqs: Option<NonZeroUsize>,
+    /// Tokens in one step; longer prompts are chunked [default: 2048; 8192 from 70 GiB; CPU 512]
+    #[arg(long, value_name = "TOKENS", value_parser = count)]
+    pub max_num_batched_tokens: Option<usize>,
     /// Reuse the cache of prompts that begin alike [default: on]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub enable_prefix_caching: Option<bool>,
-    /// Plan each step before the one before it is collected
+    /// Plan each step before the one before it is collected [default: on a GPU]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub async_scheduling: Option<bool>,
+    /// Launch every kernel by itself, without CUDA graphs
     #[arg(long)]
-    pub async_scheduling: bool,
+    pub enforce_eager: bool,
+    /// Also -O. 0 is --enforce-eager; 1 to 3 are alike
+    #[arg(long, value_name = "LEVEL", default_value_t = 2, value_parser = clap::value_parser!(u8).range(..=3))]
+    pub optimization_level: u8,
     /// With `priority`, a request with a lower `priority` goes first
     #[arg(long, value_name = "POLICY", default_value = "fcfs")]
     pub scheduling_policy: Policy,
@@ -101,7 +108,7 @@ pub struct Engine {
     /// The size of the KV cache
     #[arg(long, value_name = "BYTES", value_parser = size)]
     pub kv_cache_memory_bytes: Option<usize>,
-    /// The share of the device's memory for weights and cache
+    /// The share of the device's memory for weights, working memory and cache [default on a GPU: 0.92]
     #[arg(long, alias = "device-memory-utilization", value_name = "SHARE", value_parser = fraction)]
     pub gpu_memory_utilization: Option<f64>,
     /// The size of the KV cache, in blocks of --block-size tokens
@@ -200,6 +207,9 @@ pub struct Logs {
     /// No periodic line of throughput and cache use
     #[arg(long)]
     pub disable_log_stats: bool,
+    /// With that line, a table of the steps' sizes and of the CUDA graphs that ran them
+    #[arg(long)]
+    pub cudagraph_metrics: bool,
     /// No line for each HTTP request
     #[arg(long)]
     pub disable_uvicorn_access_log: bool,
@@ -228,6 +238,17 @@ pub enum Dtype {
     Float16,
     #[value(alias = "float")]
     Float32,
+}
+
+impl Dtype {
+    pub fn precision(self) -> Option<Precision> {
+        match self {
+            Self::Auto => None,
+            Self::Bfloat16 => Some(Precision::Bf16),
+            Self::Float16 => Some(Precision::F16),
+            Self::Float32 => Some(Precision::F32),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -5,7 +5,7 @@ use super::*;
 
 fn parse_line(line: &str) -> Result<(ServeArgs, Remarks), String> {
     let words: Vec<String> = ["serve"].into_iter().chain(line.split_whitespace()).map(String::from).collect();
-    parse(&words).map_err(|error| format!("{error:#}"))
+    parse_serve(&words).map_err(|error| format!("{error:#}"))
 }
 
 fn args(line: &str) -> ServeArgs {
@@ -41,7 +41,7 @@ fn switches_turn_off_and_the_last_wins() {
         "m --enable-prefix-caching --no-enable_prefix_caching --async-scheduling --no-async-sched",
     )
     .unwrap();
-    assert_eq!((args.engine.enable_prefix_caching, args.engine.async_scheduling), (Some(false), false));
+    assert_eq!((args.engine.enable_prefix_caching, args.engine.async_scheduling), (Some(false), Some(false)));
     assert_eq!(remarks.repeated, ["enable-prefix-caching", "async-scheduling"]);
 }
 
@@ -66,8 +66,8 @@ fn dotted_keys_nest_merge_and_keep_their_underscores() {
 fn flags_that_only_tune_vllm_are_accepted_and_listed() {
     let line = r#"m -O2 -cc.mode=none --enforce-eager --limit-mm-per-prompt {"image":0} -tp 1 --no-enable-lora
         --cudagraph-capture-sizes 1 2 --swap-space 4 --task generate"#;
-    let ignored = "compilation-config cudagraph-capture-sizes enable-lora enforce-eager limit-mm-per-prompt \
-        optimization-level swap-space task tensor-parallel-size";
+    let ignored = "compilation-config cudagraph-capture-sizes enable-lora limit-mm-per-prompt \
+        swap-space task tensor-parallel-size";
     assert_eq!(parse_line(line).unwrap().1.ignored.join(" "), ignored);
     for level in ["-O3", "-O=3", "-O 3"] {
         assert_eq!(parse_line(&format!("{level} m")).unwrap().1.given, ["--optimization-level 3"]);

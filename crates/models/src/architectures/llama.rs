@@ -4,7 +4,7 @@ use std::num::{NonZeroU16, NonZeroU32};
 
 use anyhow::{Result, bail, ensure};
 use candle_core::Tensor;
-use sconce_ops::{Activation, Rope};
+use sconce_ops::{Activation, Rope, Rows};
 use serde::Deserialize;
 
 use super::{Architecture, Blueprint};
@@ -118,7 +118,8 @@ pub fn build(family: Family, json: &Config, weights: &Weights) -> Result<Bluepri
     let (vocab_size, inner) = (config.vocab_size.get() as usize, config.intermediate_size.get() as usize);
     let positions = config.max_position_embeddings.map_or(2048, |positions| positions.get() as usize);
     let eps = config.rms_norm_eps.unwrap_or(1e-6);
-    let attention @ AttentionConfig { hidden, kv_heads, head_dim, .. } = config.attention(family, eps)?;
+    let attention @ AttentionConfig { hidden, heads, kv_heads, head_dim, .. } =
+        config.attention(family, eps)?;
     let mlp_bias = family == Family::Llama && config.mlp_bias == Some(true);
     let activation = match config.hidden_act.as_deref() {
         None | Some("silu" | "swish") => Activation::Silu,
@@ -150,27 +151,32 @@ pub fn build(family: Family, json: &Config, weights: &Weights) -> Result<Bluepri
         },
         embedding,
     });
-    Ok(Blueprint { network, vocab_size, max_len: rope.max_len(positions), kv_heads, head_dim, cache })
+    // Four of the hidden size are a norm's inputs and results. Rotations are F32.
+    let numbers_per_row = 4 * hidden + attention.numbers_per_row() + 3 * inner + 2 * head_dim;
+    let max_len = rope.max_len(positions);
+    Ok(Blueprint { network, vocab_size, max_len, heads, kv_heads, head_dim, cache, numbers_per_row })
 }
 
 impl Architecture for Llama {
-    fn forward(&self, pass: &mut Pass) -> candle_core::Result<Tensor> {
-        let rotations = pass.backend.rotations(&self.rope, &pass.positions)?;
-        let (mut x, mut residual) = (self.embedding.embed(&pass.tokens)?, None);
+    fn forward(&self, pass: &mut Pass) -> candle_core::Result<Rows> {
+        let rotations = pass.backend.rotations(&self.rope, &pass.inputs.positions)?;
+        let (mut x, mut residual) = (self.embedding.embed(&pass.inputs.tokens)?, None);
         for (index, block) in self.blocks.iter().enumerate() {
-            let (normed, mut sum) = block.input_norm.forward(pass, &x, residual.as_ref())?;
-            x = block.attention.forward(pass, &normed, &rotations)?;
+            let mut sum;
+            (x, sum) = block.input_norm.forward(pass, &x, residual.take().as_deref())?;
+            x = block.attention.forward(pass, &x, &rotations)?;
             if index + 1 == self.blocks.len() {
                 // The other rows have filled the cache, which is all that they were for.
-                (x, sum) = (x.index_select(&pass.wanted, 0)?, sum.index_select(&pass.wanted, 0)?);
+                let wanted = |rows: &Rows| pass.backend.select(rows, &pass.inputs.wanted);
+                (x, sum) = (wanted(&x)?, wanted(&sum)?);
             }
-            let (normed, sum) = block.post_attention_norm.forward(pass, &x, Some(&sum))?;
-            (x, residual) = (block.mlp.forward(pass, &normed)?, Some(sum));
+            (x, sum) = block.post_attention_norm.forward(pass, &x, Some(&sum))?;
+            (x, residual) = (block.mlp.forward(pass, &x)?, Some(sum));
         }
-        Ok(self.norm.forward(pass, &x, residual.as_ref())?.0)
+        Ok(self.norm.forward(pass, &x, residual.as_deref())?.0)
     }
 
-    fn logits(&self, hidden: &Tensor) -> candle_core::Result<Tensor> {
-        self.head.forward(hidden)
+    fn logits(&self, hidden: &Tensor) -> candle_core::Result<Rows> {
+        self.head.logits(hidden)
     }
 }

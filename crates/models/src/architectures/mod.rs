@@ -4,6 +4,7 @@ mod llama;
 
 use anyhow::{Result, bail};
 use candle_core::Tensor;
+use sconce_ops::Rows;
 use serde_json::Value;
 
 use self::llama::Family;
@@ -14,10 +15,10 @@ use crate::weights::Weights;
 
 pub trait Architecture: Send {
     /// Fills the cache, and returns the final hidden states of the rows that the pass wants.
-    fn forward(&self, pass: &mut Pass) -> candle_core::Result<Tensor>;
+    fn forward(&self, pass: &mut Pass) -> candle_core::Result<Rows>;
 
     /// Apart from `forward`, so that the logits of many rows can be made a few rows at a time.
-    fn logits(&self, hidden: &Tensor) -> candle_core::Result<Tensor>;
+    fn logits(&self, hidden: &Tensor) -> candle_core::Result<Rows>;
 }
 
 /// An architecture, and what the rest of the server has to know of it.
@@ -25,9 +26,13 @@ pub struct Blueprint {
     pub network: Box<dyn Architecture>,
     pub vocab_size: usize,
     pub max_len: usize,
+    pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
     pub cache: CachePlan,
+    /// An upper bound on the memory of a pass, in 16-bit numbers for each row: for each width, the most results
+    /// of that width that are alive at once. A GPU refuses to start with less than the pass takes.
+    pub numbers_per_row: usize,
 }
 
 type Build = fn(&Config, &Weights) -> Result<Blueprint>;

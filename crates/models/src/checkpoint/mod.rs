@@ -10,7 +10,6 @@ use anyhow::{Context, Result, bail, ensure};
 use sconce_ops::RowSource;
 use serde_json::{Map, Value};
 
-pub use self::dummy::Dummy;
 use self::hub::Hub;
 pub use self::hub::HubOptions;
 pub use self::shards::Shards;

@@ -1,10 +1,10 @@
 //! Grouped-query self-attention over the paged cache.
 
 use candle_core::{Result, Tensor};
-use sconce_ops::{QkNorm, Site};
+use sconce_ops::{QkNorm, Rows, Seat};
 
 use super::{Linear, Pass, RmsNorm};
-use crate::cache_plan::Seat;
+
 use crate::weights::Weights;
 
 #[derive(Clone, Copy)]
@@ -17,6 +17,13 @@ pub struct AttentionConfig {
     pub output_bias: bool,
     /// The epsilon of the per-head norms, if there are any.
     pub qk_norm: Option<f32>,
+}
+
+impl AttentionConfig {
+    /// What a row takes between the layer's input and its output: the projections, the queries and their results.
+    pub fn numbers_per_row(&self) -> usize {
+        (3 * self.heads + 2 * self.kv_heads) * self.head_dim
+    }
 }
 
 pub struct Attention {
@@ -42,13 +49,12 @@ impl Attention {
         }
     }
 
-    pub fn forward(&self, pass: &mut Pass, x: &Tensor, rotations: &Tensor) -> Result<Tensor> {
-        let site = Site { layer: self.seat.layer, spans: &pass.spans[self.seat.group] };
+    pub fn forward(&self, pass: &mut Pass, x: &Tensor, rotations: &Tensor) -> Result<Rows> {
         let norm = match &self.norms {
             Some([query, key]) => Some(QkNorm { query: query.parameters()?, key: key.parameters()? }),
             None => None,
         };
-        let queries = pass.cache.write(site, &self.qkv.forward(x)?, norm, rotations)?;
-        self.output.forward(&pass.cache.attend(site, &queries, self.scale, self.seat.window)?)
+        let queries = pass.inputs.cache.write(self.seat, &*self.qkv.forward(x)?, norm, rotations)?;
+        self.output.forward(&*pass.inputs.cache.attend(self.seat, &queries, self.scale)?)
     }
 }

@@ -3,21 +3,15 @@
 mod attention;
 
 use candle_core::{Result, Tensor};
-use sconce_ops::{Activation, Backend, KvCache, Norm, Span};
+use sconce_ops::{Activation, Backend, Inputs, Norm, Rows};
 
 pub use self::attention::{Attention, AttentionConfig};
 use crate::weights::{MatrixSlot, Slot, Weights};
 
-/// One forward pass over a ragged batch. Its tensors are U32.
+/// One forward pass over a ragged batch.
 pub struct Pass<'a> {
     pub backend: &'a dyn Backend,
-    pub cache: &'a mut dyn KvCache,
-    /// The batch's spans, for each group of the cache.
-    pub spans: &'a [Vec<Span<'a>>],
-    pub tokens: Tensor,
-    pub positions: Tensor,
-    /// The rows whose final hidden states are needed.
-    pub wanted: Tensor,
+    pub inputs: Inputs<'a>,
 }
 
 #[derive(Clone)]
@@ -35,12 +29,17 @@ impl Linear {
         }
     }
 
-    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+    pub fn forward(&self, x: &Tensor) -> Result<Rows> {
         self.weight.get()?.linear(x, self.bias.as_ref().map(Slot::get).transpose()?)
     }
 
+    /// Uses the weight as a language model's head.
+    pub fn logits(&self, hidden: &Tensor) -> Result<Rows> {
+        self.weight.get()?.logits(hidden)
+    }
+
     /// Uses the weight as an embedding table.
-    pub fn embed(&self, tokens: &Tensor) -> Result<Tensor> {
+    pub fn embed(&self, tokens: &Tensor) -> Result<Rows> {
         self.weight.get()?.gather(tokens)
     }
 }
@@ -60,7 +59,7 @@ impl RmsNorm {
     }
 
     /// Adds `x` to the residual stream. Returns the normed sum, and the sum.
-    pub fn forward(&self, pass: &Pass, x: &Tensor, residual: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
+    pub fn forward(&self, pass: &Pass, x: &Tensor, residual: Option<&Tensor>) -> Result<(Rows, Rows)> {
         pass.backend.add_norm(x, residual, self.parameters()?)
     }
 }
@@ -80,7 +79,7 @@ impl Mlp {
         }
     }
 
-    pub fn forward(&self, pass: &Pass, x: &Tensor) -> Result<Tensor> {
-        self.down.forward(&pass.backend.gated_activation(&self.gate_up.forward(x)?, self.activation)?)
+    pub fn forward(&self, pass: &Pass, x: &Tensor) -> Result<Rows> {
+        self.down.forward(&*pass.backend.gated_activation(&*self.gate_up.forward(x)?, self.activation)?)
     }
 }

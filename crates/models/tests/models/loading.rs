@@ -102,7 +102,7 @@ fn dummy_weights_need_only_the_config() {
     let config = read_json(&checkpoint("Qwen3", json!({})).path().join("config.json")).unwrap();
     for precision in [Precision::Bf16, Precision::F16, Precision::F32] {
         let runner =
-            Model::declare(&config).unwrap().load(&Dummy::new(precision), cpu(2), precision, 30).unwrap();
+            Model::declare(&config).unwrap().load(&Noise::new(precision), cpu(2), precision, 30).unwrap();
         assert_eq!(
             generate(&start(runner, CONFIG), &[spec(vec![1, 2], 4, Sampling::default())])[0].choices[0].len(),
             4

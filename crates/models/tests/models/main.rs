@@ -1,5 +1,7 @@
 //! Whole models on tiny random checkpoints.
 
+#[cfg(feature = "cuda")]
+mod gpu;
 mod invariance;
 mod loading;
 mod logits;
@@ -10,6 +12,7 @@ use std::sync::Arc;
 use sconce_engine::*;
 use sconce_models::testing::{VOCAB_SIZE, write_checkpoint};
 use sconce_models::*;
+use sconce_ops::{Backend, Cpu, Isa, Noise, Precision};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

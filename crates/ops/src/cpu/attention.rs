@@ -12,7 +12,8 @@ use super::cache::{MAX_HEAD_DIM, PagedCache};
 use super::memory::Output;
 use super::simd::{Element, GROUP, HALF, Kernel, MAX_ROWS, Simd, accumulate, with_rows};
 use super::{Floats, math};
-use crate::{PAGE_TOKENS, Site, Span};
+use crate::host::Site;
+use crate::{PAGE_TOKENS, Span};
 
 const SEGMENT: usize = 256;
 /// Scores are made two vectors at a time, which may run a page past the segment.

@@ -11,7 +11,8 @@ use candle_core::{Result, Tensor, bail};
 use super::memory::Region;
 use super::simd::{Element, GROUP, HALF};
 use super::{Cpu, Floats, attention, math};
-use crate::{CacheShape, KvCache, Norm, PAGE_TOKENS, QkNorm, Site};
+use crate::host::{HostCache, Site};
+use crate::{CacheShape, Norm, PAGE_TOKENS, QkNorm};
 
 pub const MAX_HEAD_DIM: usize = 256;
 const _: () = assert!(PAGE_TOKENS == HALF, "a page's tokens fill the lanes of half a group");
@@ -39,7 +40,7 @@ impl<E: Element> PagedCache<E> {
             bail!("the head size must be even and at most {MAX_HEAD_DIM}, not {}", shape.head_dim);
         }
         let arena = Region::reserve(block_bytes(shape).saturating_mul(blocks))?;
-        Ok(Self { cpu: cpu.clone(), shape: *shape, blocks, arena, element: PhantomData })
+        Ok(Self { cpu: cpu.clone(), shape: shape.clone(), blocks, arena, element: PhantomData })
     }
 
     #[inline(always)]
@@ -96,7 +97,7 @@ fn borrow<'a>(norm: Option<Norm<'a>>) -> Result<Option<(Floats<'a>, f32)>> {
     norm.map(|norm| Ok((Floats::of(norm.weight)?, norm.eps))).transpose()
 }
 
-impl<E: Element> KvCache for PagedCache<E> {
+impl<E: Element> HostCache for PagedCache<E> {
     fn write(
         &mut self,
         site: Site,

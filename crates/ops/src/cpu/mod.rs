@@ -27,9 +27,10 @@ use self::memory::{Output, Slabs};
 use self::pack::Packed;
 pub use self::simd::Isa;
 use self::team::Team;
+use crate::host::{HostCache, HostSampler, HostStepper};
 use crate::{
-    Activation, Backend, CacheShape, KvCache, Matrix, Norm, Pick, Picked, Precision, Report, Rope, RowSource,
-    Scores, Unpickable,
+    Activation, Backend, CacheShape, Matrix, Norm, Pick, Picked, Precision, Report, Rope, RowSource, Rows,
+    Scores, Stepper, Unpickable,
 };
 
 /// The fewest numbers that are worth handing to another thread.
@@ -45,6 +46,11 @@ pub struct Cpu {
 impl Cpu {
     pub fn new(isa: Isa, threads: usize) -> std::io::Result<Self> {
         Ok(Self { isa, team: Arc::new(Team::new(threads)?), slabs: Arc::default() })
+    }
+
+    /// The size of one cache block, with the padding that the kernels need.
+    pub fn block_bytes(shape: &CacheShape) -> usize {
+        cache::block_bytes(shape)
     }
 
     /// Makes `N` tensors of `[rows, width]` on all threads. `fill` gets a row's index, and that row of each.
@@ -120,30 +126,30 @@ impl Backend for Cpu {
         })
     }
 
-    fn block_bytes(&self, shape: &CacheShape) -> usize {
-        cache::block_bytes(shape)
-    }
-
-    fn kv_cache(&self, shape: &CacheShape, blocks: usize) -> Result<Box<dyn KvCache>> {
-        Ok(match shape.precision {
+    fn stepper(&self, shape: &CacheShape, blocks: usize) -> Result<Box<dyn Stepper>> {
+        let cache: Box<dyn HostCache> = match shape.precision {
             Precision::Bf16 => Box::new(PagedCache::<bf16>::new(self, shape, blocks)?),
             Precision::F16 => Box::new(PagedCache::<f16>::new(self, shape, blocks)?),
             Precision::F32 => Box::new(PagedCache::<f32>::new(self, shape, blocks)?),
-        })
+        };
+        Ok(HostStepper::boxed(self.clone(), cache, shape))
     }
 
-    fn add_norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Tensor, Tensor)> {
-        rowwise::add_norm(self, x, residual, norm)
+    fn add_norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Rows, Rows)> {
+        let (normed, sum) = rowwise::add_norm(self, x, residual, norm)?;
+        Ok((normed.into(), sum.into()))
     }
 
-    fn gated_activation(&self, gate_up: &Tensor, activation: Activation) -> Result<Tensor> {
-        rowwise::gated_activation(self, gate_up, activation)
+    fn gated_activation(&self, gate_up: &Tensor, activation: Activation) -> Result<Rows> {
+        Ok(rowwise::gated_activation(self, gate_up, activation)?.into())
     }
 
-    fn rotations(&self, rope: &Rope, positions: &Tensor) -> Result<Tensor> {
-        rowwise::rotations(self, rope, positions)
+    fn rotations(&self, rope: &Rope, positions: &Tensor) -> Result<Rows> {
+        Ok(rowwise::rotations(self, rope, positions)?.into())
     }
+}
 
+impl HostSampler for Cpu {
     fn sample(
         &self,
         logits: &Tensor,

@@ -13,7 +13,7 @@ use half::{bf16, f16};
 use super::memory::Region;
 use super::simd::{Element, GROUP};
 use super::{Cpu, linear};
-use crate::{Matrix, Precision, RowSource};
+use crate::{Matrix, Precision, RowSource, Rows};
 
 /// A panel is padded with zeros to a whole number of runs of this many inputs.
 pub const RUN: usize = 16;
@@ -110,11 +110,11 @@ fn transpose<E: Element>(rows: &[E], panel: &mut [E]) {
 }
 
 impl<E: Element> Matrix for Packed<E> {
-    fn linear(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-        linear::linear(self, x, bias)
+    fn linear(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Rows> {
+        Ok(linear::linear(self, x, bias)?.into())
     }
 
-    fn gather(&self, ids: &Tensor) -> Result<Tensor> {
+    fn gather(&self, ids: &Tensor) -> Result<Rows> {
         let ids = ids.to_vec1::<u32>()?;
         if let Some(id) = ids.iter().find(|&&id| id as usize >= self.outputs) {
             bail!("there is no row {id} among {}", self.outputs);
@@ -125,6 +125,6 @@ impl<E: Element> Matrix for Packed<E> {
                 *out = group[E::place(id % GROUP)].widen();
             }
         })?;
-        Ok(out)
+        Ok(out.into())
     }
 }

@@ -30,11 +30,7 @@ pub fn add_norm(cpu: &Cpu, x: &Tensor, residual: Option<&Tensor>, norm: Norm) ->
 }
 
 pub fn gated_activation(cpu: &Cpu, gate_up: &Tensor, activation: Activation) -> Result<Tensor> {
-    // Both activations are `x · sigmoid(x · (linear + cubic · x²))`.
-    let (linear, cubic) = match activation {
-        Activation::Silu => (1.0, 0.0),
-        Activation::GeluTanh => (1.595_769_2, 1.595_769_2 * 0.044_715),
-    };
+    let (linear, cubic) = activation.coefficients();
     let (rows, both) = gate_up.dims2()?;
     let gate_up = &*Floats::of(gate_up)?;
     let [out] = cpu.by_rows(

@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use candle_core::{D, DType, Result, Tensor};
 
 use super::rms_norm;
-use crate::{CacheShape, KvCache, PAGE_TOKENS, QkNorm, Site};
+use crate::host::{HostCache, Site};
+use crate::{CacheShape, PAGE_TOKENS, QkNorm};
 
 pub struct SlotMap {
     shape: CacheShape,
@@ -35,7 +36,7 @@ fn rotate(heads: &Tensor, rotations: &Tensor) -> Result<Tensor> {
     Tensor::cat(&parts, 2)
 }
 
-impl KvCache for SlotMap {
+impl HostCache for SlotMap {
     fn write(
         &mut self,
         site: Site,

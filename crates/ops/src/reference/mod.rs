@@ -5,9 +5,10 @@ mod sampling;
 
 use candle_core::{D, DType, Device, Result, Tensor};
 
+use crate::host::{HostSampler, HostStepper};
 use crate::{
-    Activation, Backend, CacheShape, KvCache, Matrix, Norm, PAGE_TOKENS, Pick, Picked, Report, Rope,
-    RowSource, Scores, Unpickable,
+    Activation, Backend, CacheShape, Matrix, Norm, Pick, Picked, Report, Rope, RowSource, Rows, Scores,
+    Stepper, Unpickable,
 };
 
 pub struct Reference;
@@ -15,13 +16,13 @@ pub struct Reference;
 struct Widened(Tensor);
 
 impl Matrix for Widened {
-    fn linear(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    fn linear(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Rows> {
         let product = x.matmul(&self.0.t()?)?;
-        bias.map_or(Ok(product.clone()), |bias| product.broadcast_add(bias))
+        Ok(bias.map_or(Ok(product.clone()), |bias| product.broadcast_add(bias))?.into())
     }
 
-    fn gather(&self, ids: &Tensor) -> Result<Tensor> {
-        self.0.index_select(ids, 0)
+    fn gather(&self, ids: &Tensor) -> Result<Rows> {
+        Ok(self.0.index_select(ids, 0)?.into())
     }
 }
 
@@ -36,38 +37,38 @@ impl Backend for Reference {
     }
 
     fn matrix(&self, parts: &[&dyn RowSource]) -> Result<Box<dyn Matrix>> {
-        let parts = parts.iter().map(|part| part.to_tensor(self.device())).collect::<Result<Vec<_>>>()?;
+        let parts = parts.iter().map(|part| part.widened(0..part.shape().0)).collect::<Result<Vec<_>>>()?;
         Ok(Box::new(Widened(Tensor::cat(&parts, 0)?)))
     }
 
-    fn block_bytes(&self, shape: &CacheShape) -> usize {
-        2 * shape.layers * shape.kv_heads * shape.head_dim * PAGE_TOKENS * shape.precision.bytes()
+    fn stepper(&self, shape: &CacheShape, _blocks: usize) -> Result<Box<dyn Stepper>> {
+        Ok(HostStepper::boxed(Self, Box::new(attention::SlotMap::new(shape.clone())), shape))
     }
 
-    fn kv_cache(&self, shape: &CacheShape, _blocks: usize) -> Result<Box<dyn KvCache>> {
-        Ok(Box::new(attention::SlotMap::new(*shape)))
-    }
-
-    fn add_norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Tensor, Tensor)> {
+    fn add_norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Rows, Rows)> {
         let sum = residual.map_or(Ok(x.clone()), |residual| x + residual)?;
-        Ok((rms_norm(&sum, norm)?, sum))
+        Ok((rms_norm(&sum, norm)?.into(), sum.into()))
     }
 
-    fn gated_activation(&self, gate_up: &Tensor, activation: Activation) -> Result<Tensor> {
+    fn gated_activation(&self, gate_up: &Tensor, activation: Activation) -> Result<Rows> {
         let halves = gate_up.chunk(2, 1)?;
         let gate = match activation {
             Activation::Silu => halves[0].silu()?,
             Activation::GeluTanh => halves[0].gelu()?,
         };
-        gate * &halves[1]
+        Ok((gate * &halves[1])?.into())
     }
 
-    fn rotations(&self, rope: &Rope, positions: &Tensor) -> Result<Tensor> {
+    fn rotations(&self, rope: &Rope, positions: &Tensor) -> Result<Rows> {
         let frequencies = Tensor::new(rope.frequencies.as_slice(), self.device())?;
         let angles = positions.to_dtype(DType::F32)?.unsqueeze(1)?.broadcast_mul(&frequencies)?;
-        (Tensor::cat(&[angles.cos()?, angles.sin()?], 1)? * f64::from(rope.magnitude))?.contiguous()
+        Ok((Tensor::cat(&[angles.cos()?, angles.sin()?], 1)? * f64::from(rope.magnitude))?
+            .contiguous()?
+            .into())
     }
+}
 
+impl HostSampler for Reference {
     fn sample(
         &self,
         logits: &Tensor,

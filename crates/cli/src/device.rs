@@ -1,0 +1,146 @@
+//! Which device serves, and how a model fits on it.
+
+use std::fmt;
+use std::num::NonZeroUsize;
+
+use anyhow::{Context, Result};
+use sconce_models::Model;
+use sconce_ops::{Backend, Cpu, Isa, Precision};
+
+use crate::args::values::Device as Wish;
+use crate::args::{self, ServeArgs};
+use crate::environment::Environment;
+use crate::memory::{self, Memory, Plan, Sizes, gib};
+
+pub enum Device {
+    Cpu {
+        cpu: Cpu,
+        isa: Isa,
+        threads: usize,
+    },
+    #[cfg(feature = "cuda")]
+    Gpu(sconce_ops::cuda::Gpu),
+}
+
+/// How much goes into one step, and whether steps overlap.
+#[derive(Clone, Copy)]
+pub struct Steps {
+    pub sequences: usize,
+    pub tokens: usize,
+    pub overlap: bool,
+}
+
+impl Steps {
+    /// These are a device's defaults.
+    pub fn unless_given(self, args: &args::Engine) -> Self {
+        Self {
+            sequences: args.max_num_seqs.map_or(self.sequences, NonZeroUsize::get),
+            tokens: args.max_num_batched_tokens.unwrap_or(self.tokens),
+            overlap: args.async_scheduling.unwrap_or(self.overlap),
+        }
+    }
+}
+
+pub struct Fit {
+    pub backend: Box<dyn Backend>,
+    /// Of the KV cache.
+    pub precision: Precision,
+    pub plan: Plan,
+    pub steps: Steps,
+}
+
+impl Device {
+    /// Where the CPU is not what its user may expect, the remark says why it was chosen.
+    pub fn open(wish: Wish, environment: &Environment) -> Result<(Self, Option<&'static str>)> {
+        let remark = match wish {
+            Wish::Cpu => None,
+            #[cfg(feature = "cuda")]
+            Wish::Auto | Wish::Cuda(_) => match crate::gpu::open(wish)? {
+                Some(gpu) => return Ok((Self::Gpu(gpu), None)),
+                None => Some("The NVIDIA driver shows no GPU, so sconce runs on the CPU"),
+            },
+            #[cfg(not(feature = "cuda"))]
+            Wish::Auto => sconce_ops::machine_has_gpu().then_some(
+                "This machine has an NVIDIA GPU, but this build has no CUDA support, so sconce runs on the CPU. \
+                 Build it with --features cuda",
+            ),
+            #[cfg(not(feature = "cuda"))]
+            Wish::Cuda(index) => anyhow::bail!(
+                "--device cuda:{index} asks for a GPU, but this build has no CUDA support. Build it with \
+                 --features cuda, or pass --device cpu"
+            ),
+        };
+        let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        let (isa, threads) = (environment.cpu_isa, environment.cpu_threads.unwrap_or_else(cores));
+        let cpu = Cpu::new(isa, threads).context("cannot start the compute threads")?;
+        Ok((Self::Cpu { cpu, isa, threads }, remark))
+    }
+
+    /// As vLLM's log lines name it.
+    pub fn kind(&self) -> &'static str {
+        if matches!(self, Self::Cpu { .. }) { "CPU" } else { "GPU" }
+    }
+
+    /// Plans the memory, and logs the plan.
+    pub fn fit(self, model: &Model, args: &ServeArgs, environment: &Environment) -> Result<Fit> {
+        match self {
+            Self::Cpu { cpu, .. } => fit_cpu(cpu, model, args, environment),
+            #[cfg(feature = "cuda")]
+            Self::Gpu(gpu) => crate::gpu::fit(gpu, model, args, environment),
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Cpu { isa, threads, .. } => {
+                write!(out, "the CPU with {threads} threads and {} kernels", isa.name())
+            }
+            #[cfg(feature = "cuda")]
+            Self::Gpu(gpu) => {
+                let card = &gpu.card;
+                write!(
+                    out,
+                    "{}, sm_{} with {} multiprocessors, ",
+                    card.name, card.capability, card.multiprocessors
+                )?;
+                write!(
+                    out,
+                    "{} of {} free, driver for CUDA {}",
+                    gib(card.free_bytes),
+                    gib(card.total_bytes),
+                    card.driver
+                )
+            }
+        }
+    }
+}
+
+fn fit_cpu(cpu: Cpu, model: &Model, args: &ServeArgs, environment: &Environment) -> Result<Fit> {
+    let precision = args
+        .engine
+        .kv_cache_dtype
+        .precision()
+        .or(args.loading.dtype.precision())
+        .unwrap_or(model.precision());
+    // Overlap would only delay tokens: the cores that plan a step are those that compute it.
+    let steps = Steps { sequences: 128, tokens: 512, overlap: false }.unless_given(&args.engine);
+    let sizes = Sizes {
+        memory: Memory::Host { total: memory::host_bytes()? },
+        weight_bytes: model.parameters().saturating_mul(model.precision().bytes()),
+        block_bytes: Cpu::block_bytes(&model.cache_shape(precision)),
+        groups: model.cache_groups(),
+        length: memory::wanted_length(&args.engine, environment, model.max_len())?,
+        step_tokens: steps.tokens,
+    };
+    let plan = memory::plan(&args.engine, environment, &sizes)?;
+    tracing::info!(
+        "{}: {} of weights, and up to {} of {} KV cache",
+        model.architecture(),
+        gib(sizes.weight_bytes),
+        gib(plan.blocks * sizes.block_bytes),
+        precision.name()
+    );
+    Ok(Fit { backend: Box::new(cpu), precision, plan, steps })
+}

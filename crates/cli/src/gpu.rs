@@ -1,0 +1,122 @@
+//! What serving on a GPU adds to the settings: its defaults, its types and its working memory.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use sconce_models::Model;
+use sconce_ops::Precision;
+use sconce_ops::cuda::{Capacity, Cuda, Gpu, GraphUse};
+
+use crate::args::ServeArgs;
+use crate::args::values::Device as Wish;
+use crate::device::{Fit, Steps};
+use crate::environment::Environment;
+use crate::memory::{self, Memory, Sizes, gib};
+
+/// For what only the driver knows the size of: graphs, the kernels that cuBLAS loads as it meets new shapes, and
+/// the rounding of allocations.
+const DRIVER_RESERVE_BYTES: usize = 384 << 20;
+/// From here on vLLM takes larger batches by default.
+const LARGE_CARD_BYTES: usize = 70 << 30;
+
+/// `None` if there is no GPU, and none was asked for.
+pub fn open(wish: Wish) -> Result<Option<Gpu>> {
+    const REMEDY: &str = "pass --device cpu to do without a GPU";
+    let count = Gpu::count().map_err(|error| anyhow::anyhow!("{error}. Check nvidia-smi, or {REMEDY}"))?;
+    let index = match wish {
+        Wish::Cuda(index) if index >= count => bail!(
+            "--device cuda:{index} asks for a GPU that the driver does not show: it has {count}. Check \
+             CUDA_VISIBLE_DEVICES, or {REMEDY}"
+        ),
+        Wish::Cuda(index) => index,
+        _ if count == 0 => return Ok(None),
+        _ => 0,
+    };
+    Gpu::open(index).map(Some).with_context(|| format!("cannot use cuda:{index} ({REMEDY})"))
+}
+
+pub fn fit(gpu: Gpu, model: &Model, args: &ServeArgs, environment: &Environment) -> Result<Fit> {
+    let (card, precision) = (&gpu.card, precision(model, args)?);
+    let length = memory::wanted_length(&args.engine, environment, model.max_len())?;
+    let (sequences, tokens) = if card.total_bytes >= LARGE_CARD_BYTES { (1024, 8192) } else { (256, 2048) };
+    let mut steps = Steps { sequences, tokens, overlap: true }.unless_given(&args.engine);
+    steps.tokens = steps.tokens.min(steps.sequences.saturating_mul(length));
+    let capacity = Capacity {
+        rows: steps.tokens,
+        sequences: steps.sequences,
+        length,
+        vocabulary: model.vocab_size(),
+        numbers_per_row: model.numbers_per_row(),
+        graphs: !args.engine.enforce_eager && args.engine.optimization_level > 0,
+    };
+
+    let shape = model.cache_shape(precision);
+    let buffers = capacity.working_bytes(card, &shape)?;
+    let working = buffers.saturating_add(DRIVER_RESERVE_BYTES);
+    let sizes = Sizes {
+        memory: Memory::Gpu { total: card.total_bytes, free: card.free_bytes, working },
+        weight_bytes: model.parameters().saturating_mul(precision.bytes()),
+        block_bytes: shape.block_bytes(),
+        groups: model.cache_groups(),
+        length,
+        step_tokens: steps.tokens,
+    };
+    let plan = memory::plan(&args.engine, environment, &sizes)?;
+    tracing::info!(
+        "{} in {}: {} of weights, {} of buffers for steps of {} tokens, {} for the driver, and {} of KV cache",
+        model.architecture(),
+        precision.name(),
+        gib(sizes.weight_bytes),
+        gib(buffers),
+        steps.tokens,
+        gib(DRIVER_RESERVE_BYTES),
+        gib(plan.blocks * sizes.block_bytes),
+    );
+
+    let cuda = Cuda::new(gpu, precision, capacity)?;
+    if args.logs.cudagraph_metrics && !args.logs.disable_log_stats {
+        let (graph_use, interval) = (cuda.graph_use(), environment.stats_interval);
+        std::thread::spawn(move || log_graph_use(&graph_use, interval));
+    }
+    Ok(Fit { backend: Box::new(cuda), precision, plan, steps })
+}
+
+/// Weights, activations and cache all have one 16-bit type.
+fn precision(model: &Model, args: &ServeArgs) -> Result<Precision> {
+    let narrowed = if model.precision() == Precision::F16 { Precision::F16 } else { Precision::Bf16 };
+    let precision = args.loading.dtype.precision().unwrap_or(narrowed);
+    ensure!(
+        precision != Precision::F32,
+        "a GPU does not serve --dtype float32. Pass bfloat16 or float16, or --device cpu"
+    );
+    match args.engine.kv_cache_dtype.precision() {
+        Some(cache) if cache != precision => bail!(
+            "on a GPU the KV cache has the model's type, {}, not --kv-cache-dtype {}. Leave it out, or change --dtype",
+            precision.name(),
+            cache.name()
+        ),
+        _ => Ok(precision),
+    }
+}
+
+/// With the columns and the modes of vLLM's table.
+fn log_graph_use(graph_use: &GraphUse, interval: Duration) {
+    loop {
+        std::thread::sleep(interval);
+        let mut counts: Vec<_> = graph_use.take().into_iter().collect();
+        if counts.is_empty() {
+            continue;
+        }
+        counts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
+        tracing::info!(
+            "CUDAGraph Stats: | Unpadded Tokens | Padded Tokens | Num Paddings | Runtime Mode | Count |"
+        );
+        for ((rows, graph), count) in counts {
+            let (padded, mode) = graph.map_or((rows, "NONE"), |padded| (padded, "FULL"));
+            tracing::info!(
+                "CUDAGraph Stats: | {rows:15} | {padded:13} | {:12} | {mode:12} | {count:5} |",
+                padded - rows
+            );
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! The KV cache, laid out as `cache.cuh` says, and the two operations on it.
+//!
+//! A block's pages of different layers lie apart, each among its own layer's: one launch then touches a small share
+//! of the memory, which spares the TLB.
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use super::memory::{Buffer, address};
+use super::staging::{GroupLayout, Layout};
+use super::tiles::Tiler;
+use super::{Cuda, rowwise};
+use crate::{CacheShape, KvCache, QkNorm, Rows, Seat};
+
+const HEADS_PER_WRITING_BLOCK: usize = 8;
+const ATTENTION_THREADS: usize = 128;
+
+pub struct Pages {
+    shape: CacheShape,
+    arena: Buffer,
+    partials: Buffer,
+    /// An index into the kernels' head sizes.
+    size: usize,
+}
+
+impl Pages {
+    pub fn new(cuda: &Cuda, shape: &CacheShape, blocks: usize, tiler: &Tiler) -> Result<Self> {
+        if shape.precision != cuda.precision {
+            bail!(
+                "the cache is {}, and the activations are {}",
+                shape.precision.name(),
+                cuda.precision.name()
+            );
+        }
+        let (device, numbers) = (&cuda.gpu.device, blocks.saturating_mul(shape.block_bytes()) / 2);
+        Ok(Self {
+            shape: shape.clone(),
+            arena: Buffer::new(device, shape.precision.dtype(), numbers)?,
+            partials: Buffer::new(device, DType::F32, tiler.partial_numbers())?,
+            size: tiler.size,
+        })
+    }
+}
+
+/// The cache with a batch that has been sent to `staged`.
+pub struct BatchCache<'a> {
+    pub cuda: &'a Cuda,
+    pub pages: &'a Pages,
+    pub staged: &'a Buffer,
+    pub layout: &'a Layout,
+}
+
+impl BatchCache<'_> {
+    /// The seat's part of the batch and the address of its layer, if `x` has these many heads for each row.
+    fn locate(&self, seat: Seat, x: &Tensor, heads: usize) -> Result<(&GroupLayout, u64)> {
+        let Pages { shape, arena, .. } = self.pages;
+        match self.layout.groups.get(seat.group) {
+            Some(group)
+                if seat.layer < shape.layers && x.dims() == [group.seats.count, heads * shape.head_dim] =>
+            {
+                Ok((group, arena.at(arena.tensor.elem_count() / shape.layers * seat.layer)))
+            }
+            _ => bail!("{x:?} at {seat:?} does not fit the batch or {shape:?}"),
+        }
+    }
+}
+
+impl KvCache for BatchCache<'_> {
+    fn write(&mut self, seat: Seat, qkv: &Tensor, norm: Option<QkNorm>, rotations: &Tensor) -> Result<Rows> {
+        #[repr(C)]
+        struct Args {
+            qkv: u64,
+            rotations: u64,
+            query_weight: u64,
+            key_weight: u64,
+            seats: u64,
+            queries: u64,
+            cache: u64,
+            heads: i32,
+            kv_heads: i32,
+            head_pairs: i32,
+            cosine_pairs: i32,
+            query_eps: f32,
+            key_eps: f32,
+        }
+
+        let CacheShape { heads, kv_heads, head_dim, .. } = self.pages.shape;
+        let (group, cache) = self.locate(seat, qkv, heads + 2 * kv_heads)?;
+        let (rows, rotated) = rotations.dims2()?;
+        if rows != group.seats.count || rotated > head_dim || !rotated.is_multiple_of(4) {
+            bail!(
+                "write: {rotations:?} must have a multiple of 4, up to {head_dim}, for each row of {qkv:?}"
+            );
+        }
+        let (result, queries) = self.cuda.output(rows, heads * head_dim)?;
+        let args = Args {
+            qkv: self.cuda.input(qkv)?,
+            rotations: address(rotations, DType::F32)?,
+            query_weight: norm.map_or(Ok(0), |norm| rowwise::vector(norm.query.weight, head_dim))?,
+            key_weight: norm.map_or(Ok(0), |norm| rowwise::vector(norm.key.weight, head_dim))?,
+            seats: self.staged.at(group.seats.at),
+            queries,
+            cache,
+            heads: heads as i32,
+            kv_heads: kv_heads as i32,
+            head_pairs: head_dim as i32 / 2,
+            cosine_pairs: rotated as i32 / 4,
+            query_eps: norm.map_or(0.0, |norm| norm.query.eps),
+            key_eps: norm.map_or(0.0, |norm| norm.key.eps),
+        };
+        let grid = [rows, (heads + 2 * kv_heads).div_ceil(HEADS_PER_WRITING_BLOCK), 1];
+        // SAFETY: the tensors have been checked against the shape, and the batch's blocks as it was staged.
+        unsafe { self.cuda.kernels.cache_write.launch(grid, 32 * HEADS_PER_WRITING_BLOCK, args) }?;
+        Ok(result)
+    }
+
+    fn attend(&self, seat: Seat, queries: &Tensor, scale: f32) -> Result<Rows> {
+        #[repr(C)]
+        struct Args {
+            queries: u64,
+            cache: u64,
+            work: u64,
+            tables: u64,
+            out: u64,
+            partials: u64,
+            kv_heads: i32,
+            group: i32,
+            head_dim: i32,
+            window: i32,
+            scale: f32,
+        }
+
+        let CacheShape { heads, kv_heads, head_dim, ref windows, .. } = self.pages.shape;
+        let (group, cache) = self.locate(seat, queries, heads)?;
+        let (result, out) = self.cuda.output(group.seats.count, heads * head_dim)?;
+        let [few, many] = &self.cuda.kernels.attend[self.pages.size];
+        let merge = &self.cuda.kernels.merge_partials;
+        for (kernel, work, depth) in
+            [(many, group.tiles[1], 1), (few, group.tiles[0], 1), (merge, group.merges, group.merged_queries)]
+        {
+            let args = Args {
+                queries: self.cuda.input(queries)?,
+                cache,
+                work: self.staged.at(work.at),
+                tables: self.staged.at(self.layout.tables),
+                out,
+                partials: self.pages.partials.address,
+                kv_heads: kv_heads as i32,
+                group: (heads / kv_heads) as i32,
+                head_dim: head_dim as i32,
+                window: windows[seat.group].and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
+                scale: scale * std::f32::consts::LOG2_E,
+            };
+            if work.count > 0 {
+                // SAFETY: the tiles were cut for this shape and batch, and for the room in `partials`.
+                unsafe { kernel.launch([work.count, kv_heads, depth], ATTENTION_THREADS, args) }?;
+            }
+        }
+        Ok(result)
+    }
+}

@@ -1,0 +1,80 @@
+//! The largest step that will ever run, from which the size of every buffer follows.
+
+use candle_core::{Result, bail};
+
+use super::gpu::BLAS_WORKSPACE_BYTES;
+use super::tiles::Tiler;
+use super::{Card, sampler, staging};
+use crate::CacheShape;
+
+/// Above this a step takes far longer than its launches, which overlap with the step before.
+const MOST_GRAPH_ROWS: usize = 256;
+const MOST_LOGIT_ROWS: usize = 256;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub rows: usize,
+    pub sequences: usize,
+    /// Of one sequence, in tokens.
+    pub length: usize,
+    pub vocabulary: usize,
+    /// The 16-bit numbers that a forward pass holds for each row, where results of one width take turns.
+    pub numbers_per_row: usize,
+    pub graphs: bool,
+}
+
+impl Capacity {
+    /// All device memory but the weights and the cache. It refuses a shape that the kernels do not have.
+    pub fn working_bytes(&self, card: &Card, shape: &CacheShape) -> Result<usize> {
+        let tiler = Tiler::new(card, shape)?;
+        // Kernels count positions and places in a step's inputs in 32 bits.
+        let staged = staging::most_words(self, &tiler, shape);
+        if staged.max(self.length) > 1 << 29 {
+            bail!(
+                "{} sequences of {} tokens in steps of {} are too many. Lower --max-num-seqs or --max-model-len",
+                self.sequences,
+                self.length,
+                self.rows
+            );
+        }
+        let words = staged + tiler.partial_numbers() + sampler::device_words(self);
+        Ok(self.pool_bytes().saturating_add(4 * words + BLAS_WORKSPACE_BYTES))
+    }
+
+    /// Logits exist twice: as the model gives them, and as they are drawn from.
+    pub(super) fn pool_bytes(&self) -> usize {
+        let activations = self.rows.saturating_mul(self.numbers_per_row).saturating_mul(2);
+        activations.saturating_add(2 * self.logit_rows() * self.vocabulary * 4)
+    }
+
+    /// Enough for a whole batch to share one reading of the weights, and for prompts to be scored briskly.
+    pub(super) fn logit_rows(&self) -> usize {
+        self.sequences.clamp(32, MOST_LOGIT_ROWS).min(self.rows)
+    }
+
+    /// The batch sizes that have a graph, rising. A batch is padded to the next.
+    pub(super) fn graph_rows(&self) -> Vec<usize> {
+        let most = self.sequences.min(self.rows).min(MOST_GRAPH_ROWS);
+        let next = |&rows: &usize| {
+            let step = if rows < 8 { rows } else { (rows + 1).next_power_of_two().max(64) / 8 };
+            (rows < most).then(|| most.min(rows + step))
+        };
+        std::iter::successors(self.graphs.then_some(1), next).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn graphs_reach_the_largest_batch_and_no_further() {
+        let sizes = |sequences, rows, graphs| {
+            Capacity { rows, sequences, length: 1, vocabulary: 1, numbers_per_row: 1, graphs }.graph_rows()
+        };
+        assert_eq!(sizes(1, 2048, true), [1]);
+        assert_eq!(sizes(100, 20, true), [1, 2, 4, 8, 16, 20]);
+        assert_eq!(sizes(1024, 8192, true)[10..], [64, 80, 96, 112, 128, 160, 192, 224, 256]);
+        assert!(sizes(64, 64, false).is_empty());
+    }
+}

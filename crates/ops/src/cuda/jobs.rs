@@ -1,0 +1,243 @@
+//! Picks as `sampling.cu` takes them, and its verdicts as results. The structs are twins of those there.
+
+use bytemuck::{Pod, Zeroable};
+use candle_core::{Result, bail};
+
+use crate::{Pick, Picked, Report, Scores, Unpickable};
+
+const NONE: i32 = -1;
+const NOT_FINITE: i32 = -1;
+/// The mass of the best token.
+const UNIT_MASS: f64 = (1u64 << 40) as f64;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Job {
+    uniform: [u32; 2],
+    row: i32,
+    given: i32,
+    drawn: i32,
+    mask: i32,
+    edits: i32,
+    edit_count: i32,
+    repetition: f32,
+    temperature: f32,
+    log_min_p: f32,
+    top_k: i32,
+    top_p: f32,
+    alternatives: i32,
+    listed: i32,
+    processed: i32,
+    verdict: i32,
+    unused: i32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Edit {
+    token: u32,
+    bias: f32,
+    repeated: u32,
+    penalty: f32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Verdict {
+    total_mass: [u32; 2],
+    token: i32,
+    logit: f32,
+    best: f32,
+    rank: u32,
+}
+
+const VERDICT_WORDS: usize = size_of::<Verdict>() / 4;
+
+/// What the kernel is to do with a row.
+#[derive(Clone, Copy)]
+pub enum Task<'a> {
+    /// Choose, and keep the token at this place on the device.
+    Choose(&'a Pick<'a>, usize),
+    Score {
+        row: usize,
+        token: u32,
+        report: &'a Report<'a>,
+    },
+}
+
+/// One job, whose places count from the start of its own `words` and of its own verdict.
+pub struct Order {
+    job: Job,
+    pub words: Vec<u32>,
+    normalised: bool,
+}
+
+impl Order {
+    pub fn verdict_words(&self) -> usize {
+        VERDICT_WORDS + 2 * self.job.alternatives.max(0) as usize
+    }
+
+    /// The job once its words and its verdict have these places, and the way to read that verdict.
+    pub fn place(&self, words: usize, verdict: usize) -> (Job, Receipt) {
+        let moved = |place: i32| if place == NONE { NONE } else { place + words as i32 };
+        let Job { mask, edits, listed, .. } = self.job;
+        let job = Job {
+            mask: moved(mask),
+            edits: moved(edits),
+            listed: moved(listed),
+            verdict: verdict as i32,
+            ..self.job
+        };
+        (job, Receipt { job, normalised: self.normalised })
+    }
+
+    fn append(&mut self, words: &[u32]) -> i32 {
+        self.words.extend(words);
+        (self.words.len() - words.len()) as i32
+    }
+}
+
+pub struct Receipt {
+    job: Job,
+    normalised: bool,
+}
+
+impl Receipt {
+    pub fn read(&self, results: &[u32]) -> std::result::Result<Picked, Unpickable> {
+        let (verdict, rest) = results[self.job.verdict as usize..].split_at(VERDICT_WORDS);
+        let Verdict { total_mass: [low, high], token, logit, best, rank } = bytemuck::cast_slice(verdict)[0];
+        let token = match token {
+            0.. => token as u32,
+            NOT_FINITE => return Err(Unpickable::NotFinite),
+            _ => return Err(Unpickable::AllBanned),
+        };
+        let scores = usize::try_from(self.job.alternatives).ok().map(|count| {
+            let log_sum = ((u64::from(high) << 32 | u64::from(low)) as f64 / UNIT_MASS).ln();
+            let score = |logit: f32| {
+                if self.normalised { (f64::from(logit) - f64::from(best) - log_sum) as f32 } else { logit }
+            };
+            let pairs = rest.as_chunks().0[..count].iter();
+            let mut alternatives: Vec<_> =
+                pairs.map(|&[token, logit]| (token, f32::from_bits(logit))).collect();
+            if self.job.listed == NONE {
+                alternatives.sort_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
+            }
+            alternatives.iter_mut().for_each(|(_, logit)| *logit = score(*logit));
+            Scores { score: score(logit), rank, alternatives }
+        });
+        Ok(Picked { token, scores })
+    }
+}
+
+/// Turns tasks into orders.
+pub struct Clerk {
+    /// For each token, its place in `edits`, if the edit there is for that token. So it needs no clearing.
+    places: Vec<u32>,
+    edits: Vec<Edit>,
+}
+
+impl Clerk {
+    pub fn new(vocabulary: usize) -> Self {
+        Self { places: vec![0; vocabulary], edits: Vec::new() }
+    }
+
+    /// An order has at most five words for each token of the vocabulary, and a few for those that a report lists.
+    pub fn order(&mut self, task: Task, rows: usize) -> Result<Order> {
+        let job =
+            Job { given: NONE, mask: NONE, top_k: NONE, alternatives: NONE, listed: NONE, ..Job::zeroed() };
+        let mut order = Order { job, words: Vec::new(), normalised: false };
+        let (row, report) = match task {
+            Task::Choose(pick, drawn) => {
+                order.job.drawn = drawn as i32;
+                self.describe(pick, &mut order)?;
+                (pick.row, pick.report.as_ref())
+            }
+            Task::Score { row, token, report } => {
+                order.job.given = self.known(token)? as i32;
+                (row, Some(report))
+            }
+        };
+        if row >= rows {
+            bail!("there is no row {row} among {rows} of logits");
+        }
+        order.job.row = row as i32;
+        if let Some(report) = report {
+            (order.job.processed, order.normalised) = (report.processed.into(), report.normalised);
+            order.job.alternatives =
+                report.tokens.map_or(report.top.min(self.places.len()), <[u32]>::len) as i32;
+            if let Some(tokens) = report.tokens {
+                tokens.iter().try_for_each(|&token| self.known(token).map(drop))?;
+                order.job.listed = order.append(tokens);
+            }
+        }
+        Ok(order)
+    }
+
+    fn describe(&mut self, pick: &Pick, order: &mut Order) -> Result<()> {
+        if let Some(filters) = pick.filters {
+            let uniform = (pick.uniform * 2f64.powi(64)) as u64;
+            order.job = Job {
+                uniform: [uniform as u32, (uniform >> 32) as u32],
+                temperature: filters.temperature,
+                log_min_p: filters.min_p.ln(),
+                top_k: filters.top_k.filter(|&k| k < self.places.len()).map_or(NONE, |k| k.max(1) as i32),
+                top_p: filters.top_p,
+                ..order.job
+            };
+        }
+        if let Some(allowed) = pick.allowed {
+            let mut mask = vec![0; self.places.len().div_ceil(32)];
+            for &token in allowed {
+                mask[self.known(token)? / 32] |= 1 << (token % 32);
+            }
+            order.job.mask = order.append(&mask);
+        }
+        self.gather_edits(pick)?;
+        (order.job.repetition, order.job.edit_count) = (pick.penalties.repetition, self.edits.len() as i32);
+        order.job.edits = order.append(bytemuck::cast_slice(&self.edits));
+        Ok(())
+    }
+
+    /// One edit for each token, so that the kernel needs no atomics and a long history makes no long upload.
+    fn gather_edits(&mut self, pick: &Pick) -> Result<()> {
+        let penalties = pick.penalties;
+        self.edits.clear();
+        if (penalties.repetition, penalties.frequency, penalties.presence) != (1.0, 0.0, 0.0) {
+            for &token in penalties.output {
+                self.edit(token)?.repeated += 1;
+            }
+            for edit in &mut self.edits {
+                edit.penalty = penalties.frequency * edit.repeated as f32 + penalties.presence;
+            }
+        }
+        if penalties.repetition != 1.0 {
+            for &token in penalties.prompt {
+                self.edit(token)?.repeated = 1;
+            }
+        }
+        for &(token, bias) in pick.bias {
+            self.edit(token)?.bias += bias;
+        }
+        for &token in pick.banned {
+            self.edit(token)?.bias = f32::NEG_INFINITY;
+        }
+        Ok(())
+    }
+
+    fn edit(&mut self, token: u32) -> Result<&mut Edit> {
+        let index = self.known(token)?;
+        let place = &mut self.places[index];
+        if self.edits.get(*place as usize).is_none_or(|edit| edit.token != token) {
+            *place = self.edits.len() as u32;
+            self.edits.push(Edit { token, ..Edit::zeroed() });
+        }
+        Ok(&mut self.edits[*place as usize])
+    }
+
+    fn known(&self, token: u32) -> Result<usize> {
+        if token as usize >= self.places.len() {
+            bail!("there is no token {token} among {}", self.places.len());
+        }
+        Ok(token as usize)
+    }
+}

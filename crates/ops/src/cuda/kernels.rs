@@ -1,0 +1,116 @@
+//! The embedded kernels, all loaded at start so that none is on a first request.
+
+use std::sync::Arc;
+
+use candle_core::cuda::WrapErr;
+use candle_core::cuda::cudarc::driver::sys::CUfunction_attribute as Attribute;
+use candle_core::cuda::cudarc::driver::{CudaFunction, CudaModule, result};
+use candle_core::cuda::cudarc::nvrtc::Ptx;
+use candle_core::{Error, Result};
+
+use super::Gpu;
+use super::tiles::{Form, HEAD_SIZES};
+use crate::Precision;
+
+pub struct Kernel {
+    name: String,
+    function: CudaFunction,
+    shared_bytes: usize,
+    gpu: Gpu,
+}
+
+impl Kernel {
+    fn new(gpu: &Gpu, module: &Arc<CudaModule>, name: String, shared_bytes: usize) -> Result<Self> {
+        let function = module.load_function(&name).w()?;
+        if shared_bytes > 0 {
+            let limit = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            function.set_attribute(limit, shared_bytes as i32).w()?;
+        }
+        Ok(Self { name, function, shared_bytes, gpu: gpu.clone() })
+    }
+
+    /// # Safety
+    /// `A` must be the twin of the kernel's struct, and its addresses good for all that the kernel does with them.
+    pub unsafe fn launch<A>(&self, [x, y, z]: [usize; 3], threads: usize, mut args: A) -> Result<()> {
+        let (grid, block) = ((x as u32, y as u32, z as u32), (threads as u32, 1, 1));
+        let (function, stream) = (self.function.cu_function(), self.gpu.bound()?);
+        let parameters = &mut [(&raw mut args).cast()];
+        // SAFETY: the caller vouches for the struct, which the driver copies before it returns.
+        unsafe { result::launch_kernel(function, grid, block, self.shared_bytes as u32, stream, parameters) }
+            .map_err(|error| Error::msg(format!("cannot launch {}: {error}", self.name)))
+    }
+}
+
+pub struct Kernels {
+    pub add_norm: Kernel,
+    pub gated_activation: Kernel,
+    pub spread_bias: Kernel,
+    pub gather: Kernel,
+    pub rotations: Kernel,
+    pub feed_drawn: Kernel,
+    pub few_rows: Kernel,
+    pub cache_write: Kernel,
+    /// For each of [`HEAD_SIZES`], in the order of [`Form::both`].
+    pub attend: Vec<[Kernel; 2]>,
+    pub merge_partials: Kernel,
+    pub sample: Kernel,
+}
+
+impl Kernels {
+    pub fn load(gpu: &Gpu, precision: Precision) -> Result<Self> {
+        macro_rules! module {
+            ($file:literal) => {{
+                let image = include_bytes!(concat!(env!("OUT_DIR"), "/", $file, ".fatbin"));
+                &gpu.stream.context().load_module(Ptx::from_binary(image.to_vec())).map_err(|error| {
+                    Error::msg(format!("the driver cannot load kernels built with {}: {error}", super::BUILD))
+                })?
+            }};
+        }
+        let suffix = if precision == Precision::Bf16 { "bf16" } else { "f16" };
+        let typed = |module, name: &str| Kernel::new(gpu, module, format!("{name}_{suffix}"), 0);
+        let untyped = |module, name: &str| Kernel::new(gpu, module, name.to_owned(), 0);
+        let (rowwise, attention) = (module!("rowwise"), module!("attention"));
+        let (linear, cache_write, sampling) =
+            (module!("linear"), module!("cache_write"), module!("sampling"));
+        let attend = |size: usize| {
+            let [few, many] = Form::both(size).map(|form| {
+                Kernel::new(
+                    gpu,
+                    attention,
+                    format!("attend_{}_{size}_{suffix}", form.name),
+                    form.shared_bytes,
+                )
+            });
+            Ok([few?, many?])
+        };
+        Ok(Self {
+            add_norm: typed(rowwise, "add_norm")?,
+            gated_activation: typed(rowwise, "gated_activation")?,
+            spread_bias: typed(rowwise, "spread_bias")?,
+            gather: untyped(rowwise, "gather")?,
+            rotations: untyped(rowwise, "rotations")?,
+            feed_drawn: untyped(rowwise, "feed_drawn")?,
+            few_rows: typed(linear, "few_rows")?,
+            cache_write: typed(cache_write, "cache_write")?,
+            attend: HEAD_SIZES.into_iter().map(attend).collect::<Result<_>>()?,
+            merge_partials: typed(attention, "merge_partials")?,
+            sample: untyped(sampling, "sample")?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_kernel_spills_or_has_a_stack_on_any_card() {
+        let report = include_str!(concat!(env!("OUT_DIR"), "/ptxas.log"));
+        let kernels: Vec<&str> = report.split("Compiling entry function").skip(1).collect();
+        assert!(kernels.iter().any(|kernel| kernel.contains("'attend_many_256_bf16' for 'sm_90'")));
+        for kernel in kernels {
+            assert!(
+                kernel.contains(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"),
+                "{kernel}"
+            );
+        }
+    }
+}

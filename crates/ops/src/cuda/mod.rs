@@ -1,0 +1,135 @@
+//! The CUDA form: 16-bit activations, weights and cache, through the kernels in `kernels/` and cuBLAS.
+//!
+//! candle only holds the memory; none of its kernels is ever loaded. All work goes to one stream, whose order is
+//! what makes it safe to reuse a buffer while the device is still behind. Every buffer is sized from a
+//! [`Capacity`], and exists once the model has been rehearsed, so a step allocates nothing.
+#![allow(unsafe_code)]
+
+mod cache;
+mod capacity;
+mod gpu;
+mod graph;
+mod jobs;
+mod kernels;
+mod matrix;
+mod memory;
+mod pool;
+mod rowwise;
+mod sampler;
+mod speed;
+mod staging;
+mod stepper;
+mod tiles;
+mod upload;
+
+use std::ops::Deref;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use candle_core::{Device, Result, Tensor, bail};
+
+pub use self::capacity::Capacity;
+pub use self::gpu::{Card, Gpu};
+use self::kernels::Kernels;
+use self::pool::Pool;
+pub use self::speed::{Ceilings, Speed, measure};
+pub use self::stepper::GraphUse;
+use crate::{Activation, Backend, CacheShape, Matrix, Norm, Precision, Rope, RowSource, Rows, Stepper};
+
+/// The compiler and the cards that the kernels were built with and for.
+pub const BUILD: &str = env!("SCONCE_KERNELS");
+
+#[derive(Clone)]
+pub struct Cuda(Arc<Shared>);
+
+#[doc(hidden)]
+pub struct Shared {
+    gpu: Gpu,
+    precision: Precision,
+    capacity: Capacity,
+    kernels: Kernels,
+    pool: Pool,
+    uploader: upload::Uploader,
+    /// Each rope's frequencies on the device.
+    ropes: Mutex<Vec<(Rope, Tensor)>>,
+    graph_use: GraphUse,
+}
+
+impl Deref for Cuda {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}
+
+impl Cuda {
+    /// Takes no device memory yet.
+    pub fn new(gpu: Gpu, precision: Precision, capacity: Capacity) -> Result<Self> {
+        if precision == Precision::F32 {
+            bail!("the GPU computes in bfloat16 or float16, not in float32");
+        }
+        Ok(Self(Arc::new(Shared {
+            kernels: Kernels::load(&gpu, precision)?,
+            pool: Pool::new(gpu.device.clone(), capacity.pool_bytes()),
+            uploader: upload::Uploader::default(),
+            ropes: Mutex::default(),
+            graph_use: GraphUse::default(),
+            gpu,
+            precision,
+            capacity,
+        })))
+    }
+
+    pub fn graph_use(&self) -> GraphUse {
+        self.graph_use.clone()
+    }
+
+    /// Room for an operation's result, and its address.
+    fn output(&self, rows: usize, width: usize) -> Result<(Rows, u64)> {
+        self.pool.lend(self.precision.dtype(), (rows, width), self.capacity.rows)
+    }
+
+    /// The address of activations.
+    fn input(&self, x: &Tensor) -> Result<u64> {
+        memory::address(x, self.precision.dtype())
+    }
+}
+
+/// What these locks guard is whole between any two statements, so another thread's panic does not spoil it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Backend for Cuda {
+    fn device(&self) -> &Device {
+        &self.gpu.device
+    }
+
+    fn precision(&self) -> Precision {
+        self.precision
+    }
+
+    fn matrix(&self, parts: &[&dyn RowSource]) -> Result<Box<dyn Matrix>> {
+        Ok(Box::new(matrix::Dense::new(self, parts)?))
+    }
+
+    fn stepper(&self, shape: &CacheShape, blocks: usize) -> Result<Box<dyn Stepper>> {
+        Ok(Box::new(stepper::GpuStepper::new(self, shape, blocks)?))
+    }
+
+    fn add_norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Rows, Rows)> {
+        rowwise::add_norm(self, x, residual, norm)
+    }
+
+    fn gated_activation(&self, gate_up: &Tensor, activation: Activation) -> Result<Rows> {
+        rowwise::gated_activation(self, gate_up, activation)
+    }
+
+    fn rotations(&self, rope: &Rope, positions: &Tensor) -> Result<Rows> {
+        rowwise::rotations(self, rope, positions)
+    }
+
+    fn select(&self, x: &Tensor, rows: &Tensor) -> Result<Rows> {
+        rowwise::gather(self, x, rows)
+    }
+}

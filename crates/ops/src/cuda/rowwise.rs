@@ -1,0 +1,166 @@
+//! The operations of `rowwise.cu`.
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use super::memory::address;
+use super::{Cuda, lock};
+use crate::{Activation, Norm, Rope, Rows};
+
+const THREADS: usize = 256;
+const MOST_NORM_THREADS: usize = 1024;
+
+/// A row's length in 16-byte accesses.
+pub fn chunks(width: usize) -> Result<usize> {
+    if !width.is_multiple_of(8) {
+        bail!("on a GPU a layer's width must be a multiple of 8, not {width}. Pass --device cpu");
+    }
+    Ok(width / 8)
+}
+
+fn grid(rows: usize, columns: usize) -> [usize; 3] {
+    [rows, columns.div_ceil(THREADS), 1]
+}
+
+/// The address of an F32 vector that has to have this length.
+pub fn vector(tensor: &Tensor, len: usize) -> Result<u64> {
+    if tensor.dims() != [len] {
+        bail!("{tensor:?} does not fit a width of {len}");
+    }
+    address(tensor, DType::F32)
+}
+
+pub fn add_norm(cuda: &Cuda, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Rows, Rows)> {
+    #[repr(C)]
+    struct Args {
+        x: u64,
+        residual: u64,
+        weight: u64,
+        normed: u64,
+        sum: u64,
+        chunks: i32,
+        eps: f32,
+    }
+
+    let (rows, width) = x.dims2()?;
+    let chunks = chunks(width)?;
+    if chunks > 2 * MOST_NORM_THREADS {
+        bail!("on a GPU the hidden size may be at most {}, not {width}", 16 * MOST_NORM_THREADS);
+    }
+    if residual.is_some_and(|residual| residual.shape() != x.shape()) {
+        bail!("add_norm: the residual does not fit {x:?}");
+    }
+    let (normed, sum) = (cuda.output(rows, width)?, cuda.output(rows, width)?);
+    let args = Args {
+        x: cuda.input(x)?,
+        residual: residual.map_or(Ok(0), |residual| cuda.input(residual))?,
+        weight: vector(norm.weight, width)?,
+        normed: normed.1,
+        sum: sum.1,
+        chunks: chunks as i32,
+        eps: norm.eps,
+    };
+    let threads = chunks.next_multiple_of(32).min(MOST_NORM_THREADS);
+    // SAFETY: all four tensors are `[rows, width]`, and the weight has that width.
+    unsafe { cuda.kernels.add_norm.launch([rows, 1, 1], threads, args) }?;
+    Ok((normed.0, sum.0))
+}
+
+pub fn gated_activation(cuda: &Cuda, gate_up: &Tensor, activation: Activation) -> Result<Rows> {
+    #[repr(C)]
+    struct Args {
+        gate_up: u64,
+        out: u64,
+        chunks: i32,
+        linear: f32,
+        cubic: f32,
+    }
+
+    let (rows, both) = gate_up.dims2()?;
+    let (chunks, (linear, cubic)) = (chunks(both / 2)?, activation.coefficients());
+    let (result, out) = cuda.output(rows, both / 2)?;
+    let args = Args { gate_up: cuda.input(gate_up)?, out, chunks: chunks as i32, linear, cubic };
+    // SAFETY: the input's rows have twice the chunks of the output's.
+    unsafe { cuda.kernels.gated_activation.launch(grid(rows, chunks), THREADS, args) }?;
+    Ok(result)
+}
+
+/// Writes `bias` to every row of `out`.
+pub fn spread_bias(cuda: &Cuda, bias: &Tensor, out: &Tensor) -> Result<()> {
+    #[repr(C)]
+    struct Args {
+        bias: u64,
+        out: u64,
+        chunks: i32,
+    }
+
+    let (rows, width) = out.dims2()?;
+    let chunks = chunks(width)?;
+    let args = Args { bias: vector(bias, width)?, out: cuda.input(out)?, chunks: chunks as i32 };
+    // SAFETY: the bias is as long as a row.
+    unsafe { cuda.kernels.spread_bias.launch(grid(rows, chunks), THREADS, args) }
+}
+
+pub fn gather(cuda: &Cuda, table: &Tensor, ids: &Tensor) -> Result<Rows> {
+    #[repr(C)]
+    struct Args {
+        table: u64,
+        ids: u64,
+        out: u64,
+        chunks: i32,
+    }
+
+    let (rows, width) = (ids.dims1()?, table.dim(1)?);
+    let (chunks, (result, out)) = (chunks(width)?, cuda.output(rows, width)?);
+    let args = Args { table: cuda.input(table)?, ids: address(ids, DType::U32)?, out, chunks: chunks as i32 };
+    // SAFETY: the output has a row for each id. Ids are checked on the host as a batch is staged, or come from
+    // the sampler.
+    unsafe { cuda.kernels.gather.launch(grid(rows, chunks), THREADS, args) }?;
+    Ok(result)
+}
+
+pub fn rotations(cuda: &Cuda, rope: &Rope, positions: &Tensor) -> Result<Rows> {
+    #[repr(C)]
+    struct Args {
+        positions: u64,
+        frequencies: u64,
+        out: u64,
+        count: i32,
+        magnitude: f32,
+    }
+
+    let mut ropes = lock(&cuda.ropes);
+    let index = ropes.iter().position(|known| known.0 == *rope).unwrap_or(ropes.len());
+    if index == ropes.len() {
+        ropes.push((rope.clone(), Tensor::new(rope.frequencies.as_slice(), &cuda.gpu.device)?));
+    }
+    let (rows, count) = (positions.dims1()?, rope.frequencies.len());
+    let (result, out) = cuda.pool.lend(DType::F32, (rows, 2 * count), cuda.capacity.rows)?;
+    let args = Args {
+        positions: address(positions, DType::U32)?,
+        frequencies: vector(&ropes[index].1, count)?,
+        out,
+        count: count as i32,
+        magnitude: rope.magnitude,
+    };
+    // SAFETY: the output has two numbers for each position and frequency.
+    unsafe { cuda.kernels.rotations.launch(grid(rows, count), THREADS, args) }?;
+    Ok(result)
+}
+
+/// Replaces each token that stands for a draw with what was drawn.
+///
+/// # Safety
+/// Those tokens must name places that `drawn` has.
+pub unsafe fn feed_drawn(cuda: &Cuda, tokens: &Tensor, drawn: u64) -> Result<()> {
+    #[repr(C)]
+    struct Args {
+        tokens: u64,
+        drawn: u64,
+        count: i32,
+    }
+
+    let count = tokens.dims1()?;
+    let args = Args { tokens: address(tokens, DType::U32)?, drawn, count: count as i32 };
+    // SAFETY: it stays within `count` tokens, and the caller vouches for the rest.
+    unsafe { cuda.kernels.feed_drawn.launch([count.div_ceil(THREADS), 1, 1], THREADS, args) }
+}

@@ -1,0 +1,132 @@
+//! Packs all that a step's kernels need to know into one run of words, for one upload.
+
+use bytemuck::Pod;
+use candle_core::{Result, bail};
+
+use super::Capacity;
+use super::tiles::{Merge, Tile, Tiler};
+use crate::{Batch, CacheShape, Fed, PAGE_TOKENS, Span};
+
+/// A list in the words.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Section {
+    pub at: usize,
+    pub count: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GroupLayout {
+    pub seats: Section,
+    pub tiles: [Section; 2],
+    pub merges: Section,
+    /// The most queries in any merge.
+    pub merged_queries: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub tokens: Section,
+    pub positions: Section,
+    pub wanted: Section,
+    pub groups: Vec<GroupLayout>,
+    /// They come last, so that their length moves nothing else.
+    pub tables: usize,
+}
+
+pub fn most_words(capacity: &Capacity, tiler: &Tiler, shape: &CacheShape) -> usize {
+    let rows = capacity.rows.min(u32::MAX as usize);
+    let work = [0, 1]
+        .map(|form| tiler.most(form, rows))
+        .map(|(tiles, merges)| (tiles * size_of::<Tile>() + merges * size_of::<Merge>()) / 4);
+    let group = |window: &Option<usize>| {
+        let tokens =
+            window.map_or(capacity.length, |window| window.saturating_add(rows).min(capacity.length));
+        (2 * rows + work[0] + work[1] + 16)
+            .saturating_add(capacity.sequences.min(rows).saturating_mul(tokens / PAGE_TOKENS + 2))
+    };
+    shape.windows.iter().map(group).fold(3 * rows + 16, usize::saturating_add)
+}
+
+pub struct Stager {
+    pub tiler: Tiler,
+    windows: Vec<Option<usize>>,
+    blocks: usize,
+    capacity: Capacity,
+    pub words: Vec<u32>,
+}
+
+impl Stager {
+    pub fn new(tiler: Tiler, shape: &CacheShape, blocks: usize, capacity: Capacity) -> Self {
+        Self { tiler, windows: shape.windows.clone(), blocks, capacity, words: Vec::new() }
+    }
+
+    /// With `padded`, the batch has one row for each span, and the layout depends on that number alone: a graph
+    /// can be recorded for it. Padding rows store nothing and attend to nothing.
+    pub fn stage(&mut self, batch: &Batch, padded: Option<usize>) -> Result<Layout> {
+        self.check(batch)?;
+        self.words.clear();
+        let tokens = batch.tokens.iter().map(|fed| match *fed {
+            Fed::Known(token) => token,
+            Fed::Drawn(pick) => !(pick as u32),
+        });
+        let tokens = self.push(tokens, padded, 0);
+        let positions = self.push(batch.positions(), padded, 0);
+        let wanted = self.push(batch.wanted.iter().copied(), padded, 0);
+
+        let (mut groups, mut tables) = (Vec::new(), Vec::new());
+        for group in 0..self.windows.len() {
+            let spans = batch.groups.get(group).map_or(&[][..], Vec::as_slice);
+            let seats = spans.iter().flat_map(Span::slots).map(|(block, slot)| [block as i32, slot as i32]);
+            let work = self.tiler.cut(spans, self.windows[group], &mut tables);
+            let ([few, many], most) = (work.tiles, padded.map(|rows| self.tiler.most(0, rows)));
+            let deepest = work.merges.iter().map(|merge| merge.queries.count as usize).max().unwrap_or(0);
+            groups.push(GroupLayout {
+                seats: self.push(seats, padded, [0, -1]),
+                tiles: [self.push_work(few, most.map(|most| most.0)), self.push_work(many, None)],
+                merges: self.push_work(work.merges, most.map(|most| most.1)),
+                merged_queries: if padded.is_some() { self.tiler.group.min(16) } else { deepest },
+            });
+        }
+        if let Some(block) = tables.iter().find(|&&block| block as usize >= self.blocks) {
+            bail!("a table names block {block} of {}", self.blocks);
+        }
+        Ok(Layout { tokens, positions, wanted, groups, tables: self.push(tables, None, 0).at })
+    }
+
+    /// Kernels follow these indices blindly.
+    fn check(&self, batch: &Batch) -> Result<()> {
+        let rows = batch.tokens.len();
+        let known = |fed: &Fed| match *fed {
+            Fed::Known(token) => (token as usize) < self.capacity.vocabulary,
+            Fed::Drawn(pick) => pick < self.capacity.rows,
+        };
+        let covers = |spans: &Vec<Span>| spans.iter().map(|span| span.rows).sum::<usize>() == rows;
+        let wanted = batch.wanted.len() <= rows && batch.wanted.iter().all(|&row| (row as usize) < rows);
+        if !(wanted && batch.tokens.iter().all(known) && batch.groups.iter().all(covers)) {
+            bail!("a batch of {rows} rows has a token, a span or a wanted row that does not fit it");
+        }
+        Ok(())
+    }
+
+    fn push<T: Pod>(
+        &mut self,
+        items: impl IntoIterator<Item = T>,
+        padded: Option<usize>,
+        padding: T,
+    ) -> Section {
+        let (at, size) = (self.words.len().next_multiple_of(4), size_of::<T>() / 4);
+        self.words.resize(at, 0);
+        for item in items {
+            self.words.extend(bytemuck::cast_slice::<T, u32>(&[item]));
+        }
+        while self.words.len() < at + padded.unwrap_or(0) * size {
+            self.words.extend(bytemuck::cast_slice::<T, u32>(&[padding]));
+        }
+        Section { at, count: (self.words.len() - at) / size }
+    }
+
+    /// Zeros are work with no queries.
+    fn push_work<T: Pod>(&mut self, items: Vec<T>, padded: Option<usize>) -> Section {
+        self.push(items, padded, T::zeroed())
+    }
+}

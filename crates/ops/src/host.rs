@@ -1,0 +1,120 @@
+//! Steps for the back ends that compute in host memory, where every call has finished when it returns.
+
+use candle_core::{Device, Result, Tensor};
+
+use crate::{
+    Batch, CacheShape, Fed, Inputs, KvCache, Network, Pick, Picked, QkNorm, Report, Rows, Scores, Seat, Span,
+    Stepper, Unpickable,
+};
+
+/// Where an attention layer keeps a batch's keys and values.
+#[derive(Clone, Copy, Debug)]
+pub struct Site<'a> {
+    /// The layer's place within a block.
+    pub layer: usize,
+    pub spans: &'a [Span<'a>],
+}
+
+impl Site<'_> {
+    /// Each row's block, and its slot in the page.
+    pub fn slots(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.spans.iter().flat_map(Span::slots)
+    }
+}
+
+/// [`KvCache`] for any batch.
+pub trait HostCache: Send {
+    fn write(&mut self, site: Site, qkv: &Tensor, norm: Option<QkNorm>, rotations: &Tensor)
+    -> Result<Tensor>;
+
+    fn attend(&self, site: Site, queries: &Tensor, scale: f32, window: Option<usize>) -> Result<Tensor>;
+}
+
+pub trait HostSampler: Send {
+    fn sample(&self, logits: &Tensor, picks: &[Pick])
+    -> Result<Vec<std::result::Result<Picked, Unpickable>>>;
+
+    fn score(&self, logits: &Tensor, tokens: &[u32], report: &Report) -> Result<Vec<Scores>>;
+}
+
+pub struct HostStepper<S> {
+    sampler: S,
+    cache: Box<dyn HostCache>,
+    windows: Vec<Option<usize>>,
+    picked: Vec<std::result::Result<Picked, Unpickable>>,
+    /// The tokens of the latest picks, which outlast their collection.
+    drawn: Vec<u32>,
+}
+
+impl<S: HostSampler + 'static> HostStepper<S> {
+    pub fn boxed(sampler: S, cache: Box<dyn HostCache>, shape: &CacheShape) -> Box<dyn Stepper> {
+        Box::new(Self {
+            sampler,
+            cache,
+            windows: shape.windows.clone(),
+            picked: Vec::new(),
+            drawn: Vec::new(),
+        })
+    }
+}
+
+struct BatchCache<'a> {
+    cache: &'a mut dyn HostCache,
+    windows: &'a [Option<usize>],
+    groups: &'a [Vec<Span<'a>>],
+}
+
+impl<'a> BatchCache<'a> {
+    fn site(&self, seat: Seat) -> Site<'a> {
+        Site { layer: seat.layer, spans: &self.groups[seat.group] }
+    }
+}
+
+impl KvCache for BatchCache<'_> {
+    fn write(&mut self, seat: Seat, qkv: &Tensor, norm: Option<QkNorm>, rotations: &Tensor) -> Result<Rows> {
+        Ok(self.cache.write(self.site(seat), qkv, norm, rotations)?.into())
+    }
+
+    fn attend(&self, seat: Seat, queries: &Tensor, scale: f32) -> Result<Rows> {
+        Ok(self.cache.attend(self.site(seat), queries, scale, self.windows[seat.group])?.into())
+    }
+}
+
+impl<S: HostSampler> Stepper for HostStepper<S> {
+    fn logit_rows(&self) -> usize {
+        64
+    }
+
+    fn forward(&mut self, batch: &Batch, network: Network) -> Result<Rows> {
+        let tokens = batch.tokens.iter().map(|fed| match *fed {
+            Fed::Known(token) => token,
+            Fed::Drawn(pick) => self.drawn[pick],
+        });
+        network(Inputs {
+            tokens: Tensor::from_iter(tokens, &Device::Cpu)?,
+            positions: Tensor::from_iter(batch.positions(), &Device::Cpu)?,
+            wanted: Tensor::new(batch.wanted.as_slice(), &Device::Cpu)?,
+            cache: &mut BatchCache {
+                cache: self.cache.as_mut(),
+                windows: &self.windows,
+                groups: &batch.groups,
+            },
+        })
+    }
+
+    fn sample(&mut self, logits: &Tensor, picks: &[Pick]) -> Result<()> {
+        self.picked.extend(self.sampler.sample(logits, picks)?);
+        // A failed pick may be fed to one more step, whose result is dropped.
+        self.drawn =
+            self.picked.iter().map(|result| result.as_ref().map_or(0, |picked| picked.token)).collect();
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Vec<std::result::Result<Picked, Unpickable>>> {
+        Ok(std::mem::take(&mut self.picked))
+    }
+
+    fn score(&mut self, logits: &Tensor, tokens: &[u32], report: &Report) -> Result<Vec<Scores>> {
+        self.sampler.score(logits, tokens, report)
+    }
+}

@@ -1,0 +1,64 @@
+//! One step on a device: a ragged batch goes in, and tokens come out. A device may run behind its caller, so only
+//! the calls that return host values wait for it.
+
+use candle_core::{Result, Tensor};
+
+use crate::{KvCache, Pick, Picked, Report, Rows, Scores, Span, Unpickable};
+
+/// A row's token.
+#[derive(Clone, Copy, Debug)]
+pub enum Fed {
+    Known(u32),
+    /// What this pick of the step before gave. The host need not have seen it.
+    Drawn(usize),
+}
+
+#[derive(Debug, Default)]
+pub struct Batch<'a> {
+    pub tokens: Vec<Fed>,
+    /// The same spans, with their tables in each group of the cache.
+    pub groups: Vec<Vec<Span<'a>>>,
+    /// The rows whose final hidden states are needed: at least one, and at most as many as there are rows.
+    pub wanted: Vec<u32>,
+}
+
+impl Batch<'_> {
+    pub(crate) fn positions(&self) -> impl Iterator<Item = u32> {
+        self.groups.iter().take(1).flatten().flat_map(|span| (span.start as u32..).take(span.rows))
+    }
+}
+
+/// A batch as the device has it. The tensors are U32, and may have padding at their ends.
+pub struct Inputs<'a> {
+    pub cache: &'a mut dyn KvCache,
+    pub tokens: Tensor,
+    pub positions: Tensor,
+    pub wanted: Tensor,
+}
+
+/// A model's forward pass. Which operations it calls may depend on nothing but the lengths of its inputs, because
+/// a device may record them once and replay them.
+pub type Network<'a> = &'a mut dyn FnMut(Inputs) -> Result<Rows>;
+
+pub trait Stepper: Send {
+    /// The most rows of logits to make at a time, so that their memory does not grow with a prompt or a batch.
+    fn logit_rows(&self) -> usize;
+
+    /// Does all that would otherwise happen on a first request. If the logits need rehearsing too, it returns
+    /// hidden states to make them from.
+    fn rehearse(&mut self, _network: Network) -> Result<Option<Rows>> {
+        Ok(None)
+    }
+
+    /// Drop the result before the next call.
+    fn forward(&mut self, batch: &Batch, network: Network) -> Result<Rows>;
+
+    /// Starts choosing a token for each pick from its row of the F32 `logits`. A step may call it several times.
+    fn sample(&mut self, logits: &Tensor, picks: &[Pick]) -> Result<()>;
+
+    /// The results of all picks since the last call.
+    fn collect(&mut self) -> Result<Vec<std::result::Result<Picked, Unpickable>>>;
+
+    /// How each row of `logits` rates the token of the same index. The score of a row that has NaN is NaN.
+    fn score(&mut self, logits: &Tensor, tokens: &[u32], report: &Report) -> Result<Vec<Scores>>;
+}

@@ -1,0 +1,183 @@
+//! Holds a fast form to the reference, on seeded random numbers. The tests run these cases over many shapes, and
+//! `sconce doctor` runs [`self_tests`] on the operator's own device.
+
+mod attention;
+mod dense;
+mod sampling;
+
+use std::fmt::Debug;
+
+use candle_core::{DType, Device, Result, Tensor};
+use fastrand::Rng;
+
+pub use self::attention::Attention;
+pub use self::dense::{Linear, Rowwise};
+pub use self::sampling::{GREEDY, Sampling};
+#[cfg(feature = "cuda")]
+use crate::cuda::{Capacity, Cuda, Gpu};
+use crate::{Backend, CacheShape, Cpu, Precision, Reference, Stepper};
+
+/// A fast form.
+pub enum Subject {
+    Cpu(Cpu),
+    #[cfg(feature = "cuda")]
+    Gpu(Gpu, Precision),
+}
+
+impl Subject {
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    pub fn backend(&self, room: Room) -> Result<Box<dyn Backend>> {
+        Ok(match self {
+            Self::Cpu(cpu) => Box::new(cpu.clone()),
+            #[cfg(feature = "cuda")]
+            Self::Gpu(gpu, precision) => Box::new(Cuda::new(gpu.clone(), *precision, room.capacity())?),
+        })
+    }
+}
+
+/// The most that a case asks of a back end at once.
+#[derive(Clone, Copy)]
+pub struct Room {
+    pub rows: usize,
+    pub length: usize,
+    pub vocabulary: usize,
+}
+
+impl Room {
+    #[cfg(feature = "cuda")]
+    pub(crate) fn capacity(self) -> Capacity {
+        let Self { rows, length, vocabulary } = self;
+        Capacity {
+            rows,
+            sequences: rows.min(64),
+            length,
+            vocabulary,
+            numbers_per_row: usize::MAX,
+            graphs: false,
+        }
+    }
+}
+
+pub trait Case: Debug {
+    fn name(&self) -> String;
+    fn room(&self) -> Room;
+    fn run(&self, trial: &mut Trial) -> Result<()>;
+    /// The error that F32 arithmetic may have.
+    fn limit(&self) -> f32;
+    /// How many roundings to the activations' type may add to it.
+    fn roundings(&self) -> f32 {
+        1.0
+    }
+}
+
+/// One run of a case: its random numbers, and what it has put out.
+pub struct Trial<'a> {
+    backend: &'a dyn Backend,
+    /// The subject's, also while the reference runs, so that both get the same numbers.
+    precision: Precision,
+    rng: Rng,
+    pub exact: Vec<usize>,
+    pub numbers: Vec<f32>,
+}
+
+impl<'a> Trial<'a> {
+    pub fn run(case: &dyn Case, backend: &'a dyn Backend, precision: Precision) -> Result<Self> {
+        let mut trial =
+            Self { backend, precision, rng: Rng::with_seed(1), exact: Vec::new(), numbers: Vec::new() };
+        case.run(&mut trial).map(|()| trial)
+    }
+
+    /// F32 numbers on the host, from `-spread` to `spread`, that the subject's type holds exactly.
+    fn random(&mut self, shape: &[usize], spread: f32) -> Result<Tensor> {
+        let numbers = (0..shape.iter().product()).map(|_| (self.rng.f32() * 2.0 - 1.0) * spread).collect();
+        self.rounded(&Tensor::from_vec(numbers, shape, &Device::Cpu)?)
+    }
+
+    fn rounded(&self, host: &Tensor) -> Result<Tensor> {
+        host.to_dtype(self.precision.dtype())?.to_dtype(DType::F32)
+    }
+
+    fn on_device(&self, host: &Tensor) -> Result<Tensor> {
+        host.force_contiguous()?.to_device(self.backend.device())
+    }
+
+    fn activations(&self, host: &Tensor) -> Result<Tensor> {
+        self.on_device(&host.to_dtype(self.backend.precision().dtype())?)
+    }
+
+    fn random_activations(&mut self, shape: &[usize], spread: f32) -> Result<Tensor> {
+        let host = self.random(shape, spread)?;
+        self.activations(&host)
+    }
+
+    fn random_vector(&mut self, len: usize) -> Result<Tensor> {
+        let host = self.random(&[len], 1.0)?;
+        self.on_device(&host)
+    }
+
+    fn keep(&mut self, result: &Tensor) -> Result<()> {
+        self.exact.extend(result.dims());
+        self.numbers.extend(on_host(result)?.flatten_all()?.to_vec1::<f32>()?);
+        Ok(())
+    }
+}
+
+fn on_host(result: &Tensor) -> Result<Tensor> {
+    result.to_device(&Device::Cpu)?.to_dtype(DType::F32)
+}
+
+/// A stepper that is only to sample.
+pub fn sampler(backend: &dyn Backend) -> Result<Box<dyn Stepper>> {
+    let precision = backend.precision();
+    backend.stepper(
+        &CacheShape { layers: 1, heads: 1, kv_heads: 1, head_dim: 8, precision, windows: vec![None] },
+        1,
+    )
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Finding {
+    /// The worst over all numbers: absolute below 1, and relative above. A wrong shape or token makes it infinite.
+    pub error: f32,
+    pub limit: f32,
+}
+
+impl Finding {
+    pub fn passed(self) -> bool {
+        self.error <= self.limit
+    }
+}
+
+pub fn judge(case: &dyn Case, subject: &Subject) -> Result<Finding> {
+    let backend = subject.backend(case.room())?;
+    let precision = backend.precision();
+    let (got, expected) =
+        (Trial::run(case, backend.as_ref(), precision)?, Trial::run(case, &Reference, precision)?);
+    let errors = got.numbers.iter().zip(&expected.numbers).filter(|(got, expected)| got != expected);
+    let errors = errors.map(|(got, expected)| (got - expected).abs() / expected.abs().max(1.0));
+    let error = errors.map(|error| if error.is_nan() { f32::INFINITY } else { error }).fold(0.0, f32::max);
+    // Half the distance from 1 to the next number.
+    let rounding = match precision {
+        Precision::Bf16 => 1.0 / 256.0,
+        Precision::F16 => 1.0 / 2048.0,
+        Precision::F32 => 0.0,
+    };
+    let limit = case.limit() + case.roundings() * rounding;
+    Ok(Finding { error: if got.exact == expected.exact { error } else { f32::INFINITY }, limit })
+}
+
+/// Small cases that reach every kernel between them.
+pub fn self_tests() -> Vec<Box<dyn Case>> {
+    let stored = [Precision::Bf16; 2];
+    let mut cases: Vec<Box<dyn Case>> = vec![
+        Box::new(Linear { stored, outputs: [200, 64], inputs: 1160, rows: &[1, 2, 8] }),
+        Box::new(Linear { stored, outputs: [200, 64], inputs: 256, rows: &[9, 30] }),
+        Box::new(Rowwise { rows: 3, width: 3584 }),
+    ];
+    for (group, head_dim) in [(3, 64), (7, 128), (4, 256)] {
+        let plain = Attention { group, kv_heads: 1, head_dim, rotated: head_dim, ..Attention::PLAIN };
+        cases.push(Box::new(Attention { normed: true, context: &[0, 600], steps: &[&[37, 1]], ..plain }));
+    }
+    cases.push(Box::new(Sampling { vocabulary: 9000, rounds: 2, picks: 6 }));
+    cases
+}

@@ -1,0 +1,134 @@
+//! A case for sampling batches in which every pick has settings of its own.
+
+use candle_core::{Device, Result, Tensor};
+use fastrand::Rng;
+
+use super::{Case, Room, Trial, sampler};
+use crate::{Filters, Penalties, Pick, Report, Scores};
+
+pub const GREEDY: Pick = Pick {
+    row: 0,
+    allowed: None,
+    banned: &[],
+    bias: &[],
+    penalties: Penalties { prompt: &[], output: &[], repetition: 1.0, frequency: 0.0, presence: 0.0 },
+    filters: None,
+    uniform: 0.0,
+    report: None,
+};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Sampling {
+    pub vocabulary: usize,
+    pub rounds: usize,
+    pub picks: usize,
+}
+
+/// Token ids for a pick to refer to.
+struct Lists {
+    allowed: Vec<u32>,
+    banned: Vec<u32>,
+    prompt: Vec<u32>,
+    output: Vec<u32>,
+    listed: Vec<u32>,
+}
+
+impl Lists {
+    fn new(rng: &mut Rng, vocabulary: usize) -> Self {
+        let mut tokens = |count| (0..count).map(|_| rng.u32(..vocabulary as u32)).collect();
+        Self {
+            allowed: tokens(40),
+            banned: tokens(2),
+            prompt: tokens(30),
+            output: tokens(60),
+            listed: tokens(3),
+        }
+    }
+
+    fn report(&self, rng: &mut Rng) -> Report<'_> {
+        let tokens = (rng.u8(..4) == 0).then_some(self.listed.as_slice());
+        Report { top: [0, 1, 5, 64][rng.usize(..4)], tokens, processed: rng.bool(), normalised: rng.bool() }
+    }
+
+    fn pick(&self, rng: &mut Rng) -> Pick<'_> {
+        let filters = Filters {
+            temperature: [0.01, 0.7, 2.0][rng.usize(..3)],
+            min_p: [0.0, 0.0, 0.05, 1.0][rng.usize(..4)],
+            top_k: [None, None, Some(1), Some(20), Some(5000)][rng.usize(..5)],
+            top_p: [1.0, 0.001, 0.613, 0.953][rng.usize(..4)],
+        };
+        let plain = Pick {
+            row: rng.usize(..2),
+            filters: (rng.u8(..4) > 0).then_some(filters),
+            uniform: rng.f64(),
+            report: (rng.u8(..8) > 0).then(|| self.report(rng)),
+            ..GREEDY
+        };
+        let adjusted = Pick {
+            allowed: (rng.u8(..4) == 0).then_some(&self.allowed),
+            banned: &self.banned,
+            bias: &[(1, 2.5)],
+            penalties: Penalties {
+                prompt: &self.prompt,
+                output: &self.output,
+                repetition: [1.0, 1.3, 1e-38][rng.usize(..3)],
+                frequency: [0.0, 0.4][rng.usize(..2)],
+                presence: [0.0, -1.1][rng.usize(..2)],
+            },
+            ..plain
+        };
+        if rng.u8(..4) == 0 { plain } else { adjusted }
+    }
+}
+
+impl Trial<'_> {
+    fn keep_scores(&mut self, scores: Scores) {
+        self.exact
+            .extend(scores.alternatives.iter().map(|entry| entry.0 as usize).chain([scores.rank as usize]));
+        self.numbers.extend(scores.alternatives.iter().map(|entry| entry.1).chain([scores.score]));
+    }
+}
+
+impl Case for Sampling {
+    fn name(&self) -> String {
+        "sampling and logprobs".into()
+    }
+
+    fn room(&self) -> Room {
+        Room { rows: self.picks.max(2), length: 1, vocabulary: self.vocabulary }
+    }
+
+    fn limit(&self) -> f32 {
+        2e-6
+    }
+
+    fn roundings(&self) -> f32 {
+        0.0
+    }
+
+    fn run(&self, trial: &mut Trial) -> Result<()> {
+        let (mut stepper, mut rng) = (sampler(trial.backend)?, trial.rng.fork());
+        for _ in 0..self.rounds {
+            let mut logits: Vec<f32> = (0..2 * self.vocabulary).map(|_| rng.f32() * 12.0 - 6.0).collect();
+            // Few distinct values in one row, so that ties fall on the filters' edges.
+            logits[self.vocabulary..].iter_mut().for_each(|logit| *logit = logit.floor());
+            let logits = trial.on_device(&Tensor::from_vec(logits, (2, self.vocabulary), &Device::Cpu)?)?;
+            let lists: Vec<Lists> = (0..self.picks).map(|_| Lists::new(&mut rng, self.vocabulary)).collect();
+            let picks: Vec<Pick> = lists.iter().map(|lists| lists.pick(&mut rng)).collect();
+
+            // In the order of overlapped steps, where a prompt is scored before the last picks are collected.
+            picks.chunks(self.picks.div_ceil(2)).try_for_each(|picks| stepper.sample(&logits, picks))?;
+            let rated = stepper.score(&logits, &lists[0].banned, &lists[0].report(&mut rng))?;
+            rated.into_iter().for_each(|scores| trial.keep_scores(scores));
+            for result in stepper.collect()? {
+                trial.exact.push(result.as_ref().map_or(usize::MAX, |picked| picked.token as usize));
+                result
+                    .ok()
+                    .and_then(|picked| picked.scores)
+                    .into_iter()
+                    .for_each(|scores| trial.keep_scores(scores));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,71 @@
+// Norms and rotates queries and keys, and stores keys and values. A warp does one head of one token.
+#include "cache.cuh"
+
+constexpr int WARPS = 8;
+constexpr int MAX_HEAD_DIM = 256;
+
+// Lanes work on pairs of neighbouring numbers.
+struct CacheWriteArgs {
+    const u32* qkv;
+    const float2* rotations;
+    const float2* query_weight;  // Both are null without a norm.
+    const float2* key_weight;
+    const int2* seats;  // For each row its block, and its slot in the page or -1 if the row is padding.
+    u32* queries;
+    u32* cache;
+    int heads;
+    int kv_heads;
+    int head_pairs;
+    int cosine_pairs;
+    float query_eps;
+    float key_eps;
+};
+
+template <class T> DEVICE void cache_write(const CacheWriteArgs& args) {
+    constexpr int TURNS = MAX_HEAD_DIM / 2 / WARP;
+    const int lane = threadIdx.x % WARP, head = blockIdx.y * WARPS + threadIdx.x / WARP;
+    const int all_heads = args.heads + 2 * args.kv_heads, half = args.cosine_pairs;
+    const u64 row = blockIdx.x;
+    if (head >= all_heads) return;
+    const int2 seat = args.seats[row];
+    if (seat.y < 0) return;
+
+    const bool is_query = head < args.heads, is_value = head >= args.heads + args.kv_heads;
+    const int kv_head = head - args.heads - (is_value ? args.kv_heads : 0);
+    const u64 target_row =
+        is_query ? row * args.heads + head : page_row(seat.x, args.kv_heads, kv_head, is_value) + seat.y;
+    u32* target = (is_query ? args.queries : args.cache) + target_row * args.head_pairs;
+    const u32* source = args.qkv + (row * all_heads + head) * args.head_pairs;
+    const float2* weight = is_value ? nullptr : is_query ? args.query_weight : args.key_weight;
+    const float2* rotation = args.rotations + row * 2 * half;
+
+    float scale = 1;
+    if (weight) {
+        float squares = 0;
+        for (int pair = lane; pair < args.head_pairs; pair += WARP) {
+            const float2 x = T::unpack(__ldg(source + pair));
+            squares += x.x * x.x + x.y * x.y;
+        }
+        scale = rsqrtf(lanes_sum(squares) / (2 * args.head_pairs) + (is_query ? args.query_eps : args.key_eps));
+    }
+    const auto normed = [&](int pair) {
+        const float2 x = T::unpack(__ldg(source + pair)), w = weight ? __ldg(weight + pair) : float2{1, 1};
+        return float2{x.x * scale * w.x, x.y * scale * w.y};
+    };
+#pragma unroll
+    for (int turn = 0; turn < TURNS; ++turn) {
+        const int pair = turn * WARP + lane;
+        if (pair >= args.head_pairs) return;
+        float2 x = normed(pair);
+        if (!is_value && pair < 2 * half) {
+            const bool leads = pair < half;
+            const int angle = leads ? pair : pair - half;
+            const float2 cosine = __ldg(rotation + angle), sine = __ldg(rotation + half + angle);
+            const float2 partner = normed(leads ? pair + half : angle);
+            const float sign = leads ? -1.0f : 1.0f;
+            x = {x.x * cosine.x + sign * partner.x * sine.x, x.y * cosine.y + sign * partner.y * sine.y};
+        }
+        target[pair] = T::pack(x.x, x.y);
+    }
+}
+IN_BOTH_TYPES(cache_write, CacheWriteArgs, WARPS * WARP)

@@ -1,0 +1,66 @@
+// x * W^T for up to 8 rows of x, at the speed of reading W once.
+#include "common.cuh"
+
+constexpr int WARPS = 8;
+constexpr int OUTPUTS = 16;
+constexpr int ROWS = 8;
+// Loads that a lane starts for each of its two rows of W before it uses any.
+constexpr int LOADS = 4;
+
+struct FewRowsArgs {
+    const uint4* x;
+    const uint4* weight;
+    const float* bias;  // May be null.
+    void* out;
+    int rows;
+    int outputs;
+    int chunks;  // Inputs, in 16-byte accesses.
+    int out_is_f32;
+};
+
+// A block makes 16 outputs, and its warps share out the inputs. W is the 16x16 operand of `mma`, and goes from
+// memory straight to registers: a sum does not mind the order of its terms, so a lane takes 8 neighbouring
+// inputs, of both W and x, in place of the scattered ones that the instruction assigns to it.
+template <class T> DEVICE void few_rows(const FewRowsArgs& args) {
+    __shared__ float warp_sums[WARPS][ROWS][OUTPUTS];
+    const int warp = threadIdx.x / WARP, g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
+    const int first = blockIdx.x * OUTPUTS;
+    const uint4* upper_row = args.weight + u64(min(first + g, args.outputs - 1)) * args.chunks;
+    const uint4* lower_row = args.weight + u64(min(first + g + 8, args.outputs - 1)) * args.chunks;
+    const uint4* x_row = args.x + g * args.chunks;
+
+    float sums[4] = {};
+#pragma unroll 1
+    for (int begin = warp * 4 * LOADS; begin < args.chunks; begin += WARPS * 4 * LOADS) {
+        uint4 upper[LOADS] = {}, lower[LOADS] = {}, x[LOADS] = {};
+#pragma unroll
+        for (int i = 0; i < LOADS; ++i) {
+            // Past the end, x is zero, so any weight of the row will do.
+            const int chunk = begin + 4 * i + t, inside = min(chunk, args.chunks - 1);
+            upper[i] = load_streaming(upper_row + inside);
+            lower[i] = load_streaming(lower_row + inside);
+            if (g < args.rows && chunk == inside) x[i] = __ldg(x_row + chunk);
+        }
+#pragma unroll
+        for (int i = 0; i < LOADS; ++i) {
+            T::mma(sums, {upper[i].x, lower[i].x, upper[i].y, lower[i].y}, x[i].x, x[i].y);
+            T::mma(sums, {upper[i].z, lower[i].z, upper[i].w, lower[i].w}, x[i].z, x[i].w);
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) warp_sums[warp][2 * t + i % 2][g + i / 2 * 8] = sums[i];
+    __syncthreads();
+
+    const int row = threadIdx.x / OUTPUTS, output = first + threadIdx.x % OUTPUTS;
+    if (row >= args.rows || output >= args.outputs) return;
+    float sum = args.bias ? args.bias[output] : 0.0f;
+#pragma unroll
+    for (int i = 0; i < WARPS; ++i) sum += warp_sums[i][row][output - first];
+    if (args.out_is_f32) {
+        static_cast<float*>(args.out)[row * args.outputs + output] = sum;
+    } else {
+        static_cast<u16*>(args.out)[row * args.outputs + output] = u16(T::pack(sum, 0.0f));
+    }
+}
+// Left to aim for full occupancy, ptxas saves registers by putting each load just before its use.
+IN_BOTH_TYPES(few_rows, FewRowsArgs, WARPS * WARP, 3)

@@ -1,0 +1,103 @@
+"""Whole models with dummy weights, over HTTP, as shares of the ceilings that `sconce doctor` has measured."""
+
+import json
+import random
+import re
+import statistics
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness import Row, Step
+
+STREAMS = 32
+SAMPLED = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    family: str
+    layers: int
+    hidden: int
+    inner: int
+    heads: int
+    kv_heads: int
+    vocabulary: int
+    tied: bool = False
+    head_dim: int = 128
+    # The traffic's lengths: the long prompt, and each stream's prompt and output.
+    tokens: tuple[int, int, int] = (4096, 550, 250)
+
+    def write(self, folder: Path) -> None:
+        config = {
+            "architectures": [f"{self.family}ForCausalLM"],
+            "torch_dtype": "bfloat16",
+            "max_position_embeddings": 8192,
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.inner,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": self.head_dim,
+            "vocab_size": self.vocabulary,
+            "tie_word_embeddings": self.tied,
+        }
+        (folder / "config.json").write_text(json.dumps(config))
+        # Prompts are token ids, so one token with a text is enough.
+        decoder = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+        tokenizer = {"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}, "decoder": decoder}
+        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+    def layer_weights(self) -> int:
+        return self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.inner)
+
+    def step_bytes(self, cached_tokens: float) -> float:
+        """What a decode step has to read: every weight but the embedding, and the cache."""
+        cache = 2 * self.kv_heads * self.head_dim * cached_tokens
+        return 2 * (self.layers * (self.layer_weights() + cache) + self.vocabulary * self.hidden)
+
+    def prefill_flops(self, tokens: int) -> float:
+        """The last layer's MLP runs only for the last token, and does not count."""
+        weights = self.layers * self.layer_weights() - 3 * self.hidden * self.inner
+        return 2 * tokens * (weights + self.layers * tokens * self.heads * self.head_dim)
+
+
+MODELS = [
+    Model("Qwen2.5-7B", "Qwen2", 28, 3584, 18944, 28, 4, 152_064),
+    Model("Llama-3.1-8B", "Llama", 32, 4096, 14336, 32, 8, 128_256),
+    Model("Qwen3-0.6B", "Qwen3", 28, 1024, 3072, 16, 8, 151_936, tied=True),
+]
+TOY = Model("toy", "Qwen2", 2, 128, 128, 2, 1, 512, head_dim=64, tokens=(128, 8, 6))
+
+
+def measure(model: Model, report: dict[str, Any], step: Step) -> Iterator[Row]:
+    ceilings = report.get("speed") or {}
+    bandwidth, rate = (ceilings.get(key, float("nan")) for key in ("bytes_per_second", "flops_per_second"))
+    (long, short, output), rng = model.tokens, random.Random(0)
+
+    def prompts(count: int, length: int) -> list[list[int]]:
+        return [rng.choices(range(model.vocabulary), k=length) for _ in range(count)]
+
+    with tempfile.TemporaryDirectory() as folder:
+        model.write(Path(folder))
+        with step.server([folder, "--load-format", "dummy", "--no-enable-prefix-caching"]) as server:
+            first = server.seconds(prompts(1, 16), 1)
+            loaded, read = map(float, re.findall(r"Loaded in (\S+) s.* at (\S+) s", server.start_log)[0])
+            text = f"weights in {read:.2f} s, first token {loaded - read + first:.2f} s later (goal 3 s)"
+            yield Row(f"{model.name} start", "", text)
+
+            seconds = statistics.median(server.seconds(prompts(1, long), 1) for _ in range(3))
+            text = f"{seconds * 1e3:.1f} ms, {model.prefill_flops(long) / seconds / rate:.0%} of the matmul rate"
+            yield Row(f"{model.name} prefill of {long}", "", f"{text} (goal for 7B: 55%)")
+
+            for streams, settings, goal in [(1, {}, " (goal for 7B: 75%)"), (STREAMS, SAMPLED, "")]:
+                batch = prompts(streams, short)
+                # The prompts' own time is taken off.
+                times = [min(server.seconds(batch, count, **settings) for _ in range(2)) for count in (1, output)]
+                seconds = (times[1] - times[0]) / (output - 1)
+                share = model.step_bytes(streams * (short + output / 2)) / seconds / bandwidth
+                text = f"{seconds * 1e3:.2f} ms a step, {streams / seconds:.0f} tokens/s, {share:.0%} of bandwidth"
+                yield Row(f"{model.name} decode of {streams}", "", text + goal)

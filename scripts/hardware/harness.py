@@ -1,0 +1,84 @@
+"""Programs and servers that run against a deadline, with their output in a log."""
+
+import contextlib
+import json
+import re
+import subprocess
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+PACK = Path(__file__).resolve().parent
+SCONCE = PACK / "sconce"
+
+
+class Row(NamedTuple):
+    name: str
+    verdict: str
+    text: str
+
+
+def verdict(passed: bool) -> str:
+    return "ok" if passed else "FAIL"
+
+
+class Step:
+    def __init__(self, name: str, seconds: float) -> None:
+        self.name = name
+        self.deadline = time.monotonic() + seconds
+
+    def seconds_left(self) -> float:
+        return max(0.0, self.deadline - time.monotonic())
+
+    @contextlib.contextmanager
+    def process(self, command: Sequence[str | Path], suffix: str) -> Iterator[tuple["subprocess.Popen[bytes]", Path]]:
+        if not self.seconds_left():
+            raise TimeoutError("no time was left")
+        log = PACK / "logs" / f"{self.name.replace(' ', '-')}{suffix}"
+        log.parent.mkdir(exist_ok=True)
+        # `timeout` also ends what the program has started, such as a test's servers.
+        limited = ["timeout", "--kill-after=2", f"{self.seconds_left():.3f}", *command]
+        with log.open("wb") as output, subprocess.Popen(limited, stdout=output, stderr=output) as process:
+            try:
+                yield process, log
+            finally:
+                process.terminate()
+
+    def run(self, command: Sequence[str | Path]) -> tuple[bool, str]:
+        """Returns whether it succeeded, and its output."""
+        with self.process(command, ".log") as (process, log):
+            passed = process.wait() == 0
+        return passed, log.read_text(errors="replace") + ("" if self.seconds_left() else "\nout of time")
+
+    @contextlib.contextmanager
+    def server(self, arguments: Sequence[str | Path]) -> Iterator["Server"]:
+        command = [SCONCE, "serve", *arguments, "--device", "cuda", "--host", "127.0.0.1", "--port", "0"]
+        with self.process([str(word) for word in command], ".server.log") as (process, log):
+            while not (found := re.search(r"Listening on (http://\S+)\n", text := log.read_text(errors="replace"))):
+                if process.poll() is not None:
+                    raise RuntimeError(log.read_text(errors="replace").strip().rpartition("\n")[2])
+                time.sleep(0.01)
+            yield Server(found[1], text, self)
+
+
+@dataclass
+class Server:
+    url: str
+    start_log: str
+    step: Step
+
+    def seconds(self, prompts: list[list[int]], tokens: int, **settings: Any) -> float:
+        """How long it takes to generate exactly these many tokens after each prompt."""
+        body = {"prompt": prompts, "max_tokens": tokens, "ignore_eos": True, "temperature": 0} | settings
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"{self.url}/v1/completions", json.dumps(body).encode(), headers)
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        began = time.perf_counter()
+        with direct.open(request, timeout=self.step.seconds_left() + 1) as response:
+            usage = json.load(response)["usage"]
+        if usage["completion_tokens"] != tokens * len(prompts):
+            raise RuntimeError(f"the reply has {usage}")
+        return time.perf_counter() - began

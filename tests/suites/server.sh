@@ -1,0 +1,29 @@
+# shellcheck shell=bash
+# One server at a time for a suite's script, which sets $sconce and $suites.
+log=$(mktemp)
+server=
+# A command that runs the binary, if any.
+launcher=()
+
+stop() {
+  [[ -z $server ]] || { kill "$server" && wait "$server"; } || true
+  server=
+}
+trap 'status=$?; stop; ((status == 0)) || tail -n 20 "$log"; rm -f "$log"' EXIT
+
+# Starts a server on a free port, and sets $url.
+start() {
+  stop
+  echo "==" "${launcher[@]:1}" "sconce serve $*"
+  : >"$log"
+  "${launcher[@]}" "$sconce" serve "$@" --host 127.0.0.1 --port 0 >>"$log" 2>&1 &
+  server=$!
+  until url=$(grep -om1 'http://127.0.0.1:[0-9]*' "$log"); do
+    kill -0 "$server"
+    sleep 0.1
+  done
+}
+
+oracle() {
+  python "$suites/oracle/check.py" "$1" --base-url "$url" --tolerance "$2" | grep -v '^ok'
+}
