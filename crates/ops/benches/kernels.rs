@@ -62,7 +62,7 @@ fn attention(cpu: &Cpu, heads: usize, kv_heads: usize, head_dim: usize) -> Resul
         stepper
             .forward(&last(CONTEXT), &mut |inputs| inputs.cache.write(seat(layer), &qkv, None, &rotations))?;
     }
-    for rows in [1, 512] {
+    for rows in [1usize, 512] {
         let label = format!("attention {heads}/{kv_heads}x{head_dim}, {rows} of {CONTEXT}");
         let (layers, flops) =
             (layers.div_ceil(rows.div_ceil(16)), 4 * rows * (CONTEXT - rows / 2) * heads * head_dim);
