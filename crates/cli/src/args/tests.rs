@@ -126,7 +126,8 @@ hf-overrides:
 fn a_config_file_means_what_its_flags_mean_however_it_is_saved() {
     let expected = args(
         r#"org/model --max-model-len 16384 --port 1234 --revision 0012e45 --served-model-name 1.10 no
-        --no-enable-prefix-caching --enable-log-requests --hf-overrides {"rope_scaling":{"factor":4.0}}"#,
+        --no-enable-prefix-caching --enforce-eager --enable-log-requests
+        --hf-overrides {"rope_scaling":{"factor":4.0}}"#,
     );
     let windows = format!("\u{feff}{}", CONFIG.replace('\n', "\r\n"));
     let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
