@@ -16,6 +16,7 @@ struct CacheWriteArgs {
     int heads;
     int kv_heads;
     int head_pairs;
+    int query_stride;  // In heads: 2 where a gate follows each query.
     int cosine_pairs;
     float query_eps;
     float key_eps;
@@ -35,7 +36,8 @@ template <class T> DEVICE void cache_write(const CacheWriteArgs& args) {
     const u64 target_row =
         is_query ? row * args.heads + head : page_row(seat.x, args.kv_heads, kv_head, is_value) + seat.y;
     u32* target = (is_query ? args.queries : args.cache) + target_row * args.head_pairs;
-    const u32* source = args.qkv + (row * all_heads + head) * args.head_pairs;
+    const int gates = args.heads * (args.query_stride - 1), place = is_query ? head * args.query_stride : head + gates;
+    const u32* source = args.qkv + (row * (all_heads + gates) + place) * args.head_pairs;
     const float2* weight = is_value ? nullptr : is_query ? args.query_weight : args.key_weight;
     const float2* rotation = args.rotations + row * 2 * half;
 

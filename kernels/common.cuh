@@ -85,6 +85,8 @@ DEVICE float fast_exp2(float x) {
     return x;
 }
 
+DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E * x)); }
+
 // Over each group of LANES neighbouring lanes, all of which get the result.
 template <int LANES = WARP> DEVICE float lanes_sum(float x) {
 #pragma unroll

@@ -72,11 +72,32 @@ template <class T> DEVICE void gated_activation(const GateArgs& args) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
         const float x = gate.at[i], inner = x * (args.linear + args.cubic * x * x);
-        up.at[i] *= __fdividef(x, 1.0f + fast_exp2(-LOG2_E * inner));
+        up.at[i] *= x * sigmoid(inner);
     }
     args.out[row + column()] = up.pack<T>();
 }
 IN_BOTH_TYPES(gated_activation, GateArgs, THREADS)
+
+struct HeadGateArgs {
+    const uint4* x;
+    const uint4* projected;  // Each head's gate follows its query.
+    uint4* out;
+    int chunks;
+    int projected_chunks;
+    int head_chunks;
+};
+
+template <class T> DEVICE void gate_heads(const HeadGateArgs& args) {
+    if (column() >= args.chunks) return;
+    const u64 row = blockIdx.x;
+    const int gate_column = column() + (column() / args.head_chunks + 1) * args.head_chunks;
+    const Eight gate = Eight::unpack<T>(args.projected[row * args.projected_chunks + gate_column]);
+    Eight x = Eight::unpack<T>(args.x[row * args.chunks + column()]);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) x.at[i] *= sigmoid(gate.at[i]);
+    args.out[row * args.chunks + column()] = x.pack<T>();
+}
+IN_BOTH_TYPES(gate_heads, HeadGateArgs, THREADS)
 
 struct BiasArgs {
     const float4* bias;
@@ -96,13 +117,18 @@ struct GatherArgs {
     const u32* ids;
     uint4* out;
     int chunks;
+    float scale;
 };
 
-extern "C" __global__ __launch_bounds__(THREADS) void gather(const GatherArgs args) {
+template <class T> DEVICE void gather(const GatherArgs& args) {
     if (column() >= args.chunks) return;
     const u64 source = u64(args.ids[blockIdx.x]) * args.chunks, target = u64(blockIdx.x) * args.chunks;
-    args.out[target + column()] = args.table[source + column()];
+    Eight numbers = Eight::unpack<T>(args.table[source + column()]);
+#pragma unroll
+    for (float& number : numbers.at) number *= args.scale;
+    args.out[target + column()] = numbers.pack<T>();
 }
+IN_BOTH_TYPES(gather, GatherArgs, THREADS)
 
 struct RotationArgs {
     const u32* positions;

@@ -13,6 +13,7 @@ from typing import Any
 from harness import Row, Step
 
 STREAMS = 32
+DELTA_DIM = 128
 SAMPLED = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
 
 
@@ -28,11 +29,13 @@ class Model:
     vocabulary: int
     tied: bool = False
     head_dim: int = 128
+    # Qwen3.5's key and value heads, in three layers of every four.
+    delta_heads: tuple[int, int] | None = None
     # The traffic's lengths: the long prompt, and each stream's prompt and output.
     tokens: tuple[int, int, int] = (4096, 550, 250)
 
     def write(self, folder: Path) -> None:
-        config = {
+        config: dict[str, object] = {
             "architectures": [f"{self.family}ForCausalLM"],
             "torch_dtype": "bfloat16",
             "max_position_embeddings": 8192,
@@ -45,32 +48,47 @@ class Model:
             "vocab_size": self.vocabulary,
             "tie_word_embeddings": self.tied,
         }
+        if self.delta_heads:
+            config |= {"linear_num_key_heads": self.delta_heads[0], "linear_num_value_heads": self.delta_heads[1]}
+            config |= {"linear_key_head_dim": DELTA_DIM, "linear_value_head_dim": DELTA_DIM}
         (folder / "config.json").write_text(json.dumps(config))
         # Prompts are token ids, so one token with a text is enough.
         decoder = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
         tokenizer = {"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}, "decoder": decoder}
         (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
-    def layer_weights(self) -> int:
-        return self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.inner)
+    def attending_layers(self) -> int:
+        return self.layers // 4 if self.delta_heads else self.layers
 
-    def step_bytes(self, cached_tokens: float) -> float:
-        """What a decode step has to read: every weight but the embedding, and the cache."""
-        cache = 2 * self.kv_heads * self.head_dim * cached_tokens
-        return 2 * (self.layers * (self.layer_weights() + cache) + self.vocabulary * self.hidden)
+    def state_numbers(self) -> int:
+        return (self.layers - self.attending_layers()) * self.delta_heads[1] * DELTA_DIM**2 if self.delta_heads else 0
+
+    def block_weights(self) -> int:
+        """Of all layers together."""
+        key_heads, value_heads = self.delta_heads or (0, 0)
+        attention = ((3 if self.delta_heads else 2) * self.heads + 2 * self.kv_heads) * self.head_dim
+        delta = (2 * key_heads + 3 * value_heads) * DELTA_DIM + 2 * value_heads
+        mixers = self.attending_layers() * attention + (self.layers - self.attending_layers()) * delta
+        return self.hidden * (mixers + self.layers * 3 * self.inner)
+
+    def step_bytes(self, streams: int, tokens: float) -> float:
+        """What a decode step has to move: every weight but the embedding, the pages, and the states both ways."""
+        pages = 4 * self.attending_layers() * self.kv_heads * self.head_dim * tokens
+        return 2 * (self.block_weights() + self.vocabulary * self.hidden) + streams * (pages + 8 * self.state_numbers())
 
     def prefill_flops(self, tokens: int) -> float:
         """The last layer's MLP runs only for the last token, and does not count."""
-        weights = self.layers * self.layer_weights() - 3 * self.hidden * self.inner
-        return 2 * tokens * (weights + self.layers * tokens * self.heads * self.head_dim)
+        attention = self.attending_layers() * tokens * self.heads * self.head_dim
+        return 2 * tokens * (self.block_weights() - 3 * self.hidden * self.inner + attention + 3 * self.state_numbers())
 
 
 MODELS = [
     Model("Qwen2.5-7B", "Qwen2", 28, 3584, 18944, 28, 4, 152_064),
+    Model("Qwen3.5-27B", "Qwen3_5", 64, 5120, 17408, 24, 4, 248_320, head_dim=256, delta_heads=(16, 48)),
     Model("Llama-3.1-8B", "Llama", 32, 4096, 14336, 32, 8, 128_256),
     Model("Qwen3-0.6B", "Qwen3", 28, 1024, 3072, 16, 8, 151_936, tied=True),
 ]
-TOY = Model("toy", "Qwen2", 2, 128, 128, 2, 1, 512, head_dim=64, tokens=(128, 8, 6))
+TOY = Model("toy", "Qwen3_5", 4, 128, 128, 2, 1, 512, delta_heads=(2, 4), tokens=(128, 8, 6))
 
 
 def measure(model: Model, report: dict[str, Any], step: Step) -> Iterator[Row]:
@@ -98,6 +116,6 @@ def measure(model: Model, report: dict[str, Any], step: Step) -> Iterator[Row]:
                 # The prompts' own time is taken off.
                 times = [min(server.seconds(batch, count, **settings) for _ in range(2)) for count in (1, output)]
                 seconds = (times[1] - times[0]) / (output - 1)
-                share = model.step_bytes(streams * (short + output / 2)) / seconds / bandwidth
+                share = model.step_bytes(streams, short + output / 2) / seconds / bandwidth
                 text = f"{seconds * 1e3:.2f} ms a step, {streams / seconds:.0f} tokens/s, {share:.0%} of bandwidth"
                 yield Row(f"{model.name} decode of {streams}", "", text + goal)

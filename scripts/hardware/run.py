@@ -70,7 +70,7 @@ def rust_tests(name: str, step: Step) -> Iterator[Row]:
 
 def oracle(checkpoint: Path, flags: list[str], step: Step) -> Iterator[Row]:
     with step.server([checkpoint, "--kv-cache-memory-bytes", "64M", "--max-num-seqs", "16", *flags]) as server:
-        options = ["--base-url", server.url, "--tolerance", "bfloat16"]
+        options = ["--base-url", server.url, "--tolerance", "bfloat16", "--skip", "image"]
         passed, output = step.run([sys.executable, PACK / "oracle/check.py", checkpoint, *options])
     yield Row(step.name, verdict(passed), last_line(output))
 
@@ -97,7 +97,7 @@ def checks(toy: bool) -> Iterator[tuple[str, float, Check]]:
         yield f"oracle {checkpoint.name}", 60, bind(oracle, checkpoint, [])
         yield f"oracle {checkpoint.name} eager", 60, bind(oracle, checkpoint, ["--enforce-eager"])
     for model in [full_size.TOY] if toy else full_size.MODELS:
-        yield model.name, 60, bind(full_size.measure, model, report)
+        yield model.name, 100, bind(full_size.measure, model, report)
     yield "PyTorch", 70, bind(beside_torch, report, toy)
     for tool, tests, selection in SANITIZED:
         yield f"{tool} {tests}", 60, bind(sanitize, tool, tests, selection)

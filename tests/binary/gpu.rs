@@ -71,6 +71,12 @@ fn what_a_gpu_cannot_serve_is_refused_with_the_remedy() {
 }
 
 #[test]
+fn gemma_is_not_served_in_a_type_that_it_overflows() {
+    let message = refusal(&mut command(checkpoint_of("Gemma3").path(), &format!("{ON_GPU} --dtype float16")));
+    assert!(message.contains("Pass bfloat16"), "{message}");
+}
+
+#[test]
 fn with_no_gpu_in_sight_it_says_so_and_serves_on_the_cpu() {
     let server = Server::start(command(checkpoint().path(), "--device auto").env("CUDA_VISIBLE_DEVICES", ""));
     assert!(server.start_log.contains("shows no GPU"), "{}", server.start_log);

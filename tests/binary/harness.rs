@@ -16,8 +16,12 @@ const PATIENCE: Duration = Duration::from_secs(300);
 
 /// A tiny random Llama whose tokens are bytes.
 pub fn checkpoint() -> TempDir {
+    checkpoint_of("Llama")
+}
+
+pub fn checkpoint_of(family: &str) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
-    sconce_models::testing::write_checkpoint(folder.path(), "Llama", json!({})).unwrap();
+    sconce_models::testing::write_checkpoint(folder.path(), family, json!({})).unwrap();
     folder
 }
 

@@ -7,6 +7,7 @@ mod generation;
 mod gpu;
 mod harness;
 mod hub;
+mod hybrid;
 mod operating;
 #[cfg(feature = "cuda")]
 mod simulated;

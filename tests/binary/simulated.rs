@@ -49,13 +49,14 @@ impl Calls {
 
 #[test]
 fn nothing_is_compiled_and_serving_loads_and_allocates_nothing() {
-    for flags in ["", "--enforce-eager"] {
-        let mut traced = Traced::start(&mut command(checkpoint().path(), &format!("{ON_GPU} {flags}")));
+    for (family, flags) in [("Llama", ""), ("Gemma3", "--enforce-eager"), ("Qwen3_5", "")] {
+        let mut traced =
+            Traced::start(&mut command(checkpoint_of(family).path(), &format!("{ON_GPU} {flags}")));
         let start = traced.calls();
         // candle's modules are PTX text.
         let modules = start.with("cuModuleLoad");
         assert!(
-            modules.len() == 5 && modules.iter().all(|call| call.contains("machine code")),
+            modules.len() == 6 && modules.iter().all(|call| call.contains("machine code")),
             "{modules:?}"
         );
 
@@ -128,4 +129,31 @@ fn weights_pass_through_a_few_pinned_buffers() {
     let (copies, pinned) = (calls.bytes("cuMemcpyHtoD"), calls.bytes("cuMemHostAlloc"));
     assert!(copies.iter().sum::<usize>() > 320_000_000 && copies.iter().all(|&bytes| bytes <= 8 << 20));
     assert!(pinned.iter().sum::<usize>() < 70 << 20, "{pinned:?}");
+}
+
+/// The log of a start that plans its memory, and then finds no weights.
+fn plan_of(release: &str, flags: &str, total_mib: usize, taken_mib: usize) -> String {
+    let folder = format!("{}/tests/releases/{release}", env!("CARGO_MANIFEST_DIR"));
+    let (tokenizer, mut command) =
+        (checkpoint(), command(folder, &format!("--device cuda {flags} --tokenizer")));
+    command.env("GPU_SIM_MEMORY_MIB", total_mib.to_string()).env("GPU_SIM_TAKEN_MIB", taken_mib.to_string());
+    let output = command.arg(tokenizer.path()).output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("has neither model.safetensors"), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[test]
+fn real_deployments_get_at_least_the_cache_that_vllm_gives_them() {
+    let load = "--max-model-len 1024 --kv-cache-memory-bytes 17179869184 --no-enable-prefix-caching --max-num-seqs 256 -O2";
+    let tools = "--max-model-len 2048 --enforce-eager --gpu-memory-utilization 0.04 --max-num-seqs 4";
+    // About the usable memory of an L40S, an H200 and an H100, with half a GiB taken by the context.
+    for (log, least) in [
+        (plan_of("Qwen2.5-7B-Instruct", load, 45_458, 512), 299_584),
+        (plan_of("functiongemma-270m-it", tools, 143_155, 143_155 - 14 * 1024), 278_202),
+        (plan_of("Qwen3.8-27B", "", 81_079, 512), 262_144),
+    ] {
+        let tokens =
+            log.split("GPU KV cache size: ").nth(1).and_then(|rest| rest.split(' ').next()?.parse().ok());
+        assert!(tokens >= Some(least), "{log}");
+    }
 }

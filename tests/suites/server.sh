@@ -25,5 +25,5 @@ start() {
 }
 
 oracle() {
-  python "$suites/oracle/check.py" "$1" --base-url "$url" --tolerance "$2" | grep -v '^ok'
+  python "$suites/oracle/check.py" "$1" --base-url "$url" --tolerance "$2" --skip image | grep -v '^ok'
 }

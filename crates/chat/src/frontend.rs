@@ -5,7 +5,9 @@ use std::time::Instant;
 
 use sconce_engine::{Engine, Invalid, Limits, Request, RequestSpec};
 
-use crate::{ChatTemplate, Conversation, Defaults, Generation, OutputRules, Pace, Recorder, Tokenizer};
+use crate::{
+    ChatTemplate, Conversation, Defaults, Generation, Message, OutputRules, Pace, Recorder, Tokenizer,
+};
 
 const MAX_BAD_WORDS: usize = 128;
 const MAX_BAD_WORD_BYTES: usize = 1024;
@@ -35,7 +37,7 @@ pub struct TextRequest {
     pub max_tokens: Option<usize>,
     pub bad_words: Vec<String>,
     pub output: OutputRules,
-    /// All else. Its prompts, `max_tokens`, bad words and EOS ids are filled in from the fields above.
+    /// All else. Its prompts, `max_tokens`, bad words, EOS ids and lasting tokens are filled in from the fields above.
     pub spec: RequestSpec,
 }
 
@@ -84,9 +86,11 @@ impl Frontend {
         let TextRequest { input, add_special_tokens, truncation, max_tokens, bad_words, output, mut spec } =
             request;
         let max_len = self.limits().max_model_len;
-        let prompts = match input {
-            Input::Chat(conversation) => vec![Prompt::Text(self.template.render(&conversation)?)],
-            Input::Prompts(prompts) => prompts,
+        let (prompts, conversation) = match input {
+            Input::Chat(conversation) => {
+                (vec![Prompt::Text(self.template.render(&conversation)?)], Some(conversation))
+            }
+            Input::Prompts(prompts) => (prompts, None),
         };
         self.limits().check_choices(prompts.len(), spec.n)?;
         spec.stopping.max_tokens = match max_tokens {
@@ -121,9 +125,27 @@ impl Frontend {
             texts.push(text);
         }
 
+        if let (Some(conversation), [Some(text)], true) =
+            (conversation, &texts[..], self.engine.takes_snapshots())
+        {
+            spec.lasting_tokens = self.lasting_tokens(*conversation, text, spec.prompts[0].len());
+        }
         spec.stopping.eos_token_ids.clone_from(&self.defaults.eos_token_ids);
         spec.sampling.bad_words = self.spell_bad_words(&bad_words)?;
         Ok(Prepared { request: Arc::new(Request::new(spec, self.limits())?), texts, output })
+    }
+
+    /// Of the `count` tokens of a chat's `text`, how many its next turn will begin with. Templates drop earlier
+    /// reasoning once the user speaks again, so the way to know is to render such a turn.
+    fn lasting_tokens(&self, mut conversation: Conversation, text: &str, count: usize) -> Option<usize> {
+        let says = |role: &str| Message { role: role.into(), parts: vec![".".into()], ..Message::default() };
+        conversation.messages.extend([says("assistant"), says("user")]);
+        conversation.continue_final_message = false;
+        let next = self.template.render(&conversation).ok()?;
+        let alike = text.bytes().zip(next.bytes()).take_while(|(now, then)| now == then).count();
+        let rewritten = self.tokenizer.encode(&text[text.floor_char_boundary(alike)..], false).ok()?;
+        // The token before the change may merge with what comes after it.
+        count.checked_sub(rewritten.len() + 1)
     }
 
     /// The text of one prompt: as it came, or else as its tokens spell it.

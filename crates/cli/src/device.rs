@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result};
 use sconce_models::Model;
-use sconce_ops::{Backend, Cpu, Isa, Precision};
+use sconce_ops::{Backend, Cpu, Footprint, Isa, PAGE_TOKENS, Precision};
 
 use crate::args::values::Device as Wish;
 use crate::args::{self, ServeArgs};
@@ -117,6 +117,15 @@ impl fmt::Display for Device {
     }
 }
 
+pub fn log_state(Footprint { block_bytes, state_blocks }: Footprint) {
+    if state_blocks > 0 {
+        let (size, tokens) = (gib(state_blocks * block_bytes), state_blocks * PAGE_TOKENS);
+        tracing::info!(
+            "Each recurrent state, and each snapshot of one, takes {size} of that cache, as {tokens} tokens do"
+        );
+    }
+}
+
 fn fit_cpu(cpu: Cpu, model: &Model, args: &ServeArgs, environment: &Environment) -> Result<Fit> {
     let precision = args
         .engine
@@ -126,11 +135,12 @@ fn fit_cpu(cpu: Cpu, model: &Model, args: &ServeArgs, environment: &Environment)
         .unwrap_or(model.precision());
     // Overlap would only delay tokens: the cores that plan a step are those that compute it.
     let steps = Steps { sequences: 128, tokens: 512, overlap: false }.unless_given(&args.engine);
+    let footprint = cpu.footprint(&model.cache_shape(precision))?;
     let sizes = Sizes {
         memory: Memory::Host { total: memory::host_bytes()? },
         weight_bytes: model.parameters().saturating_mul(model.precision().bytes()),
-        block_bytes: Cpu::block_bytes(&model.cache_shape(precision)),
-        groups: model.cache_groups(),
+        block_bytes: footprint.block_bytes,
+        groups: &model.cache_groups(footprint),
         length: memory::wanted_length(&args.engine, environment, model.max_len())?,
         step_tokens: steps.tokens,
     };
@@ -142,5 +152,6 @@ fn fit_cpu(cpu: Cpu, model: &Model, args: &ServeArgs, environment: &Environment)
         gib(plan.blocks * sizes.block_bytes),
         precision.name()
     );
+    log_state(footprint);
     Ok(Fit { backend: Box::new(cpu), precision, plan, steps })
 }

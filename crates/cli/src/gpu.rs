@@ -5,17 +5,18 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use sconce_models::Model;
 use sconce_ops::Precision;
-use sconce_ops::cuda::{Capacity, Cuda, Gpu, GraphUse};
+use sconce_ops::cuda::{self, Capacity, Cuda, Gpu, GraphUse};
 
 use crate::args::ServeArgs;
 use crate::args::values::Device as Wish;
-use crate::device::{Fit, Steps};
+use crate::device::{Fit, Steps, log_state};
 use crate::environment::Environment;
 use crate::memory::{self, Memory, Sizes, gib};
 
-/// For what only the driver knows the size of: graphs, the kernels that cuBLAS loads as it meets new shapes, and
-/// the rounding of allocations.
-const DRIVER_RESERVE_BYTES: usize = 384 << 20;
+/// Only the driver knows the size of the kernels that cuBLAS loads as it meets new shapes, of the rounding of
+/// allocations, and of graphs.
+const DRIVER_RESERVE_BYTES: usize = 128 << 20;
+const GRAPH_RESERVE_BYTES: usize = 256 << 20;
 /// From here on vLLM takes larger batches by default.
 const LARGE_CARD_BYTES: usize = 70 << 30;
 
@@ -38,7 +39,10 @@ pub fn open(wish: Wish) -> Result<Option<Gpu>> {
 pub fn fit(gpu: Gpu, model: &Model, args: &ServeArgs, environment: &Environment) -> Result<Fit> {
     let (card, precision) = (&gpu.card, precision(model, args)?);
     let length = memory::wanted_length(&args.engine, environment, model.max_len())?;
-    let (sequences, tokens) = if card.total_bytes >= LARGE_CARD_BYTES { (1024, 8192) } else { (256, 2048) };
+    // A small share of a large card is better spent on the cache.
+    let large = card.total_bytes >= LARGE_CARD_BYTES
+        && args.engine.gpu_memory_utilization.is_none_or(|share| share >= 0.5);
+    let (sequences, tokens) = if large { (1024, 8192) } else { (256, 2048) };
     let mut steps = Steps { sequences, tokens, overlap: true }.unless_given(&args.engine);
     steps.tokens = steps.tokens.min(steps.sequences.saturating_mul(length));
     let capacity = Capacity {
@@ -51,13 +55,14 @@ pub fn fit(gpu: Gpu, model: &Model, args: &ServeArgs, environment: &Environment)
     };
 
     let shape = model.cache_shape(precision);
-    let buffers = capacity.working_bytes(card, &shape)?;
-    let working = buffers.saturating_add(DRIVER_RESERVE_BYTES);
+    let (buffers, footprint) = (capacity.working_bytes(card, &shape)?, cuda::footprint(&shape)?);
+    let reserve = DRIVER_RESERVE_BYTES + if capacity.graphs { GRAPH_RESERVE_BYTES } else { 0 };
+    let working = buffers.saturating_add(reserve);
     let sizes = Sizes {
         memory: Memory::Gpu { total: card.total_bytes, free: card.free_bytes, working },
         weight_bytes: model.parameters().saturating_mul(precision.bytes()),
-        block_bytes: shape.block_bytes(),
-        groups: model.cache_groups(),
+        block_bytes: footprint.block_bytes,
+        groups: &model.cache_groups(footprint),
         length,
         step_tokens: steps.tokens,
     };
@@ -69,9 +74,11 @@ pub fn fit(gpu: Gpu, model: &Model, args: &ServeArgs, environment: &Environment)
         gib(sizes.weight_bytes),
         gib(buffers),
         steps.tokens,
-        gib(DRIVER_RESERVE_BYTES),
+        gib(reserve),
         gib(plan.blocks * sizes.block_bytes),
     );
+
+    log_state(footprint);
 
     let cuda = Cuda::new(gpu, precision, capacity)?;
     if args.logs.cudagraph_metrics && !args.logs.disable_log_stats {
@@ -83,11 +90,20 @@ pub fn fit(gpu: Gpu, model: &Model, args: &ServeArgs, environment: &Environment)
 
 /// Weights, activations and cache all have one 16-bit type.
 fn precision(model: &Model, args: &ServeArgs) -> Result<Precision> {
-    let narrowed = if model.precision() == Precision::F16 { Precision::F16 } else { Precision::Bf16 };
+    let narrowed = if model.precision() == Precision::F16 && !model.overflows_f16() {
+        Precision::F16
+    } else {
+        Precision::Bf16
+    };
     let precision = args.loading.dtype.precision().unwrap_or(narrowed);
     ensure!(
         precision != Precision::F32,
         "a GPU does not serve --dtype float32. Pass bfloat16 or float16, or --device cpu"
+    );
+    ensure!(
+        precision != Precision::F16 || !model.overflows_f16(),
+        "the activations of {} overflow --dtype float16. Pass bfloat16",
+        model.architecture()
     );
     match args.engine.kv_cache_dtype.precision() {
         Some(cache) if cache != precision => bail!(

@@ -4,7 +4,7 @@
 //! overlap, the order is forward N+1, collect N, sample N+1: the device has work while the host digests tokens,
 //! and `sample` still knows every earlier token. Calls take effect in the order in which they are made.
 
-use crate::{CacheLayout, Failure, Sampling, Scores, Token};
+use crate::{CacheLayout, Failure, Sampling, Scores, Snapshot, Token};
 
 /// A failure of the device or of the model as a whole, after which nothing can be served.
 pub type Fault = Box<dyn std::error::Error + Send + Sync>;
@@ -32,6 +32,10 @@ pub struct Span<'a> {
     pub drawn: Option<usize>,
     /// The sequence's blocks in each group of the cache layout.
     pub tables: &'a [Vec<u32>],
+    /// The snapshot to take the recurrent state from, if the sequence's own blocks do not have it yet.
+    pub source: Option<&'a [u32]>,
+    /// In the order of their positions, which are after `start` and no later than the span's end.
+    pub snapshots: &'a [Snapshot],
     /// Whether a token may be drawn from the last row.
     pub draws: bool,
     pub scoring: Option<Scoring<'a>>,

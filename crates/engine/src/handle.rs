@@ -13,6 +13,7 @@ pub struct Engine {
     commands: UnboundedSender<Command>,
     requests: AtomicU64,
     priorities: bool,
+    takes_snapshots: bool,
     limits: Limits,
 }
 
@@ -31,6 +32,7 @@ impl Engine {
                 format!("the cache cannot hold one sequence of {} tokens", limits.max_model_len).into()
             );
         }
+        let takes_snapshots = config.prefix_caching && layout.state_blocks() > 0;
         let (commands, inbox) = unbounded_channel();
         let step_loop = StepLoop::new(config, executor, observer);
         std::thread::Builder::new().name("engine".into()).spawn(move || {
@@ -38,7 +40,18 @@ impl Engine {
                 tracing::error!("The engine has stopped: {fault}");
             }
         })?;
-        Ok(Self { commands, requests: AtomicU64::new(0), priorities: config.priorities, limits })
+        Ok(Self {
+            commands,
+            requests: AtomicU64::new(0),
+            priorities: config.priorities,
+            takes_snapshots,
+            limits,
+        })
+    }
+
+    /// Whether it has any use for a request's `lasting_tokens`.
+    pub fn takes_snapshots(&self) -> bool {
+        self.takes_snapshots
     }
 
     /// The limits under which this engine's requests are to be made.

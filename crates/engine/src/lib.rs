@@ -16,7 +16,7 @@ mod step_loop;
 #[cfg(test)]
 mod tests;
 
-pub use cache::{CacheGroup, CacheLayout, PAGE_TOKENS};
+pub use cache::{CacheGroup, CacheLayout, PAGE_TOKENS, Snapshot};
 pub use event::{Event, EventKind, Failure, Finish, Scores, Token};
 pub use executor::{Draw, Executor, Fault, Outcome, Scoring, Span};
 pub use handle::{Engine, Events};

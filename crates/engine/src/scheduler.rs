@@ -93,11 +93,17 @@ impl Scheduler {
     fn vacate(&mut self, sequence: &mut Sequence) {
         let (settled, holding) = sequence.settled();
         self.cache.publish(holding, settled);
+        self.cache.settle_snapshots(holding, settled);
         self.cache.release(holding);
     }
 
     pub fn plan(&mut self) -> Plan {
         let (mut plan, now) = (Plan::default(), Instant::now());
+        self.cache.begin_step();
+        for sequence in self.running.values_mut() {
+            let (settled, holding) = sequence.settled();
+            self.cache.settle_snapshots(holding, settled);
+        }
         for key in self.running.keys().copied().collect::<Vec<_>>() {
             // Victims come from the end of the order, so none of them is in the plan yet.
             while self.running.contains_key(&key) && !self.advance(key, &mut plan) {
@@ -113,6 +119,7 @@ impl Scheduler {
             let advanced = self.advance(key, &mut plan);
             debug_assert!(advanced, "admission checks for room");
         }
+        self.running.values_mut().for_each(|sequence| self.cache.grant_snapshots(&mut sequence.holding));
         plan
     }
 
@@ -124,13 +131,16 @@ impl Scheduler {
         if count == 0 {
             return true;
         }
-        if !self.cache.reserve(&mut sequence.holding, gap.start..gap.start + count) {
+        let (step, reply_end) =
+            (gap.start..gap.start + count, sequence.reply_end().filter(|_| self.config.prefix_caching));
+        if !self.cache.reserve(&mut sequence.holding, step.clone()) {
             return false;
         }
         plan.work.push((key, sequence.plan(count)));
         plan.stats.tokens += count;
         let (settled, holding) = sequence.settled();
         self.cache.publish(holding, settled);
+        self.cache.want_snapshots(holding, settled, step, reply_end);
         true
     }
 
@@ -145,8 +155,8 @@ impl Scheduler {
 
     fn admit_first(&mut self, plan: &mut Plan, now: Instant) -> Option<Key> {
         let mut first = self.waiting.first_entry()?;
-        let (tokens, holding, reusable) = first.get_mut().materialise();
-        let found = self.cache.admit(holding, tokens, reusable, self.config.max_num_batched_tokens)?;
+        let (arrival, holding) = first.get_mut().materialise();
+        let found = self.cache.admit(holding, arrival, self.config.max_num_batched_tokens)?;
         let (key, mut sequence) = first.remove_entry();
         if let Some(length) = sequence.resume_at(found, now).filter(|_| self.config.prefix_caching) {
             plan.stats.prefix_lookups.push((length, found));

@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::cache::Holding;
+use crate::cache::{Arrival, Holding};
 use crate::params::{banned_after, uniform};
-use crate::{Draw, Event, EventKind, Finish, Request, Scoring, Span};
+use crate::{Draw, Event, EventKind, Finish, PAGE_TOKENS, Request, Scoring, Span};
 
 /// What the choices of a request have in common.
 pub(crate) struct Origin {
@@ -85,14 +85,22 @@ impl Sequence {
         self.scored..if scores { self.prompt().len() - 1 } else { 0 }
     }
 
-    /// Gets ready to be admitted; copying the prompt only now keeps a long queue small. Returns the tokens, the
-    /// holding, and how many tokens may come from the cache: not those whose logits are needed.
-    pub fn materialise(&mut self) -> (&[u32], &mut Holding, usize) {
+    /// Gets ready to be admitted; copying the prompt only now keeps a long queue small.
+    pub fn materialise(&mut self) -> (Arrival<'_>, &mut Holding) {
         if self.tokens.is_empty() {
             self.tokens = self.prompt().to_vec();
         }
+        // Not the tokens whose logits are needed.
         let reusable = self.unscored().next().unwrap_or(self.tokens.len() - 1);
-        (&self.tokens, &mut self.holding, reusable)
+        let repeated = self.prompt().len() - 1;
+        let lasting = self.request().lasting_tokens.map(|lasting| lasting.min(repeated));
+        let shared_lengths = lasting.into_iter().chain([repeated]).collect();
+        (Arrival { tokens: &self.tokens, reusable, shared_lengths }, &mut self.holding)
+    }
+
+    /// How far the sequence is computed once its gap is closed, if that is in its output.
+    pub fn reply_end(&self) -> Option<usize> {
+        Some(self.gap().end).filter(|&end| end / PAGE_TOKENS > self.prompt().len() / PAGE_TOKENS)
     }
 
     /// Returns the prompt's length if this was its first lookup in the prefix cache.
@@ -141,6 +149,8 @@ impl Sequence {
             tokens: &self.tokens[work.tokens.start..work.tokens.end.min(known)],
             drawn: (work.tokens.end > known).then_some(self.latest_draw),
             tables: self.holding.tables(),
+            source: self.holding.source(),
+            snapshots: self.holding.snapshots(),
             draws: self.draws(work),
             scoring,
         }

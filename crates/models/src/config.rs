@@ -12,6 +12,18 @@ pub fn parse<T: DeserializeOwned>(config: &Config) -> Result<T> {
     serde_path_to_error::deserialize(config).map_err(|error| anyhow!("config.json: {error}"))
 }
 
+/// The language model's settings. Where they are a section of their own, the top level's win over them: it has the
+/// class and the tying of embeddings, and it is where a user's `--rope-scaling` lands.
+pub fn text_model(config: &Config) -> Config {
+    let mut text = config.get("text_config").and_then(Value::as_object).cloned().unwrap_or_default();
+    for (key, value) in config {
+        if !(value.is_null() && text.contains_key(key)) {
+            merge_json(&mut text, [(key.clone(), value.clone())].into_iter().collect());
+        }
+    }
+    text
+}
+
 /// How the checkpoint says that its weights are stored. Transformers takes silence for F32.
 pub fn precision(config: &Config) -> Precision {
     let name = ["dtype", "torch_dtype"].into_iter().find_map(|key| config.get(key)?.as_str());

@@ -2,11 +2,12 @@
 
 use anyhow::{Context, Result, bail};
 use sconce_engine::{CacheGroup, CacheLayout};
-use sconce_ops::{Backend, CacheShape, Precision};
+use sconce_ops::{Backend, CacheShape, Footprint, Precision};
 use serde_json::Value;
 
 use crate::architectures::{self, Blueprint};
 use crate::config::{self, Config};
+use crate::layers::AttentionConfig;
 use crate::weights::Manifest;
 use crate::{Runner, TensorStore};
 
@@ -20,6 +21,7 @@ pub struct Model {
 impl Model {
     /// `config` is the contents of `config.json`.
     pub fn declare(config: &Config) -> Result<Self> {
+        let config = &config::text_model(config);
         let (architecture, build) = architectures::find(config)?;
         if let Some(quantization) = config.get("quantization_config").filter(|value| !value.is_null()) {
             let method =
@@ -60,16 +62,37 @@ impl Model {
         self.blueprint.numbers_per_row
     }
 
-    pub fn cache_groups(&self) -> &[CacheGroup] {
-        &self.blueprint.cache.groups
+    /// The name and shape of each tensor that it will read.
+    pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
+        self.manifest.tensors()
+    }
+
+    pub fn overflows_f16(&self) -> bool {
+        self.blueprint.overflows_f16
+    }
+
+    /// The state, if there is one, comes last.
+    pub fn cache_groups(&self, footprint: Footprint) -> Vec<CacheGroup> {
+        let state = self.blueprint.delta.map(|_| CacheGroup::State(footprint.state_blocks));
+        self.blueprint.cache.groups.iter().copied().chain(state).collect()
     }
 
     pub fn cache_shape(&self, precision: Precision) -> CacheShape {
-        let Blueprint { heads, kv_heads, head_dim, ref cache, .. } = self.blueprint;
+        let Blueprint { attention, delta, ref cache, .. } = self.blueprint;
+        let AttentionConfig { heads, kv_heads, head_dim, gated, .. } = attention;
         let window =
             |group: &CacheGroup| if let CacheGroup::Window(window) = *group { Some(window) } else { None };
         let windows = cache.groups.iter().map(window).collect();
-        CacheShape { layers: cache.layers_per_block, heads, kv_heads, head_dim, precision, windows }
+        CacheShape {
+            layers: cache.layers_per_block,
+            heads,
+            kv_heads,
+            head_dim,
+            precision,
+            windows,
+            gated,
+            delta,
+        }
     }
 
     pub fn load(
@@ -79,10 +102,11 @@ impl Model {
         cache: Precision,
         blocks: usize,
     ) -> Result<Runner> {
-        let stepper =
-            backend.stepper(&self.cache_shape(cache), blocks).context("cannot make the KV cache")?;
+        let shape = self.cache_shape(cache);
+        let layout = CacheLayout { groups: self.cache_groups(backend.footprint(&shape)?), blocks };
+        let stepper = backend.stepper(&shape, blocks).context("cannot make the KV cache")?;
         self.manifest.load(store, backend.as_ref())?;
-        let layout = CacheLayout { groups: self.blueprint.cache.groups, blocks };
+
         Ok(Runner::new(self.blueprint.network, backend, stepper, layout))
     }
 }

@@ -43,6 +43,15 @@ impl RopeConfig {
         config::parse(&gathered)
     }
 
+    /// Fills in what a family takes for granted.
+    pub fn or_defaults(self, theta: f64, rotated_share: f64) -> Self {
+        Self {
+            rope_theta: self.rope_theta.or(Some(theta)),
+            partial_rotary_factor: self.partial_rotary_factor.or(Some(rotated_share)),
+            ..self
+        }
+    }
+
     /// The longest context, given the config's `max_position_embeddings`.
     pub fn max_len(&self, positions: usize) -> usize {
         let trained = match self.rope_type.as_deref() {

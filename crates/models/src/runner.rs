@@ -2,9 +2,12 @@
 
 use anyhow::Context;
 use candle_core::Tensor;
-use sconce_engine::{CacheLayout, Draw, Executor, Failure, Fault, Outcome, Scores, Scoring, Span, Token};
+use sconce_engine::{
+    CacheGroup, CacheLayout, Draw, Executor, Failure, Fault, Outcome, Scores, Scoring, Span, Token,
+};
 use sconce_ops::{
-    self as ops, Backend, Batch, Fed, Filters, Inputs, Penalties, Pick, Report, Rows, Stepper, Unpickable,
+    self as ops, Backend, Batch, Fed, Filters, Inputs, Penalties, Pick, Report, Rows, Run, Stepper,
+    Unpickable,
 };
 
 use crate::architectures::Architecture;
@@ -109,13 +112,19 @@ impl Executor for Runner {
             // One spare row costs less than teaching every kernel about empty tensors.
             batch.wanted.push(0);
         }
-        let in_group = |group: usize| {
-            spans
-                .iter()
-                .map(|span| ops::Span { start: span.start, rows: span.rows(), table: &span.tables[group] })
-                .collect()
-        };
-        batch.groups = (0..self.layout.groups.len()).map(in_group).collect();
+        for (index, group) in self.layout.groups.iter().enumerate() {
+            let paged = spans.iter().map(|span| ops::Span {
+                start: span.start,
+                rows: span.rows(),
+                table: &span.tables[index],
+            });
+            match group {
+                CacheGroup::State(_) => {
+                    batch.runs = spans.iter().map(|span| run(span, &span.tables[index])).collect()
+                }
+                CacheGroup::Full | CacheGroup::Window(_) => batch.groups.push(paged.collect()),
+            }
+        }
 
         let hidden =
             self.stepper.forward(&batch, &mut forward_pass(self.network.as_ref(), self.backend.as_ref()))?;
@@ -152,6 +161,14 @@ impl Executor for Runner {
             Err(Unpickable::AllBanned) => Err(Failure::AllTokensBanned),
         });
         Ok(Outcome { prompt_scores, tokens: spans.into_iter().zip(results).collect() })
+    }
+}
+
+fn run<'a>(span: &'a Span, own: &'a [u32]) -> Run<'a> {
+    let snapshots = span.snapshots.iter().map(|snapshot| (snapshot.at - span.start, &snapshot.blocks[..]));
+    Run {
+        source: span.source.or((span.start > 0).then_some(own)),
+        stops: snapshots.chain([(span.rows(), own)]).collect(),
     }
 }
 

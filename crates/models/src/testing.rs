@@ -19,7 +19,7 @@ const TEMPLATE: &str = "{% for message in messages %}\
     {% endfor %}{% if tools %}{{ tools | tojson }}{% endif %}\
     {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
 
-/// Writes a checkpoint of two shards. `family` is Llama, Mistral, Qwen2 or Qwen3; `changes` go into its config.
+/// Writes a checkpoint of two shards. `family` is the class without ForCausalLM; `changes` go into its config.
 pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<()> {
     let mut config: Map<String, Value> = serde_json::from_value(json!({
         "architectures": [format!("{family}ForCausalLM")], "torch_dtype": "bfloat16", "vocab_size": VOCAB_SIZE,
@@ -27,7 +27,20 @@ pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<(
         "num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 512, "rope_theta": 5000.0,
         "rms_norm_eps": 1e-5, "tie_word_embeddings": false,
     }))?;
+    let own = match family {
+        "Gemma3" => json!({
+            "head_dim": 32, "sliding_window": 24, "sliding_window_pattern": 2, "query_pre_attn_scalar": 20,
+            "rope_local_base_freq": 300.0, "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true,
+        }),
+        "Qwen3_5" => json!({
+            "head_dim": 128, "num_attention_heads": 4, "num_hidden_layers": 3, "full_attention_interval": 2,
+            "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+        }),
+        _ => json!({}),
+    };
+    merge_json(&mut config, serde_json::from_value(own)?);
     merge_json(&mut config, serde_json::from_value(changes)?);
+    let zero_centred = matches!(family, "Gemma3" | "Qwen3_5");
     let mut rng = fastrand::Rng::with_seed(7);
     let (mut shards, mut weight_map) = ([HashMap::new(), HashMap::new()], Map::new());
     for (index, (name, shape)) in
@@ -35,7 +48,11 @@ pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<(
     {
         let (mean, spread) = match shape[..] {
             [_, inputs] => (0.0, 6.0 / (inputs as f32).sqrt()),
-            _ => (if name.ends_with("bias") { 0.0 } else { 1.0 }, 1.0),
+            _ if name.ends_with("A_log") => (-3.0, 6.0),
+            [_] if name.ends_with("norm.weight") && (!zero_centred || name.contains("linear_attn")) => {
+                (1.0, 1.0)
+            }
+            _ => (0.0, 1.0),
         };
         let numbers =
             (0..shape.iter().product()).map(|_| mean + (rng.f32() - 0.5) * spread).collect::<Vec<f32>>();
@@ -74,20 +91,49 @@ fn tensors(family: &str, config: &Map<String, Value>) -> Option<Vec<(String, Vec
         (!flag("tie_word_embeddings")).then(|| ("lm_head.weight".to_owned(), vec![VOCAB_SIZE, hidden])),
     );
     for layer in 0..size("num_hidden_layers")? {
-        let mut modules = vec![
-            ("input_layernorm", vec![hidden], false),
-            ("post_attention_layernorm", vec![hidden], false),
-            ("self_attn.q_proj", vec![width, hidden], qkv_bias),
-            ("self_attn.k_proj", vec![kv_width, hidden], qkv_bias),
-            ("self_attn.v_proj", vec![kv_width, hidden], qkv_bias),
-            ("self_attn.o_proj", vec![hidden, width], flag("attention_bias")),
+        let mut modules =
+            vec![("input_layernorm", vec![hidden], false), ("post_attention_layernorm", vec![hidden], false)];
+        if family == "Qwen3_5" && !(layer + 1).is_multiple_of(size("full_attention_interval")?) {
+            let (heads, value_dim) = (size("linear_num_value_heads")?, size("linear_value_head_dim")?);
+            let channels =
+                2 * size("linear_num_key_heads")? * size("linear_key_head_dim")? + heads * value_dim;
+            modules.extend([
+                ("linear_attn.in_proj_qkv", vec![channels, hidden], false),
+                ("linear_attn.in_proj_z", vec![heads * value_dim, hidden], false),
+                ("linear_attn.in_proj_b", vec![heads, hidden], false),
+                ("linear_attn.in_proj_a", vec![heads, hidden], false),
+                ("linear_attn.conv1d", vec![channels, 1, 4], false),
+                ("linear_attn.norm", vec![value_dim], false),
+                ("linear_attn.out_proj", vec![hidden, heads * value_dim], false),
+            ]);
+            tensors.extend(
+                ["A_log", "dt_bias"]
+                    .map(|name| (format!("model.layers.{layer}.linear_attn.{name}"), vec![heads])),
+            );
+        } else {
+            modules.extend([
+                (
+                    "self_attn.q_proj",
+                    vec![if family == "Qwen3_5" { 2 * width } else { width }, hidden],
+                    qkv_bias,
+                ),
+                ("self_attn.k_proj", vec![kv_width, hidden], qkv_bias),
+                ("self_attn.v_proj", vec![kv_width, hidden], qkv_bias),
+                ("self_attn.o_proj", vec![hidden, width], flag("attention_bias")),
+            ]);
+            let norms = ["self_attn.q_norm", "self_attn.k_norm"].map(|name| (name, vec![head_dim], false));
+            modules.extend(norms.into_iter().filter(|_| matches!(family, "Qwen3" | "Gemma3" | "Qwen3_5")));
+        }
+        modules.extend([
             ("mlp.gate_proj", vec![inner, hidden], false),
             ("mlp.up_proj", vec![inner, hidden], false),
             ("mlp.down_proj", vec![hidden, inner], false),
-        ];
-        if family == "Qwen3" {
-            modules
-                .extend(["self_attn.q_norm", "self_attn.k_norm"].map(|name| (name, vec![head_dim], false)));
+        ]);
+        if family == "Gemma3" {
+            modules.extend(
+                ["pre_feedforward_layernorm", "post_feedforward_layernorm"]
+                    .map(|name| (name, vec![hidden], false)),
+            );
         }
         for (module, shape, biased) in modules {
             tensors.extend(biased.then(|| (format!("model.layers.{layer}.{module}.bias"), vec![shape[0]])));

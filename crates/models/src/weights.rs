@@ -31,8 +31,11 @@ pub type MatrixSlot = Slot<Box<dyn Matrix>>;
 
 enum Target {
     Matrix(MatrixSlot),
-    Vector(Slot<Tensor>),
+    Vector(Slot<Tensor>, Prepare),
 }
+
+/// Makes a vector on the host, from the F32 rows of a tensor's last dimension.
+pub type Prepare = fn(Tensor) -> candle_core::Result<Tensor>;
 
 /// Stored tensors, by name and shape, that are stacked into one weight.
 struct Declared {
@@ -59,6 +62,11 @@ impl Manifest {
         self.0.borrow().iter().map(Declared::numbers).fold(0, usize::saturating_add)
     }
 
+    /// The name and shape of each stored tensor.
+    pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
+        self.0.borrow().iter().flat_map(|weight| weight.parts.clone()).collect()
+    }
+
     pub fn load(self, store: &dyn TensorStore, backend: &dyn Backend) -> Result<()> {
         let bar = ProgressBar::new(self.parameters() as u64);
         bar.set_style(ProgressStyle::with_template("Loading weights {wide_bar} {percent}% {eta}")?);
@@ -81,8 +89,8 @@ fn fill(target: &Target, parts: &[Box<dyn RowSource + '_>], backend: &dyn Backen
             let matrix = backend.matrix(&parts.iter().map(Box::as_ref).collect::<Vec<_>>())?;
             slot.0.get_or_init(|| matrix);
         }
-        Target::Vector(slot) => {
-            let parts = parts.iter().map(|part| part.widened(0..part.shape().0)?.flatten_all());
+        Target::Vector(slot, prepare) => {
+            let parts = parts.iter().map(|part| prepare(part.widened(0..part.shape().0)?)?.flatten_all());
             let vector =
                 Tensor::cat(&parts.collect::<Result<Vec<_>, _>>()?, 0)?.to_device(backend.device())?;
             slot.0.get_or_init(|| vector);
@@ -104,27 +112,31 @@ impl Weights<'_> {
 
     /// The `weight`s of these modules, each with its number of rows, stacked.
     pub fn matrix(&self, modules: &[(&str, usize)], columns: usize) -> MatrixSlot {
-        self.declare(modules, "weight", &[columns], Target::Matrix)
+        self.declare(
+            modules.iter().map(|&(module, rows)| (format!("{module}.weight"), vec![rows, columns])),
+            Target::Matrix,
+        )
     }
 
-    /// The vectors called `leaf` of these modules, each with its length, joined.
-    pub fn vector(&self, modules: &[(&str, usize)], leaf: &str) -> Slot<Tensor> {
-        self.declare(modules, leaf, &[], Target::Vector)
+    /// The `bias`es of these modules, each with its length, joined.
+    pub fn bias(&self, modules: &[(&str, usize)]) -> Slot<Tensor> {
+        let parts = modules.iter().map(|&(module, rows)| (format!("{module}.bias"), vec![rows]));
+        self.declare(parts, |slot| Target::Vector(slot, Ok))
+    }
+
+    /// One small tensor, flattened to an F32 vector.
+    pub fn vector(&self, name: &str, shape: &[usize], prepare: Prepare) -> Slot<Tensor> {
+        self.declare([(name.to_owned(), shape.to_vec())], |slot| Target::Vector(slot, prepare))
     }
 
     fn declare<T>(
         &self,
-        modules: &[(&str, usize)],
-        leaf: &str,
-        inner: &[usize],
-        target: fn(Slot<T>) -> Target,
+        parts: impl IntoIterator<Item = (String, Vec<usize>)>,
+        target: impl FnOnce(Slot<T>) -> Target,
     ) -> Slot<T> {
-        let part = |&(module, rows): &(&str, usize)| {
-            (format!("{}{module}.{leaf}", self.prefix), [&[rows], inner].concat())
-        };
+        let parts = parts.into_iter().map(|(name, shape)| (self.prefix.clone() + &name, shape)).collect();
         let slot = Slot(Arc::default());
-        let declared = Declared { parts: modules.iter().map(part).collect(), target: target(slot.clone()) };
-        self.manifest.0.borrow_mut().push(declared);
+        self.manifest.0.borrow_mut().push(Declared { parts, target: target(slot.clone()) });
         slot
     }
 }

@@ -50,11 +50,12 @@ fn attention(cpu: &Cpu, heads: usize, kv_heads: usize, head_dim: usize) -> Resul
     let bytes = 4 * CONTEXT * kv_heads * head_dim;
     let (layers, precision) = (WORKING_SET / bytes, Precision::Bf16);
     let table: Vec<u32> = (0..(CONTEXT / PAGE_TOKENS) as u32).collect();
-    let shape = CacheShape { layers, heads, kv_heads, head_dim, precision, windows: vec![None] };
+    let shape = CacheShape::plain(layers, heads, kv_heads, head_dim, precision);
     let (mut stepper, seat) = (cpu.stepper(&shape, table.len())?, |layer| Seat { group: 0, layer });
     let last = |rows| Batch {
         tokens: vec![Fed::Known(0); rows],
         groups: vec![vec![Span { start: CONTEXT - rows, rows, table: &table }]],
+        runs: Vec::new(),
         wanted: vec![0],
     };
     let (qkv, rotations) = (ones(CONTEXT, (heads + 2 * kv_heads) * head_dim)?, ones(CONTEXT, head_dim)?);

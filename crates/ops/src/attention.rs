@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::{Norm, Precision, Rows};
+use crate::{DeltaShape, DeltaWeights, Norm, Precision, Rows};
 
 /// Tokens in a page of the cache.
 pub const PAGE_TOKENS: usize = 16;
@@ -18,13 +18,46 @@ pub struct CacheShape {
     pub precision: Precision,
     /// For each group of layers with tables of its own, how many of the latest keys a query sees, if not all.
     pub windows: Vec<Option<usize>>,
+    /// Whether the projection has a gate of the same size after each query head.
+    pub gated: bool,
+    /// The recurrent layers, whose states live in the same blocks.
+    pub delta: Option<DeltaShape>,
 }
 
 impl CacheShape {
+    /// Ungated attention over all keys, and nothing else.
+    pub fn plain(
+        layers: usize,
+        heads: usize,
+        kv_heads: usize,
+        head_dim: usize,
+        precision: Precision,
+    ) -> Self {
+        Self { layers, heads, kv_heads, head_dim, precision, windows: vec![None], gated: false, delta: None }
+    }
+
+    /// From one query head to the next in a row of the projection.
+    pub(crate) fn query_stride(&self) -> usize {
+        self.head_dim << usize::from(self.gated)
+    }
+
+    /// Of a row of queries, keys and values.
+    pub(crate) fn projected_width(&self) -> usize {
+        self.heads * self.query_stride() + 2 * self.kv_heads * self.head_dim
+    }
+
     /// The size of a block without any padding.
     pub fn block_bytes(&self) -> usize {
         2 * self.layers * self.kv_heads * self.head_dim * PAGE_TOKENS * self.precision.bytes()
     }
+}
+
+/// How a back end lays out a [`CacheShape`].
+#[derive(Clone, Copy, Debug)]
+pub struct Footprint {
+    pub block_bytes: usize,
+    /// For the recurrent state of one sequence.
+    pub state_blocks: usize,
 }
 
 /// Where one layer keeps its keys and values.
@@ -76,4 +109,7 @@ pub trait KvCache {
 
     /// Causal attention of each row over its sequence's stored keys, within the window of the seat's group.
     fn attend(&self, seat: Seat, queries: &Tensor, scale: f32) -> Result<Rows>;
+
+    /// Takes the batch through this layer of the gated delta net, from and to the states that its runs name.
+    fn recur(&mut self, layer: usize, projected: &Tensor, weights: DeltaWeights) -> Result<Rows>;
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use candle_core::{DType, Device, Result, Tensor};
 use half::{bf16, f16};
 
-use crate::{CacheShape, Rope, Rows, Stepper};
+use crate::{CacheShape, Footprint, Rope, Rows, Stepper};
 
 /// How a number is stored, in a weight or in the KV cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +36,15 @@ impl Precision {
                 Self::F16 => bytes.copy_from_slice(&f16::from_f32(number).to_le_bytes()),
                 Self::F32 => bytes.copy_from_slice(&number.to_le_bytes()),
             }
+        }
+    }
+
+    /// The nearest number of this type.
+    pub fn round(self, number: f32) -> f32 {
+        match self {
+            Self::Bf16 => bf16::from_f32(number).to_f32(),
+            Self::F16 => f16::from_f32(number).to_f32(),
+            Self::F32 => number,
         }
     }
 
@@ -76,8 +85,8 @@ pub trait Matrix: Send + Sync {
         self.linear(x, None)
     }
 
-    /// The weight's rows at the U32 indices `ids`: an embedding.
-    fn gather(&self, ids: &Tensor) -> Result<Rows>;
+    /// The weight's rows at the U32 indices `ids`, times `scale`: an embedding.
+    fn gather(&self, ids: &Tensor, scale: f32) -> Result<Rows>;
 }
 
 /// RMS normalisation over the last dimension, times `weight`.
@@ -117,6 +126,8 @@ pub trait Backend: Send + Sync {
     /// Stacks `parts` into one weight, so that one product serves several projections.
     fn matrix(&self, parts: &[&dyn RowSource]) -> Result<Box<dyn Matrix>>;
 
+    fn footprint(&self, shape: &CacheShape) -> Result<Footprint>;
+
     /// Makes a cache of these many blocks, and what runs steps over it.
     fn stepper(&self, shape: &CacheShape, blocks: usize) -> Result<Box<dyn Stepper>>;
 
@@ -125,6 +136,9 @@ pub trait Backend: Send + Sync {
 
     /// `activation(gate) · up`, where each row is `gate` followed by `up`.
     fn gated_activation(&self, gate_up: &Tensor, activation: Activation) -> Result<Rows>;
+
+    /// Attention's results times the sigmoid of their gates, which follow each query head in `projected`.
+    fn gate_heads(&self, x: &Tensor, projected: &Tensor, head_dim: usize) -> Result<Rows>;
 
     /// For each of the U32 `positions`, the F32 cosines and then the sines of its rotation.
     fn rotations(&self, rope: &Rope, positions: &Tensor) -> Result<Rows>;

@@ -3,8 +3,8 @@
 use candle_core::{Device, Result, Tensor};
 
 use crate::{
-    Batch, CacheShape, Fed, Inputs, KvCache, Network, Pick, Picked, QkNorm, Report, Rows, Scores, Seat, Span,
-    Stepper, Unpickable,
+    Batch, CacheShape, DeltaWeights, Fed, Inputs, KvCache, Network, Pick, Picked, QkNorm, Report, Rows, Run,
+    Scores, Seat, Span, Stepper, Unpickable,
 };
 
 /// Where an attention layer keeps a batch's keys and values.
@@ -28,6 +28,14 @@ pub trait HostCache: Send {
     -> Result<Tensor>;
 
     fn attend(&self, site: Site, queries: &Tensor, scale: f32, window: Option<usize>) -> Result<Tensor>;
+
+    fn recur(
+        &mut self,
+        layer: usize,
+        runs: &[Run],
+        projected: &Tensor,
+        weights: DeltaWeights,
+    ) -> Result<Tensor>;
 }
 
 pub trait HostSampler: Send {
@@ -61,12 +69,12 @@ impl<S: HostSampler + 'static> HostStepper<S> {
 struct BatchCache<'a> {
     cache: &'a mut dyn HostCache,
     windows: &'a [Option<usize>],
-    groups: &'a [Vec<Span<'a>>],
+    batch: &'a Batch<'a>,
 }
 
 impl<'a> BatchCache<'a> {
     fn site(&self, seat: Seat) -> Site<'a> {
-        Site { layer: seat.layer, spans: &self.groups[seat.group] }
+        Site { layer: seat.layer, spans: &self.batch.groups[seat.group] }
     }
 }
 
@@ -77,6 +85,10 @@ impl KvCache for BatchCache<'_> {
 
     fn attend(&self, seat: Seat, queries: &Tensor, scale: f32) -> Result<Rows> {
         Ok(self.cache.attend(self.site(seat), queries, scale, self.windows[seat.group])?.into())
+    }
+
+    fn recur(&mut self, layer: usize, projected: &Tensor, weights: DeltaWeights) -> Result<Rows> {
+        Ok(self.cache.recur(layer, &self.batch.runs, projected, weights)?.into())
     }
 }
 
@@ -94,11 +106,7 @@ impl<S: HostSampler> Stepper for HostStepper<S> {
             tokens: Tensor::from_iter(tokens, &Device::Cpu)?,
             positions: Tensor::from_iter(batch.positions(), &Device::Cpu)?,
             wanted: Tensor::new(batch.wanted.as_slice(), &Device::Cpu)?,
-            cache: &mut BatchCache {
-                cache: self.cache.as_mut(),
-                windows: &self.windows,
-                groups: &batch.groups,
-            },
+            cache: &mut BatchCache { cache: self.cache.as_mut(), windows: &self.windows, batch },
         })
     }
 

@@ -8,6 +8,7 @@ mod backend;
 mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+mod delta;
 mod host;
 mod noise;
 mod presence;
@@ -17,9 +18,10 @@ mod sampling;
 mod step;
 pub mod trials;
 
-pub use attention::{CacheShape, KvCache, PAGE_TOKENS, QkNorm, Rope, Seat, Span};
+pub use attention::{CacheShape, Footprint, KvCache, PAGE_TOKENS, QkNorm, Rope, Seat, Span};
 pub use backend::{Activation, Backend, Matrix, Norm, Precision, RowSource};
 pub use cpu::{Cpu, Isa};
+pub use delta::{DELTA_TAPS, DeltaShape, DeltaWeights, Run};
 pub use noise::Noise;
 pub use presence::machine_has_gpu;
 pub use reference::Reference;

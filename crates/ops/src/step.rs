@@ -3,7 +3,7 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::{KvCache, Pick, Picked, Report, Rows, Scores, Span, Unpickable};
+use crate::{KvCache, Pick, Picked, Report, Rows, Run, Scores, Span, Unpickable};
 
 /// A row's token.
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +18,8 @@ pub struct Batch<'a> {
     pub tokens: Vec<Fed>,
     /// The same spans, with their tables in each group of the cache.
     pub groups: Vec<Vec<Span<'a>>>,
+    /// The same again, if the model has a recurrent state.
+    pub runs: Vec<Run<'a>>,
     /// The rows whose final hidden states are needed: at least one, and at most as many as there are rows.
     pub wanted: Vec<u32>,
 }

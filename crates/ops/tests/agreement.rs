@@ -91,7 +91,7 @@ fn attention_over_ragged_batches() {
 const REAL_HEADS: [Attention; 5] = [
     Attention { group: 3, head_dim: 128, rotated: 128, ..PLAIN },
     Attention { group: 4, head_dim: 128, rotated: 128, normed: true, ..PLAIN },
-    Attention { group: 6, head_dim: 256, rotated: 64, normed: true, ..PLAIN },
+    Attention { group: 6, head_dim: 256, rotated: 64, normed: true, gated: true, ..PLAIN },
     Attention { group: 7, head_dim: 128, rotated: 128, ..PLAIN },
     Attention { group: 4, kv_heads: 1, head_dim: 256, rotated: 256, window: Some(48), ..PLAIN },
 ];
@@ -139,6 +139,38 @@ fn attention_is_bit_identical_however_it_is_chunked_and_threaded() {
             assert!(whole == bits(3, &[&[1, 1][..]; LENGTH]), "{case:?} on {isa:?}");
             assert!(whole == bits(2, &[&[7, 300], &[250, 1], &[273, 229]]), "{case:?} on {isa:?}");
         }
+    }
+}
+
+#[test]
+fn the_delta_net_over_ragged_batches_and_snapshots() {
+    for (key_heads, value_heads) in [(2, 4), (4, 12), (4, 4)] {
+        agree(&Delta { key_heads, value_heads, ..Delta::PLAIN });
+    }
+    agree(&Delta { steps: &[&[600, 2], &[1, 1]], ..Delta::PLAIN });
+    if ANY_WIDTH {
+        agree(&Delta { key_heads: 1, value_heads: 3, key_dim: 12, value_dim: 32, ..Delta::PLAIN });
+    }
+}
+
+#[cfg(not(feature = "cuda"))]
+#[test]
+fn the_delta_net_is_bit_identical_however_it_is_chunked_and_threaded() {
+    for isa in Isa::available() {
+        let bits = |threads, steps: &[&[usize]]| -> Vec<u32> {
+            let cpu = Cpu::new(isa, threads).unwrap();
+            Trial::run(&Delta { steps, ..Delta::PLAIN }, &cpu, F32)
+                .unwrap()
+                .numbers
+                .into_iter()
+                .map(f32::to_bits)
+                .collect()
+        };
+        let whole = bits(1, &[&[90, 90]]);
+        assert!(
+            whole == bits(3, &[&[1, 1][..]; 90]) && whole == bits(2, &[&[2, 48], &[87, 1], &[1, 41]]),
+            "{isa:?}"
+        );
     }
 }
 

@@ -12,7 +12,7 @@ pub enum CacheGroup {
     Full,
     /// The same, but a token sees only this many tokens, itself included, and older pages are freed.
     Window(usize),
-    /// A recurrent state of this many blocks. A span that starts at 0 must clear it.
+    /// A recurrent state of this many blocks. A layout has at most one. A span that starts at 0 starts from zeros.
     State(usize),
 }
 
@@ -46,6 +46,11 @@ pub struct CacheLayout {
 }
 
 impl CacheLayout {
+    /// 0 without a recurrent state.
+    pub fn state_blocks(&self) -> usize {
+        self.groups.iter().map(|group| if let CacheGroup::State(blocks) = group { *blocks } else { 0 }).sum()
+    }
+
     /// The blocks that one sequence needs to reach `length` tokens, in steps of at most `chunk`.
     pub fn blocks_for(&self, length: usize, chunk: usize) -> usize {
         self.groups.iter().map(|group| group.peak(length, chunk)).sum()

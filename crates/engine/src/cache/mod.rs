@@ -12,13 +12,17 @@
 mod hash;
 mod layout;
 mod pool;
+mod snapshots;
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 pub(crate) use self::hash::Audience;
 use self::hash::{HashChain, PageHash};
 pub use self::layout::{CacheGroup, CacheLayout, PAGE_TOKENS};
-use self::pool::Pool;
+use self::pool::{Key, Pool};
+pub use self::snapshots::Snapshot;
+use self::snapshots::{Snapshots, page_start};
 
 /// Stands in a table where a window has passed. It is no block's number, so a stray read fails loudly.
 const RELEASED: u32 = u32::MAX;
@@ -30,83 +34,129 @@ pub(crate) struct Holding {
     published_pages: usize,
     /// `None` if nobody could share these pages.
     chain: Option<HashChain>,
+    snapshots: Snapshots,
 }
 
 impl Holding {
     pub fn new(audience: Option<Audience>) -> Self {
-        Self { tables: Vec::new(), published_pages: 0, chain: audience.map(HashChain::new) }
+        Self {
+            tables: Vec::new(),
+            published_pages: 0,
+            chain: audience.map(HashChain::new),
+            snapshots: Snapshots::default(),
+        }
     }
 
     pub fn tables(&self) -> &[Vec<u32>] {
         &self.tables
     }
+
+    pub fn source(&self) -> Option<&[u32]> {
+        Some(&self.snapshots.source[..]).filter(|blocks| !blocks.is_empty())
+    }
+
+    pub fn snapshots(&self) -> &[Snapshot] {
+        &self.snapshots.written
+    }
+}
+
+/// A sequence that asks to start.
+pub(crate) struct Arrival<'a> {
+    pub tokens: &'a [u32],
+    /// How many of them may come from the cache.
+    pub reusable: usize,
+    /// How many of them other sequences are likely to begin with.
+    pub shared_lengths: Vec<usize>,
 }
 
 pub(crate) struct Cache {
     layout: CacheLayout,
     pool: Pool,
+    /// The snapshots that the step being planned is to write.
+    coming: HashSet<PageHash>,
 }
 
 impl Cache {
     pub fn new(layout: CacheLayout) -> Self {
-        Self { pool: Pool::new(layout.blocks), layout }
+        Self { pool: Pool::new(layout.blocks), layout, coming: HashSet::new() }
+    }
+
+    pub fn begin_step(&mut self) {
+        self.coming.clear();
     }
 
     pub fn usage(&self) -> f64 {
         1.0 - self.pool.available() as f64 / self.layout.blocks as f64
     }
 
-    /// Starts a sequence on the longest cached beginning of `tokens[..reusable]`, and returns its length.
-    /// Holds nothing, and returns `None`, unless the rest of `tokens` fits too, in steps of `chunk`.
-    pub fn admit(
-        &mut self,
-        holding: &mut Holding,
-        tokens: &[u32],
-        reusable: usize,
-        chunk: usize,
-    ) -> Option<usize> {
-        let hashes = holding.chain.as_mut().map_or(&[][..], |chain| chain.of(&tokens[..reusable]));
-        let pages = self.cached_pages(hashes);
-        let found = pages * PAGE_TOKENS;
-        let mut held = 0;
-        for (index, group) in self.layout.groups.iter().enumerate() {
-            let first = group.entries(found..found).start;
-            let shared = hashes[first..pages].iter().filter_map(|&hash| self.pool.share(&(index, hash)));
-            holding.tables.push(std::iter::repeat_n(RELEASED, first).chain(shared).collect());
-            held += pages - first;
-        }
-        holding.published_pages = pages;
-        if held + self.pool.available() < self.layout.blocks_for(tokens.len(), chunk) {
-            self.release(holding);
+    /// Starts a sequence on the longest cached beginning of its tokens, and returns that length. Holds nothing, and
+    /// returns `None`, unless the rest fits too, in steps of `chunk`; or if the next step would find more.
+    pub fn admit(&mut self, holding: &mut Holding, arrival: Arrival, chunk: usize) -> Option<usize> {
+        let Arrival { tokens, reusable, shared_lengths } = arrival;
+        let hashes =
+            holding.chain.as_mut().map_or(Vec::new(), |chain| chain.of(&tokens[..reusable]).to_vec());
+        let with_pages = self.cached_pages(&hashes);
+        let mut pages =
+            with_pages.iter().copied().rfind(|&pages| self.has_snapshot(hashes[pages - 1])).unwrap_or(0);
+        if !self.coming.is_empty() && hashes[pages..].iter().any(|hash| self.coming.contains(hash)) {
             return None;
         }
-        Some(found)
+        let (needed, alone) = (self.layout.blocks_for(tokens.len(), chunk), self.usage() == 0.0);
+        while self.hold(holding, &hashes[..pages]) + self.pool.available() < needed {
+            self.release(holding);
+            // A snapshot takes room beside the state that starts from it, and no wait would make more.
+            if !alone || std::mem::take(&mut pages) == 0 {
+                return None;
+            }
+        }
+        if self.layout.state_blocks() > 0 {
+            // Where a sequence leaves what others have computed, the next one is likely to leave too.
+            let fork = with_pages.last().map(|pages| pages * PAGE_TOKENS);
+            holding.snapshots.marks = shared_lengths.into_iter().map(page_start).chain(fork).collect();
+            for &mark in
+                holding.snapshots.marks.iter().filter(|&&mark| (1..=pages * PAGE_TOKENS).contains(&mark))
+            {
+                self.touch_snapshot(hashes[mark / PAGE_TOKENS - 1]);
+            }
+        }
+        Some(pages * PAGE_TOKENS)
     }
 
-    /// The most pages after which every group has all that the next token reads.
-    fn cached_pages(&self, hashes: &[PageHash]) -> usize {
-        // A state can resume only from a snapshot, and none are taken.
-        if self.layout.groups.iter().any(|group| matches!(group, CacheGroup::State(_))) {
-            return 0;
+    /// Holds all that the token after these pages reads. Returns how many of those blocks are pages.
+    fn hold(&mut self, holding: &mut Holding, hashes: &[PageHash]) -> usize {
+        let (found, mut held) = (hashes.len() * PAGE_TOKENS, 0);
+        for (index, group) in self.layout.groups.iter().enumerate() {
+            let first = group.entries(found..found).start;
+            let hashes = if matches!(group, CacheGroup::State(_)) { &[] } else { &hashes[first..] };
+            let shared = hashes.iter().filter_map(|&hash| self.pool.share(&Key::Page(index, hash)));
+            holding.tables.push(std::iter::repeat_n(RELEASED, first).chain(shared).collect());
+            held += hashes.len();
         }
-        let mut run_starts = vec![0; self.layout.groups.len()];
-        let mut best = 0;
+        if let Some(&last) = hashes.last() {
+            holding.snapshots.source =
+                self.snapshot_keys(last).filter_map(|key| self.pool.share(&key)).collect();
+        }
+        holding.published_pages = hashes.len();
+        held
+    }
+
+    /// Each number of pages after which the cache has all the pages that the next token reads, rising.
+    fn cached_pages(&self, hashes: &[PageHash]) -> Vec<usize> {
+        let (mut run_starts, mut counts) = (vec![0; self.layout.groups.len()], Vec::new());
         for (pages, &hash) in (1..).zip(hashes) {
             let mut resumable = true;
             for (index, (group, run_start)) in self.layout.groups.iter().zip(&mut run_starts).enumerate() {
-                if !self.pool.contains(&(index, hash)) {
-                    if *group == CacheGroup::Full {
-                        return best;
-                    }
-                    *run_start = pages;
+                match group {
+                    CacheGroup::State(_) => {}
+                    _ if self.pool.contains(&Key::Page(index, hash)) => {}
+                    CacheGroup::Full => return counts,
+                    CacheGroup::Window(_) => *run_start = pages,
                 }
                 resumable &= *run_start <= group.entries(pages * PAGE_TOKENS..pages * PAGE_TOKENS).start;
             }
-            if resumable {
-                best = pages;
-            }
+            counts.extend(resumable.then_some(pages));
         }
-        best
+        counts
     }
 
     /// Gets the blocks with which to compute `tokens`, or says that there are too few.
@@ -135,7 +185,7 @@ impl Cache {
         for (page, &hash) in chain.of(computed).iter().enumerate().skip(holding.published_pages) {
             for (index, (group, table)) in self.layout.groups.iter().zip(&holding.tables).enumerate() {
                 if !matches!(group, CacheGroup::State(_)) && table[page] != RELEASED {
-                    self.pool.publish(table[page], (index, hash));
+                    self.pool.publish(table[page], Key::Page(index, hash));
                 }
             }
             holding.published_pages = page + 1;
@@ -144,6 +194,7 @@ impl Cache {
 
     /// Last pages first, so that beginnings, which are shared more, are evicted last.
     pub fn release(&mut self, holding: &mut Holding) {
+        self.settle_snapshots(holding, &[]);
         for entry in (0..holding.tables.iter().map(Vec::len).max().unwrap_or(0)).rev() {
             for &block in holding.tables.iter().filter_map(|table| table.get(entry)) {
                 if block != RELEASED {

@@ -4,13 +4,19 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::hash::PageHash;
 
-/// A page's contents: its group, and the hash of all that led up to it.
-pub type PageKey = (usize, PageHash);
+/// A block's contents, by the hash of all the tokens that led up to them.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Key {
+    /// Of this group.
+    Page(usize, PageHash),
+    /// This part of a snapshot.
+    State(usize, PageHash),
+}
 
 #[derive(Default)]
 struct Block {
     holders: u32,
-    key: Option<PageKey>,
+    key: Option<Key>,
     /// Its place in `idle`.
     released_at: u64,
 }
@@ -22,7 +28,7 @@ pub struct Pool {
     free: Vec<u32>,
     /// Cached blocks that nobody holds, least recently used first.
     idle: BTreeMap<u64, u32>,
-    cached: HashMap<PageKey, u32>,
+    cached: HashMap<Key, u32>,
     clock: u64,
 }
 
@@ -60,12 +66,12 @@ impl Pool {
         Some(id)
     }
 
-    pub fn contains(&self, key: &PageKey) -> bool {
+    pub fn contains(&self, key: &Key) -> bool {
         self.cached.contains_key(key)
     }
 
     /// Holds the cached block with these contents.
-    pub fn share(&mut self, key: &PageKey) -> Option<u32> {
+    pub fn share(&mut self, key: &Key) -> Option<u32> {
         let id = *self.cached.get(key)?;
         let block = &mut self.blocks[id as usize];
         if block.holders == 0 {
@@ -75,8 +81,26 @@ impl Pool {
         Some(id)
     }
 
-    /// Makes a full page findable, unless another block with the same contents already is.
-    pub fn publish(&mut self, id: u32, key: PageKey) {
+    /// Makes a cached block the last to be evicted.
+    pub fn touch(&mut self, key: &Key) {
+        self.share(key).into_iter().for_each(|id| self.release(id));
+    }
+
+    /// Frees a cached block, unless someone holds it.
+    pub fn forget(&mut self, key: &Key) {
+        let Some(&id) = self.cached.get(key).filter(|&&id| self.blocks[id as usize].holders == 0) else {
+            return;
+        };
+        let block = &mut self.blocks[id as usize];
+        block.key = None;
+        self.cached.remove(key);
+        self.idle.remove(&block.released_at);
+        self.free.push(id);
+    }
+
+    /// Makes a block findable, unless someone holds another with the same contents.
+    pub fn publish(&mut self, id: u32, key: Key) {
+        self.forget(&key);
         if *self.cached.entry(key).or_insert(id) == id {
             self.blocks[id as usize].key = Some(key);
         }

@@ -3,19 +3,6 @@
 use super::*;
 use crate::CacheGroup::{Full, State, Window};
 
-fn cached_tokens(bench: &mut Bench, spec: RequestSpec) -> usize {
-    let mut client = bench.submit(spec);
-    bench.finish();
-    match client.drain()[0][0] {
-        EventKind::Scheduled { cached_tokens } => cached_tokens,
-        ref other => panic!("{other:?} came first"),
-    }
-}
-
-fn peak_blocks(record: &Record, blocks: usize) -> usize {
-    record.loads.iter().map(|load| (load.cache_usage * blocks as f64).round() as usize).max().unwrap()
-}
-
 #[test]
 fn a_long_prompt_is_chunked_around_running_decodes() {
     let mut bench = Bench::new(EngineConfig { max_num_batched_tokens: 32, ..CONFIG }, &[Full], 100);
@@ -52,9 +39,9 @@ fn prefixes_are_reused_by_whole_pages_and_under_the_same_salt() {
 }
 
 #[test]
-fn nothing_is_reused_with_caching_off_or_with_a_recurrent_state() {
-    let off = Bench::new(EngineConfig { prefix_caching: false, ..CONFIG }, &[Full], 100);
-    for mut bench in [off, Bench::new(CONFIG, &[Full, State(2)], 100)] {
+fn nothing_is_reused_with_caching_off() {
+    for groups in [&[Full][..], &[Full, State(2)]] {
+        let mut bench = Bench::new(EngineConfig { prefix_caching: false, ..CONFIG }, groups, 100);
         assert_eq!([0; 2].map(|_| cached_tokens(&mut bench, RequestSpec { n: 2, ..spec(0..64, 1) })), [0, 0]);
     }
 }

@@ -3,6 +3,7 @@
 mod behaviour;
 mod property;
 mod scripted;
+mod snapshots;
 
 use std::sync::{Arc, Mutex};
 
@@ -100,4 +101,17 @@ impl Bench {
         assert_eq!(record.loads.last(), Some(&Load::default()));
         record
     }
+}
+
+fn cached_tokens(bench: &mut Bench, spec: RequestSpec) -> usize {
+    let mut client = bench.submit(spec);
+    bench.finish();
+    match client.drain()[0][0] {
+        EventKind::Scheduled { cached_tokens } => cached_tokens,
+        ref other => panic!("{other:?} came first"),
+    }
+}
+
+fn peak_blocks(record: &Record, blocks: usize) -> usize {
+    record.loads.iter().map(|load| (load.cache_usage * blocks as f64).round() as usize).max().unwrap()
 }

@@ -7,8 +7,16 @@ use super::*;
 use crate::CacheGroup::{Full, State, Window};
 use crate::params::uniform;
 
-const LAYOUTS: [&[CacheGroup]; 6] =
-    [&[Full], &[Full], &[Window(20)], &[Window(2), Window(49)], &[Window(33), Full], &[Full, State(3)]];
+const LAYOUTS: [&[CacheGroup]; 8] = [
+    &[Full],
+    &[Full],
+    &[Window(20)],
+    &[Window(2), Window(49)],
+    &[Window(33), Full],
+    &[Full, State(3)],
+    &[Full, State(1)],
+    &[Window(33), State(2)],
+];
 
 fn random_spec(rng: &mut Rng) -> RequestSpec {
     // A few long stems, so that beginnings are shared and forked.
@@ -35,6 +43,7 @@ fn random_spec(rng: &mut Rng) -> RequestSpec {
         prompt_logprobs: (rng.u8(..4) == 0).then_some(0),
         priority: rng.i64(-1..2),
         cache_salt: (rng.u8(..6) == 0).then(|| "salt".into()),
+        lasting_tokens: rng.bool().then(|| rng.usize(..200)),
     }
 }
 
@@ -83,7 +92,7 @@ fn results(events: Vec<EventKind>) -> Vec<EventKind> {
 #[test]
 fn every_request_ends_with_its_own_output_and_no_block_leaks() {
     let (mut preemptions, mut hits) = (0, 0);
-    for seed in 0..300 {
+    for seed in 0..500 {
         let rng = &mut Rng::with_seed(seed);
         let config = EngineConfig {
             max_num_seqs: [1, 3, 16, 16][rng.usize(..4)],

@@ -47,6 +47,26 @@ impl Scripted {
         Self { layout, config, arena, forwarded: Default::default(), drawn: Vec::new(), sampled: None }
     }
 
+    /// A device runs the spans' recurrences side by side, so none may write a block that anything else uses.
+    fn check_states_are_apart(&self, spans: &[Span]) {
+        let (mut written, mut others) = (HashSet::new(), HashSet::<&u32>::new());
+        for span in spans {
+            assert!(span.snapshots.is_sorted_by(|a, b| a.at < b.at));
+            for snapshot in span.snapshots {
+                assert!((span.start + 1..=span.start + span.rows()).contains(&snapshot.at));
+                assert!(snapshot.blocks.iter().all(|block| written.insert(block)));
+            }
+            for (group, table) in self.layout.groups.iter().zip(span.tables) {
+                match group {
+                    CacheGroup::State(_) => assert!(table.iter().all(|block| written.insert(block))),
+                    _ => others.extend(table),
+                }
+            }
+            others.extend(span.source.into_iter().flatten());
+        }
+        assert!(written.is_disjoint(&others));
+    }
+
     /// The digest of all that comes before the span, as this group has it.
     fn read_back(&self, group: usize, table: &[u32], start: usize) -> u64 {
         let slot = |at: usize| self.arena[table[at / PAGE_TOKENS] as usize][at % PAGE_TOKENS];
@@ -79,12 +99,17 @@ impl Executor for Scripted {
         assert!(spans.len() <= self.config.max_num_seqs);
         self.forwarded = Default::default();
         let (mut written, mut read) = (HashSet::new(), HashSet::<u32>::new());
+        self.check_states_are_apart(spans);
         for (index, span) in spans.iter().enumerate() {
             let befores: HashSet<u64> = span
                 .tables
                 .iter()
                 .enumerate()
-                .map(|(group, table)| self.read_back(group, table, span.start))
+                .map(|(group, table)| {
+                    let source =
+                        span.source.filter(|_| matches!(self.layout.groups[group], CacheGroup::State(_)));
+                    self.read_back(group, source.unwrap_or(table), span.start)
+                })
                 .collect();
             assert_eq!(befores.len(), 1, "the groups disagree");
             let mut digests = Vec::from_iter(befores);
@@ -95,7 +120,10 @@ impl Executor for Scripted {
                 for (group, table) in span.tables.iter().enumerate() {
                     let slot = Slot { group, position, before, digest };
                     if let CacheGroup::State(_) = self.layout.groups[group] {
-                        table.iter().for_each(|&block| self.arena[block as usize][0] = slot);
+                        let kept = span.snapshots.iter().filter(|snapshot| snapshot.at == position + 1);
+                        for &block in kept.flat_map(|snapshot| &snapshot.blocks).chain(table) {
+                            self.arena[block as usize] = [slot; PAGE_TOKENS];
+                        }
                     } else {
                         let block = table[position / PAGE_TOKENS];
                         assert!(written.insert((block, position % PAGE_TOKENS)), "two rows write one slot");

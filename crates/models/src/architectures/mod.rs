@@ -1,16 +1,19 @@
 //! The architectures, by the names that `config.json` gives them.
 
+mod decoder;
+mod gemma3;
 mod llama;
+mod qwen3_5;
 
 use anyhow::{Result, bail};
 use candle_core::Tensor;
-use sconce_ops::Rows;
+use sconce_ops::{DeltaShape, Rows};
 use serde_json::Value;
 
 use self::llama::Family;
 use crate::cache_plan::CachePlan;
 use crate::config::Config;
-use crate::layers::Pass;
+use crate::layers::{AttentionConfig, Pass};
 use crate::weights::Weights;
 
 pub trait Architecture: Send {
@@ -26,9 +29,10 @@ pub struct Blueprint {
     pub network: Box<dyn Architecture>,
     pub vocab_size: usize,
     pub max_len: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
+    pub attention: AttentionConfig,
+    pub delta: Option<DeltaShape>,
+    /// Whether its activations outgrow F16.
+    pub overflows_f16: bool,
     pub cache: CachePlan,
     /// An upper bound on the memory of a pass, in 16-bit numbers for each row: for each width, the most results
     /// of that width that are alive at once. A GPU refuses to start with less than the pass takes.
@@ -38,11 +42,14 @@ pub struct Blueprint {
 type Build = fn(&Config, &Weights) -> Result<Blueprint>;
 
 /// The class name, the `model_type`, and how to build it.
-const KNOWN: [(&str, &str, Build); 4] = [
+const KNOWN: [(&str, &str, Build); 7] = [
     ("LlamaForCausalLM", "llama", |config, weights| llama::build(Family::Llama, config, weights)),
     ("MistralForCausalLM", "mistral", |config, weights| llama::build(Family::Mistral, config, weights)),
     ("Qwen2ForCausalLM", "qwen2", |config, weights| llama::build(Family::Qwen2, config, weights)),
     ("Qwen3ForCausalLM", "qwen3", |config, weights| llama::build(Family::Qwen3, config, weights)),
+    ("Gemma3ForCausalLM", "gemma3_text", gemma3::build),
+    ("Qwen3_5ForConditionalGeneration", "qwen3_5", qwen3_5::build),
+    ("Qwen3_5ForCausalLM", "qwen3_5_text", qwen3_5::build),
 ];
 
 pub fn find(config: &Config) -> Result<(&'static str, Build)> {

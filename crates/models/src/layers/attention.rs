@@ -1,9 +1,10 @@
 //! Grouped-query self-attention over the paged cache.
 
+use anyhow::ensure;
 use candle_core::{Result, Tensor};
 use sconce_ops::{QkNorm, Rows, Seat};
 
-use super::{Linear, Pass, RmsNorm};
+use super::{Linear, NormConfig, Pass, RmsNorm};
 
 use crate::weights::Weights;
 
@@ -15,14 +16,38 @@ pub struct AttentionConfig {
     pub head_dim: usize,
     pub qkv_bias: bool,
     pub output_bias: bool,
-    /// The epsilon of the per-head norms, if there are any.
-    pub qk_norm: Option<f32>,
+    pub qk_norm: Option<NormConfig>,
+    /// Whether `q_proj` also makes a gate for each head's result.
+    pub gated: bool,
+    /// Scores are divided by the square root of this.
+    pub scale_dim: f32,
 }
 
 impl AttentionConfig {
-    /// What a row takes between the layer's input and its output: the projections, the queries and their results.
+    /// With nothing but the sizes.
+    pub fn plain(hidden: usize, heads: usize, kv_heads: usize, head_dim: usize) -> anyhow::Result<Self> {
+        ensure!(
+            heads.is_multiple_of(kv_heads),
+            "config.json: {heads} heads cannot share {kv_heads} KV heads evenly"
+        );
+        let scale_dim = head_dim as f32;
+        Ok(Self {
+            hidden,
+            heads,
+            kv_heads,
+            head_dim,
+            qkv_bias: false,
+            output_bias: false,
+            qk_norm: None,
+            gated: false,
+            scale_dim,
+        })
+    }
+
+    /// What a row takes between the layer's input and its output: the projection, the queries and their results,
+    /// and with gates those and the gated results.
     pub fn numbers_per_row(&self) -> usize {
-        (3 * self.heads + 2 * self.kv_heads) * self.head_dim
+        ((if self.gated { 5 } else { 3 }) * self.heads + 2 * self.kv_heads) * self.head_dim
     }
 }
 
@@ -31,20 +56,24 @@ pub struct Attention {
     norms: Option<[RmsNorm; 2]>,
     output: Linear,
     scale: f32,
+    /// The head size, if there are gates.
+    gate_dim: Option<usize>,
     seat: Seat,
 }
 
 impl Attention {
     pub fn new(weights: &Weights, config: AttentionConfig, seat: Seat) -> Self {
         let (width, kv_width) = (config.heads * config.head_dim, config.kv_heads * config.head_dim);
-        let projections = [("q_proj", width), ("k_proj", kv_width), ("v_proj", kv_width)];
+        let projections =
+            [("q_proj", width << usize::from(config.gated)), ("k_proj", kv_width), ("v_proj", kv_width)];
         Self {
             qkv: Linear::new(weights, &projections, config.hidden, config.qkv_bias),
-            norms: config.qk_norm.map(|eps| {
-                ["q_norm", "k_norm"].map(|name| RmsNorm::new(weights, name, config.head_dim, eps))
+            norms: config.qk_norm.map(|norm| {
+                ["q_norm", "k_norm"].map(|name| RmsNorm::new(weights, name, config.head_dim, norm))
             }),
             output: Linear::new(weights, &[("o_proj", config.hidden)], width, config.output_bias),
-            scale: (config.head_dim as f32).powf(-0.5),
+            scale: config.scale_dim.powf(-0.5),
+            gate_dim: config.gated.then_some(config.head_dim),
             seat,
         }
     }
@@ -54,7 +83,12 @@ impl Attention {
             Some([query, key]) => Some(QkNorm { query: query.parameters()?, key: key.parameters()? }),
             None => None,
         };
-        let queries = pass.inputs.cache.write(self.seat, &*self.qkv.forward(x)?, norm, rotations)?;
-        self.output.forward(&*pass.inputs.cache.attend(self.seat, &queries, self.scale)?)
+        let projected = self.qkv.forward(x)?;
+        let queries = pass.inputs.cache.write(self.seat, &projected, norm, rotations)?;
+        let mut results = pass.inputs.cache.attend(self.seat, &queries, self.scale)?;
+        if let Some(head_dim) = self.gate_dim {
+            results = pass.backend.gate_heads(&results, &projected, head_dim)?;
+        }
+        self.output.forward(&results)
     }
 }

@@ -1,11 +1,13 @@
 //! The layers that architectures are made of. None of them knows a device or a storage format.
 
 mod attention;
+mod delta;
 
 use candle_core::{Result, Tensor};
 use sconce_ops::{Activation, Backend, Inputs, Norm, Rows};
 
 pub use self::attention::{Attention, AttentionConfig};
+pub use self::delta::DeltaNet;
 use crate::weights::{MatrixSlot, Slot, Weights};
 
 /// One forward pass over a ragged batch.
@@ -23,10 +25,7 @@ pub struct Linear {
 impl Linear {
     /// Joins `modules`, each with its number of outputs, into one product.
     pub fn new(weights: &Weights, modules: &[(&str, usize)], inputs: usize, biased: bool) -> Self {
-        Self {
-            weight: weights.matrix(modules, inputs),
-            bias: biased.then(|| weights.vector(modules, "bias")),
-        }
+        Self { weight: weights.matrix(modules, inputs), bias: biased.then(|| weights.bias(modules)) }
     }
 
     pub fn forward(&self, x: &Tensor) -> Result<Rows> {
@@ -39,9 +38,16 @@ impl Linear {
     }
 
     /// Uses the weight as an embedding table.
-    pub fn embed(&self, tokens: &Tensor) -> Result<Rows> {
-        self.weight.get()?.gather(tokens)
+    pub fn embed(&self, tokens: &Tensor, scale: f32) -> Result<Rows> {
+        self.weight.get()?.gather(tokens, scale)
     }
+}
+
+#[derive(Clone, Copy)]
+pub struct NormConfig {
+    pub eps: f32,
+    /// Whether the factor is 1 plus the stored weight.
+    pub zero_centred: bool,
 }
 
 pub struct RmsNorm {
@@ -50,8 +56,9 @@ pub struct RmsNorm {
 }
 
 impl RmsNorm {
-    pub fn new(weights: &Weights, module: &str, width: usize, eps: f32) -> Self {
-        Self { weight: weights.vector(&[(module, width)], "weight"), eps }
+    pub fn new(weights: &Weights, module: &str, width: usize, config: NormConfig) -> Self {
+        let prepare = if config.zero_centred { |weight: Tensor| weight + 1.0 } else { Ok };
+        Self { weight: weights.vector(&format!("{module}.weight"), &[width], prepare), eps: config.eps }
     }
 
     fn parameters(&self) -> Result<Norm<'_>> {

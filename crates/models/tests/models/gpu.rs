@@ -18,7 +18,7 @@ struct Setup {
 const PLAIN: Setup = Setup {
     precision: Precision::F16,
     graphs: true,
-    blocks: 200,
+    blocks: 1000,
     config: EngineConfig { overlap: true, ..CONFIG },
 };
 
@@ -95,7 +95,13 @@ fn agrees_with_the_cpu(folder: &Path, setup: Setup) -> Vec<Reply> {
 #[test]
 fn each_family_with_graphs_and_without() {
     let qwen3 = json!({ "head_dim": 128, "tie_word_embeddings": true, "attention_bias": true });
-    for (family, changes) in [("Llama", json!({})), ("Qwen2", json!({})), ("Qwen3", qwen3)] {
+    for (family, changes) in [
+        ("Llama", json!({})),
+        ("Qwen2", json!({})),
+        ("Qwen3", qwen3),
+        ("Gemma3", json!({})),
+        ("Qwen3_5", json!({})),
+    ] {
         let folder = checkpoint(family, changes);
         agrees_with_the_cpu(folder.path(), PLAIN);
         agrees_with_the_cpu(
@@ -109,7 +115,11 @@ fn each_family_with_graphs_and_without() {
 fn windows_chunks_shared_prefixes_and_preemption() {
     let mixed = json!({ "use_sliding_window": true, "sliding_window": 40, "max_window_layers": 1 });
     let config = EngineConfig { prefix_caching: true, max_num_batched_tokens: 32, ..PLAIN.config };
-    for (family, changes, blocks) in [("Qwen3", mixed, 32), ("Mistral", json!({ "sliding_window": 24 }), 8)] {
+    for (family, changes, blocks) in [
+        ("Qwen3", mixed, 32),
+        ("Mistral", json!({ "sliding_window": 24 }), 8),
+        ("Qwen3_5", json!({}), 2 * 34 + 20),
+    ] {
         let replies =
             agrees_with_the_cpu(checkpoint(family, changes).path(), Setup { blocks, config, ..PLAIN });
         assert!(replies.iter().any(|reply| reply.preemptions > 0), "{family}");

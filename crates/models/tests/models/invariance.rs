@@ -30,22 +30,24 @@ fn alone_batched_chunked_cached_preempted_and_overlapped() {
         ("Llama", json!({}), Precision::Bf16, 25),
         ("Qwen3", mixed, Precision::F32, 32),
         ("Mistral", json!({ "sliding_window": 24 }), Precision::F16, 8),
+        ("Gemma3", json!({}), Precision::Bf16, 31),
+        ("Qwen3_5", json!({}), Precision::Bf16, 2 * 34 + 12),
     ] {
         let (folder, requests) = (checkpoint(family, changes), requests());
         let engine = |threads, blocks, config| {
             start(load(folder.path(), cpu(threads), precision, blocks).unwrap(), config)
         };
-        let alone = exact(&generate(&engine(1, 200, EngineConfig { max_num_seqs: 1, ..CONFIG }), &requests));
+        let alone = exact(&generate(&engine(1, 2000, EngineConfig { max_num_seqs: 1, ..CONFIG }), &requests));
         let check = |how: &str, engine: &Engine| {
             let replies = generate(engine, &requests);
             assert!(exact(&replies) == alone, "{family} differs when {how}");
             replies
         };
 
-        check("batched", &engine(3, 200, CONFIG));
-        check("chunked", &engine(2, 200, EngineConfig { max_num_batched_tokens: 7, ..CONFIG }));
-        check("overlapped", &engine(2, 200, EngineConfig { overlap: true, ..CONFIG }));
-        let caching = engine(2, 200, EngineConfig { prefix_caching: true, ..CONFIG });
+        check("batched", &engine(3, 2000, CONFIG));
+        check("chunked", &engine(2, 2000, EngineConfig { max_num_batched_tokens: 7, ..CONFIG }));
+        check("overlapped", &engine(2, 2000, EngineConfig { overlap: true, ..CONFIG }));
+        let caching = engine(2, 2000, EngineConfig { prefix_caching: true, ..CONFIG });
         check("filling the cache", &caching);
         assert_eq!(check("cached", &caching)[1].cached_tokens, 240);
         let config =

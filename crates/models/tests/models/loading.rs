@@ -35,6 +35,45 @@ fn a_bad_config_is_refused_by_name() {
 }
 
 #[test]
+fn a_setting_that_would_be_ignored_is_refused() {
+    for (family, changes, phrase) in [
+        ("Gemma3", json!({ "final_logit_softcapping": 30.0 }), "final_logit_softcapping"),
+        ("Gemma3", json!({ "use_bidirectional_attention": true }), "use_bidirectional_attention"),
+        ("Gemma3", json!({ "layer_types": ["full_attention", "linear_attention"] }), "layer 1"),
+        ("Qwen3_5", json!({ "linear_conv_kernel_dim": 3 }), "linear_conv_kernel_dim"),
+        ("Qwen3_5", json!({ "linear_num_key_heads": 3 }), "3 key heads"),
+        ("Qwen3_5", json!({ "linear_value_head_dim": 24 }), "multiple of 16"),
+        ("Qwen3_5", json!({ "full_attention_interval": 9 }), "full attention"),
+    ] {
+        let folder = checkpoint(family, json!({}));
+        edit_config(folder.path(), changes);
+        let message = format!("{:#}", load(folder.path(), cpu(1), Precision::F32, 30).err().unwrap());
+        assert!(message.contains(phrase), "{message}");
+    }
+}
+
+#[test]
+fn both_spellings_of_gemma_s_ropes_and_layers_give_the_same_model() {
+    let scores = |changes: Value| {
+        let engine =
+            start(load(checkpoint("Gemma3", changes).path(), cpu(1), Precision::F32, 60).unwrap(), CONFIG);
+        let request =
+            RequestSpec { prompt_logprobs: Some(0), ..spec(random_tokens(1, 40), 0, Sampling::default()) };
+        generate(&engine, &[request]).remove(0).prompt_scores
+    };
+    let old = scores(json!({ "rope_scaling": { "rope_type": "linear", "factor": 8 } }));
+    let new = scores(json!({
+        "rope_theta": null, "rope_local_base_freq": null, "sliding_window_pattern": null,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": {
+            "full_attention": { "rope_type": "linear", "factor": 8, "rope_theta": 5000 },
+            "sliding_attention": { "rope_type": "default", "rope_theta": 300 },
+        },
+    }));
+    assert!(old == new && old != scores(json!({})));
+}
+
+#[test]
 fn a_missing_or_damaged_shard_is_named() {
     let shard = |folder: &Path| folder.join("shard-1.safetensors");
     assert_refused(
@@ -76,7 +115,7 @@ fn both_spellings_of_a_config_and_a_byte_order_mark_give_the_same_model() {
         (
             model.precision(),
             model.max_len(),
-            model.cache_groups().to_vec(),
+            model.cache_groups(cpu(1).footprint(&model.cache_shape(Precision::F32)).unwrap()),
             generate(&engine, &[request]).remove(0).prompt_scores,
         )
     };

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device, Tensor};
 use candle_nn::VarBuilder;
-use candle_transformers::models::{llama, mistral, qwen2, qwen3};
+use candle_transformers::models::{gemma3, llama, mistral, qwen2, qwen3};
 use serde::de::DeserializeOwned;
 
 use super::*;
@@ -101,4 +101,15 @@ fn qwen3_with_head_norms_and_a_tied_head() {
         let mut model = qwen3::ModelForCausalLM::new(&config, weights).unwrap();
         compare(folder.path(), 70, 5, Box::new(move |tokens, at| model.forward(tokens, at)));
     }
+}
+
+#[test]
+fn gemma3_with_its_two_ropes() {
+    // candle scales by the head size, and applies the window to a prompt, counted without the token itself.
+    let changes = json!({ "query_pre_attn_scalar": 32, "attention_bias": false, "num_key_value_heads": 1 });
+    let folder = checkpoint("Gemma3", changes);
+    let (config, weights) = files::<gemma3::Config>(folder.path());
+    let mut model =
+        gemma3::Model::new(false, &gemma3::Config { sliding_window: 23, ..config }, weights).unwrap();
+    compare(folder.path(), 70, 1, Box::new(move |tokens, at| model.forward(tokens, at)));
 }

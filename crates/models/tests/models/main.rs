@@ -3,6 +3,7 @@
 #[cfg(feature = "cuda")]
 mod gpu;
 mod invariance;
+mod listings;
 mod loading;
 mod logits;
 

@@ -10,9 +10,9 @@ use candle_core::{Result, Tensor, bail};
 
 use super::memory::Region;
 use super::simd::{Element, GROUP, HALF};
-use super::{Cpu, Floats, attention, math};
+use super::{Cpu, Floats, attention, delta, math};
 use crate::host::{HostCache, Site};
-use crate::{CacheShape, Norm, PAGE_TOKENS, QkNorm};
+use crate::{CacheShape, DeltaShape, DeltaWeights, Norm, PAGE_TOKENS, QkNorm, Run};
 
 pub const MAX_HEAD_DIM: usize = 256;
 const _: () = assert!(PAGE_TOKENS == HALF, "a page's tokens fill the lanes of half a group");
@@ -108,7 +108,7 @@ impl<E: Element> HostCache for PagedCache<E> {
         let (slots, (rows, width), turned) =
             (site.slots().collect::<Vec<_>>(), qkv.dims2()?, rotations.dim(1)?);
         let (dim, kv_width) = (self.shape.head_dim, self.shape.kv_heads * self.shape.head_dim);
-        if rows != slots.len() || width <= 2 * kv_width || turned > dim {
+        if rows != slots.len() || width != self.shape.projected_width() || turned > dim {
             bail!("write: {:?} does not fit the batch or {:?}", qkv.shape(), self.shape);
         }
         let (qkv, rotations) = (&*Floats::of(qkv)?, &*Floats::of(rotations)?);
@@ -116,14 +116,16 @@ impl<E: Element> HostCache for PagedCache<E> {
         let [query_norm, key_norm] =
             norms.each_ref().map(|norm| norm.as_ref().map(|(weight, eps)| (&**weight, *eps)));
         let [queries] = self.cpu.by_rows(
-            (rows, width - 2 * kv_width),
+            (rows, self.shape.heads * dim),
             #[inline(always)]
             |row, [out]| {
-                let (queries, rest) = qkv[row * width..][..width].split_at(out.len());
+                let (queries, rest) = qkv[row * width..][..width].split_at(width - 2 * kv_width);
                 let (keys, values) = rest.split_at(kv_width);
                 let rotation = &rotations[row * turned..][..turned];
-                for (query, out) in queries.chunks_exact(dim).zip(out.chunks_exact_mut(dim)) {
-                    norm_and_rotate(query, query_norm, rotation, out);
+                for (query, out) in
+                    queries.chunks_exact(self.shape.query_stride()).zip(out.chunks_exact_mut(dim))
+                {
+                    norm_and_rotate(&query[..dim], query_norm, rotation, out);
                 }
                 let rotated = &mut [0.0; MAX_HEAD_DIM][..dim];
                 for (head, (key, value)) in keys.chunks_exact(dim).zip(values.chunks_exact(dim)).enumerate() {
@@ -138,5 +140,18 @@ impl<E: Element> HostCache for PagedCache<E> {
 
     fn attend(&self, site: Site, queries: &Tensor, scale: f32, window: Option<usize>) -> Result<Tensor> {
         attention::attend(self, site, queries, scale, window)
+    }
+
+    fn recur(
+        &mut self,
+        layer: usize,
+        runs: &[Run],
+        projected: &Tensor,
+        weights: DeltaWeights,
+    ) -> Result<Tensor> {
+        let shape = DeltaShape::checked(self.shape.delta, layer, projected, weights)?;
+        let cells = delta::Cells::new(shape, block_bytes(&self.shape))?;
+        Run::check(runs, projected.dim(0)?, cells.blocks(), self.blocks)?;
+        delta::recur(&self.cpu, &mut self.arena, cells.of_layer(layer), runs, projected, weights)
     }
 }

@@ -20,6 +20,11 @@ pub fn exp(x: f32) -> f32 {
     if x < -80.0 { 0.0 } else { series * power }
 }
 
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
 /// Folds value `i` into lane `i % 16`, and then the lanes into each other.
 #[inline(always)]
 fn reduce(values: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
@@ -49,6 +54,11 @@ pub fn sum(values: &[f32]) -> f32 {
 }
 
 #[inline(always)]
+pub fn squares(values: &[f32]) -> f32 {
+    reduce(values, 0.0, |sum, value| sum + value * value, |a, b| a + b)
+}
+
+#[inline(always)]
 pub fn max(values: &[f32]) -> f32 {
     let larger = |a: f32, b: f32| if b > a { b } else { a };
     reduce(values, f32::NEG_INFINITY, larger, larger)
@@ -69,8 +79,7 @@ pub fn exp_shifted(values: &mut [f32], shift: f32) {
 
 #[inline(always)]
 pub fn rms_norm(x: &[f32], weight: &[f32], eps: f32, out: &mut [f32]) {
-    let squares = reduce(x, 0.0, |sum, value| sum + value * value, |a, b| a + b);
-    let scale = 1.0 / (squares / x.len() as f32 + eps).sqrt();
+    let scale = 1.0 / (squares(x) / x.len() as f32 + eps).sqrt();
     for ((out, x), weight) in out.iter_mut().zip(x).zip(weight) {
         *out = x * scale * weight;
     }

@@ -6,6 +6,7 @@
 
 mod attention;
 mod cache;
+mod delta;
 mod linear;
 mod math;
 mod memory;
@@ -29,8 +30,8 @@ pub use self::simd::Isa;
 use self::team::Team;
 use crate::host::{HostCache, HostSampler, HostStepper};
 use crate::{
-    Activation, Backend, CacheShape, Matrix, Norm, Pick, Picked, Precision, Report, Rope, RowSource, Rows,
-    Scores, Stepper, Unpickable,
+    Activation, Backend, CacheShape, Footprint, Matrix, Norm, Pick, Picked, Precision, Report, Rope,
+    RowSource, Rows, Scores, Stepper, Unpickable,
 };
 
 /// The fewest numbers that are worth handing to another thread.
@@ -46,11 +47,6 @@ pub struct Cpu {
 impl Cpu {
     pub fn new(isa: Isa, threads: usize) -> std::io::Result<Self> {
         Ok(Self { isa, team: Arc::new(Team::new(threads)?), slabs: Arc::default() })
-    }
-
-    /// The size of one cache block, with the padding that the kernels need.
-    pub fn block_bytes(shape: &CacheShape) -> usize {
-        cache::block_bytes(shape)
     }
 
     /// Makes `N` tensors of `[rows, width]` on all threads. `fill` gets a row's index, and that row of each.
@@ -126,6 +122,12 @@ impl Backend for Cpu {
         })
     }
 
+    fn footprint(&self, shape: &CacheShape) -> Result<Footprint> {
+        let block_bytes = cache::block_bytes(shape);
+        let cells = shape.delta.map(|delta| delta::Cells::new(delta, block_bytes)).transpose()?;
+        Ok(Footprint { block_bytes, state_blocks: cells.map_or(0, |cells| cells.blocks()) })
+    }
+
     fn stepper(&self, shape: &CacheShape, blocks: usize) -> Result<Box<dyn Stepper>> {
         let cache: Box<dyn HostCache> = match shape.precision {
             Precision::Bf16 => Box::new(PagedCache::<bf16>::new(self, shape, blocks)?),
@@ -142,6 +144,10 @@ impl Backend for Cpu {
 
     fn gated_activation(&self, gate_up: &Tensor, activation: Activation) -> Result<Rows> {
         Ok(rowwise::gated_activation(self, gate_up, activation)?.into())
+    }
+
+    fn gate_heads(&self, x: &Tensor, projected: &Tensor, head_dim: usize) -> Result<Rows> {
+        Ok(rowwise::gate_heads(self, x, projected, head_dim)?.into())
     }
 
     fn rotations(&self, rope: &Rope, positions: &Tensor) -> Result<Rows> {

@@ -114,7 +114,7 @@ impl<E: Element> Matrix for Packed<E> {
         Ok(linear::linear(self, x, bias)?.into())
     }
 
-    fn gather(&self, ids: &Tensor) -> Result<Rows> {
+    fn gather(&self, ids: &Tensor, scale: f32) -> Result<Rows> {
         let ids = ids.to_vec1::<u32>()?;
         if let Some(id) = ids.iter().find(|&&id| id as usize >= self.outputs) {
             bail!("there is no row {id} among {}", self.outputs);
@@ -122,7 +122,7 @@ impl<E: Element> Matrix for Packed<E> {
         let [out] = self.cpu.by_rows((ids.len(), self.inputs), |row, [out]| {
             let id = ids[row] as usize;
             for (out, group) in out.iter_mut().zip(self.panel(id / GROUP).chunks_exact(GROUP)) {
-                *out = group[E::place(id % GROUP)].widen();
+                *out = group[E::place(id % GROUP)].widen() * scale;
             }
         })?;
         Ok(out.into())

@@ -46,6 +46,27 @@ pub fn gated_activation(cpu: &Cpu, gate_up: &Tensor, activation: Activation) -> 
     Ok(out)
 }
 
+pub fn gate_heads(cpu: &Cpu, x: &Tensor, projected: &Tensor, head_dim: usize) -> Result<Tensor> {
+    let (shape @ (rows, width), stride) = (x.dims2()?, projected.dim(1)?);
+    if projected.dim(0)? != rows || stride < 2 * width || !width.is_multiple_of(head_dim) {
+        bail!("gate_heads: {:?} has no gates for {shape:?}", projected.shape());
+    }
+    let (x, projected) = (&*Floats::of(x)?, &*Floats::of(projected)?);
+    let [out] = cpu.by_rows(
+        shape,
+        #[inline(always)]
+        |row, [out]| {
+            for (head, out) in out.chunks_exact_mut(head_dim).enumerate() {
+                let gates = &projected[row * stride + (2 * head + 1) * head_dim..];
+                for ((out, x), &gate) in out.iter_mut().zip(&x[row * width + head * head_dim..]).zip(gates) {
+                    *out = x * math::sigmoid(gate);
+                }
+            }
+        },
+    )?;
+    Ok(out)
+}
+
 pub fn rotations(cpu: &Cpu, rope: &Rope, positions: &Tensor) -> Result<Tensor> {
     let (positions, half) = (positions.to_vec1::<u32>()?, rope.frequencies.len());
     let [out] = cpu.by_rows((positions.len(), 2 * half), |row, [out]| {

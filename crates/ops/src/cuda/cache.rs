@@ -8,15 +8,15 @@ use candle_core::{DType, Result, Tensor, bail};
 use super::memory::{Buffer, address};
 use super::staging::{GroupLayout, Layout};
 use super::tiles::Tiler;
-use super::{Cuda, rowwise};
-use crate::{CacheShape, KvCache, QkNorm, Rows, Seat};
+use super::{Cuda, delta, rowwise};
+use crate::{CacheShape, DeltaWeights, KvCache, QkNorm, Rows, Seat};
 
 const HEADS_PER_WRITING_BLOCK: usize = 8;
 const ATTENTION_THREADS: usize = 128;
 
 pub struct Pages {
-    shape: CacheShape,
-    arena: Buffer,
+    pub shape: CacheShape,
+    pub arena: Buffer,
     partials: Buffer,
     /// An index into the kernels' head sizes.
     size: usize,
@@ -50,13 +50,11 @@ pub struct BatchCache<'a> {
 }
 
 impl BatchCache<'_> {
-    /// The seat's part of the batch and the address of its layer, if `x` has these many heads for each row.
-    fn locate(&self, seat: Seat, x: &Tensor, heads: usize) -> Result<(&GroupLayout, u64)> {
+    /// The seat's part of the batch and the address of its layer, if `x` has rows of this width.
+    fn locate(&self, seat: Seat, x: &Tensor, width: usize) -> Result<(&GroupLayout, u64)> {
         let Pages { shape, arena, .. } = self.pages;
         match self.layout.groups.get(seat.group) {
-            Some(group)
-                if seat.layer < shape.layers && x.dims() == [group.seats.count, heads * shape.head_dim] =>
-            {
+            Some(group) if seat.layer < shape.layers && x.dims() == [group.seats.count, width] => {
                 Ok((group, arena.at(arena.tensor.elem_count() / shape.layers * seat.layer)))
             }
             _ => bail!("{x:?} at {seat:?} does not fit the batch or {shape:?}"),
@@ -78,13 +76,14 @@ impl KvCache for BatchCache<'_> {
             heads: i32,
             kv_heads: i32,
             head_pairs: i32,
+            query_stride: i32,
             cosine_pairs: i32,
             query_eps: f32,
             key_eps: f32,
         }
 
         let CacheShape { heads, kv_heads, head_dim, .. } = self.pages.shape;
-        let (group, cache) = self.locate(seat, qkv, heads + 2 * kv_heads)?;
+        let (group, cache) = self.locate(seat, qkv, self.pages.shape.projected_width())?;
         let (rows, rotated) = rotations.dims2()?;
         if rows != group.seats.count || rotated > head_dim || !rotated.is_multiple_of(4) {
             bail!(
@@ -103,6 +102,7 @@ impl KvCache for BatchCache<'_> {
             heads: heads as i32,
             kv_heads: kv_heads as i32,
             head_pairs: head_dim as i32 / 2,
+            query_stride: (self.pages.shape.query_stride() / head_dim) as i32,
             cosine_pairs: rotated as i32 / 4,
             query_eps: norm.map_or(0.0, |norm| norm.query.eps),
             key_eps: norm.map_or(0.0, |norm| norm.key.eps),
@@ -111,6 +111,10 @@ impl KvCache for BatchCache<'_> {
         // SAFETY: the tensors have been checked against the shape, and the batch's blocks as it was staged.
         unsafe { self.cuda.kernels.cache_write.launch(grid, 32 * HEADS_PER_WRITING_BLOCK, args) }?;
         Ok(result)
+    }
+
+    fn recur(&mut self, layer: usize, projected: &Tensor, weights: DeltaWeights) -> Result<Rows> {
+        delta::recur(self, layer, projected, weights)
     }
 
     fn attend(&self, seat: Seat, queries: &Tensor, scale: f32) -> Result<Rows> {
@@ -130,7 +134,7 @@ impl KvCache for BatchCache<'_> {
         }
 
         let CacheShape { heads, kv_heads, head_dim, ref windows, .. } = self.pages.shape;
-        let (group, cache) = self.locate(seat, queries, heads)?;
+        let (group, cache) = self.locate(seat, queries, heads * head_dim)?;
         let (result, out) = self.cuda.output(group.seats.count, heads * head_dim)?;
         let [few, many] = &self.cuda.kernels.attend[self.pages.size];
         let merge = &self.cuda.kernels.merge_partials;

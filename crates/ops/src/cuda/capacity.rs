@@ -28,7 +28,7 @@ impl Capacity {
     pub fn working_bytes(&self, card: &Card, shape: &CacheShape) -> Result<usize> {
         let tiler = Tiler::new(card, shape)?;
         // Kernels count positions and places in a step's inputs in 32 bits.
-        let staged = staging::most_words(self, &tiler, shape);
+        let staged = staging::most_words(self, &tiler, shape)?;
         if staged.max(self.length) > 1 << 29 {
             bail!(
                 "{} sequences of {} tokens in steps of {} are too many. Lower --max-num-seqs or --max-model-len",
@@ -49,7 +49,7 @@ impl Capacity {
 
     /// Enough for a whole batch to share one reading of the weights, and for prompts to be scored briskly.
     pub(super) fn logit_rows(&self) -> usize {
-        self.sequences.clamp(32, MOST_LOGIT_ROWS).min(self.rows)
+        self.sequences.clamp(16, MOST_LOGIT_ROWS).min(self.rows)
     }
 
     /// The batch sizes that have a graph, rising. A batch is padded to the next.

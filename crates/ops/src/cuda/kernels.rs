@@ -44,6 +44,7 @@ impl Kernel {
 pub struct Kernels {
     pub add_norm: Kernel,
     pub gated_activation: Kernel,
+    pub gate_heads: Kernel,
     pub spread_bias: Kernel,
     pub gather: Kernel,
     pub rotations: Kernel,
@@ -53,6 +54,8 @@ pub struct Kernels {
     /// For each of [`HEAD_SIZES`], in the order of [`Form::both`].
     pub attend: Vec<[Kernel; 2]>,
     pub merge_partials: Kernel,
+    pub delta_step: Kernel,
+    pub delta_chunks: Kernel,
     pub sample: Kernel,
 }
 
@@ -69,7 +72,7 @@ impl Kernels {
         let suffix = if precision == Precision::Bf16 { "bf16" } else { "f16" };
         let typed = |module, name: &str| Kernel::new(gpu, module, format!("{name}_{suffix}"), 0);
         let untyped = |module, name: &str| Kernel::new(gpu, module, name.to_owned(), 0);
-        let (rowwise, attention) = (module!("rowwise"), module!("attention"));
+        let (rowwise, attention, delta) = (module!("rowwise"), module!("attention"), module!("delta"));
         let (linear, cache_write, sampling) =
             (module!("linear"), module!("cache_write"), module!("sampling"));
         let attend = |size: usize| {
@@ -87,13 +90,21 @@ impl Kernels {
             add_norm: typed(rowwise, "add_norm")?,
             gated_activation: typed(rowwise, "gated_activation")?,
             spread_bias: typed(rowwise, "spread_bias")?,
-            gather: untyped(rowwise, "gather")?,
+            gate_heads: typed(rowwise, "gate_heads")?,
+            gather: typed(rowwise, "gather")?,
             rotations: untyped(rowwise, "rotations")?,
             feed_drawn: untyped(rowwise, "feed_drawn")?,
             few_rows: typed(linear, "few_rows")?,
             cache_write: typed(cache_write, "cache_write")?,
             attend: HEAD_SIZES.into_iter().map(attend).collect::<Result<_>>()?,
             merge_partials: typed(attention, "merge_partials")?,
+            delta_step: typed(delta, "delta_step")?,
+            delta_chunks: Kernel::new(
+                gpu,
+                delta,
+                format!("delta_chunks_{suffix}"),
+                super::delta::ROUND_BYTES,
+            )?,
             sample: untyped(sampling, "sample")?,
         })
     }

@@ -119,7 +119,7 @@ impl Matrix for Dense {
         self.multiply(x, None, DType::F32, self.cuda.capacity.logit_rows())
     }
 
-    fn gather(&self, ids: &Tensor) -> Result<Rows> {
-        rowwise::gather(&self.cuda, &self.weight, ids)
+    fn gather(&self, ids: &Tensor, scale: f32) -> Result<Rows> {
+        rowwise::gather(&self.cuda, &self.weight, ids, scale)
     }
 }

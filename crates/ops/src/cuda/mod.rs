@@ -7,6 +7,7 @@
 
 mod cache;
 mod capacity;
+mod delta;
 mod gpu;
 mod graph;
 mod jobs;
@@ -28,12 +29,15 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use candle_core::{Device, Result, Tensor, bail};
 
 pub use self::capacity::Capacity;
+pub use self::delta::footprint;
 pub use self::gpu::{Card, Gpu};
 use self::kernels::Kernels;
 use self::pool::Pool;
 pub use self::speed::{Ceilings, Speed, measure};
 pub use self::stepper::GraphUse;
-use crate::{Activation, Backend, CacheShape, Matrix, Norm, Precision, Rope, RowSource, Rows, Stepper};
+use crate::{
+    Activation, Backend, CacheShape, Footprint, Matrix, Norm, Precision, Rope, RowSource, Rows, Stepper,
+};
 
 /// The compiler and the cards that the kernels were built with and for.
 pub const BUILD: &str = env!("SCONCE_KERNELS");
@@ -113,6 +117,10 @@ impl Backend for Cuda {
         Ok(Box::new(matrix::Dense::new(self, parts)?))
     }
 
+    fn footprint(&self, shape: &CacheShape) -> Result<Footprint> {
+        footprint(shape)
+    }
+
     fn stepper(&self, shape: &CacheShape, blocks: usize) -> Result<Box<dyn Stepper>> {
         Ok(Box::new(stepper::GpuStepper::new(self, shape, blocks)?))
     }
@@ -125,11 +133,15 @@ impl Backend for Cuda {
         rowwise::gated_activation(self, gate_up, activation)
     }
 
+    fn gate_heads(&self, x: &Tensor, projected: &Tensor, head_dim: usize) -> Result<Rows> {
+        rowwise::gate_heads(self, x, projected, head_dim)
+    }
+
     fn rotations(&self, rope: &Rope, positions: &Tensor) -> Result<Rows> {
         rowwise::rotations(self, rope, positions)
     }
 
     fn select(&self, x: &Tensor, rows: &Tensor) -> Result<Rows> {
-        rowwise::gather(self, x, rows)
+        rowwise::gather(self, x, rows, 1.0)
     }
 }

@@ -84,6 +84,35 @@ pub fn gated_activation(cuda: &Cuda, gate_up: &Tensor, activation: Activation) -
     Ok(result)
 }
 
+pub fn gate_heads(cuda: &Cuda, x: &Tensor, projected: &Tensor, head_dim: usize) -> Result<Rows> {
+    #[repr(C)]
+    struct Args {
+        x: u64,
+        projected: u64,
+        out: u64,
+        chunks: i32,
+        projected_chunks: i32,
+        head_chunks: i32,
+    }
+
+    let ((rows, width), stride) = (x.dims2()?, projected.dim(1)?);
+    if projected.dim(0)? != rows || stride < 2 * width || !width.is_multiple_of(head_dim) {
+        bail!("gate_heads: {projected:?} has no gates for {x:?}");
+    }
+    let (result, out) = cuda.output(rows, width)?;
+    let args = Args {
+        x: cuda.input(x)?,
+        projected: cuda.input(projected)?,
+        out,
+        chunks: chunks(width)? as i32,
+        projected_chunks: chunks(stride)? as i32,
+        head_chunks: chunks(head_dim)? as i32,
+    };
+    // SAFETY: `projected` has two numbers for each of `x`, in whole heads.
+    unsafe { cuda.kernels.gate_heads.launch(grid(rows, width / 8), THREADS, args) }?;
+    Ok(result)
+}
+
 /// Writes `bias` to every row of `out`.
 pub fn spread_bias(cuda: &Cuda, bias: &Tensor, out: &Tensor) -> Result<()> {
     #[repr(C)]
@@ -100,18 +129,20 @@ pub fn spread_bias(cuda: &Cuda, bias: &Tensor, out: &Tensor) -> Result<()> {
     unsafe { cuda.kernels.spread_bias.launch(grid(rows, chunks), THREADS, args) }
 }
 
-pub fn gather(cuda: &Cuda, table: &Tensor, ids: &Tensor) -> Result<Rows> {
+pub fn gather(cuda: &Cuda, table: &Tensor, ids: &Tensor, scale: f32) -> Result<Rows> {
     #[repr(C)]
     struct Args {
         table: u64,
         ids: u64,
         out: u64,
         chunks: i32,
+        scale: f32,
     }
 
     let (rows, width) = (ids.dims1()?, table.dim(1)?);
     let (chunks, (result, out)) = (chunks(width)?, cuda.output(rows, width)?);
-    let args = Args { table: cuda.input(table)?, ids: address(ids, DType::U32)?, out, chunks: chunks as i32 };
+    let args =
+        Args { table: cuda.input(table)?, ids: address(ids, DType::U32)?, out, chunks: chunks as i32, scale };
     // SAFETY: the output has a row for each id. Ids are checked on the host as a batch is staged, or come from
     // the sampler.
     unsafe { cuda.kernels.gather.launch(grid(rows, chunks), THREADS, args) }?;

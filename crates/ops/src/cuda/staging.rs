@@ -3,9 +3,9 @@
 use bytemuck::Pod;
 use candle_core::{Result, bail};
 
-use super::Capacity;
 use super::tiles::{Merge, Tile, Tiler};
-use crate::{Batch, CacheShape, Fed, PAGE_TOKENS, Span};
+use super::{Capacity, delta};
+use crate::{Batch, CacheShape, Fed, PAGE_TOKENS, Run, Span};
 
 /// A list in the words.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,11 +29,13 @@ pub struct Layout {
     pub positions: Section,
     pub wanted: Section,
     pub groups: Vec<GroupLayout>,
+    /// Those of one row, and the longer ones.
+    pub runs: [Section; 2],
     /// They come last, so that their length moves nothing else.
     pub tables: usize,
 }
 
-pub fn most_words(capacity: &Capacity, tiler: &Tiler, shape: &CacheShape) -> usize {
+pub fn most_words(capacity: &Capacity, tiler: &Tiler, shape: &CacheShape) -> Result<usize> {
     let rows = capacity.rows.min(u32::MAX as usize);
     let work = [0, 1]
         .map(|form| tiler.most(form, rows))
@@ -44,20 +46,29 @@ pub fn most_words(capacity: &Capacity, tiler: &Tiler, shape: &CacheShape) -> usi
         (2 * rows + work[0] + work[1] + 16)
             .saturating_add(capacity.sequences.min(rows).saturating_mul(tokens / PAGE_TOKENS + 2))
     };
-    shape.windows.iter().map(group).fold(3 * rows + 16, usize::saturating_add)
+    // A run has a source and its own state, and may end at a snapshot. Any others are a page apart.
+    let (sequences, state_blocks) = (capacity.sequences.min(rows), delta::footprint(shape)?.state_blocks);
+    let runs = if state_blocks == 0 {
+        0
+    } else {
+        (3 * sequences + rows / PAGE_TOKENS) * (state_blocks + 2) + 5 * sequences
+    };
+    Ok(shape.windows.iter().map(group).fold(3 * rows + runs + 32, usize::saturating_add))
 }
 
 pub struct Stager {
     pub tiler: Tiler,
     windows: Vec<Option<usize>>,
     blocks: usize,
+    state_blocks: usize,
     capacity: Capacity,
     pub words: Vec<u32>,
 }
 
 impl Stager {
-    pub fn new(tiler: Tiler, shape: &CacheShape, blocks: usize, capacity: Capacity) -> Self {
-        Self { tiler, windows: shape.windows.clone(), blocks, capacity, words: Vec::new() }
+    pub fn new(tiler: Tiler, shape: &CacheShape, blocks: usize, capacity: Capacity) -> Result<Self> {
+        let state_blocks = delta::footprint(shape)?.state_blocks;
+        Ok(Self { tiler, windows: shape.windows.clone(), blocks, state_blocks, capacity, words: Vec::new() })
     }
 
     /// With `padded`, the batch has one row for each span, and the layout depends on that number alone: a graph
@@ -90,7 +101,10 @@ impl Stager {
         if let Some(block) = tables.iter().find(|&&block| block as usize >= self.blocks) {
             bail!("a table names block {block} of {}", self.blocks);
         }
-        Ok(Layout { tokens, positions, wanted, groups, tables: self.push(tables, None, 0).at })
+        let [single, longer] = delta::describe(&batch.runs, &mut tables);
+        let runs =
+            [self.push_work(single, padded.filter(|_| self.state_blocks > 0)), self.push_work(longer, None)];
+        Ok(Layout { tokens, positions, wanted, groups, runs, tables: self.push(tables, None, 0).at })
     }
 
     /// Kernels follow these indices blindly.
@@ -104,6 +118,9 @@ impl Stager {
         let wanted = batch.wanted.len() <= rows && batch.wanted.iter().all(|&row| (row as usize) < rows);
         if !(wanted && batch.tokens.iter().all(known) && batch.groups.iter().all(covers)) {
             bail!("a batch of {rows} rows has a token, a span or a wanted row that does not fit it");
+        }
+        if self.state_blocks > 0 || !batch.runs.is_empty() {
+            Run::check(&batch.runs, rows, self.state_blocks, self.blocks)?;
         }
         Ok(())
     }

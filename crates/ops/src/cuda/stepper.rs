@@ -53,12 +53,12 @@ pub struct GpuStepper {
 impl GpuStepper {
     pub fn new(cuda: &Cuda, shape: &CacheShape, blocks: usize) -> Result<Self> {
         let tiler = Tiler::new(&cuda.gpu.card, shape)?;
-        let words = staging::most_words(&cuda.capacity, &tiler, shape);
+        let words = staging::most_words(&cuda.capacity, &tiler, shape)?;
         Ok(Self {
             cuda: cuda.clone(),
             graphs: BTreeMap::new(),
             pages: Pages::new(cuda, shape, blocks, &tiler)?,
-            stager: Stager::new(tiler, shape, blocks, cuda.capacity),
+            stager: Stager::new(tiler, shape, blocks, cuda.capacity)?,
             outbox: Pinned::new(&cuda.gpu, words)?,
             staged: Buffer::new(&cuda.gpu.device, DType::U32, words)?,
             sampler: Sampler::new(cuda)?,

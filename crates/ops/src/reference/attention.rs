@@ -4,19 +4,21 @@ use std::collections::HashMap;
 
 use candle_core::{D, DType, Result, Tensor};
 
+use super::delta::States;
 use super::rms_norm;
 use crate::host::{HostCache, Site};
-use crate::{CacheShape, PAGE_TOKENS, QkNorm};
+use crate::{CacheShape, DeltaShape, DeltaWeights, PAGE_TOKENS, QkNorm, Run};
 
 pub struct SlotMap {
     shape: CacheShape,
     /// Keys and values, each `[kv_heads, head_dim]`, by layer, block and slot.
     slots: HashMap<(usize, usize, usize), (Tensor, Tensor)>,
+    states: States,
 }
 
 impl SlotMap {
     pub fn new(shape: CacheShape) -> Self {
-        Self { shape, slots: HashMap::new() }
+        Self { shape, slots: HashMap::new(), states: States::default() }
     }
 }
 
@@ -44,16 +46,18 @@ impl HostCache for SlotMap {
         norm: Option<QkNorm>,
         rotations: &Tensor,
     ) -> Result<Tensor> {
-        let CacheShape { kv_heads, head_dim, precision, .. } = self.shape;
+        let CacheShape { heads, kv_heads, head_dim, precision, .. } = self.shape;
         let all = qkv.reshape((qkv.dim(0)?, (), head_dim))?;
-        let heads = all.dim(1)? - 2 * kv_heads;
-        let (mut queries, mut keys) = (all.narrow(1, 0, heads)?, all.narrow(1, heads, kv_heads)?);
+        let first_key = all.dim(1)? - 2 * kv_heads;
+        let mut queries =
+            all.narrow(1, 0, first_key)?.reshape((qkv.dim(0)?, heads, ()))?.narrow(2, 0, head_dim)?;
+        let mut keys = all.narrow(1, first_key, kv_heads)?;
         if let Some(norm) = norm {
             (queries, keys) = (rms_norm(&queries, norm.query)?, rms_norm(&keys, norm.key)?);
         }
         let stored = |tensor: Tensor| tensor.to_dtype(precision.dtype())?.to_dtype(DType::F32);
         let keys = stored(rotate(&keys, rotations)?)?;
-        let values = stored(all.narrow(1, heads + kv_heads, kv_heads)?)?;
+        let values = stored(all.narrow(1, first_key + kv_heads, kv_heads)?)?;
         for (row, (block, slot)) in site.slots().enumerate() {
             self.slots.insert((site.layer, block, slot), (keys.get(row)?, values.get(row)?));
         }
@@ -79,5 +83,21 @@ impl HostCache for SlotMap {
             }
         }
         Tensor::stack(&rows, 0)
+    }
+
+    fn recur(
+        &mut self,
+        layer: usize,
+        runs: &[Run],
+        projected: &Tensor,
+        weights: DeltaWeights,
+    ) -> Result<Tensor> {
+        self.states.recur(
+            DeltaShape::checked(self.shape.delta, layer, projected, weights)?,
+            layer,
+            runs,
+            projected,
+            weights,
+        )
     }
 }

@@ -1,14 +1,15 @@
 //! Every operation in its plainest form: slow, and easy to check by eye.
 
 mod attention;
+mod delta;
 mod sampling;
 
 use candle_core::{D, DType, Device, Result, Tensor};
 
 use crate::host::{HostSampler, HostStepper};
 use crate::{
-    Activation, Backend, CacheShape, Matrix, Norm, Pick, Picked, Report, Rope, RowSource, Rows, Scores,
-    Stepper, Unpickable,
+    Activation, Backend, CacheShape, Footprint, Matrix, Norm, Pick, Picked, Report, Rope, RowSource, Rows,
+    Scores, Stepper, Unpickable,
 };
 
 pub struct Reference;
@@ -21,8 +22,8 @@ impl Matrix for Widened {
         Ok(bias.map_or(Ok(product.clone()), |bias| product.broadcast_add(bias))?.into())
     }
 
-    fn gather(&self, ids: &Tensor) -> Result<Rows> {
-        Ok(self.0.index_select(ids, 0)?.into())
+    fn gather(&self, ids: &Tensor, scale: f32) -> Result<Rows> {
+        Ok((self.0.index_select(ids, 0)? * f64::from(scale))?.into())
     }
 }
 
@@ -41,6 +42,10 @@ impl Backend for Reference {
         Ok(Box::new(Widened(Tensor::cat(&parts, 0)?)))
     }
 
+    fn footprint(&self, shape: &CacheShape) -> Result<Footprint> {
+        Ok(Footprint { block_bytes: shape.block_bytes(), state_blocks: shape.delta.is_some().into() })
+    }
+
     fn stepper(&self, shape: &CacheShape, _blocks: usize) -> Result<Box<dyn Stepper>> {
         Ok(HostStepper::boxed(Self, Box::new(attention::SlotMap::new(shape.clone())), shape))
     }
@@ -57,6 +62,12 @@ impl Backend for Reference {
             Activation::GeluTanh => halves[0].gelu()?,
         };
         Ok((gate * &halves[1])?.into())
+    }
+
+    fn gate_heads(&self, x: &Tensor, projected: &Tensor, head_dim: usize) -> Result<Rows> {
+        let (rows, width) = x.dims2()?;
+        let gates = projected.narrow(1, 0, 2 * width)?.reshape((rows, (), 2, head_dim))?.narrow(2, 1, 1)?;
+        Ok((x * candle_nn::ops::sigmoid(&gates.reshape((rows, width))?)?)?.into())
     }
 
     fn rotations(&self, rope: &Rope, positions: &Tensor) -> Result<Rows> {

@@ -19,6 +19,7 @@ pub struct Attention<'a> {
     pub head_dim: usize,
     pub rotated: usize,
     pub normed: bool,
+    pub gated: bool,
     pub window: Option<usize>,
     /// Of the cache, where activations are F32. Narrow ones have a cache of their own type.
     pub precision: Precision,
@@ -35,6 +36,7 @@ impl Attention<'_> {
         head_dim: 64,
         rotated: 64,
         normed: false,
+        gated: false,
         window: None,
         precision: Precision::F32,
         context: &[0, 0],
@@ -55,7 +57,12 @@ struct Layer {
 impl Layer {
     /// Returns the queries, and if it `attends` their results beside them.
     fn step(&mut self, trial: &Trial, spans: Vec<Span>, qkv: &Tensor, attends: bool) -> Result<Tensor> {
-        let batch = Batch { tokens: vec![Fed::Known(0); qkv.dim(0)?], groups: vec![spans], wanted: vec![0] };
+        let batch = Batch {
+            tokens: vec![Fed::Known(0); qkv.dim(0)?],
+            groups: vec![spans],
+            runs: Vec::new(),
+            wanted: vec![0],
+        };
         let rotations =
             Reference.rotations(&self.rope, &Tensor::from_iter(batch.positions(), &Device::Cpu)?)?;
         let norm = self.norm_weights.as_ref().map(|weights| {
@@ -110,8 +117,11 @@ impl Case for Attention<'_> {
         let (sequences, pages) = (self.context.len(), self.room().length / PAGE_TOKENS);
         let precision = if trial.precision == Precision::F32 { self.precision } else { trial.precision };
         let heads = self.group * kv_heads;
-        let shape =
-            CacheShape { layers: 2, heads, kv_heads, head_dim, precision, windows: vec![self.window] };
+        let shape = CacheShape {
+            windows: vec![self.window],
+            gated: self.gated,
+            ..CacheShape::plain(2, heads, kv_heads, head_dim, precision)
+        };
         let mut layer = Layer {
             stepper: trial.backend.stepper(&shape, sequences * pages)?,
             rope: Rope { frequencies: trial.random(&[self.rotated / 2], 1.0)?.to_vec1()?, magnitude: 1.0 },
@@ -121,7 +131,7 @@ impl Case for Attention<'_> {
         let mut blocks: Vec<u32> = (0..(sequences * pages) as u32).collect();
         trial.rng.shuffle(&mut blocks);
 
-        let (width, mut inputs) = ((heads + 2 * kv_heads) * head_dim, Vec::new());
+        let (width, mut inputs) = (shape.projected_width(), Vec::new());
         for (sequence, table) in blocks.chunks(pages).enumerate() {
             inputs.push(trial.random(&[self.length(sequence), width], 1.0)?);
             // Whatever an earlier sequence left in a page must not show.

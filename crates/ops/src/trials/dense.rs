@@ -46,12 +46,13 @@ impl Case for Linear {
         Room { rows: self.rows.iter().copied().fold(3, usize::max), length: 1, vocabulary: 1 }
     }
 
+    /// The error of adding in another order grows with the root of the number of terms.
     fn limit(&self) -> f32 {
-        1e-5
+        1e-5 * (self.inputs as f32 / 1024.0).sqrt().max(1.0)
     }
 
     fn run(&self, trial: &mut Trial) -> Result<()> {
-        // So that sums stay of one size, and with them the error of adding in another order.
+        // So that sums stay of one size.
         let spread = (100.0 / self.inputs as f32).sqrt().min(1.0);
         let [first, second] = [0, 1].map(|part| -> Result<Stored> {
             let numbers = trial.random(&[self.outputs[part] * self.inputs], spread)?.to_vec1()?;
@@ -68,7 +69,7 @@ impl Case for Linear {
             }
         }
         let ids = Tensor::new(&[total as u32 - 1, 0, self.outputs[0] as u32], trial.backend.device())?;
-        trial.keep(&*matrix.gather(&ids)?)
+        trial.keep(&*matrix.gather(&ids, 1.5)?)
     }
 }
 
@@ -106,6 +107,8 @@ impl Case for Rowwise {
             let gate_up = trial.random_activations(&shape, spread)?;
             trial.keep(&*backend.gated_activation(&gate_up, activation)?)?;
         }
+        let projected = trial.random_activations(&[self.rows, 2 * self.width + 8], 4.0)?;
+        trial.keep(&*backend.gate_heads(&x, &projected, self.width / 2)?)?;
         let rope = Rope { frequencies: trial.random(&[self.width / 2], 1.0)?.to_vec1()?, magnitude: 1.2 };
         let positions =
             trial.on_device(&Tensor::arange_step(0, 900 * self.rows as u32, 900, &Device::Cpu)?)?;

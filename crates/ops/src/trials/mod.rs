@@ -2,6 +2,7 @@
 //! `sconce doctor` runs [`self_tests`] on the operator's own device.
 
 mod attention;
+mod delta;
 mod dense;
 mod sampling;
 
@@ -11,6 +12,7 @@ use candle_core::{DType, Device, Result, Tensor};
 use fastrand::Rng;
 
 pub use self::attention::Attention;
+pub use self::delta::Delta;
 pub use self::dense::{Linear, Rowwise};
 pub use self::sampling::{GREEDY, Sampling};
 #[cfg(feature = "cuda")]
@@ -129,10 +131,7 @@ fn on_host(result: &Tensor) -> Result<Tensor> {
 /// A stepper that is only to sample.
 pub fn sampler(backend: &dyn Backend) -> Result<Box<dyn Stepper>> {
     let precision = backend.precision();
-    backend.stepper(
-        &CacheShape { layers: 1, heads: 1, kv_heads: 1, head_dim: 8, precision, windows: vec![None] },
-        1,
-    )
+    backend.stepper(&CacheShape::plain(1, 1, 1, 8, precision), 1)
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -176,8 +175,15 @@ pub fn self_tests() -> Vec<Box<dyn Case>> {
     ];
     for (group, head_dim) in [(3, 64), (7, 128), (4, 256)] {
         let plain = Attention { group, kv_heads: 1, head_dim, rotated: head_dim, ..Attention::PLAIN };
-        cases.push(Box::new(Attention { normed: true, context: &[0, 600], steps: &[&[37, 1]], ..plain }));
+        cases.push(Box::new(Attention {
+            normed: true,
+            gated: head_dim == 256,
+            context: &[0, 600],
+            steps: &[&[37, 1]],
+            ..plain
+        }));
     }
+    cases.push(Box::new(Delta { steps: &[&[70, 1], &[1, 1]], ..Delta::PLAIN }));
     cases.push(Box::new(Sampling { vocabulary: 9000, rounds: 2, picks: 6 }));
     cases
 }

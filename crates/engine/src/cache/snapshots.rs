@@ -1,0 +1,106 @@
+//! Copies of a recurrent state, from which a later sequence can resume.
+//!
+//! A state cannot be cut back, and is as large as many pages, so it is copied only at the page boundaries where
+//! reuse happens. Each block of a snapshot is cached and evicted like a page, and the snapshot is there while they
+//! all are. Snapshots take only memory that no sequence needs. Unlike a page, one cannot be read in the step that
+//! writes it.
+
+use std::ops::Range;
+
+use super::hash::PageHash;
+use super::pool::Key;
+use super::{Cache, Holding, PAGE_TOKENS};
+
+/// Asks a step to keep the state as it is after the first `at` tokens of the sequence.
+#[derive(Clone, Debug)]
+pub struct Snapshot {
+    pub at: usize,
+    pub blocks: Vec<u32>,
+    /// Whether it gives way to the next one of its reply.
+    rolling: bool,
+}
+
+/// A sequence's share in snapshots.
+#[derive(Default)]
+pub(super) struct Snapshots {
+    /// What its first step reads in place of its own state.
+    pub source: Vec<u32>,
+    /// What its latest step writes.
+    pub written: Vec<Snapshot>,
+    /// Where others are likely to want one.
+    pub marks: Vec<usize>,
+    rolling: Option<PageHash>,
+}
+
+pub(super) fn page_start(position: usize) -> usize {
+    position / PAGE_TOKENS * PAGE_TOKENS
+}
+
+impl Cache {
+    pub(super) fn snapshot_keys(&self, hash: PageHash) -> impl Iterator<Item = Key> + use<> {
+        (0..self.layout.state_blocks()).map(move |part| Key::State(part, hash))
+    }
+
+    pub(super) fn has_snapshot(&self, hash: PageHash) -> bool {
+        self.snapshot_keys(hash).all(|key| self.pool.contains(&key))
+    }
+
+    /// Whether there is such a snapshot, which then counts as just used.
+    pub(super) fn touch_snapshot(&mut self, hash: PageHash) -> bool {
+        let there = self.has_snapshot(hash);
+        self.snapshot_keys(hash).filter(|_| there).for_each(|key| self.pool.touch(&key));
+        there
+    }
+
+    /// Notes the snapshots of a step that computes `step`. `known` may lack its last token. A reply can end at
+    /// any token, so `reply_end`, how far it has come, moves one snapshot along with it.
+    pub fn want_snapshots(
+        &mut self,
+        holding: &mut Holding,
+        known: &[u32],
+        step: Range<usize>,
+        reply_end: Option<usize>,
+    ) {
+        let Some(chain) = holding.chain.as_mut().filter(|_| self.layout.state_blocks() > 0) else { return };
+        let marked = holding.snapshots.marks.iter().map(|&at| (at, false));
+        let mut wanted: Vec<_> = marked.chain(reply_end.map(|end| (page_start(end), true))).collect();
+        wanted.retain(|&(at, _)| step.start < at && at <= step.end);
+        wanted.sort_unstable();
+        wanted.dedup_by_key(|&mut (at, _)| at);
+        for (at, rolling) in wanted {
+            let hash = chain.of(known).get(at / PAGE_TOKENS - 1);
+            if hash.is_none_or(|&hash| !self.touch_snapshot(hash) && self.coming.insert(hash)) {
+                holding.snapshots.written.push(Snapshot { at, blocks: Vec::new(), rolling });
+            }
+        }
+    }
+
+    /// Gives those snapshots their blocks, or drops them. It comes when all of the step's sequences have theirs.
+    pub fn grant_snapshots(&mut self, holding: &mut Holding) {
+        let (Snapshots { written, rolling, .. }, size) = (&mut holding.snapshots, self.layout.state_blocks());
+        written.retain_mut(|snapshot| {
+            if self.pool.available() < size {
+                return false;
+            }
+            if let Some(earlier) = rolling.take_if(|_| snapshot.rolling) {
+                self.snapshot_keys(earlier).for_each(|key| self.pool.forget(&key));
+            }
+            snapshot.blocks.extend((0..size).filter_map(|_| self.pool.allocate()));
+            true
+        });
+    }
+
+    /// Once no more is planned for the sequence's latest step: offers what it writes, and lets go of what it reads.
+    pub fn settle_snapshots(&mut self, holding: &mut Holding, computed: &[u32]) {
+        let snapshots = &mut holding.snapshots;
+        snapshots.source.drain(..).for_each(|block| self.pool.release(block));
+        for Snapshot { at, blocks, rolling } in snapshots.written.drain(..) {
+            let chain = holding.chain.as_mut();
+            if let Some(&hash) = chain.and_then(|chain| chain.of(computed).get(at / PAGE_TOKENS - 1)) {
+                self.snapshot_keys(hash).zip(&blocks).for_each(|(key, &block)| self.pool.publish(block, key));
+                snapshots.rolling = rolling.then_some(hash).or(snapshots.rolling);
+            }
+            blocks.into_iter().for_each(|block| self.pool.release(block));
+        }
+    }
+}

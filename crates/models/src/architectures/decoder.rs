@@ -1,0 +1,249 @@
+//! The stack of residual blocks that every family is a variation of.
+
+use std::num::{NonZeroU16, NonZeroU32};
+
+use anyhow::{Result, bail, ensure};
+use candle_core::Tensor;
+use sconce_ops::{Activation, DeltaShape, Rope, Rows};
+use serde::Deserialize;
+
+use super::{Architecture, Blueprint};
+use crate::cache_plan::CachePlan;
+use crate::layers::{Attention, AttentionConfig, DeltaNet, Linear, Mlp, NormConfig, Pass, RmsNorm};
+use crate::weights::Weights;
+
+/// What the families' configs have in common.
+#[derive(Deserialize)]
+pub struct Sizes {
+    vocab_size: NonZeroU32,
+    hidden_size: NonZeroU32,
+    intermediate_size: NonZeroU32,
+    num_hidden_layers: NonZeroU16,
+    num_attention_heads: NonZeroU16,
+    num_key_value_heads: Option<NonZeroU16>,
+    head_dim: Option<NonZeroU16>,
+    max_position_embeddings: Option<NonZeroU32>,
+    rms_norm_eps: Option<f32>,
+    layer_types: Option<Vec<LayerType>>,
+    pub tie_word_embeddings: Option<bool>,
+    pub attention_bias: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+pub enum LayerType {
+    #[serde(rename = "full_attention")]
+    Full,
+    #[serde(rename = "sliding_attention")]
+    Sliding,
+    #[serde(rename = "linear_attention")]
+    Linear,
+}
+
+impl Sizes {
+    pub fn positions(&self) -> usize {
+        self.max_position_embeddings.map_or(2048, |positions| positions.get() as usize)
+    }
+
+    pub fn norm(&self, zero_centred: bool) -> NormConfig {
+        NormConfig { eps: self.rms_norm_eps.unwrap_or(1e-6), zero_centred }
+    }
+
+    /// Without a `head_dim`, heads have `default_dim`, or else share out the hidden size.
+    pub fn attention(&self, default_dim: Option<usize>) -> Result<AttentionConfig> {
+        let (hidden, heads) = (self.hidden_size.get() as usize, usize::from(self.num_attention_heads.get()));
+        let kv_heads = self.num_key_value_heads.map_or(heads, |heads| heads.get().into());
+        let head_dim = self.head_dim.map(|dim| dim.get().into()).or(default_dim).unwrap_or(hidden / heads);
+        AttentionConfig::plain(hidden, heads, kv_heads, head_dim)
+    }
+
+    /// For each layer, whether it is of the family's `other` type and not full attention. `layer_types` wins over
+    /// the family's `pattern`.
+    pub fn are(&self, other: LayerType, pattern: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
+        let layers = usize::from(self.num_hidden_layers.get());
+        let Some(types) = &self.layer_types else { return Ok((0..layers).map(pattern).collect()) };
+        ensure!(
+            types.len() == layers,
+            "config.json: layer_types has {} entries for {layers} layers",
+            types.len()
+        );
+        if let Some(layer) = types.iter().position(|&kind| kind != LayerType::Full && kind != other) {
+            bail!(
+                "config.json: layer_types makes layer {layer} {:?}, which this architecture does not have",
+                types[layer]
+            );
+        }
+        Ok(types.iter().map(|&kind| kind == other).collect())
+    }
+}
+
+pub fn activation(key: &str, name: &str) -> Result<Activation> {
+    match name {
+        "silu" | "swish" => Ok(Activation::Silu),
+        "gelu_pytorch_tanh" | "gelu_new" => Ok(Activation::GeluTanh),
+        other => bail!("config.json: {key} {other:?} is not supported; silu and gelu_pytorch_tanh are"),
+    }
+}
+
+/// How a layer lets tokens see each other.
+#[derive(Clone, Copy)]
+pub enum Mixing {
+    /// `rope` is an index into the design's.
+    Attention {
+        window: Option<usize>,
+        rope: usize,
+    },
+    Delta(DeltaShape),
+}
+
+/// All in which the families differ.
+pub struct Design {
+    /// The module that has all weights but the head's.
+    pub root: &'static str,
+    pub layers: Vec<Mixing>,
+    pub attention: AttentionConfig,
+    pub ropes: Vec<Rope>,
+    pub max_len: usize,
+    pub norm: NormConfig,
+    pub activation: Activation,
+    pub mlp_bias: bool,
+    pub tied: bool,
+    /// Gemma scales its embeddings by the root of the hidden size, and norms the result of each half of a block.
+    pub gemma: bool,
+}
+
+enum Mixer {
+    Attention(Attention, usize),
+    Delta(DeltaNet),
+}
+
+struct Block {
+    mixer_norm: RmsNorm,
+    mixer: Mixer,
+    mlp_norm: RmsNorm,
+    mlp: Mlp,
+    /// Of the mixer's result and of the MLP's.
+    result_norms: Option<[RmsNorm; 2]>,
+}
+
+struct Decoder {
+    embedding: Linear,
+    embedding_scale: f32,
+    ropes: Vec<Rope>,
+    blocks: Vec<Block>,
+    norm: RmsNorm,
+    head: Linear,
+}
+
+pub fn build(sizes: &Sizes, design: Design, weights: &Weights) -> Result<Blueprint> {
+    let Design { root, layers, attention, ropes, max_len, norm, activation, mlp_bias, tied, gemma } = design;
+    let (vocab_size, inner) = (sizes.vocab_size.get() as usize, sizes.intermediate_size.get() as usize);
+    let (hidden, model) = (attention.hidden, weights.at(root));
+    let (mut windows, mut delta) = (Vec::new(), None);
+    for mixing in &layers {
+        match *mixing {
+            Mixing::Attention { window, .. } => windows.push(window),
+            Mixing::Delta(shape) => delta = Some(shape),
+        }
+    }
+    ensure!(!windows.is_empty(), "config.json: at least one layer must have full attention");
+    let cache = CachePlan::new(&windows);
+
+    let embedding = Linear::new(&model, &[("embed_tokens", vocab_size)], hidden, false);
+    let mut attending = 0;
+    let blocks = layers.iter().enumerate().map(|(index, mixing)| {
+        let layer = model.at("layers").at(index);
+        let named = |name| RmsNorm::new(&layer, name, hidden, norm);
+        let mixer = match *mixing {
+            Mixing::Attention { rope, .. } => {
+                attending += 1;
+                Mixer::Attention(
+                    Attention::new(&layer.at("self_attn"), attention, cache.seats[attending - 1]),
+                    rope,
+                )
+            }
+            Mixing::Delta(shape) => Mixer::Delta(DeltaNet::new(
+                &layer.at("linear_attn"),
+                shape,
+                hidden,
+                norm.eps,
+                index - attending,
+            )),
+        };
+        Block {
+            mixer_norm: named("input_layernorm"),
+            mixer,
+            mlp_norm: named(if gemma { "pre_feedforward_layernorm" } else { "post_attention_layernorm" }),
+            mlp: Mlp::new(&layer.at("mlp"), hidden, inner, mlp_bias, activation),
+            result_norms: gemma
+                .then(|| ["post_attention_layernorm", "post_feedforward_layernorm"].map(named)),
+        }
+    });
+
+    // Four of the hidden size are a norm's inputs and results. Rotations are F32.
+    let rotations: usize = ropes.iter().map(|rope| 4 * rope.frequencies.len()).sum();
+    let recurrent = delta.map_or(0, |shape| shape.projected_width() + shape.value_width());
+    let numbers_per_row = 4 * hidden + attention.numbers_per_row() + recurrent + 3 * inner + rotations;
+    let network = Box::new(Decoder {
+        embedding_scale: if gemma { (hidden as f32).sqrt() } else { 1.0 },
+        ropes,
+        blocks: blocks.collect(),
+        norm: RmsNorm::new(&model, "norm", hidden, norm),
+        head: if tied {
+            embedding.clone()
+        } else {
+            Linear::new(weights, &[("lm_head", vocab_size)], hidden, false)
+        },
+        embedding,
+    });
+    Ok(Blueprint {
+        network,
+        vocab_size,
+        max_len,
+        attention,
+        delta,
+        overflows_f16: gemma,
+        cache,
+        numbers_per_row,
+    })
+}
+
+impl Block {
+    fn finish(&self, half: usize, pass: &Pass, result: Rows) -> candle_core::Result<Rows> {
+        match &self.result_norms {
+            Some(norms) => Ok(norms[half].forward(pass, &result, None)?.0),
+            None => Ok(result),
+        }
+    }
+}
+
+impl Architecture for Decoder {
+    fn forward(&self, pass: &mut Pass) -> candle_core::Result<Rows> {
+        let rotations = self.ropes.iter().map(|rope| pass.backend.rotations(rope, &pass.inputs.positions));
+        let rotations = rotations.collect::<candle_core::Result<Vec<_>>>()?;
+        // The model was trained with the scale rounded like its activations.
+        let scale = pass.backend.precision().round(self.embedding_scale);
+        let (mut x, mut residual) = (self.embedding.embed(&pass.inputs.tokens, scale)?, None);
+        for (index, block) in self.blocks.iter().enumerate() {
+            let mut sum;
+            (x, sum) = block.mixer_norm.forward(pass, &x, residual.take().as_deref())?;
+            x = match &block.mixer {
+                Mixer::Attention(attention, rope) => attention.forward(pass, &x, &rotations[*rope])?,
+                Mixer::Delta(delta) => delta.forward(pass, &x)?,
+            };
+            if index + 1 == self.blocks.len() {
+                // The other rows have filled the cache, which is all that they were for.
+                let wanted = |rows: &Rows| pass.backend.select(rows, &pass.inputs.wanted);
+                (x, sum) = (wanted(&x)?, wanted(&sum)?);
+            }
+            x = block.finish(0, pass, x)?;
+            (x, sum) = block.mlp_norm.forward(pass, &x, Some(&sum))?;
+            x = block.mlp.forward(pass, &x)?;
+            (x, residual) = (block.finish(1, pass, x)?, Some(sum));
+        }
+        Ok(self.norm.forward(pass, &x, residual.as_deref())?.0)
+    }
+
+    fn logits(&self, hidden: &Tensor) -> candle_core::Result<Rows> {
+        self.head.logits(hidden)
+    }
+}

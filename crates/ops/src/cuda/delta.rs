@@ -1,0 +1,139 @@
+//! The gated delta net of `delta.cu`, which says how a state lies in the cache.
+
+use bytemuck::{Pod, Zeroable};
+use candle_core::{DType, Result, Tensor, bail};
+
+use super::cache::BatchCache;
+use super::memory::address;
+use crate::{CacheShape, DeltaShape, DeltaWeights, Footprint, Rows, Run};
+
+/// The shared memory of `delta_chunks`.
+pub const ROUND_BYTES: usize = 60160;
+const THREADS: usize = 256;
+const DIM: usize = 128;
+const CELL_BYTES: usize = 16 * DIM * 4;
+const HISTORIES_PER_CELL: usize = 3;
+
+fn page_bytes(shape: &CacheShape) -> usize {
+    shape.block_bytes() / shape.layers
+}
+
+fn cells_per_layer(delta: DeltaShape) -> usize {
+    delta.value_heads * DIM / 16 + delta.value_heads.div_ceil(HISTORIES_PER_CELL)
+}
+
+pub fn footprint(shape: &CacheShape) -> Result<Footprint> {
+    let block_bytes = shape.block_bytes();
+    let Some(delta) = shape.delta else { return Ok(Footprint { block_bytes, state_blocks: 0 }) };
+    let cells_per_block = page_bytes(shape) / CELL_BYTES * shape.layers;
+    if (delta.key_dim, delta.value_dim) != (DIM, DIM)
+        || !delta.value_heads.is_multiple_of(4)
+        || cells_per_block == 0
+    {
+        bail!(
+            "on a GPU, linear attention needs heads of {DIM}, a multiple of 4 value heads, and full attention with \
+             keys at least {DIM} wide. Pass --device cpu"
+        );
+    }
+    Ok(Footprint {
+        block_bytes,
+        state_blocks: (delta.layers * cells_per_layer(delta)).div_ceil(cells_per_block),
+    })
+}
+
+/// The twin of the kernel's `Run`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Work {
+    first_row: i32,
+    rows: i32,
+    source: i32,
+    stops: i32,
+    stop_count: i32,
+}
+
+/// The runs of one row, and the longer ones. Their tables and stops are appended to `words`.
+pub fn describe(runs: &[Run], words: &mut Vec<u32>) -> [Vec<Work>; 2] {
+    let (mut work, mut first_row) = ([Vec::new(), Vec::new()], 0);
+    let mut append = |part: &[u32]| {
+        words.extend(part);
+        (words.len() - part.len()) as u32
+    };
+    for run in runs {
+        let stops: Vec<u32> =
+            run.stops.iter().flat_map(|&(rows, table)| [rows as u32, append(table)]).collect();
+        let own = run.stops.last().map(|stop| stop.1);
+        let source =
+            run.source.map(|table| if Some(table) == own { stops[stops.len() - 1] } else { append(table) });
+        work[usize::from(run.rows() > 1)].push(Work {
+            first_row,
+            rows: run.rows() as i32,
+            source: source.map_or(-1, |at| at as i32),
+            stops: append(&stops) as i32,
+            stop_count: run.stops.len() as i32,
+        });
+        first_row += run.rows() as i32;
+    }
+    // A block's time goes with its rows, and blocks start in order.
+    work[1].sort_by_key(|work| std::cmp::Reverse(work.rows));
+    work
+}
+
+pub fn recur(cache: &BatchCache, layer: usize, projected: &Tensor, weights: DeltaWeights) -> Result<Rows> {
+    #[repr(C)]
+    struct Args {
+        projected: u64,
+        taps: u64,
+        log_rates: u64,
+        decay_biases: u64,
+        norm_weight: u64,
+        runs: u64,
+        words: u64,
+        cache: u64,
+        out: u64,
+        layer_bytes: u64,
+        page_bytes: i32,
+        cells_per_page: i32,
+        cells_per_block: i32,
+        first_cell: i32,
+        key_heads: i32,
+        value_heads: i32,
+        eps: f32,
+    }
+
+    let BatchCache { cuda, pages, staged, layout } = *cache;
+    let delta = DeltaShape::checked(pages.shape.delta, layer, projected, weights)?;
+    if projected.dim(0)? != layout.tokens.count {
+        bail!("recur: {projected:?} does not fit the batch");
+    }
+    let (result, out) = cuda.output(layout.tokens.count, delta.value_width())?;
+    let (page_bytes, layers) = (page_bytes(&pages.shape), pages.shape.layers);
+    for (kernel, runs) in
+        [(&cuda.kernels.delta_chunks, layout.runs[1]), (&cuda.kernels.delta_step, layout.runs[0])]
+    {
+        let args = Args {
+            projected: cuda.input(projected)?,
+            taps: address(weights.taps, DType::F32)?,
+            log_rates: address(weights.log_rates, DType::F32)?,
+            decay_biases: address(weights.decay_biases, DType::F32)?,
+            norm_weight: address(weights.norm.weight, DType::F32)?,
+            runs: staged.at(runs.at),
+            words: staged.at(layout.tables),
+            cache: pages.arena.address,
+            out,
+            layer_bytes: (2 * pages.arena.tensor.elem_count() / layers) as u64,
+            page_bytes: page_bytes as i32,
+            cells_per_page: (page_bytes / CELL_BYTES) as i32,
+            cells_per_block: (page_bytes / CELL_BYTES * layers) as i32,
+            first_cell: (layer * cells_per_layer(delta)) as i32,
+            key_heads: delta.key_heads as i32,
+            value_heads: delta.value_heads as i32,
+            eps: weights.norm.eps,
+        };
+        if runs.count > 0 {
+            // SAFETY: the tensors have been checked against the shape, and the runs as the batch was staged.
+            unsafe { kernel.launch([runs.count, delta.value_heads, 1], THREADS, args) }?;
+        }
+    }
+    Ok(result)
+}

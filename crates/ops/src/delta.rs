@@ -1,0 +1,100 @@
+//! The gated delta net: a causal convolution, a recurrent state for each value head, and a gated norm.
+
+use candle_core::{Result, Tensor, bail};
+
+use crate::Norm;
+
+/// The convolution sees a token and the three before it.
+pub const DELTA_TAPS: usize = 4;
+
+/// A row of a layer's projection has all queries, keys, values, output gates, write strengths and decay inputs, in
+/// that order. Consecutive value heads share a key head.
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaShape {
+    pub layers: usize,
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+}
+
+impl DeltaShape {
+    pub fn value_width(&self) -> usize {
+        self.value_heads * self.value_dim
+    }
+
+    /// The queries, keys and values, which pass through the convolution.
+    pub fn channels(&self) -> usize {
+        2 * self.key_heads * self.key_dim + self.value_width()
+    }
+
+    pub fn projected_width(&self) -> usize {
+        self.channels() + self.value_width() + 2 * self.value_heads
+    }
+
+    /// A cache's shape, if it has this layer and the tensors fit it.
+    pub(crate) fn checked(
+        shape: Option<Self>,
+        layer: usize,
+        projected: &Tensor,
+        weights: DeltaWeights,
+    ) -> Result<Self> {
+        let fits = |shape: &Self| {
+            layer < shape.layers
+                && projected.dims().get(1) == Some(&shape.projected_width())
+                && weights.taps.dims() == [DELTA_TAPS * shape.channels()]
+                && [weights.log_rates, weights.decay_biases]
+                    .iter()
+                    .all(|each| each.dims() == [shape.value_heads])
+                && weights.norm.weight.dims() == [shape.value_dim]
+        };
+        match shape.filter(fits) {
+            Some(shape) => Ok(shape),
+            None => bail!("recur: {projected:?} or the weights of layer {layer} do not fit {shape:?}"),
+        }
+    }
+}
+
+/// F32 vectors.
+#[derive(Clone, Copy)]
+pub struct DeltaWeights<'a> {
+    /// All channels of the oldest tap first.
+    pub taps: &'a Tensor,
+    /// A head's state shrinks by `exp(-exp(log_rate) · softplus(decay input + bias))` at each token.
+    pub log_rates: &'a Tensor,
+    pub decay_biases: &'a Tensor,
+    pub norm: Norm<'a>,
+}
+
+/// One sequence's rows in a ragged batch, and the blocks of its states. No run reads or writes a block that another
+/// writes.
+#[derive(Clone, Debug)]
+pub struct Run<'a> {
+    /// The state to start from, or `None` for zeros.
+    pub source: Option<&'a [u32]>,
+    /// After these many rows, the state is written to these blocks. The last is at the run's end, and only it may
+    /// be the source too.
+    pub stops: Vec<(usize, &'a [u32])>,
+}
+
+impl Run<'_> {
+    pub(crate) fn rows(&self) -> usize {
+        self.stops.last().map_or(0, |stop| stop.0)
+    }
+
+    /// Kernels follow these numbers blindly.
+    pub(crate) fn check(runs: &[Self], rows: usize, state_blocks: usize, blocks: usize) -> Result<()> {
+        let whole = |table: &[u32]| {
+            table.len() == state_blocks && table.iter().all(|&block| (block as usize) < blocks)
+        };
+        let sound = |run: &Self| {
+            run.stops.first().is_some_and(|stop| stop.0 > 0)
+                && run.stops.is_sorted_by_key(|stop| stop.0)
+                && run.stops.iter().map(|stop| stop.1).chain(run.source).all(whole)
+        };
+        if !runs.iter().all(sound) || runs.iter().map(Self::rows).sum::<usize>() != rows {
+            bail!("the runs do not fit {rows} rows and states of {state_blocks} blocks");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,85 @@
+//! The delta net one token at a time, over states that are a map from their first block to tensors.
+
+use std::collections::HashMap;
+
+use candle_core::{D, DType, Device, Result, Tensor};
+use candle_nn::ops::sigmoid;
+
+use super::rms_norm;
+use crate::{DELTA_TAPS, DeltaShape, DeltaWeights, Run};
+
+#[derive(Clone)]
+struct State {
+    /// The latest inputs of the convolution, `[taps - 1, channels]`.
+    history: Tensor,
+    /// `[value_heads, key_dim, value_dim]`
+    memory: Tensor,
+}
+
+/// By layer and first block.
+#[derive(Default)]
+pub struct States(HashMap<(usize, u32), State>);
+
+impl States {
+    pub fn recur(
+        &mut self,
+        shape: DeltaShape,
+        layer: usize,
+        runs: &[Run],
+        projected: &Tensor,
+        weights: DeltaWeights,
+    ) -> Result<Tensor> {
+        let zeros = State {
+            history: Tensor::zeros((DELTA_TAPS - 1, shape.channels()), DType::F32, &Device::Cpu)?,
+            memory: Tensor::zeros(
+                (shape.value_heads, shape.key_dim, shape.value_dim),
+                DType::F32,
+                &Device::Cpu,
+            )?,
+        };
+        let mut rows = Vec::new();
+        for run in runs {
+            let mut state = run.source.map_or(&zeros, |table| &self.0[&(layer, table[0])]).clone();
+            let first = rows.len();
+            for &(end, table) in &run.stops {
+                for row in rows.len()..first + end {
+                    rows.push(token(shape, &mut state, &projected.get(row)?, weights)?);
+                }
+                self.0.insert((layer, table[0]), state.clone());
+            }
+        }
+        Tensor::stack(&rows, 0)
+    }
+}
+
+fn token(shape: DeltaShape, state: &mut State, row: &Tensor, weights: DeltaWeights) -> Result<Tensor> {
+    let DeltaShape { key_heads, value_heads, key_dim, value_dim, .. } = shape;
+    let (channels, key_width, value_width) = (shape.channels(), key_heads * key_dim, shape.value_width());
+    let inputs = Tensor::cat(&[&state.history, &row.narrow(0, 0, channels)?.unsqueeze(0)?], 0)?;
+    state.history = inputs.narrow(0, 1, DELTA_TAPS - 1)?;
+    let mixed = (inputs * weights.taps.reshape((DELTA_TAPS, channels))?)?.sum(0)?.silu()?;
+
+    let key_head_of = Tensor::from_iter(
+        (0..value_heads).map(|head| (head * key_heads / value_heads) as u32),
+        &Device::Cpu,
+    )?;
+    let unit = |start: usize| {
+        let heads = mixed.narrow(0, start, key_width)?.reshape((key_heads, 1, key_dim))?;
+        heads
+            .broadcast_div(&(heads.sqr()?.sum_keepdim(D::Minus1)? + 1e-6)?.sqrt()?)?
+            .index_select(&key_head_of, 0)
+    };
+    let (query, key) = ((unit(0)? / (key_dim as f64).sqrt())?, unit(key_width)?);
+    let value = mixed.narrow(0, 2 * key_width, value_width)?.reshape((value_heads, 1, value_dim))?;
+
+    let scalars = |index: usize| row.narrow(0, channels + value_width + index * value_heads, value_heads);
+    let strength = sigmoid(&scalars(0)?)?.reshape((value_heads, 1, 1))?;
+    let softplus = ((scalars(1)? + weights.decay_biases)?.to_dtype(DType::F64)?.exp()? + 1.0)?.log()?;
+    let decay = (weights.log_rates.exp()? * softplus.to_dtype(DType::F32)?)?.neg()?.exp()?;
+
+    let memory = state.memory.broadcast_mul(&decay.reshape((value_heads, 1, 1))?)?;
+    let change = (value - key.matmul(&memory)?)?.broadcast_mul(&strength)?;
+    state.memory = (memory + key.t()?.broadcast_mul(&change)?)?;
+    rms_norm(&query.matmul(&state.memory)?, weights.norm)?.flatten_all()?
+        * row.narrow(0, channels, value_width)?.silu()?
+}
