@@ -70,7 +70,7 @@ pub fn build(json: &Config, weights: &Weights) -> Result<Blueprint> {
         |recurs| if recurs { Mixing::Delta(delta) } else { Mixing::Attention { window: None, rope: 0 } };
     let rope = RopeConfig::new(json)?.or_defaults(1e4, 0.25);
     let design = Design {
-        root: if json.contains_key("text_config") { "model.language_model" } else { "model" },
+        root: "model.language_model",
         layers: recurrent.into_iter().map(mixing).collect(),
         attention,
         ropes: vec![rope.build(attention.head_dim, sizes.positions())?],

@@ -91,9 +91,9 @@ impl Shards {
 
 impl TensorStore for Shards {
     fn tensor(&self, name: &str, shape: &[usize]) -> Result<Box<dyn RowSource + '_>> {
-        let Some((shard, info)) =
-            self.shards.iter().find_map(|shard| Some((shard, shard.header.info(name)?)))
-        else {
+        let find = |name: &str| self.shards.iter().find_map(|shard| Some((shard, shard.header.info(name)?)));
+        // An export of a multimodal model's text part may have this level or not, whatever its config says.
+        let Some((shard, info)) = find(name).or_else(|| find(&name.replace(".language_model.", "."))) else {
             bail!("the checkpoint has no tensor {name}. Check that config.json belongs to these weights");
         };
         let (path, stored) = (shard.path.display(), &info.shape);

@@ -74,6 +74,24 @@ fn both_spellings_of_gemma_s_ropes_and_layers_give_the_same_model() {
 }
 
 #[test]
+fn a_text_export_of_qwen3_5_loads_with_either_prefix() {
+    let folder = checkpoint("Qwen3_5", json!({}));
+    let scores = || {
+        let engine = start(load(folder.path(), cpu(1), Precision::F32, 60).unwrap(), CONFIG);
+        let request =
+            RequestSpec { prompt_logprobs: Some(0), ..spec(random_tokens(1, 9), 0, Sampling::default()) };
+        generate(&engine, &[request]).remove(0).prompt_scores
+    };
+    let short = scores();
+    for path in [0, 1].map(|index| folder.path().join(format!("shard-{index}.safetensors"))) {
+        let tensors = candle_core::safetensors::load(&path, &candle_core::Device::Cpu).unwrap().into_iter();
+        let renamed = tensors.map(|(name, tensor)| (name.replace("model.", "model.language_model."), tensor));
+        candle_core::safetensors::save(&renamed.collect(), &path).unwrap();
+    }
+    assert_eq!(scores(), short);
+}
+
+#[test]
 fn a_missing_or_damaged_shard_is_named() {
     let shard = |folder: &Path| folder.join("shard-1.safetensors");
     assert_refused(
