@@ -139,7 +139,10 @@ impl Frontend {
     /// reasoning once the user speaks again, so the way to know is to render such a turn.
     fn lasting_tokens(&self, mut conversation: Conversation, text: &str, count: usize) -> Option<usize> {
         let says = |role: &str| Message { role: role.into(), parts: vec![".".into()], ..Message::default() };
-        conversation.messages.extend([says("assistant"), says("user")]);
+        // With reasoning, or an empty one would match the prompt of a chat that has thinking off.
+        conversation
+            .messages
+            .extend([Message { reasoning: Some(".".into()), ..says("assistant") }, says("user")]);
         conversation.continue_final_message = false;
         let next = self.template.render(&conversation).ok()?;
         let alike = text.bytes().zip(next.bytes()).take_while(|(now, then)| now == then).count();
