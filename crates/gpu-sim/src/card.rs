@@ -17,6 +17,18 @@ pub struct Card {
     pub memory_bytes: usize,
     /// What other processes hold.
     pub taken_bytes: usize,
+    /// The most host memory that can be pinned at once.
+    pub pinnable_bytes: usize,
+    pub blas_lt: BlasLt,
+}
+
+/// How cuBLASLt behaves, for testing a program's defences against a bad release.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum BlasLt {
+    Works,
+    Refuses,
+    /// Ignores A's scales.
+    Miscomputes,
 }
 
 impl Card {
@@ -42,6 +54,8 @@ impl Card {
             l2_bytes: l2_mib * MIB,
             memory_bytes: memory_gib * 1024 * MIB,
             taken_bytes: 0,
+            pinnable_bytes: usize::MAX,
+            blas_lt: BlasLt::Works,
         })
     }
 
@@ -54,6 +68,13 @@ impl Card {
             memory_bytes: setting("GPU_SIM_MEMORY_MIB")?.map_or(card.memory_bytes, |mib| mib * MIB),
             taken_bytes: setting("GPU_SIM_TAKEN_MIB")?.map_or(0, |mib| mib * MIB),
             multiprocessors: setting("GPU_SIM_SMS")?.unwrap_or(card.multiprocessors),
+            pinnable_bytes: setting("GPU_SIM_PINNED_MIB")?.map_or(card.pinnable_bytes, |mib| mib * MIB),
+            blas_lt: match std::env::var("GPU_SIM_CUBLASLT").as_deref() {
+                Err(_) => BlasLt::Works,
+                Ok("refuses") => BlasLt::Refuses,
+                Ok("miscomputes") => BlasLt::Miscomputes,
+                Ok(other) => fault!("GPU_SIM_CUBLASLT is `{other}`, not `refuses` or `miscomputes`"),
+            },
             ..card
         })
     }
@@ -64,6 +85,8 @@ impl Card {
             1 => Self::THREADS_PER_BLOCK as usize,
             8 => Self::PLAIN_SHARED,
             16 => self.multiprocessors,
+            // Host memory can be mapped.
+            19 => 1,
             38 => self.l2_bytes,
             75 => self.architecture as usize / 10,
             76 => self.architecture as usize % 10,

@@ -6,7 +6,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, PartialEq)]
 pub enum Error {
-    /// A condition that a correct program can meet, and gets back as a `CUresult`.
+    /// A condition that a correct program can meet, and gets back as an error code.
     Status(Status),
     /// A bug in the program, or something that the simulator does not model. It ends the process.
     Fault(String),
@@ -17,6 +17,8 @@ pub enum Status {
     InvalidValue = 1,
     OutOfMemory = 2,
     NotInitialized = 3,
+    /// `CUBLAS_STATUS_NOT_SUPPORTED`, which only cuBLASLt returns.
+    NotSupported = 15,
     NoDevice = 100,
     InvalidDevice = 101,
     InvalidContext = 201,

@@ -10,8 +10,9 @@ mod driver;
 mod error;
 mod machine;
 mod memory;
+mod minifloat;
 mod ptx;
 
-pub use card::Card;
-pub use driver::{Device, Element, Gemm, Handle, Matrix, Place, Shape};
+pub use card::{BlasLt, Card};
+pub use driver::{Device, Element, Gemm, Handle, Matrix, Place, ScaleMode, Scales, Shape};
 pub use error::{Error, Result, Status};

@@ -1,4 +1,4 @@
-//! Device memory. An address names its allocation, so a stray one cannot land in another or in the host's memory.
+//! The memory that a device can reach. An address names its allocation, so a stray one cannot land in another.
 
 use memmap2::{MmapMut, MmapOptions};
 
@@ -15,8 +15,10 @@ const FIRST_RANGE: u64 = 256;
 const GRANULE: usize = 512;
 
 struct Allocation {
-    /// Inverted, so that pages which were never touched cost nothing and read as poison.
     bytes: Option<MmapMut>,
+    /// Each byte is stored XORed with this. The card's memory is inverted, so that pages which were never touched
+    /// cost nothing and read as poison. Pinned memory is not, since the host uses it too.
+    mask: u8,
     /// The bytes that count against the card's memory, until the call that frees them.
     charged: usize,
 }
@@ -40,8 +42,19 @@ impl Memory {
         let charged = charged.ok_or(Status::OutOfMemory)?;
         let bytes = MmapOptions::new().len(size).no_reserve_swap().map_anon().or(Err(Status::OutOfMemory))?;
         self.available -= charged;
-        self.allocations.push(Allocation { bytes: Some(bytes), charged });
-        Ok((FIRST_RANGE + self.allocations.len() as u64 - 1) << OFFSET_BITS | MIDDLE)
+        Ok(self.add(Allocation { bytes: Some(bytes), mask: POISON, charged }))
+    }
+
+    /// Takes none of the card's memory.
+    pub fn allocate_on_host(&mut self, size: usize) -> Result<u64, Status> {
+        let mut bytes = MmapMut::map_anon(size).or(Err(Status::OutOfMemory))?;
+        bytes.fill(POISON);
+        Ok(self.add(Allocation { bytes: Some(bytes), mask: 0, charged: 0 }))
+    }
+
+    fn add(&mut self, allocation: Allocation) -> u64 {
+        self.allocations.push(allocation);
+        (FIRST_RANGE + self.allocations.len() as u64 - 1) << OFFSET_BITS | MIDDLE
     }
 
     /// Makes an allocation's size available again. Its contents last until `discard`, for work that is queued.
@@ -52,6 +65,7 @@ impl Memory {
                 self.available += std::mem::take(&mut allocation.charged);
                 Ok(())
             }
+            Some(Allocation { mask: 0, .. }) => Err(format!("{address:#x} is mapped host memory")),
             Some(_) if offset == 0 => Err(format!("{address:#x} is freed twice")),
             _ => Err(format!("{address:#x} is not the start of an allocation")),
         }
@@ -61,28 +75,32 @@ impl Memory {
         self.allocations[split(address).0].bytes = None;
     }
 
-    /// The bytes at an address as they are stored, which is inverted.
+    /// The bytes at an address as they are stored, and the mask to XOR each of them with.
     #[inline(always)]
-    pub fn inverted(&mut self, address: u64, size: usize) -> Result<&mut [u8], String> {
+    pub fn stored(&mut self, address: u64, size: usize) -> Result<(&mut [u8], u8), String> {
         let (index, offset) = split(address);
-        match self.allocations.get_mut(index).map(|allocation| allocation.bytes.as_deref_mut()) {
-            Some(Some(bytes)) if offset <= bytes.len() && size <= bytes.len() - offset => {
-                Ok(&mut bytes[offset..][..size])
+        match self.allocations.get_mut(index).map(|found| (found.bytes.as_deref_mut(), found.mask)) {
+            Some((Some(bytes), mask)) if offset <= bytes.len() && size <= bytes.len() - offset => {
+                Ok((&mut bytes[offset..][..size], mask))
             }
-            found => Err(refusal(address, size, found.map(|bytes| bytes.map(|bytes| bytes.len())))),
+            found => Err(refusal(address, size, found.map(|(bytes, _)| bytes.map(|bytes| bytes.len())))),
         }
     }
 
     pub fn read(&mut self, address: u64, out: &mut [u8]) -> Result<(), String> {
-        let stored = self.inverted(address, out.len())?;
-        out.iter_mut().zip(stored).for_each(|(out, stored)| *out = !*stored);
+        let (stored, mask) = self.stored(address, out.len())?;
+        out.iter_mut().zip(stored).for_each(|(out, stored)| *out = *stored ^ mask);
         Ok(())
     }
 
     pub fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), String> {
-        let stored = self.inverted(address, bytes.len())?;
-        stored.iter_mut().zip(bytes).for_each(|(stored, byte)| *stored = !byte);
+        let (stored, mask) = self.stored(address, bytes.len())?;
+        stored.iter_mut().zip(bytes).for_each(|(stored, byte)| *stored = byte ^ mask);
         Ok(())
+    }
+
+    pub fn fill(&mut self, address: u64, byte: u8, size: usize) -> Result<(), String> {
+        self.stored(address, size).map(|(stored, mask)| stored.fill(byte ^ mask))
     }
 }
 

@@ -6,11 +6,11 @@ use crate::error::{Result, fault};
 use crate::machine::aligned;
 
 const BLAS_VERSION: i32 = 130100;
-const COMPUTE_32F: i32 = 68;
-const WORKSPACE_ALIGNMENT: usize = 256;
+pub const COMPUTE_32F: i32 = 68;
+pub const WORKSPACE_ALIGNMENT: usize = 256;
 
 /// These libraries have error codes of their own, so none of the driver's may come out of them.
-fn device(driver: &mut Driver) -> Result<&mut Device> {
+pub fn device(driver: &mut Driver) -> Result<&mut Device> {
     driver.device().or_else(|_| fault!("cuInit has not succeeded"))
 }
 
@@ -18,15 +18,25 @@ fn count(value: i32) -> Result<usize> {
     usize::try_from(value).or_else(|_| fault!("the size {value} is negative"))
 }
 
-fn matrix(address: u64, data_type: i32, leading: i32, operation: i32) -> Result<Matrix> {
-    let element = match data_type {
+pub fn element(data_type: i32) -> Result<Element> {
+    Ok(match data_type {
         0 => Element::F32,
         2 => Element::F16,
         14 => Element::Bf16,
+        28 => Element::E4m3,
+        33 => Element::E2m1,
         _ => fault!("data type {data_type} is not modelled"),
-    };
+    })
+}
+
+pub fn is_transposed(operation: i32) -> Result<bool> {
     let (0 | 1) = operation else { fault!("operation {operation} is not modelled") };
-    Ok(Matrix { address, element, leading: count(leading)?, transposed: operation == 1 })
+    Ok(operation == 1)
+}
+
+fn matrix(address: u64, data_type: i32, leading: i32, operation: i32) -> Result<Matrix> {
+    let (element, transposed) = (element(data_type)?, is_transposed(operation)?);
+    Ok(Matrix { address, element, leading: count(leading)?, transposed })
 }
 
 export! { driver;

@@ -4,7 +4,11 @@ use std::slice;
 
 use super::{Driver, Out};
 use crate::driver::{Device, Handle, Place};
-use crate::error::Result;
+use crate::error::{Result, Status, fault};
+
+const PORTABLE: u32 = 1;
+const DEVICE_MAP: u32 = 2;
+const WRITE_COMBINED: u32 = 4;
 
 /// Stream-ordered allocation takes its context from the stream, unless that is the default one.
 fn owner(driver: &mut Driver, stream: Handle) -> Result<&mut Device> {
@@ -38,8 +42,22 @@ export! { driver;
         owner(driver.traced(format_args!("{address:#x}")), stream)?.free(address, Some(stream))
     }
 
-    fn cuMemHostAlloc(host: Out<*mut u8>, size: usize, _flags: u32) {
-        host.set(driver.traced(format_args!("{size} bytes")).context()?.allocate_pinned(size)?.as_mut_ptr())
+    fn cuMemHostAlloc(host: Out<*mut u8>, size: usize, flags: u32) {
+        if flags & !(PORTABLE | DEVICE_MAP | WRITE_COMBINED) != 0 {
+            fault!("the flags {flags:#x} are not modelled");
+        }
+        let bytes = match flags & DEVICE_MAP {
+            0 => driver.traced(format_args!("{size} bytes")).context()?.allocate_pinned(size)?,
+            _ => driver.traced(format_args!("{size} bytes mapped")).context()?.allocate_mapped(size)?,
+        };
+        host.set(bytes.as_mut_ptr())
+    }
+
+    fn cuMemHostGetDevicePointer_v2(address: Out<u64>, host: usize, flags: u32) {
+        if flags != 0 {
+            return Err(Status::InvalidValue.into());
+        }
+        address.set(driver.context()?.mapped_address(host)?)
     }
 
     fn cuMemFreeHost(host: usize) {

@@ -1,4 +1,4 @@
-//! The C functions of libcuda, cuBLAS and cuRAND. Each is as unsafe as NVIDIA's, and on the same terms.
+//! The C functions of libcuda, cuBLAS, cuBLASLt and cuRAND. Each is as unsafe as NVIDIA's, and on the same terms.
 #![allow(unsafe_code, non_snake_case)]
 
 /// Exports functions whose bodies return `Result<()>` and see the locked `Driver` under the name given first.
@@ -12,6 +12,7 @@ macro_rules! export {
     )*};
 }
 
+mod blas_lt;
 mod context;
 mod kernels;
 mod libraries;
@@ -30,7 +31,8 @@ use crate::error::{Error, Result, Status, fault};
 
 static DRIVER: LazyLock<Mutex<Driver>> = LazyLock::new(|| {
     let (blas, generators) = (Table::new("cuBLAS handle", 8), Table::new("cuRAND generator", 9));
-    Mutex::new(Driver { device: None, retained: 0, blas, generators, trace: None, call: "" })
+    let blas_lt = blas_lt::Objects::new();
+    Mutex::new(Driver { device: None, retained: 0, blas, blas_lt, generators, trace: None, call: "" })
 });
 
 thread_local! {
@@ -44,6 +46,7 @@ struct Driver {
     retained: usize,
     /// Each handle's stream.
     blas: Table<Handle>,
+    blas_lt: blas_lt::Objects,
     generators: Table<()>,
     trace: Option<File>,
     /// The function that is running.

@@ -209,11 +209,14 @@ pub fn copy(it: &mut Decoder) -> Decoded {
         }
         "wait_group" => Some(it.number()?),
         "wait_all" => None,
-        _ => {
+        caching => {
             it.one_of(&["shared", "shared::cta"])?;
             it.require(&["global"])?;
             it.any_of(PREFETCH);
             let (to, from, size) = (it.address()?, it.address()?, it.number()?);
+            if caching == "cg" && size != 16 {
+                fault!("`.cg` copies 16 bytes, not {size}");
+            }
             let filled = match it.operands {
                 [] => it.slots.preset(Preset::Number(size)),
                 [Operand::Register(register)] if it.slots.is_predicate(*register) => {

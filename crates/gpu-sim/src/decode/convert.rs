@@ -1,10 +1,14 @@
 //! Conversions between types.
 
-use super::float::{flush, from_single, narrow, widen};
+use super::float::{flush, from_single, narrow, narrow_single, single, widen};
 use super::{Decoded, Decoder};
+use crate::minifloat::{from_e4m3, to_e4m3};
 use crate::ptx::Type;
 
 pub fn convert(it: &mut Decoder) -> Decoded {
+    if it.modifiers.contains(&"e4m3x2") {
+        return fp8_pair(it);
+    }
     let (to, from) = (it.next_type()?, it.next_type()?);
     match (from.is_float(), to.is_float()) {
         (false, false) if it.flag("sat") => it.compute(move |[a]| to.saturate(from.integer(a))),
@@ -17,6 +21,24 @@ pub fn convert(it: &mut Decoder) -> Decoded {
             }
         }
         (true, _) => from_float(it, to, from),
+    }
+}
+
+fn fp8_pair(it: &mut Decoder) -> Decoded {
+    it.require_fp8()?;
+    // The order of the types matters, so the modifiers are matched whole.
+    match std::mem::take(&mut it.modifiers)[..] {
+        ["rn", "satfinite", "e4m3x2", "f32"] => {
+            it.compute(|[high, low]| u16::from_le_bytes([low, high].map(|a| to_e4m3(single(a)))).into())
+        }
+        ["rn", "f16x2", "e4m3x2"] => it.compute(|[pair]| {
+            let [low, high] = [pair, pair >> 8].map(|code| narrow_single(Type::F16, from_e4m3(code as u8)));
+            high << 16 | low
+        }),
+        ref modifiers => {
+            it.modifiers = modifiers.to_vec();
+            it.unknown()
+        }
     }
 }
 
@@ -40,9 +62,9 @@ fn from_float(it: &mut Decoder, to: Type, from: Type) -> Decoded {
     match (to, from) {
         // The commonest pairs have closures of their own, which vectorise.
         (Type::F32, Type::BF16) if plain => it.compute(|[a]| a << 16),
-        (Type::BF16, Type::F32) if plain => it.compute(|[a]| narrow(Type::BF16, widen(Type::F32, a))),
+        (Type::BF16, Type::F32) if plain => it.compute(|[a]| narrow_single(Type::BF16, single(a))),
         (_, Type::F32) if to.paired && plain => it.compute(move |[high, low]| {
-            narrow(to, widen(Type::F32, high)) << 16 | narrow(to, widen(Type::F32, low))
+            narrow_single(to, single(high)) << 16 | narrow_single(to, single(low))
         }),
         _ if to.paired || from.paired => it.unknown(),
         _ if to.is_float() && saturates => {

@@ -32,11 +32,37 @@ pub fn widen(ty: Type, register: u64) -> f64 {
 pub fn narrow(ty: Type, value: f64) -> u64 {
     match (Type { paired: false, ..ty }) {
         Type::F32 => from_single(value as f32),
-        Type::BF16 | Type::F16 if value.is_nan() => 0x7FFF,
-        Type::BF16 => bf16::from_f32(value as f32).to_bits().into(),
-        Type::F16 => f16::from_f32(value as f32).to_bits().into(),
+        Type::BF16 | Type::F16 => narrow_single(ty, single_rounded_to_odd(value)),
         _ => value.to_bits(),
     }
+}
+
+/// Rounds to the nearest even number of a 16-bit type.
+#[inline]
+pub fn narrow_single(ty: Type, value: f32) -> u64 {
+    match (Type { paired: false, ..ty }) {
+        _ if value.is_nan() => 0x7FFF,
+        Type::BF16 => bf16::from_f32(value).to_bits().into(),
+        _ => f16::from_f32(value).to_bits().into(),
+    }
+}
+
+/// An inexact result takes its odd neighbour, so that rounding it again cannot mistake it for a tie.
+#[inline]
+fn single_rounded_to_odd(value: f64) -> f32 {
+    let nearest = value as f32;
+    let truncated = nearest.to_bits() - u32::from(f64::from(nearest).abs() > value.abs());
+    f32::from_bits(truncated | u32::from(f64::from(nearest) != value))
+}
+
+/// `a * b + c` of 16-bit numbers, whose product is exact, rounded to odd for the same reason.
+#[inline]
+fn fused_rounded_to_odd([a, b, c]: [f64; 3]) -> f64 {
+    let (product, sum) = (a * b, a * b + c);
+    let lost = if product.abs() > c.abs() { c - (sum - product) } else { product - (sum - c) };
+    let inexact = lost.abs() > 0.0 && sum.is_finite();
+    let truncated = sum.to_bits() - u64::from(inexact && (lost < 0.0) != (sum < 0.0));
+    f64::from_bits(truncated | u64::from(inexact))
 }
 
 /// What `.ftz` does to a single-precision register.
@@ -65,6 +91,7 @@ pub fn arithmetic(it: &mut Decoder) -> Decoded {
         "fma" if ty == Type::F32 && it.modifiers.is_empty() => {
             it.compute(|[a, b, c]| from_single(single(a).mul_add(single(b), single(c))))
         }
+        "fma" if ty.bits == 16 => apply(it, ty, fused_rounded_to_odd),
         "fma" => apply(it, ty, |[a, b, c]| a.mul_add(b, c)),
         // This form multiplies by a reciprocal, which is zero where it would be subnormal.
         "div" if precision == Some("approx") => {
@@ -101,6 +128,10 @@ fn apply<const N: usize>(
     match ty {
         Type::F32 if it.flag("ftz") => it.compute(move |inputs| flush(element(Type::F32, inputs.map(flush)))),
         Type::F32 => it.compute(move |inputs| element(Type::F32, inputs)),
+        // Dequantising is made of these, so they have a closure of their own, which vectorises.
+        _ if ty == (Type { paired: true, ..Type::BF16 }) => it.compute(move |inputs: [u64; N]| {
+            element(Type::BF16, inputs) | element(Type::BF16, inputs.map(|input| input >> 16)) << 16
+        }),
         _ => it.compute(move |inputs: [u64; N]| {
             element(ty, inputs)
                 | if ty.paired { element(ty, inputs.map(|input| input >> 16)) << 16 } else { 0 }

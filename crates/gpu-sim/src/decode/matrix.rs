@@ -1,5 +1,5 @@
 //! Tensor-core instructions. A register holds an 8x8 matrix of 16-bit numbers: lane `4 * row + pair` has columns
-//! `2 * pair` and `2 * pair + 1` of that row.
+//! `2 * pair` and `2 * pair + 1` of that row. With 8-bit numbers, the matrix has 16 columns and the lane four.
 
 use half::f16;
 
@@ -7,6 +7,7 @@ use super::access::for_lanes;
 use super::float::{from_single, single};
 use super::{Decoded, Decoder, boxed, exactly};
 use crate::machine::{Action, Mask, Members, Run, Slot, aligned, per_lane};
+use crate::minifloat::from_e4m3;
 
 pub fn load(it: &mut Decoder) -> Decoded {
     let (results, (base, offset), transposed) = (it.destinations()?, it.address()?, it.flag("trans"));
@@ -37,25 +38,26 @@ pub fn load(it: &mut Decoder) -> Decoded {
 
 pub fn multiply(it: &mut Decoder) -> Decoded {
     // The order of these modifiers matters, so they are matched whole.
-    let ["sync", "aligned", "m16n8k16", "row", "col", "f32", input @ ("bf16" | "f16"), second, "f32"] =
-        it.modifiers[..]
-    else {
+    let ["sync", "aligned", shape, "row", "col", "f32", input, second, "f32"] = it.modifiers[..] else {
         return it.unknown();
     };
-    if second != input {
-        return it.unknown();
+    match (shape, input) {
+        ("m16n8k16", "bf16" | "f16") if second == input => {}
+        ("m16n8k32", "e4m3") if second == input => it.require_fp8()?,
+        _ => return it.unknown(),
     }
     it.modifiers.clear();
     let (d, a) = (exactly(it.destinations()?)?, exactly(it.sources()?)?);
     let (b, c) = (exactly(it.sources()?)?, exactly(it.sources()?)?);
     let run = match input {
-        "bf16" => product(d, a, b, c, |bits| single(bits << 16)),
-        _ => product(d, a, b, c, |bits| f16::from_bits(bits as u16).to_f32()),
+        "bf16" => product::<16>(d, a, b, c, |bits| single(bits << 16)),
+        "f16" => product::<16>(d, a, b, c, |bits| f16::from_bits(bits as u16).to_f32()),
+        _ => product::<32>(d, a, b, c, |bits| from_e4m3(bits as u8)),
     };
     Ok(Action::Together(Members::All, run))
 }
 
-fn product(
+fn product<const K: usize>(
     d: [Slot; 4],
     a: [Slot; 4],
     b: [Slot; 2],
@@ -63,21 +65,24 @@ fn product(
     widen: impl Fn(u64) -> f32 + Send + 'static,
 ) -> Run {
     boxed(move |warp, _, _| {
-        let (mut left, mut right) = ([[0.0; 16]; 16], [[0.0; 8]; 16]);
+        let (packed, width) = (K / 8, 256 / K);
+        let (mut left, mut right) = ([[0.0; K]; 16], [[0.0; 8]; K]);
         // A's registers are its top left, bottom left, top right and bottom right.
         for (quarter, slot) in a.into_iter().enumerate() {
-            for (row, pairs) in warp.registers[slot].as_chunks::<4>().0.iter().enumerate() {
-                for column in 0..8 {
-                    let bits = pairs[column / 2] >> (column % 2 * 16);
-                    left[quarter % 2 * 8 + row][quarter / 2 * 8 + column] = widen(bits);
+            for (row, words) in warp.registers[slot].as_chunks::<4>().0.iter().enumerate() {
+                for column in 0..K / 2 {
+                    let bits = words[column / packed] >> (column % packed * width);
+                    left[quarter % 2 * 8 + row][quarter / 2 * (K / 2) + column] = widen(bits);
                 }
             }
         }
         // B's are its top and bottom, each transposed.
         for (half, slot) in b.into_iter().enumerate() {
-            for (lane, &pair) in warp.registers[slot].iter().enumerate() {
-                right[half * 8 + lane % 4 * 2][lane / 4] = widen(pair);
-                right[half * 8 + lane % 4 * 2 + 1][lane / 4] = widen(pair >> 16);
+            for (lane, &word) in warp.registers[slot].iter().enumerate() {
+                for index in 0..packed {
+                    right[half * (K / 2) + lane % 4 * packed + index][lane / 4] =
+                        widen(word >> (index * width));
+                }
             }
         }
         // C's and D's are the even and the odd columns of the top, then of the bottom.
@@ -98,7 +103,7 @@ fn product(
 
 /// Kept apart from the shuffling around it, so that it compiles to plain vector code.
 #[inline(never)]
-fn plain_product(left: &[[f32; 16]; 16], right: &[[f32; 8]; 16]) -> [[f32; 8]; 16] {
+fn plain_product<const K: usize>(left: &[[f32; K]; 16], right: &[[f32; 8]; K]) -> [[f32; 8]; 16] {
     let mut products = [[0.0; 8]; 16];
     for (sums, row) in products.iter_mut().zip(left) {
         for (weight, factors) in row.iter().zip(right) {

@@ -22,7 +22,7 @@ pub fn kernel(module: &Module, name: &str) -> Decoded<Kernel> {
     let entry = module.entry(name)?;
     let mut slots = Slots::assign(&entry);
     let code = entry.instructions.iter().map(|instruction| {
-        operation(&entry, instruction, &mut slots).map_err(|cause| {
+        operation(module.target, &entry, instruction, &mut slots).map_err(|cause| {
             format!("PTX line {} `{}`: {cause}", instruction.line, module.line(instruction.line))
         })
     });
@@ -39,12 +39,17 @@ pub fn kernel(module: &Module, name: &str) -> Decoded<Kernel> {
     })
 }
 
-fn operation<'a>(entry: &Entry, instruction: &'a Instruction, slots: &mut Slots<'a>) -> Decoded<Operation> {
+fn operation<'a>(
+    target: u32,
+    entry: &Entry,
+    instruction: &'a Instruction,
+    slots: &mut Slots<'a>,
+) -> Decoded<Operation> {
     let mut modifiers: Vec<&str> = instruction.opcode.split('.').collect();
     let name = modifiers.remove(0);
     let on_floats = modifiers.last().and_then(|last| Type::named(last)).is_some_and(Type::is_float);
     let guard = instruction.guard.as_ref().map(|guard| slots.predicate(guard)).transpose()?;
-    let it = &mut Decoder { name, modifiers, operands: &instruction.operands, slots };
+    let it = &mut Decoder { target, name, modifiers, operands: &instruction.operands, slots };
     let action = match name {
         "bra" => {
             it.flag("uni");
@@ -82,6 +87,8 @@ fn operation<'a>(entry: &Entry, instruction: &'a Instruction, slots: &mut Slots<
 
 /// What is left to decode of one instruction.
 struct Decoder<'a, 'b> {
+    /// The module's `.target`.
+    target: u32,
     name: &'a str,
     modifiers: Vec<&'a str>,
     operands: &'a [Operand<'a>],
@@ -94,6 +101,11 @@ impl<'a> Decoder<'a, '_> {
             [] => fault!("unknown form of `{}`", self.name),
             _ => fault!("unknown modifier `.{}`", self.modifiers.join(".")),
         }
+    }
+
+    /// A card refuses a module whose target is above its own, so the target is all that needs checking.
+    fn require_fp8(&self) -> Decoded<()> {
+        if self.target < 89 { fault!("FP8 needs `.target sm_89`, not sm_{}", self.target) } else { Ok(()) }
     }
 
     /// Takes the first modifier that means something to `meaning`.

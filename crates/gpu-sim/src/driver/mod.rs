@@ -3,6 +3,9 @@
 mod capture;
 mod gemm;
 mod modules;
+mod pinned;
+mod scaled_gemm;
+mod scales;
 mod streams;
 mod transfers;
 
@@ -10,9 +13,9 @@ use std::collections::HashMap;
 
 pub use gemm::{Element, Gemm, Matrix};
 use modules::{Function, Loaded};
-
+use pinned::Pinned;
+pub use scales::{ScaleMode, Scales};
 use streams::{Event, Stream, Work};
-use transfers::Pinned;
 pub use transfers::Place;
 
 use crate::card::Card;

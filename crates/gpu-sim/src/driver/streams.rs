@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use super::transfers::Place;
-use super::{Device, Gemm, Handle, Shape};
+use super::{Device, Gemm, Handle, Scales, Shape};
 use crate::error::{Error, Result, Status, fault};
 
 #[derive(Clone)]
@@ -16,6 +16,7 @@ pub enum Work {
         parameters: Vec<u8>,
     },
     Gemm(Gemm),
+    ScaledGemm(Gemm, [Scales; 2]),
     Copy {
         to: Place,
         from: Place,
@@ -111,13 +112,18 @@ impl Device {
         };
         match work {
             Work::Launch { function, shape, parameters } => self.run_kernel(function, shape, &parameters)?,
-            Work::Gemm(gemm) => gemm.run(&mut self.memory).map_err(queued("cublasGemmEx"))?,
+            Work::Gemm(gemm) => {
+                gemm.run(Default::default(), &mut self.memory).map_err(queued("cublasGemmEx"))?
+            }
+            Work::ScaledGemm(gemm, scales) => {
+                gemm.run(scales, &mut self.memory).map_err(queued("cublasLtMatmul"))?
+            }
             Work::Copy { to, from, size } => self.transfer(to, from, size).map_err(queued("copy"))?,
             Work::Upload { to, bytes } => {
                 self.memory.write(to, &bytes).map_err(Error::from).map_err(queued("copy"))?
             }
             Work::Fill { to, byte, size } => {
-                self.memory.inverted(to, size).map_err(Error::from).map_err(queued("fill"))?.fill(!byte);
+                self.memory.fill(to, byte, size).map_err(Error::from).map_err(queued("fill"))?
             }
             Work::Free(address) => self.memory.discard(address),
             Work::Reach(mark) => drop(mark.reached.set(Instant::now())),

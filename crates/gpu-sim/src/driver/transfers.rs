@@ -1,12 +1,7 @@
 //! Allocation and copies.
 
-use memmap2::MmapMut;
-
 use super::{Device, Handle, Work};
 use crate::error::{Result, Status, fault};
-use crate::memory::POISON;
-
-pub type Pinned = MmapMut;
 
 /// One end of a copy.
 #[derive(Clone, Copy)]
@@ -48,31 +43,8 @@ impl Device {
         self.enqueue(stream, Work::Free(address))
     }
 
-    pub fn allocate_pinned(&mut self, size: usize) -> Result<&mut [u8]> {
-        let mut bytes = MmapMut::map_anon(size).or(Err(Status::OutOfMemory))?;
-        bytes.fill(POISON);
-        let buffer = self.pinned.add(bytes);
-        Ok(self.pinned.get(buffer)?)
-    }
-
-    pub fn free_pinned(&mut self, host: usize) -> Result<()> {
-        let Some(Place::Pinned { buffer, offset: 0 }) = self.pinned_place(host) else {
-            fault!("{host:#x} is not the start of a pinned buffer")
-        };
-        self.finish_everything()?;
-        self.pinned.remove(buffer)
-    }
-
-    /// Where a host address lies, unless it is pageable.
-    pub fn pinned_place(&self, host: usize) -> Option<Place> {
-        self.pinned.items.iter().find_map(|(&buffer, bytes)| {
-            let offset = host.wrapping_sub(bytes.as_ptr().addr());
-            (offset < bytes.len().max(1)).then_some(Place::Pinned { buffer, offset })
-        })
-    }
-
     pub(crate) fn check_range(&mut self, address: u64, size: usize) -> Result<()> {
-        Ok(self.memory.inverted(address, size).map(drop)?)
+        Ok(self.memory.stored(address, size).map(drop)?)
     }
 
     pub fn fill(&mut self, to: u64, byte: u8, size: usize, stream: Handle) -> Result<()> {
@@ -95,40 +67,23 @@ impl Device {
     }
 
     pub fn copy(&mut self, to: Place, from: Place, size: usize, stream: Handle) -> Result<()> {
-        for place in [to, from] {
-            match place {
-                Place::Device(address) => self.check_range(address, size)?,
-                Place::Pinned { buffer, offset } => drop(part(self.pinned.get(buffer)?, offset, size)?),
-            }
-        }
-        if matches!((to, from), (Place::Device(to), Place::Device(from)) if to.abs_diff(from) < size as u64) {
+        if self.locate(to, size)?.abs_diff(self.locate(from, size)?) < size as u64 {
             fault!("the source and the destination overlap");
         }
         self.enqueue(stream, Work::Copy { to, from, size })
     }
 
     pub(super) fn transfer(&mut self, to: Place, from: Place, size: usize) -> Result<()> {
-        let mut bytes = vec![0; size];
-        match from {
-            Place::Device(address) => self.memory.read(address, &mut bytes)?,
-            Place::Pinned { buffer, offset } => {
-                bytes.copy_from_slice(part(self.pinned.get(buffer)?, offset, size)?)
-            }
-        }
-        match to {
-            Place::Device(address) => self.memory.write(address, &bytes)?,
-            Place::Pinned { buffer, offset } => {
-                part(self.pinned.get(buffer)?, offset, size)?.copy_from_slice(&bytes)
-            }
-        }
-        Ok(())
+        let (to, from, mut bytes) = (self.locate(to, size)?, self.locate(from, size)?, vec![0; size]);
+        self.memory.read(from, &mut bytes)?;
+        Ok(self.memory.write(to, &bytes)?)
     }
-}
 
-fn part(buffer: &mut Pinned, offset: usize, size: usize) -> Result<&mut [u8]> {
-    let length = buffer.len();
-    let Some(part) = buffer[offset..].get_mut(..size) else {
-        fault!("out of bounds: {size} bytes at offset {offset} of a pinned buffer of {length}")
-    };
-    Ok(part)
+    /// The address of a place, which must have room for `size` bytes.
+    fn locate(&mut self, place: Place, size: usize) -> Result<u64> {
+        match place {
+            Place::Device(address) => self.check_range(address, size).map(|()| address),
+            Place::Pinned { buffer, offset } => self.pinned_address(buffer, offset, size),
+        }
+    }
 }

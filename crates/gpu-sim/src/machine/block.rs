@@ -53,8 +53,8 @@ pub fn copied<const N: usize>(bytes: &[u8]) -> [u8; N] {
 }
 
 #[inline(always)]
-fn invert<const N: usize>(mut bytes: [u8; N]) -> [u8; N] {
-    bytes.iter_mut().for_each(|byte| *byte = !*byte);
+fn masked<const N: usize>(mut bytes: [u8; N], mask: u8) -> [u8; N] {
+    bytes.iter_mut().for_each(|byte| *byte ^= mask);
     bytes
 }
 
@@ -84,7 +84,7 @@ impl Block<'_> {
                     None => fault!("out of bounds: {N} bytes at offset {} of the parameters", address as i32),
                 }
             }
-            _ => Ok(invert(copied(self.memory.inverted(address, N)?))),
+            _ => self.memory.stored(address, N).map(|(stored, mask)| masked(copied(stored), mask)),
         }
     }
 
@@ -103,9 +103,9 @@ impl Block<'_> {
             Space::Local => self.local(address, thread).map(|bytes| *bytes = change(*bytes))?,
             Space::Parameter => fault!("a kernel's parameters are read-only"),
             _ => {
-                let stored = self.memory.inverted(address, N)?;
-                let new = change(invert(copied(stored)));
-                stored.copy_from_slice(&invert(new));
+                let (stored, mask) = self.memory.stored(address, N)?;
+                let new = change(masked(copied(stored), mask));
+                stored.copy_from_slice(&masked(new, mask));
             }
         }
         Ok(())

@@ -14,11 +14,12 @@ fn entry(row: usize, column: usize) -> f32 {
     ((row * row + 3 * column) % 5) as f32 - 2.0
 }
 
-fn encode(element: Element, value: f32) -> Vec<u8> {
+pub fn encode(element: Element, value: f32) -> Vec<u8> {
     match element {
         Element::F32 => value.to_le_bytes().into(),
         Element::F16 => f16::from_f32(value).to_le_bytes().into(),
         Element::Bf16 => bf16::from_f32(value).to_le_bytes().into(),
+        Element::E4m3 | Element::E2m1 => unreachable!("only cuBLASLt takes these"),
     }
 }
 
@@ -82,6 +83,7 @@ fn bad_arguments_are_faults() {
         (Gemm { n: 1, b: Matrix { address: good.b.address + 1, ..good.b }, ..good }, "matrix B: misaligned"),
         (Gemm { c: good.b, ..good }, "matrix C overlaps an input"),
         (Gemm { c: Matrix { element: Element::F16, ..good.c }, ..good }, "Bf16 by Bf16 into F16"),
+        (Gemm { a: Matrix { element: Element::E4m3, ..good.a }, ..good }, "E4m3 by Bf16"),
     ] {
         assert_fault(bench.device.gemm(bad, bench.stream), cause);
     }
