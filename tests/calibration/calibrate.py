@@ -22,10 +22,17 @@ from driver import Driver
 # Relative to the largest result. The inputs are exact, so only single-precision sums and exponents can err.
 TOLERANCE = 1e-5
 TILE = 64
+# Triton's name for E4M3.
+FP8 = "fp8e4nv"
 
 
 def numbers(count, kind, scale=1):
-    """Random numbers that a 16-bit type holds exactly, and their bytes."""
+    """Random numbers that a narrow type holds exactly, and their bytes."""
+    if kind == FP8:
+        codes = bytes(random.choices([code for code in range(256) if code & 0x7F != 0x7F], k=count))
+        # In a half's sign and low exponent bits, an E4M3 code reads as 2^-8 of its value.
+        halves = struct.pack(f"<{count}H", *((code & 0x80) << 8 | (code & 0x7F) << 7 for code in codes))
+        return [256 * value for value in struct.unpack(f"<{count}e", halves)], codes
     values = [random.uniform(-scale, scale) for _ in range(count)]
     if kind == "fp16":
         data = struct.pack(f"<{count}e", *values)
@@ -59,17 +66,18 @@ def triton_product(driver, kind, b_by_rows):
     m, n, k = 128, 192, 176
     constants = {"B_BY_ROWS": b_by_rows, "TILE": TILE, "DEPTH": 32}
     types = [f"*{kind}", f"*{kind}", "*fp32", "i32", "i32"]
-    kernel = triton_kernels.compile_for_sm_80(triton_kernels.product, types, constants)
+    kernel = triton_kernels.compile_for(89 if kind == FP8 else 80, triton_kernels.product, types, constants)
     (a, a_bytes), (b, b_bytes), out = numbers(m * k, kind), numbers(k * n, kind), driver.allocate(4 * m * n)
     arguments = [driver.upload(a_bytes), driver.upload(b_bytes), out, c_int(n), c_int(k)]
-    instructions = ["mma.sync", "cp.async", "x4.trans" if b_by_rows else "ldmatrix"]
+    mma = "m16n8k32.row.col.f32.e4m3.e4m3.f32" if kind == FP8 else "mma.sync"
+    instructions = [mma, "cp.async", "x4.trans" if b_by_rows else "ldmatrix"]
     launch_triton(driver, kernel, (m // TILE, n // TILE), arguments, instructions)
     return driver.download_floats(out, m * n), plain_product(a, b, n, k, b_by_rows)
 
 
 def triton_softmax(driver):
     rows, width = 5, 912
-    kernel = triton_kernels.compile_for_sm_80(triton_kernels.softmax, ["*bf16", "*fp32", "i32"], {"SPAN": 1024})
+    kernel = triton_kernels.compile_for(80, triton_kernels.softmax, ["*bf16", "*fp32", "i32"], {"SPAN": 1024})
     (scores, data), out = numbers(rows * width, "bf16", scale=4), driver.allocate(4 * rows * width)
     launch_triton(driver, kernel, (rows, 1), [driver.upload(data), out, c_int(width)], ["shfl.sync", "ex2"])
     weights = [list(map(math.exp, scores[row * width :][:width])) for row in range(rows)]
@@ -77,23 +85,44 @@ def triton_softmax(driver):
     return driver.download_floats(out, rows * width), expected
 
 
+def compile_both_ways(name, folder, options):
+    """A file's kernel as PTX, and its host code as a library."""
+    source = Path(__file__).with_name(f"{name}.cu")
+    nvcc = ["nvcc", "-std=c++17", "-O3", "-w", *options, source]
+    subprocess.run([*nvcc, "-DKERNEL", "-ptx", "-o", folder / f"{name}.ptx"], check=True)
+    subprocess.run([*nvcc, "-shared", "-Xcompiler=-fPIC", "-o", folder / f"{name}.so"], check=True)
+    return (folder / f"{name}.ptx").read_text(), ctypes.CDLL(folder / f"{name}.so")
+
+
 def cutlass_product(driver, folder):
-    source = Path(__file__).with_name("cutlass_gemm.cu")
     cutlass = Path(importlib.util.find_spec("cutlass_library").origin).parent / "source/include"
-    nvcc = ["nvcc", "-std=c++17", "-O3", "-w", "--expt-relaxed-constexpr", "-arch=compute_80", f"-I{cutlass}", source]
-    subprocess.run([*nvcc, "-DKERNEL", "-ptx", "-o", folder / "product.ptx"], check=True)
-    subprocess.run([*nvcc, "-shared", "-Xcompiler=-fPIC", "-o", folder / "plan.so"], check=True)
-    ptx = (folder / "product.ptx").read_text()
+    options = ["--expt-relaxed-constexpr", "-arch=compute_80", f"-I{cutlass}"]
+    ptx, host = compile_both_ways("cutlass_gemm", folder, options)
     require(ptx, ["mma.sync", "cp.async", "ldmatrix"])
 
     # No size is a whole number of tiles.
     m, n, k = 150, 136, 200
     (a, a_bytes), (b, b_bytes), out = numbers(m * k, "bf16"), numbers(k * n, "bf16"), driver.allocate(4 * m * n)
     argument, launch = ctypes.create_string_buffer(4096), (ctypes.c_uint * 4)()
-    ctypes.CDLL(folder / "plan.so").plan(m, n, k, driver.upload(a_bytes), driver.upload(b_bytes), out, argument, launch)
+    host.plan(m, n, k, driver.upload(a_bytes), driver.upload(b_bytes), out, argument, launch)
     *grid, threads, shared = launch
     driver.launch(ptx, "product", grid, threads, shared, [argument])
     return driver.download_floats(out, m * n), plain_product(a, b, n, k, b_by_rows=False)
+
+
+def e4m3_rounding_agrees(driver, folder):
+    ptx, host = compile_both_ways("e4m3_rounding", folder, ["-arch=compute_89"])
+    require(ptx, ["cvt.rn.satfinite.e4m3x2.f32"])
+    # Every code and every tie ends in 16 zero bits, so this takes each of them and both its neighbours.
+    words = [top << 16 | low for top in range(1 << 16) for low in (0, 1, 0x8000, 0xFFFF)]
+    random.shuffle(words)
+    data, count, threads = struct.pack(f"<{len(words)}I", *words), len(words), 256
+    out, expected = driver.allocate(count), ctypes.create_string_buffer(count)
+    driver.launch(ptx, "round_pairs", (count // 2 // threads, 1), threads, 0, [driver.upload(data), out])
+    host.round_pairs(data, expected, count // 2)
+    wrong = sum(map(operator.ne, driver.download(out, count), expected.raw))
+    print(f"{'FAIL' if wrong else 'ok':4} rounding to E4M3: {wrong} of {count} codes differ from the host's")
+    return wrong == 0
 
 
 def agrees(driver, name, found, expected):
@@ -113,8 +142,10 @@ def main():
             for layout in ["rows", "columns"]:
                 results = triton_product(driver, kind, b_by_rows=layout == "rows")
                 verdicts.append(agrees(driver, f"Triton {kind} product, B by {layout}", *results))
+        verdicts.append(agrees(driver, "Triton E4M3 product", *triton_product(driver, FP8, b_by_rows=False)))
         verdicts.append(agrees(driver, "Triton softmax", *triton_softmax(driver)))
         verdicts.append(agrees(driver, "CUTLASS bf16 product", *cutlass_product(driver, Path(folder))))
+        verdicts.append(e4m3_rounding_agrees(driver, Path(folder)))
     return 0 if all(verdicts) else 1
 
 

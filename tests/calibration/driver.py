@@ -31,11 +31,14 @@ class Driver:
         self.call("cuMemcpyHtoDAsync_v2", address, data, c_size_t(len(data)), None)
         return address
 
-    def download_floats(self, address, count):
-        floats = (ctypes.c_float * count)()
-        self.call("cuMemcpyDtoHAsync_v2", floats, address, c_size_t(4 * count), None)
+    def download(self, address, size):
+        data = ctypes.create_string_buffer(size)
+        self.call("cuMemcpyDtoHAsync_v2", data, address, c_size_t(size), None)
         self.call("cuStreamSynchronize", None)
-        return list(floats)
+        return data.raw
+
+    def download_floats(self, address, count):
+        return memoryview(self.download(address, 4 * count)).cast("f").tolist()
 
     def launch(self, ptx, name, grid, threads, shared, arguments):
         module, function = c_void_p(), c_void_p()

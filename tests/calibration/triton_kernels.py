@@ -31,9 +31,9 @@ def softmax(scores, out, width, SPAN: tl.constexpr):
     tl.store(out + places, weights / tl.sum(weights, 0), columns < width)
 
 
-def compile_for_sm_80(kernel, types, constants):
+def compile_for(architecture, kernel, types, constants):
     """Compiles with the promise that every pointer and size is a multiple of 16, which unlocks cp.async."""
     signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(types))}
     source = ASTSource(kernel, signature, constants, aligned)
-    return triton.compile(source, target=GPUTarget("cuda", 80, 32))
+    return triton.compile(source, target=GPUTarget("cuda", architecture, 32))

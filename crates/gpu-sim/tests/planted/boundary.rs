@@ -19,10 +19,10 @@ unsafe extern "C" {
     safe fn cuCtxSynchronize() -> i32;
     safe fn cuMemGetInfo_v2(available: &mut usize, total: &mut usize) -> i32;
     safe fn cuMemAlloc_v2(address: &mut u64, size: usize) -> i32;
-    safe fn cuMemHostAlloc(host: &mut *mut u32, size: usize, flags: u32) -> i32;
+    pub safe fn cuMemHostAlloc(host: &mut *mut u32, size: usize, flags: u32) -> i32;
     safe fn curandGenerateUniform() -> i32;
     fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u32, size: usize, stream: usize) -> i32;
-    fn cuMemcpyDtoHAsync_v2(to: *mut u32, from: u64, size: usize, stream: usize) -> i32;
+    pub fn cuMemcpyDtoHAsync_v2(to: *mut u32, from: u64, size: usize, stream: usize) -> i32;
     fn cuModuleLoadData(module: &mut usize, image: *const c_char) -> i32;
     fn cuModuleGetFunction(function: &mut usize, module: usize, name: *const c_char) -> i32;
     fn cuLaunchKernel(
@@ -44,7 +44,7 @@ const CARD: (&str, &str) = ("GPU_SIM_CARD", "sm_120");
 const ABORT: i32 = 6;
 
 /// Runs the current test again in a child, where this function does `work` and exits.
-fn in_child(environment: &[(&str, &str)], work: fn()) -> Output {
+pub fn in_child(environment: &[(&str, &str)], work: fn()) -> Output {
     if env::var_os("PLANTED_CHILD").is_some() {
         work();
         std::process::exit(0);
@@ -55,13 +55,13 @@ fn in_child(environment: &[(&str, &str)], work: fn()) -> Output {
 }
 
 #[track_caller]
-fn assert_passes(child: Output) {
+pub fn assert_passes(child: Output) {
     assert!(child.status.success(), "{}", String::from_utf8_lossy(&child.stderr));
     assert!(String::from_utf8_lossy(&child.stdout).contains("running 1 test"));
 }
 
 #[track_caller]
-fn assert_aborts(child: Output, message: &str) {
+pub fn assert_aborts(child: Output, message: &str) {
     let printed = String::from_utf8_lossy(&child.stderr);
     assert!(
         child.status.signal() == Some(ABORT) && printed.starts_with(message),
@@ -70,12 +70,12 @@ fn assert_aborts(child: Output, message: &str) {
     );
 }
 
-fn open() {
+pub fn open() {
     let mut context = 0;
     assert_eq!([cuInit(0), cuDevicePrimaryCtxRetain(&mut context, 0), cuCtxSetCurrent(context)], [0; 3]);
 }
 
-fn allocate(size: usize) -> u64 {
+pub fn allocate(size: usize) -> u64 {
     let mut address = 0;
     assert_eq!(cuMemAlloc_v2(&mut address, size), 0);
     address
@@ -151,6 +151,15 @@ fn ordinary_failures_are_error_codes() {
         open();
         let without_context = thread::spawn(|| cuMemAlloc_v2(&mut 0, 4)).join().unwrap();
         assert_eq!([cuDeviceGet(&mut 0, 1), cuMemAlloc_v2(&mut 0, 33 << 30), without_context], [101, 2, 201]);
+    }));
+}
+
+#[test]
+fn the_environment_caps_pinned_memory() {
+    assert_passes(in_child(&[CARD, ("GPU_SIM_PINNED_MIB", "2")], || {
+        open();
+        let pin = |(mib, flags): (usize, u32)| cuMemHostAlloc(&mut std::ptr::null_mut(), mib << 20, flags);
+        assert_eq!([(1, 0), (2, 2), (1, 2), (1, 0)].map(pin), [0, 2, 0, 2]);
     }));
 }
 

@@ -34,9 +34,7 @@ fn matrix(bench: &mut Bench, element: Element, (rows, columns): (usize, usize), 
         false => (rows + 1, stored(element, rows, columns, entry)),
         true => (columns + 1, stored(element, columns, rows, |column, row| entry(row, column))),
     };
-    let address = bench.device.allocate(bytes.len(), None).unwrap();
-    bench.device.upload(address, &bytes, bench.stream).unwrap();
-    Matrix { address, element, leading, transposed }
+    Matrix { address: bench.stored(&bytes), element, leading, transposed }
 }
 
 fn product(bench: &mut Bench, input: Element, output: Element, transposed: [bool; 2]) -> Gemm {
@@ -60,6 +58,19 @@ fn products_are_right_in_every_layout_and_type() {
             assert_eq!(found, expected, "{gemm:?}");
         }
     }
+}
+
+#[test]
+fn weights_can_be_in_mapped_memory() {
+    let mut bench = Bench::new();
+    let gemm = Gemm { beta: 0.0, n: 1, ..product(&mut bench, Element::Bf16, Element::F32, [false, false]) };
+    let (c, bytes) = (Matrix { address: bench.output, ..gemm.c }, stored(Element::Bf16, M, K, entry));
+    let [whole, short] =
+        [&bytes[..], &bytes[2..]].map(|bytes| Matrix { address: bench.mapped(bytes), ..gemm.a });
+    bench.device.gemm(Gemm { a: whole, c, ..gemm }, bench.stream).unwrap();
+    let sum = |row| (0..K).map(|inner| entry(row, inner) * entry(inner, 0)).sum::<f32>();
+    assert_eq!(bench.results(M), Ok((0..M).map(|row| (2.0 * sum(row)).to_bits()).collect()));
+    assert_fault(bench.device.gemm(Gemm { a: short, ..gemm }, bench.stream), "matrix A: out of bounds");
 }
 
 #[test]

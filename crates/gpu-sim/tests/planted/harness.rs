@@ -53,6 +53,21 @@ impl Bench {
         Self { device, stream, input, output }
     }
 
+    /// Puts bytes in an allocation of exactly their size.
+    pub fn stored(&mut self, bytes: &[u8]) -> u64 {
+        let address = self.device.allocate(bytes.len(), None).unwrap();
+        self.device.upload(address, bytes, self.stream).unwrap();
+        address
+    }
+
+    /// The same in mapped host memory.
+    pub fn mapped(&mut self, bytes: &[u8]) -> u64 {
+        let buffer = self.device.allocate_mapped(bytes.len()).unwrap();
+        buffer.copy_from_slice(bytes);
+        let host = buffer.as_ptr().addr();
+        self.device.mapped_address(host).unwrap()
+    }
+
     pub fn function(&mut self, attributes: &str, body: &str) -> Result<Handle> {
         let module = self.device.load_module(ptx(attributes, body).as_bytes())?;
         self.device.function(module, "planted")
@@ -88,6 +103,12 @@ pub fn each(threads: u32, value: impl Fn(u32) -> u32) -> Result<Vec<u32>> {
 
 pub fn inputs(count: usize) -> Vec<u32> {
     (100..).take(count).collect()
+}
+
+/// Bits that look random and are the same on every run.
+pub fn scramble(index: usize) -> u32 {
+    let spread = (index as u64 + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+    ((spread ^ spread >> 29).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as u32
 }
 
 #[track_caller]

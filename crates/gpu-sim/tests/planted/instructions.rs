@@ -73,6 +73,8 @@ fn bits() {
         ("bfe.s32 %r0, -1, 4, 0", 0),
         ("bfi.b32 %r0, 0xF12, 0xAAAAA, 4, 8", 0xAA12A),
         ("prmt.b32 %r0, 0x33221100, 0x87665544, 0xF714", 0xFF87_1144),
+        ("prmt.b32 %r0, 0x7F80017F, 0x80FF0081, 0xBA98", 0x00FF_0000),
+        ("prmt.b32 %r0, 0x7F80017F, 0x80FF0081, 0xFFFFFEDC", 0xFFFF_00FF),
         ("popc.b32 %r0, -1", 32),
         ("clz.b32 %r0, 1", 31),
         ("brev.b32 %r0, 3", 0xC000_0000),

@@ -134,6 +134,20 @@ fn a_short_copy_reads_no_more_than_it_says_and_fills_with_zeros() {
 }
 
 #[test]
+fn an_eight_byte_copy_can_be_short_too() {
+    let copy = |offset, filled| {
+        let copy =
+            format!("cp.async.ca.shared.global [tile], [%in+{offset}], 8, {filled}; cp.async.wait_all;");
+        run(3, &format!("setp.eq.u32 %p0, %t, 0; @%p0 {copy} bar.sync 0; ld.shared.u32 %r0, [%cell];"))
+    };
+    assert_eq!(copy(248, 8), Ok(vec![162, 163, u32::MAX]));
+    assert_eq!(copy(8, 4), Ok(vec![102, 0, u32::MAX]));
+    assert_eq!(copy(256, 0), Ok(vec![0, 0, u32::MAX]));
+    assert_fault(copy(256, 8), "out of bounds");
+    assert_fault(copy(4, 8), "misaligned");
+}
+
+#[test]
 fn a_block_inherits_no_history() {
     let body = format!("{} bar.sync 0; {COPY}", swap(32, BLOCK_BARRIER));
     assert_eq!(run_blocks(3, 64, &body), each(64, |t| t ^ 32));
