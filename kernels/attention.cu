@@ -5,6 +5,7 @@
 // and a block does one tile for one KV head. Where a tile has only part of its keys, it leaves a partial result
 // for `merge_partials`.
 #include "cache.cuh"
+#include "narrow.cuh"
 
 constexpr int THREADS = 128;
 
@@ -31,7 +32,7 @@ struct Merge {
 
 struct AttentionArgs {
     const u16* queries;
-    const u16* cache;
+    const char* cache;
     const void* work;  // Tiles, or merges.
     const u32* tables;
     u16* out;
@@ -40,7 +41,8 @@ struct AttentionArgs {
     int group;
     int head_dim;
     int window;
-    float scale;  // Times log2(e).
+    float scale;  // Times log2(e), and the scale of FP8 keys.
+    float value_scale;
 };
 
 // Where a query, and its result, is in the batch.
@@ -113,7 +115,7 @@ template <int DIM> struct Running {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const int index = first + g + 8 * half;
-            const float sum = lanes_sum<4>(total[half]), inverse = sum == 0 ? 0.0f : __fdividef(1.0f, sum);
+            const float sum = lanes_sum<4>(total[half]), inverse = sum == 0 ? 0.0f : __fdividef(args.value_scale, sum);
             if (index >= queries.count) continue;
             if (queries.partial < 0) {
                 u32* target = reinterpret_cast<u32*>(args.out + query_offset(args, queries, index)) + t;
@@ -138,9 +140,9 @@ template <int DIM> struct Running {
 // DIM is head_dim or more; the rest is zeros in shared memory. A warp has STRIPS times 16 queries, and KEYS keys of
 // each round. KEY_WARPS is 1 where the warps share out the queries, and 4 where they share out the keys. A round's
 // keys and then its values each take one of STAGES buffers.
-template <class T, int DIM, int STRIPS, int KEYS, int KEY_WARPS, int STAGES>
+template <class T, bool FP8, int DIM, int STRIPS, int KEYS, int KEY_WARPS, int STAGES>
 DEVICE void attend(const AttentionArgs& args) {
-    constexpr int CHUNKS = DIM / 8, ROW_BYTES = 2 * DIM, ROWS_PER_COPY = THREADS / CHUNKS;
+    constexpr int STORED = FP8 ? 1 : 2, CHUNKS = DIM / 8, ROW_BYTES = 2 * DIM, ROWS_PER_COPY = THREADS / CHUNKS;
     constexpr int QUERIES = THREADS / WARP / KEY_WARPS * STRIPS * 16, ROUND = KEY_WARPS * KEYS;
     extern __shared__ __align__(128) float shared[];
     const u32 query_buffer = __cvta_generic_to_shared(shared);
@@ -165,12 +167,13 @@ DEVICE void attend(const AttentionArgs& args) {
                 const u32 page_key = origin + stage / 2 * ROUND + page;
                 const int entry = tile.table + min(page_key, tile.key_end - 1) / PAGE_TOKENS;
                 const u64 row = page_row(__ldg(args.tables + entry), args.kv_heads, blockIdx.y, stage % 2);
-                const u16* source = args.cache + (row + copy_row) * args.head_dim + (in_head ? 8 * copy_chunk : 0);
+                const char* source = args.cache + ((row + copy_row) * args.head_dim + (in_head ? 8 * copy_chunk : 0)) * STORED;
 #pragma unroll
                 for (int slot = 0; slot < PAGE_TOKENS; slot += ROWS_PER_COPY) {
                     const int key = page_key + slot + copy_row;
-                    copy_async(buffer(stage) + place(page + slot + copy_row, copy_chunk), source + slot * args.head_dim,
-                               in_head && key >= tile.key_begin && key < tile.key_end);
+                    (FP8 ? copy_half_async : copy_async)(buffer(stage) + place(page + slot + copy_row, copy_chunk),
+                                                         source + slot * args.head_dim * STORED,
+                                                         in_head && key >= tile.key_begin && key < tile.key_end);
                 }
             }
         }
@@ -179,6 +182,13 @@ DEVICE void attend(const AttentionArgs& args) {
     // After the barrier this stage has arrived, and the buffer of the one before it is free.
     const auto advance = [&](int stage) {
         await_copies<STAGES - 2>();
+        // FP8 arrives in the first half of its place, and the thread that fetched it widens it there.
+#pragma unroll 4
+        for (int row = copy_row; row < (FP8 ? ROUND : 0); row += ROWS_PER_COPY) {
+            float* own = shared + (buffer(stage) - query_buffer + place(row, copy_chunk)) / sizeof(float);
+            const uint2 codes = *reinterpret_cast<uint2*>(own);
+            *reinterpret_cast<uint4*>(own) = fp8_eight<T>(codes.x, codes.y);
+        }
         __syncthreads();
         fetch(stage + STAGES - 1);
     };
@@ -284,9 +294,11 @@ DEVICE void attend(const AttentionArgs& args) {
 }
 
 // These shapes stand again in crates/ops/src/cuda/tiles.rs. None takes over 99 KiB, the limit of sm_89 and sm_120.
-#define SHAPE(name, ...)                                                                       \
-    template <class T> DEVICE void name(const AttentionArgs& args) { attend<T, __VA_ARGS__>(args); } \
-    IN_BOTH_TYPES(name, AttentionArgs, THREADS)
+#define SHAPE(name, ...)                                                                                         \
+    template <class T> DEVICE void name(const AttentionArgs& args) { attend<T, false, __VA_ARGS__>(args); }      \
+    template <class T> DEVICE void name##_fp8(const AttentionArgs& args) { attend<T, true, __VA_ARGS__>(args); } \
+    IN_BOTH_TYPES(name, AttentionArgs, THREADS)                                                                  \
+    IN_BOTH_TYPES(name##_fp8, AttentionArgs, THREADS)
 SHAPE(attend_many_64, 64, 2, 64, 1, 2)
 SHAPE(attend_many_128, 128, 2, 32, 1, 2)
 SHAPE(attend_many_256, 256, 1, 32, 1, 2)

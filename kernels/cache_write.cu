@@ -1,5 +1,6 @@
 // Norms and rotates queries and keys, and stores keys and values. A warp does one head of one token.
 #include "cache.cuh"
+#include "narrow.cuh"
 
 constexpr int WARPS = 8;
 constexpr int MAX_HEAD_DIM = 256;
@@ -20,6 +21,9 @@ struct CacheWriteArgs {
     int cosine_pairs;
     float query_eps;
     float key_eps;
+    // What an FP8 cache holds is divided by these. They are 0 for a 16-bit one.
+    float key_scale;
+    float value_scale;
 };
 
 template <class T> DEVICE void cache_write(const CacheWriteArgs& args) {
@@ -35,7 +39,8 @@ template <class T> DEVICE void cache_write(const CacheWriteArgs& args) {
     const int kv_head = head - args.heads - (is_value ? args.kv_heads : 0);
     const u64 target_row =
         is_query ? row * args.heads + head : page_row(seat.x, args.kv_heads, kv_head, is_value) + seat.y;
-    u32* target = (is_query ? args.queries : args.cache) + target_row * args.head_pairs;
+    u32* target = is_query ? args.queries : args.cache;
+    const float fp8_scale = is_query ? 0.0f : is_value ? args.value_scale : args.key_scale;
     const int gates = args.heads * (args.query_stride - 1), place = is_query ? head * args.query_stride : head + gates;
     const u32* source = args.qkv + (row * (all_heads + gates) + place) * args.head_pairs;
     const float2* weight = is_value ? nullptr : is_query ? args.query_weight : args.key_weight;
@@ -67,7 +72,12 @@ template <class T> DEVICE void cache_write(const CacheWriteArgs& args) {
             const float sign = leads ? -1.0f : 1.0f;
             x = {x.x * cosine.x + sign * partner.x * sine.x, x.y * cosine.y + sign * partner.y * sine.y};
         }
-        target[pair] = T::pack(x.x, x.y);
+        const u64 index = target_row * args.head_pairs + pair;
+        if (fp8_scale > 0) {
+            reinterpret_cast<u16*>(target)[index] = fp8_code(x.x / fp8_scale) | fp8_code(x.y / fp8_scale) << 8;
+        } else {
+            target[index] = T::pack(x.x, x.y);
+        }
     }
 }
 IN_BOTH_TYPES(cache_write, CacheWriteArgs, WARPS * WARP)

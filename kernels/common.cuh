@@ -23,6 +23,14 @@ constexpr float LOG2_E = 1.4426950408889634f;
 // In `mma`, lane 4g + t holds rows g and g + 8 of `a` and of `sums`, and column g of `b`. Of the other index it
 // holds 2t and 2t + 1, and in `a` and `b` also 2t + 8 and 2t + 9.
 struct Bf16 {
+    static constexpr int BIAS = 127, MANTISSA = 7;
+
+    // Pair by pair. Adding minus zero changes nothing.
+    static DEVICE u32 multiply(u32 a, u32 b) {
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000u));
+        return a;
+    }
+
     static DEVICE u32 pack(float low, float high) {
         u32 pair;
         asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -37,6 +45,14 @@ struct Bf16 {
 };
 
 struct F16 {
+    static constexpr int BIAS = 15, MANTISSA = 10;
+
+    // Pair by pair. Adding minus zero changes nothing.
+    static DEVICE u32 multiply(u32 a, u32 b) {
+        asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000u));
+        return a;
+    }
+
     static DEVICE u32 pack(float low, float high) {
         u32 pair;
         asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -113,6 +129,13 @@ DEVICE uint4 load_streaming(const uint4* source) {
 DEVICE void copy_async(u32 target, const void* source, bool wanted) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target),
                  "l"(__cvta_generic_to_global(source)), "r"(wanted ? 16 : 0)
+                 : "memory");
+}
+
+// The same for 8 bytes.
+DEVICE void copy_half_async(u32 target, const void* source, bool wanted) {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8, %2;" ::"r"(target),
+                 "l"(__cvta_generic_to_global(source)), "r"(wanted ? 8 : 0)
                  : "memory");
 }
 

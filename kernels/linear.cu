@@ -1,5 +1,5 @@
 // x * W^T for up to 8 rows of x, at the speed of reading W once.
-#include "common.cuh"
+#include "target.cuh"
 
 constexpr int WARPS = 8;
 constexpr int OUTPUTS = 16;
@@ -8,14 +8,11 @@ constexpr int ROWS = 8;
 constexpr int LOADS = 4;
 
 struct FewRowsArgs {
+    Target target;
     const uint4* x;
     const uint4* weight;
-    const float* bias;  // May be null.
-    void* out;
-    int rows;
     int outputs;
     int chunks;  // Inputs, in 16-byte accesses.
-    int out_is_f32;
 };
 
 // A block makes 16 outputs, and its warps share out the inputs. W is the 16x16 operand of `mma`, and goes from
@@ -39,7 +36,7 @@ template <class T> DEVICE void few_rows(const FewRowsArgs& args) {
             const int chunk = begin + 4 * i + t, inside = min(chunk, args.chunks - 1);
             upper[i] = load_streaming(upper_row + inside);
             lower[i] = load_streaming(lower_row + inside);
-            if (g < args.rows && chunk == inside) x[i] = __ldg(x_row + chunk);
+            if (g < args.target.rows && chunk == inside) x[i] = __ldg(x_row + chunk);
         }
 #pragma unroll
         for (int i = 0; i < LOADS; ++i) {
@@ -52,15 +49,11 @@ template <class T> DEVICE void few_rows(const FewRowsArgs& args) {
     __syncthreads();
 
     const int row = threadIdx.x / OUTPUTS, output = first + threadIdx.x % OUTPUTS;
-    if (row >= args.rows || output >= args.outputs) return;
-    float sum = args.bias ? args.bias[output] : 0.0f;
+    if (row >= args.target.rows || output >= args.outputs) return;
+    float sum = 0;
 #pragma unroll
     for (int i = 0; i < WARPS; ++i) sum += warp_sums[i][row][output - first];
-    if (args.out_is_f32) {
-        static_cast<float*>(args.out)[row * args.outputs + output] = sum;
-    } else {
-        static_cast<u16*>(args.out)[row * args.outputs + output] = u16(T::pack(sum, 0.0f));
-    }
+    args.target.store<T>(row, output, sum);
 }
 // Left to aim for full occupancy, ptxas saves registers by putting each load just before its use.
 IN_BOTH_TYPES(few_rows, FewRowsArgs, WARPS * WARP, 3)

@@ -1,80 +1,18 @@
 // Operations on one token's row at a time. blockIdx.x is the row, and `chunks` its width in 16-byte accesses.
-#include "common.cuh"
+#include "rowwise.cuh"
 
 constexpr int THREADS = 256;
 
 DEVICE int column() { return blockIdx.y * blockDim.x + threadIdx.x; }
 
-struct AddNormArgs {
-    const uint4* x;
-    const uint4* residual;  // May be null.
-    const float4* weight;
-    uint4* normed;
-    uint4* sum;
-    int chunks;
-    float eps;
-};
-
-// A block holds the whole row in registers, so that it is read once.
 template <class T> DEVICE void add_norm(const AddNormArgs& args) {
-    constexpr int CHUNKS_PER_THREAD = 2;
-    __shared__ float warp_squares[WARP];
-    const u64 row = u64(blockIdx.x) * args.chunks;
-    Eight weighted[CHUNKS_PER_THREAD];
-    float squares = 0;
-#pragma unroll
-    for (int turn = 0; turn < CHUNKS_PER_THREAD; ++turn) {
-        const int chunk = turn * blockDim.x + threadIdx.x;
-        if (chunk >= args.chunks) continue;
-        weighted[turn] = Eight::load(args.weight, chunk);
-        Eight sum = Eight::unpack<T>(args.x[row + chunk]);
-        const Eight residual = Eight::unpack<T>(args.residual ? args.residual[row + chunk] : uint4{});
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-            sum.at[i] += residual.at[i];
-            squares += sum.at[i] * sum.at[i];
-            weighted[turn].at[i] *= sum.at[i];
-        }
-        args.sum[row + chunk] = sum.pack<T>();
-    }
-
-    const int lane = threadIdx.x % WARP;
-    squares = lanes_sum(squares);
-    if (lane == 0) warp_squares[threadIdx.x / WARP] = squares;
-    __syncthreads();
-    squares = lanes_sum(lane < blockDim.x / WARP ? warp_squares[lane] : 0.0f);
-    const float scale = rsqrtf(squares / (8 * args.chunks) + args.eps);
-#pragma unroll
-    for (int turn = 0; turn < CHUNKS_PER_THREAD; ++turn) {
-        const int chunk = turn * blockDim.x + threadIdx.x;
-        if (chunk >= args.chunks) continue;
-#pragma unroll
-        for (int i = 0; i < 8; ++i) weighted[turn].at[i] *= scale;
-        args.normed[row + chunk] = weighted[turn].pack<T>();
-    }
+    uint4 normed[NORM_TURNS];
+    add_norm_row<T>(args, normed);
 }
 IN_BOTH_TYPES(add_norm, AddNormArgs, 1024)
 
-struct GateArgs {
-    const uint4* gate_up;
-    uint4* out;
-    int chunks;
-    // Both activations are x * sigmoid(linear * x + cubic * x^3).
-    float linear;
-    float cubic;
-};
-
 template <class T> DEVICE void gated_activation(const GateArgs& args) {
-    if (column() >= args.chunks) return;
-    const u64 row = u64(blockIdx.x) * args.chunks;
-    const Eight gate = Eight::unpack<T>(args.gate_up[2 * row + column()]);
-    Eight up = Eight::unpack<T>(args.gate_up[2 * row + args.chunks + column()]);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-        const float x = gate.at[i], inner = x * (args.linear + args.cubic * x * x);
-        up.at[i] *= x * sigmoid(inner);
-    }
-    args.out[row + column()] = up.pack<T>();
+    if (column() < args.chunks) gate_chunk<T>(args, column());
 }
 IN_BOTH_TYPES(gated_activation, GateArgs, THREADS)
 
@@ -118,11 +56,15 @@ struct GatherArgs {
     uint4* out;
     int chunks;
     float scale;
+    // The ids that this table has. Another launch does the others.
+    u32 first_id;
+    u32 id_count;
 };
 
 template <class T> DEVICE void gather(const GatherArgs& args) {
-    if (column() >= args.chunks) return;
-    const u64 source = u64(args.ids[blockIdx.x]) * args.chunks, target = u64(blockIdx.x) * args.chunks;
+    const u32 id = args.ids[blockIdx.x] - args.first_id;
+    if (column() >= args.chunks || id >= args.id_count) return;
+    const u64 source = u64(id) * args.chunks, target = u64(blockIdx.x) * args.chunks;
     Eight numbers = Eight::unpack<T>(args.table[source + column()]);
 #pragma unroll
     for (float& number : numbers.at) number *= args.scale;

@@ -8,6 +8,8 @@ use std::{env, fs, thread};
 
 /// Machine code also runs on the later cards of its major version. Any other card compiles the PTX.
 const CARDS: [u32; 5] = [80, 89, 90, 100, 120];
+/// The files with FP8 instructions, which start at sm_89.
+const FROM_SM_89: [&str; 2] = ["fp8_linear.cu", "rounding.cu"];
 const FIRST_BLACKWELL: u32 = 100;
 
 fn main() {
@@ -41,22 +43,23 @@ fn main() {
 fn compile(source: &Path, out: &Path, cards: &[u32]) -> String {
     let product =
         |extension: &str| out.join(source.file_name().unwrap_or_default()).with_extension(extension);
-    let ptx = product("ptx");
+    let (ptx, oldest) =
+        (product("ptx"), if FROM_SM_89.iter().any(|name| source.ends_with(name)) { 89 } else { 80 });
     run(Command::new("nvcc")
-        .args(["-std=c++17", "-O3", "-arch=compute_80", "-ptx", "-o"])
+        .args(["-std=c++17", "-O3", &format!("-arch=compute_{oldest}"), "-ptx", "-o"])
         .args([&ptx, source]));
 
     let mut pack = Command::new("fatbinary");
     pack.args([&format!("--create={}", product("fatbin").display()), "--compress=false"]);
     let mut report = String::new();
-    for &card in cards {
+    for &card in cards.iter().filter(|&&card| card >= oldest) {
         let newer = env::var_os("SCONCE_BLACKWELL_PTXAS").filter(|_| card >= FIRST_BLACKWELL);
         let cubin = product(&format!("{card}.cubin"));
         let mut assemble = Command::new(newer.unwrap_or("ptxas".into()));
         report += &run(assemble.args(["-v", &format!("-arch=sm_{card}"), "-o"]).args([&cubin, &ptx]));
         pack.arg(format!("--image3=kind=elf,sm={card},file={}", cubin.display()));
     }
-    run(pack.arg(format!("--image3=kind=ptx,sm=80,file={}", ptx.display())));
+    run(pack.arg(format!("--image3=kind=ptx,sm={oldest},file={}", ptx.display())));
     report
 }
 

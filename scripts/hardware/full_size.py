@@ -6,11 +6,11 @@ import re
 import statistics
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from harness import Row, Step
+from harness import PACK, Row, Step
 
 STREAMS = 32
 DELTA_DIM = 128
@@ -31,6 +31,8 @@ class Model:
     head_dim: int = 128
     # Qwen3.5's key and value heads, in three layers of every four.
     delta_heads: tuple[int, int] | None = None
+    # The release whose quantisation it has.
+    release: str | None = None
     # The traffic's lengths: the long prompt, and each stream's prompt and output.
     tokens: tuple[int, int, int] = (4096, 550, 250)
 
@@ -51,6 +53,8 @@ class Model:
         if self.delta_heads:
             config |= {"linear_num_key_heads": self.delta_heads[0], "linear_num_value_heads": self.delta_heads[1]}
             config |= {"linear_key_head_dim": DELTA_DIM, "linear_value_head_dim": DELTA_DIM}
+        if self.release:
+            config = json.loads((PACK / "releases" / self.release / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config))
         # Prompts are token ids, so one token with a text is enough.
         decoder = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
@@ -71,10 +75,11 @@ class Model:
         mixers = self.attending_layers() * attention + (self.layers - self.attending_layers()) * delta
         return self.hidden * (mixers + self.layers * 3 * self.inner)
 
-    def step_bytes(self, streams: int, tokens: float) -> float:
+    def step_bytes(self, weight_bytes: float, streams: int, tokens: float) -> float:
         """What a decode step has to move: every weight but the embedding, the pages, and the states both ways."""
         pages = 4 * self.attending_layers() * self.kv_heads * self.head_dim * tokens
-        return 2 * (self.block_weights() + self.vocabulary * self.hidden) + streams * (pages + 8 * self.state_numbers())
+        embedding = 0 if self.tied else 2 * self.vocabulary * self.hidden
+        return weight_bytes - embedding + streams * (pages + 8 * self.state_numbers())
 
     def prefill_flops(self, tokens: int) -> float:
         """The last layer's MLP runs only for the last token, and does not count."""
@@ -82,10 +87,24 @@ class Model:
         return 2 * tokens * (self.block_weights() - 3 * self.hidden * self.inner + attention + 3 * self.state_numbers())
 
 
+HYBRID = Model(
+    "Qwen3.5-27B",
+    "Qwen3_5",
+    64,
+    5120,
+    17408,
+    24,
+    4,
+    248_320,
+    head_dim=256,
+    delta_heads=(16, 48),
+    tokens=(4096, 550, 100),
+)
 MODELS = [
     Model("Qwen2.5-7B", "Qwen2", 28, 3584, 18944, 28, 4, 152_064),
-    Model("Qwen3.5-27B", "Qwen3_5", 64, 5120, 17408, 24, 4, 248_320, head_dim=256, delta_heads=(16, 48)),
-    Model("Llama-3.1-8B", "Llama", 32, 4096, 14336, 32, 8, 128_256),
+    HYBRID,
+    replace(HYBRID, name="Qwen3.8-27B-FP8", release="Qwen3.8-27B-FP8", tokens=(8192, 550, 100)),
+    replace(HYBRID, name="Qwen3.8-27B-NVFP4", release="Qwen3.8-27B-NVFP4"),
     Model("Qwen3-0.6B", "Qwen3", 28, 1024, 3072, 16, 8, 151_936, tied=True),
 ]
 TOY = Model("toy", "Qwen3_5", 4, 128, 128, 2, 1, 512, delta_heads=(2, 4), tokens=(128, 8, 6))
@@ -101,21 +120,25 @@ def measure(model: Model, report: dict[str, Any], step: Step) -> Iterator[Row]:
 
     with tempfile.TemporaryDirectory() as folder:
         model.write(Path(folder))
-        with step.server([folder, "--load-format", "dummy", "--no-enable-prefix-caching"]) as server:
+        with step.server(
+            [folder, "--load-format", "dummy", "--no-enable-prefix-caching", "--max-model-len", str(long + 16)]
+        ) as server:
+            size, unit = re.findall(r": (\S+) ([MG])iB of weights", server.start_log)[0]
+            weight_bytes = float(size) * 2 ** (30 if unit == "G" else 20)
             first = server.seconds(prompts(1, 16), 1)
             loaded, read = map(float, re.findall(r"Loaded in (\S+) s.* at (\S+) s", server.start_log)[0])
-            text = f"weights in {read:.2f} s, first token {loaded - read + first:.2f} s later (goal 3 s)"
+            text = f"weights in {read:.2f} s, first token {loaded - read + first:.2f} s later"
             yield Row(f"{model.name} start", "", text)
 
             seconds = statistics.median(server.seconds(prompts(1, long), 1) for _ in range(3))
-            text = f"{seconds * 1e3:.1f} ms, {model.prefill_flops(long) / seconds / rate:.0%} of the matmul rate"
-            yield Row(f"{model.name} prefill of {long}", "", f"{text} (goal for 7B: 55%)")
+            text = f"{seconds * 1e3:.1f} ms, {model.prefill_flops(long) / seconds / rate:.0%} of the BF16 matmul rate"
+            yield Row(f"{model.name} prefill of {long}", "", text)
 
-            for streams, settings, goal in [(1, {}, " (goal for 7B: 75%)"), (STREAMS, SAMPLED, "")]:
+            for streams, settings in [(1, {}), (STREAMS, SAMPLED)]:
                 batch = prompts(streams, short)
                 # The prompts' own time is taken off.
                 times = [min(server.seconds(batch, count, **settings) for _ in range(2)) for count in (1, output)]
                 seconds = (times[1] - times[0]) / (output - 1)
-                share = model.step_bytes(streams, short + output / 2) / seconds / bandwidth
+                share = model.step_bytes(weight_bytes, streams, short + output / 2) / seconds / bandwidth
                 text = f"{seconds * 1e3:.2f} ms a step, {streams / seconds:.0f} tokens/s, {share:.0%} of bandwidth"
-                yield Row(f"{model.name} decode of {streams}", "", text + goal)
+                yield Row(f"{model.name} decode of {streams}", "", text)

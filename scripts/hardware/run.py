@@ -20,6 +20,7 @@ from harness import PACK, SCONCE, Row, Step, verdict
 Check = Callable[[Step], Iterator[Row]]
 SECONDS = 460
 GPU_TESTS = {"agreement": [], "models": ["gpu::"], "binary": ["gpu::"]}
+EAGER_AND_WIDE = ["--enforce-eager", "--linear-backend", "marlin", "--kv-cache-dtype", "bfloat16"]
 SANITIZED = [
     ("memcheck", "agreement", "self_tests"),
     ("memcheck", "models", "gpu::windows"),
@@ -68,9 +69,9 @@ def rust_tests(name: str, step: Step) -> Iterator[Row]:
     yield Row(step.name, verdict(passed), last_line(output, "test result"))
 
 
-def oracle(checkpoint: Path, flags: list[str], step: Step) -> Iterator[Row]:
+def oracle(checkpoint: Path, flags: list[str], tolerance: str, step: Step) -> Iterator[Row]:
     with step.server([checkpoint, "--kv-cache-memory-bytes", "64M", "--max-num-seqs", "16", *flags]) as server:
-        options = ["--base-url", server.url, "--tolerance", "bfloat16", "--skip", "image"]
+        options = ["--base-url", server.url, "--tolerance", tolerance, "--skip", "image"]
         passed, output = step.run([sys.executable, PACK / "oracle/check.py", checkpoint, *options])
     yield Row(step.name, verdict(passed), last_line(output))
 
@@ -94,8 +95,9 @@ def checks(toy: bool) -> Iterator[tuple[str, float, Check]]:
     for name in GPU_TESTS:
         yield f"tests {name}", 90, bind(rust_tests, name)
     for checkpoint in sorted(PACK.glob("oracle/tiny/*")):
-        yield f"oracle {checkpoint.name}", 60, bind(oracle, checkpoint, [])
-        yield f"oracle {checkpoint.name} eager", 60, bind(oracle, checkpoint, ["--enforce-eager"])
+        name, quantised = f"oracle {checkpoint.name}", checkpoint.name.endswith(("fp8", "nvfp4"))
+        yield name, 60, bind(oracle, checkpoint, [], "quantized" if quantised else "bfloat16")
+        yield f"{name} eager, wide", 60, bind(oracle, checkpoint, EAGER_AND_WIDE, "bfloat16")
     for model in [full_size.TOY] if toy else full_size.MODELS:
         yield model.name, 100, bind(full_size.measure, model, report)
     yield "PyTorch", 70, bind(beside_torch, report, toy)

@@ -38,6 +38,17 @@ def linear(rows: int, outputs: int, inputs: int) -> list[Call]:
     return copies(2 * outputs * inputs, make)
 
 
+def linear_fp8_rows(rows: int, outputs: int, inputs: int) -> list[Call]:
+    """With scales for rows, and activations that are rounded already."""
+    x, x_scales = noise(rows, inputs).to(torch.float8_e4m3fn), torch.ones(rows, 1, device=DEVICE)
+
+    def make() -> Call:
+        weight, scales = noise(outputs, inputs).to(x.dtype).t(), torch.ones(1, outputs, device=DEVICE)
+        return lambda: torch._scaled_mm(x, weight, x_scales, scales, out_dtype=torch.bfloat16)
+
+    return copies(outputs * inputs, make)
+
+
 def attention(sequences: int, rows: int, keys: int, heads: int, kv_heads: int, head_dim: int) -> list[Call]:
     """SDPA has the easier job: its keys are contiguous, not paged."""
     queries = noise(sequences, heads, rows, head_dim)
@@ -99,20 +110,23 @@ def seconds(calls: list[Call]) -> float:
     return statistics.median(times) / len(calls)
 
 
-TWINS: list[Callable[..., list[Call]]] = [
-    linear,
-    attention,
-    embedding,
-    add_norm,
-    gated_activation,
-    sample_greedy,
-    sample_filtered,
-]
+TWINS: dict[str, Callable[..., list[Call]]] = {
+    "linear": linear,
+    "linear_fp8_rows": linear_fp8_rows,
+    # These two have no twin that runs on every card, so they stand beside the same FP8 product.
+    "linear_fp8_blocks": linear_fp8_rows,
+    "linear_nvfp4": linear_fp8_rows,
+    "attention": attention,
+    "embedding": embedding,
+    "add_norm": add_norm,
+    "gated_activation": gated_activation,
+    "sample_greedy": sample_greedy,
+    "sample_filtered": sample_filtered,
+}
 
 for index, kernel in enumerate(json.loads(sys.argv[2])):
-    for twin in TWINS:
-        if twin.__name__ == kernel["kernel"]:
-            try:
-                print(json.dumps([index, seconds(twin(**kernel["shape"]))]), flush=True)
-            except RuntimeError:
-                traceback.print_exc()
+    if twin := TWINS.get(kernel["kernel"]):
+        try:
+            print(json.dumps([index, seconds(twin(**kernel["shape"]))]), flush=True)
+        except RuntimeError:
+            traceback.print_exc()

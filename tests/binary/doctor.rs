@@ -15,7 +15,7 @@ fn it_names_the_build_and_the_device_and_passes_its_tests() {
     let text = doctor(&["--device", "cpu"]);
     assert!(text.contains(env!("CARGO_PKG_VERSION")) && text.contains("the CPU with"), "{text}");
     assert_eq!(text.contains("without --features cuda"), cfg!(not(feature = "cuda")), "{text}");
-    assert_eq!(text.matches("\n  ok ").count(), 8, "{text}");
+    assert_eq!(text.matches("\n  ok ").count(), 12, "{text}");
 }
 
 #[test]
@@ -23,7 +23,9 @@ fn its_json_has_speeds_where_there_is_a_gpu() {
     let report: Value = serde_json::from_str(&doctor(&["--json"])).unwrap();
     assert!(report["tests"].as_array().unwrap().iter().all(|test| test["passed"] == true), "{report}");
     let kernels = report["speed"]["kernels"].as_array().cloned().unwrap_or_default();
-    for name in ["linear", "add_norm", "cache_write", "attention", "delta_net", "sample_filtered"] {
+    for name in
+        ["linear", "linear_nvfp4", "add_norm", "cache_write", "attention", "delta_net", "sample_filtered"]
+    {
         let timed =
             kernels.iter().any(|kernel| kernel["kernel"] == name && kernel["seconds"].as_f64() > Some(0.0));
         assert_eq!(timed, cfg!(feature = "cuda"), "{name} in {report}");

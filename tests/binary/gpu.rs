@@ -1,8 +1,10 @@
 //! Serving on a GPU, real or simulated.
 
+use sconce_models::testing::Exporter;
 use serde_json::{Value, json};
 
 use crate::harness::*;
+use crate::quantised::{logprobs, mean_error, on_cpu, twins, wide_checkpoint};
 
 /// Small, so that tests can share a card.
 pub const ON_GPU: &str = "--device cuda --kv-cache-memory-bytes 4M --max-num-seqs 20";
@@ -46,9 +48,12 @@ fn it_serves_what_the_cpu_does_with_graphs_and_without() {
 #[test]
 fn the_log_and_the_metrics_show_the_memory_plan() {
     let server = Server::tiny(&format!("{ON_GPU} --max-num-batched-tokens 64"));
-    for phrase in
-        ["in bfloat16", "steps of 64 tokens", "4.0 MiB of KV cache", "GPU KV cache size: 16384 tokens"]
-    {
+    for phrase in [
+        "in bfloat16",
+        "steps of 64 tokens",
+        "4.0 MiB of bfloat16 KV cache",
+        "GPU KV cache size: 16384 tokens",
+    ] {
         assert!(server.start_log.contains(phrase), "{}", server.start_log);
     }
     assert_eq!(server.metric("vllm:cache_config_info", "num_gpu_blocks=\"1024\""), 1.0);
@@ -67,6 +72,47 @@ fn what_a_gpu_cannot_serve_is_refused_with_the_remedy() {
     ] {
         let message = refusal(&mut command(folder.path(), &format!("{ON_GPU} {flags}")));
         assert!(phrases.iter().all(|phrase| message.contains(phrase)), "{message}");
+    }
+}
+
+#[test]
+fn quantised_checkpoints_give_the_numbers_of_their_twins() {
+    for exporter in Exporter::ALL {
+        let [folder, twin] = twins(exporter);
+        let flags = format!("{ON_GPU} --dtype half --kv-cache-dtype float16 --linear-backend marlin");
+        let got = logprobs(&Server::start(&mut command(folder.path(), &flags)));
+        let error = mean_error(&got, &on_cpu(&twin, "--dtype float32"));
+        assert!(error < 0.01, "{exporter:?}: {error}");
+    }
+}
+
+#[test]
+fn quantising_on_load_and_an_fp8_cache_agree_with_the_cpu() {
+    let (folder, narrow) = (wide_checkpoint(), "-q fp8 --kv-cache-dtype fp8");
+    let server = Server::start(&mut command(
+        folder.path(),
+        &format!("{ON_GPU} --dtype half --linear-backend marlin {narrow}"),
+    ));
+    let (got, expected, exact) =
+        (logprobs(&server), on_cpu(&folder, narrow), on_cpu(&folder, "--dtype float32"));
+    // A key that F16 tips over to the next FP8 number is off by all of that step.
+    assert!(mean_error(&got, &expected) < mean_error(&exact, &expected) / 2.0);
+    mixed_traffic(&server);
+}
+
+#[test]
+fn offloading_changes_no_result() {
+    let [folder, _] = twins(Exporter::ModelOptMixed);
+    let start = |gib: f64| {
+        Server::start(&mut command(
+            folder.path(),
+            &format!("{ON_GPU} --linear-backend marlin --cpu-offload-gb {gib}"),
+        ))
+    };
+    let expected = logprobs(&start(0.0));
+    // Part of the embedding, some of the layers, and everything.
+    for gib in [4e-5, 2e-4, 1.0] {
+        assert!(mean_error(&logprobs(&start(gib)), &expected) < 0.02, "{gib}");
     }
 }
 

@@ -9,6 +9,7 @@ mod harness;
 mod hub;
 mod hybrid;
 mod operating;
+mod quantised;
 #[cfg(feature = "cuda")]
 mod simulated;
 mod smollm;

@@ -2,11 +2,13 @@
 
 use std::process::Command;
 
+use sconce_models::testing::{Exporter, write_release};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
 use crate::gpu::{ON_GPU, mixed_traffic};
 use crate::harness::*;
+use crate::quantised::{logprobs, mean_error, on_cpu, twins};
 
 struct Traced {
     server: Server,
@@ -49,14 +51,19 @@ impl Calls {
 
 #[test]
 fn nothing_is_compiled_and_serving_loads_and_allocates_nothing() {
-    for (family, flags) in [("Llama", ""), ("Gemma3", "--enforce-eager"), ("Qwen3_5", "")] {
+    for (family, flags) in [
+        ("Llama", ""),
+        ("Gemma3", "--enforce-eager"),
+        ("Qwen3_5", ""),
+        ("Llama", "--kv-cache-dtype fp8 --cpu-offload-gb 1"),
+    ] {
         let mut traced =
             Traced::start(&mut command(checkpoint_of(family).path(), &format!("{ON_GPU} {flags}")));
         let start = traced.calls();
         // candle's modules are PTX text.
         let modules = start.with("cuModuleLoad");
         assert!(
-            modules.len() == 6 && modules.iter().all(|call| call.contains("machine code")),
+            modules.len() >= 7 && modules.iter().all(|call| call.contains("machine code")),
             "{modules:?}"
         );
 
@@ -125,35 +132,106 @@ fn weights_pass_through_a_few_pinned_buffers() {
     let flags = format!(
         "{ON_GPU} --enforce-eager --max-num-batched-tokens 9 --load-format dummy --hf-overrides {overrides}"
     );
-    let calls = Traced::start(&mut command(checkpoint().path(), &flags)).calls();
+    let calls =
+        Traced::start(&mut command(checkpoint().path(), &format!("{flags} -q fp8 --linear-backend marlin")))
+            .calls();
     let (copies, pinned) = (calls.bytes("cuMemcpyHtoD"), calls.bytes("cuMemHostAlloc"));
     assert!(copies.iter().sum::<usize>() > 320_000_000 && copies.iter().all(|&bytes| bytes <= 8 << 20));
     assert!(pinned.iter().sum::<usize>() < 70 << 20, "{pinned:?}");
 }
 
-/// The log of a start that plans its memory, and then finds no weights.
-fn plan_of(release: &str, flags: &str, total_mib: usize, taken_mib: usize) -> String {
-    let folder = format!("{}/tests/releases/{release}", env!("CARGO_MANIFEST_DIR"));
-    let (tokenizer, mut command) =
-        (checkpoint(), command(folder, &format!("--device cuda {flags} --tokenizer")));
-    command.env("GPU_SIM_MEMORY_MIB", total_mib.to_string()).env("GPU_SIM_TAKEN_MIB", taken_mib.to_string());
-    let output = command.arg(tokenizer.path()).output().unwrap();
-    assert!(String::from_utf8_lossy(&output.stderr).contains("has neither model.safetensors"), "{output:?}");
-    String::from_utf8(output.stdout).unwrap()
+#[test]
+fn each_card_takes_its_own_arithmetic_once_that_has_passed_its_self_test() {
+    use Exporter::{CompressedChannel, CompressedNvfp4, Fp8Blocks, ModelOptMixed};
+
+    let (own, library, widened) = ("fp8_linear", "cublasLtMatmul", "");
+    for (card, exporter, cublaslt, kernel, logged) in [
+        ("sm_80", Fp8Blocks, None, widened, "weights are widened"),
+        ("sm_89", Fp8Blocks, None, own, "for sconce's kernel"),
+        ("sm_90", Fp8Blocks, None, library, "for cuBLASLt"),
+        ("sm_90", CompressedChannel, None, library, "for cuBLASLt"),
+        ("sm_90", CompressedNvfp4, None, widened, "weights are widened"),
+        ("sm_120", CompressedNvfp4, None, library, "for cuBLASLt"),
+        ("sm_120", ModelOptMixed, None, own, "for sconce's kernel"),
+        ("sm_90", Fp8Blocks, Some("miscomputes"), widened, "in its self-test"),
+        ("sm_120", CompressedNvfp4, Some("refuses"), widened, "in its self-test"),
+    ] {
+        let [folder, twin] = twins(exporter);
+        let mut command = command(folder.path(), &format!("{ON_GPU} --kv-cache-dtype bfloat16"));
+        let mut traced = Traced::start(
+            command.env("GPU_SIM_CARD", card).envs(cublaslt.map(|fault| ("GPU_SIM_CUBLASLT", fault))),
+        );
+        assert!(traced.server.start_log.contains(logged), "{}", traced.server.start_log);
+        traced.calls();
+        let error = mean_error(&logprobs(&traced.server), &on_cpu(&twin, "--dtype float32"));
+        let (calls, label) = (traced.calls(), format!("{exporter:?} on {card}"));
+        for each in [own, library] {
+            assert_eq!(!calls.with(each).is_empty(), each == kernel, "{each} for {label}");
+        }
+        assert_eq!(!calls.with("add_norm_rounded").is_empty(), kernel != widened, "{label}");
+        assert_eq!(calls.with("Alloc"), [""; 0], "{label}");
+        // Rounding to FP4 loses much of a random model, but a wrong scale would lose all.
+        let limit = if kernel == widened {
+            0.06
+        } else if exporter == CompressedNvfp4 {
+            1.0
+        } else {
+            0.4
+        };
+        assert!(error < limit, "{label}: {error}");
+    }
 }
 
 #[test]
+fn a_refusal_to_pin_memory_names_the_limit_of_wsl2() {
+    let flags = format!("{ON_GPU} --cpu-offload-gb 1 --load-format dummy --hf-overrides.vocab_size 400000");
+    let message = refusal(command(checkpoint().path(), &flags).env("GPU_SIM_PINNED_MIB", "70"));
+    assert!(
+        message.contains("cannot pin 74 MiB")
+            && message.contains("WSL2")
+            && message.contains("--cpu-offload-gb"),
+        "{message}"
+    );
+}
+
+/// The log of a start that plans its memory, and then finds no tokenizer.
+fn plan_of(release: &str, flags: &str, total_mib: usize, taken_mib: usize) -> String {
+    let folder = tempfile::tempdir().unwrap();
+    write_release(folder.path(), release).unwrap();
+    let mut command = command(folder.path(), &format!("--device cuda {flags}"));
+    command.env("GPU_SIM_MEMORY_MIB", total_mib.to_string()).env("GPU_SIM_TAKEN_MIB", taken_mib.to_string());
+    let output = command.output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("has no tokenizer.json"), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+const LOAD: &str = "--max-model-len 1024 --kv-cache-memory-bytes 17179869184 --no-enable-prefix-caching --max-num-seqs 256 -O2";
+const TOOLS: &str = "--max-model-len 2048 --enforce-eager --gpu-memory-utilization 0.04 --max-num-seqs 4";
+const JUDGE: &str = "--max-model-len 16384 --quantization fp8 --gpu-memory-utilization 0.9 --max-num-seqs 1";
+const VISION: &str = "--max-model-len 16384 --enforce-eager --gpu-memory-utilization 0.87 --max-num-batched-tokens 1024 \
+    --max-num-seqs 1 --kv-cache-dtype bfloat16";
+const AGENT: &str = "--max-model-len 131072 --gpu-memory-utilization 0.93 --max-num-batched-tokens 1024 --max-num-seqs 1 \
+    --kv-cache-dtype bfloat16 --offload-backend uva --cpu-offload-gb 3";
+
+#[test]
 fn real_deployments_get_at_least_the_cache_that_vllm_gives_them() {
-    let load = "--max-model-len 1024 --kv-cache-memory-bytes 17179869184 --no-enable-prefix-caching --max-num-seqs 256 -O2";
-    let tools = "--max-model-len 2048 --enforce-eager --gpu-memory-utilization 0.04 --max-num-seqs 4";
-    // About the usable memory of an L40S, an H200 and an H100, with half a GiB taken by the context.
+    // About the usable memory of an L40S, an H200, an H100, an RTX PRO 6000 and an RTX 5090, with half a GiB taken by
+    // the context.
     for (log, least) in [
-        (plan_of("Qwen2.5-7B-Instruct", load, 45_458, 512), 299_584),
-        (plan_of("functiongemma-270m-it", tools, 143_155, 143_155 - 14 * 1024), 278_202),
+        (plan_of("Qwen2.5-7B-Instruct", LOAD, 45_458, 512), 299_584),
+        (plan_of("functiongemma-270m-it", TOOLS, 143_155, 143_155 - 14 * 1024), 278_202),
         (plan_of("Qwen3.8-27B", "", 81_079, 512), 262_144),
+        (plan_of("Qwen3.8-27B-FP8", JUDGE, 97_249, 512), 699_050),
+        (plan_of("Qwen3.8-27B-NVFP4", VISION, 32_583, 512), 80_554),
     ] {
         let tokens =
             log.split("GPU KV cache size: ").nth(1).and_then(|rest| rest.split(' ').next()?.parse().ok());
         assert!(tokens >= Some(least), "{log}");
     }
+}
+
+#[test]
+fn three_gib_of_the_27b_are_offloaded_without_any_weight_that_a_step_reads_whole() {
+    let log = plan_of("Qwen3.8-27B-NVFP4", AGENT, 32_583, 512);
+    assert!(log.contains("Offloading 2.37 GiB of the embedding and 0.0 MiB of weights"), "{log}");
 }

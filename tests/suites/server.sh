@@ -4,6 +4,8 @@ log=$(mktemp)
 server=
 # A command that runs the binary, if any.
 launcher=()
+# Which of the oracle's checks to run, if not all.
+groups=()
 
 stop() {
   [[ -z $server ]] || { kill "$server" && wait "$server"; } || true
@@ -25,5 +27,5 @@ start() {
 }
 
 oracle() {
-  python "$suites/oracle/check.py" "$1" --base-url "$url" --tolerance "$2" --skip image | grep -v '^ok'
+  python "$suites/oracle/check.py" "$1" --base-url "$url" --tolerance "$2" --skip image "${groups[@]}" | grep -v '^ok'
 }

@@ -135,20 +135,24 @@ impl Frontend {
         Ok(Prepared { request: Arc::new(Request::new(spec, self.limits())?), texts, output })
     }
 
-    /// Of the `count` tokens of a chat's `text`, how many its next turn will begin with. Templates drop earlier
-    /// reasoning once the user speaks again, so the way to know is to render such a turn.
-    fn lasting_tokens(&self, mut conversation: Conversation, text: &str, count: usize) -> Option<usize> {
-        let says = |role: &str| Message { role: role.into(), parts: vec![".".into()], ..Message::default() };
-        // With reasoning, or an empty one would match the prompt of a chat that has thinking off.
-        conversation
-            .messages
-            .extend([Message { reasoning: Some(".".into()), ..says("assistant") }, says("user")]);
+    /// Of the `count` tokens of a chat's `text`, how many are left once the assistant has answered, and once the user
+    /// has spoken again. Templates rewrite reasoning at both points, so the way to know is to render those turns.
+    fn lasting_tokens(&self, mut conversation: Conversation, text: &str, count: usize) -> [Option<usize>; 2] {
         conversation.continue_final_message = false;
-        let next = self.template.render(&conversation).ok()?;
-        let alike = text.bytes().zip(next.bytes()).take_while(|(now, then)| now == then).count();
-        let rewritten = self.tokenizer.encode(&text[text.floor_char_boundary(alike)..], false).ok()?;
-        // The token before the change may merge with what comes after it.
-        count.checked_sub(rewritten.len() + 1)
+        // With reasoning, or an empty one would match the prompt of a chat that has thinking off.
+        [("assistant", Some(".".into())), ("user", None)].map(|(role, reasoning)| {
+            conversation.messages.push(Message {
+                role: role.into(),
+                parts: vec![".".into()],
+                reasoning,
+                ..Message::default()
+            });
+            let next = self.template.render(&conversation).ok()?;
+            let alike = text.bytes().zip(next.bytes()).take_while(|(now, then)| now == then).count();
+            let rewritten = self.tokenizer.encode(&text[text.floor_char_boundary(alike)..], false).ok()?;
+            // The token before the change may merge with what comes after it.
+            count.checked_sub(rewritten.len() + 1)
+        })
     }
 
     /// The text of one prompt: as it came, or else as its tokens spell it.

@@ -82,7 +82,7 @@ impl Device {
     }
 
     /// Plans the memory, and logs the plan.
-    pub fn fit(self, model: &Model, args: &ServeArgs, environment: &Environment) -> Result<Fit> {
+    pub fn fit(self, model: &mut Model, args: &ServeArgs, environment: &Environment) -> Result<Fit> {
         match self {
             Self::Cpu { cpu, .. } => fit_cpu(cpu, model, args, environment),
             #[cfg(feature = "cuda")]
@@ -132,13 +132,14 @@ fn fit_cpu(cpu: Cpu, model: &Model, args: &ServeArgs, environment: &Environment)
         .kv_cache_dtype
         .precision()
         .or(args.loading.dtype.precision())
+        .or(model.wants_fp8_cache().then_some(Precision::Fp8))
         .unwrap_or(model.precision());
     // Overlap would only delay tokens: the cores that plan a step are those that compute it.
     let steps = Steps { sequences: 128, tokens: 512, overlap: false }.unless_given(&args.engine);
     let footprint = cpu.footprint(&model.cache_shape(precision))?;
     let sizes = Sizes {
         memory: Memory::Host { total: memory::host_bytes()? },
-        weight_bytes: model.parameters().saturating_mul(model.precision().bytes()),
+        weight_bytes: model.weight_bytes(model.precision()),
         block_bytes: footprint.block_bytes,
         groups: &model.cache_groups(footprint),
         length: memory::wanted_length(&args.engine, environment, model.max_len())?,
@@ -153,5 +154,8 @@ fn fit_cpu(cpu: Cpu, model: &Model, args: &ServeArgs, environment: &Environment)
         precision.name()
     );
     log_state(footprint);
+    if args.loading.cpu_offload_gb > 0 {
+        tracing::info!("--cpu-offload-gb has no effect on the CPU");
+    }
     Ok(Fit { backend: Box::new(cpu), precision, plan, steps })
 }

@@ -4,7 +4,8 @@ use std::fmt;
 use std::io::Write;
 
 use anyhow::{Result, ensure};
-use sconce_ops::trials::{self, Subject};
+use sconce_ops::Precision;
+use sconce_ops::trials::{self, Case, Subject};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -53,8 +54,7 @@ struct Timing {
 
 pub fn doctor(args: &DoctorArgs, environment: &Environment) -> Result<()> {
     let (device, remark) = Device::open(args.device, environment)?;
-    let tests: Vec<Test> =
-        subjects(&device).iter().flat_map(|(dtype, subject)| self_tests(dtype, subject)).collect();
+    let tests: Vec<Test> = cases(&device).into_iter().map(test).collect();
     let failures = tests.iter().filter(|test| !test.passed).count();
     let (speed, fault) = speed(&device).map_or_else(|error| (None, Some(error)), |speed| (speed, None));
     let (version, device) = (env!("CARGO_PKG_VERSION"), device.to_string());
@@ -69,26 +69,50 @@ pub fn doctor(args: &DoctorArgs, environment: &Environment) -> Result<()> {
     fault.map_or(Ok(()), |error| Err(error.context("cannot time the kernels")))
 }
 
-fn subjects(device: &Device) -> Vec<(&'static str, Subject)> {
+/// A case and what it runs on, with the type's name and anything more that sets it apart.
+type Planned = (Box<dyn Case>, Subject, &'static str, String);
+
+fn cases(device: &Device) -> Vec<Planned> {
+    let common = |subject: &dyn Fn() -> Subject, precision: Precision| -> Vec<Planned> {
+        trials::self_tests()
+            .into_iter()
+            .map(|case| (case, subject(), precision.name(), String::new()))
+            .collect()
+    };
     match device {
-        Device::Cpu { cpu, .. } => vec![(sconce_ops::Precision::F32.name(), Subject::Cpu(cpu.clone()))],
+        Device::Cpu { cpu, .. } => common(&|| Subject::Cpu(cpu.clone()), Precision::F32),
         #[cfg(feature = "cuda")]
-        Device::Gpu(gpu) => [sconce_ops::Precision::Bf16, sconce_ops::Precision::F16]
-            .map(|precision| (precision.name(), Subject::Gpu(gpu.clone(), precision)))
-            .into(),
+        Device::Gpu(gpu) => {
+            use sconce_ops::cuda::{Native, Paths};
+
+            let mut cases = Vec::new();
+            for precision in [Precision::Bf16, Precision::F16] {
+                cases.extend(common(&|| Subject::Gpu(gpu.clone(), precision, Paths::default()), precision));
+                for format in sconce_ops::Format::ALL {
+                    for path in Native::possible(&gpu.card, format) {
+                        let subject = Subject::Gpu(gpu.clone(), precision, Paths::only(format, path));
+                        cases.push((
+                            Box::new(trials::Narrow::rounded(format)),
+                            subject,
+                            precision.name(),
+                            format!(", {}", path.name()),
+                        ));
+                    }
+                }
+            }
+            cases
+        }
     }
 }
 
-fn self_tests(dtype: &'static str, subject: &Subject) -> impl Iterator<Item = Test> {
-    trials::self_tests().into_iter().map(move |case| {
-        let (passed, result) = match trials::judge(case.as_ref(), subject) {
-            Ok(finding) => {
-                (finding.passed(), format!("error {:.1e}, limit {:.1e}", finding.error, finding.limit))
-            }
-            Err(error) => (false, error.to_string()),
-        };
-        Test { name: case.name(), dtype, passed, result }
-    })
+fn test((case, subject, dtype, detail): Planned) -> Test {
+    let (passed, result) = match trials::judge(case.as_ref(), &subject) {
+        Ok(finding) => {
+            (finding.passed(), format!("error {:.1e}, limit {:.1e}", finding.error, finding.limit))
+        }
+        Err(error) => (false, error.to_string()),
+    };
+    Test { name: case.name() + &detail, dtype, passed, result }
 }
 
 fn speed(device: &Device) -> Result<Option<Speed>> {
@@ -121,7 +145,7 @@ impl fmt::Display for Report {
         self.remark.map_or(Ok(()), |remark| writeln!(out, "              {remark}"))?;
         writeln!(out, "\nSelf-tests against the reference")?;
         for Test { name, dtype, passed, result } in &self.tests {
-            writeln!(out, "  {:4}  {name:40} {dtype:9} {result}", if *passed { "ok" } else { "FAIL" })?;
+            writeln!(out, "  {:4}  {name:52} {dtype:9} {result}", if *passed { "ok" } else { "FAIL" })?;
         }
         let Some(speed) = &self.speed else { return Ok(()) };
         let (gigabytes, teraflops) = (speed.bytes_per_second / 1e9, speed.flops_per_second / 1e12);
@@ -133,7 +157,7 @@ impl fmt::Display for Report {
         for Timing { kernel, shape, seconds, share_of_ceiling } in &speed.kernels {
             let shape: Vec<String> = shape.iter().map(|(name, size)| format!("{name} {size}")).collect();
             let (micros, percent) = (seconds * 1e6, share_of_ceiling * 100.0);
-            writeln!(out, "  {kernel:16} {micros:9.1} us {percent:4.0}%  {}", shape.join(", "))?;
+            writeln!(out, "  {kernel:17} {micros:9.1} us {percent:4.0}%  {}", shape.join(", "))?;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use sconce_ops::Isa;
 
-use crate::args::values::{LogLevel, cores, count, seconds, size};
+use crate::args::values::{LogLevel, cores, count, gibibytes, seconds, size};
 
 pub struct Environment {
     pub api_key: Option<String>,
@@ -78,11 +78,6 @@ fn switch(text: &str) -> Result<bool> {
         "0" | "false" | "no" | "off" => Ok(false),
         _ => bail!("write 1 or 0"),
     }
-}
-
-fn gibibytes(text: &str) -> Result<usize> {
-    let amount = text.parse::<f64>().ok().filter(|&amount| amount >= 0.0).context("write a number of GiB")?;
-    Ok((amount * f64::from(1 << 30)) as usize)
 }
 
 fn isa(text: &str) -> Result<Isa> {

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use sconce_models::Model;
+use sconce_models::{Model, Offloaded};
 use sconce_ops::Precision;
-use sconce_ops::cuda::{self, Capacity, Cuda, Gpu, GraphUse};
+use sconce_ops::cuda::{self, Capacity, Cuda, Gpu, GraphUse, Paths};
 
 use crate::args::ServeArgs;
 use crate::args::values::Device as Wish;
@@ -36,8 +36,8 @@ pub fn open(wish: Wish) -> Result<Option<Gpu>> {
     Gpu::open(index).map(Some).with_context(|| format!("cannot use cuda:{index} ({REMEDY})"))
 }
 
-pub fn fit(gpu: Gpu, model: &Model, args: &ServeArgs, environment: &Environment) -> Result<Fit> {
-    let (card, precision) = (&gpu.card, precision(model, args)?);
+pub fn fit(gpu: Gpu, model: &mut Model, args: &ServeArgs, environment: &Environment) -> Result<Fit> {
+    let (card, (precision, cache)) = (&gpu.card, precisions(model, args)?);
     let length = memory::wanted_length(&args.engine, environment, model.max_len())?;
     // A small share of a large card is better spent on the cache.
     let large = card.total_bytes >= LARGE_CARD_BYTES
@@ -52,15 +52,18 @@ pub fn fit(gpu: Gpu, model: &Model, args: &ServeArgs, environment: &Environment)
         vocabulary: model.vocab_size(),
         numbers_per_row: model.numbers_per_row(),
         graphs: !args.engine.enforce_eager && args.engine.optimization_level > 0,
+        quantised_inputs: model.quantised_inputs(),
+        paths: paths(&gpu, precision, model, args),
     };
 
-    let shape = model.cache_shape(precision);
+    let shape = model.cache_shape(cache);
+    let offloaded = offload(model, args.loading.cpu_offload_gb, precision);
     let (buffers, footprint) = (capacity.working_bytes(card, &shape)?, cuda::footprint(&shape)?);
     let reserve = DRIVER_RESERVE_BYTES + if capacity.graphs { GRAPH_RESERVE_BYTES } else { 0 };
     let working = buffers.saturating_add(reserve);
     let sizes = Sizes {
         memory: Memory::Gpu { total: card.total_bytes, free: card.free_bytes, working },
-        weight_bytes: model.parameters().saturating_mul(precision.bytes()),
+        weight_bytes: model.weight_bytes(precision) - offloaded,
         block_bytes: footprint.block_bytes,
         groups: &model.cache_groups(footprint),
         length,
@@ -68,7 +71,7 @@ pub fn fit(gpu: Gpu, model: &Model, args: &ServeArgs, environment: &Environment)
     };
     let plan = memory::plan(&args.engine, environment, &sizes)?;
     tracing::info!(
-        "{} in {}: {} of weights, {} of buffers for steps of {} tokens, {} for the driver, and {} of KV cache",
+        "{} in {}: {} of weights, {} of buffers for steps of {} tokens, {} for the driver, and {} of {} KV cache",
         model.architecture(),
         precision.name(),
         gib(sizes.weight_bytes),
@@ -76,6 +79,7 @@ pub fn fit(gpu: Gpu, model: &Model, args: &ServeArgs, environment: &Environment)
         steps.tokens,
         gib(reserve),
         gib(plan.blocks * sizes.block_bytes),
+        cache.name(),
     );
 
     log_state(footprint);
@@ -85,11 +89,42 @@ pub fn fit(gpu: Gpu, model: &Model, args: &ServeArgs, environment: &Environment)
         let (graph_use, interval) = (cuda.graph_use(), environment.stats_interval);
         std::thread::spawn(move || log_graph_use(&graph_use, interval));
     }
-    Ok(Fit { backend: Box::new(cuda), precision, plan, steps })
+    Ok(Fit { backend: Box::new(cuda), precision: cache, plan, steps })
 }
 
-/// Weights, activations and cache all have one 16-bit type.
-fn precision(model: &Model, args: &ServeArgs) -> Result<Precision> {
+/// Tests the card's own arithmetic for each of the model's formats.
+fn paths(gpu: &Gpu, precision: Precision, model: &Model, args: &ServeArgs) -> Paths {
+    let (mut paths, rounds) = (Paths::default(), args.loading.linear_backend.as_deref() != Some("marlin"));
+    for format in model.formats() {
+        let (name, widened) = (format.name(), "weights are widened, and activations are not rounded");
+        match if rounds { paths.try_native(gpu, precision, format) } else { Ok(None) } {
+            Ok(Some(path)) => {
+                tracing::info!("{name}: steps of over 64 tokens may round activations, for {}", path.name())
+            }
+            Ok(None) => tracing::info!("{name}: {widened}"),
+            Err(problem) => tracing::warn!("{name}: {problem} in its self-test, so {widened}"),
+        }
+    }
+    paths
+}
+
+/// Returns how much of the weights will not be on the GPU.
+fn offload(model: &mut Model, budget: usize, precision: Precision) -> usize {
+    let Offloaded { embedding, unloaded, layers } = model.offload(budget, precision);
+    if budget > 0 {
+        tracing::info!(
+            "Offloading {} of the embedding and {} of weights that every step reads; {} counts for the vision tower, \
+             which is not loaded",
+            gib(embedding),
+            gib(layers),
+            gib(unloaded)
+        );
+    }
+    embedding + layers
+}
+
+/// Of the activations and of the weights that are not quantised, and of the cache.
+fn precisions(model: &Model, args: &ServeArgs) -> Result<(Precision, Precision)> {
     let narrowed = if model.precision() == Precision::F16 && !model.overflows_f16() {
         Precision::F16
     } else {
@@ -106,12 +141,13 @@ fn precision(model: &Model, args: &ServeArgs) -> Result<Precision> {
         model.architecture()
     );
     match args.engine.kv_cache_dtype.precision() {
-        Some(cache) if cache != precision => bail!(
-            "on a GPU the KV cache has the model's type, {}, not --kv-cache-dtype {}. Leave it out, or change --dtype",
+        None if model.wants_fp8_cache() => Ok((precision, Precision::Fp8)),
+        Some(cache) if cache != precision && cache != Precision::Fp8 => bail!(
+            "on a GPU the KV cache is fp8 or has the model's type, {}, not --kv-cache-dtype {}. Leave it out, or change --dtype",
             precision.name(),
             cache.name()
         ),
-        _ => Ok(precision),
+        cache => Ok((precision, cache.unwrap_or(precision))),
     }
 }
 

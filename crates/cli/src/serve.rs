@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use sconce_chat::Frontend;
 use sconce_engine::{Engine, EngineConfig, Limits};
 use sconce_models::{Checkpoint, HubOptions, Model, Shards, TensorStore, merge_json, read_json};
@@ -11,6 +11,7 @@ use sconce_ops::Noise;
 use sconce_server::{CacheInfo, Metrics, ServerConfig, Socket};
 use tracing::Level;
 
+use crate::args::values::Quantisation;
 use crate::args::{self, LoadFormat, LogprobsMode, Object, Policy, ServeArgs};
 use crate::device::{Device, Fit, Steps};
 use crate::environment::Environment;
@@ -18,6 +19,7 @@ use crate::environment::Environment;
 use crate::text;
 
 const CONFIG: &str = "config.json";
+const MODELOPT_CONFIG: &str = "hf_quant_config.json";
 
 pub fn serve(args: ServeArgs, environment: Environment) -> Result<()> {
     let name = args
@@ -50,10 +52,10 @@ fn load(
         &hub_options(loading, environment, loading.revision.clone()),
     )?;
     let config = model_config(&checkpoint, loading)?;
-    let model = Model::declare(&config)?;
+    let (mut model, shards) = declare(&config, &checkpoint, loading)?;
 
     let kind = device.kind();
-    let Fit { backend, precision, plan, steps } = device.fit(&model, args, environment)?;
+    let Fit { backend, precision, plan, steps } = device.fit(&mut model, args, environment)?;
     let length = plan.max_model_len;
     tracing::info!("{kind} KV cache size: {} tokens", plan.tokens);
     tracing::info!(
@@ -77,7 +79,9 @@ fn load(
     let weights = std::thread::spawn(move || {
         let store: Box<dyn TensorStore> = match load_format {
             LoadFormat::Dummy => Box::new(Noise::new(model.precision())),
-            LoadFormat::Auto | LoadFormat::Safetensors => Box::new(Shards::open(&checkpoint)?),
+            LoadFormat::Auto | LoadFormat::Safetensors => {
+                Box::new(shards.map_or_else(|| Shards::open(&checkpoint), Ok)?)
+            }
         };
         let mut runner = model.load(store.as_ref(), backend, precision, plan.blocks)?;
         let read = began.elapsed();
@@ -106,6 +110,23 @@ fn load(
     Ok((Frontend::new(engine, tokenizer, template, defaults), metrics))
 }
 
+/// A quantised checkpoint's size depends on its tensors, so its shards are fetched and opened here already.
+fn declare(
+    config: &Object,
+    checkpoint: &Checkpoint,
+    args: &args::Loading,
+) -> Result<(Model, Option<Shards>)> {
+    let mut model = Model::declare(config, args.quantization == Some(Quantisation::Fp8))?;
+    ensure!(
+        model.is_stored_quantised() || args.quantization != Some(Quantisation::Stored),
+        "the checkpoint is not quantised, and only --quantization fp8 quantises one as it loads"
+    );
+    let inspects = model.is_stored_quantised() && args.load_format != LoadFormat::Dummy;
+    let shards = inspects.then(|| Shards::open(checkpoint)).transpose()?;
+    shards.iter().try_for_each(|shards| model.inspect(shards))?;
+    Ok((model, shards))
+}
+
 fn hub_options(args: &args::Loading, environment: &Environment, revision: Option<String>) -> HubOptions {
     HubOptions {
         revision,
@@ -130,6 +151,11 @@ fn open_tokenizer(
 
 fn model_config(checkpoint: &Checkpoint, args: &args::Loading) -> Result<Object> {
     let mut config = read_json(&checkpoint.required(CONFIG)?)?;
+    // Older ModelOpt exports have their settings in a file of their own.
+    if !config.contains_key("quantization_config") {
+        let settings = checkpoint.optional_json(MODELOPT_CONFIG)?.remove("quantization");
+        config.extend(settings.map(|settings| ("quantization_config".into(), settings)));
+    }
     let mut overrides = args.hf_overrides.clone().unwrap_or_default();
     overrides.extend(args.rope_scaling.clone().map(|scaling| ("rope_scaling".into(), scaling.into())));
     overrides.extend(args.rope_theta.map(|theta| ("rope_theta".into(), theta.into())));

@@ -55,8 +55,8 @@ pub struct RequestSpec {
     pub priority: i64,
     /// Cached prefixes are shared only under the same salt.
     pub cache_salt: Option<String>,
-    /// Of a chat's prompt, how many tokens its next turn will begin with. A template may rewrite the rest.
-    pub lasting_tokens: Option<usize>,
+    /// Of a chat's prompt, how many tokens its later turns will begin with. A template may rewrite the rest.
+    pub lasting_tokens: [Option<usize>; 2],
 }
 
 #[derive(Clone, Debug)]

@@ -93,8 +93,9 @@ impl Sequence {
         // Not the tokens whose logits are needed.
         let reusable = self.unscored().next().unwrap_or(self.tokens.len() - 1);
         let repeated = self.prompt().len() - 1;
-        let lasting = self.request().lasting_tokens.map(|lasting| lasting.min(repeated));
-        let shared_lengths = lasting.into_iter().chain([repeated]).collect();
+        let lasting =
+            self.request().lasting_tokens.into_iter().flatten().map(|lasting| lasting.min(repeated));
+        let shared_lengths = lasting.chain([repeated]).collect();
         (Arrival { tokens: &self.tokens, reusable, shared_lengths }, &mut self.holding)
     }
 

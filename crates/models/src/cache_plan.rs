@@ -30,7 +30,7 @@ impl CachePlan {
                         plan.groups.len() - 1
                     },
                 );
-            plan.seats.push(Seat { group, layer });
+            plan.seats.push(Seat::new(group, layer));
         }
         plan
     }

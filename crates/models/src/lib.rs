@@ -8,7 +8,9 @@ mod cache_plan;
 mod checkpoint;
 mod config;
 mod layers;
+mod manifest;
 mod model;
+mod quantisation;
 mod rope;
 mod runner;
 #[cfg(feature = "testing")]
@@ -17,5 +19,5 @@ mod weights;
 
 pub use checkpoint::{Checkpoint, HubOptions, Shards, TensorStore, read_json, read_text};
 pub use config::merge_json;
-pub use model::Model;
+pub use model::{Model, Offloaded};
 pub use runner::Runner;

@@ -1,14 +1,18 @@
 //! A model whose sizes are known, and whose weights are not yet read.
 
-use anyhow::{Context, Result, bail};
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
 use sconce_engine::{CacheGroup, CacheLayout};
-use sconce_ops::{Backend, CacheShape, Footprint, Precision};
-use serde_json::Value;
+use sconce_ops::{Backend, CacheShape, Footprint, Format, Precision};
 
 use crate::architectures::{self, Blueprint};
 use crate::config::{self, Config};
 use crate::layers::AttentionConfig;
-use crate::weights::Manifest;
+use crate::manifest::Manifest;
+use crate::quantisation::Scheme;
+use crate::weights::Weights;
 use crate::{Runner, TensorStore};
 
 pub struct Model {
@@ -18,21 +22,60 @@ pub struct Model {
     manifest: Manifest,
 }
 
+/// Bytes that are to stay in host memory.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Offloaded {
+    pub embedding: usize,
+    /// Weights that are never loaded, and so count as offloaded.
+    pub unloaded: usize,
+    /// Those that every step reads.
+    pub layers: usize,
+}
+
 impl Model {
-    /// `config` is the contents of `config.json`.
-    pub fn declare(config: &Config) -> Result<Self> {
+    /// `config` is the contents of `config.json`. With `to_fp8`, a checkpoint that is not quantised becomes so.
+    pub fn declare(config: &Config, to_fp8: bool) -> Result<Self> {
         let config = &config::text_model(config);
-        let (architecture, build) = architectures::find(config)?;
-        if let Some(quantization) = config.get("quantization_config").filter(|value| !value.is_null()) {
-            let method =
-                quantization.get("quant_method").and_then(Value::as_str).unwrap_or("an unnamed method");
-            bail!(
-                "the checkpoint is quantised with {method}, which is not supported. Use a BF16, F16 or F32 release"
-            );
-        }
-        let manifest = Manifest::default();
-        let blueprint = build(config, &manifest.root())?;
+        let ((architecture, build), scheme) = (architectures::find(config)?, Scheme::read(config)?);
+        let declared = RefCell::default();
+        let blueprint = build(config, &Weights::root(&declared))?;
+        let manifest = Manifest::new(declared.into_inner(), scheme, to_fp8);
         Ok(Self { architecture, precision: config::precision(config), blueprint, manifest })
+    }
+
+    /// If so, its size is only an estimate until it has been inspected.
+    pub fn is_stored_quantised(&self) -> bool {
+        self.manifest.scheme().is_some()
+    }
+
+    /// Checks every tensor's name and shape, and takes each layer's format from what is there.
+    pub fn inspect(&mut self, store: &dyn TensorStore) -> Result<()> {
+        self.manifest.inspect(store)
+    }
+
+    pub fn formats(&self) -> BTreeSet<Format> {
+        self.manifest.formats()
+    }
+
+    /// The most inputs of any quantised weight, or 0.
+    pub fn quantised_inputs(&self) -> usize {
+        self.manifest.quantised_inputs()
+    }
+
+    /// Whether the checkpoint was made for an FP8 cache.
+    pub fn wants_fp8_cache(&self) -> bool {
+        self.manifest.scheme().is_some_and(|scheme| scheme.fp8_cache)
+    }
+
+    /// Chooses up to `budget` bytes for host memory, starting with what is read least.
+    pub fn offload(&mut self, budget: usize, dense: Precision) -> Offloaded {
+        let embedding = self.manifest.offload(budget, dense, true);
+        let unloaded = self.blueprint.unloaded_bytes.min(budget - embedding);
+        Offloaded {
+            embedding,
+            unloaded,
+            layers: self.manifest.offload(budget - embedding - unloaded, dense, false),
+        }
     }
 
     pub fn architecture(&self) -> &'static str {
@@ -53,18 +96,14 @@ impl Model {
         self.blueprint.max_len
     }
 
-    pub fn parameters(&self) -> usize {
-        self.manifest.parameters()
+    /// Offloaded ones included. `dense` is the type of those that are not quantised.
+    pub fn weight_bytes(&self, dense: Precision) -> usize {
+        self.manifest.bytes(dense)
     }
 
     /// The 16-bit numbers that a forward pass may hold for each row.
     pub fn numbers_per_row(&self) -> usize {
         self.blueprint.numbers_per_row
-    }
-
-    /// The name and shape of each tensor that it will read.
-    pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
-        self.manifest.tensors()
     }
 
     pub fn overflows_f16(&self) -> bool {
@@ -106,7 +145,6 @@ impl Model {
         let layout = CacheLayout { groups: self.cache_groups(backend.footprint(&shape)?), blocks };
         let stepper = backend.stepper(&shape, blocks).context("cannot make the KV cache")?;
         self.manifest.load(store, backend.as_ref())?;
-
         Ok(Runner::new(self.blueprint.network, backend, stepper, layout))
     }
 }

@@ -6,12 +6,8 @@
 use std::cell::RefCell;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result};
 use candle_core::Tensor;
-use indicatif::{ProgressBar, ProgressStyle};
-use sconce_ops::{Backend, Matrix, RowSource};
-
-use crate::TensorStore;
+use sconce_ops::Matrix;
 
 pub struct Slot<T>(Arc<OnceLock<T>>);
 
@@ -22,121 +18,116 @@ impl<T> Clone for Slot<T> {
 }
 
 impl<T> Slot<T> {
+    fn empty() -> Self {
+        Self(Arc::default())
+    }
+
     pub fn get(&self) -> candle_core::Result<&T> {
         self.0.get().ok_or_else(|| candle_core::Error::msg("a weight was used before it was loaded"))
+    }
+
+    pub fn fill(&self, value: T) {
+        self.0.get_or_init(|| value);
     }
 }
 
 pub type MatrixSlot = Slot<Box<dyn Matrix>>;
 
-enum Target {
-    Matrix(MatrixSlot),
-    Vector(Slot<Tensor>, Prepare),
-}
-
 /// Makes a vector on the host, from the F32 rows of a tensor's last dimension.
 pub type Prepare = fn(Tensor) -> candle_core::Result<Tensor>;
 
-/// Stored tensors, by name and shape, that are stacked into one weight.
-struct Declared {
-    parts: Vec<(String, Vec<usize>)>,
-    target: Target,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Projection,
+    Head,
+    /// A step reads only a few of its rows.
+    Embedding,
+    /// Both of those.
+    TiedEmbedding,
 }
 
-impl Declared {
-    fn numbers(&self) -> usize {
-        let sizes = self.parts.iter().map(|(_, shape)| shape.iter().copied().fold(1, usize::saturating_mul));
-        sizes.fold(0, usize::saturating_add)
-    }
+/// The weights of several modules, stacked.
+pub struct Stack {
+    /// Each with its rows.
+    pub modules: Vec<(String, usize)>,
+    pub columns: usize,
+    pub role: Role,
+    pub slot: MatrixSlot,
+}
+
+/// Small tensors, by name and shape, joined into one F32 vector.
+pub struct Vector {
+    pub parts: Vec<(String, Vec<usize>)>,
+    pub prepare: Prepare,
+    pub slot: Slot<Tensor>,
+}
+
+/// A number that is 1 unless the checkpoint has it under one of these names.
+pub struct Scale {
+    pub names: Vec<String>,
+    pub slot: Slot<f32>,
 }
 
 #[derive(Default)]
-pub struct Manifest(RefCell<Vec<Declared>>);
-
-impl Manifest {
-    pub fn root(&self) -> Weights<'_> {
-        Weights { manifest: self, prefix: String::new() }
-    }
-
-    pub fn parameters(&self) -> usize {
-        self.0.borrow().iter().map(Declared::numbers).fold(0, usize::saturating_add)
-    }
-
-    /// The name and shape of each stored tensor.
-    pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
-        self.0.borrow().iter().flat_map(|weight| weight.parts.clone()).collect()
-    }
-
-    pub fn load(self, store: &dyn TensorStore, backend: &dyn Backend) -> Result<()> {
-        let bar = ProgressBar::new(self.parameters() as u64);
-        bar.set_style(ProgressStyle::with_template("Loading weights {wide_bar} {percent}% {eta}")?);
-        let declared = self.0.into_inner();
-        let find =
-            |weight: &Declared| weight.parts.iter().map(|(name, shape)| store.tensor(name, shape)).collect();
-        let found: Vec<Vec<Box<dyn RowSource>>> = declared.iter().map(find).collect::<Result<_>>()?;
-        for (weight, parts) in declared.iter().zip(&found) {
-            fill(&weight.target, parts, backend)
-                .with_context(|| format!("cannot load {}", weight.parts[0].0))?;
-            bar.inc(weight.numbers() as u64);
-        }
-        Ok(())
-    }
-}
-
-fn fill(target: &Target, parts: &[Box<dyn RowSource + '_>], backend: &dyn Backend) -> Result<()> {
-    match target {
-        Target::Matrix(slot) => {
-            let matrix = backend.matrix(&parts.iter().map(Box::as_ref).collect::<Vec<_>>())?;
-            slot.0.get_or_init(|| matrix);
-        }
-        Target::Vector(slot, prepare) => {
-            let parts = parts.iter().map(|part| prepare(part.widened(0..part.shape().0)?)?.flatten_all());
-            let vector =
-                Tensor::cat(&parts.collect::<Result<Vec<_>, _>>()?, 0)?.to_device(backend.device())?;
-            slot.0.get_or_init(|| vector);
-        }
-    }
-    Ok(())
+pub struct Declared {
+    pub stacks: Vec<Stack>,
+    pub vectors: Vec<Vector>,
+    pub scales: Vec<Scale>,
 }
 
 /// A place in the checkpoint's tree of modules.
 pub struct Weights<'a> {
-    manifest: &'a Manifest,
+    declared: &'a RefCell<Declared>,
     prefix: String,
 }
 
-impl Weights<'_> {
-    pub fn at(&self, name: impl std::fmt::Display) -> Self {
-        Self { manifest: self.manifest, prefix: format!("{}{name}.", self.prefix) }
+impl<'a> Weights<'a> {
+    pub fn root(declared: &'a RefCell<Declared>) -> Self {
+        Self { declared, prefix: String::new() }
     }
 
-    /// The `weight`s of these modules, each with its number of rows, stacked.
-    pub fn matrix(&self, modules: &[(&str, usize)], columns: usize) -> MatrixSlot {
-        self.declare(
-            modules.iter().map(|&(module, rows)| (format!("{module}.weight"), vec![rows, columns])),
-            Target::Matrix,
-        )
+    pub fn at(&self, name: impl std::fmt::Display) -> Self {
+        Self { declared: self.declared, prefix: format!("{}{name}.", self.prefix) }
+    }
+
+    /// The weights of these modules, each with its number of rows, stacked.
+    pub fn matrix(&self, modules: &[(&str, usize)], columns: usize, role: Role) -> MatrixSlot {
+        let (slot, modules) =
+            (Slot::empty(), modules.iter().map(|&(module, rows)| (self.prefix.clone() + module, rows)));
+        self.declared.borrow_mut().stacks.push(Stack {
+            modules: modules.collect(),
+            columns,
+            role,
+            slot: slot.clone(),
+        });
+        slot
     }
 
     /// The `bias`es of these modules, each with its length, joined.
     pub fn bias(&self, modules: &[(&str, usize)]) -> Slot<Tensor> {
-        let parts = modules.iter().map(|&(module, rows)| (format!("{module}.bias"), vec![rows]));
-        self.declare(parts, |slot| Target::Vector(slot, Ok))
+        self.join(
+            modules
+                .iter()
+                .map(|&(module, rows)| (format!("{}{module}.bias", self.prefix), vec![rows]))
+                .collect(),
+            Ok,
+        )
     }
 
     /// One small tensor, flattened to an F32 vector.
     pub fn vector(&self, name: &str, shape: &[usize], prepare: Prepare) -> Slot<Tensor> {
-        self.declare([(name.to_owned(), shape.to_vec())], |slot| Target::Vector(slot, prepare))
+        self.join(vec![(self.prefix.clone() + name, shape.to_vec())], prepare)
     }
 
-    fn declare<T>(
-        &self,
-        parts: impl IntoIterator<Item = (String, Vec<usize>)>,
-        target: impl FnOnce(Slot<T>) -> Target,
-    ) -> Slot<T> {
-        let parts = parts.into_iter().map(|(name, shape)| (self.prefix.clone() + &name, shape)).collect();
-        let slot = Slot(Arc::default());
-        self.manifest.0.borrow_mut().push(Declared { parts, target: target(slot.clone()) });
+    pub fn scale(&self, names: &[&str]) -> Slot<f32> {
+        let (slot, names) = (Slot::empty(), names.iter().map(|name| self.prefix.clone() + name).collect());
+        self.declared.borrow_mut().scales.push(Scale { names, slot: slot.clone() });
+        slot
+    }
+
+    fn join(&self, parts: Vec<(String, Vec<usize>)>, prepare: Prepare) -> Slot<Tensor> {
+        let slot = Slot::empty();
+        self.declared.borrow_mut().vectors.push(Vector { parts, prepare, slot: slot.clone() });
         slot
     }
 }

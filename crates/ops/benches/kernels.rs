@@ -32,15 +32,19 @@ fn report(
     Ok(())
 }
 
-fn linear(cpu: &Cpu, outputs: usize, inputs: usize) -> Result<()> {
-    let (bytes, noise) = (2 * outputs * inputs, Noise::new(Precision::Bf16));
-    let weights = (0..WORKING_SET / bytes)
-        .map(|_| cpu.matrix(&[&noise.shaped((outputs, inputs))]))
-        .collect::<Result<Vec<_>>>()?;
+fn linear(cpu: &Cpu, format: Option<Format>, shape @ (outputs, inputs): (usize, usize)) -> Result<()> {
+    let bytes =
+        outputs * format.map_or(2 * inputs, |format| format.code_bytes(inputs) + format.scale_bytes(inputs));
+    let (dense, narrow) = (
+        Noise::new(Precision::Bf16).shaped(shape),
+        format.map(|format| QuantisedNoise::new(format, shape, false)),
+    );
+    let part = narrow.as_ref().map_or(Part::Dense(&dense), |narrow| Part::Quantised(narrow));
+    let weights = (0..WORKING_SET / bytes).map(|_| cpu.matrix(&[part], 0)).collect::<Result<Vec<_>>>()?;
     for rows in [1, 4, 8, 16, 512] {
         let (x, layers) = (ones(rows, inputs)?, weights.len().div_ceil(rows.div_ceil(16)));
-        let label = format!("linear {outputs}x{inputs}, {rows} rows");
-        report(&label, layers, rows * bytes, bytes, |layer| weights[layer].linear(&x, None))?;
+        let label = format!("{} {outputs}x{inputs}, {rows} rows", format.map_or("BF16", Format::name));
+        report(&label, layers, 2 * rows * outputs * inputs, bytes, |layer| weights[layer].linear(&x, None))?;
     }
     Ok(())
 }
@@ -51,7 +55,7 @@ fn attention(cpu: &Cpu, heads: usize, kv_heads: usize, head_dim: usize) -> Resul
     let (layers, precision) = (WORKING_SET / bytes, Precision::Bf16);
     let table: Vec<u32> = (0..(CONTEXT / PAGE_TOKENS) as u32).collect();
     let shape = CacheShape::plain(layers, heads, kv_heads, head_dim, precision);
-    let (mut stepper, seat) = (cpu.stepper(&shape, table.len())?, |layer| Seat { group: 0, layer });
+    let (mut stepper, seat) = (cpu.stepper(&shape, table.len())?, |layer| Seat::new(0, layer));
     let last = |rows| Batch {
         tokens: vec![Fed::Known(0); rows],
         groups: vec![vec![Span { start: CONTEXT - rows, rows, table: &table }]],
@@ -86,9 +90,10 @@ fn main() -> Result<()> {
         println!("{}, {threads} threads", isa.name());
         let cpu = Cpu::new(isa, threads)?;
         // The shapes of SmolLM2-135M, and of a 7B model.
-        for (outputs, inputs) in [(576, 576), (3072, 576), (576, 1536), (3584, 18944)] {
-            linear(&cpu, outputs, inputs)?;
+        for shape in [(576, 576), (3072, 576), (576, 1536), (3584, 18944)] {
+            linear(&cpu, None, shape)?;
         }
+        Format::ALL.into_iter().try_for_each(|format| linear(&cpu, Some(format), (3584, 18944)))?;
         attention(&cpu, 9, 3, 64)?;
         attention(&cpu, 28, 4, 128)?;
     }

@@ -61,11 +61,23 @@ pub struct Footprint {
 }
 
 /// Where one layer keeps its keys and values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Seat {
     pub group: usize,
     /// The layer's place within the group's blocks.
     pub layer: usize,
+    /// What an FP8 cache divides its keys and its values by. Wider ones ignore them.
+    pub scales: [f32; 2],
+}
+
+impl Seat {
+    pub const fn new(group: usize, layer: usize) -> Self {
+        Self { group, layer, scales: [1.0; 2] }
+    }
+
+    pub(crate) fn scales_in(self, precision: Precision) -> [f32; 2] {
+        if precision == Precision::Fp8 { self.scales } else { [1.0; 2] }
+    }
 }
 
 /// One sequence's consecutive rows in a ragged batch.

@@ -5,11 +5,13 @@ use std::ops::Range;
 use candle_core::{DType, Device, Result, Tensor};
 use half::{bf16, f16};
 
-use crate::{CacheShape, Footprint, Rope, Rows, Stepper};
+use crate::{CacheShape, Footprint, Part, Rope, Rounding, Rows, Stepper, fp8_code, fp8_value};
 
 /// How a number is stored, in a weight or in the KV cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
+    /// Only for the cache.
+    Fp8,
     Bf16,
     F16,
     F32,
@@ -18,6 +20,7 @@ pub enum Precision {
 impl Precision {
     pub fn dtype(self) -> DType {
         match self {
+            Self::Fp8 => DType::F8E4M3,
             Self::Bf16 => DType::BF16,
             Self::F16 => DType::F16,
             Self::F32 => DType::F32,
@@ -32,6 +35,7 @@ impl Precision {
     pub(crate) fn encode(self, numbers: impl IntoIterator<Item = f32>, bytes: &mut [u8]) {
         for (number, bytes) in numbers.into_iter().zip(bytes.chunks_exact_mut(self.bytes())) {
             match self {
+                Self::Fp8 => bytes[0] = fp8_code(number),
                 Self::Bf16 => bytes.copy_from_slice(&bf16::from_f32(number).to_le_bytes()),
                 Self::F16 => bytes.copy_from_slice(&f16::from_f32(number).to_le_bytes()),
                 Self::F32 => bytes.copy_from_slice(&number.to_le_bytes()),
@@ -42,6 +46,7 @@ impl Precision {
     /// The nearest number of this type.
     pub fn round(self, number: f32) -> f32 {
         match self {
+            Self::Fp8 => fp8_value(fp8_code(number)),
             Self::Bf16 => bf16::from_f32(number).to_f32(),
             Self::F16 => f16::from_f32(number).to_f32(),
             Self::F32 => number,
@@ -51,6 +56,7 @@ impl Precision {
     /// The name that PyTorch gives it, and so configs and flags.
     pub fn name(self) -> &'static str {
         match self {
+            Self::Fp8 => "fp8",
             Self::Bf16 => "bfloat16",
             Self::F16 => "float16",
             Self::F32 => "float32",
@@ -87,6 +93,11 @@ pub trait Matrix: Send + Sync {
 
     /// The weight's rows at the U32 indices `ids`, times `scale`: an embedding.
     fn gather(&self, ids: &Tensor, scale: f32) -> Result<Rows>;
+
+    /// How [`Self::linear`] will round these many rows, if at all.
+    fn rounding(&self, _rows: usize) -> Option<Rounding> {
+        None
+    }
 }
 
 /// RMS normalisation over the last dimension, times `weight`.
@@ -123,8 +134,9 @@ pub trait Backend: Send + Sync {
         Precision::F32
     }
 
-    /// Stacks `parts` into one weight, so that one product serves several projections.
-    fn matrix(&self, parts: &[&dyn RowSource]) -> Result<Box<dyn Matrix>>;
+    /// Stacks `parts` into one weight, so that one product serves several projections. A device with memory of its own
+    /// leaves about the first `offloaded_rows` in the host's.
+    fn matrix(&self, parts: &[Part], offloaded_rows: usize) -> Result<Box<dyn Matrix>>;
 
     fn footprint(&self, shape: &CacheShape) -> Result<Footprint>;
 
@@ -136,6 +148,27 @@ pub trait Backend: Send + Sync {
 
     /// `activation(gate) · up`, where each row is `gate` followed by `up`.
     fn gated_activation(&self, gate_up: &Tensor, activation: Activation) -> Result<Rows>;
+
+    /// [`Self::add_norm`] whose first result goes straight to `next`, which may then find it rounded already.
+    fn add_norm_for(
+        &self,
+        x: &Tensor,
+        residual: Option<&Tensor>,
+        norm: Norm,
+        _next: &dyn Matrix,
+    ) -> Result<(Rows, Rows)> {
+        self.add_norm(x, residual, norm)
+    }
+
+    /// The same for [`Self::gated_activation`].
+    fn gated_activation_for(
+        &self,
+        gate_up: &Tensor,
+        activation: Activation,
+        _next: &dyn Matrix,
+    ) -> Result<Rows> {
+        self.gated_activation(gate_up, activation)
+    }
 
     /// Attention's results times the sigmoid of their gates, which follow each query head in `projected`.
     fn gate_heads(&self, x: &Tensor, projected: &Tensor, head_dim: usize) -> Result<Rows>;

@@ -12,6 +12,8 @@ use crate::{
 pub struct Site<'a> {
     /// The layer's place within a block.
     pub layer: usize,
+    /// What the stored keys and values have been divided by.
+    pub scales: [f32; 2],
     pub spans: &'a [Span<'a>],
 }
 
@@ -48,7 +50,7 @@ pub trait HostSampler: Send {
 pub struct HostStepper<S> {
     sampler: S,
     cache: Box<dyn HostCache>,
-    windows: Vec<Option<usize>>,
+    shape: CacheShape,
     picked: Vec<std::result::Result<Picked, Unpickable>>,
     /// The tokens of the latest picks, which outlast their collection.
     drawn: Vec<u32>,
@@ -56,25 +58,23 @@ pub struct HostStepper<S> {
 
 impl<S: HostSampler + 'static> HostStepper<S> {
     pub fn boxed(sampler: S, cache: Box<dyn HostCache>, shape: &CacheShape) -> Box<dyn Stepper> {
-        Box::new(Self {
-            sampler,
-            cache,
-            windows: shape.windows.clone(),
-            picked: Vec::new(),
-            drawn: Vec::new(),
-        })
+        Box::new(Self { sampler, cache, shape: shape.clone(), picked: Vec::new(), drawn: Vec::new() })
     }
 }
 
 struct BatchCache<'a> {
     cache: &'a mut dyn HostCache,
-    windows: &'a [Option<usize>],
+    shape: &'a CacheShape,
     batch: &'a Batch<'a>,
 }
 
 impl<'a> BatchCache<'a> {
     fn site(&self, seat: Seat) -> Site<'a> {
-        Site { layer: seat.layer, spans: &self.batch.groups[seat.group] }
+        Site {
+            layer: seat.layer,
+            scales: seat.scales_in(self.shape.precision),
+            spans: &self.batch.groups[seat.group],
+        }
     }
 }
 
@@ -84,7 +84,7 @@ impl KvCache for BatchCache<'_> {
     }
 
     fn attend(&self, seat: Seat, queries: &Tensor, scale: f32) -> Result<Rows> {
-        Ok(self.cache.attend(self.site(seat), queries, scale, self.windows[seat.group])?.into())
+        Ok(self.cache.attend(self.site(seat), queries, scale, self.shape.windows[seat.group])?.into())
     }
 
     fn recur(&mut self, layer: usize, projected: &Tensor, weights: DeltaWeights) -> Result<Rows> {
@@ -106,7 +106,7 @@ impl<S: HostSampler> Stepper for HostStepper<S> {
             tokens: Tensor::from_iter(tokens, &Device::Cpu)?,
             positions: Tensor::from_iter(batch.positions(), &Device::Cpu)?,
             wanted: Tensor::new(batch.wanted.as_slice(), &Device::Cpu)?,
-            cache: &mut BatchCache { cache: self.cache.as_mut(), windows: &self.windows, batch },
+            cache: &mut BatchCache { cache: self.cache.as_mut(), shape: &self.shape, batch },
         })
     }
 

@@ -10,6 +10,7 @@ mod cpu;
 pub mod cuda;
 mod delta;
 mod host;
+mod narrow;
 mod noise;
 mod presence;
 mod reference;
@@ -22,7 +23,10 @@ pub use attention::{CacheShape, Footprint, KvCache, PAGE_TOKENS, QkNorm, Rope, S
 pub use backend::{Activation, Backend, Matrix, Norm, Precision, RowSource};
 pub use cpu::{Cpu, Isa};
 pub use delta::{DELTA_TAPS, DeltaShape, DeltaWeights, Run};
-pub use noise::Noise;
+pub use narrow::{
+    FP4_GROUP, FP4_VALUES, FP8_MOST, Format, Part, Quantised, Rounding, SCALE_BLOCK, fp8_code, fp8_value,
+};
+pub use noise::{Noise, QuantisedNoise};
 pub use presence::machine_has_gpu;
 pub use reference::Reference;
 pub use rows::Rows;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Precision, RowSource};
+use crate::{Format, Precision, Quantised, RowSource, SCALE_BLOCK, fp8_code};
 
 /// A prime, so that rows of any length begin at different places in it.
 const PERIOD: usize = 65_521;
@@ -48,5 +48,57 @@ impl RowSource for Noise {
             second.copy_from_slice(&end[..second.len()]);
         }
         Ok(())
+    }
+}
+
+/// Random codes, with scales that make its weights about as large as those of [`Noise`].
+pub struct QuantisedNoise {
+    format: Format,
+    shape: (usize, usize),
+    rounds: bool,
+    codes: Noise,
+}
+
+impl QuantisedNoise {
+    /// If it `rounds`, its activations may be rounded.
+    pub fn new(format: Format, shape: (usize, usize), rounds: bool) -> Self {
+        // FP8 stays below 2, which also keeps clear of NaN.
+        let (mut rng, mask) =
+            (fastrand::Rng::with_seed(0), if format == Format::Nvfp4 { 0xff } else { 0xbf });
+        let period = (0..PERIOD).map(|_| rng.u8(..) & mask).collect();
+        let codes = Noise { precision: Precision::Fp8, shape: (shape.0, format.code_bytes(shape.1)), period };
+        Self { format, shape, rounds, codes }
+    }
+}
+
+impl Quantised for QuantisedNoise {
+    fn format(&self) -> Format {
+        self.format
+    }
+
+    fn shape(&self) -> (usize, usize) {
+        self.shape
+    }
+
+    fn read_codes(&self, rows: Range<usize>, bytes: &mut [u8]) -> std::io::Result<()> {
+        self.codes.read(rows, bytes)
+    }
+
+    fn read_group_scales(&self, _rows: Range<usize>, bytes: &mut [u8]) -> std::io::Result<()> {
+        bytes.fill(fp8_code(0.25));
+        Ok(())
+    }
+
+    fn scales(&self) -> std::io::Result<Vec<f32>> {
+        let count = match self.format {
+            Format::Fp8Rows => self.shape.0,
+            Format::Fp8Blocks => self.shape.0.div_ceil(SCALE_BLOCK) * self.shape.1.div_ceil(SCALE_BLOCK),
+            Format::Nvfp4 => 1,
+        };
+        Ok(vec![1.0 / 32.0; count])
+    }
+
+    fn activation_scale(&self) -> std::io::Result<Option<f32>> {
+        Ok(self.rounds.then_some(if self.format == Format::Nvfp4 { 256.0 } else { 1.0 }))
     }
 }

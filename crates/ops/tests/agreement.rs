@@ -2,7 +2,7 @@
 //! `cuda` feature the GPU's in both of its types.
 
 use candle_core::Tensor;
-use sconce_ops::Precision::{Bf16, F16, F32};
+use sconce_ops::Precision::{Bf16, F16, F32, Fp8};
 use sconce_ops::trials::*;
 use sconce_ops::*;
 
@@ -17,7 +17,9 @@ fn subjects() -> Vec<(String, Subject)> {
 #[cfg(feature = "cuda")]
 fn subjects() -> Vec<(String, Subject)> {
     let gpu = cuda::Gpu::open(0).unwrap();
-    [Bf16, F16].map(|precision| (precision.name().into(), Subject::Gpu(gpu.clone(), precision))).into()
+    [Bf16, F16]
+        .map(|precision| (precision.name().into(), Subject::Gpu(gpu.clone(), precision, Default::default())))
+        .into()
 }
 
 /// The GPU takes only widths that are multiples of 8.
@@ -43,7 +45,7 @@ fn linear_and_gather() {
             [([32, 64], 64), ([5, 67], 40), ([5, 70], 37), ([1, 1], 1), ([130, 200], 100)]
         {
             if ANY_WIDTH || inputs % 8 == 0 {
-                agree(&Linear { stored, outputs, inputs, rows });
+                agree(&Linear { stored, outputs, inputs, offloaded_rows: 0, rows });
             }
         }
     }
@@ -52,13 +54,74 @@ fn linear_and_gather() {
 #[test]
 fn linear_with_real_widths_and_an_odd_vocabulary() {
     for (outputs, inputs) in [([20, 13], 3584), ([16, 1], 18944), ([700, 301], 8)] {
-        agree(&Linear { stored: [Bf16; 2], outputs, inputs, rows: &[1, 7, 9] });
+        agree(&Linear { stored: [Bf16; 2], outputs, inputs, offloaded_rows: 300, rows: &[1, 7, 9] });
     }
 }
 
 #[test]
 fn a_weight_is_whole_when_it_takes_several_slices_to_load() {
-    agree(&Linear { stored: [Bf16, F32], outputs: [1101, 3], inputs: 8192, rows: &[9] });
+    agree(&Linear {
+        stored: [Bf16, F32],
+        outputs: [1101, 3],
+        inputs: 8192,
+        offloaded_rows: 1024,
+        rows: &[9],
+    });
+}
+
+#[test]
+fn quantised_weights_with_ragged_edges_mixed_parts_and_offloaded_rows() {
+    let rows = &[1, 2, 8, 9, 16, 18, 32, 33, 64, 65, 130, 257];
+    for format in Format::ALL {
+        let plain = Narrow { rows, inputs: 288, ..Narrow::unrounded(format) };
+        agree(&Narrow { outputs: [50, 133], dense_outputs: 9, ..plain });
+        agree(&Narrow { outputs: [256, 8], offloaded_rows: 130, inputs: 32, ..plain });
+    }
+}
+
+/// The inputs of Qwen3.5-27B's projections.
+const REAL_INPUTS: [usize; 3] = [5120, 6144, 17408];
+
+#[test]
+fn quantised_weights_with_real_widths() {
+    for (format, inputs) in
+        Format::ALL.into_iter().flat_map(|format| REAL_INPUTS.map(|inputs| (format, inputs)))
+    {
+        agree(&Narrow {
+            outputs: [128, 128],
+            inputs,
+            rows: &[3, 16, 20, 40, 257],
+            ..Narrow::unrounded(format)
+        });
+    }
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn every_narrow_arithmetic_that_the_card_has() {
+    let gpu = cuda::Gpu::open(0).unwrap();
+    for format in Format::ALL {
+        let small = Narrow::rounded(format);
+        let ragged =
+            Narrow { outputs: [128, 48], inputs: 128, offloaded_rows: 128, rows: &[67, 128, 1030], ..small };
+        let real =
+            REAL_INPUTS.map(|inputs| (Bf16, Narrow { outputs: [128, 128], inputs, rows: &[66], ..small }));
+        for path in cuda::Native::possible(&gpu.card, format) {
+            for (precision, case) in [(F16, small), (F16, ragged)].into_iter().chain(real) {
+                let subject = Subject::Gpu(gpu.clone(), precision, cuda::Paths::only(format, path));
+                let finding = judge(&case, &subject).unwrap();
+                assert!(finding.passed(), "{case:?} by {path:?}: {finding:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn attention_over_an_fp8_cache() {
+    for head_dim in [40, 128, 256] {
+        let steps: &[&[usize]] = &[&[1, 30, 1], &[1, 1, 4]];
+        agree(&Attention { precision: Fp8, head_dim, rotated: 8, context: &[0, 17, 700], steps, ..PLAIN });
+    }
 }
 
 #[test]
@@ -132,7 +195,7 @@ fn attention_is_bit_identical_however_it_is_chunked_and_threaded() {
         for isa in Isa::available() {
             let bits = |threads, steps: &[&[usize]]| -> Vec<u32> {
                 let cpu = Cpu::new(isa, threads).unwrap();
-                let trial = Trial::run(&Attention { steps, ..case }, &cpu, F32).unwrap();
+                let trial = Trial::run(&Attention { steps, ..case }, &cpu, None).unwrap();
                 trial.numbers.into_iter().map(f32::to_bits).collect()
             };
             let whole = bits(1, &[&[LENGTH, LENGTH]]);
@@ -159,7 +222,7 @@ fn the_delta_net_is_bit_identical_however_it_is_chunked_and_threaded() {
     for isa in Isa::available() {
         let bits = |threads, steps: &[&[usize]]| -> Vec<u32> {
             let cpu = Cpu::new(isa, threads).unwrap();
-            Trial::run(&Delta { steps, ..Delta::PLAIN }, &cpu, F32)
+            Trial::run(&Delta { steps, ..Delta::PLAIN }, &cpu, None)
                 .unwrap()
                 .numbers
                 .into_iter()
@@ -183,7 +246,7 @@ fn sampling_with_every_setting() {
 
 /// Runs `check` on each stepper, the reference's included, with these rows of logits.
 fn with_logits(rows: Vec<Vec<f32>>, picks: usize, check: impl Fn(&mut dyn Stepper, &Tensor)) {
-    let room = Room { rows: picks, length: 1, vocabulary: rows[0].len() };
+    let room = Room { rows: picks, vocabulary: rows[0].len(), ..Room::LEAST };
     let backends = subjects().into_iter().map(|(_, subject)| subject.backend(room).unwrap());
     for backend in backends.chain([Box::new(Reference) as _]) {
         let logits = Tensor::new(rows.clone(), backend.device()).unwrap();

@@ -27,7 +27,7 @@ pub const IGNORED: &str = "
     h11-max-header-count= h11-max-incomplete-event-size= ignore-patterns+ interleave-mm-strings ir-op-priority=
     jit-monitor-mode= jit-monitor-verbose kda-decode-backend= kda-prefill-backend= kernel-config=
     kv-cache-dtype-skip-layers+ kv-cache-metrics-sample= kv-offloading-backend= kv-sharing-fast-prefill
-    language-model-only limit-mm-per-prompt= linear-backend= log-error-stack long-prefill-token-threshold=
+    language-model-only limit-mm-per-prompt= log-error-stack long-prefill-token-threshold=
     long-prefill-token-threshold-adaptive lora-dtype= lora-target-modules+ mamba-backend= mamba-block-size=
     mamba-cache-dtype= mamba-cache-mode= mamba-cache-philox-rounds= mamba-ssm-cache-dtype= mamba-ssu-algorithm=
     master-addr= master-port= max-cpu-loras= max-cudagraph-capture-size= max-long-partial-prefills=
@@ -60,8 +60,8 @@ pub const REFUSED: [(&str, &str); 21] = [
          device-ids+ headless",
     ),
     ("LoRA adapters", "enable-lora lora-modules+ default-mm-loras="),
-    ("quantised weights", "quantization=none quantization-config="),
-    ("offloading", "cpu-offload-gb=0,0.0 offload-group-size=0 kv-offloading-size=0"),
+    ("quantising by a recipe", "quantization-config="),
+    ("offloading layers in groups, or the KV cache", "offload-group-size=0 kv-offloading-size=0"),
     (
         "speculative decoding",
         "speculative-config= spec-method= spec-model= spec-tokens=

@@ -7,7 +7,10 @@ use clap::{Args, ValueEnum};
 use sconce_ops::Precision;
 use serde_json::{Map, Value};
 
-use super::values::{Device, Length, LogLevel, count, fraction, json_object, length, limit, seconds, size};
+use super::values::{
+    Device, Length, LogLevel, Quantisation, count, fraction, gibibytes, json_object, length, limit,
+    quantisation, seconds, size,
+};
 
 pub type Object = Map<String, Value>;
 
@@ -43,6 +46,15 @@ pub struct Loading {
     /// On a GPU, the type of weights, activations and KV cache. On the CPU, only of the cache
     #[arg(long, default_value = "auto")]
     pub dtype: Dtype,
+    /// `fp8` quantises a 16-bit checkpoint as it loads. A quantised one is served as it is
+    #[arg(long, value_name = "METHOD", value_parser = quantisation)]
+    pub quantization: Option<Quantisation>,
+    /// On a GPU, `marlin` never rounds activations to FP8 or FP4. Other names change nothing
+    #[arg(long, value_name = "NAME")]
+    pub linear_backend: Option<String>,
+    /// On a GPU, keep this much of the weights in host memory, starting with what is read least
+    #[arg(long, value_name = "GIB", default_value = "0", value_parser = gibibytes)]
+    pub cpu_offload_gb: usize,
     /// A branch, tag or commit on the hub
     #[arg(long)]
     pub revision: Option<String>,
@@ -102,9 +114,9 @@ pub struct Engine {
     /// For requests without a seed of their own
     #[arg(long, default_value_t = 0)]
     pub seed: i64,
-    /// [default: as --dtype]
+    /// [default: fp8 if the checkpoint was made for it, or else as --dtype]
     #[arg(long, value_name = "DTYPE", default_value = "auto", hide_default_value = true)]
-    pub kv_cache_dtype: Dtype,
+    pub kv_cache_dtype: CacheDtype,
     /// The size of the KV cache
     #[arg(long, value_name = "BYTES", value_parser = size)]
     pub kv_cache_memory_bytes: Option<usize>,
@@ -244,6 +256,28 @@ impl Dtype {
     pub fn precision(self) -> Option<Precision> {
         match self {
             Self::Auto => None,
+            Self::Bfloat16 => Some(Precision::Bf16),
+            Self::Float16 => Some(Precision::F16),
+            Self::Float32 => Some(Precision::F32),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum CacheDtype {
+    Auto,
+    #[value(alias = "fp8_e4m3")]
+    Fp8,
+    Bfloat16,
+    Float16,
+    Float32,
+}
+
+impl CacheDtype {
+    pub fn precision(self) -> Option<Precision> {
+        match self {
+            Self::Auto => None,
+            Self::Fp8 => Some(Precision::Fp8),
             Self::Bfloat16 => Some(Precision::Bf16),
             Self::Float16 => Some(Precision::F16),
             Self::Float32 => Some(Precision::F32),

@@ -78,7 +78,7 @@ fn flags_that_only_tune_vllm_are_accepted_and_listed() {
 fn what_is_lacking_or_mistyped_is_refused_by_name() {
     for (line, phrase) in [
         ("m -tp 2", "--tensor-parallel-size 2 asks for serving across several devices"),
-        ("m --enable-lora -q awq", "LoRA adapters, which sconce does not support; --quantization awq"),
+        ("m --enable-lora --uds x", "LoRA adapters, which sconce does not support; --uds x"),
         ("m -sc.method mtp", r#"--speculative-config {"method":"mtp"}"#),
         ("m --kv-cache-dtype fp8", "'fp8' for '--kv-cache-dtype"),
         ("m --no-such-flag", "--no-such-flag is no flag"),

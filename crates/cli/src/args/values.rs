@@ -124,3 +124,26 @@ pub fn cores(text: &str) -> Result<Option<usize>> {
     let total = text.split('|').take(1).flat_map(|list| list.split(',')).map(count).sum::<Result<usize>>();
     total.map(Some).context("write auto, or cores such as 0-3,8")
 }
+
+pub fn gibibytes(text: &str) -> Result<usize> {
+    let amount = text.parse::<f64>().ok().filter(|&amount| amount >= 0.0).context("write a number of GiB")?;
+    Ok((amount * f64::from(1 << 30)) as usize)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quantisation {
+    /// Whatever the checkpoint has, if anything.
+    Auto,
+    Fp8,
+    /// A method that only a checkpoint can bring.
+    Stored,
+}
+
+pub fn quantisation(text: &str) -> Result<Quantisation> {
+    match text {
+        "" | "auto" | "none" | "None" => Ok(Quantisation::Auto),
+        "fp8" => Ok(Quantisation::Fp8),
+        "compressed-tensors" | "modelopt" | "modelopt_fp4" | "modelopt_mixed" => Ok(Quantisation::Stored),
+        _ => anyhow::bail!("only fp8, compressed-tensors and modelopt are supported"),
+    }
+}

@@ -43,7 +43,7 @@ fn random_spec(rng: &mut Rng) -> RequestSpec {
         prompt_logprobs: (rng.u8(..4) == 0).then_some(0),
         priority: rng.i64(-1..2),
         cache_salt: (rng.u8(..6) == 0).then(|| "salt".into()),
-        lasting_tokens: rng.bool().then(|| rng.usize(..200)),
+        lasting_tokens: [0; 2].map(|_| rng.bool().then(|| rng.usize(..200))),
     }
 }
 

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::{Architecture, Blueprint};
 use crate::cache_plan::CachePlan;
 use crate::layers::{Attention, AttentionConfig, DeltaNet, Linear, Mlp, NormConfig, Pass, RmsNorm};
-use crate::weights::Weights;
+use crate::weights::{Role, Weights};
 
 /// What the families' configs have in common.
 #[derive(Deserialize)]
@@ -116,6 +116,15 @@ enum Mixer {
     Delta(DeltaNet),
 }
 
+impl Mixer {
+    fn input(&self) -> &Linear {
+        match self {
+            Self::Attention(attention, _) => &attention.qkv,
+            Self::Delta(delta) => &delta.input,
+        }
+    }
+}
+
 struct Block {
     mixer_norm: RmsNorm,
     mixer: Mixer,
@@ -148,7 +157,12 @@ pub fn build(sizes: &Sizes, design: Design, weights: &Weights) -> Result<Bluepri
     ensure!(!windows.is_empty(), "config.json: at least one layer must have full attention");
     let cache = CachePlan::new(&windows);
 
-    let embedding = Linear::new(&model, &[("embed_tokens", vocab_size)], hidden, false);
+    let embedding = Linear::table(
+        &model,
+        "embed_tokens",
+        (vocab_size, hidden),
+        if tied { Role::TiedEmbedding } else { Role::Embedding },
+    );
     let mut attending = 0;
     let blocks = layers.iter().enumerate().map(|(index, mixing)| {
         let layer = model.at("layers").at(index);
@@ -191,7 +205,7 @@ pub fn build(sizes: &Sizes, design: Design, weights: &Weights) -> Result<Bluepri
         head: if tied {
             embedding.clone()
         } else {
-            Linear::new(weights, &[("lm_head", vocab_size)], hidden, false)
+            Linear::table(weights, "lm_head", (vocab_size, hidden), Role::Head)
         },
         embedding,
     });
@@ -202,6 +216,7 @@ pub fn build(sizes: &Sizes, design: Design, weights: &Weights) -> Result<Bluepri
         attention,
         delta,
         overflows_f16: gemma,
+        unloaded_bytes: 0,
         cache,
         numbers_per_row,
     })
@@ -225,7 +240,8 @@ impl Architecture for Decoder {
         let (mut x, mut residual) = (self.embedding.embed(&pass.inputs.tokens, scale)?, None);
         for (index, block) in self.blocks.iter().enumerate() {
             let mut sum;
-            (x, sum) = block.mixer_norm.forward(pass, &x, residual.take().as_deref())?;
+            (x, sum) =
+                block.mixer_norm.forward_for(pass, &x, residual.take().as_deref(), block.mixer.input())?;
             x = match &block.mixer {
                 Mixer::Attention(attention, rope) => attention.forward(pass, &x, &rotations[*rope])?,
                 Mixer::Delta(delta) => delta.forward(pass, &x)?,
@@ -236,7 +252,7 @@ impl Architecture for Decoder {
                 (x, sum) = (wanted(&x)?, wanted(&sum)?);
             }
             x = block.finish(0, pass, x)?;
-            (x, sum) = block.mlp_norm.forward(pass, &x, Some(&sum))?;
+            (x, sum) = block.mlp_norm.forward_for(pass, &x, Some(&sum), &block.mlp.gate_up)?;
             x = block.mlp.forward(pass, &x)?;
             (x, residual) = (block.finish(1, pass, x)?, Some(sum));
         }

@@ -33,6 +33,8 @@ pub struct Blueprint {
     pub delta: Option<DeltaShape>,
     /// Whether its activations outgrow F16.
     pub overflows_f16: bool,
+    /// Of weights that the checkpoint has and that are left on disk.
+    pub unloaded_bytes: usize,
     pub cache: CachePlan,
     /// An upper bound on the memory of a pass, in 16-bit numbers for each row: for each width, the most results
     /// of that width that are alive at once. A GPU refuses to start with less than the pass takes.

@@ -81,5 +81,16 @@ pub fn build(json: &Config, weights: &Weights) -> Result<Blueprint> {
         tied: sizes.tie_word_embeddings == Some(true),
         gemma: false,
     };
-    decoder::build(&sizes, design, weights)
+    Ok(Blueprint {
+        unloaded_bytes: tower_bytes(json).unwrap_or(0),
+        ..decoder::build(&sizes, design, weights)?
+    })
+}
+
+/// Of the vision tower's blocks and its merger, which releases keep in BF16.
+fn tower_bytes(json: &Config) -> Option<usize> {
+    let size = |key: &str| json.get("vision_config")?.get(key)?.as_f64();
+    let (width, merged) = (size("hidden_size")?, size("hidden_size")? * size("spatial_merge_size")?.powi(2));
+    let block = width * (4.0 * width + 2.0 * size("intermediate_size")?);
+    Some((2.0 * (size("depth")? * block + merged * (merged + size("out_hidden_size")?))) as usize)
 }

@@ -1,23 +1,37 @@
 //! Finding a model's files, in a folder or on the hub, and reading tensors from them.
 
 mod dummy;
+mod entry;
 mod hub;
 mod shards;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use sconce_ops::RowSource;
+use sconce_ops::{Quantised, RowSource};
 use serde_json::{Map, Value};
 
+pub use self::entry::Entry;
 use self::hub::Hub;
 pub use self::hub::HubOptions;
 pub use self::shards::Shards;
+use crate::quantisation::Setting;
 
 /// Where a model's tensors come from.
 pub trait TensorStore {
     /// The tensor as rows of its last dimension, or an error that says why it is not there with this shape.
     fn tensor(&self, name: &str, shape: &[usize]) -> Result<Box<dyn RowSource + '_>>;
+
+    /// A linear layer of this shape, if it is quantised. `setting` is what the config says of it.
+    fn quantised(
+        &self,
+        module: &str,
+        shape: (usize, usize),
+        setting: Option<Setting>,
+    ) -> Result<Option<Box<dyn Quantised + '_>>>;
+
+    /// A single positive number, if there is such a tensor.
+    fn scale(&self, name: &str) -> Result<Option<f32>>;
 }
 
 enum Place {

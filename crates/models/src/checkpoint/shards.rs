@@ -1,18 +1,20 @@
 //! Safetensors files. Their headers are checked on opening; their data is read in slices, and never mapped.
 
+use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
-use std::ops::Range;
+
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use safetensors::Dtype;
+
 use safetensors::tensor::Metadata;
-use sconce_ops::{Precision, RowSource};
+use sconce_ops::{Quantised, RowSource};
 use serde::Deserialize;
 
-use super::{Checkpoint, TensorStore, read_text};
+use super::{Checkpoint, Entry, TensorStore, read_text};
+use crate::quantisation::{self, Setting};
 
 const SINGLE: &str = "model.safetensors";
 const MAX_HEADER_BYTES: u64 = 100 << 20;
@@ -54,6 +56,7 @@ impl Shard {
 
 pub struct Shards {
     shards: Vec<Shard>,
+    asked_for: RefCell<BTreeSet<String>>,
 }
 
 impl Shards {
@@ -85,54 +88,49 @@ impl Shards {
             ensure!(inside, "{} names the shard {name:?}, which is outside the checkpoint", Self::INDEX);
             Shard::open(checkpoint.required(name)?)
         };
-        Ok(Self { shards: names.iter().map(open).collect::<Result<_>>()? })
+        Ok(Self { shards: names.iter().map(open).collect::<Result<_>>()?, asked_for: RefCell::default() })
+    }
+
+    pub(crate) fn find(&self, name: &str) -> Option<Entry<'_>> {
+        // An export of a multimodal model's text part may have this level or not, whatever its config says.
+        let entry =
+            [name.to_owned(), name.replace(".language_model.", ".")].into_iter().find_map(|name| {
+                let (shard, info) =
+                    self.shards.iter().find_map(|shard| Some((shard, shard.header.info(&name)?)))?;
+                Some(Entry { name, info, path: &shard.path, file: &shard.file, data_start: shard.data_start })
+            })?;
+        self.asked_for.borrow_mut().insert(entry.name.clone());
+        Some(entry)
+    }
+
+    pub(crate) fn entry(&self, name: &str) -> Result<Entry<'_>> {
+        self.find(name).with_context(|| {
+            format!("the checkpoint has no tensor {name}. Check that config.json belongs to these weights")
+        })
+    }
+
+    /// The tensors that nothing has asked for.
+    pub fn unused(&self) -> BTreeSet<String> {
+        let all: BTreeSet<String> = self.shards.iter().flat_map(|shard| shard.header.offset_keys()).collect();
+        &all - &self.asked_for.borrow()
     }
 }
 
 impl TensorStore for Shards {
     fn tensor(&self, name: &str, shape: &[usize]) -> Result<Box<dyn RowSource + '_>> {
-        let find = |name: &str| self.shards.iter().find_map(|shard| Some((shard, shard.header.info(name)?)));
-        // An export of a multimodal model's text part may have this level or not, whatever its config says.
-        let Some((shard, info)) = find(name).or_else(|| find(&name.replace(".language_model.", "."))) else {
-            bail!("the checkpoint has no tensor {name}. Check that config.json belongs to these weights");
-        };
-        let (path, stored) = (shard.path.display(), &info.shape);
-        ensure!(
-            stored == shape,
-            "{name} in {path} has shape {stored:?}, but config.json implies {shape:?}. \
-             Check that it belongs to these weights"
-        );
-        let precision = match info.dtype {
-            Dtype::BF16 => Precision::Bf16,
-            Dtype::F16 => Precision::F16,
-            Dtype::F32 => Precision::F32,
-            other => {
-                bail!("{name} in {path} is stored as {other:?}. Use a BF16, F16 or F32 release of the model")
-            }
-        };
-        let start = shard.data_start + info.data_offsets.0 as u64;
-        Ok(Box::new(Stored { file: &shard.file, start, precision, shape: super::as_rows(shape) }))
-    }
-}
-
-struct Stored<'a> {
-    file: &'a File,
-    start: u64,
-    precision: Precision,
-    shape: (usize, usize),
-}
-
-impl RowSource for Stored<'_> {
-    fn precision(&self) -> Precision {
-        self.precision
+        Ok(Box::new(self.entry(name)?.shaped(shape)?.floats()?))
     }
 
-    fn shape(&self) -> (usize, usize) {
-        self.shape
+    fn quantised(
+        &self,
+        module: &str,
+        shape: (usize, usize),
+        setting: Option<Setting>,
+    ) -> Result<Option<Box<dyn Quantised + '_>>> {
+        quantisation::find(self, module, shape, setting.is_none_or(|setting| setting.rounds))
     }
 
-    fn read(&self, rows: Range<usize>, bytes: &mut [u8]) -> std::io::Result<()> {
-        self.file
-            .read_exact_at(bytes, self.start + (rows.start * self.shape.1 * self.precision.bytes()) as u64)
+    fn scale(&self, name: &str) -> Result<Option<f32>> {
+        self.find(name).as_ref().map(Entry::scale).transpose()
     }
 }

@@ -6,7 +6,7 @@ use sconce_ops::{QkNorm, Rows, Seat};
 
 use super::{Linear, NormConfig, Pass, RmsNorm};
 
-use crate::weights::Weights;
+use crate::weights::{Slot, Weights};
 
 #[derive(Clone, Copy)]
 pub struct AttentionConfig {
@@ -52,12 +52,14 @@ impl AttentionConfig {
 }
 
 pub struct Attention {
-    qkv: Linear,
+    pub qkv: Linear,
     norms: Option<[RmsNorm; 2]>,
     output: Linear,
     scale: f32,
     /// The head size, if there are gates.
     gate_dim: Option<usize>,
+    /// Of keys and of values, for an FP8 cache.
+    cache_scales: [Slot<f32>; 2],
     seat: Seat,
 }
 
@@ -73,6 +75,11 @@ impl Attention {
             }),
             output: Linear::new(weights, &[("o_proj", config.hidden)], width, config.output_bias),
             scale: config.scale_dim.powf(-0.5),
+            cache_scales: [
+                ["k_scale", "k_proj.k_scale", "kv_scale"],
+                ["v_scale", "v_proj.v_scale", "kv_scale"],
+            ]
+            .map(|names| weights.scale(&names)),
             gate_dim: config.gated.then_some(config.head_dim),
             seat,
         }
@@ -83,9 +90,10 @@ impl Attention {
             Some([query, key]) => Some(QkNorm { query: query.parameters()?, key: key.parameters()? }),
             None => None,
         };
+        let seat = Seat { scales: [*self.cache_scales[0].get()?, *self.cache_scales[1].get()?], ..self.seat };
         let projected = self.qkv.forward(x)?;
-        let queries = pass.inputs.cache.write(self.seat, &projected, norm, rotations)?;
-        let mut results = pass.inputs.cache.attend(self.seat, &queries, self.scale)?;
+        let queries = pass.inputs.cache.write(seat, &projected, norm, rotations)?;
+        let mut results = pass.inputs.cache.attend(seat, &queries, self.scale)?;
         if let Some(head_dim) = self.gate_dim {
             results = pass.backend.gate_heads(&results, &projected, head_dim)?;
         }

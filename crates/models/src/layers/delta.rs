@@ -7,7 +7,7 @@ use super::{Linear, NormConfig, Pass, RmsNorm};
 use crate::weights::{Slot, Weights};
 
 pub struct DeltaNet {
-    input: Linear,
+    pub input: Linear,
     taps: Slot<Tensor>,
     log_rates: Slot<Tensor>,
     decay_biases: Slot<Tensor>,

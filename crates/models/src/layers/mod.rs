@@ -8,7 +8,7 @@ use sconce_ops::{Activation, Backend, Inputs, Norm, Rows};
 
 pub use self::attention::{Attention, AttentionConfig};
 pub use self::delta::DeltaNet;
-use crate::weights::{MatrixSlot, Slot, Weights};
+use crate::weights::{MatrixSlot, Role, Slot, Weights};
 
 /// One forward pass over a ragged batch.
 pub struct Pass<'a> {
@@ -25,7 +25,15 @@ pub struct Linear {
 impl Linear {
     /// Joins `modules`, each with its number of outputs, into one product.
     pub fn new(weights: &Weights, modules: &[(&str, usize)], inputs: usize, biased: bool) -> Self {
-        Self { weight: weights.matrix(modules, inputs), bias: biased.then(|| weights.bias(modules)) }
+        Self {
+            weight: weights.matrix(modules, inputs, Role::Projection),
+            bias: biased.then(|| weights.bias(modules)),
+        }
+    }
+
+    /// A weight with a row for each token.
+    pub fn table(weights: &Weights, module: &str, (tokens, width): (usize, usize), role: Role) -> Self {
+        Self { weight: weights.matrix(&[(module, tokens)], width, role), bias: None }
     }
 
     pub fn forward(&self, x: &Tensor) -> Result<Rows> {
@@ -69,10 +77,21 @@ impl RmsNorm {
     pub fn forward(&self, pass: &Pass, x: &Tensor, residual: Option<&Tensor>) -> Result<(Rows, Rows)> {
         pass.backend.add_norm(x, residual, self.parameters()?)
     }
+
+    /// The same, where the normed sum goes straight to `next`.
+    pub fn forward_for(
+        &self,
+        pass: &Pass,
+        x: &Tensor,
+        residual: Option<&Tensor>,
+        next: &Linear,
+    ) -> Result<(Rows, Rows)> {
+        pass.backend.add_norm_for(x, residual, self.parameters()?, next.weight.get()?.as_ref())
+    }
 }
 
 pub struct Mlp {
-    gate_up: Linear,
+    pub gate_up: Linear,
     down: Linear,
     activation: Activation,
 }
@@ -87,6 +106,7 @@ impl Mlp {
     }
 
     pub fn forward(&self, pass: &Pass, x: &Tensor) -> Result<Rows> {
-        self.down.forward(&*pass.backend.gated_activation(&*self.gate_up.forward(x)?, self.activation)?)
+        let (gate_up, down) = (self.gate_up.forward(x)?, self.down.weight.get()?.as_ref());
+        self.down.forward(&*pass.backend.gated_activation_for(&gate_up, self.activation, down)?)
     }
 }

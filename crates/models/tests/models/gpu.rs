@@ -40,7 +40,7 @@ fn take_turn() -> Arc<Turn> {
 
 fn on_gpu(folder: &Path, setup: &Setup) -> (Engine, GraphUse) {
     let turn = take_turn();
-    let model = Model::declare(&read_json(&folder.join("config.json")).unwrap()).unwrap();
+    let model = Model::declare(&read_json(&folder.join("config.json")).unwrap(), false).unwrap();
     let capacity = Capacity {
         rows: setup.config.max_num_batched_tokens,
         sequences: setup.config.max_num_seqs,
@@ -48,6 +48,8 @@ fn on_gpu(folder: &Path, setup: &Setup) -> (Engine, GraphUse) {
         vocabulary: VOCAB_SIZE,
         numbers_per_row: model.numbers_per_row(),
         graphs: setup.graphs,
+        quantised_inputs: model.quantised_inputs(),
+        paths: Default::default(),
     };
     let cuda = Cuda::new(Gpu::open(0).unwrap(), setup.precision, capacity).unwrap();
     let mut runner = load(folder, Box::new(cuda.clone()), setup.precision, setup.blocks).unwrap();

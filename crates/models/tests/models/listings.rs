@@ -1,38 +1,38 @@
-//! What the loader would read of real releases. A declared model has no weights yet, so nothing is allocated.
+//! What the loader asks of real releases. Inspecting finds and checks every tensor, and reads none.
 
-use std::collections::BTreeMap;
+use sconce_models::testing::write_release;
+use sconce_ops::Format::{Fp8Blocks, Fp8Rows, Nvfp4};
 
 use super::*;
 
-/// Each tensor's type and shape, by name.
-fn listing(folder: &Path) -> BTreeMap<String, (String, Vec<usize>)> {
-    let mut tensors = BTreeMap::new();
-    for line in read_text(&folder.join("tensors.tsv")).unwrap().lines() {
-        let fields: Vec<&str> = line.split('\t').collect();
-        let numbers = |text: &str| serde_json::from_str::<Vec<usize>>(text).unwrap();
-        for index in fields.get(3).map_or(vec![0], |indices| numbers(indices)) {
-            tensors.insert(
-                fields[0].replace('*', &index.to_string()),
-                (fields[1].to_owned(), numbers(fields[2])),
-            );
-        }
-    }
-    tensors
-}
-
 #[test]
 fn it_asks_for_exactly_the_tensors_of_the_text_model() {
-    for (release, count) in
-        [("Qwen3.8-27B", 1199), ("Qwen2.5-7B-Instruct", 339), ("functiongemma-270m-it", 236)]
-    {
-        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/releases").join(release);
-        let (mut stored, model) =
-            (listing(&folder), Model::declare(&read_json(&folder.join("config.json")).unwrap()).unwrap());
-        assert_eq!((stored.len(), model.precision()), (count, Precision::Bf16), "{release}");
-        for (name, shape) in model.tensors() {
-            assert_eq!(stored.remove(&name), Some(("BF16".into(), shape)), "{name} of {release}");
-        }
-        stored.retain(|name, _| !name.starts_with("model.visual.") && !name.starts_with("mtp."));
-        assert_eq!(stored, BTreeMap::new(), "{release}");
+    for (release, count, formats, gib) in [
+        ("Qwen3.8-27B", 1199, &[][..], 50.1),
+        ("Qwen3.8-27B-FP8", 1606, &[Fp8Blocks], 27.5),
+        ("Qwen3.8-27B-NVFP4", 1968, &[Fp8Rows, Nvfp4], 20.2),
+        ("Qwen2.5-7B-Instruct", 339, &[], 14.2),
+        ("functiongemma-270m-it", 236, &[], 0.5),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        assert_eq!(write_release(folder.path(), release).unwrap(), count);
+        let checkpoint =
+            Checkpoint::open(folder.path().to_str().unwrap(), "config.json", &HubOptions::default()).unwrap();
+        let mut model =
+            Model::declare(&read_json(&folder.path().join("config.json")).unwrap(), false).unwrap();
+        let (shards, estimate) = (Shards::open(&checkpoint).unwrap(), model.weight_bytes(Precision::Bf16));
+        model.inspect(&shards).unwrap();
+
+        let mut unused = shards.unused();
+        unused.retain(|name| !name.starts_with("model.visual.") && !name.starts_with("mtp."));
+        assert!(unused.is_empty(), "{release}: {unused:?}");
+        assert_eq!(
+            (model.precision(), Vec::from_iter(model.formats())),
+            (Precision::Bf16, formats.to_vec()),
+            "{release}"
+        );
+        // The config alone, which is all that dummy weights have, gives the same formats.
+        assert_eq!(model.weight_bytes(Precision::Bf16), estimate, "{release}");
+        assert!((estimate as f64 / f64::from(1 << 30) - gib).abs() < 0.1, "{release} has {estimate} bytes");
     }
 }

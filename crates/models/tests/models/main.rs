@@ -6,6 +6,7 @@ mod invariance;
 mod listings;
 mod loading;
 mod logits;
+mod oracle;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -41,7 +42,7 @@ fn cpu(threads: usize) -> Box<dyn Backend> {
 
 fn load(folder: &Path, backend: Box<dyn Backend>, cache: Precision, blocks: usize) -> anyhow::Result<Runner> {
     let checkpoint = Checkpoint::open(folder.to_str().unwrap(), "config.json", &HubOptions::default())?;
-    let model = Model::declare(&read_json(&checkpoint.required("config.json")?)?)?;
+    let model = Model::declare(&read_json(&checkpoint.required("config.json")?)?, false)?;
     model.load(&Shards::open(&checkpoint)?, backend, cache, blocks)
 }
 

@@ -68,6 +68,7 @@ struct Call<'a, E> {
     /// Query heads for each KV head.
     group: usize,
     scale: f32,
+    value_scale: f32,
     window: usize,
 }
 
@@ -84,7 +85,9 @@ pub fn attend<E: Element>(
         bail!("attend: {:?} does not fit the batch or {:?}", queries.shape(), cache.shape);
     }
     let (queries, window) = (&*Floats::of(queries)?, window.unwrap_or(usize::MAX));
-    let call = &Call { cache, layer: site.layer, queries, group: width / kv_width, scale, window };
+    let (scale, value_scale) = (scale * site.scales[0], site.scales[1]);
+    let call =
+        &Call { cache, layer: site.layer, queries, group: width / kv_width, scale, value_scale, window };
     let (tiles, out) = (call.tiles(site.spans), Output::new(rows * width));
 
     if tiles.len() >= TILES_PER_THREAD * cpu.team.threads() {
@@ -167,7 +170,7 @@ impl<E: Element> Call<'_, E> {
         for (query, (values, (_, sum))) in tile.queries.clone().zip(rows) {
             // SAFETY: each query belongs to one tile.
             let out = unsafe { out.part(self.offset(tile, query), self.cache.shape.head_dim) };
-            let share = 1.0 / sum;
+            let share = self.value_scale / sum;
             out.iter_mut().zip(values).for_each(|(out, value)| *out = value * share);
         }
     }

@@ -62,7 +62,7 @@ impl<E: Element> PagedCache<E> {
     unsafe fn store(
         &self,
         (block, slot): (usize, usize),
-        layer: usize,
+        Site { layer, scales, .. }: Site,
         head: usize,
         key: &[f32],
         value: &[f32],
@@ -72,9 +72,10 @@ impl<E: Element> PagedCache<E> {
         for dim in 0..self.shape.head_dim {
             // SAFETY: `offset` checked the page, and both indices are below `page_len`.
             unsafe {
-                *keys.add(dim / 2 * GROUP + E::place(dim % 2 * HALF + slot)) = E::narrow(key[dim]);
+                *keys.add(dim / 2 * GROUP + E::place(dim % 2 * HALF + slot)) =
+                    E::narrow(key[dim] / scales[0]);
                 *values.add((dim / GROUP * PAGE_TOKENS + slot) * GROUP + E::place(dim % GROUP)) =
-                    E::narrow(value[dim]);
+                    E::narrow(value[dim] / scales[1]);
             }
         }
     }
@@ -131,7 +132,7 @@ impl<E: Element> HostCache for PagedCache<E> {
                 for (head, (key, value)) in keys.chunks_exact(dim).zip(values.chunks_exact(dim)).enumerate() {
                     norm_and_rotate(key, key_norm, rotation, rotated);
                     // SAFETY: we hold the cache exclusively, and no two rows of a batch have the same slot.
-                    unsafe { self.store(slots[row], site.layer, head, rotated, value) };
+                    unsafe { self.store(slots[row], site, head, rotated, value) };
                 }
             },
         )?;

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use candle_core::{Device, Result, Tensor, bail};
 
+use super::codes::{Code, times};
 use super::memory::{CACHE_LINE, Output};
 use super::pack::{Packed, RUN};
 use super::shares::{Shares, share};
@@ -24,8 +25,8 @@ struct Tiles {
 }
 
 impl Tiles {
-    fn new<E>(&Packed { ref cpu, inputs, padded_inputs, .. }: &Packed<E>, x: &[f32]) -> Self {
-        let rows = x.len() / inputs;
+    fn new<C>(&Packed { ref cpu, inputs, runs, .. }: &Packed<C>, x: &[f32]) -> Self {
+        let (rows, padded_inputs) = (x.len() / inputs, runs * RUN);
         let count = rows.div_ceil(cpu.isa.rows());
         let tiles: Vec<Range<usize>> = (0..count).map(|tile| share(rows, count, tile)).collect();
         let numbers = Output::new(rows * padded_inputs);
@@ -51,7 +52,7 @@ impl Tiles {
     }
 }
 
-pub fn linear<E: Element>(weight: &Packed<E>, x: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+pub fn linear<C: Code>(weight: &Packed<C>, x: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
     let (cpu, (rows, inputs)) = (&weight.cpu, x.dims2()?);
     if inputs != weight.inputs || bias.is_some_and(|bias| bias.dims() != [weight.outputs]) {
         bail!("linear: the input or the bias does not fit a weight of {:?}", (weight.outputs, weight.inputs));
@@ -73,8 +74,8 @@ pub fn linear<E: Element>(weight: &Packed<E>, x: &Tensor, bias: Option<&Tensor>)
 }
 
 /// A band of tiles times one panel.
-struct Product<'a, E> {
-    weight: &'a Packed<E>,
+struct Product<'a, C> {
+    weight: &'a Packed<C>,
     tiles: &'a Tiles,
     bias: Option<&'a [f32]>,
     out: &'a Output,
@@ -88,33 +89,35 @@ struct Prefetch {
     lines_per_run: usize,
 }
 
-impl<E: Element> Kernel for Product<'_, E> {
+impl<C: Code> Kernel for Product<'_, C> {
     type Output = ();
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self) {
         let Tiles { numbers, rows } = self.tiles;
-        let (panel, padded_inputs) = (self.weight.panel(self.panel), self.weight.padded_inputs);
+        let (panel, padded_inputs) = (self.weight.panel(self.panel), self.weight.runs * RUN);
+        let scales = (self.weight.scales(self.panel), self.weight.runs_per_scale);
         let tiles = &rows[self.band.clone()];
         // All passes over a panel share the fetching of the next, so that memory is busy while they compute.
         let passes: usize = tiles.iter().map(|rows| passes::<S>(rows.len())).sum();
         let ahead = if passes == 1 { STREAM_AHEAD } else { size_of_val(panel) };
         // One row is a plain stream, which the hardware fetches faster when it is left alone.
-        let lines = if rows[0].len() == 1 { 0 } else { RUN * GROUP * size_of::<E>() / CACHE_LINE };
+        let lines =
+            if rows[0].len() == 1 { 0 } else { (C::RUN_LEN * size_of::<C::Unit>()).div_ceil(CACHE_LINE) };
         let next = panel.as_ptr().cast::<u8>().wrapping_add(ahead);
         let mut prefetch = Prefetch { next, lines_per_run: lines.div_ceil(passes) };
         for rows in tiles {
             let x = &numbers[rows.start * padded_inputs..rows.end * padded_inputs];
             with_rows!(S, rows.len(), ROWS => {
                 // SAFETY: the caller vouches for `S`, and `x` is a tile of `ROWS` rows as long as the panel.
-                let mut sums = unsafe { multiply::<S, E, ROWS>(x, panel, &mut prefetch) };
+                let mut sums = unsafe { multiply::<S, C, ROWS>(x, panel, scales, &mut prefetch) };
                 self.store(&mut sums, rows.start, self.panel * GROUP)
             });
         }
     }
 }
 
-impl<E> Product<'_, E> {
+impl<C> Product<'_, C> {
     #[inline(always)]
     fn store(&self, sums: &mut [[f32; GROUP]], first_row: usize, channel: usize) {
         let outputs = self.weight.outputs;
@@ -139,9 +142,10 @@ fn passes<S: Simd>(rows: usize) -> usize {
 /// # Safety
 /// The processor has `S`, and `x` holds `ROWS` interleaved rows with an input for each group of the panel.
 #[inline(always)]
-unsafe fn multiply<S: Simd, E: Element, const ROWS: usize>(
+unsafe fn multiply<S: Simd, C: Code, const ROWS: usize>(
     x: &[f32],
-    panel: &[E],
+    panel: &[C::Unit],
+    (scales, runs_per_scale): (&[[f32; GROUP]], usize),
     prefetch: &mut Prefetch,
 ) -> [[f32; GROUP]; ROWS] {
     const NARROWEST: usize = 4;
@@ -151,15 +155,30 @@ unsafe fn multiply<S: Simd, E: Element, const ROWS: usize>(
         // SAFETY: loads stay within `x` and whole groups of `panel`, and stores within a row of `out`.
         unsafe {
             let mut sums = [[[S::splat(0.0); 2]; ROWS]; HALF / NARROWEST];
-            for (run, groups) in panel.as_chunks::<{ RUN * GROUP }>().0.iter().enumerate() {
+            let (mut stretch, mut runs_left) = (0, runs_per_scale);
+            for (run, codes) in panel.chunks_exact(C::RUN_LEN).enumerate() {
                 for _ in 0..prefetch.lines_per_run {
                     S::prefetch(prefetch.next);
                     prefetch.next = prefetch.next.wrapping_add(CACHE_LINE);
                 }
+                let mut factors = [[S::splat(1.0); 2]; HALF / NARROWEST];
+                if C::SHORTFALL.is_some() {
+                    for (vector, factors) in factors[..vectors].iter_mut().enumerate() {
+                        let lane = (pass + vector) * S::LANES;
+                        let own = <f32 as Element>::load::<S>(scales[stretch].as_ptr(), lane);
+                        *factors = C::refine::<S>(codes.as_ptr(), lane, own);
+                    }
+                    runs_left -= 1;
+                    if runs_left == 0 {
+                        (stretch, runs_left) = (stretch + 1, runs_per_scale);
+                    }
+                }
                 for input in 0..RUN {
                     for (vector, sums) in sums[..vectors].iter_mut().enumerate() {
-                        let columns =
-                            E::load::<S>(groups.as_ptr().add(input * GROUP), (pass + vector) * S::LANES);
+                        let mut columns = C::load::<S>(codes.as_ptr(), input, (pass + vector) * S::LANES);
+                        if C::SHORTFALL.is_some() {
+                            columns = times::<S>(columns, factors[vector]);
+                        }
                         accumulate::<S, ROWS>(sums, x.as_ptr().add(run * ROWS * RUN + input), RUN, columns);
                     }
                 }

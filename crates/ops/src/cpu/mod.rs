@@ -6,6 +6,7 @@
 
 mod attention;
 mod cache;
+mod codes;
 mod delta;
 mod linear;
 mod math;
@@ -15,6 +16,7 @@ mod rowwise;
 mod sampling;
 mod shares;
 mod simd;
+mod stack;
 mod team;
 
 use std::ops::{Deref, Range};
@@ -25,13 +27,13 @@ use half::{bf16, f16};
 
 use self::cache::PagedCache;
 use self::memory::{Output, Slabs};
-use self::pack::Packed;
+use self::simd::E4m3;
 pub use self::simd::Isa;
 use self::team::Team;
 use crate::host::{HostCache, HostSampler, HostStepper};
 use crate::{
-    Activation, Backend, CacheShape, Footprint, Matrix, Norm, Pick, Picked, Precision, Report, Rope,
-    RowSource, Rows, Scores, Stepper, Unpickable,
+    Activation, Backend, CacheShape, Footprint, Matrix, Norm, Part, Pick, Picked, Precision, Report, Rope,
+    Rows, Scores, Stepper, Unpickable,
 };
 
 /// The fewest numbers that are worth handing to another thread.
@@ -111,15 +113,8 @@ impl Backend for Cpu {
         &Device::Cpu
     }
 
-    fn matrix(&self, parts: &[&dyn RowSource]) -> Result<Box<dyn Matrix>> {
-        let all = |precision| parts.iter().all(|part| part.precision() == precision);
-        Ok(if all(Precision::Bf16) {
-            Box::new(Packed::<bf16>::new(self, parts)?)
-        } else if all(Precision::F16) {
-            Box::new(Packed::<f16>::new(self, parts)?)
-        } else {
-            Box::new(Packed::<f32>::new(self, parts)?)
-        })
+    fn matrix(&self, parts: &[Part], _offloaded_rows: usize) -> Result<Box<dyn Matrix>> {
+        stack::matrix(self, parts)
     }
 
     fn footprint(&self, shape: &CacheShape) -> Result<Footprint> {
@@ -130,6 +125,7 @@ impl Backend for Cpu {
 
     fn stepper(&self, shape: &CacheShape, blocks: usize) -> Result<Box<dyn Stepper>> {
         let cache: Box<dyn HostCache> = match shape.precision {
+            Precision::Fp8 => Box::new(PagedCache::<E4m3>::new(self, shape, blocks)?),
             Precision::Bf16 => Box::new(PagedCache::<bf16>::new(self, shape, blocks)?),
             Precision::F16 => Box::new(PagedCache::<f16>::new(self, shape, blocks)?),
             Precision::F32 => Box::new(PagedCache::<f32>::new(self, shape, blocks)?),

@@ -5,103 +5,77 @@
 
 use std::io;
 use std::marker::PhantomData;
-use std::ops::Range;
 
 use candle_core::{Result, Tensor, bail};
-use half::{bf16, f16};
 
+use super::codes::Code;
 use super::memory::Region;
-use super::simd::{Element, GROUP};
+use super::simd::GROUP;
 use super::{Cpu, linear};
-use crate::{Matrix, Precision, RowSource, Rows};
+use crate::{Matrix, Rows};
 
 /// A panel is padded with zeros to a whole number of runs of this many inputs.
 pub const RUN: usize = 16;
-const PANELS_PER_TASK: usize = 4;
 
-pub struct Packed<E> {
+pub struct Packed<C> {
     pub cpu: Cpu,
     pub outputs: usize,
     pub inputs: usize,
-    /// The groups in a panel.
-    pub padded_inputs: usize,
+    /// In a panel.
+    pub runs: usize,
+    /// If the code has scales: for each panel, a group for every `runs_per_scale` runs.
+    pub scales: Vec<[f32; GROUP]>,
+    pub runs_per_scale: usize,
     panels: Region,
-    element: PhantomData<E>,
+    code: PhantomData<C>,
 }
 
-impl<E: Element> Packed<E> {
-    /// The parts are all of type `E`, or `E` is F32.
-    pub fn new(cpu: &Cpu, parts: &[&dyn RowSource]) -> Result<Self> {
-        let inputs = parts.first().map_or(0, |part| part.shape().1);
-        if inputs == 0 || parts.iter().any(|part| part.shape().1 != inputs) {
-            bail!("the parts of a weight must have the same number of columns, above 0");
-        }
-        let outputs: usize = parts.iter().map(|part| part.shape().0).sum();
-        let padded_inputs = inputs.next_multiple_of(RUN);
-        let (count, panel_len) = (outputs.div_ceil(GROUP), padded_inputs * GROUP);
-        let panels = cpu.slabs.take(count * panel_len * size_of::<E>())?;
-        let results = cpu.team.map(count.div_ceil(PANELS_PER_TASK), |task| {
-            let mut rows = vec![E::zeroed(); inputs * GROUP];
-            for index in task * PANELS_PER_TASK..count.min((task + 1) * PANELS_PER_TASK) {
-                read_stacked(parts, index * GROUP..(index + 1) * GROUP, &mut rows)?;
-                // SAFETY: the panel lies within the region, which nothing reads yet, and is this task's alone.
-                let panel = unsafe {
-                    std::slice::from_raw_parts_mut(panels.start::<E>().add(index * panel_len), panel_len)
-                };
-                transpose(&rows, panel);
-            }
-            Ok(())
-        });
-        results.into_iter().collect::<io::Result<()>>()?;
-        Ok(Self { cpu: cpu.clone(), outputs, inputs, padded_inputs, panels, element: PhantomData })
+impl<C: Code> Packed<C> {
+    /// `fill` gets each panel's index, and its zeros.
+    pub fn new(
+        cpu: &Cpu,
+        (outputs, inputs): (usize, usize),
+        fill: impl Fn(usize, &mut [C::Unit]) -> io::Result<()> + Sync,
+    ) -> Result<Self> {
+        let (count, runs) = (outputs.div_ceil(GROUP), inputs.div_ceil(RUN));
+        let len = runs * C::RUN_LEN;
+        let panels = cpu.slabs.take(count * len * size_of::<C::Unit>())?;
+        // SAFETY: the panel lies within the region, which nothing reads yet, and is this task's alone.
+        let panel = |index: usize| unsafe {
+            std::slice::from_raw_parts_mut(panels.start::<C::Unit>().add(index * len), len)
+        };
+        cpu.team.map(count, |index| fill(index, panel(index))).into_iter().collect::<io::Result<()>>()?;
+        Ok(Self {
+            cpu: cpu.clone(),
+            outputs,
+            inputs,
+            runs,
+            scales: Vec::new(),
+            runs_per_scale: runs,
+            panels,
+            code: PhantomData,
+        })
     }
 
     #[inline(always)]
-    pub fn panel(&self, index: usize) -> &[E] {
-        let len = self.padded_inputs * GROUP;
+    pub fn panel(&self, index: usize) -> &[C::Unit] {
+        let len = self.runs * C::RUN_LEN;
         &self.panels.as_slice()[index * len..][..len]
     }
-}
 
-/// Reads rows of the stack of `parts`. Rows past its end keep their old values; their results are dropped.
-fn read_stacked<E: Element>(parts: &[&dyn RowSource], rows: Range<usize>, into: &mut [E]) -> io::Result<()> {
-    let mut first = 0;
-    for part in parts {
-        let (count, inputs) = part.shape();
-        let (start, end) = (rows.start.max(first), rows.end.min(first + count));
-        if start < end {
-            let into = &mut into[(start - rows.start) * inputs..(end - rows.start) * inputs];
-            let rows = start - first..end - first;
-            match part.precision() {
-                stored if stored.bytes() == size_of::<E>() => {
-                    part.read(rows, bytemuck::cast_slice_mut(into))?
-                }
-                Precision::Bf16 => read_widened::<bf16, E>(*part, rows, into)?,
-                _ => read_widened::<f16, E>(*part, rows, into)?,
-            }
-        }
-        first += count;
+    #[inline(always)]
+    pub fn scales(&self, panel: usize) -> &[[f32; GROUP]] {
+        let len = self.scales.len() / self.outputs.div_ceil(GROUP);
+        &self.scales[panel * len..][..len]
     }
-    Ok(())
-}
-
-fn read_widened<Stored: Element, E: Element>(
-    part: &dyn RowSource,
-    rows: Range<usize>,
-    into: &mut [E],
-) -> io::Result<()> {
-    let mut stored = vec![Stored::zeroed(); into.len()];
-    part.read(rows, bytemuck::cast_slice_mut(&mut stored))?;
-    into.iter_mut().zip(stored).for_each(|(into, stored)| *into = E::narrow(stored.widen()));
-    Ok(())
 }
 
 /// Goes in squares, which stay in the first-level cache whatever the length of a row.
-fn transpose<E: Element>(rows: &[E], panel: &mut [E]) {
+pub fn transpose<U: Copy>(rows: &[U], panel: &mut [U], place: impl Fn(usize) -> usize) {
     let inputs = rows.len() / GROUP;
     for (square, groups) in panel.as_chunks_mut::<GROUP>().0.chunks_mut(GROUP).enumerate() {
         for (channel, row) in rows.chunks_exact(inputs).enumerate() {
-            let place = E::place(channel) % GROUP;
+            let place = place(channel) % GROUP;
             for (group, &value) in groups.iter_mut().zip(&row[square * GROUP..]) {
                 group[place] = value;
             }
@@ -109,20 +83,25 @@ fn transpose<E: Element>(rows: &[E], panel: &mut [E]) {
     }
 }
 
-impl<E: Element> Matrix for Packed<E> {
+impl<C: Code> Matrix for Packed<C> {
     fn linear(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Rows> {
         Ok(linear::linear(self, x, bias)?.into())
     }
 
     fn gather(&self, ids: &Tensor, scale: f32) -> Result<Rows> {
         let ids = ids.to_vec1::<u32>()?;
+        if C::SHORTFALL.is_some() {
+            bail!("an embedding cannot be quantised");
+        }
         if let Some(id) = ids.iter().find(|&&id| id as usize >= self.outputs) {
             bail!("there is no row {id} among {}", self.outputs);
         }
         let [out] = self.cpu.by_rows((ids.len(), self.inputs), |row, [out]| {
             let id = ids[row] as usize;
-            for (out, group) in out.iter_mut().zip(self.panel(id / GROUP).chunks_exact(GROUP)) {
-                *out = group[E::place(id % GROUP)].widen() * scale;
+            for (out, run) in out.chunks_mut(RUN).zip(self.panel(id / GROUP).chunks_exact(C::RUN_LEN)) {
+                for (input, out) in out.iter_mut().enumerate() {
+                    *out = C::number(run, input, id % GROUP).unwrap_or_default() * scale;
+                }
             }
         })?;
         Ok(out.into())

@@ -9,7 +9,7 @@ use super::memory::{Buffer, address};
 use super::staging::{GroupLayout, Layout};
 use super::tiles::Tiler;
 use super::{Cuda, delta, rowwise};
-use crate::{CacheShape, DeltaWeights, KvCache, QkNorm, Rows, Seat};
+use crate::{CacheShape, DeltaWeights, KvCache, Precision, QkNorm, Rows, Seat};
 
 const HEADS_PER_WRITING_BLOCK: usize = 8;
 const ATTENTION_THREADS: usize = 128;
@@ -24,17 +24,17 @@ pub struct Pages {
 
 impl Pages {
     pub fn new(cuda: &Cuda, shape: &CacheShape, blocks: usize, tiler: &Tiler) -> Result<Self> {
-        if shape.precision != cuda.precision {
+        if ![cuda.precision, Precision::Fp8].contains(&shape.precision) {
             bail!(
                 "the cache is {}, and the activations are {}",
                 shape.precision.name(),
                 cuda.precision.name()
             );
         }
-        let (device, numbers) = (&cuda.gpu.device, blocks.saturating_mul(shape.block_bytes()) / 2);
+        let device = &cuda.gpu.device;
         Ok(Self {
             shape: shape.clone(),
-            arena: Buffer::new(device, shape.precision.dtype(), numbers)?,
+            arena: Buffer::new(device, DType::U8, blocks.saturating_mul(shape.block_bytes()))?,
             partials: Buffer::new(device, DType::F32, tiler.partial_numbers())?,
             size: tiler.size,
         })
@@ -80,6 +80,7 @@ impl KvCache for BatchCache<'_> {
             cosine_pairs: i32,
             query_eps: f32,
             key_eps: f32,
+            fp8_scales: [f32; 2],
         }
 
         let CacheShape { heads, kv_heads, head_dim, .. } = self.pages.shape;
@@ -106,6 +107,7 @@ impl KvCache for BatchCache<'_> {
             cosine_pairs: rotated as i32 / 4,
             query_eps: norm.map_or(0.0, |norm| norm.query.eps),
             key_eps: norm.map_or(0.0, |norm| norm.key.eps),
+            fp8_scales: if self.pages.shape.precision == Precision::Fp8 { seat.scales } else { [0.0; 2] },
         };
         let grid = [rows, (heads + 2 * kv_heads).div_ceil(HEADS_PER_WRITING_BLOCK), 1];
         // SAFETY: the tensors have been checked against the shape, and the batch's blocks as it was staged.
@@ -131,12 +133,15 @@ impl KvCache for BatchCache<'_> {
             head_dim: i32,
             window: i32,
             scale: f32,
+            value_scale: f32,
         }
 
-        let CacheShape { heads, kv_heads, head_dim, ref windows, .. } = self.pages.shape;
+        let CacheShape { heads, kv_heads, head_dim, precision, ref windows, .. } = self.pages.shape;
         let (group, cache) = self.locate(seat, queries, heads * head_dim)?;
         let (result, out) = self.cuda.output(group.seats.count, heads * head_dim)?;
-        let [few, many] = &self.cuda.kernels.attend[self.pages.size];
+        let [few, many] =
+            &self.cuda.kernels.attend[usize::from(precision == Precision::Fp8)][self.pages.size];
+        let [key_scale, value_scale] = seat.scales_in(precision);
         let merge = &self.cuda.kernels.merge_partials;
         for (kernel, work, depth) in
             [(many, group.tiles[1], 1), (few, group.tiles[0], 1), (merge, group.merges, group.merged_queries)]
@@ -152,7 +157,8 @@ impl KvCache for BatchCache<'_> {
                 group: (heads / kv_heads) as i32,
                 head_dim: head_dim as i32,
                 window: windows[seat.group].and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
-                scale: scale * std::f32::consts::LOG2_E,
+                scale: scale * key_scale * std::f32::consts::LOG2_E,
+                value_scale,
             };
             if work.count > 0 {
                 // SAFETY: the tiles were cut for this shape and batch, and for the room in `partials`.

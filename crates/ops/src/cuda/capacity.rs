@@ -3,6 +3,7 @@
 use candle_core::{Result, bail};
 
 use super::gpu::BLAS_WORKSPACE_BYTES;
+use super::linear::{Paths, Scratch};
 use super::tiles::Tiler;
 use super::{Card, sampler, staging};
 use crate::CacheShape;
@@ -21,6 +22,9 @@ pub struct Capacity {
     /// The 16-bit numbers that a forward pass holds for each row, where results of one width take turns.
     pub numbers_per_row: usize,
     pub graphs: bool,
+    /// The most inputs of any quantised weight, or 0.
+    pub quantised_inputs: usize,
+    pub paths: Paths,
 }
 
 impl Capacity {
@@ -38,12 +42,18 @@ impl Capacity {
             );
         }
         let words = staged + tiler.partial_numbers() + sampler::device_words(self);
-        Ok(self.pool_bytes().saturating_add(4 * words + BLAS_WORKSPACE_BYTES))
+        let others = [self.pool_bytes(), 4 * words, BLAS_WORKSPACE_BYTES];
+        Ok(Scratch::bytes(self).into_iter().chain(others).fold(0, usize::saturating_add))
+    }
+
+    /// cuBLASLt's FP8 modes want a multiple of 4.
+    pub(super) fn padded_rows(&self) -> usize {
+        self.rows.next_multiple_of(4)
     }
 
     /// Logits exist twice: as the model gives them, and as they are drawn from.
     pub(super) fn pool_bytes(&self) -> usize {
-        let activations = self.rows.saturating_mul(self.numbers_per_row).saturating_mul(2);
+        let activations = self.padded_rows().saturating_mul(self.numbers_per_row).saturating_mul(2);
         activations.saturating_add(2 * self.logit_rows() * self.vocabulary * 4)
     }
 
@@ -70,7 +80,8 @@ mod tests {
     #[test]
     fn graphs_reach_the_largest_batch_and_no_further() {
         let sizes = |sequences, rows, graphs| {
-            Capacity { rows, sequences, length: 1, vocabulary: 1, numbers_per_row: 1, graphs }.graph_rows()
+            Capacity { rows, sequences, graphs, ..crate::trials::Room::LEAST.capacity(Paths::default()) }
+                .graph_rows()
         };
         assert_eq!(sizes(1, 2048, true), [1]);
         assert_eq!(sizes(100, 20, true), [1, 2, 4, 8, 16, 20]);

@@ -121,7 +121,7 @@ pub fn recur(cache: &BatchCache, layer: usize, projected: &Tensor, weights: Delt
             words: staged.at(layout.tables),
             cache: pages.arena.address,
             out,
-            layer_bytes: (2 * pages.arena.tensor.elem_count() / layers) as u64,
+            layer_bytes: (pages.arena.tensor.elem_count() / layers) as u64,
             page_bytes: page_bytes as i32,
             cells_per_page: (page_bytes / CELL_BYTES) as i32,
             cells_per_block: (page_bytes / CELL_BYTES * layers) as i32,

@@ -34,7 +34,7 @@ pub struct Gpu {
     pub(super) device: Device,
     pub(super) stream: Arc<CudaStream>,
     pub(super) blas: Arc<CudaBlas>,
-    _workspace: Buffer,
+    pub(super) workspace: Buffer,
 }
 
 impl Gpu {
@@ -75,7 +75,7 @@ impl Gpu {
             let mode = cublas::sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
             cublas::sys::cublasSetMathMode(handle, mode).result().w()?;
         }
-        Ok(Self { card, device, stream, blas, _workspace: workspace })
+        Ok(Self { card, device, stream, blas, workspace })
     }
 
     /// The stream for a raw call from this thread.

@@ -9,6 +9,7 @@ use candle_core::cuda::cudarc::nvrtc::Ptx;
 use candle_core::{Error, Result};
 
 use super::Gpu;
+use super::linear::{FP8_SHARED_BYTES, NARROW_FEW_ROWS, narrow_shared_bytes};
 use super::tiles::{Form, HEAD_SIZES};
 use crate::Precision;
 
@@ -41,6 +42,14 @@ impl Kernel {
     }
 }
 
+/// Those that need sm_89.
+pub struct Rounders {
+    pub round_rows: Kernel,
+    pub add_norm: Kernel,
+    pub gated_activation: Kernel,
+    pub fp8_linear: Kernel,
+}
+
 pub struct Kernels {
     pub add_norm: Kernel,
     pub gated_activation: Kernel,
@@ -50,9 +59,14 @@ pub struct Kernels {
     pub rotations: Kernel,
     pub feed_drawn: Kernel,
     pub few_rows: Kernel,
+    /// For FP8 and for FP4, with room for each of [`NARROW_FEW_ROWS`].
+    pub narrow_rows: [Vec<Kernel>; 2],
+    pub add_partials: Kernel,
+    pub widen: Kernel,
+    rounders: Option<Rounders>,
     pub cache_write: Kernel,
-    /// For each of [`HEAD_SIZES`], in the order of [`Form::both`].
-    pub attend: Vec<[Kernel; 2]>,
+    /// For a 16-bit cache and an FP8 one, and for each of [`HEAD_SIZES`], in the order of [`Form::both`].
+    pub attend: [Vec<[Kernel; 2]>; 2],
     pub merge_partials: Kernel,
     pub delta_step: Kernel,
     pub delta_chunks: Kernel,
@@ -60,7 +74,11 @@ pub struct Kernels {
 }
 
 impl Kernels {
-    pub fn load(gpu: &Gpu, precision: Precision) -> Result<Self> {
+    pub fn rounders(&self) -> Result<&Rounders> {
+        self.rounders.as_ref().ok_or_else(|| Error::msg("no path rounds activations"))
+    }
+
+    pub fn load(gpu: &Gpu, precision: Precision, rounds: bool) -> Result<Self> {
         macro_rules! module {
             ($file:literal) => {{
                 let image = include_bytes!(concat!(env!("OUT_DIR"), "/", $file, ".fatbin"));
@@ -75,17 +93,44 @@ impl Kernels {
         let (rowwise, attention, delta) = (module!("rowwise"), module!("attention"), module!("delta"));
         let (linear, cache_write, sampling) =
             (module!("linear"), module!("cache_write"), module!("sampling"));
-        let attend = |size: usize| {
+        let narrow = module!("narrow_linear");
+        let narrow_rows = |bits: usize| {
+            let kernel = |rows| {
+                Kernel::new(
+                    gpu,
+                    narrow,
+                    format!("fp{bits}_rows_{rows}_{suffix}"),
+                    narrow_shared_bytes(bits == 4, rows),
+                )
+            };
+            NARROW_FEW_ROWS.into_iter().map(kernel).collect::<Result<_>>()
+        };
+        let rounders = || -> Result<Rounders> {
+            let (rounding, fp8) = (module!("rounding"), module!("fp8_linear"));
+            Ok(Rounders {
+                round_rows: Kernel::new(gpu, rounding, format!("round_rows_{suffix}"), 0)?,
+                add_norm: Kernel::new(gpu, rounding, format!("add_norm_rounded_{suffix}"), 0)?,
+                gated_activation: Kernel::new(
+                    gpu,
+                    rounding,
+                    format!("gated_activation_rounded_{suffix}"),
+                    0,
+                )?,
+                fp8_linear: Kernel::new(gpu, fp8, format!("fp8_linear_{suffix}"), FP8_SHARED_BYTES)?,
+            })
+        };
+        let attend = |size: usize, cache: &str| {
             let [few, many] = Form::both(size).map(|form| {
                 Kernel::new(
                     gpu,
                     attention,
-                    format!("attend_{}_{size}_{suffix}", form.name),
+                    format!("attend_{}_{size}{cache}_{suffix}", form.name),
                     form.shared_bytes,
                 )
             });
             Ok([few?, many?])
         };
+        let attend = |cache| HEAD_SIZES.into_iter().map(|size| attend(size, cache)).collect::<Result<_>>();
         Ok(Self {
             add_norm: typed(rowwise, "add_norm")?,
             gated_activation: typed(rowwise, "gated_activation")?,
@@ -95,8 +140,12 @@ impl Kernels {
             rotations: untyped(rowwise, "rotations")?,
             feed_drawn: untyped(rowwise, "feed_drawn")?,
             few_rows: typed(linear, "few_rows")?,
+            narrow_rows: [narrow_rows(8)?, narrow_rows(4)?],
+            add_partials: typed(narrow, "add_partials")?,
+            widen: typed(narrow, "widen")?,
+            rounders: rounds.then(rounders).transpose()?,
             cache_write: typed(cache_write, "cache_write")?,
-            attend: HEAD_SIZES.into_iter().map(attend).collect::<Result<_>>()?,
+            attend: [attend("")?, attend("_fp8")?],
             merge_partials: typed(attention, "merge_partials")?,
             delta_step: typed(delta, "delta_step")?,
             delta_chunks: Kernel::new(
@@ -117,7 +166,11 @@ mod tests {
         let report = include_str!(concat!(env!("OUT_DIR"), "/ptxas.log"));
         let kernels: Vec<&str> = report.split("Compiling entry function").skip(1).collect();
         assert!(kernels.iter().any(|kernel| kernel.contains("'attend_many_256_bf16' for 'sm_90'")));
-        for kernel in kernels {
+        // Those cards imitate its instruction, and run it only for `sconce doctor`.
+        let serves = |kernel: &&str| {
+            !(kernel.contains("'fp8_linear") && (kernel.contains("'sm_90'") || kernel.contains("'sm_100'")))
+        };
+        for kernel in kernels.into_iter().filter(serves) {
             assert!(
                 kernel.contains(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"),
                 "{kernel}"

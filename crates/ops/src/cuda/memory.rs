@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use candle_core::cuda::cudarc::driver::{CudaEvent, DevicePtr, result};
+use candle_core::cuda::cudarc::driver::{CudaEvent, DevicePtr, result, sys};
 use candle_core::cuda::{CudaStorageSlice as Slice, WrapErr};
 use candle_core::{DType, Device, Result, Storage, Tensor, bail};
 
@@ -68,10 +68,27 @@ unsafe impl Send for Pinned {}
 
 impl Pinned {
     pub fn new(gpu: &Gpu, len: usize) -> Result<Self> {
+        Self::with_flags(gpu, len, 0)
+    }
+
+    /// For kernels to read where it is.
+    pub fn mapped(gpu: &Gpu, len: usize) -> Result<Self> {
+        Self::with_flags(gpu, len, sys::CU_MEMHOSTALLOC_DEVICEMAP)
+    }
+
+    pub fn device_address(&self) -> Result<u64> {
+        let mut address = 0;
+        self.gpu.bound()?;
+        // SAFETY: it writes one address, and fails if the memory is not mapped.
+        unsafe { sys::cuMemHostGetDevicePointer_v2(&mut address, self.words.cast(), 0) }.result().w()?;
+        Ok(address)
+    }
+
+    fn with_flags(gpu: &Gpu, len: usize, flags: u32) -> Result<Self> {
         let copied = gpu.stream.context().new_event(None).w()?;
         // SAFETY: the new memory has `len` words, and is zeroed before any slice of it is made.
         let words = unsafe {
-            let words = result::malloc_host(4 * len, 0).map_err(|error| {
+            let words = result::malloc_host(4 * len, flags).map_err(|error| {
                 candle_core::Error::msg(format!(
                     "cannot pin {} MiB of host memory: {error}",
                     len.div_ceil(1 << 18)
@@ -138,8 +155,8 @@ impl Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         // After a fault of the device the memory may still be in use, and is better leaked.
-        if self.copied.synchronize().is_ok() {
-            // SAFETY: it came from `malloc_host`, and the last copy is done.
+        if self.copied.record(&self.gpu.stream).and_then(|()| self.copied.synchronize()).is_ok() {
+            // SAFETY: it came from `malloc_host`, and all work that may use it is done.
             self.gpu.stream.context().record_err(unsafe { result::free_host(self.words.cast()) });
         }
     }

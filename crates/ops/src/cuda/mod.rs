@@ -1,4 +1,4 @@
-//! The CUDA form: 16-bit activations, weights and cache, through the kernels in `kernels/` and cuBLAS.
+//! The CUDA form: 16-bit activations, through the kernels in `kernels/` and cuBLAS.
 //!
 //! candle only holds the memory; none of its kernels is ever loaded. All work goes to one stream, whose order is
 //! what makes it safe to reuse a buffer while the device is still behind. Every buffer is sized from a
@@ -12,7 +12,7 @@ mod gpu;
 mod graph;
 mod jobs;
 mod kernels;
-mod matrix;
+mod linear;
 mod memory;
 mod pool;
 mod rowwise;
@@ -32,12 +32,12 @@ pub use self::capacity::Capacity;
 pub use self::delta::footprint;
 pub use self::gpu::{Card, Gpu};
 use self::kernels::Kernels;
+use self::linear::Scratch;
+pub use self::linear::{Native, Paths};
 use self::pool::Pool;
 pub use self::speed::{Ceilings, Speed, measure};
 pub use self::stepper::GraphUse;
-use crate::{
-    Activation, Backend, CacheShape, Footprint, Matrix, Norm, Precision, Rope, RowSource, Rows, Stepper,
-};
+use crate::{Activation, Backend, CacheShape, Footprint, Matrix, Norm, Part, Precision, Rope, Rows, Stepper};
 
 /// The compiler and the cards that the kernels were built with and for.
 pub const BUILD: &str = env!("SCONCE_KERNELS");
@@ -53,6 +53,8 @@ pub struct Shared {
     kernels: Kernels,
     pool: Pool,
     uploader: upload::Uploader,
+    /// If there are quantised weights.
+    scratch: Option<Scratch>,
     /// Each rope's frequencies on the device.
     ropes: Mutex<Vec<(Rope, Tensor)>>,
     graph_use: GraphUse,
@@ -67,13 +69,13 @@ impl Deref for Cuda {
 }
 
 impl Cuda {
-    /// Takes no device memory yet.
     pub fn new(gpu: Gpu, precision: Precision, capacity: Capacity) -> Result<Self> {
-        if precision == Precision::F32 {
-            bail!("the GPU computes in bfloat16 or float16, not in float32");
+        if precision.bytes() != 2 {
+            bail!("the GPU computes in bfloat16 or float16, not in {}", precision.name());
         }
         Ok(Self(Arc::new(Shared {
-            kernels: Kernels::load(&gpu, precision)?,
+            kernels: Kernels::load(&gpu, precision, capacity.paths != Paths::default())?,
+            scratch: (capacity.quantised_inputs > 0).then(|| Scratch::new(&gpu, &capacity)).transpose()?,
             pool: Pool::new(gpu.device.clone(), capacity.pool_bytes()),
             uploader: upload::Uploader::default(),
             ropes: Mutex::default(),
@@ -90,7 +92,11 @@ impl Cuda {
 
     /// Room for an operation's result, and its address.
     fn output(&self, rows: usize, width: usize) -> Result<(Rows, u64)> {
-        self.pool.lend(self.precision.dtype(), (rows, width), self.capacity.rows)
+        self.pool.lend(self.precision.dtype(), (rows, width), self.capacity.padded_rows())
+    }
+
+    fn scratch(&self) -> Result<&Scratch> {
+        self.scratch.as_ref().ok_or_else(|| candle_core::Error::msg("the plan has no quantised weights"))
     }
 
     /// The address of activations.
@@ -113,8 +119,8 @@ impl Backend for Cuda {
         self.precision
     }
 
-    fn matrix(&self, parts: &[&dyn RowSource]) -> Result<Box<dyn Matrix>> {
-        Ok(Box::new(matrix::Dense::new(self, parts)?))
+    fn matrix(&self, parts: &[Part], offloaded_rows: usize) -> Result<Box<dyn Matrix>> {
+        Ok(Box::new(linear::Weight::new(self, parts, offloaded_rows)?))
     }
 
     fn footprint(&self, shape: &CacheShape) -> Result<Footprint> {
@@ -126,11 +132,30 @@ impl Backend for Cuda {
     }
 
     fn add_norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Rows, Rows)> {
-        rowwise::add_norm(self, x, residual, norm)
+        rowwise::add_norm(self, x, residual, norm, None)
+    }
+
+    fn add_norm_for(
+        &self,
+        x: &Tensor,
+        residual: Option<&Tensor>,
+        norm: Norm,
+        next: &dyn Matrix,
+    ) -> Result<(Rows, Rows)> {
+        rowwise::add_norm(self, x, residual, norm, next.rounding(x.dim(0)?))
     }
 
     fn gated_activation(&self, gate_up: &Tensor, activation: Activation) -> Result<Rows> {
-        rowwise::gated_activation(self, gate_up, activation)
+        rowwise::gated_activation(self, gate_up, activation, None)
+    }
+
+    fn gated_activation_for(
+        &self,
+        gate_up: &Tensor,
+        activation: Activation,
+        next: &dyn Matrix,
+    ) -> Result<Rows> {
+        rowwise::gated_activation(self, gate_up, activation, next.rounding(gate_up.dim(0)?))
     }
 
     fn gate_heads(&self, x: &Tensor, projected: &Tensor, head_dim: usize) -> Result<Rows> {
@@ -142,6 +167,8 @@ impl Backend for Cuda {
     }
 
     fn select(&self, x: &Tensor, rows: &Tensor) -> Result<Rows> {
-        rowwise::gather(self, x, rows, 1.0)
+        let (count, width) = x.dims2()?;
+        // SAFETY: the tensor has those rows.
+        unsafe { rowwise::gather(self, &[(self.input(x)?, 0..count)], width, rows, 1.0) }
     }
 }

@@ -1,10 +1,12 @@
 //! The operations of `rowwise.cu`.
 
+use std::ops::Range;
+
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::memory::address;
 use super::{Cuda, lock};
-use crate::{Activation, Norm, Rope, Rows};
+use crate::{Activation, Norm, Rope, Rounding, Rows};
 
 const THREADS: usize = 256;
 const MOST_NORM_THREADS: usize = 1024;
@@ -29,7 +31,13 @@ pub fn vector(tensor: &Tensor, len: usize) -> Result<u64> {
     address(tensor, DType::F32)
 }
 
-pub fn add_norm(cuda: &Cuda, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Rows, Rows)> {
+pub fn add_norm(
+    cuda: &Cuda,
+    x: &Tensor,
+    residual: Option<&Tensor>,
+    norm: Norm,
+    rounding: Option<Rounding>,
+) -> Result<(Rows, Rows)> {
     #[repr(C)]
     struct Args {
         x: u64,
@@ -61,11 +69,23 @@ pub fn add_norm(cuda: &Cuda, x: &Tensor, residual: Option<&Tensor>, norm: Norm) 
     };
     let threads = chunks.next_multiple_of(32).min(MOST_NORM_THREADS);
     // SAFETY: all four tensors are `[rows, width]`, and the weight has that width.
-    unsafe { cuda.kernels.add_norm.launch([rows, 1, 1], threads, args) }?;
+    unsafe {
+        match rounding {
+            Some(rounding) => {
+                cuda.scratch()?.round(cuda, |kernels| &kernels.add_norm, (args, threads), &normed.0, rounding)
+            }
+            None => cuda.kernels.add_norm.launch([rows, 1, 1], threads, args),
+        }
+    }?;
     Ok((normed.0, sum.0))
 }
 
-pub fn gated_activation(cuda: &Cuda, gate_up: &Tensor, activation: Activation) -> Result<Rows> {
+pub fn gated_activation(
+    cuda: &Cuda,
+    gate_up: &Tensor,
+    activation: Activation,
+    rounding: Option<Rounding>,
+) -> Result<Rows> {
     #[repr(C)]
     struct Args {
         gate_up: u64,
@@ -80,7 +100,14 @@ pub fn gated_activation(cuda: &Cuda, gate_up: &Tensor, activation: Activation) -
     let (result, out) = cuda.output(rows, both / 2)?;
     let args = Args { gate_up: cuda.input(gate_up)?, out, chunks: chunks as i32, linear, cubic };
     // SAFETY: the input's rows have twice the chunks of the output's.
-    unsafe { cuda.kernels.gated_activation.launch(grid(rows, chunks), THREADS, args) }?;
+    unsafe {
+        match rounding {
+            Some(rounding) => {
+                cuda.scratch()?.round(cuda, |kernels| &kernels.gated_activation, (args, 0), &result, rounding)
+            }
+            None => cuda.kernels.gated_activation.launch(grid(rows, chunks), THREADS, args),
+        }
+    }?;
     Ok(result)
 }
 
@@ -129,7 +156,15 @@ pub fn spread_bias(cuda: &Cuda, bias: &Tensor, out: &Tensor) -> Result<()> {
     unsafe { cuda.kernels.spread_bias.launch(grid(rows, chunks), THREADS, args) }
 }
 
-pub fn gather(cuda: &Cuda, table: &Tensor, ids: &Tensor, scale: f32) -> Result<Rows> {
+/// # Safety
+/// Each table is at its address, with a row of this width for each of its ids.
+pub unsafe fn gather(
+    cuda: &Cuda,
+    tables: &[(u64, Range<usize>)],
+    width: usize,
+    ids: &Tensor,
+    scale: f32,
+) -> Result<Rows> {
     #[repr(C)]
     struct Args {
         table: u64,
@@ -137,15 +172,18 @@ pub fn gather(cuda: &Cuda, table: &Tensor, ids: &Tensor, scale: f32) -> Result<R
         out: u64,
         chunks: i32,
         scale: f32,
+        first_id: u32,
+        id_count: u32,
     }
 
-    let (rows, width) = (ids.dims1()?, table.dim(1)?);
-    let (chunks, (result, out)) = (chunks(width)?, cuda.output(rows, width)?);
-    let args =
-        Args { table: cuda.input(table)?, ids: address(ids, DType::U32)?, out, chunks: chunks as i32, scale };
-    // SAFETY: the output has a row for each id. Ids are checked on the host as a batch is staged, or come from
-    // the sampler.
-    unsafe { cuda.kernels.gather.launch(grid(rows, chunks), THREADS, args) }?;
+    let (rows, chunks, ids) = (ids.dims1()?, chunks(width)?, address(ids, DType::U32)?);
+    let (result, out) = cuda.output(rows, width)?;
+    for (table, own) in tables {
+        let (first_id, id_count) = (own.start as u32, own.len() as u32);
+        let args = Args { table: *table, ids, out, chunks: chunks as i32, scale, first_id, id_count };
+        // SAFETY: by the caller's promise, and the output has a row for each id.
+        unsafe { cuda.kernels.gather.launch(grid(rows, chunks), THREADS, args) }?;
+    }
     Ok(result)
 }
 

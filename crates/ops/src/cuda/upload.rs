@@ -1,69 +1,78 @@
-//! Streams weights to the device through a few pinned buffers, so that host memory does not grow with a model.
+//! Streams weights to where they stay, through a few pinned buffers, so that host memory does not grow with a model.
 
 use std::ops::Range;
 use std::sync::Mutex;
 
-use candle_core::{Error, Result, bail};
+use candle_core::{DType, Error, Result, bail};
 
 use super::memory::{Buffer, Pinned};
-use super::{Cuda, lock};
-use crate::{Precision, RowSource};
+use super::{Gpu, lock};
 
 /// One thread reads a few GB a second from the page cache, and a PCIe link takes several times that.
 const READERS: usize = 8;
 const SLICE_BYTES: usize = 8 << 20;
+
+/// Memory that kernels can read: the device's, or the host's across the bus.
+pub struct Resident {
+    pub address: u64,
+    _owner: Box<dyn Send + Sync>,
+}
+
+/// Rows to upload.
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub rows: usize,
+    /// A multiple of 4.
+    pub row_bytes: usize,
+    pub on_host: bool,
+}
 
 #[derive(Default)]
 pub struct Uploader {
     spare: Mutex<Vec<Pinned>>,
 }
 
-struct Slice<'a> {
-    part: &'a dyn RowSource,
-    rows: Range<usize>,
-    target: u64,
-}
-
 impl Uploader {
-    /// Stacks `parts`, whose rows have `width` numbers, in the back end's precision.
-    pub fn upload(&self, cuda: &Cuda, parts: &[&dyn RowSource], width: usize) -> Result<Buffer> {
-        let (rows_per_slice, total) =
-            (SLICE_BYTES / (2 * width), parts.iter().map(|part| part.shape().0).sum::<usize>());
-        if rows_per_slice == 0 || parts.iter().any(|part| part.shape().1 != width) {
-            bail!("rows of {width} numbers are too long, or not what every part has");
+    /// `fill` is given ranges of the rows, and their bytes to write, on several threads.
+    pub fn upload(
+        &self,
+        gpu: &Gpu,
+        load: Load,
+        fill: impl Fn(Range<usize>, &mut [u8]) -> Result<()> + Sync,
+    ) -> Result<Resident> {
+        let Load { rows, row_bytes, on_host } = load;
+        let step = SLICE_BYTES / row_bytes;
+        if step == 0 {
+            bail!("rows of {row_bytes} bytes are too long");
         }
-        let buffer = Buffer::new(&cuda.gpu.device, cuda.precision.dtype(), total * width)?;
-        let (mut slices, mut done) = (Vec::new(), 0);
-        for &part in parts {
-            let count = part.shape().0;
-            slices.extend((0..count).step_by(rows_per_slice).map(|first| Slice {
-                part,
-                rows: first..count.min(first + rows_per_slice),
-                target: buffer.at((done + first) * width),
-            }));
-            done += count;
+        let slices = (0..rows).step_by(step).map(|first| first..rows.min(first + step));
+        if on_host {
+            let mut pinned = Pinned::mapped(gpu, rows * row_bytes / 4).map_err(|error| {
+                Error::msg(format!(
+                    "{error}. WSL2 pins only part of the memory that it is given: raise `memory` in .wslconfig, or \
+                     lower --cpu-offload-gb"
+                ))
+            })?;
+            let bytes: &mut [u8] = bytemuck::cast_slice_mut(pinned.settled()?);
+            share_out(slices.zip(bytes.chunks_mut(step * row_bytes)).collect(), |(rows, bytes)| {
+                fill(rows, bytes)
+            })?;
+            return Ok(Resident { address: pinned.device_address()?, _owner: Box::new(Mutex::new(pinned)) });
         }
-
-        let (readers, slices) = (READERS.min(slices.len()), Mutex::new(slices.into_iter()));
-        let read = || {
-            let spare = lock(&self.spare).pop();
-            let mut pinned = spare.map_or_else(|| Pinned::new(&cuda.gpu, SLICE_BYTES / 4), Ok)?;
-            for slice in std::iter::from_fn(|| lock(&slices).next()) {
-                let words = slice.rows.len() * width / 2;
-                fill(&slice, cuda.precision, bytemuck::cast_slice_mut(&mut pinned.settled()?[..words]))?;
-                // SAFETY: the words were just written, and the slice is part of `buffer`.
-                unsafe { pinned.upload(0..words, slice.target) }?;
-            }
+        let buffer = Buffer::new(&gpu.device, DType::U8, rows * row_bytes)?;
+        share_out(slices.collect(), |rows| {
+            // The one that has waited longest is the likeliest to be free.
+            let spare =
+                Some(lock(&self.spare)).filter(|spare| !spare.is_empty()).map(|mut spare| spare.remove(0));
+            let mut pinned = spare.map_or_else(|| Pinned::new(gpu, SLICE_BYTES / 4), Ok)?;
+            let (words, target) = (rows.len() * row_bytes / 4, buffer.at(rows.start * row_bytes));
+            fill(rows, bytemuck::cast_slice_mut(&mut pinned.settled()?[..words]))?;
+            // SAFETY: the words were just written, and these rows are part of `buffer`.
+            unsafe { pinned.upload(0..words, target) }?;
             lock(&self.spare).push(pinned);
             Ok(())
-        };
-        std::thread::scope(|scope| {
-            let threads: Vec<_> = (0..readers).map(|_| scope.spawn(read)).collect();
-            threads
-                .into_iter()
-                .try_for_each(|thread| thread.join().unwrap_or_else(|_| Err(Error::msg("a reader panicked"))))
         })?;
-        Ok(buffer)
+        Ok(Resident { address: buffer.address, _owner: Box::new(buffer) })
     }
 
     pub fn release(&self) {
@@ -71,10 +80,13 @@ impl Uploader {
     }
 }
 
-fn fill(slice: &Slice, precision: Precision, bytes: &mut [u8]) -> Result<()> {
-    if slice.part.precision() == precision {
-        return Ok(slice.part.read(slice.rows.clone(), bytes)?);
-    }
-    precision.encode(slice.part.widened(slice.rows.clone())?.flatten_all()?.to_vec1()?, bytes);
-    Ok(())
+fn share_out<T: Send>(tasks: Vec<T>, work: impl Fn(T) -> Result<()> + Sync) -> Result<()> {
+    let (threads, tasks) = (READERS.min(tasks.len()), Mutex::new(tasks.into_iter()));
+    let read = || std::iter::from_fn(|| lock(&tasks).next()).try_for_each(&work);
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..threads).map(|_| scope.spawn(read)).collect();
+        threads
+            .into_iter()
+            .try_for_each(|thread| thread.join().unwrap_or_else(|_| Err(Error::msg("a reader panicked"))))
+    })
 }

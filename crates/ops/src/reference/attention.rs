@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use candle_core::{D, DType, Result, Tensor};
+use candle_core::{D, Result, Tensor};
 
 use super::delta::States;
 use super::rms_norm;
@@ -55,9 +55,13 @@ impl HostCache for SlotMap {
         if let Some(norm) = norm {
             (queries, keys) = (rms_norm(&queries, norm.query)?, rms_norm(&keys, norm.key)?);
         }
-        let stored = |tensor: Tensor| tensor.to_dtype(precision.dtype())?.to_dtype(DType::F32);
-        let keys = stored(rotate(&keys, rotations)?)?;
-        let values = stored(all.narrow(1, first_key + kv_heads, kv_heads)?)?;
+        let stored = |tensor: Tensor, scale: f32| {
+            let numbers = tensor.flatten_all()?.to_vec1::<f32>()?.into_iter();
+            Tensor::from_iter(numbers.map(|x| precision.round(x / scale) * scale), tensor.device())?
+                .reshape(tensor.shape())
+        };
+        let keys = stored(rotate(&keys, rotations)?, site.scales[0])?;
+        let values = stored(all.narrow(1, first_key + kv_heads, kv_heads)?, site.scales[1])?;
         for (row, (block, slot)) in site.slots().enumerate() {
             self.slots.insert((site.layer, block, slot), (keys.get(row)?, values.get(row)?));
         }

@@ -8,8 +8,8 @@ use candle_core::{D, DType, Device, Result, Tensor};
 
 use crate::host::{HostSampler, HostStepper};
 use crate::{
-    Activation, Backend, CacheShape, Footprint, Matrix, Norm, Pick, Picked, Report, Rope, RowSource, Rows,
-    Scores, Stepper, Unpickable,
+    Activation, Backend, CacheShape, Footprint, Matrix, Norm, Part, Pick, Picked, Report, Rope, Rows, Scores,
+    Stepper, Unpickable,
 };
 
 pub struct Reference;
@@ -37,8 +37,8 @@ impl Backend for Reference {
         &Device::Cpu
     }
 
-    fn matrix(&self, parts: &[&dyn RowSource]) -> Result<Box<dyn Matrix>> {
-        let parts = parts.iter().map(|part| part.widened(0..part.shape().0)).collect::<Result<Vec<_>>>()?;
+    fn matrix(&self, parts: &[Part], _offloaded_rows: usize) -> Result<Box<dyn Matrix>> {
+        let parts = parts.iter().map(|part| part.widened()).collect::<Result<Vec<_>>>()?;
         Ok(Box::new(Widened(Tensor::cat(&parts, 0)?)))
     }
 

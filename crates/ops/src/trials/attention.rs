@@ -10,7 +10,7 @@ use crate::{
 
 /// Rows that are only written go in steps of this many.
 const FILLING_ROWS: usize = 256;
-const SEAT: Seat = Seat { group: 0, layer: 1 };
+const SEAT: Seat = Seat { scales: [0.004, 0.011], ..Seat::new(0, 1) };
 
 #[derive(Clone, Copy, Debug)]
 pub struct Attention<'a> {
@@ -21,7 +21,7 @@ pub struct Attention<'a> {
     pub normed: bool,
     pub gated: bool,
     pub window: Option<usize>,
-    /// Of the cache, where activations are F32. Narrow ones have a cache of their own type.
+    /// Of the cache, where activations are F32. Narrow ones have a cache of their own type, unless it is FP8.
     pub precision: Precision,
     /// For each sequence, the tokens that it has before the first step.
     pub context: &'a [usize],
@@ -94,13 +94,17 @@ impl Layer {
 
 impl Case for Attention<'_> {
     fn name(&self) -> String {
-        format!("cache and attention, heads of {}", self.head_dim)
+        format!(
+            "{}cache and attention, heads of {}",
+            if self.precision == Precision::Fp8 { "FP8 " } else { "" },
+            self.head_dim
+        )
     }
 
     fn room(&self) -> Room {
         let rows = self.steps.iter().map(|rows| rows.iter().sum()).fold(FILLING_ROWS, usize::max);
         let length = (0..self.context.len()).map(|sequence| self.length(sequence)).fold(0, usize::max);
-        Room { rows, length: length.next_multiple_of(PAGE_TOKENS), vocabulary: 1 }
+        Room { rows, length: length.next_multiple_of(PAGE_TOKENS), ..Room::LEAST }
     }
 
     fn limit(&self) -> f32 {
@@ -115,7 +119,11 @@ impl Case for Attention<'_> {
     fn run(&self, trial: &mut Trial) -> Result<()> {
         let Self { kv_heads, head_dim, .. } = *self;
         let (sequences, pages) = (self.context.len(), self.room().length / PAGE_TOKENS);
-        let precision = if trial.precision == Precision::F32 { self.precision } else { trial.precision };
+        let precision = if trial.precision == Precision::F32 || self.precision == Precision::Fp8 {
+            self.precision
+        } else {
+            trial.precision
+        };
         let heads = self.group * kv_heads;
         let shape = CacheShape {
             windows: vec![self.window],

@@ -43,7 +43,7 @@ impl Case for Delta<'_> {
     fn room(&self) -> Room {
         let rows =
             self.steps.iter().map(|rows| rows.iter().sum()).fold(RESUMED_ROWS.iter().sum(), usize::max);
-        Room { rows, length: 1, vocabulary: 1 }
+        Room { rows, ..Room::LEAST }
     }
 
     fn limit(&self) -> f32 {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use candle_core::{Device, Result, Tensor};
 
 use super::{Case, Room, Trial};
-use crate::{Activation, Norm, Precision, Rope, RowSource};
+use crate::{Activation, Norm, Part, Precision, Rope, RowSource};
 
 struct Stored {
     precision: Precision,
@@ -34,6 +34,7 @@ pub struct Linear {
     pub stored: [Precision; 2],
     pub outputs: [usize; 2],
     pub inputs: usize,
+    pub offloaded_rows: usize,
     pub rows: &'static [usize],
 }
 
@@ -43,7 +44,7 @@ impl Case for Linear {
     }
 
     fn room(&self) -> Room {
-        Room { rows: self.rows.iter().copied().fold(3, usize::max), length: 1, vocabulary: 1 }
+        Room { rows: self.rows.iter().copied().fold(3, usize::max), ..Room::LEAST }
     }
 
     /// The error of adding in another order grows with the root of the number of terms.
@@ -58,8 +59,10 @@ impl Case for Linear {
             let numbers = trial.random(&[self.outputs[part] * self.inputs], spread)?.to_vec1()?;
             Ok(Stored { precision: self.stored[part], width: self.inputs, numbers })
         });
-        let (matrix, total) =
-            (trial.backend.matrix(&[&first?, &second?])?, self.outputs[0] + self.outputs[1]);
+        let (matrix, total) = (
+            trial.backend.matrix(&[Part::Dense(&first?), Part::Dense(&second?)], self.offloaded_rows)?,
+            self.outputs[0] + self.outputs[1],
+        );
         let bias = trial.random_vector(total)?;
         for &rows in self.rows {
             let x = trial.random_activations(&[rows, self.inputs], 1.0)?;
@@ -85,7 +88,7 @@ impl Case for Rowwise {
     }
 
     fn room(&self) -> Room {
-        Room { rows: self.rows, length: 1, vocabulary: 1 }
+        Room { rows: self.rows, ..Room::LEAST }
     }
 
     fn limit(&self) -> f32 {

@@ -4,6 +4,7 @@
 mod attention;
 mod delta;
 mod dense;
+mod narrow;
 mod sampling;
 
 use std::fmt::Debug;
@@ -14,16 +15,17 @@ use fastrand::Rng;
 pub use self::attention::Attention;
 pub use self::delta::Delta;
 pub use self::dense::{Linear, Rowwise};
+pub use self::narrow::Narrow;
 pub use self::sampling::{GREEDY, Sampling};
 #[cfg(feature = "cuda")]
-use crate::cuda::{Capacity, Cuda, Gpu};
-use crate::{Backend, CacheShape, Cpu, Precision, Reference, Stepper};
+use crate::cuda::{Capacity, Cuda, Gpu, Paths};
+use crate::{Backend, CacheShape, Cpu, Format, Precision, Reference, Stepper};
 
 /// A fast form.
 pub enum Subject {
     Cpu(Cpu),
     #[cfg(feature = "cuda")]
-    Gpu(Gpu, Precision),
+    Gpu(Gpu, Precision, Paths),
 }
 
 impl Subject {
@@ -32,7 +34,9 @@ impl Subject {
         Ok(match self {
             Self::Cpu(cpu) => Box::new(cpu.clone()),
             #[cfg(feature = "cuda")]
-            Self::Gpu(gpu, precision) => Box::new(Cuda::new(gpu.clone(), *precision, room.capacity())?),
+            Self::Gpu(gpu, precision, paths) => {
+                Box::new(Cuda::new(gpu.clone(), *precision, room.capacity(*paths))?)
+            }
         })
     }
 }
@@ -43,12 +47,15 @@ pub struct Room {
     pub rows: usize,
     pub length: usize,
     pub vocabulary: usize,
+    pub quantised_inputs: usize,
 }
 
 impl Room {
+    pub const LEAST: Self = Self { rows: 1, length: 1, vocabulary: 1, quantised_inputs: 0 };
+
     #[cfg(feature = "cuda")]
-    pub(crate) fn capacity(self) -> Capacity {
-        let Self { rows, length, vocabulary } = self;
+    pub(crate) fn capacity(self, paths: Paths) -> Capacity {
+        let Self { rows, length, vocabulary, quantised_inputs } = self;
         Capacity {
             rows,
             sequences: rows.min(64),
@@ -56,6 +63,8 @@ impl Room {
             vocabulary,
             numbers_per_row: usize::MAX,
             graphs: false,
+            quantised_inputs,
+            paths,
         }
     }
 }
@@ -77,15 +86,24 @@ pub struct Trial<'a> {
     backend: &'a dyn Backend,
     /// The subject's, also while the reference runs, so that both get the same numbers.
     precision: Precision,
+    is_reference: bool,
     rng: Rng,
     pub exact: Vec<usize>,
     pub numbers: Vec<f32>,
 }
 
 impl<'a> Trial<'a> {
-    pub fn run(case: &dyn Case, backend: &'a dyn Backend, precision: Precision) -> Result<Self> {
-        let mut trial =
-            Self { backend, precision, rng: Rng::with_seed(1), exact: Vec::new(), numbers: Vec::new() };
+    /// `in_place_of` is the subject's precision, if `backend` is the reference.
+    pub fn run(case: &dyn Case, backend: &'a dyn Backend, in_place_of: Option<Precision>) -> Result<Self> {
+        let (precision, is_reference) = (in_place_of.unwrap_or(backend.precision()), in_place_of.is_some());
+        let mut trial = Self {
+            backend,
+            precision,
+            is_reference,
+            rng: Rng::with_seed(1),
+            exact: Vec::new(),
+            numbers: Vec::new(),
+        };
         case.run(&mut trial).map(|()| trial)
     }
 
@@ -151,7 +169,7 @@ pub fn judge(case: &dyn Case, subject: &Subject) -> Result<Finding> {
     let backend = subject.backend(case.room())?;
     let precision = backend.precision();
     let (got, expected) =
-        (Trial::run(case, backend.as_ref(), precision)?, Trial::run(case, &Reference, precision)?);
+        (Trial::run(case, backend.as_ref(), None)?, Trial::run(case, &Reference, Some(precision))?);
     let errors = got.numbers.iter().zip(&expected.numbers).filter(|(got, expected)| got != expected);
     let errors = errors.map(|(got, expected)| (got - expected).abs() / expected.abs().max(1.0));
     let error = errors.map(|error| if error.is_nan() { f32::INFINITY } else { error }).fold(0.0, f32::max);
@@ -159,7 +177,7 @@ pub fn judge(case: &dyn Case, subject: &Subject) -> Result<Finding> {
     let rounding = match precision {
         Precision::Bf16 => 1.0 / 256.0,
         Precision::F16 => 1.0 / 2048.0,
-        Precision::F32 => 0.0,
+        Precision::F32 | Precision::Fp8 => 0.0,
     };
     let limit = case.limit() + case.roundings() * rounding;
     Ok(Finding { error: if got.exact == expected.exact { error } else { f32::INFINITY }, limit })
@@ -169,8 +187,8 @@ pub fn judge(case: &dyn Case, subject: &Subject) -> Result<Finding> {
 pub fn self_tests() -> Vec<Box<dyn Case>> {
     let stored = [Precision::Bf16; 2];
     let mut cases: Vec<Box<dyn Case>> = vec![
-        Box::new(Linear { stored, outputs: [200, 64], inputs: 1160, rows: &[1, 2, 8] }),
-        Box::new(Linear { stored, outputs: [200, 64], inputs: 256, rows: &[9, 30] }),
+        Box::new(Linear { stored, outputs: [200, 64], inputs: 1160, offloaded_rows: 0, rows: &[1, 2, 8] }),
+        Box::new(Linear { stored, outputs: [200, 64], inputs: 256, offloaded_rows: 128, rows: &[9, 30] }),
         Box::new(Rowwise { rows: 3, width: 3584 }),
     ];
     for (group, head_dim) in [(3, 64), (7, 128), (4, 256)] {
@@ -183,6 +201,13 @@ pub fn self_tests() -> Vec<Box<dyn Case>> {
             ..plain
         }));
     }
+    cases.push(Box::new(Attention {
+        precision: Precision::Fp8,
+        context: &[0, 600],
+        steps: &[&[37, 1]],
+        ..Attention::PLAIN
+    }));
+    cases.extend(Format::ALL.map(|format| Box::new(Narrow::unrounded(format)) as _));
     cases.push(Box::new(Delta { steps: &[&[70, 1], &[1, 1]], ..Delta::PLAIN }));
     cases.push(Box::new(Sampling { vocabulary: 9000, rounds: 2, picks: 6 }));
     cases

@@ -95,7 +95,7 @@ impl Case for Sampling {
     }
 
     fn room(&self) -> Room {
-        Room { rows: self.picks.max(2), length: 1, vocabulary: self.vocabulary }
+        Room { rows: self.picks.max(2), vocabulary: self.vocabulary, ..Room::LEAST }
     }
 
     fn limit(&self) -> f32 {

@@ -11,6 +11,9 @@ mod x86;
 
 use half::{bf16, f16};
 
+use crate::narrow::fp8_as_f16;
+use crate::{FP4_VALUES, fp8_code, fp8_value};
+
 /// Numbers are stored in groups of 32, which load as two halves of 16 lanes.
 pub const GROUP: usize = 32;
 pub const HALF: usize = GROUP / 2;
@@ -33,6 +36,33 @@ pub trait Simd {
     unsafe fn load_f16(from: *const f16) -> Self::Vector;
     /// The even and the odd ones of `2 · LANES` numbers.
     unsafe fn load_bf16_pairs(from: *const bf16) -> [Self::Vector; 2];
+
+    /// FP8 numbers, 256 times too small.
+    #[inline(always)]
+    unsafe fn load_fp8(from: *const u8) -> Self::Vector {
+        let mut wide = [f16::ZERO; HALF];
+        // SAFETY: by the caller's promise, and no set has more lanes than `wide`.
+        unsafe {
+            for (lane, wide) in wide[..Self::LANES].iter_mut().enumerate() {
+                *wide = fp8_as_f16(*from.add(lane));
+            }
+            Self::load_f16(wide.as_ptr())
+        }
+    }
+
+    /// The FP4 numbers in the low nibbles, and those in the high ones.
+    #[inline(always)]
+    unsafe fn load_fp4_pairs(from: *const u8) -> [Self::Vector; 2] {
+        let mut wide = [[0.0; HALF]; 2];
+        // SAFETY: as above.
+        unsafe {
+            for lane in 0..Self::LANES {
+                let codes = usize::from(*from.add(lane));
+                (wide[0][lane], wide[1][lane]) = (FP4_VALUES[codes & 15], FP4_VALUES[codes >> 4]);
+            }
+            [Self::load_f32(wide[0].as_ptr()), Self::load_f32(wide[1].as_ptr())]
+        }
+    }
 
     /// Asks for a cache line. The address need not be valid.
     #[inline(always)]
@@ -72,6 +102,36 @@ impl Element for f32 {
     unsafe fn load<S: Simd>(group: *const Self, lane: usize) -> [S::Vector; 2] {
         // SAFETY: both loads lie within the group, by the caller's promise.
         unsafe { [S::load_f32(group.add(lane)), S::load_f32(group.add(HALF + lane))] }
+    }
+}
+
+/// An FP8 number.
+#[repr(transparent)]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct E4m3(u8);
+
+impl Element for E4m3 {
+    #[inline(always)]
+    fn narrow(value: f32) -> Self {
+        Self(fp8_code(value))
+    }
+
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        fp8_value(self.0)
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(group: *const Self, lane: usize) -> [S::Vector; 2] {
+        // SAFETY: both loads lie within the group, by the caller's promise.
+        unsafe {
+            let (low, high) =
+                (S::load_fp8(group.add(lane).cast()), S::load_fp8(group.add(HALF + lane).cast()));
+            [
+                S::mul_add(low, S::splat(256.0), S::splat(0.0)),
+                S::mul_add(high, S::splat(256.0), S::splat(0.0)),
+            ]
+        }
     }
 }
 

@@ -6,7 +6,10 @@ use std::arch::x86_64::*;
 use half::{bf16, f16};
 
 use super::{Kernel, Simd};
+use crate::FP4_VALUES;
 
+/// Where an F16 has the sign, exponent and mantissa of an FP8 number.
+const FP8_BITS: i16 = 0xbf80_u16 as i16;
 const HIGH_HALF: i32 = 0xffff_0000_u32 as i32;
 
 #[target_feature(enable = "avx512f,avx2,fma,f16c")]
@@ -59,6 +62,19 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn load_fp8(from: *const u8) -> __m512 {
+        let signed = _mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast()));
+        _mm512_cvtph_ps(_mm256_and_si256(_mm256_slli_epi16::<7>(signed), _mm256_set1_epi16(FP8_BITS)))
+    }
+
+    #[inline(always)]
+    unsafe fn load_fp4_pairs(from: *const u8) -> [__m512; 2] {
+        let (codes, values) =
+            (_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())), _mm512_loadu_ps(FP4_VALUES.as_ptr()));
+        [_mm512_permutexvar_ps(codes, values), _mm512_permutexvar_ps(_mm512_srli_epi32::<4>(codes), values)]
+    }
+
+    #[inline(always)]
     unsafe fn prefetch(address: *const u8) {
         _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
@@ -101,6 +117,32 @@ impl Simd for Avx2 {
         let pairs = _mm256_loadu_si256(from.cast());
         let odd = _mm256_and_si256(pairs, _mm256_set1_epi32(HIGH_HALF));
         [_mm256_castsi256_ps(_mm256_slli_epi32::<16>(pairs)), _mm256_castsi256_ps(odd)]
+    }
+
+    #[inline(always)]
+    unsafe fn load_fp8(from: *const u8) -> __m256 {
+        let signed = _mm_cvtepi8_epi16(_mm_loadl_epi64(from.cast()));
+        _mm256_cvtph_ps(_mm_and_si128(_mm_slli_epi16::<7>(signed), _mm_set1_epi16(FP8_BITS)))
+    }
+
+    /// The table has room only for the sizes. Each comes with its code in its top bits, so that one exclusive or with
+    /// the nibble takes that out again and puts the sign in.
+    #[inline(always)]
+    unsafe fn load_fp4_pairs(from: *const u8) -> [__m256; 2] {
+        let marks = _mm256_slli_epi32::<28>(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+        let table = _mm256_xor_si256(_mm256_loadu_si256(FP4_VALUES.as_ptr().cast()), marks);
+        let low = _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()));
+        let high = _mm256_srli_epi32::<4>(low);
+        [
+            _mm256_castsi256_ps(_mm256_xor_si256(
+                _mm256_permutevar8x32_epi32(table, low),
+                _mm256_slli_epi32::<28>(low),
+            )),
+            _mm256_castsi256_ps(_mm256_xor_si256(
+                _mm256_permutevar8x32_epi32(table, high),
+                _mm256_slli_epi32::<28>(high),
+            )),
+        ]
     }
 
     #[inline(always)]

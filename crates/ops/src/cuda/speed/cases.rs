@@ -5,8 +5,8 @@ use candle_core::{Device, Result, Tensor};
 use super::{Bench, Sizes, Speed};
 use crate::trials::{self, GREEDY};
 use crate::{
-    Activation, Backend, Batch, CacheShape, DELTA_TAPS, DeltaShape, DeltaWeights, Fed, Filters, Norm,
-    PAGE_TOKENS, Penalties, Pick, Precision, Rope, Rows, Run, Seat, Span,
+    Activation, Backend, Batch, CacheShape, DELTA_TAPS, DeltaShape, DeltaWeights, Fed, Filters, Format, Norm,
+    PAGE_TOKENS, Part, Penalties, Pick, Precision, QuantisedNoise, Rope, Rows, Run, Seat, Span,
 };
 
 const HEAD_DIM: usize = 128;
@@ -29,6 +29,48 @@ impl Bench {
                     bytes: 2 * (outputs * inputs + rows * (outputs + inputs)),
                     flops: 2 * rows * outputs * inputs,
                 });
+            }
+        }
+        Ok(speeds)
+    }
+
+    /// At the shapes of Qwen3.5-27B, with BF16 beside them. Many rows include the rounding of their activations.
+    pub fn quantised(&self) -> Result<Vec<Speed>> {
+        let (Sizes { quantised: [hidden, inner], prompt, .. }, mut speeds) = (self.sizes, Vec::new());
+        let mixed = (hidden * 6 / 5).next_multiple_of(128).min(inner);
+        let formats = [
+            ("linear", None),
+            ("linear_fp8_rows", Some(Format::Fp8Rows)),
+            ("linear_fp8_blocks", Some(Format::Fp8Blocks)),
+            ("linear_nvfp4", Some(Format::Nvfp4)),
+        ];
+        for (outputs, inputs) in
+            [(2 * hidden + mixed, hidden), (hidden, mixed), (2 * inner, hidden), (hidden, inner)]
+        {
+            let all_rows = self.activations(prompt, inputs)?;
+            for (kernel, format) in formats {
+                let bytes = outputs
+                    * format
+                        .map_or(2 * inputs, |format| format.code_bytes(inputs) + format.scale_bytes(inputs));
+                let weight = |_| match format {
+                    Some(format) => self
+                        .cuda
+                        .matrix(&[Part::Quantised(&QuantisedNoise::new(format, (outputs, inputs), true))], 0),
+                    None => self.weight(outputs, inputs),
+                };
+                let weights = (0..self.copies(bytes)).map(weight).collect::<Result<Vec<_>>>()?;
+                for rows in [1, STREAMS, prompt] {
+                    speeds.push(Speed {
+                        kernel,
+                        shape: vec![("rows", rows), ("outputs", outputs), ("inputs", inputs)],
+                        // A new view each time, or only the first call would round it.
+                        seconds: self.seconds(weights.len(), |copy| {
+                            weights[copy].linear(&all_rows.narrow(0, 0, rows)?.reshape((rows, inputs))?, None)
+                        })?,
+                        bytes: bytes + 2 * rows * (outputs + inputs),
+                        flops: 2 * rows * outputs * inputs,
+                    });
+                }
             }
         }
         Ok(speeds)
@@ -70,7 +112,7 @@ impl Bench {
             let mut blocks: Vec<u32> = (0..(sequences * keys / PAGE_TOKENS) as u32).collect();
             fastrand::Rng::with_seed(0).shuffle(&mut blocks);
             let mut stepper = self.cuda.stepper(&shape, blocks.len())?;
-            let (seat, tables) = (|layer| Seat { group: 0, layer }, blocks.chunks(keys / PAGE_TOKENS));
+            let (seat, tables) = (|layer| Seat::new(0, layer), blocks.chunks(keys / PAGE_TOKENS));
 
             let filling = tables.clone().flat_map(|table| {
                 (0..keys)

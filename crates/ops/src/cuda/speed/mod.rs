@@ -10,9 +10,9 @@ use candle_core::{DType, Result, Tensor};
 
 use super::graph::Graph;
 use super::memory::Buffer;
-use super::{Cuda, Gpu};
+use super::{Cuda, Gpu, Paths};
 use crate::trials::Room;
-use crate::{Backend, Matrix, Noise, Precision};
+use crate::{Backend, Format, Matrix, Noise, Part, Precision, RowSource};
 
 /// Each time is the median of these many replays.
 const REPLAYS: usize = 5;
@@ -50,6 +50,8 @@ struct Sizes {
     /// Of keys and of values.
     delta_heads: [usize; 2],
     inner: usize,
+    /// The hidden and inner sizes for quantised weights.
+    quantised: [usize; 2],
     vocabulary: usize,
     prompt: usize,
     /// The side of the ceiling's product.
@@ -65,6 +67,7 @@ const QWEN_7B: Sizes = Sizes {
     kv_heads: 4,
     delta_heads: [16, 48],
     inner: 18944,
+    quantised: [5120, 17408],
     vocabulary: 152_064,
     prompt: 4096,
     square: 8192,
@@ -76,6 +79,7 @@ const TOY: Sizes = Sizes {
     kv_heads: 1,
     delta_heads: [2, 4],
     inner: 256,
+    quantised: [128, 128],
     vocabulary: 512,
     prompt: 64,
     square: 256,
@@ -85,11 +89,17 @@ const TOY: Sizes = Sizes {
 
 /// The shapes are those of Qwen2.5-7B, or tiny on a device that lacks the memory or would take minutes.
 pub fn measure(gpu: &Gpu) -> Result<(Ceilings, Vec<Speed>)> {
-    let capable = gpu.card.free_bytes > 6 << 30 && Bench::new(gpu, TOY)?.ceilings()?.flops_per_second > 1e11;
+    let mut paths = Paths::default();
+    // A path that fails is timed as it would be served, and the self-tests report it.
+    Format::ALL.into_iter().for_each(|format| drop(paths.try_native(gpu, Precision::Bf16, format)));
+    let capable =
+        gpu.card.free_bytes > 6 << 30 && Bench::new(gpu, TOY, paths)?.ceilings()?.flops_per_second > 1e11;
     let sizes = if capable { QWEN_7B } else { TOY };
-    let (ceilings, mut speeds) = (Bench::new(gpu, sizes)?.ceilings()?, Vec::new());
-    for family in [Bench::linear, Bench::rowwise, Bench::attention, Bench::delta, Bench::sampling] {
-        speeds.extend(family(&Bench::new(gpu, sizes)?)?);
+    let (ceilings, mut speeds) = (Bench::new(gpu, sizes, paths)?.ceilings()?, Vec::new());
+    for family in
+        [Bench::linear, Bench::quantised, Bench::rowwise, Bench::attention, Bench::delta, Bench::sampling]
+    {
+        speeds.extend(family(&Bench::new(gpu, sizes, paths)?)?);
     }
     Ok((ceilings, speeds))
 }
@@ -101,20 +111,26 @@ struct Bench {
 }
 
 impl Bench {
-    fn new(gpu: &Gpu, sizes: Sizes) -> Result<Self> {
-        let room = Room { rows: sizes.prompt, length: 8 * sizes.prompt, vocabulary: sizes.vocabulary };
-        let cuda = Cuda::new(gpu.clone(), Precision::Bf16, room.capacity())?;
+    fn new(gpu: &Gpu, sizes: Sizes, paths: Paths) -> Result<Self> {
+        let room = Room {
+            rows: sizes.prompt,
+            length: 8 * sizes.prompt,
+            vocabulary: sizes.vocabulary,
+            quantised_inputs: sizes.quantised[1],
+        };
+        let cuda = Cuda::new(gpu.clone(), Precision::Bf16, room.capacity(paths))?;
         Ok(Self { cuda, sizes, noise: Noise::new(Precision::Bf16) })
     }
 
     fn weight(&self, outputs: usize, inputs: usize) -> Result<Box<dyn Matrix>> {
-        self.cuda.matrix(&[&self.noise.shaped((outputs, inputs))])
+        self.cuda.matrix(&[Part::Dense(&self.noise.shaped((outputs, inputs)))], 0)
     }
 
     /// Random, since zeros draw less power and so run faster.
     fn activations(&self, rows: usize, width: usize) -> Result<Tensor> {
-        let noise = self.noise.shaped((rows, width));
-        self.cuda.uploader.upload(&self.cuda, &[&noise], width)?.tensor.reshape((rows, width))
+        let mut bytes = vec![0; 2 * rows * width];
+        self.noise.shaped((rows, width)).read(0..rows, &mut bytes)?;
+        Tensor::from_raw_buffer(&bytes, DType::BF16, &[rows, width], self.cuda.device())
     }
 
     /// How many copies of data of this size the calls take turns with.

@@ -1,6 +1,9 @@
 //! Tiny random checkpoints in the real layouts, for tests. The tensors are listed here on their own, not taken
 //! from the architectures, so that a wrong name there is caught.
 
+mod quantised;
+mod release;
+
 use std::collections::HashMap;
 use std::path::Path;
 
@@ -8,6 +11,8 @@ use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
 use serde_json::{Map, Value, json};
 
+pub use self::quantised::{Exporter, quantise};
+pub use self::release::write_release;
 use crate::merge_json;
 
 /// Ids below 256 are bytes. Then come `<|im_start|>` and `<|im_end|>`, and rows that no token uses.

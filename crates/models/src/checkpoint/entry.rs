@@ -1,0 +1,104 @@
+//! One tensor in a safetensors file.
+
+use std::fmt;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use safetensors::Dtype;
+use safetensors::tensor::TensorInfo;
+use sconce_ops::{Precision, RowSource};
+
+#[derive(Clone)]
+pub struct Entry<'a> {
+    pub(super) name: String,
+    pub(super) info: &'a TensorInfo,
+    pub(super) path: &'a Path,
+    pub(super) file: &'a File,
+    pub(super) data_start: u64,
+}
+
+impl fmt::Display for Entry<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{} in {}", self.name, self.path.display())
+    }
+}
+
+impl<'a> Entry<'a> {
+    pub fn dtype(&self) -> Dtype {
+        self.info.dtype
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.info.shape
+    }
+
+    pub fn len(&self) -> usize {
+        self.shape().iter().product()
+    }
+
+    pub fn shaped(self, shape: &[usize]) -> Result<Self> {
+        let stored = self.shape();
+        ensure!(
+            stored == shape,
+            "{self} has shape {stored:?}, but config.json implies {shape:?}. Check that it belongs to these weights"
+        );
+        Ok(self)
+    }
+
+    /// Rows are of the last dimension.
+    pub fn read_rows(&self, rows: Range<usize>, bytes: &mut [u8]) -> std::io::Result<()> {
+        let row_bytes = super::as_rows(self.shape()).1 * self.dtype().bitsize() / 8;
+        self.file.read_exact_at(
+            bytes,
+            self.data_start + (self.info.data_offsets.0 + rows.start * row_bytes) as u64,
+        )
+    }
+
+    pub fn floats(self) -> Result<Floats<'a>> {
+        let precision = match self.dtype() {
+            Dtype::BF16 => Precision::Bf16,
+            Dtype::F16 => Precision::F16,
+            Dtype::F32 => Precision::F32,
+            other => bail!(
+                "{self} is stored as {other:?}, where BF16, F16 or F32 is expected. If the checkpoint is quantised, \
+                 check that config.json has its quantization_config"
+            ),
+        };
+        Ok(Floats { entry: self, precision })
+    }
+
+    pub fn numbers(&self) -> Result<Vec<f32>> {
+        let floats = self.clone().floats()?;
+        Ok(floats.widened(0..floats.shape().0)?.flatten_all()?.to_vec1()?)
+    }
+
+    /// One number that can be divided by.
+    pub fn scale(&self) -> Result<f32> {
+        ensure!(self.len() == 1, "{self} has shape {:?}, but has to be one number", self.shape());
+        let scale = self.numbers()?[0];
+        ensure!(scale.is_normal() && scale > 0.0, "{self} is {scale}, but a scale has to be above 0");
+        Ok(scale)
+    }
+}
+
+pub struct Floats<'a> {
+    entry: Entry<'a>,
+    precision: Precision,
+}
+
+impl RowSource for Floats<'_> {
+    fn precision(&self) -> Precision {
+        self.precision
+    }
+
+    fn shape(&self) -> (usize, usize) {
+        super::as_rows(self.entry.shape())
+    }
+
+    fn read(&self, rows: Range<usize>, bytes: &mut [u8]) -> std::io::Result<()> {
+        self.entry.read_rows(rows, bytes)
+    }
+}

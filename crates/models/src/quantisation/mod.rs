@@ -1,0 +1,165 @@
+//! What `quantization_config` says. The tensors that a checkpoint has decide each layer's format; the config is for
+//! refusing early what cannot be served, for the activations' settings, and for dummy weights.
+
+mod online;
+mod stored;
+
+use anyhow::{Context, Result, bail, ensure};
+use regex::RegexSet;
+use sconce_ops::{Format, SCALE_BLOCK};
+use serde_json::{Value, json};
+
+pub use self::online::Online;
+pub use self::stored::find;
+use crate::config::Config;
+
+const SUPPORTED: &str =
+    "Use a BF16 or F16 release, or an FP8 or NVFP4 one from fp8, compressed-tensors or modelopt";
+
+/// What the config says of one linear layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Setting {
+    pub format: Format,
+    /// Whether it was made for activations that are rounded too.
+    pub rounds: bool,
+}
+
+#[derive(Default)]
+pub struct Scheme {
+    /// The first that matches a module's name holds for it.
+    rules: Vec<(RegexSet, Option<Setting>)>,
+    pub fp8_cache: bool,
+}
+
+fn exactly(name: &str) -> String {
+    format!("^{}$", regex::escape(name))
+}
+
+fn names(list: &Value) -> impl Iterator<Item = &str> {
+    list.as_array().into_iter().flatten().filter_map(Value::as_str)
+}
+
+/// Null, or empty.
+fn is_blank(value: &Value) -> bool {
+    value.is_null() || *value == json!({})
+}
+
+impl Scheme {
+    /// `None` if the checkpoint is not quantised.
+    pub fn read(config: &Config) -> Result<Option<Self>> {
+        let Some(settings) = config.get("quantization_config").filter(|settings| !is_blank(settings)) else {
+            return Ok(None);
+        };
+        let mut scheme = Self::default();
+        match settings["quant_method"].as_str() {
+            Some("fp8") => scheme.read_fp8(settings),
+            Some("compressed-tensors") => scheme.read_compressed_tensors(settings),
+            Some(method) if method.starts_with("modelopt") => scheme.read_modelopt(settings),
+            None if settings["quant_algo"].is_string() => scheme.read_modelopt(settings),
+            method => Err(anyhow::anyhow!("{} is not supported", method.unwrap_or("an unnamed method"))),
+        }
+        .and_then(|()| scheme.read_cache(settings))
+        .map_err(|problem| anyhow::anyhow!("the checkpoint's quantisation: {problem:#}. {SUPPORTED}"))?;
+        Ok(Some(scheme))
+    }
+
+    pub fn of(&self, module: &str) -> Option<Setting> {
+        self.rules.iter().find(|(names, _)| names.is_match(module)).and_then(|(_, setting)| *setting)
+    }
+
+    fn add(&mut self, patterns: impl IntoIterator<Item = String>, setting: Option<Setting>) -> Result<()> {
+        self.rules.push((RegexSet::new(patterns).context("a pattern for layers is unusable")?, setting));
+        Ok(())
+    }
+
+    fn read_fp8(&mut self, settings: &Value) -> Result<()> {
+        ensure!(
+            settings["fmt"].as_str().is_none_or(|name| name == "e4m3"),
+            "FP8 as {} is not supported",
+            settings["fmt"]
+        );
+        let format = match &settings["weight_block_size"] {
+            Value::Null => Format::Fp8Rows,
+            size => blocks(size)?,
+        };
+        let kept = names(&settings["ignored_layers"]).chain(names(&settings["modules_to_not_convert"]));
+        self.add(kept.chain(["lm_head"]).map(exactly), None)?;
+        self.add([String::new()], Some(Setting { format, rounds: true }))
+    }
+
+    fn read_compressed_tensors(&mut self, settings: &Value) -> Result<()> {
+        for key in ["transform_config", "sparsity_config"] {
+            ensure!(
+                is_blank(&settings[key]) || settings[key]["format"] == "dense",
+                "a {key} is not supported"
+            );
+        }
+        let pattern = |entry: &str| {
+            entry.strip_prefix("re:").map_or_else(|| exactly(entry), |regex| format!("^(?:{regex})"))
+        };
+        self.add(names(&settings["ignore"]).map(pattern), None)?;
+        let mut by_class = None;
+        for group in settings["config_groups"].as_object().into_iter().flat_map(|groups| groups.values()) {
+            let weights = &group["weights"];
+            let (kind, strategy) =
+                (weights["type"].as_str().unwrap_or("int"), weights["strategy"].as_str().unwrap_or("tensor"));
+            let format = match (kind, weights["num_bits"].as_u64(), strategy) {
+                _ if weights.is_null() => continue,
+                ("float", Some(8), "tensor" | "channel") => Format::Fp8Rows,
+                ("float", Some(8), "block") => blocks(&weights["block_structure"])?,
+                ("float", Some(4), _) if weights["group_size"] == 16 => Format::Nvfp4,
+                (_, bits, _) => {
+                    let name = group["format"]
+                        .as_str()
+                        .or(settings["format"].as_str())
+                        .unwrap_or("compressed-tensors");
+                    bail!(
+                        "{name}, with {}-bit {kind} weights by {strategy}, is not supported",
+                        bits.unwrap_or(8)
+                    )
+                }
+            };
+            let setting = Some(Setting { format, rounds: !group["input_activations"].is_null() });
+            self.add(names(&group["targets"]).map(pattern), setting)?;
+            by_class =
+                by_class.or(setting.filter(|_| names(&group["targets"]).any(|target| target == "Linear")));
+        }
+        self.add([String::new()], by_class)
+    }
+
+    fn read_modelopt(&mut self, settings: &Value) -> Result<()> {
+        let setting = |settings: &Value| {
+            let (format, rounds) = match settings["quant_algo"].as_str().unwrap_or("(none)") {
+                "FP8" | "FP8_PER_CHANNEL_PER_TOKEN" => (Format::Fp8Rows, true),
+                "NVFP4" => (Format::Nvfp4, true),
+                "W4A16_NVFP4" => (Format::Nvfp4, false),
+                other => bail!("ModelOpt's {other} is not supported"),
+            };
+            Ok(Some(Setting { format, rounds }))
+        };
+        let kept = names(&settings["exclude_modules"]).chain(names(&settings["ignore"]));
+        self.add(kept.map(|glob| regex::escape(glob).replace(r"\*", ".*") + "$"), None)?;
+        if settings["quant_algo"] != "MIXED_PRECISION" {
+            return self.add([String::new()], setting(settings)?);
+        }
+        let layers =
+            settings["quantized_layers"].as_object().context("MIXED_PRECISION has no quantized_layers")?;
+        layers.iter().try_for_each(|(module, own)| self.add([exactly(module)], setting(own)?))
+    }
+
+    fn read_cache(&mut self, settings: &Value) -> Result<()> {
+        let (cache, algorithm) = (&settings["kv_cache_scheme"], &settings["kv_cache_quant_algo"]);
+        let per_tensor = cache["strategy"].as_str().is_none_or(|strategy| strategy == "tensor");
+        self.fp8_cache = algorithm == "FP8"
+            || cache == "FP8"
+            || (cache["type"] == "float" && cache["num_bits"] == 8 && per_tensor);
+        let named = if cache.is_null() { algorithm } else { cache };
+        ensure!(self.fp8_cache || is_blank(named), "the KV cache scheme {named} is not supported");
+        Ok(())
+    }
+}
+
+fn blocks(size: &Value) -> Result<Format> {
+    ensure!(*size == json!([SCALE_BLOCK, SCALE_BLOCK]), "FP8 in blocks of {size} is not supported");
+    Ok(Format::Fp8Blocks)
+}

@@ -1,0 +1,63 @@
+//! A 16-bit segment. Our own kernel multiplies a few rows by it, and cuBLAS more.
+
+use candle_core::Result;
+
+use super::{Piece, Target, library, read_pieces};
+use crate::Part;
+use crate::cuda::Cuda;
+use crate::cuda::upload::{Load, Resident};
+
+/// What `linear.cu` takes at most, makes in one block, and needs in threads.
+pub const FEW_ROWS: usize = 8;
+const OUTPUTS_PER_BLOCK: usize = 16;
+const THREADS: usize = 256;
+
+pub struct Dense {
+    pub numbers: Resident,
+    pub outputs: usize,
+    inputs: usize,
+}
+
+impl Dense {
+    pub(super) fn new(cuda: &Cuda, pieces: &[Piece], (outputs, inputs): (usize, usize)) -> Result<Self> {
+        let load = Load { rows: outputs, row_bytes: 2 * inputs, on_host: pieces[0].on_host };
+        let numbers = cuda.uploader.upload(&cuda.gpu, load, |rows, bytes| {
+            read_pieces(pieces, rows, bytes, |part, rows, bytes| {
+                match part {
+                    Part::Dense(source) if source.precision() == cuda.precision => {
+                        source.read(rows, bytes)?
+                    }
+                    Part::Dense(source) => {
+                        cuda.precision.encode(source.widened(rows)?.flatten_all()?.to_vec1()?, bytes)
+                    }
+                    Part::Quantised(_) => candle_core::bail!("a segment has one format"),
+                }
+                Ok(())
+            })
+        })?;
+        Ok(Self { numbers, outputs, inputs })
+    }
+
+    /// # Safety
+    /// `x` has the target's rows and this segment's inputs, and the target has room for its outputs.
+    pub(super) unsafe fn multiply(&self, cuda: &Cuda, x: u64, target: Target) -> Result<()> {
+        #[repr(C)]
+        struct Args {
+            target: Target,
+            x: u64,
+            weight: u64,
+            outputs: i32,
+            chunks: i32,
+        }
+
+        let weight = self.numbers.address;
+        let args = Args { target, x, weight, outputs: self.outputs as i32, chunks: self.inputs as i32 / 8 };
+        // SAFETY: by the caller's promise.
+        unsafe {
+            if target.rows as usize > FEW_ROWS {
+                return library::wide_product(cuda, weight, (self.outputs, self.inputs), 1.0, x, target);
+            }
+            cuda.kernels.few_rows.launch([self.outputs.div_ceil(OUTPUTS_PER_BLOCK), 1, 1], THREADS, args)
+        }
+    }
+}

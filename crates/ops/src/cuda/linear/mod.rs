@@ -1,0 +1,195 @@
+//! Weights and their products. A weight is a list of row-major segments, each of one format and in one kind of
+//! memory, and each writes its own columns of the result.
+
+mod dense;
+mod library;
+mod narrow;
+mod native;
+mod paths;
+
+use std::ops::Range;
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use self::dense::Dense;
+use self::narrow::Narrow;
+pub use self::narrow::{FEW_ROWS as NARROW_FEW_ROWS, shared_bytes as narrow_shared_bytes};
+pub use self::native::{FP8_SHARED_BYTES, Scratch};
+pub use self::paths::{Native, Paths};
+use super::{Cuda, rowwise};
+use crate::{Format, Matrix, Part, Rounding, Rows, SCALE_BLOCK};
+
+/// The twin of the kernels' `Target`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Target {
+    first: u64,
+    bias: u64,
+    rows: i32,
+    stride: i32,
+    is_f32: i32,
+    unused: i32,
+}
+
+impl Target {
+    /// From this row and column on.
+    fn at(self, row: usize, column: usize) -> Self {
+        let bytes = (row * self.stride as usize + column) * if self.is_f32 == 1 { 4 } else { 2 };
+        let bias = if self.bias == 0 { 0 } else { self.bias + 4 * column as u64 };
+        Self { first: self.first + bytes as u64, bias, rows: self.rows - row as i32, ..self }
+    }
+}
+
+/// Some rows of a stored part.
+struct Piece<'a> {
+    part: Part<'a>,
+    rows: Range<usize>,
+    on_host: bool,
+}
+
+impl Piece<'_> {
+    /// Whether `next` can follow it in one segment.
+    fn joins(&self, next: &Self) -> Result<bool> {
+        let whole_blocks = self.rows.len().is_multiple_of(SCALE_BLOCK);
+        Ok(self.on_host == next.on_host
+            && match (self.part, next.part) {
+                (Part::Dense(_), Part::Dense(_)) => true,
+                (Part::Quantised(a), Part::Quantised(b)) => {
+                    (a.format(), a.activation_scale()?) == (b.format(), b.activation_scale()?)
+                        && (whole_blocks || a.format() == Format::Fp8Rows)
+                        && (a.format() != Format::Nvfp4 || a.scales()? == b.scales()?)
+                }
+                _ => false,
+            })
+    }
+}
+
+/// Calls `read` for each piece that has some of these `rows` of a segment: with its part's rows, and their share of
+/// `bytes`.
+fn read_pieces(
+    pieces: &[Piece],
+    rows: Range<usize>,
+    bytes: &mut [u8],
+    read: impl Fn(Part, Range<usize>, &mut [u8]) -> Result<()>,
+) -> Result<()> {
+    let (width, mut first) = (bytes.len() / rows.len(), 0);
+    for piece in pieces {
+        let (start, end) = (rows.start.max(first), rows.end.min(first + piece.rows.len()));
+        if start < end {
+            let own = piece.rows.start + start - first..piece.rows.start + end - first;
+            read(piece.part, own, &mut bytes[(start - rows.start) * width..(end - rows.start) * width])?;
+        }
+        first += piece.rows.len();
+    }
+    Ok(())
+}
+
+enum Segment {
+    Dense(Dense),
+    Narrow(Narrow),
+}
+
+pub struct Weight {
+    cuda: Cuda,
+    /// Each with its first output.
+    segments: Vec<(usize, Segment)>,
+    outputs: usize,
+    inputs: usize,
+}
+
+impl Weight {
+    pub fn new(cuda: &Cuda, parts: &[Part], offloaded_rows: usize) -> Result<Self> {
+        let inputs = parts.first().map_or(0, |part| part.shape().1);
+        rowwise::chunks(inputs)?;
+        if inputs == 0 || parts.iter().any(|part| part.shape().1 != inputs) {
+            bail!("the parts of a weight must have the same number of columns, above 0");
+        }
+        let (mut runs, mut outputs) = (Vec::<Vec<Piece>>::new(), 0);
+        for &part in parts {
+            let (count, left) = (part.shape().0, offloaded_rows.saturating_sub(outputs));
+            let cut = if left >= count { count } else { left / SCALE_BLOCK * SCALE_BLOCK };
+            for (rows, on_host) in
+                [(0..cut, true), (cut..count, false)].into_iter().filter(|(rows, _)| !rows.is_empty())
+            {
+                let piece = Piece { part, rows, on_host };
+                match runs.last_mut() {
+                    Some(run) if run[run.len() - 1].joins(&piece)? => run.push(piece),
+                    _ => runs.push(vec![piece]),
+                }
+            }
+            outputs += count;
+        }
+
+        let (mut segments, mut first) = (Vec::new(), 0);
+        for pieces in runs {
+            let shape = (pieces.iter().map(|piece| piece.rows.len()).sum(), inputs);
+            let segment = match pieces[0].part {
+                Part::Dense(_) => Segment::Dense(Dense::new(cuda, &pieces, shape)?),
+                Part::Quantised(source) => {
+                    let aligned = first % 8 == 0 && outputs % 8 == 0;
+                    Segment::Narrow(Narrow::new(cuda, source, &pieces, shape, aligned)?)
+                }
+            };
+            segments.push((first, segment));
+            first += shape.0;
+        }
+        Ok(Self { cuda: cuda.clone(), segments, outputs, inputs })
+    }
+
+    fn multiply(&self, x: &Tensor, bias: Option<&Tensor>, dtype: DType, most_rows: usize) -> Result<Rows> {
+        let (cuda, (rows, inputs)) = (&self.cuda, x.dims2()?);
+        if inputs != self.inputs {
+            bail!("linear: {x:?} does not fit a weight of {:?}", (self.outputs, self.inputs));
+        }
+        let (out, first) = cuda.pool.lend(dtype, (rows, self.outputs), most_rows)?;
+        let target = Target {
+            first,
+            bias: bias.map_or(Ok(0), |bias| rowwise::vector(bias, self.outputs))?,
+            rows: rows as i32,
+            stride: self.outputs as i32,
+            is_f32: (dtype == DType::F32).into(),
+            unused: 0,
+        };
+        // The libraries add their product to it, and our own kernels write over it.
+        if let Some(bias) = bias.filter(|_| rows > dense::FEW_ROWS) {
+            rowwise::spread_bias(cuda, bias, &out)?;
+        }
+        for (first, segment) in &self.segments {
+            // SAFETY: `x` has been checked against the weight, and the target has the segment's columns for its rows.
+            unsafe {
+                match segment {
+                    Segment::Dense(dense) => dense.multiply(cuda, cuda.input(x)?, target.at(0, *first)),
+                    Segment::Narrow(narrow) => narrow.multiply(cuda, x, target.at(0, *first)),
+                }
+            }?;
+        }
+        Ok(out)
+    }
+}
+
+impl Matrix for Weight {
+    fn linear(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Rows> {
+        self.multiply(x, bias, self.cuda.precision.dtype(), self.cuda.capacity.padded_rows())
+    }
+
+    fn logits(&self, x: &Tensor) -> Result<Rows> {
+        self.multiply(x, None, DType::F32, self.cuda.capacity.logit_rows())
+    }
+
+    fn gather(&self, ids: &Tensor, scale: f32) -> Result<Rows> {
+        let table = |(first, segment): &(usize, Segment)| match segment {
+            Segment::Dense(dense) => Ok((dense.numbers.address, *first..first + dense.outputs)),
+            Segment::Narrow(_) => bail!("an embedding cannot be quantised"),
+        };
+        let tables = self.segments.iter().map(table).collect::<Result<Vec<_>>>()?;
+        // SAFETY: each segment has those rows.
+        unsafe { rowwise::gather(&self.cuda, &tables, self.inputs, ids, scale) }
+    }
+
+    fn rounding(&self, rows: usize) -> Option<Rounding> {
+        self.segments.iter().find_map(|(_, segment)| match segment {
+            Segment::Narrow(narrow) => narrow.native(rows).map(|(_, rounding)| rounding),
+            Segment::Dense(_) => None,
+        })
+    }
+}

@@ -1,0 +1,159 @@
+//! Products of many rows in FP8 or FP4 arithmetic, and the rounding of their activations.
+
+use std::sync::Mutex;
+
+use candle_core::cuda::WrapErr;
+use candle_core::cuda::cudarc::driver::result::memset_d8_async;
+use candle_core::{DType, Result, Tensor, TensorId};
+
+use super::library::{self, Handle, NarrowProduct};
+use super::narrow::{Layout, Narrow};
+use super::{Native, Target};
+use crate::cuda::kernels::{Kernel, Rounders};
+use crate::cuda::memory::Buffer;
+use crate::cuda::{Capacity, Cuda, Gpu, lock};
+use crate::{FP4_GROUP, Format, Rounding, SCALE_BLOCK};
+
+/// Of `fp8_linear.cu`.
+pub const FP8_SHARED_BYTES: usize = 96 << 10;
+/// How many tiles of rows its blocks go through together.
+const BAND: usize = 8;
+/// The chunks that a thread of `rounding.cu` holds.
+const TURNS: usize = 4;
+
+pub fn takes_width(inputs: usize) -> bool {
+    inputs.is_multiple_of(SCALE_BLOCK) && inputs <= 8 * TURNS * 1024
+}
+
+/// What quantised weights need beside themselves. One product at a time uses it.
+pub struct Scratch {
+    /// For a slab of a weight in 16 bits, or for partial sums.
+    pub wide: Buffer,
+    codes: Buffer,
+    scales: Buffer,
+    /// The activations that `codes` and `scales` hold.
+    rounded: Mutex<Option<(TensorId, Rounding)>>,
+    library: Handle,
+}
+
+/// The twin of the kernel's `Rounding`.
+#[repr(C)]
+struct Destination {
+    codes: u64,
+    scales: u64,
+    span: i32,
+    padded_rows: i32,
+    global_scale: f32,
+    chunks: i32,
+}
+
+impl Scratch {
+    /// Of its three buffers. A slab of 5,120 rows is as much as cuBLAS needs to run at full speed.
+    pub fn bytes(capacity: &Capacity) -> [usize; 3] {
+        let (inputs, rows) = (capacity.quantised_inputs, capacity.rows.next_multiple_of(SCALE_BLOCK));
+        let wide = (2 * inputs * 5120).min(192 << 20).max(2 * inputs * SCALE_BLOCK);
+        [wide, rows.saturating_mul(inputs), rows.saturating_mul(inputs) / FP4_GROUP]
+    }
+
+    pub fn new(gpu: &Gpu, capacity: &Capacity) -> Result<Self> {
+        let [wide, codes, scales] =
+            Self::bytes(capacity).map(|bytes| Buffer::new(&gpu.device, DType::U8, bytes));
+        Ok(Self {
+            wide: wide?,
+            codes: codes?,
+            scales: scales?,
+            rounded: Mutex::default(),
+            library: library::handle()?,
+        })
+    }
+
+    /// Launches the kernel that makes `result` from `source` and rounds it on the way, with at least these `threads`.
+    ///
+    /// # Safety
+    /// `source` is the twin of that kernel's, and makes a tensor of the shape of `result`. Some quantised weight has
+    /// asked for this rounding of it.
+    pub unsafe fn round<S>(
+        &self,
+        cuda: &Cuda,
+        kernel: fn(&Rounders) -> &Kernel,
+        (source, threads): (S, usize),
+        result: &Tensor,
+        rounding: Rounding,
+    ) -> Result<()> {
+        #[repr(C)]
+        struct Args<S> {
+            source: S,
+            to: Destination,
+        }
+
+        let (rows, width) = result.dims2()?;
+        if rows > cuda.capacity.rows || width > cuda.capacity.quantised_inputs || !takes_width(width) {
+            candle_core::bail!("{result:?} does not fit the room for rounded activations");
+        }
+        let to = Destination {
+            codes: self.codes.address,
+            scales: self.scales.address,
+            span: rounding.format as i32,
+            padded_rows: rows.next_multiple_of(4) as i32,
+            global_scale: rounding.global_scale,
+            chunks: width as i32 / 8,
+        };
+        // cuBLASLt wants zeros in the scales of the rows that fill the last tiles.
+        if rounding.format == Format::Nvfp4 && !rows.is_multiple_of(SCALE_BLOCK) {
+            let band = SCALE_BLOCK * width / FP4_GROUP;
+            // SAFETY: the buffer has whole bands of tiles for these rows.
+            unsafe { memset_d8_async(self.scales.at(rows / SCALE_BLOCK * band), 0, band, cuda.gpu.bound()?) }
+                .w()?;
+        }
+        *lock(&self.rounded) = Some((result.id(), rounding));
+        let threads = threads.max((width / 8).div_ceil(TURNS).next_multiple_of(32));
+        // SAFETY: by the caller's promise, and the buffers have room for these rows.
+        unsafe { kernel(cuda.kernels.rounders()?).launch([rows, 1, 1], threads, Args { source, to }) }
+    }
+}
+
+/// Returns false if cuBLASLt has nothing for this shape.
+///
+/// # Safety
+/// As for [`Narrow::multiply`], with a 16-bit target.
+pub(super) unsafe fn multiply(
+    cuda: &Cuda,
+    weight: &Narrow,
+    path: Native,
+    rounding: Rounding,
+    x: &Tensor,
+    target: Target,
+) -> Result<bool> {
+    #[repr(C)]
+    struct Args {
+        weight: Layout,
+        target: Target,
+        x: u64,
+        x_scales: u64,
+        x_scale_stride: i32,
+    }
+
+    let (scratch, &Narrow { layout, format, shape, .. }) = (cuda.scratch()?, weight);
+    let (rows, codes, scales) = (target.rows as usize, scratch.codes.address, scratch.scales.address);
+    // SAFETY: by the caller's promise, and the scratch holds `x` once it has been rounded.
+    unsafe {
+        if *lock(&scratch.rounded) != Some((x.id(), rounding)) {
+            scratch.round(cuda, |kernels| &kernels.round_rows, (cuda.input(x)?, 0), x, rounding)?;
+        }
+        if path == Native::Library {
+            let (weight, alpha) = match format {
+                Format::Nvfp4 => {
+                    ([layout.codes, layout.group_scales], weight.global_scale / rounding.global_scale)
+                }
+                _ => ([layout.codes, layout.scales], 1.0),
+            };
+            let product = NarrowProduct { format, weight, x: [codes, scales], shape, alpha };
+            return library::narrow_product(cuda, &scratch.library, product, target);
+        }
+        let x_scale_stride = if format == Format::Fp8Blocks { rows.next_multiple_of(4) as i32 } else { 0 };
+        let (args, tiles) =
+            (Args { weight: layout, target, x: codes, x_scales: scales, x_scale_stride }, rows.div_ceil(128));
+        let grid = [BAND.min(tiles), shape.0.div_ceil(128), tiles.div_ceil(BAND)];
+        cuda.kernels.rounders()?.fp8_linear.launch(grid, 256, args).map(|()| true)
+    }
+}

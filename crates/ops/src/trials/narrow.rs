@@ -1,0 +1,203 @@
+//! A case for products with FP8 and FP4 weights.
+
+use std::io;
+use std::ops::Range;
+
+use candle_core::{Result, Tensor, bail};
+use fastrand::Rng;
+
+use super::{Case, Room, Trial, on_host};
+use crate::{
+    Activation, FP4_GROUP, FP4_VALUES, FP8_MOST, Format, Noise, Norm, Part, Quantised, Rounding, SCALE_BLOCK,
+    fp8_code, fp8_value,
+};
+
+struct Stored {
+    format: Format,
+    shape: (usize, usize),
+    codes: Vec<u8>,
+    group_scales: Vec<u8>,
+    scales: Vec<f32>,
+}
+
+const WIDEST_NORM: usize = 16384;
+const GLOBAL_SCALE: f32 = 300.0;
+
+impl Stored {
+    /// With every code but NaN, and scales that keep a product near 1.
+    fn new(rng: &mut Rng, format: Format, shape @ (rows, inputs): (usize, usize)) -> Self {
+        let mut code = |most: u8| rng.u8(..=most) | rng.u8(..) & 0x80;
+        let most = if format == Format::Nvfp4 { 0x7f } else { 0x7e };
+        let codes = (0..rows * format.code_bytes(inputs)).map(|_| code(most)).collect();
+        let group_scales = (0..rows * inputs / FP4_GROUP).map(|_| code(0x7e) & 0x7f).collect();
+        let (count, typical) = match format {
+            Format::Fp8Rows => (rows, 100.0),
+            Format::Fp8Blocks => (rows.div_ceil(SCALE_BLOCK) * inputs.div_ceil(SCALE_BLOCK), 100.0),
+            Format::Nvfp4 => (1, 300.0),
+        };
+        let scales = (0..count).map(|_| (0.5 + rng.f32()) / typical / (inputs as f32).sqrt()).collect();
+        Self { format, shape, codes, group_scales, scales }
+    }
+}
+
+impl Quantised for Stored {
+    fn format(&self) -> Format {
+        self.format
+    }
+
+    fn shape(&self) -> (usize, usize) {
+        self.shape
+    }
+
+    fn read_codes(&self, rows: Range<usize>, bytes: &mut [u8]) -> io::Result<()> {
+        bytes.copy_from_slice(&self.codes[rows.start * bytes.len() / rows.len()..][..bytes.len()]);
+        Ok(())
+    }
+
+    fn read_group_scales(&self, rows: Range<usize>, bytes: &mut [u8]) -> io::Result<()> {
+        bytes.copy_from_slice(&self.group_scales[rows.start * bytes.len() / rows.len()..][..bytes.len()]);
+        Ok(())
+    }
+
+    fn scales(&self) -> io::Result<Vec<f32>> {
+        Ok(self.scales.clone())
+    }
+
+    fn activation_scale(&self) -> io::Result<Option<f32>> {
+        Ok(Some(if self.format == Format::Nvfp4 { GLOBAL_SCALE } else { 1.0 }))
+    }
+}
+
+/// What is left of activations once they are rounded.
+fn rounded(x: &Tensor, Rounding { format, global_scale }: Rounding) -> Result<Tensor> {
+    let span = match format {
+        Format::Fp8Rows => x.dim(1)?,
+        Format::Fp8Blocks => SCALE_BLOCK,
+        Format::Nvfp4 => FP4_GROUP,
+    };
+    let mut numbers = x.flatten_all()?.to_vec1::<f32>()?;
+    for group in numbers.chunks_mut(span) {
+        let most = group.iter().fold(0f32, |most, x| most.max(x.abs()));
+        let scale = match format {
+            Format::Nvfp4 => fp8_value(fp8_code(global_scale * most / 6.0)),
+            _ => most / FP8_MOST,
+        };
+        for x in group {
+            *x = match format {
+                _ if scale == 0.0 => 0.0,
+                Format::Nvfp4 => {
+                    let size = (*x * global_scale / scale).abs();
+                    // The even codes come first, to win ties.
+                    let nearest = [0, 2, 4, 6, 1, 3, 5, 7].map(|code| FP4_VALUES[code]).into_iter();
+                    let nearest = nearest.min_by(|a, b| (a - size).abs().total_cmp(&(b - size).abs()));
+                    nearest.unwrap_or_default().copysign(*x) * scale / global_scale
+                }
+                _ => fp8_value(fp8_code(*x / scale)) * scale,
+            };
+        }
+    }
+    Tensor::from_vec(numbers, x.shape(), x.device())
+}
+
+/// A weight of two quantised parts, with a bias where the rows are even.
+#[derive(Clone, Copy, Debug)]
+pub struct Narrow {
+    pub format: Format,
+    pub outputs: [usize; 2],
+    /// Of a 16-bit part that follows them.
+    pub dense_outputs: usize,
+    pub inputs: usize,
+    pub offloaded_rows: usize,
+    pub rows: &'static [usize],
+    /// Whether the subject is to round the activations.
+    pub rounds: bool,
+}
+
+impl Narrow {
+    pub const fn unrounded(format: Format) -> Self {
+        let rows = &[1, 10, 17, 64, 258];
+        Self {
+            format,
+            outputs: [128, 40],
+            dense_outputs: 0,
+            inputs: 1184,
+            offloaded_rows: 0,
+            rows,
+            rounds: false,
+        }
+    }
+
+    pub const fn rounded(format: Format) -> Self {
+        Self { outputs: [256, 128], inputs: 640, rows: &[65, 130], rounds: true, ..Self::unrounded(format) }
+    }
+}
+
+impl Case for Narrow {
+    fn name(&self) -> String {
+        format!("{}, {} activations", self.format.name(), if self.rounds { "rounded" } else { "wide" })
+    }
+
+    fn room(&self) -> Room {
+        let rows = self.rows.iter().copied().fold(1, usize::max);
+        Room { rows, quantised_inputs: self.inputs, ..Room::LEAST }
+    }
+
+    /// Tensor cores keep only about 14 bits of a running sum of FP8 products.
+    fn limit(&self) -> f32 {
+        if self.rounds { 2e-3 } else { 2e-5 }
+    }
+
+    /// The result. FP8 that is widened in memory is rounded too, by errors that add up at random to about 0.35 of
+    /// one rounding, which makes 2 in the worst of many sums.
+    fn roundings(&self) -> f32 {
+        if self.rounds || self.format == Format::Nvfp4 { 1.0 } else { 3.0 }
+    }
+
+    fn run(&self, trial: &mut Trial) -> Result<()> {
+        let backend = trial.backend;
+        let stored = self.outputs.map(|rows| Stored::new(&mut trial.rng, self.format, (rows, self.inputs)));
+        let dense = Noise::new(trial.precision).shaped((self.dense_outputs, self.inputs));
+        let parts = stored.iter().map(|part| Part::Quantised(part));
+        let parts: Vec<Part> = parts.chain((self.dense_outputs > 0).then_some(Part::Dense(&dense))).collect();
+        let matrix = backend.matrix(&parts, self.offloaded_rows)?;
+        let bias = trial.random_vector(self.outputs[0] + self.outputs[1] + self.dense_outputs)?;
+        let global_scale = stored[0].activation_scale()?.unwrap_or(1.0);
+
+        for &rows in self.rows {
+            // Zeros have no scale to speak of.
+            let kept = (0..rows).map(|row| f32::from(row != 5));
+            let mut x = trial.random(&[rows, self.inputs], 1.0)?;
+            x = x.broadcast_mul(&Tensor::from_iter(kept, x.device())?.unsqueeze(1)?)?;
+            if self.rounds && trial.is_reference {
+                x = rounded(&x, Rounding { format: self.format, global_scale })?;
+            }
+            let x = trial.activations(&x)?;
+            trial.keep(&*matrix.linear(&x, rows.is_multiple_of(2).then_some(&bias))?)?;
+            if rows <= 32 {
+                trial.keep(&*matrix.logits(&x)?)?;
+            }
+
+            // Rounding on the way out of a norm or an activation must be the same as rounding afterwards.
+            let norm = Norm { weight: &trial.random_vector(self.inputs)?, eps: 1e-6 };
+            let gate_up = trial.random_activations(&[rows, 2 * self.inputs], 2.0)?;
+            let fuses = self.rounds && !trial.is_reference;
+            for is_norm in
+                [true, false].into_iter().filter(|&is_norm| fuses && (!is_norm || self.inputs <= WIDEST_NORM))
+            {
+                let made = match is_norm {
+                    true => backend.add_norm_for(&x, Some(&x), norm, matrix.as_ref())?.0,
+                    false => backend.gated_activation_for(&gate_up, Activation::Silu, matrix.as_ref())?,
+                };
+                let fused = on_host(&*matrix.linear(&made, None)?)?;
+                let apart = on_host(&*matrix.linear(&trial.activations(&on_host(&made)?)?, None)?)?;
+                if fused.to_vec2::<f32>()? != apart.to_vec2::<f32>()? {
+                    bail!(
+                        "rounding inside {} gives another product",
+                        if is_norm { "a norm" } else { "an activation" }
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,75 @@
+// The two operations whose results may also be rounded on their way to a product. blockIdx.x is the row.
+#pragma once
+#include "common.cuh"
+
+struct AddNormArgs {
+    const uint4* x;
+    const uint4* residual;  // May be null.
+    const float4* weight;
+    uint4* normed;
+    uint4* sum;
+    int chunks;
+    float eps;
+};
+
+constexpr int NORM_TURNS = 2;
+
+// A block holds the whole row in registers, so that it is read once. `normed` gets what this thread has stored.
+template <class T> DEVICE void add_norm_row(const AddNormArgs& args, uint4 (&normed)[NORM_TURNS]) {
+    __shared__ float warp_squares[WARP];
+    const u64 row = u64(blockIdx.x) * args.chunks;
+    Eight weighted[NORM_TURNS];
+    float squares = 0;
+#pragma unroll
+    for (int turn = 0; turn < NORM_TURNS; ++turn) {
+        const int chunk = turn * blockDim.x + threadIdx.x;
+        if (chunk >= args.chunks) continue;
+        weighted[turn] = Eight::load(args.weight, chunk);
+        Eight sum = Eight::unpack<T>(args.x[row + chunk]);
+        const Eight residual = Eight::unpack<T>(args.residual ? args.residual[row + chunk] : uint4{});
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            sum.at[i] += residual.at[i];
+            squares += sum.at[i] * sum.at[i];
+            weighted[turn].at[i] *= sum.at[i];
+        }
+        args.sum[row + chunk] = sum.pack<T>();
+    }
+
+    const int lane = threadIdx.x % WARP;
+    squares = lanes_sum(squares);
+    if (lane == 0) warp_squares[threadIdx.x / WARP] = squares;
+    __syncthreads();
+    squares = lanes_sum(lane < blockDim.x / WARP ? warp_squares[lane] : 0.0f);
+    const float scale = rsqrtf(squares / (8 * args.chunks) + args.eps);
+#pragma unroll
+    for (int turn = 0; turn < NORM_TURNS; ++turn) {
+        const int chunk = turn * blockDim.x + threadIdx.x;
+        if (chunk >= args.chunks) continue;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) weighted[turn].at[i] *= scale;
+        args.normed[row + chunk] = normed[turn] = weighted[turn].pack<T>();
+    }
+}
+
+struct GateArgs {
+    const uint4* gate_up;
+    uint4* out;
+    int chunks;
+    // Both activations are x * sigmoid(linear * x + cubic * x^3).
+    float linear;
+    float cubic;
+};
+
+// Returns what it has stored.
+template <class T> DEVICE uint4 gate_chunk(const GateArgs& args, int chunk) {
+    const u64 row = u64(blockIdx.x) * args.chunks;
+    const Eight gate = Eight::unpack<T>(args.gate_up[2 * row + chunk]);
+    Eight up = Eight::unpack<T>(args.gate_up[2 * row + args.chunks + chunk]);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+        const float x = gate.at[i], inner = x * (args.linear + args.cubic * x * x);
+        up.at[i] *= x * sigmoid(inner);
+    }
+    return args.out[row + chunk] = up.pack<T>();
+}
