@@ -201,8 +201,10 @@ pub fn self_tests() -> Vec<Box<dyn Case>> {
             ..plain
         }));
     }
+    // Little is rotated, since the last bit of a rotation can tip a key over to the next FP8 number.
     cases.push(Box::new(Attention {
         precision: Precision::Fp8,
+        rotated: 4,
         context: &[0, 600],
         steps: &[&[37, 1]],
         ..Attention::PLAIN

@@ -56,8 +56,8 @@ pub trait Simd {
         let mut wide = [[0.0; HALF]; 2];
         // SAFETY: as above.
         unsafe {
-            for lane in 0..Self::LANES {
-                let codes = usize::from(*from.add(lane));
+            for (lane, &codes) in std::slice::from_raw_parts(from, Self::LANES).iter().enumerate() {
+                let codes = usize::from(codes);
                 (wide[0][lane], wide[1][lane]) = (FP4_VALUES[codes & 15], FP4_VALUES[codes >> 4]);
             }
             [Self::load_f32(wide[0].as_ptr()), Self::load_f32(wide[1].as_ptr())]
