@@ -107,7 +107,13 @@ impl Scheduler {
         for key in self.running.keys().copied().collect::<Vec<_>>() {
             // Victims come from the end of the order, so none of them is in the plan yet.
             while self.running.contains_key(&key) && !self.advance(key, &mut plan) {
-                self.preempt_last(&mut plan, now);
+                if !self
+                    .running
+                    .values_mut()
+                    .any(|sequence| self.cache.drop_lone_anchor(&mut sequence.holding))
+                {
+                    self.preempt_last(&mut plan, now);
+                }
             }
         }
         // Admitting while memory is short would only cause the next preemption.

@@ -74,11 +74,13 @@ pub(crate) struct Cache {
     pool: Pool,
     /// The snapshots that the step being planned is to write.
     coming: HashSet<PageHash>,
+    /// The snapshots that were taken where a sequence left the others. Some may have been evicted.
+    forks: HashSet<PageHash>,
 }
 
 impl Cache {
     pub fn new(layout: CacheLayout) -> Self {
-        Self { pool: Pool::new(layout.blocks), layout, coming: HashSet::new() }
+        Self { pool: Pool::new(layout.blocks), layout, coming: HashSet::new(), forks: HashSet::new() }
     }
 
     pub fn begin_step(&mut self) {
@@ -113,6 +115,13 @@ impl Cache {
             // Where a sequence leaves what others have computed, the next one is likely to leave too.
             let fork = with_pages.last().map(|pages| pages * PAGE_TOKENS);
             holding.snapshots.marks = shared_lengths.into_iter().map(page_start).chain(fork).collect();
+            holding.snapshots.fork = fork;
+            // Those who share a fork, or a whole prompt, seldom come alone.
+            if let Some(&hash) =
+                hashes[..pages].last().filter(|hash| pages == hashes.len() || self.forks.contains(*hash))
+            {
+                self.anchor_at(hash, &mut holding.snapshots.anchor);
+            }
             for &mark in
                 holding.snapshots.marks.iter().filter(|&&mark| (1..=pages * PAGE_TOKENS).contains(&mark))
             {
@@ -195,6 +204,7 @@ impl Cache {
     /// Last pages first, so that beginnings, which are shared more, are evicted last.
     pub fn release(&mut self, holding: &mut Holding) {
         self.settle_snapshots(holding, &[]);
+        holding.snapshots.anchor.drain(..).for_each(|block| self.pool.release(block));
         for entry in (0..holding.tables.iter().map(Vec::len).max().unwrap_or(0)).rev() {
             for &block in holding.tables.iter().filter_map(|table| table.get(entry)) {
                 if block != RELEASED {

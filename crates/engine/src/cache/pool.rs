@@ -66,6 +66,10 @@ impl Pool {
         Some(id)
     }
 
+    pub fn holders(&self, id: u32) -> u32 {
+        self.blocks[id as usize].holders
+    }
+
     pub fn contains(&self, key: &Key) -> bool {
         self.cached.contains_key(key)
     }

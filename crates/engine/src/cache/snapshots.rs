@@ -2,8 +2,10 @@
 //!
 //! A state cannot be cut back, and is as large as many pages, so it is copied only at the page boundaries where
 //! reuse happens. Each block of a snapshot is cached and evicted like a page, and the snapshot is there while they
-//! all are. Snapshots take only memory that no sequence needs. Unlike a page, one cannot be read in the step that
-//! writes it.
+//! all are. Unlike a page, one cannot be read in the step that writes it.
+//!
+//! Most take only memory that no sequence needs. But a busy cache evicts those within a few steps, so a sequence
+//! holds on to the one at the end of a beginning that it shares with others, as it does to that beginning's pages.
 
 use std::ops::Range;
 
@@ -29,6 +31,10 @@ pub(super) struct Snapshots {
     pub written: Vec<Snapshot>,
     /// Where others are likely to want one.
     pub marks: Vec<usize>,
+    /// The mark where it leaves what others have computed.
+    pub fork: Option<usize>,
+    /// The snapshot that it keeps for those who share its beginning.
+    pub anchor: Vec<u32>,
     rolling: Option<PageHash>,
 }
 
@@ -43,6 +49,24 @@ impl Cache {
 
     pub(super) fn has_snapshot(&self, hash: PageHash) -> bool {
         self.snapshot_keys(hash).all(|key| self.pool.contains(&key))
+    }
+
+    /// Holds a snapshot, if it is there, in place of any that `anchor` holds.
+    pub(super) fn anchor_at(&mut self, hash: PageHash, anchor: &mut Vec<u32>) {
+        if self.has_snapshot(hash) {
+            let blocks = self.snapshot_keys(hash).filter_map(|key| self.pool.share(&key)).collect();
+            std::mem::replace(anchor, blocks).into_iter().for_each(|block| self.pool.release(block));
+        }
+    }
+
+    /// Lets go of the sequence's anchor if nothing else holds it. Returns whether it did.
+    pub fn drop_lone_anchor(&mut self, holding: &mut Holding) -> bool {
+        let anchor = &mut holding.snapshots.anchor;
+        let lone = anchor.first().is_some_and(|&block| self.pool.holders(block) == 1);
+        if lone {
+            anchor.drain(..).for_each(|block| self.pool.release(block));
+        }
+        lone
     }
 
     /// Whether there is such a snapshot, which then counts as just used.
@@ -99,6 +123,11 @@ impl Cache {
             if let Some(&hash) = chain.and_then(|chain| chain.of(computed).get(at / PAGE_TOKENS - 1)) {
                 self.snapshot_keys(hash).zip(&blocks).for_each(|(key, &block)| self.pool.publish(block, key));
                 snapshots.rolling = rolling.then_some(hash).or(snapshots.rolling);
+                if snapshots.fork == Some(at) {
+                    let known = std::mem::take(&mut self.forks).into_iter();
+                    self.forks = known.filter(|&fork| self.has_snapshot(fork)).chain([hash]).collect();
+                    self.anchor_at(hash, &mut snapshots.anchor);
+                }
             }
             blocks.into_iter().for_each(|block| self.pool.release(block));
         }

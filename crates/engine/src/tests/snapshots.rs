@@ -33,6 +33,20 @@ fn a_shared_beginning_is_reused_from_the_third_request_whether_they_come_in_turn
 }
 
 #[test]
+fn a_shared_beginning_outlasts_a_cache_that_is_always_full() {
+    let request =
+        |own| RequestSpec { stopping: Stopping { max_tokens: 45, ..Stopping::default() }, ..forked(own) };
+    // One sequence at a time, and as many as fit.
+    for (blocks, max_num_seqs) in [(10 + 3 * 8, 1), (70, 8)] {
+        let mut bench = Bench::new(EngineConfig { max_num_seqs, ..CONFIG }, &[Full, State(8)], blocks);
+        let mut clients: Vec<Client> = (1..30).map(|own| bench.submit(request(own))).collect();
+        bench.finish();
+        let cached: Vec<usize> = clients.iter_mut().map(|client| scheduled(client)[0]).collect();
+        assert_eq!(cached[2..], [64; 27], "{blocks} blocks");
+    }
+}
+
+#[test]
 fn the_next_turn_resumes_where_the_template_stops_keeping_the_prompt() {
     for (lasting_tokens, cached) in [([None; 2], 0), ([Some(108), Some(50)], 48)] {
         let mut bench = Bench::new(CONFIG, &HYBRID, 100);
