@@ -84,10 +84,6 @@ fn any_other_scheme_is_refused_by_name() {
         (json!({ "quant_method": "fp8", "weight_block_size": [1, 32] }), "[1,32]"),
         (json!({ "quant_method": "modelopt", "quant_algo": "NVFP4_AWQ" }), "NVFP4_AWQ"),
         (
-            json!({ "quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "NVFP4" }),
-            "KV cache scheme",
-        ),
-        (
             group(json!({ "type": "int", "num_bits": 4, "strategy": "group" })),
             "pack-quantized, with 4-bit int",
         ),
@@ -96,7 +92,6 @@ fn any_other_scheme_is_refused_by_name() {
             json!({ "quant_method": "compressed-tensors", "transform_config": { "groups": 1 } }),
             "transform_config",
         ),
-        (json!({ "quant_method": "compressed-tensors", "ignore": ["re:("] }), "pattern"),
     ] {
         let message = refusal(
             command(folder.path(), "--hf-overrides")
@@ -106,6 +101,38 @@ fn any_other_scheme_is_refused_by_name() {
     }
     for (flags, phrase) in
         [("-q awq", "awq"), ("-q modelopt", "not quantised"), ("--kv-cache-dtype fp8_e5m2", "fp8_e5m2")]
+    {
+        assert!(refusal(&mut command(folder.path(), flags)).contains(phrase), "{flags}");
+    }
+}
+
+#[test]
+fn settings_that_the_tensors_or_a_wide_cache_make_moot_do_not_stop_a_start() {
+    let [folder, _] = twins(Exporter::CompressedChannel);
+    let start = |settings: serde_json::Value, flags: &str| {
+        let mut command = command(folder.path(), &format!("{flags} --hf-overrides"));
+        command.arg(json!({ "quantization_config": settings }).to_string());
+        command
+    };
+    let by_head = json!({ "kv_cache_scheme": { "type": "float", "num_bits": 8, "strategy": "attn_head" } });
+    let message = refusal(&mut start(by_head.clone(), ""));
+    assert!(message.contains("attn_head") && message.contains("--kv-cache-dtype bfloat16"), "{message}");
+    for (settings, flags, dtype) in [
+        (by_head, "--kv-cache-dtype bfloat16", "bfloat16"),
+        (json!({ "kv_cache_scheme": "static" }), "", "fp8"),
+        (json!({ "ignore": ["re:^(?!.*proj).*"] }), "", "bfloat16"),
+    ] {
+        let server = Server::start(&mut start(settings, flags));
+        assert_eq!(server.metric("vllm:cache_config_info", &format!("cache_dtype=\"{dtype}\"")), 1.0);
+    }
+}
+
+#[test]
+fn what_is_cheap_to_check_is_refused_before_the_shards_are_fetched() {
+    let [folder, _] = twins(Exporter::Fp8Blocks);
+    std::fs::remove_file(folder.path().join("model.safetensors")).unwrap();
+    for (flags, phrase) in
+        [("--max-model-len 1K", "512 tokens"), ("--chat-template {%if", "syntax"), ("", "neither")]
     {
         assert!(refusal(&mut command(folder.path(), flags)).contains(phrase), "{flags}");
     }

@@ -194,14 +194,17 @@ fn a_refusal_to_pin_memory_names_the_limit_of_wsl2() {
     );
 }
 
-/// The log of a start that plans its memory, and then finds no tokenizer.
+/// The log of a start that plans its memory, and then meets a sampling default that is out of range.
 fn plan_of(release: &str, flags: &str, total_mib: usize, taken_mib: usize) -> String {
-    let folder = tempfile::tempdir().unwrap();
+    let (folder, tokenizer) = (tempfile::tempdir().unwrap(), checkpoint());
     write_release(folder.path(), release).unwrap();
-    let mut command = command(folder.path(), &format!("--device cuda {flags}"));
+    let mut command = command(
+        folder.path(),
+        &format!("--device cuda {flags} --override-generation-config.top_p 7 --tokenizer"),
+    );
     command.env("GPU_SIM_MEMORY_MIB", total_mib.to_string()).env("GPU_SIM_TAKEN_MIB", taken_mib.to_string());
-    let output = command.output().unwrap();
-    assert!(String::from_utf8_lossy(&output.stderr).contains("has no tokenizer.json"), "{output:?}");
+    let output = command.arg(tokenizer.path()).output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("top_p"), "{output:?}");
     String::from_utf8(output.stdout).unwrap()
 }
 

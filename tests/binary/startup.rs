@@ -100,3 +100,32 @@ fn dtype_sets_the_type_of_the_cache() {
         );
     }
 }
+
+#[test]
+fn a_new_rope_base_wins_wherever_the_config_has_its_own() {
+    let own = json!({ "rope_theta": 5000 });
+    for (family, spelling) in [
+        ("Llama", json!({ "rope_parameters": own })),
+        ("Qwen3_5", json!({ "text_config": { "rope_parameters": own } })),
+        ("Gemma3", json!({ "rope_parameters": { "full_attention": own } })),
+    ] {
+        let [plain, nested] = [json!({}), spelling].map(|changes| {
+            let folder = tempfile::tempdir().unwrap();
+            sconce_models::testing::write_checkpoint(folder.path(), family, changes).unwrap();
+            ["", "--rope-theta 7"].map(|flags| {
+                Server::start(&mut command(folder.path(), flags)).complete(json!({ "logprobs": 0 }))
+            })
+        });
+        assert!(plain == nested && plain[0] != plain[1], "{family}");
+    }
+}
+
+#[test]
+fn a_shard_with_only_tensors_that_are_never_loaded_is_not_needed() {
+    let folder = checkpoint();
+    let path = folder.path().join("model.safetensors.index.json");
+    let index =
+        std::fs::read_to_string(&path).unwrap().replace(":{", r#":{"mtp.fc.weight":"absent.safetensors","#);
+    std::fs::write(path, index).unwrap();
+    assert_eq!(Server::start(&mut command(folder.path(), "")).complete(json!({}))["finish_reason"], "length");
+}

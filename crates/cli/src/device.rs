@@ -81,12 +81,31 @@ impl Device {
         if matches!(self, Self::Cpu { .. }) { "CPU" } else { "GPU" }
     }
 
+    /// The types of the activations and of the KV cache.
+    pub fn precisions(&self, model: &Model, args: &ServeArgs) -> Result<(Precision, Precision)> {
+        let (activations, cache) = match self {
+            Self::Cpu { .. } => (
+                Precision::F32,
+                args.engine
+                    .kv_cache_dtype
+                    .precision()
+                    .or(args.loading.dtype.precision())
+                    .or(model.wants_fp8_cache().then_some(Precision::Fp8))
+                    .unwrap_or(model.precision()),
+            ),
+            #[cfg(feature = "cuda")]
+            Self::Gpu(_) => crate::gpu::precisions(model, args)?,
+        };
+        model.check_cache(cache).map(|()| (activations, cache))
+    }
+
     /// Plans the memory, and logs the plan.
     pub fn fit(self, model: &mut Model, args: &ServeArgs, environment: &Environment) -> Result<Fit> {
+        let precisions = self.precisions(model, args)?;
         match self {
-            Self::Cpu { cpu, .. } => fit_cpu(cpu, model, args, environment),
+            Self::Cpu { cpu, .. } => fit_cpu(cpu, precisions.1, model, args, environment),
             #[cfg(feature = "cuda")]
-            Self::Gpu(gpu) => crate::gpu::fit(gpu, model, args, environment),
+            Self::Gpu(gpu) => crate::gpu::fit(gpu, precisions, model, args, environment),
         }
     }
 }
@@ -126,14 +145,13 @@ pub fn log_state(Footprint { block_bytes, state_blocks }: Footprint) {
     }
 }
 
-fn fit_cpu(cpu: Cpu, model: &Model, args: &ServeArgs, environment: &Environment) -> Result<Fit> {
-    let precision = args
-        .engine
-        .kv_cache_dtype
-        .precision()
-        .or(args.loading.dtype.precision())
-        .or(model.wants_fp8_cache().then_some(Precision::Fp8))
-        .unwrap_or(model.precision());
+fn fit_cpu(
+    cpu: Cpu,
+    precision: Precision,
+    model: &Model,
+    args: &ServeArgs,
+    environment: &Environment,
+) -> Result<Fit> {
     // Overlap would only delay tokens: the cores that plan a step are those that compute it.
     let steps = Steps { sequences: 128, tokens: 512, overlap: false }.unless_given(&args.engine);
     let footprint = cpu.footprint(&model.cache_shape(precision))?;

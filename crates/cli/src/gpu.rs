@@ -36,8 +36,14 @@ pub fn open(wish: Wish) -> Result<Option<Gpu>> {
     Gpu::open(index).map(Some).with_context(|| format!("cannot use cuda:{index} ({REMEDY})"))
 }
 
-pub fn fit(gpu: Gpu, model: &mut Model, args: &ServeArgs, environment: &Environment) -> Result<Fit> {
-    let (card, (precision, cache)) = (&gpu.card, precisions(model, args)?);
+pub fn fit(
+    gpu: Gpu,
+    (precision, cache): (Precision, Precision),
+    model: &mut Model,
+    args: &ServeArgs,
+    environment: &Environment,
+) -> Result<Fit> {
+    let card = &gpu.card;
     let length = memory::wanted_length(&args.engine, environment, model.max_len())?;
     // A small share of a large card is better spent on the cache.
     let large = card.total_bytes >= LARGE_CARD_BYTES
@@ -124,7 +130,7 @@ fn offload(model: &mut Model, budget: usize, precision: Precision) -> usize {
 }
 
 /// Of the activations and of the weights that are not quantised, and of the cache.
-fn precisions(model: &Model, args: &ServeArgs) -> Result<(Precision, Precision)> {
+pub fn precisions(model: &Model, args: &ServeArgs) -> Result<(Precision, Precision)> {
     let narrowed = if model.precision() == Precision::F16 && !model.overflows_f16() {
         Precision::F16
     } else {

@@ -1,10 +1,11 @@
 //! `sconce serve`. All that can be refused cheaply is checked before anything is waited for.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use sconce_chat::Frontend;
+use sconce_chat::{ChatTemplate, Frontend};
 use sconce_engine::{Engine, EngineConfig, Limits};
 use sconce_models::{Checkpoint, HubOptions, Model, Shards, TensorStore, merge_json, read_json};
 use sconce_ops::Noise;
@@ -16,7 +17,7 @@ use crate::args::{self, LoadFormat, LogprobsMode, Object, Policy, ServeArgs};
 use crate::device::{Device, Fit, Steps};
 use crate::environment::Environment;
 
-use crate::text;
+use crate::{memory, text};
 
 const CONFIG: &str = "config.json";
 const MODELOPT_CONFIG: &str = "hf_quant_config.json";
@@ -52,7 +53,19 @@ fn load(
         &hub_options(loading, environment, loading.revision.clone()),
     )?;
     let config = model_config(&checkpoint, loading)?;
-    let (mut model, shards) = declare(&config, &checkpoint, loading)?;
+    let mut model = Model::declare(&config, loading.quantization == Some(Quantisation::Fp8))?;
+    ensure!(
+        model.is_stored_quantised() || loading.quantization != Some(Quantisation::Stored),
+        "the checkpoint is not quantised, and only --quantization fp8 quantises one as it loads"
+    );
+    // A quantised checkpoint's size depends on its tensors, so its download comes before the memory plan.
+    let (mut text_files, mut shards) = (None, None);
+    if model.is_stored_quantised() && loading.load_format != LoadFormat::Dummy {
+        device.precisions(&model, args)?;
+        memory::wanted_length(&args.engine, environment, model.max_len())?;
+        text_files = Some(fetch_text_files(&checkpoint, &server.model, args, environment)?);
+        model.inspect(shards.insert(Shards::open(&checkpoint)?))?;
+    }
 
     let kind = device.kind();
     let Fit { backend, precision, plan, steps } = device.fit(&mut model, args, environment)?;
@@ -66,12 +79,8 @@ fn load(
     let limits =
         Limits { vocab_size, max_model_len: length, max_logprobs: args.chat.max_logprobs, max_choices };
 
-    let apart = open_tokenizer(&server.model, loading, environment)?;
-    let text_files = apart.as_ref().unwrap_or(&checkpoint);
-    let shared_files = if apart.is_some() { &[][..] } else { &text::TEMPLATE_FILES };
-    checkpoint.prefetch(&[shared_files, &[text::GENERATION_CONFIG, Shards::INDEX]].concat());
     let (tokenizer_file, template) =
-        (text_files.required(text::TOKENIZER)?, text::template(text_files, &args.chat)?);
+        text_files.map_or_else(|| fetch_text_files(&checkpoint, &server.model, args, environment), Ok)?;
     let defaults = text::defaults(&checkpoint, &config, &args.chat, &limits)?;
 
     // Beside the tokenizer, which takes as long as small weights do, and whose faults need not wait for large ones.
@@ -110,21 +119,18 @@ fn load(
     Ok((Frontend::new(engine, tokenizer, template, defaults), metrics))
 }
 
-/// A quantised checkpoint's size depends on its tensors, so its shards are fetched and opened here already.
-fn declare(
-    config: &Object,
+/// The tokenizer's file, and the chat template.
+fn fetch_text_files(
     checkpoint: &Checkpoint,
-    args: &args::Loading,
-) -> Result<(Model, Option<Shards>)> {
-    let mut model = Model::declare(config, args.quantization == Some(Quantisation::Fp8))?;
-    ensure!(
-        model.is_stored_quantised() || args.quantization != Some(Quantisation::Stored),
-        "the checkpoint is not quantised, and only --quantization fp8 quantises one as it loads"
-    );
-    let inspects = model.is_stored_quantised() && args.load_format != LoadFormat::Dummy;
-    let shards = inspects.then(|| Shards::open(checkpoint)).transpose()?;
-    shards.iter().try_for_each(|shards| model.inspect(shards))?;
-    Ok((model, shards))
+    model: &str,
+    args: &ServeArgs,
+    environment: &Environment,
+) -> Result<(PathBuf, ChatTemplate)> {
+    let apart = open_tokenizer(model, &args.loading, environment)?;
+    let shared_files = if apart.is_some() { &[][..] } else { &text::TEMPLATE_FILES };
+    checkpoint.prefetch(&[shared_files, &[text::GENERATION_CONFIG, Shards::INDEX]].concat());
+    let files = apart.as_ref().unwrap_or(checkpoint);
+    Ok((files.required(text::TOKENIZER)?, text::template(files, &args.chat)?))
 }
 
 fn hub_options(args: &args::Loading, environment: &Environment, revision: Option<String>) -> HubOptions {
@@ -160,11 +166,9 @@ fn model_config(checkpoint: &Checkpoint, args: &args::Loading) -> Result<Object>
     overrides.extend(args.rope_scaling.clone().map(|scaling| ("rope_scaling".into(), scaling.into())));
     overrides.extend(args.rope_theta.map(|theta| ("rope_theta".into(), theta.into())));
     // An override must win whichever spelling the checkpoint has, and a new kind of scaling replaces the old.
-    if let (Some(theta), Some(parameters)) = (
-        overrides.get("rope_theta"),
-        config.get_mut("rope_parameters").and_then(|value| value.as_object_mut()),
-    ) {
-        parameters.insert("rope_theta".into(), theta.clone());
+    if let Some(theta) = overrides.get("rope_theta") {
+        let parameters = serde_json::json!({ "rope_theta": theta });
+        merge_json(&mut config, [("rope_parameters".to_owned(), parameters)].into_iter().collect());
     }
     let names_a_kind = |key: &str| {
         overrides.get(key).is_some_and(|rope| rope.get("rope_type").or(rope.get("type")).is_some())

@@ -124,9 +124,10 @@ impl Manifest {
     /// Returns how many. Scales stay on the device.
     pub fn offload(&mut self, budget: usize, dense: Precision, seldom_read: bool) -> usize {
         let (mut offloaded, mut left) = (self.offloaded_rows.clone(), budget);
-        for (index, stack, rows, format) in
-            self.modules().filter(|(_, stack, ..)| (stack.role == Role::Embedding) == seldom_read)
-        {
+        let mut modules: Vec<_> =
+            self.modules().filter(|(_, stack, ..)| (stack.role == Role::Embedding) == seldom_read).collect();
+        modules.sort_by_key(|(_, stack, ..)| stack.role != Role::Projection);
+        for (index, stack, rows, format) in modules {
             let each =
                 format.map_or(stack.columns * dense.bytes(), |format| format.code_bytes(stack.columns));
             // A part of a module ends where a block of scales does.
@@ -144,7 +145,9 @@ impl Manifest {
     pub fn inspect(&mut self, store: &dyn TensorStore) -> Result<()> {
         let formats = |sources: &Vec<Source>| sources.iter().map(|source| source.part().format()).collect();
         self.formats = self.find(store)?.stacks.iter().map(formats).collect();
-        self.fill_scales(store)
+        // They count as known, but only an FP8 cache minds what they hold.
+        self.declared.scales.iter().flat_map(|scale| &scale.names).for_each(|name| drop(store.scale(name)));
+        Ok(())
     }
 
     fn find<'a>(&self, store: &'a dyn TensorStore) -> Result<Found<'a>> {
@@ -174,17 +177,17 @@ impl Manifest {
         Ok(Found { stacks: stacks.collect::<Result<_>>()?, vectors: vectors.collect::<Result<_>>()? })
     }
 
-    fn fill_scales(&self, store: &dyn TensorStore) -> Result<()> {
-        for scale in &self.declared.scales {
-            let found = scale.names.iter().find_map(|name| store.scale(name).transpose()).transpose()?;
-            scale.slot.fill(found.unwrap_or(1.0));
-        }
-        Ok(())
-    }
-
-    pub fn load(self, store: &dyn TensorStore, backend: &dyn Backend) -> Result<()> {
+    pub fn load(self, store: &dyn TensorStore, backend: &dyn Backend, cache: Precision) -> Result<()> {
         let found = self.find(store)?;
-        self.fill_scales(store)?;
+        for scale in &self.declared.scales {
+            let mut names = scale.names.iter().filter(|_| cache == Precision::Fp8);
+            let found = names.find_map(|name| store.scale(name).transpose()).transpose();
+            scale.slot.fill(
+                found
+                    .context("cannot scale an FP8 cache (--kv-cache-dtype bfloat16 needs no scales)")?
+                    .unwrap_or(1.0),
+            );
+        }
         for (vector, parts) in self.declared.vectors.iter().zip(&found.vectors) {
             let prepared =
                 parts.iter().map(|part| (vector.prepare)(part.widened(0..part.shape().0)?)?.flatten_all());

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use sconce_engine::{CacheGroup, CacheLayout};
 use sconce_ops::{Backend, CacheShape, Footprint, Format, Precision};
 
@@ -62,9 +62,21 @@ impl Model {
         self.manifest.quantised_inputs()
     }
 
-    /// Whether the checkpoint was made for an FP8 cache.
+    /// Whether the checkpoint was made for a narrow cache.
     pub fn wants_fp8_cache(&self) -> bool {
-        self.manifest.scheme().is_some_and(|scheme| scheme.fp8_cache)
+        self.manifest.scheme().is_some_and(|scheme| scheme.cache.is_some())
+    }
+
+    /// Refuses an FP8 cache whose scales the checkpoint has in some other form.
+    pub fn check_cache(&self, precision: Precision) -> Result<()> {
+        match self.manifest.scheme().and_then(|scheme| scheme.cache.as_ref()) {
+            Some(Err(name)) if precision == Precision::Fp8 => {
+                bail!(
+                    "the checkpoint's KV cache scheme {name} is not supported. Pass --kv-cache-dtype bfloat16"
+                )
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Chooses up to `budget` bytes for host memory, starting with what is read least.
@@ -144,7 +156,7 @@ impl Model {
         let shape = self.cache_shape(cache);
         let layout = CacheLayout { groups: self.cache_groups(backend.footprint(&shape)?), blocks };
         let stepper = backend.stepper(&shape, blocks).context("cannot make the KV cache")?;
-        self.manifest.load(store, backend.as_ref())?;
+        self.manifest.load(store, backend.as_ref(), cache)?;
         Ok(Runner::new(self.blueprint.network, backend, stepper, layout))
     }
 }

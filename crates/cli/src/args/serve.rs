@@ -114,7 +114,7 @@ pub struct Engine {
     /// For requests without a seed of their own
     #[arg(long, default_value_t = 0)]
     pub seed: i64,
-    /// [default: fp8 if the checkpoint was made for it, or else as --dtype]
+    /// [default: fp8 if the checkpoint was made for it, or else as --dtype; on the CPU, --dtype wins]
     #[arg(long, value_name = "DTYPE", default_value = "auto", hide_default_value = true)]
     pub kv_cache_dtype: CacheDtype,
     /// The size of the KV cache

@@ -80,7 +80,7 @@ fn what_is_lacking_or_mistyped_is_refused_by_name() {
         ("m -tp 2", "--tensor-parallel-size 2 asks for serving across several devices"),
         ("m --enable-lora --uds x", "LoRA adapters, which sconce does not support; --uds x"),
         ("m -sc.method mtp", r#"--speculative-config {"method":"mtp"}"#),
-        ("m --kv-cache-dtype fp8", "'fp8' for '--kv-cache-dtype"),
+        ("m --kv-cache-dtype int8", "'int8' for '--kv-cache-dtype"),
         ("m --no-such-flag", "--no-such-flag is no flag"),
         ("m --max-num 4", "ambiguous"),
         ("m -port 1", "two dashes"),

@@ -76,7 +76,13 @@ pub fn build(json: &Config, weights: &Weights) -> Result<Blueprint> {
 
 /// The settings for one kind of layer: its section of `rope_parameters`, or else the older `base` key.
 fn rope(json: &Config, kind: &str, base: &str, scaling: Option<&Value>) -> Result<RopeConfig> {
-    let section = json.get("rope_parameters").and_then(|kinds| kinds.get(kind));
+    let mut section = Config::new();
+    if let Some(Value::Object(kinds)) = json.get("rope_parameters") {
+        section.extend(kinds.get(kind).and_then(Value::as_object).cloned().unwrap_or_default());
+        // A user's overrides name no kind, and are for the layers that see far.
+        section.extend(kinds.clone().into_iter().filter(|_| kind == "full_attention"));
+    }
+    let section = Some(&Value::Object(section));
     let keys = [("rope_theta", json.get(base)), ("rope_parameters", section), ("rope_scaling", scaling)];
     RopeConfig::new(
         &keys.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?.clone()))).collect(),

@@ -17,6 +17,8 @@ use super::{Checkpoint, Entry, TensorStore, read_text};
 use crate::quantisation::{self, Setting};
 
 const SINGLE: &str = "model.safetensors";
+/// A shard with nothing else is not fetched.
+const NEVER_LOADED: [&str; 2] = ["mtp.", "model.visual."];
 const MAX_HEADER_BYTES: u64 = 100 << 20;
 
 struct Shard {
@@ -72,7 +74,13 @@ impl Shards {
             Some(path) => {
                 let index: Index = serde_json::from_str(&read_text(&path)?)
                     .with_context(|| format!("{} is damaged. Download it again", path.display()))?;
-                index.weight_map.into_values().collect()
+                let loaded = |name: &str| !NEVER_LOADED.iter().any(|prefix| name.starts_with(prefix));
+                index
+                    .weight_map
+                    .into_iter()
+                    .filter(|(name, _)| loaded(name))
+                    .map(|(_, shard)| shard)
+                    .collect()
             }
             None if checkpoint.file(SINGLE)?.is_some() => [SINGLE.to_owned()].into(),
             None => bail!(

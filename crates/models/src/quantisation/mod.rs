@@ -5,7 +5,7 @@ mod online;
 mod stored;
 
 use anyhow::{Context, Result, bail, ensure};
-use regex::RegexSet;
+use regex::{Regex, RegexSet};
 use sconce_ops::{Format, SCALE_BLOCK};
 use serde_json::{Value, json};
 
@@ -24,11 +24,11 @@ pub struct Setting {
     pub rounds: bool,
 }
 
-#[derive(Default)]
 pub struct Scheme {
     /// The first that matches a module's name holds for it.
     rules: Vec<(RegexSet, Option<Setting>)>,
-    pub fp8_cache: bool,
+    /// Whether it was made for a narrow cache. The error names one that is not FP8 with a scale for each layer.
+    pub cache: Option<std::result::Result<(), String>>,
 }
 
 fn exactly(name: &str) -> String {
@@ -50,7 +50,7 @@ impl Scheme {
         let Some(settings) = config.get("quantization_config").filter(|settings| !is_blank(settings)) else {
             return Ok(None);
         };
-        let mut scheme = Self::default();
+        let mut scheme = Self { rules: Vec::new(), cache: cache_scheme(settings) };
         match settings["quant_method"].as_str() {
             Some("fp8") => scheme.read_fp8(settings),
             Some("compressed-tensors") => scheme.read_compressed_tensors(settings),
@@ -58,7 +58,6 @@ impl Scheme {
             None if settings["quant_algo"].is_string() => scheme.read_modelopt(settings),
             method => Err(anyhow::anyhow!("{} is not supported", method.unwrap_or("an unnamed method"))),
         }
-        .and_then(|()| scheme.read_cache(settings))
         .map_err(|problem| anyhow::anyhow!("the checkpoint's quantisation: {problem:#}. {SUPPORTED}"))?;
         Ok(Some(scheme))
     }
@@ -68,7 +67,13 @@ impl Scheme {
     }
 
     fn add(&mut self, patterns: impl IntoIterator<Item = String>, setting: Option<Setting>) -> Result<()> {
-        self.rules.push((RegexSet::new(patterns).context("a pattern for layers is unusable")?, setting));
+        // Patterns are Python's, which has look-around too. The tensors will say what such a one would have.
+        let (usable, others): (Vec<_>, Vec<_>) =
+            patterns.into_iter().partition(|pattern| Regex::new(pattern).is_ok());
+        others
+            .iter()
+            .for_each(|pattern| tracing::warn!("The quantisation config's pattern {pattern:?} is skipped"));
+        self.rules.push((RegexSet::new(usable).context("there are too many patterns for layers")?, setting));
         Ok(())
     }
 
@@ -146,17 +151,17 @@ impl Scheme {
             settings["quantized_layers"].as_object().context("MIXED_PRECISION has no quantized_layers")?;
         layers.iter().try_for_each(|(module, own)| self.add([exactly(module)], setting(own)?))
     }
+}
 
-    fn read_cache(&mut self, settings: &Value) -> Result<()> {
-        let (cache, algorithm) = (&settings["kv_cache_scheme"], &settings["kv_cache_quant_algo"]);
-        let per_tensor = cache["strategy"].as_str().is_none_or(|strategy| strategy == "tensor");
-        self.fp8_cache = algorithm == "FP8"
-            || cache == "FP8"
-            || (cache["type"] == "float" && cache["num_bits"] == 8 && per_tensor);
-        let named = if cache.is_null() { algorithm } else { cache };
-        ensure!(self.fp8_cache || is_blank(named), "the KV cache scheme {named} is not supported");
-        Ok(())
-    }
+fn cache_scheme(settings: &Value) -> Option<std::result::Result<(), String>> {
+    let named = [&settings["kv_cache_scheme"], &settings["kv_cache_quant_algo"]]
+        .into_iter()
+        .find(|named| !is_blank(named))?;
+    let per_tensor = named["strategy"].as_str().is_none_or(|strategy| strategy == "tensor");
+    let is_fp8 = named == "FP8"
+        || named == "static"
+        || (named["type"] == "float" && named["num_bits"] == 8 && per_tensor);
+    Some(if is_fp8 { Ok(()) } else { Err(named.to_string()) })
 }
 
 fn blocks(size: &Value) -> Result<Format> {
