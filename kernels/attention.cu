@@ -167,7 +167,8 @@ DEVICE void attend(const AttentionArgs& args) {
                 const u32 page_key = origin + stage / 2 * ROUND + page;
                 const int entry = tile.table + min(page_key, tile.key_end - 1) / PAGE_TOKENS;
                 const u64 row = page_row(__ldg(args.tables + entry), args.kv_heads, blockIdx.y, stage % 2);
-                const char* source = args.cache + ((row + copy_row) * args.head_dim + (in_head ? 8 * copy_chunk : 0)) * STORED;
+                const char* source =
+                    args.cache + ((row + copy_row) * args.head_dim + (in_head ? 8 * copy_chunk : 0)) * STORED;
 #pragma unroll
                 for (int slot = 0; slot < PAGE_TOKENS; slot += ROWS_PER_COPY) {
                     const int key = page_key + slot + copy_row;
@@ -203,7 +204,9 @@ DEVICE void attend(const AttentionArgs& args) {
     for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage);
 
     // A query sees the keys from earliest(end) up to its end.
-    const auto end_of = [&](int index) { return tile.position + int(u32(tile.queries.begin + index) / args.group) + 1; };
+    const auto end_of = [&](int index) {
+        return tile.position + int(u32(tile.queries.begin + index) / args.group) + 1;
+    };
     const auto earliest = [&](int end) { return max(end - args.window, tile.key_begin); };
     const int all_see_from = earliest(end_of(first_query + STRIPS * 16 - 1));
     const int all_see_to = min(end_of(first_query), tile.key_end);
@@ -245,7 +248,8 @@ DEVICE void attend(const AttentionArgs& args) {
 #pragma unroll
                     for (int i = 0; i < KEYS / 4; ++i) {
                         const int key = first_key + i / 2 * 8 + lane % 4 * 2 + i % 2;
-                        if (key < from || key >= to) scores[eighth / 2][i / 2][eighth % 2 * 2 + i % 2] = minus_infinity();
+                        if (key < from || key >= to)
+                            scores[eighth / 2][i / 2][eighth % 2 * 2 + i % 2] = minus_infinity();
                     }
                 }
             }
@@ -255,7 +259,8 @@ DEVICE void attend(const AttentionArgs& args) {
 #pragma unroll
                 for (int i = 0; i < KEYS / 16; ++i) {
                     const float *a = scores[strip][2 * i], *b = scores[strip][2 * i + 1];
-                    weights[strip][i] = {T::pack(a[0], a[1]), T::pack(a[2], a[3]), T::pack(b[0], b[1]), T::pack(b[2], b[3])};
+                    weights[strip][i] = {T::pack(a[0], a[1]), T::pack(a[2], a[3]), T::pack(b[0], b[1]),
+                                         T::pack(b[2], b[3])};
                 }
             }
         }
@@ -267,7 +272,8 @@ DEVICE void attend(const AttentionArgs& args) {
 #pragma unroll
                 for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
                     const int row = own_keys + 16 * i + lane % 16;
-                    const uint4 values = load_matrices_transposed(buffer(2 * round + 1) + place(row, chunk + lane / 16));
+                    const uint4 values =
+                        load_matrices_transposed(buffer(2 * round + 1) + place(row, chunk + lane / 16));
 #pragma unroll
                     for (int strip = 0; strip < STRIPS; ++strip) {
                         T::mma(running[strip].out[chunk], weights[strip][i], values.x, values.y);
@@ -312,7 +318,9 @@ template <class T> DEVICE void merge_partials(const AttentionArgs& args) {
     const Merge merge = static_cast<const Merge*>(args.work)[blockIdx.x];
     const int index = blockIdx.z;
     if (index >= merge.queries.count) return;
-    const auto part = [&](int at) { return partial_result(args, merge.queries.partial + at * merge.queries.count + index); };
+    const auto part = [&](int at) {
+        return partial_result(args, merge.queries.partial + at * merge.queries.count + index);
+    };
     logs[threadIdx.x] = threadIdx.x < merge.parts ? part(threadIdx.x)[args.head_dim] : minus_infinity();
     __syncthreads();
     float peak = minus_infinity();

@@ -80,4 +80,4 @@ template <class T> DEVICE void cache_write(const CacheWriteArgs& args) {
         }
     }
 }
-IN_BOTH_TYPES(cache_write, CacheWriteArgs, WARPS * WARP)
+IN_BOTH_TYPES(cache_write, CacheWriteArgs, WARPS* WARP)

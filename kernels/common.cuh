@@ -14,10 +14,11 @@ constexpr u32 ALL_LANES = 0xffffffffu;
 constexpr int PAGE_TOKENS = 16;
 constexpr float LOG2_E = 1.4426950408889634f;
 
-#define MMA_16x8x16(type)                                                                  \
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "            \
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"         \
-                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])              \
+#define MMA_16x8x16(type)                                                          \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+                 ".f32 "                                                           \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
                  : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high))
 
 // In `mma`, lane 4g + t holds rows g and g + 8 of `a` and of `sums`, and column g of `b`. Of the other index it
@@ -37,9 +38,7 @@ struct Bf16 {
         return pair;
     }
 
-    static DEVICE float2 unpack(u32 pair) {
-        return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
-    }
+    static DEVICE float2 unpack(u32 pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)}; }
 
     static DEVICE void mma(float (&sums)[4], uint4 a, u32 b_low, u32 b_high) { MMA_16x8x16("bf16"); }
 };

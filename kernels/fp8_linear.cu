@@ -21,10 +21,11 @@ struct Fp8Args {
 };
 
 DEVICE void mma_fp8(float (&sums)[4], uint4 a, u32 b_low, u32 b_high) {
-    asm volatile("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high));
+    asm volatile(
+        "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high));
 }
 
 template <class T> DEVICE void fp8_linear(const Fp8Args& args) {
@@ -49,7 +50,8 @@ template <class T> DEVICE void fp8_linear(const Fp8Args& args) {
         for (int pass = 0; pass < TILE; pass += THREADS / CHUNKS) {
             if (step >= steps) break;
             const int row = pass + threadIdx.x / CHUNKS;
-            const u64 x_row = min(first_row + row, args.target.rows - 1), output = min(first_output + row, weight.outputs - 1);
+            const u64 x_row = min(first_row + row, args.target.rows - 1),
+                      output = min(first_output + row, weight.outputs - 1);
             copy_async(place(step, row, chunk), args.x + x_row * weight.chunks + column, true);
             copy_async(place(step, TILE + row, chunk), weight.codes + output * weight.chunks + column, true);
         }
@@ -90,7 +92,8 @@ template <class T> DEVICE void fp8_linear(const Fp8Args& args) {
         }
 #pragma unroll
         for (int i = 0; i < 64; ++i) {
-            totals[i / 16][i / 4 % 4][i % 4] += scales[i / 16 * 2 + i % 4 / 2] * block_scale * sums[i / 16][i / 4 % 4][i % 4];
+            totals[i / 16][i / 4 % 4][i % 4] +=
+                scales[i / 16 * 2 + i % 4 / 2] * block_scale * sums[i / 16][i / 4 % 4][i % 4];
         }
     }
 
@@ -100,13 +103,15 @@ template <class T> DEVICE void fp8_linear(const Fp8Args& args) {
         const int output = first_output + own_outputs + 8 * octet + lane % 4 * 2;
         if (output >= weight.outputs) return;
         const float2 scale = {weight.row_scale(output), weight.row_scale(output + 1)};
-        const float2 bias = args.target.bias ? __ldg(reinterpret_cast<const float2*>(args.target.bias + output)) : float2{};
+        const float2 bias =
+            args.target.bias ? __ldg(reinterpret_cast<const float2*>(args.target.bias + output)) : float2{};
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
             const int row = first_row + own_rows + 8 * i + g;
             const float* two = totals[i / 2][octet] + i % 2 * 2;
             const u32 pair = T::pack(two[0] * scale.x + bias.x, two[1] * scale.y + bias.y);
-            if (row < args.target.rows) static_cast<u32*>(args.target.first)[(u64(row) * args.target.stride + output) / 2] = pair;
+            if (row < args.target.rows)
+                static_cast<u32*>(args.target.first)[(u64(row) * args.target.stride + output) / 2] = pair;
         }
     }
 }

@@ -56,4 +56,4 @@ template <class T> DEVICE void few_rows(const FewRowsArgs& args) {
     args.target.store<T>(row, output, sum);
 }
 // Left to aim for full occupancy, ptxas saves registers by putting each load just before its use.
-IN_BOTH_TYPES(few_rows, FewRowsArgs, WARPS * WARP, 3)
+IN_BOTH_TYPES(few_rows, FewRowsArgs, WARPS* WARP, 3)

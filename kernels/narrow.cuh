@@ -22,7 +22,7 @@ DEVICE u32 fp8_code(float x) {
 DEVICE u32 fp4_code(float x) {
     const float size = fabsf(x);
     return (__float_as_uint(x) >> 28 & 8) | ((size > 0.25f) + (size >= 0.75f) + (size > 1.25f) + (size >= 1.75f) +
-                                            (size > 2.5f) + (size >= 3.5f) + (size > 5.0f));
+                                             (size > 2.5f) + (size >= 3.5f) + (size > 5.0f));
 }
 
 DEVICE u32 permute(u32 low, u32 high, u32 selectors) {
@@ -32,7 +32,9 @@ DEVICE u32 permute(u32 low, u32 high, u32 selectors) {
 }
 
 // 2^exponent, twice.
-template <class T> DEVICE constexpr u32 powers_of_two(int exponent) { return (T::BIAS + exponent) * 0x10001 << T::MANTISSA; }
+template <class T> DEVICE constexpr u32 powers_of_two(int exponent) {
+    return (T::BIAS + exponent) * 0x10001 << T::MANTISSA;
+}
 
 // Two of the four FP8 numbers in `codes`. Filling the byte above each with its sign lets one shift place both.
 template <class T> DEVICE u32 fp8_pair(u32 codes, int low, int high) {

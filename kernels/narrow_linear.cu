@@ -33,7 +33,9 @@ template <class T, bool FP4, int OCTETS> struct Strip {
     const int strip, g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
     float sums[OCTETS][2][4] = {};
 
-    DEVICE int output(int quarter, int neighbour) const { return strip / 4 * 128 + quarter * 32 + strip % 4 * 8 + neighbour; }
+    DEVICE int output(int quarter, int neighbour) const {
+        return strip / 4 * 128 + quarter * 32 + strip % 4 * 8 + neighbour;
+    }
 
     // Past the ends any weights will do: x is zero there, or the result is dropped.
     DEVICE Turn fetch(int begin) const {
@@ -46,7 +48,9 @@ template <class T, bool FP4, int OCTETS> struct Strip {
                 const u64 row = min(output(quarter, g), weight.outputs - 1);
                 turn.codes[load][quarter] = load_streaming(weight.codes + row * weight.chunks + chunk);
             }
-            if (FP4) turn.group_scales[load] = __ldg(weight.group_scales + scale_tile_row(output(0, g), 2 * chunk, 2 * weight.chunks));
+            if (FP4)
+                turn.group_scales[load] =
+                    __ldg(weight.group_scales + scale_tile_row(output(0, g), 2 * chunk, 2 * weight.chunks));
         }
         if (!FP4) turn.block_scale = weight.block_scale(output(0, 0), begin);
         return turn;
@@ -54,7 +58,9 @@ template <class T, bool FP4, int OCTETS> struct Strip {
 
     // `x_at(octet, load, part)` is this lane's 8 inputs of row 8 * octet + g.
     template <class Inputs> DEVICE void multiply(const Turn& turn, Inputs x_at) {
-        const auto word = [](const uint4& four, int index) { return index == 0 ? four.x : index == 1 ? four.y : index == 2 ? four.z : four.w; };
+        const auto word = [](const uint4& four, int index) {
+            return index == 0 ? four.x : index == 1 ? four.y : index == 2 ? four.z : four.w;
+        };
         float unscaled[OCTETS][2][4] = {};
         auto& totals = FP4 ? sums : unscaled;
 #pragma unroll
@@ -74,7 +80,9 @@ template <class T, bool FP4, int OCTETS> struct Strip {
 #pragma unroll
             for (int octet = 0; octet < OCTETS; ++octet) {
                 uint4 x = x_at(octet, load, part);
-                if (FP4) x = {permute(x.x, x.z, 0x5410), permute(x.x, x.z, 0x7632), permute(x.y, x.w, 0x5410), permute(x.y, x.w, 0x7632)};
+                if (FP4)
+                    x = {permute(x.x, x.z, 0x5410), permute(x.x, x.z, 0x7632), permute(x.y, x.w, 0x5410),
+                         permute(x.y, x.w, 0x7632)};
 #pragma unroll
                 for (int half = 0; half < 2; ++half) {
                     const uint4 &upper = wide[2 * half], &lower = wide[2 * half + 1];
@@ -84,7 +92,8 @@ template <class T, bool FP4, int OCTETS> struct Strip {
             }
         }
 #pragma unroll
-        for (int i = 0; i < (FP4 ? 0 : 8 * OCTETS); ++i) sums[i / 8][i / 4 % 2][i % 4] += turn.block_scale * unscaled[i / 8][i / 4 % 2][i % 4];
+        for (int i = 0; i < (FP4 ? 0 : 8 * OCTETS); ++i)
+            sums[i / 8][i / 4 % 2][i % 4] += turn.block_scale * unscaled[i / 8][i / 4 % 2][i % 4];
     }
 
     // Visits this lane's sums, each with its row of x and its quarter.
@@ -111,7 +120,8 @@ template <class T, bool FP4, int OCTETS> DEVICE void by_inputs(const NarrowArgs&
         if (begin + STRIDE < chunks) next = own.fetch(begin + STRIDE);
         own.multiply(turn, [&](int octet, int load, int part) {
             const int row = 8 * octet + own.g, chunk = begin + 4 * load + own.t;
-            return row < args.target.rows && chunk < chunks ? __ldg(args.x + (row * chunks + chunk) * own.SPREAD + part) : uint4{};
+            return row < args.target.rows && chunk < chunks ? __ldg(args.x + (row * chunks + chunk) * own.SPREAD + part)
+                                                            : uint4{};
         });
     }
     own.each([&](int row, int quarter, float sum) { warp_sums[warp][row][8 * quarter + own.g] = sum; });
@@ -157,7 +167,9 @@ template <class T, bool FP4, int OCTETS> DEVICE void by_outputs(const NarrowArgs
         await_copies<0>();
         __syncthreads();
         if (index + 1 < end) fetch_x(index + 1), next = own.fetch((index + 1) * TURN_CHUNKS);
-        own.multiply(turn, [&](int octet, int load, int part) { return tiles[index % 2][load][part][8 * octet + own.g][own.t]; });
+        own.multiply(turn, [&](int octet, int load, int part) {
+            return tiles[index % 2][load][part][8 * octet + own.g][own.t];
+        });
     }
 
     own.each([&](int row, int quarter, float sum) {
@@ -169,7 +181,7 @@ template <class T, bool FP4, int OCTETS> DEVICE void by_outputs(const NarrowArgs
     });
 }
 
-#define SHAPE(name, form, FP4, OCTETS, ...)                                                 \
+#define SHAPE(name, form, FP4, OCTETS, ...)                                                     \
     template <class T> DEVICE void name(const NarrowArgs& args) { form<T, FP4, OCTETS>(args); } \
     IN_BOTH_TYPES(name, NarrowArgs, __VA_ARGS__)
 SHAPE(fp8_rows_8, by_inputs, false, 1, 256, 2)
@@ -210,7 +222,8 @@ template <class T> DEVICE void widen(const WidenArgs& args) {
     Eight wide;
     if (weight.group_scales) {
         const u32 codes = reinterpret_cast<const u32*>(weight.codes)[index];
-        const float scale = fp8_value(reinterpret_cast<const unsigned char*>(weight.group_scales)[scale_byte(row, octet / 2, args.octets / 2)]);
+        const float scale = fp8_value(
+            reinterpret_cast<const unsigned char*>(weight.group_scales)[scale_byte(row, octet / 2, args.octets / 2)]);
 #pragma unroll
         for (int i = 0; i < 8; ++i) wide.at[i] = fp4_value(codes >> 4 * i) * scale;
     } else {

@@ -55,9 +55,11 @@ template <class T, int COUNT> DEVICE void round_row(const Rounding& to, const ui
             const float scale = fp8_value(scale_code);
             u32 codes = 0;
 #pragma unroll
-            for (int i = 0; i < 8; ++i) codes |= fp4_code(scale > 0 ? x.at[i] * to.global_scale / scale : 0.0f) << 4 * i;
+            for (int i = 0; i < 8; ++i)
+                codes |= fp4_code(scale > 0 ? x.at[i] * to.global_scale / scale : 0.0f) << 4 * i;
             static_cast<u32*>(to.codes)[index] = codes;
-            if (chunk % 2 == 0) static_cast<unsigned char*>(to.scales)[scale_byte(row, chunk / 2, to.chunks / 2)] = scale_code;
+            if (chunk % 2 == 0)
+                static_cast<unsigned char*>(to.scales)[scale_byte(row, chunk / 2, to.chunks / 2)] = scale_code;
         } else {
             const float scale = (to.span == FP8_ROW ? row_most : lanes_max<16>(largest(x))) / FP8_MOST;
             if (chunk >= to.chunks) continue;

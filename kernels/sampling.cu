@@ -57,7 +57,7 @@ struct Verdict {
 
 struct SampleArgs {
     const float* logits;
-    float* work;        // A row for each block.
+    float* work;  // A row for each block.
     const Job* jobs;
     const u32* words;
     u32* results;
@@ -291,7 +291,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void sample(const SampleArgs ar
     if (best == minus_infinity()) return decide(ALL_BANNED);
 
     if (job.temperature > 0) {
-        u64 floor = key_of(best + job.log_min_p, ~0u);
+        // Minus zero plus zero has a greater key than it had.
+        u64 floor = min(best_key, key_of(best + job.log_min_p, ~0u));
         if (job.top_k != NONE) floor = cut<false>(work, vocabulary, floor, job.top_k);
         if (job.top_p < 1) floor = cut<true>(work, vocabulary, floor, 0, job.top_p, best);
         token = draw(work, vocabulary, floor, best, job.uniform);

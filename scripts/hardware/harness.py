@@ -15,6 +15,10 @@ PACK = Path(__file__).resolve().parent
 SCONCE = PACK / "sconce"
 
 
+class TooLargeError(Exception):
+    """The card has too little memory for a model."""
+
+
 class Row(NamedTuple):
     name: str
     verdict: str
@@ -59,7 +63,9 @@ class Step:
         with self.process([str(word) for word in command], ".server.log") as (process, log):
             while not (found := re.search(r"Listening on (http://\S+)\n", text := log.read_text(errors="replace"))):
                 if process.poll() is not None:
-                    raise RuntimeError(log.read_text(errors="replace").strip().rpartition("\n")[2])
+                    reason = log.read_text(errors="replace").strip().rpartition("\n")[2]
+                    too_large = "the weights take" in reason or "of KV cache, but there is" in reason
+                    raise (TooLargeError if too_large else RuntimeError)(reason)
                 time.sleep(0.01)
             yield Server(found[1], text, self)
 

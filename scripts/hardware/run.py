@@ -7,6 +7,7 @@ import argparse
 import functools
 import json
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -15,14 +16,13 @@ from pathlib import Path
 from typing import Any
 
 import full_size
-from harness import PACK, SCONCE, Row, Step, verdict
+from harness import PACK, SCONCE, Row, Step, TooLargeError, verdict
 
 Check = Callable[[Step], Iterator[Row]]
 SECONDS = 460
 GPU_TESTS = {"agreement": [], "models": ["gpu::"], "binary": ["gpu::"]}
 EAGER_AND_WIDE = ["--enforce-eager", "--linear-backend", "marlin", "--kv-cache-dtype", "bfloat16"]
 SANITIZED = [
-    ("memcheck", "agreement", "self_tests"),
     ("memcheck", "models", "gpu::windows"),
     ("racecheck", "agreement", "self_tests"),
     ("synccheck", "agreement", "self_tests"),
@@ -53,8 +53,9 @@ def doctor(report: dict[str, Any], step: Step) -> Iterator[Row]:
 
 def beside_torch(report: dict[str, Any], toy: bool, step: Step) -> Iterator[Row]:
     kernels = (report.get("speed") or {}).get("kernels", [])
-    _, output = step.run([sys.executable, PACK / "torch_twins.py", "cpu" if toy else "cuda", json.dumps(kernels)])
-    twins = dict(json.loads(line) for line in output.splitlines() if line.startswith("["))
+    command = [sys.executable, str(PACK / "torch_twins.py"), "cpu" if toy else "cuda", json.dumps(kernels)]
+    output = step.run(command)[1] if step.seconds_left() else "no time was left"
+    twins = dict(json.loads(line) for line in output.splitlines() if re.fullmatch(r"\[\d+, \S+\]", line))
     for index, kernel in enumerate(kernels):
         text = f"{kernel['seconds'] * 1e6:8.1f} us, {kernel['share_of_ceiling']:4.0%} of ceiling"
         if theirs := twins.get(index):
@@ -84,7 +85,10 @@ def sanitize(tool: str, tests: str, selection: str, step: Step) -> Iterator[Row]
     options = ["--tool", tool, "--error-exitcode", "1"]
     options += [f"--kernel-name-exclude=kns={name}" for name in ("nvjet", "gemm", "cublas", "cutlass")]
     passed, output = step.run([sanitizer, *options, PACK / "tests" / tests, selection])
-    yield Row(step.name, verdict(passed), last_line(output, "SUMMARY"))
+    if "Device not supported" in output:
+        yield Row(step.name, "skipped", "compute-sanitizer does not support this device or sandbox")
+    else:
+        yield Row(step.name, verdict(passed), last_line(output, "SUMMARY"))
 
 
 def checks(toy: bool) -> Iterator[tuple[str, float, Check]]:
@@ -94,6 +98,7 @@ def checks(toy: bool) -> Iterator[tuple[str, float, Check]]:
     yield "doctor", 60, bind(doctor, report)
     for name in GPU_TESTS:
         yield f"tests {name}", 90, bind(rust_tests, name)
+    yield "memcheck agreement", 60, bind(sanitize, "memcheck", "agreement", "self_tests")
     for checkpoint in sorted(PACK.glob("oracle/tiny/*")):
         name, quantised = f"oracle {checkpoint.name}", checkpoint.name.endswith(("fp8", "nvfp4"))
         yield name, 60, bind(oracle, checkpoint, [], "quantized" if quantised else "bfloat16")
@@ -127,6 +132,8 @@ def main() -> int:
         print(f"{SECONDS - whole.seconds_left():3.0f} s  {name}", file=sys.stderr, flush=True)
         try:
             rows.extend(check(Step(name, min(seconds, whole.seconds_left()))))
+        except TooLargeError as error:
+            rows.append(Row(name, "skipped", str(error)))
         except Exception as error:  # noqa: BLE001 - whatever fails, the other checks still count.
             rows.append(Row(name, verdict(False), f"{type(error).__name__}: {error}"))
     width = max(len(row.name) for row in rows)

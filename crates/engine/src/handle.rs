@@ -33,12 +33,14 @@ impl Engine {
             );
         }
         let takes_snapshots = config.prefix_caching && layout.state_blocks() > 0;
-        let (commands, inbox) = unbounded_channel();
-        let step_loop = StepLoop::new(config, executor, observer);
+        let (commands, mut inbox) = unbounded_channel();
+        let mut step_loop = StepLoop::new(config, executor, observer);
         std::thread::Builder::new().name("engine".into()).spawn(move || {
-            if let Err(fault) = step_loop.run(inbox) {
+            if let Err(fault) = step_loop.run(&mut inbox) {
                 tracing::error!("The engine has stopped: {fault}");
             }
+            // After the log, since the process then exits, and before a faulty device is asked to free anything.
+            drop(inbox);
         })?;
         Ok(Self {
             commands,

@@ -30,7 +30,7 @@ impl StepLoop {
     }
 
     /// Runs until every handle is gone, or the executor faults.
-    pub fn run(mut self, mut commands: UnboundedReceiver<Command>) -> Result<(), Fault> {
+    pub fn run(&mut self, commands: &mut UnboundedReceiver<Command>) -> Result<(), Fault> {
         loop {
             match commands.try_recv() {
                 Ok(command) => self.obey(command),

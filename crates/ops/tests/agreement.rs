@@ -273,6 +273,21 @@ fn a_row_without_a_token_fails_alone() {
 }
 
 #[test]
+fn the_best_token_passes_every_filter_even_as_minus_zero() {
+    let filters = Filters { temperature: 2.0, min_p: 1.0, top_k: Some(1), top_p: 1e-30 };
+    with_logits(vec![vec![-3.0, -0.0, -1.0], vec![-1e30, -1e30, f32::MIN_POSITIVE]], 4, |stepper, logits| {
+        let pick = |row, uniform| Pick { row, filters: Some(filters), uniform, ..GREEDY };
+        stepper
+            .sample(logits, &[pick(0, 0.0), pick(0, 1.0 - f64::EPSILON), pick(1, 0.0), pick(1, 0.5)])
+            .unwrap();
+        assert_eq!(
+            Vec::from_iter(stepper.collect().unwrap().into_iter().map(|picked| picked.unwrap().token)),
+            [1, 1, 2, 2]
+        );
+    });
+}
+
+#[test]
 fn picks_that_each_name_the_whole_vocabulary_all_get_their_answers() {
     const VOCABULARY: u32 = 20_000;
     let everything: Vec<u32> = (0..VOCABULARY).collect();

@@ -1,4 +1,4 @@
-//! The gated delta net of `delta.cu`, which says how a state lies in the cache.
+//! The gated delta net of `delta.cuh`, which says how a state lies in the cache.
 
 use bytemuck::{Pod, Zeroable};
 use candle_core::{DType, Result, Tensor, bail};

@@ -90,7 +90,8 @@ impl Kernels {
         let suffix = if precision == Precision::Bf16 { "bf16" } else { "f16" };
         let typed = |module, name: &str| Kernel::new(gpu, module, format!("{name}_{suffix}"), 0);
         let untyped = |module, name: &str| Kernel::new(gpu, module, name.to_owned(), 0);
-        let (rowwise, attention, delta) = (module!("rowwise"), module!("attention"), module!("delta"));
+        let (rowwise, attention) = (module!("rowwise"), module!("attention"));
+        let (delta_step, delta_chunks) = (module!("delta_step"), module!("delta_chunks"));
         let (linear, cache_write, sampling) =
             (module!("linear"), module!("cache_write"), module!("sampling"));
         let narrow = module!("narrow_linear");
@@ -147,10 +148,10 @@ impl Kernels {
             cache_write: typed(cache_write, "cache_write")?,
             attend: [attend("")?, attend("_fp8")?],
             merge_partials: typed(attention, "merge_partials")?,
-            delta_step: typed(delta, "delta_step")?,
+            delta_step: typed(delta_step, "delta_step")?,
             delta_chunks: Kernel::new(
                 gpu,
-                delta,
+                delta_chunks,
                 format!("delta_chunks_{suffix}"),
                 super::delta::ROUND_BYTES,
             )?,

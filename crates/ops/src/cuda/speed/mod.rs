@@ -82,7 +82,8 @@ const TOY: Sizes = Sizes {
     quantised: [128, 128],
     vocabulary: 512,
     prompt: 64,
-    square: 256,
+    // Enough that a real card's time is not all latency.
+    square: 1024,
     calls: 1,
     working_set: 1 << 16,
 };
