@@ -12,7 +12,7 @@ constexpr int ID_SHIFT = 64 - 5 * DIGIT_BITS;
 constexpr int NONE = -1;
 constexpr int NOT_FINITE = -1, ALL_BANNED = -2;
 
-// `mask`, `edits` and `listed` are places in `words`.
+// `mask`, `grammar`, `edits` and `listed` are places in `words`.
 struct Job {
     u64 uniform;  // A fraction of 2^64.
     int row;
@@ -30,7 +30,7 @@ struct Job {
     int listed;        // The ids of the alternatives, or NONE for the best.
     int processed;
     int verdict;  // A place in `results`.
-    int unused;
+    int grammar;  // Like `mask`, but raw scores reflect it too.
 };
 
 // No token has more than one.
@@ -241,10 +241,25 @@ DEVICE void score(const SampleArgs& args, const Job& job, const float* row, floa
     }
 }
 
+DEVICE bool allows(const SampleArgs& args, int mask, int token) {
+    return mask == NONE || args.words[mask + token / 32] >> token % 32 & 1;
+}
+
+// Writes the row as the grammar leaves it. Returns its best logit.
+DEVICE float restrict_to_grammar(const SampleArgs& args, const Job& job, const float* raw, float* work) {
+    u64 best = 0;
+    __syncthreads();
+    each_token(raw, args.vocabulary, [&](int token, float logit) {
+        work[token] = logit = allows(args, job.grammar, token) ? logit : minus_infinity();
+        best = max(best, key_of(logit, token));
+    });
+    return raw[token_of(block_greatest(best))];
+}
+
 // Writes the row that the job chooses from. Returns the key of its best token.
 DEVICE u64 adjust(const SampleArgs& args, const Job& job, const float* raw, float* work) {
     const auto store = [&](int token, float logit) {
-        const bool allowed = job.mask == NONE || args.words[job.mask + token / 32] >> token % 32 & 1;
+        const bool allowed = allows(args, job.grammar, token) && allows(args, job.mask, token);
         work[token] = !allowed ? minus_infinity() : job.temperature > 0 ? logit / job.temperature : logit;
     };
     each_token(raw, args.vocabulary, store);
@@ -284,7 +299,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void sample(const SampleArgs ar
     if (best_key == ~0ull) return decide(NOT_FINITE);
     const float raw_best = raw[token_of(best_key)];
 
-    const bool adjusted = job.mask != NONE || job.edit_count > 0 || job.temperature > 0;
+    const bool adjusted = job.grammar != NONE || job.mask != NONE || job.edit_count > 0 || job.temperature > 0;
     if (adjusted) best_key = adjust(args, job, raw, work);
     int token = job.given == NONE ? token_of(best_key) : job.given;
     const float best = adjusted ? work[token_of(best_key)] : raw_best;
@@ -305,6 +320,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void sample(const SampleArgs ar
     }
     decide(token);
     if (job.alternatives == NONE) return;
-    const bool from_work = adjusted && job.processed;
-    score(args, job, from_work ? work : raw, from_work ? best : raw_best, token, verdict);
+    const bool processed = adjusted && job.processed, restricted = !processed && job.grammar != NONE;
+    const float peak = processed ? best : restricted ? restrict_to_grammar(args, job, raw, work) : raw_best;
+    score(args, job, processed || restricted ? work : raw, peak, token, verdict);
 }

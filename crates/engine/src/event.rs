@@ -52,10 +52,14 @@ pub enum Finish {
     Repetition,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Failure {
-    #[error("no token is left to choose: bad_words or min_tokens bans all of allowed_token_ids")]
+    #[error(
+        "no token is left to choose: the grammar, allowed_token_ids, bad_words and min_tokens ban them all"
+    )]
     AllTokensBanned,
+    #[error("the grammar cannot be followed: {0}")]
+    Constraint(String),
     #[error("the model gave logits that are not finite")]
     NotFinite,
     #[error("the engine has stopped")]

@@ -61,6 +61,8 @@ pub struct Draw<'a> {
     pub sampling: &'a Sampling,
     pub prompt: &'a [u32],
     pub output: &'a [u32],
+    /// A [`crate::Mask`], which scores reflect too.
+    pub mask: Option<&'a [u32]>,
     pub banned: Vec<u32>,
     /// In `[0, 1)`: all the randomness that this draw may use.
     pub uniform: f64,

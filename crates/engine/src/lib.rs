@@ -4,6 +4,7 @@
 //! scheduler plans steps and an [`Executor`] runs them.
 
 mod cache;
+mod constraint;
 mod event;
 mod executor;
 mod handle;
@@ -17,6 +18,7 @@ mod step_loop;
 mod tests;
 
 pub use cache::{CacheGroup, CacheLayout, PAGE_TOKENS, Snapshot};
+pub use constraint::{Constraint, Grammar, Mask};
 pub use event::{Event, EventKind, Failure, Finish, Scores, Token};
 pub use executor::{Draw, Executor, Fault, Outcome, Scoring, Span};
 pub use handle::{Engine, Events};

@@ -1,6 +1,7 @@
 //! How a request's tokens are chosen, and when it stops.
 
 use crate::Finish;
+use crate::constraint::allows;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampling {
@@ -105,12 +106,27 @@ impl Stopping {
 }
 
 /// The tokens that may not follow `output`.
-pub(crate) fn banned_after(output: &[u32], sampling: &Sampling, stopping: &Stopping) -> Vec<u32> {
+pub(crate) fn banned_after(
+    output: &[u32],
+    sampling: &Sampling,
+    stopping: &Stopping,
+    mask: Option<&[u32]>,
+) -> Vec<u32> {
     let words = sampling.bad_words.iter().filter_map(|word| word.split_last());
     let mut banned: Vec<u32> =
         words.filter(|(_, rest)| output.ends_with(rest)).map(|(&last, _)| last).collect();
     if output.len() < stopping.min_tokens {
-        banned.extend(stopping.eos_token_ids.iter().chain(&stopping.stop_token_ids));
+        let others =
+            stopping.eos_token_ids.iter().filter(|id| stopping.stop_token_ids.binary_search(id).is_err());
+        let stops = others.chain(&stopping.stop_token_ids);
+        // A grammar that is complete wins over `min_tokens`.
+        let goes_on = |mask: &[u32]| {
+            let allowed: u32 = mask.iter().map(|word| word.count_ones()).sum();
+            allowed as usize > stops.clone().filter(|&&id| allows(mask, id)).count()
+        };
+        if mask.is_none_or(goes_on) {
+            banned.extend(stops);
+        }
     }
     banned
 }
@@ -159,8 +175,10 @@ mod tests {
             stop_token_ids: vec![8],
             ..Stopping::default()
         };
-        assert_eq!(banned_after(&[2], &sampling, &stopping), [4, 0, 8]);
-        assert_eq!(banned_after(&[1, 2], &sampling, &stopping), [4, 3]);
+        assert_eq!(banned_after(&[2], &sampling, &stopping, None), [4, 0, 8]);
+        assert_eq!(banned_after(&[2], &sampling, &stopping, Some(&[0b1_0000_0011])), [4, 0, 8]);
+        assert_eq!(banned_after(&[2], &sampling, &stopping, Some(&[0b1_0000_0001])), [4]);
+        assert_eq!(banned_after(&[1, 2], &sampling, &stopping, None), [4, 3]);
     }
 
     #[test]

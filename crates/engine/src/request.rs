@@ -1,8 +1,9 @@
 //! The only way to make a [`Request`], which checks all that the engine and the kernels rely on.
 
 use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
 
-use crate::{Sampling, Stopping};
+use crate::{Grammar, Sampling, Stopping};
 
 /// Below this, dividing by the temperature would overflow.
 const LEAST_TEMPERATURE: f32 = 0.01;
@@ -49,6 +50,7 @@ pub struct RequestSpec {
     pub n: usize,
     pub sampling: Sampling,
     pub stopping: Stopping,
+    pub grammar: Option<Arc<dyn Grammar>>,
     /// How many alternatives to report at each position of the prompt.
     pub prompt_logprobs: Option<usize>,
     /// Lower goes first.
@@ -96,7 +98,8 @@ impl Request {
         sampling.logit_bias.dedup_by_key(|&mut (token, _)| token);
         stopping.eos_token_ids.retain(|&token| (token as usize) < limits.vocab_size);
         // These are walked at every step, so their length must not be the sender's to choose.
-        for tokens in sampling.allowed_token_ids.iter_mut().chain([&mut stopping.stop_token_ids]) {
+        let stops = [&mut stopping.stop_token_ids, &mut stopping.eos_token_ids];
+        for tokens in sampling.allowed_token_ids.iter_mut().chain(stops) {
             tokens.sort_unstable();
             tokens.dedup();
         }

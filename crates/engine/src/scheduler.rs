@@ -12,6 +12,7 @@ use std::time::Instant;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::cache::{Audience, Cache, Holding};
+use crate::constraint::Guide;
 use crate::params::mix;
 use crate::sequence::{Origin, Sequence, Work};
 use crate::{CacheLayout, Draw, Event, EventKind, Failure, Finish, Load, Outcome, Request, Span, StepStats};
@@ -174,6 +175,24 @@ impl Scheduler {
     /// Valid only right after [`Scheduler::plan`].
     pub fn spans(&self, plan: &Plan) -> Vec<Span<'_>> {
         plan.work.iter().map(|(key, work)| self.running[key].span(work)).collect()
+    }
+
+    /// Those of the sequences that draw. All their earlier tokens have to be known.
+    pub fn send_guides(&mut self, plan: &Plan) -> Vec<(Key, Box<Guide>)> {
+        let send = |(key, work): &(Key, Work)| {
+            Some((*key, self.running.get_mut(key).filter(|sequence| sequence.draws(work))?.send_guide()?))
+        };
+        plan.work.iter().filter_map(send).collect()
+    }
+
+    pub fn return_guides(&mut self, guides: Vec<(Key, Box<Guide>)>) {
+        for (key, guide) in guides {
+            if let Err(failure) = guide.masks {
+                self.deliver(key, Instant::now(), |_| EventKind::Failed(failure));
+            } else if let Some(sequence) = self.running.get_mut(&key) {
+                sequence.guide = Some(guide);
+            }
+        }
     }
 
     /// Leaves out sequences that the step before has ended since the plan was made.

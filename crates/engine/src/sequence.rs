@@ -7,6 +7,7 @@ use std::time::Instant;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::cache::{Arrival, Holding};
+use crate::constraint::Guide;
 use crate::params::{banned_after, uniform};
 use crate::{Draw, Event, EventKind, Finish, PAGE_TOKENS, Request, Scoring, Span};
 
@@ -41,11 +42,13 @@ pub(crate) struct Sequence {
     latest_draw: usize,
     started: bool,
     pub holding: Holding,
+    pub guide: Option<Box<Guide>>,
 }
 
 impl Sequence {
     pub fn new(origin: Arc<Origin>, choice: usize, holding: Holding) -> Self {
         Self {
+            guide: origin.request.grammar.clone().map(|grammar| Box::new(Guide::new(grammar))),
             origin,
             choice,
             tokens: Vec::new(),
@@ -162,14 +165,23 @@ impl Sequence {
         self.latest_draw = index;
     }
 
+    /// Hands out the guide, which is to make the masks of the next draw.
+    pub fn send_guide(&mut self) -> Option<Box<Guide>> {
+        let mut guide = self.guide.take()?;
+        guide.tell(self.output(), &[]);
+        Some(guide)
+    }
+
     pub fn draw(&self, span: usize) -> Draw<'_> {
         let (request, output) = (self.request(), self.output());
+        let mask = self.guide.as_ref().and_then(|guide| guide.masks.as_ref().ok()?[0].as_deref());
         Draw {
             span,
             sampling: &request.sampling,
             prompt: self.prompt(),
             output,
-            banned: banned_after(output, &request.sampling, &request.stopping),
+            mask,
+            banned: banned_after(output, &request.sampling, &request.stopping, mask),
             uniform: uniform(self.origin.seed, self.sample(), output.len()),
         }
     }

@@ -3,11 +3,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use rayon::{ThreadPool, ThreadPoolBuilder};
 use tokio::sync::mpsc::error::TryRecvError;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
 use crate::scheduler::{Key, Plan, Scheduler};
 use crate::{EngineConfig, Event, Executor, Fault, Observer, Request};
+
+/// A mask takes tens of microseconds, so these serve the largest batch within a step.
+const MOST_MASK_THREADS: usize = 8;
 
 pub(crate) enum Command {
     Add(Key, Arc<Request>, UnboundedSender<Event>),
@@ -21,12 +25,14 @@ pub(crate) struct StepLoop {
     overlap: bool,
     /// A step that is sampled but not collected.
     in_flight: Option<Plan>,
+    /// Started for the first grammar.
+    mask_threads: Option<ThreadPool>,
 }
 
 impl StepLoop {
     pub fn new(config: EngineConfig, executor: Box<dyn Executor>, observer: Arc<dyn Observer>) -> Self {
         let scheduler = Scheduler::new(config, executor.cache_layout().clone());
-        Self { scheduler, executor, observer, overlap: config.overlap, in_flight: None }
+        Self { scheduler, executor, observer, overlap: config.overlap, in_flight: None, mask_threads: None }
     }
 
     /// Runs until every handle is gone, or the executor faults.
@@ -62,14 +68,44 @@ impl StepLoop {
             self.collect()?;
             return Ok(busy);
         }
-        self.executor.forward(&self.scheduler.spans(&plan))?;
-        self.collect()?;
+        if self.in_flight.is_none() {
+            self.make_masks(&plan, |executor, scheduler| executor.forward(&scheduler.spans(&plan)))?;
+        } else {
+            self.executor.forward(&self.scheduler.spans(&plan))?;
+            self.collect()?;
+            self.make_masks(&plan, |_, _| Ok(()))?;
+        }
         self.executor.sample(&self.scheduler.draws(&plan))?;
         self.in_flight = Some(plan);
         if !self.overlap {
             self.collect()?;
         }
         Ok(true)
+    }
+
+    fn make_masks(
+        &mut self,
+        plan: &Plan,
+        meanwhile: impl FnOnce(&mut dyn Executor, &Scheduler) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let mut guides = self.scheduler.send_guides(plan);
+        let meanwhile = || meanwhile(self.executor.as_mut(), &self.scheduler);
+        let threads = match &mut self.mask_threads {
+            _ if guides.is_empty() => return meanwhile(),
+            Some(threads) => threads,
+            none => {
+                let count = std::thread::available_parallelism()?.get().min(MOST_MASK_THREADS);
+                none.insert(
+                    ThreadPoolBuilder::new().num_threads(count).thread_name(|_| "masks".into()).build()?,
+                )
+            }
+        };
+        threads.in_place_scope(|scope| {
+            guides.iter_mut().for_each(|(_, guide)| scope.spawn(|_| guide.work()));
+            meanwhile()
+        })?;
+        self.scheduler.return_guides(guides);
+        Ok(())
     }
 
     fn collect(&mut self) -> Result<(), Fault> {

@@ -176,6 +176,7 @@ fn pick<'a>(row: usize, draw: &'a Draw) -> Pick<'a> {
     let sampling = draw.sampling;
     Pick {
         row,
+        grammar: draw.mask,
         allowed: sampling.allowed_token_ids.as_deref(),
         banned: &draw.banned,
         bias: &sampling.logit_bias,

@@ -3,6 +3,8 @@
 #[derive(Clone, Copy, Debug)]
 pub struct Pick<'a> {
     pub row: usize,
+    /// A bit for each token that a grammar allows; missing words ban. Unlike the rest, it shapes raw scores too.
+    pub grammar: Option<&'a [u32]>,
     /// If given, every other token is banned.
     pub allowed: Option<&'a [u32]>,
     pub banned: &'a [u32],

@@ -72,6 +72,9 @@ impl From<Failure> for ApiError {
             Failure::AllTokensBanned => {
                 Invalid { param: "allowed_token_ids", message: failure.to_string() }.into()
             }
+            Failure::Constraint(_) => {
+                Invalid { param: "structured_outputs", message: failure.to_string() }.into()
+            }
             Failure::NotFinite | Failure::EngineStopped => Self::internal(failure),
         }
     }

@@ -40,6 +40,7 @@ fn random_spec(rng: &mut Rng) -> RequestSpec {
             ignore_eos: rng.bool(),
             ..Stopping::default()
         },
+        grammar: None,
         prompt_logprobs: (rng.u8(..4) == 0).then_some(0),
         priority: rng.i64(-1..2),
         cache_salt: (rng.u8(..6) == 0).then(|| "salt".into()),

@@ -20,6 +20,8 @@ pub fn sample(raw: &[f32], pick: &Pick) -> Result<Picked, Unpickable> {
     if !math::all_finite(raw) {
         return Err(Unpickable::NotFinite);
     }
+    let masked = pick.grammar.map(|mask| masked(raw, mask));
+    let raw = masked.as_deref().unwrap_or(raw);
     let mut logits = restricted(raw, pick);
     penalise(&mut logits, pick.penalties);
     let max = math::max(&logits);
@@ -53,6 +55,18 @@ pub fn score(logits: &[f32], token: u32, report: &Report) -> Scores {
     let own = logits[token as usize];
     let rank = 1 + logits.iter().map(|&logit| u32::from(logit > own)).sum::<u32>();
     Scores { score: scored(token).1, rank, alternatives }
+}
+
+fn masked(raw: &[f32], mask: &[u32]) -> Vec<f32> {
+    let mut logits = vec![BANNED; raw.len()];
+    for ((logits, raw), &word) in
+        logits.chunks_mut(32).zip(raw.chunks(32)).zip(mask).filter(|(_, word)| **word != 0)
+    {
+        for (bit, (logit, &raw)) in logits.iter_mut().zip(raw).enumerate() {
+            *logit = if word >> bit & 1 == 1 { raw } else { BANNED };
+        }
+    }
+    logits
 }
 
 fn restricted(raw: &[f32], pick: &Pick) -> Vec<f32> {

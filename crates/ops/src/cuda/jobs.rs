@@ -29,7 +29,7 @@ pub struct Job {
     listed: i32,
     processed: i32,
     verdict: i32,
-    unused: i32,
+    grammar: i32,
 }
 
 #[repr(C)]
@@ -80,9 +80,10 @@ impl Order {
     /// The job once its words and its verdict have these places, and the way to read that verdict.
     pub fn place(&self, words: usize, verdict: usize) -> (Job, Receipt) {
         let moved = |place: i32| if place == NONE { NONE } else { place + words as i32 };
-        let Job { mask, edits, listed, .. } = self.job;
+        let Job { mask, grammar, edits, listed, .. } = self.job;
         let job = Job {
             mask: moved(mask),
+            grammar: moved(grammar),
             edits: moved(edits),
             listed: moved(listed),
             verdict: verdict as i32,
@@ -143,8 +144,15 @@ impl Clerk {
 
     /// An order has at most five words for each token of the vocabulary, and a few for those that a report lists.
     pub fn order(&mut self, task: Task, rows: usize) -> Result<Order> {
-        let job =
-            Job { given: NONE, mask: NONE, top_k: NONE, alternatives: NONE, listed: NONE, ..Job::zeroed() };
+        let job = Job {
+            given: NONE,
+            mask: NONE,
+            grammar: NONE,
+            top_k: NONE,
+            alternatives: NONE,
+            listed: NONE,
+            ..Job::zeroed()
+        };
         let mut order = Order { job, words: Vec::new(), normalised: false };
         let (row, report) = match task {
             Task::Choose(pick, drawn) => {
@@ -185,8 +193,13 @@ impl Clerk {
                 ..order.job
             };
         }
+        let mask_words = self.places.len().div_ceil(32);
+        if let Some(grammar) = pick.grammar {
+            order.job.grammar = order.append(grammar);
+            order.words.resize(order.job.grammar as usize + mask_words, 0);
+        }
         if let Some(allowed) = pick.allowed {
-            let mut mask = vec![0; self.places.len().div_ceil(32)];
+            let mut mask = vec![0; mask_words];
             for &token in allowed {
                 mask[self.known(token)? / 32] |= 1 << (token % 32);
             }

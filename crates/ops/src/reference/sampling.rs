@@ -51,6 +51,11 @@ pub fn sample(raw: &[f32], pick: &Pick) -> Result<Picked, Unpickable> {
     if raw.iter().any(|logit| !logit.is_finite()) {
         return Err(Unpickable::NotFinite);
     }
+    let allows = |id: usize| {
+        pick.grammar.is_none_or(|mask| mask.get(id / 32).is_some_and(|word| word & 1 << (id % 32) != 0))
+    };
+    let raw: &Vec<f32> =
+        &(0..raw.len()).map(|id| if allows(id) { raw[id] } else { f32::NEG_INFINITY }).collect();
     let mut logits: Vec<f32> =
         raw.iter().zip(0..).map(|(&logit, token)| adjusted(logit, token, pick)).collect();
     let mut token = best_first(&logits)[0];

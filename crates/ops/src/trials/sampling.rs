@@ -8,6 +8,7 @@ use crate::{Filters, Penalties, Pick, Report, Scores};
 
 pub const GREEDY: Pick = Pick {
     row: 0,
+    grammar: None,
     allowed: None,
     banned: &[],
     bias: &[],
@@ -26,6 +27,7 @@ pub struct Sampling {
 
 /// Token ids for a pick to refer to.
 struct Lists {
+    grammar: Vec<u32>,
     allowed: Vec<u32>,
     banned: Vec<u32>,
     prompt: Vec<u32>,
@@ -35,8 +37,13 @@ struct Lists {
 
 impl Lists {
     fn new(rng: &mut Rng, vocabulary: usize) -> Self {
+        // From dense to a token or two, and both shorter and longer than the vocabulary.
+        let (sparse, words) = (rng.bool(), vocabulary / 32 + rng.usize(..4));
+        let word = |_| if sparse { u32::from(rng.usize(..words) < 2) << rng.u8(..32) } else { rng.u32(..) };
+        let grammar = (1..words).map(word).collect();
         let mut tokens = |count| (0..count).map(|_| rng.u32(..vocabulary as u32)).collect();
         Self {
+            grammar,
             allowed: tokens(40),
             banned: tokens(2),
             prompt: tokens(30),
@@ -59,6 +66,7 @@ impl Lists {
         };
         let plain = Pick {
             row: rng.usize(..2),
+            grammar: (rng.u8(..4) == 0).then_some(&self.grammar),
             filters: (rng.u8(..4) > 0).then_some(filters),
             uniform: rng.f64(),
             report: (rng.u8(..8) > 0).then(|| self.report(rng)),

@@ -172,6 +172,7 @@ impl Options {
             n: self.n.map_or(Ok(1), |n| n.at_least(1, "n"))?,
             sampling: self.sampling(app, logprobs)?,
             stopping: self.stopping(limits)?,
+            grammar: None,
             prompt_logprobs: self.prompt_logprobs(limits)?,
             priority: self.priority(headers)?,
             cache_salt: self.cache_salt.map(check_salt).transpose()?,
