@@ -33,11 +33,8 @@ pub async fn observe(
     };
     exchange.answered(&response);
 
-    if app
-        .config
-        .access_log_except
-        .as_ref()
-        .is_some_and(|except| !except.iter().any(|path| path == uri.path()))
+    if let Some(unlogged) = &app.config.access_log_except
+        && !unlogged.iter().any(|path| path == uri.path())
     {
         // Without the query, in which clients sometimes put keys.
         tracing::info!("{peer} - {:?} {}", format!("{method} {} {version:?}", uri.path()), response.status());

@@ -2,68 +2,20 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Instant, SystemTime};
 
 use axum::http::StatusCode;
 use sconce_chat::Frontend;
-use sconce_engine::{LogprobsMode, Order, QueueLimits};
+use sconce_engine::Order;
 
 use crate::error::ApiError;
-use crate::media::{Fetcher, MediaConfig};
+use crate::media::Fetcher;
 use crate::openai::responses::Store;
 use crate::traces::Tracer;
 use crate::vllm::weights::Weights;
-use crate::{Cors, Metrics, Tls, TraceConfig};
+use crate::{Metrics, ServerConfig};
 
-#[derive(Default)]
-pub struct ServerConfig {
-    /// The model as it was given on the command line.
-    pub model: String,
-    /// Not empty. Replies carry the first.
-    pub served_names: Vec<String>,
-    pub api_keys: Vec<String>,
-    pub max_stop_strings: usize,
-    pub max_prompts: usize,
-    pub media: MediaConfig,
-    pub queue: QueueLimits,
-
-    pub response_role: String,
-    pub logprobs_mode: LogprobsMode,
-    pub trust_request_chat_template: bool,
-    pub trust_request_mm_kwargs: bool,
-    pub exclude_tools_when_tool_choice_none: bool,
-    pub tokens_as_ids: bool,
-    pub prompt_tokens_details: bool,
-    pub force_include_usage: bool,
-    pub stream_interval: usize,
-    pub sse_keep_alive: Option<Duration>,
-
-    pub dev_mode: bool,
-    pub store_responses: bool,
-    pub track_load: bool,
-    pub request_id_headers: bool,
-    pub openapi: bool,
-    pub tls: Option<Tls>,
-    pub cors: Option<Cors>,
-    /// Empty, or with a `/` at its start and none at its end.
-    pub root_path: String,
-    /// For a connection's next request.
-    pub keep_alive: Duration,
-    /// For a client that has stopped sending or reading.
-    pub client_timeout: Duration,
-    pub step_timeout: Duration,
-    pub shutdown_timeout: Duration,
-
-    /// `None` turns the access log off; otherwise these paths are left out of it.
-    pub access_log_except: Option<Vec<String>>,
-    pub stats_interval: Option<Duration>,
-    pub log_requests: bool,
-    pub log_outputs: bool,
-    pub max_log_len: Option<usize>,
-    pub traces: Option<TraceConfig>,
-}
-
-pub(crate) struct App {
+pub struct App {
     pub config: ServerConfig,
     pub frontend: Frontend,
     pub fetcher: Fetcher,
@@ -134,11 +86,11 @@ impl App {
     }
 }
 
-pub(crate) fn unix_time() -> u64 {
+pub fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
 /// A stored response is anyone's who has its id, so no id may tell of another.
-pub(crate) fn random_id() -> String {
+pub fn random_id() -> String {
     format!("{:016x}", RandomState::new().hash_one(()))
 }

@@ -29,7 +29,7 @@ pub enum Edit {
 pub struct Blocks(pub Vec<Block>);
 
 impl Blocks {
-    /// Takes the delta's texts. Each edit has its block's index. A choice that ends without any block gets an empty text.
+    /// Takes the delta's texts. Each edit has its block's index. A choice that ends with no block gets an empty text.
     pub fn push(&mut self, delta: &mut Delta) -> Vec<(usize, Edit)> {
         let mut edits = Vec::new();
         for (kind, text) in [(Kind::Reasoning, &mut delta.reasoning), (Kind::Text, &mut delta.text)] {
@@ -39,7 +39,9 @@ impl Blocks {
             self.grow(std::mem::take(text), &mut edits);
         }
         for call in delta.calls.drain(..) {
-            call.name.into_iter().for_each(|name| self.open(Kind::Call(name), &mut edits));
+            if let Some(name) = call.name {
+                self.open(Kind::Call(name), &mut edits);
+            }
             self.grow(call.arguments, &mut edits);
         }
         if delta.end.is_some() {

@@ -1,5 +1,6 @@
 //! A body's way to the engine: parse it, wait for its images, and prepare it. Only the wait is on the async threads.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
@@ -54,6 +55,7 @@ impl<T: Send + 'static> Pending<T> {
 }
 
 impl App {
+    /// For a body that needs no more than parsing.
     pub async fn read<T: DeserializeOwned + Send + 'static>(
         self: &Arc<Self>,
         body: JsonBody,
@@ -66,15 +68,22 @@ impl App {
         body: JsonBody,
         translate: impl FnOnce(&Self, Fields) -> Result<Pending<T>, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
+        // Without images, all is done in one visit to a blocking thread.
         let first = self.blocking(move |app| match translate(app, body.parse()?)? {
-            Pending { urls, finish } if urls.is_empty() => finish(app, &[]).map(Ok),
-            pending => Ok(Err(pending)),
+            Pending { urls, finish } if urls.is_empty() => finish(app, &[]).map(ControlFlow::Break),
+            pending => Ok(ControlFlow::Continue(pending)),
         });
         let Pending { urls, finish } = match first.await? {
-            Ok(done) => return Ok(done),
-            Err(pending) => pending,
+            ControlFlow::Break(done) => return Ok(done),
+            ControlFlow::Continue(pending) => pending,
         };
-        let (files, turn) = (self.fetcher.fetch(urls).await?, DECODING_TURNS.acquire().await);
-        self.blocking(move |app| (finish(app, &files), turn).0).await
+        let files = self.fetcher.fetch(urls).await?;
+        let turn = DECODING_TURNS.acquire().await;
+        self.blocking(move |app| {
+            // The work goes on if the client hangs up, and so must keep its turn.
+            let _turn = turn;
+            finish(app, &files)
+        })
+        .await
     }
 }

@@ -21,6 +21,7 @@ impl Fields {
         )
     }
 
+    /// A type with flattened parts is taken part by part, since serde loses an error's path inside one.
     pub fn take<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
         serde_path_to_error::deserialize(&self.0).map_err(|error| {
             let (path, problem) = (error.path().to_string(), error.inner().to_string());
@@ -53,6 +54,13 @@ impl Fields {
         self.0.extend(
             names.split_whitespace().filter_map(|name| Some((name.into(), other.get(name)?.clone()))),
         );
+    }
+
+    /// Copies of these fields alone.
+    pub fn only(&self, names: &str) -> Self {
+        let mut some = Self::default();
+        some.adopt(self, names);
+        some
     }
 
     /// The field, unless it is absent or null.

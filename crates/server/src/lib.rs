@@ -1,4 +1,7 @@
 //! The HTTP server: vLLM's routes, errors and metrics over a [`sconce_chat::Frontend`].
+//!
+//! A request comes in by `listen`, `access` and `auth` to a handler in `openai`, `anthropic` or `vllm`. The handler
+//! has `intake` prepare its body, starts a `run`, and writes that run's deltas in its own dialect.
 
 mod access;
 mod anthropic;
@@ -6,6 +9,7 @@ mod app;
 mod auth;
 mod blocks;
 mod body;
+mod config;
 mod cors;
 mod error;
 mod intake;
@@ -15,13 +19,13 @@ mod media;
 mod metrics;
 mod narration;
 mod openai;
-mod query;
+mod params;
 mod routes;
 mod run;
 mod traces;
 mod vllm;
 
-pub use app::ServerConfig;
+pub use config::ServerConfig;
 pub use cors::Cors;
 pub use listen::{Socket, Tls, serve};
 pub use media::MediaConfig;

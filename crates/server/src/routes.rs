@@ -63,13 +63,11 @@ fn documented(dev_mode: bool) -> OpenApiRouter<Arc<App>> {
     )
 }
 
-/// Logs the routes too.
-pub fn router(app: Arc<App>) -> Router {
-    let (mut router, document) = documented(app.config.dev_mode).split_for_parts();
-    let mut document = json!(document);
-    let refused = json!({
-        "description": "Refused", "content": { "application/json": { "schema": { "$ref": "#/components/schemas/ApiError" } } },
-    });
+/// Gives each operation the usual error, unless it has its own. Logs the routes too.
+fn complete(mut document: Value, root_path: &str) -> Value {
+    let schema = json!({ "$ref": "#/components/schemas/ApiError" });
+    let refused =
+        json!({ "description": "Refused", "content": { "application/json": { "schema": schema } } });
     for (path, item) in document["paths"].as_object_mut().into_iter().flatten() {
         for (method, operation) in item.as_object_mut().into_iter().flatten() {
             tracing::info!("Route: {path}, Methods: {}", method.to_uppercase());
@@ -78,9 +76,15 @@ pub fn router(app: Arc<App>) -> Router {
             }
         }
     }
-    if !app.config.root_path.is_empty() {
-        document["servers"] = json!([{ "url": app.config.root_path }]);
+    if !root_path.is_empty() {
+        document["servers"] = json!([{ "url": root_path }]);
     }
+    document
+}
+
+pub fn router(app: Arc<App>) -> Router {
+    let (mut router, document) = documented(app.config.dev_mode).split_for_parts();
+    let document = complete(json!(document), &app.config.root_path);
     if app.config.openapi {
         // The viewers' scripts are inside their pages. A relative address also holds behind a proxy.
         router = router

@@ -66,7 +66,9 @@ impl Run {
         let (Delta { choice, reasoning, text, calls, end, .. }, config) = (&delta, &self.app.config);
         if let Some((outcomes, called)) = &mut self.outcomes {
             called[*choice] |= !calls.is_empty();
-            end.as_ref().inspect(|_| outcomes.count(called[*choice]));
+            if end.is_some() {
+                outcomes.count(called[*choice]);
+            }
         }
         if config.log_outputs {
             let calls = calls.iter().flat_map(|call| call.name.iter().chain([&call.arguments]));
@@ -91,6 +93,8 @@ impl Run {
 
 impl Drop for Run {
     fn drop(&mut self) {
-        self.app.tracer.iter().for_each(|tracer| tracer.record(&self.generation, &self.trace_parent));
+        if let Some(tracer) = &self.app.tracer {
+            tracer.record(&self.generation, &self.trace_parent);
+        }
     }
 }

@@ -58,25 +58,36 @@ fn content(Block { kind, id, .. }: &Block, text: &str) -> Value {
     }
 }
 
+fn edit_events(index: usize, block: &Block, edit: Edit) -> Vec<Value> {
+    let grew = |delta: Value| json!({ "type": "content_block_delta", "index": index, "delta": delta });
+    let stop = || json!({ "type": "content_block_stop", "index": index });
+    match (edit, &block.kind) {
+        (Edit::Opened, _) => {
+            vec![
+                json!({ "type": "content_block_start", "index": index, "content_block": content(block, "") }),
+            ]
+        }
+        (Edit::Grew(text), kind) => vec![grew(match kind {
+            Kind::Reasoning => json!({ "type": "thinking_delta", "thinking": text }),
+            Kind::Text => json!({ "type": "text_delta", "text": text }),
+            Kind::Call(_) => json!({ "type": "input_json_delta", "partial_json": text }),
+        })],
+        (Edit::Closed, Kind::Reasoning) => {
+            vec![grew(json!({ "type": "signature_delta", "signature": block.id })), stop()]
+        }
+        (Edit::Closed, _) => vec![stop()],
+    }
+}
+
 impl Narrator for Output {
     fn tell(&mut self, app: &App, mut delta: Delta, usage: Usage) -> Vec<Value> {
-        let start = || json!({ "type": "message_start", "message": self.message(app, Usage { completion_tokens: 0, ..usage }) });
-        let mut events = Vec::from_iter(delta.first.then(start));
+        let mut events = Vec::new();
+        if delta.first {
+            let message = self.message(app, Usage { completion_tokens: 0, ..usage });
+            events.push(json!({ "type": "message_start", "message": message }));
+        }
         for (index, edit) in self.blocks.push(&mut delta) {
-            let (block, grew) = (
-                &self.blocks.0[index],
-                |delta| json!({ "type": "content_block_delta", "index": index, "delta": delta }),
-            );
-            match (edit, &block.kind) {
-                (Edit::Opened, _) => events.push(json!({ "type": "content_block_start", "index": index, "content_block": content(block, "") })),
-                (Edit::Grew(text), Kind::Reasoning) => events.push(grew(json!({ "type": "thinking_delta", "thinking": text }))),
-                (Edit::Grew(text), Kind::Text) => events.push(grew(json!({ "type": "text_delta", "text": text }))),
-                (Edit::Grew(text), Kind::Call(_)) => events.push(grew(json!({ "type": "input_json_delta", "partial_json": text }))),
-                (Edit::Closed, kind) => {
-                    events.extend((*kind == Kind::Reasoning).then(|| grew(json!({ "type": "signature_delta", "signature": block.id }))));
-                    events.push(json!({ "type": "content_block_stop", "index": index }));
-                }
-            }
+            events.extend(edit_events(index, &self.blocks.0[index], edit));
         }
         self.end = delta.end;
         if self.end.is_some() {

@@ -1,14 +1,14 @@
 //! A request of the Messages API, and the chat that it stands for.
 
 use sconce_engine::Invalid;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use crate::app::App;
 use crate::error::{ApiError, unsupported};
 use crate::json::{Fields, Int, TextOr};
-use crate::openai::messages::ReasoningEffort;
+use crate::openai::messages::{ReasoningEffort, function_tool};
 
 /// They mean what they do in a chat.
 const SHARED: &str =
@@ -46,7 +46,7 @@ struct Turn {
     content: TextOr<Block>,
 }
 
-#[derive(Deserialize, serde::Serialize, ToSchema, PartialEq, Eq)]
+#[derive(Deserialize, Serialize, ToSchema, PartialEq, Eq)]
 #[serde(rename_all = "lowercase")]
 enum Role {
     User,
@@ -108,18 +108,22 @@ struct OutputConfig {
     format: Option<Value>,
 }
 
-pub fn translate(app: &App, fields: &Fields) -> Result<Fields, ApiError> {
-    #[derive(Deserialize)]
-    struct Limit {
-        max_tokens: Int,
-    }
+impl MessageRequest {
+    fn take(fields: &Fields) -> Result<Self, ApiError> {
+        #[derive(Deserialize)]
+        struct Limit {
+            max_tokens: Int,
+        }
 
-    let MessageRequest { max_tokens, prompt } =
-        MessageRequest { max_tokens: fields.take::<Limit>()?.max_tokens, prompt: fields.take()? };
-    let budget = if let Some(Thinking::Enabled { budget_tokens }) = prompt.thinking {
-        Some(budget_tokens.0)
-    } else {
-        None
+        Ok(Self { max_tokens: fields.take::<Limit>()?.max_tokens, prompt: fields.take()? })
+    }
+}
+
+pub fn translate(app: &App, fields: &Fields) -> Result<Fields, ApiError> {
+    let MessageRequest { max_tokens, prompt } = MessageRequest::take(fields)?;
+    let budget = match prompt.thinking {
+        Some(Thinking::Enabled { budget_tokens }) => Some(budget_tokens.0),
+        _ => None,
     };
     if budget.is_some_and(|budget| !(LEAST_BUDGET..max_tokens.0).contains(&budget)) {
         return Err(Invalid::new(
@@ -148,26 +152,9 @@ impl CountRequest {
             .last()
             .is_some_and(|last| last["role"] == "assistant" && last["tool_calls"] == json!([]));
 
-        let tools = self.tools.into_iter().flatten().map(|Tool { name, description, input_schema, strict }| {
-            let all = Fields::of(json!({ "name": name, "description": description, "parameters": input_schema, "strict": strict }));
-            let mut function = Fields::default();
-            function.adopt(&all, "name description parameters strict");
-            json!({ "type": "function", "function": function })
-        });
-        let tools = Some(Vec::from_iter(tools)).filter(|tools| !tools.is_empty());
-        let tool_choice = match self.tool_choice.as_ref().map(|choice| (choice.r#type.as_str(), &choice.name))
-        {
-            None | Some(("auto", _)) => Value::Null,
-            Some(("none", _)) => "none".into(),
-            Some(("any", _)) => "required".into(),
-            Some(("tool", Some(name))) => json!({ "function": { "name": name } }),
-            Some(_) => {
-                return Err(Invalid::new(
-                    "tool_choice",
-                    "must be of the type auto, any, none, or tool with a name",
-                ));
-            }
-        };
+        let tools = Vec::from_iter(self.tools.into_iter().flatten().map(Tool::translate));
+        let tools = Some(tools).filter(|tools| !tools.is_empty());
+        let tool_choice = self.tool_choice.as_ref().map_or(Ok(Value::Null), ToolChoice::translate)?;
         let (effort, format) =
             self.output_config.map_or((None, None), |config| (config.effort, config.format));
         let mut chat = Fields::of(json!({
@@ -184,6 +171,27 @@ impl CountRequest {
             chat.set("chat_template_kwargs", variables);
         }
         Ok(chat)
+    }
+}
+
+impl Tool {
+    fn translate(self) -> Value {
+        let Self { name, description, input_schema, strict } = self;
+        function_tool(
+            json!({ "name": name, "description": description, "parameters": input_schema, "strict": strict }),
+        )
+    }
+}
+
+impl ToolChoice {
+    fn translate(&self) -> Result<Value, Invalid> {
+        match (self.r#type.as_str(), &self.name) {
+            ("auto", _) => Ok(Value::Null),
+            ("none", _) => Ok("none".into()),
+            ("any", _) => Ok("required".into()),
+            ("tool", Some(name)) => Ok(json!({ "function": { "name": name } })),
+            _ => Err(Invalid::new("tool_choice", "must be of the type auto, any, none, or tool with a name")),
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use axum::Router;
-use axum::http::Request;
+use axum::http::{Request, Uri};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -66,7 +66,11 @@ pub async fn serve(
     };
     tracing::info!("Shutting down");
     if drains {
-        tokio::select! { _ = timeout(app.config.shutdown_timeout, connections.shutdown()) => {}, () = signalled() => {}, () = failed => {} }
+        tokio::select! {
+            _ = timeout(app.config.shutdown_timeout, connections.shutdown()) => {}
+            () = signalled() => {}
+            () = failed => {}
+        }
     }
     if let Some(tracer) = &app.tracer {
         tracer.flush().await;
@@ -109,13 +113,7 @@ async fn converse(
     stream.set_timeout(Some(config.client_timeout));
     let service = service_fn(|mut request: Request<_>| {
         request.extensions_mut().insert(peer.clone());
-        // A proxy may pass the root on, or strip it.
-        let target =
-            request.uri().path_and_query().and_then(|target| target.as_str().strip_prefix(&config.root_path));
-        if let Some(inner) = target
-            .filter(|rest| !config.root_path.is_empty() && rest.starts_with('/'))
-            .and_then(|rest| rest.parse().ok())
-        {
+        if let Some(inner) = without_root(request.uri(), &config.root_path) {
             *request.uri_mut() = inner;
         }
         router.call(request)
@@ -123,4 +121,13 @@ async fn converse(
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(config.keep_alive);
     watcher.watch(http.serve_connection(TokioIo::new(Box::pin(stream)), service)).await.ok()
+}
+
+/// `None` if it is not under the root: a proxy may pass that on, or strip it.
+fn without_root(uri: &Uri, root: &str) -> Option<Uri> {
+    let rest = uri.path_and_query()?.as_str().strip_prefix(root)?;
+    if root.is_empty() || !rest.starts_with('/') {
+        return None;
+    }
+    rest.parse().ok()
 }

@@ -12,11 +12,12 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::chat::{self, ChatChoice, ChatWriter};
-use super::reply::{Heading, Reply};
+use super::reply::{Heading, Ready, Reply};
 use crate::app::App;
 use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::intake::Pending;
+use crate::json::Fields;
 use crate::run::{Run, Start};
 
 /// The other fields are read, and their schema compiled, once for each conversation.
@@ -34,6 +35,32 @@ struct BatchCompletion {
     choices: Vec<ChatChoice>,
 }
 
+fn prepare(
+    app: &App,
+    mut fields: Fields,
+    headers: &HeaderMap,
+) -> Result<Pending<Vec<Ready<ChatWriter>>>, ApiError> {
+    let BatchRequest { messages } = fields.take()?;
+    fields.remove("messages");
+    let asks = |name| fields.get(name).is_some_and(|value| value != false && value.as_f64() != Some(1.0));
+    if let Some(name) = ["stream", "tools", "use_beam_search", "n"].into_iter().find(|name| asks(name)) {
+        return Err(Invalid::new(name, "cannot be used in a batch").into());
+    }
+    let repeated = serde_json::json!(fields).to_string().len().saturating_mul(messages.len());
+    if !(1..=app.config.max_prompts).contains(&messages.len()) || repeated > MAX_REPEATED_BYTES {
+        let (most, mib) = (app.config.max_prompts, MAX_REPEATED_BYTES >> 20);
+        let problem = format!(
+            "must list 1 to {most} conversations, and the other fields times their number stay under {mib} MiB"
+        );
+        return Err(Invalid::new("messages", problem).into());
+    }
+    let one = |conversation| {
+        fields.set("messages", conversation);
+        chat::prepare(app, &fields, headers)
+    };
+    Ok(Pending::all(messages.into_iter().map(one).collect::<Result<_, _>>()?))
+}
+
 /// Answers several conversations. Each has one choice.
 #[utoipa::path(
     post, path = "/v1/chat/completions/batch", request_body = BatchRequest,
@@ -45,25 +72,8 @@ pub async fn batch(
     body: JsonBody,
 ) -> Result<Response, ApiError> {
     let arrived = app.arrival()?;
-    let chats = app.intake(body, move |app, mut fields| {
-        let (BatchRequest { messages }, _) = (fields.take()?, fields.remove("messages"));
-        let asks = |name| fields.get(name).is_some_and(|value| value != false && value.as_f64() != Some(1.0));
-        if let Some(name) = ["stream", "tools", "use_beam_search", "n"].into_iter().find(|name| asks(name)) {
-            return Err(Invalid::new(name, "cannot be used in a batch").into());
-        }
-        let repeated = serde_json::json!(fields).to_string().len().saturating_mul(messages.len());
-        if !(1..=app.config.max_prompts).contains(&messages.len()) || repeated > MAX_REPEATED_BYTES {
-            let (most, mib) = (app.config.max_prompts, MAX_REPEATED_BYTES >> 20);
-            let problem = format!("must list 1 to {most} conversations, and the other fields times their number stay under {mib} MiB");
-            return Err(Invalid::new("messages", problem).into());
-        }
-        let prepare = |conversation| {
-            fields.set("messages", conversation);
-            chat::prepare(app, &fields, &headers)
-        };
-        Ok(Pending::all(messages.into_iter().map(prepare).collect::<Result<_, _>>()?))
-    });
-    let chats = chats.await?;
+    let chats = app.intake(body, move |app, fields| prepare(app, fields, &headers)).await?;
+    // Once for all, so that a batch cannot fill the queue against itself.
     app.check_queue()?;
     let (heading, mut runs) = (Heading::new::<ChatWriter>(&app, &chats[0].1), Vec::new());
     for (prepared, _, writer) in chats {

@@ -51,10 +51,7 @@ struct ChatFields {
 /// Continues a chat. With `stream`, the reply is a series of server-sent events.
 #[utoipa::path(
     post, path = "/v1/chat/completions", operation_id = "create_chat_completion", request_body = ChatRequest,
-    responses(
-        (status = 200, description = "OK", body = Reply<ChatCompletion>),
-        (status = "4XX", description = "Refused", body = ApiError),
-    ),
+    responses((status = 200, description = "OK", body = Reply<ChatCompletion>)),
 )]
 pub async fn create(
     State(app): State<Arc<App>>,

@@ -63,10 +63,7 @@ impl Prompts {
 /// Continues one text or several. With `stream`, the reply is a series of server-sent events.
 #[utoipa::path(
     post, path = "/v1/completions", operation_id = "create_completion", request_body = CompletionRequest,
-    responses(
-        (status = 200, description = "OK", body = Reply<Completion>),
-        (status = "4XX", description = "Refused", body = ApiError),
-    ),
+    responses((status = 200, description = "OK", body = Reply<Completion>)),
 )]
 pub async fn create(
     State(app): State<Arc<App>>,

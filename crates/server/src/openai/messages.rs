@@ -2,12 +2,13 @@
 
 use sconce_chat::{Conversation, Message, Part, PixelBounds, ToolCall};
 use sconce_engine::Invalid;
-use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use crate::app::App;
 use crate::error::unsupported;
+use crate::json::Fields;
 
 const MAX_MESSAGES: usize = 16_384;
 const MAX_TOOLS: usize = 2048;
@@ -32,7 +33,7 @@ pub struct ConversationFields {
     mm_processor_kwargs: Option<Map<String, Value>>,
 }
 
-#[derive(Deserialize, serde::Serialize, ToSchema, PartialEq, Eq)]
+#[derive(Deserialize, Serialize, ToSchema, PartialEq, Eq)]
 #[serde(rename_all = "lowercase")]
 pub enum ReasoningEffort {
     None,
@@ -106,7 +107,7 @@ impl ConversationFields {
         let mut variables = self.chat_template_kwargs.unwrap_or_default();
         if let Some(effort) = self.reasoning_effort {
             variables.entry("enable_thinking").or_insert((effort != ReasoningEffort::None).into());
-            variables.insert("reasoning_effort".into(), serde_json::json!(effort));
+            variables.insert("reasoning_effort".into(), json!(effort));
         }
         let continue_final_message = self.continue_final_message == Some(true);
         Ok(Conversation {
@@ -132,6 +133,11 @@ pub fn pixel_bounds(app: &App, settings: Option<Map<String, Value>>) -> Result<O
     let mut bounds = app.frontend.image_rules().map(|rules| rules.bounds).unwrap_or_default();
     bounds.adopt(&settings).map_err(|error| refused(format!("is unusable: {error}")))?;
     Ok(Some(bounds))
+}
+
+/// A chat's tool, from another dialect's flat description of a function.
+pub fn function_tool(function: Value) -> Value {
+    json!({ "type": "function", "function": Fields::of(function).only("name description parameters strict") })
 }
 
 /// Tools reach the template as they were written, since the order of their keys shows in the prompt.

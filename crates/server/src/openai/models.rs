@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, State};
+use axum::extract::State;
 use serde::Serialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use crate::app::{App, random_id};
 use crate::error::ApiError;
+use crate::params::PathId;
 
 #[derive(Serialize, ToSchema)]
 pub struct ModelCard {
@@ -52,9 +52,7 @@ fn card(app: &App, name: &str) -> ModelCard {
 /// Lists the model under each of its names.
 #[utoipa::path(
     get, path = "/v1/models", operation_id = "list_models",
-    responses(
-        (status = 200, description = "OK", body = ModelList),
-    ),
+    responses((status = 200, description = "OK", body = ModelList)),
 )]
 pub async fn list(State(app): State<Arc<App>>) -> Json<ModelList> {
     Json(ModelList {
@@ -66,16 +64,9 @@ pub async fn list(State(app): State<Arc<App>>) -> Json<ModelList> {
 /// Describes the model under one of its names, which may contain `/`.
 #[utoipa::path(
     get, path = "/v1/models/{id}", operation_id = "retrieve_model", params(("id" = String, Path)),
-    responses(
-        (status = 200, description = "OK", body = ModelCard),
-        (status = "4XX", description = "Refused", body = ApiError),
-    ),
+    responses((status = 200, description = "OK", body = ModelCard)),
 )]
-pub async fn retrieve(
-    State(app): State<Arc<App>>,
-    id: Result<Path<String>, PathRejection>,
-) -> Result<Json<ModelCard>, ApiError> {
-    let Path(id) = id.map_err(|rejection| ApiError::malformed(Some("id".into()), rejection.body_text()))?;
+pub async fn retrieve(State(app): State<Arc<App>>, PathId(id): PathId) -> Result<Json<ModelCard>, ApiError> {
     app.check_model(Some(&id))?;
     Ok(Json(card(&app, &id)))
 }

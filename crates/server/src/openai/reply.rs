@@ -24,6 +24,7 @@ use crate::run::{Run, Start};
 /// Without a limit, a small request could ask for a reply of gigabytes.
 const MAX_LISTED_ENTRIES: usize = 1 << 22;
 
+/// A request, how its reply is to be sent, and what will write that.
 pub type Ready<W> = (Prepared, Delivery, W);
 
 pub struct Delivery {

@@ -14,11 +14,10 @@ pub fn refuse_unbuilt(fields: &Fields) -> Result<(), Invalid> {
         ("prompt_embeds", "embeddings as input", never),
         ("media_io_kwargs", "media settings", |settings| *settings == serde_json::json!({})),
     ];
-    match unbuilt
-        .into_iter()
-        .find(|(name, _, is_harmless)| fields.get(name).is_some_and(|value| !is_harmless(value)))
-    {
-        Some((name, what, _)) => Err(unsupported(name, what)),
-        None => Ok(()),
+    for (name, what, is_harmless) in unbuilt {
+        if fields.get(name).is_some_and(|value| !is_harmless(value)) {
+            return Err(unsupported(name, what));
+        }
     }
+    Ok(())
 }

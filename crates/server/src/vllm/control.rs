@@ -12,7 +12,7 @@ use utoipa::ToSchema;
 use crate::app::App;
 use crate::body::JsonBody;
 use crate::error::ApiError;
-use crate::query::Params;
+use crate::params::Params;
 
 const MODES: [(&str, PauseMode); 3] =
     [("abort", PauseMode::Abort), ("wait", PauseMode::Wait), ("keep", PauseMode::Keep)];

@@ -158,7 +158,10 @@ impl Asked {
 }
 
 /// Answers typed questions about a state, with probabilities.
-#[utoipa::path(post, path = "/v1/systemone", request_body = DecisionRequest, responses((status = 200, description = "OK", body = Object)))]
+#[utoipa::path(
+    post, path = "/v1/systemone", request_body = DecisionRequest,
+    responses((status = 200, description = "OK", body = Object)),
+)]
 pub async fn systemone(State(app): State<Arc<App>>, body: JsonBody) -> Result<Json<Value>, ApiError> {
     let (id, arrived) = (format!("decision-{}", random_id()), Instant::now());
     let preparing = app.intake(body, |app, fields| {

@@ -2,6 +2,7 @@
 //!
 //! A stream's state is all its tokens so far, which are read again for each chunk.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -9,7 +10,7 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
-use sconce_chat::{Pace, Usage};
+use sconce_chat::{Pace, Prepared, Usage};
 use sconce_engine::{Event, EventKind, Finish, Invalid, Scores, Token};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -108,6 +109,23 @@ impl GeneratedChoice {
 
 type Prepare<W> = fn(&App, &Fields, &HeaderMap) -> Result<Pending<Ready<W>>, ApiError>;
 
+/// For want of the original, a request that asks for what these choices show.
+fn stand_in(choices: &[&GeneratedChoice], prompts: usize, n: usize, is_chat: bool) -> Value {
+    let stops = BTreeSet::from_iter(choices.iter().filter_map(|choice| choice.stop()));
+    let logprobs = choices
+        .iter()
+        .any(|choice| choice.logprobs.is_some())
+        .then(|| if is_chat { json!(true) } else { json!(0) });
+    let (messages, prompt) = ([json!({ "role": "user", "content": "." })], vec![[0]; prompts]);
+    json!({ "messages": messages, "prompt": prompt, "n": n, "stop": stops, "logprobs": logprobs })
+}
+
+/// Of a count, or of a list of them.
+fn total(counts: &Value) -> usize {
+    let counts = counts.as_array().map_or(std::slice::from_ref(counts), Vec::as_slice);
+    counts.iter().filter_map(Value::as_u64).map(|count| count as u32 as usize).sum()
+}
+
 fn derender<W: Writer>(
     app: &App,
     fields: &Fields,
@@ -122,91 +140,73 @@ fn derender<W: Writer>(
         (false, false) => ("generate_responses", request.generate_responses.unwrap_or_default()),
     };
     let first = generations.first().ok_or_else(|| Invalid::new(param, "is required"))?;
-    let choices = || generations.iter().flat_map(|generation| &generation.choices).chain(&state.choices);
-    let n = choices().map(|choice| usize::from(choice.index) + 1).max().unwrap_or(1);
+    let choices = Vec::from_iter(generations.iter().flat_map(|one| &one.choices).chain(&state.choices));
+    let n = choices.iter().map(|choice| usize::from(choice.index) + 1).max().unwrap_or(1);
 
-    // Without the original, one that asks for what these tokens show.
     let original = if is_chat { request.chat_request } else { request.completion_request };
-    let has_original = original.is_some();
-    let mut parent = original.map(|original| Fields::of(original.into())).unwrap_or_else(|| {
-        let stops = std::collections::BTreeSet::from_iter(choices().filter_map(GeneratedChoice::stop));
-        let logprobs = choices()
-            .any(|choice| choice.logprobs.is_some())
-            .then(|| if is_chat { json!(true) } else { json!(0) });
-        let (messages, prompt) = ([json!({ "role": "user", "content": "." })], vec![[0]; generations.len()]);
-        Fields::of(
-            json!({ "messages": messages, "prompt": prompt, "n": n, "stop": stops, "logprobs": logprobs }),
-        )
-    });
+    // A stand-in's prompt is not the one to count.
+    let prompt_tokens = request.prompt_tokens.as_ref().map(total).or(original.is_none().then_some(0));
+    let mut parent =
+        Fields::of(original.map_or_else(|| stand_in(&choices, generations.len(), n, is_chat), Value::Object));
     parent.adopt(fields, "model");
     parent.set("stream", streams);
     parent.set("request_id", first.request_id.clone());
-    ["stream_options", "prompt_logprobs"].into_iter().for_each(|name| drop(parent.remove(name)));
-    let counts = request.prompt_tokens.map(|given| {
-        given
-            .as_array()
-            .unwrap_or(&vec![given.clone()])
-            .iter()
-            .filter_map(Value::as_u64)
-            .map(|count| count as u32 as usize)
-            .sum()
-    });
+    parent.remove("stream_options");
+    parent.remove("prompt_logprobs");
 
     Ok(prepare(app, &parent, &HeaderMap::new())?.then(move |app, (prepared, delivery, mut writer)| {
         let (heading, each) = (Heading::new::<W>(app, &delivery), prepared.request.n);
         if n > each || generations.len() > prepared.request.prompts.len() {
             return Err(Invalid::new(param, "has more prompts or choices than its request asks for").into());
         }
-        let mut events = Vec::from_iter(
-            state
-                .choices
-                .iter()
-                .filter(|_| streams)
-                .flat_map(|choice| choice.events(choice.index.into(), false)),
-        );
-        let earlier = events.clone();
+        let mut events = Vec::new();
         for (prompt, generation) in generations.iter().enumerate() {
-            events.extend(
-                generation
-                    .choices
-                    .iter()
-                    .flat_map(|choice| choice.events(prompt * each + usize::from(choice.index), !streams)),
-            );
-        }
-        if !streams {
-            let mut replay = app.frontend.replay(prepared, events, Pace::Whole);
-            let mut deltas = replay.replayed()?;
-            deltas.sort_by_key(|delta| delta.choice);
-            let prompt_tokens = counts.unwrap_or(if has_original { replay.usage().prompt_tokens } else { 0 });
-            return Ok(heading.over(
-                app,
-                writer.whole(&replay, deltas),
-                Usage { prompt_tokens, ..replay.usage() },
-            ));
-        }
-
-        // Each event makes one delta, until its choice has ended.
-        let mut told = vec![0usize; each];
-        earlier.iter().for_each(|event| told[event.choice] += 1);
-        let (mut replay, mut chunk) =
-            (app.frontend.replay(prepared, events, Pace::Tokens(1)), json!(heading));
-        let mut merged = std::collections::BTreeMap::<usize, Value>::new();
-        for delta in replay.replayed()? {
-            let (index, is_old) = (delta.choice, told[delta.choice] > 0);
-            told[index] = told[index].saturating_sub(1);
-            for part in writer.chunks(&replay, delta).into_iter().filter(|_| !is_old) {
-                merge(merged.entry(index).or_default(), json!(part)["choices"][0].take());
+            for choice in &generation.choices {
+                events.extend(choice.events(prompt * each + usize::from(choice.index), !streams));
             }
         }
-        chunk["choices"] = merged.into_values().collect();
-        state.choices.extend(
-            generations
-                .into_iter()
-                .flat_map(|chunk| chunk.choices)
-                .map(|choice| GeneratedChoice { logprobs: None, ..choice }),
-        );
-        Ok(Json(json!({ "chunk": chunk, "stream_state": state })).into_response())
+        if streams {
+            let mut chunk = json!(heading);
+            chunk["choices"] = chunk_choices(app, prepared, writer, &state, events)?;
+            let fresh = generations.into_iter().flat_map(|generation| generation.choices);
+            state.choices.extend(fresh.map(|choice| GeneratedChoice { logprobs: None, ..choice }));
+            return Ok(Json(json!({ "chunk": chunk, "stream_state": state })).into_response());
+        }
+        let mut replay = app.frontend.replay(prepared, events, Pace::Whole);
+        let mut deltas = replay.replayed()?;
+        deltas.sort_by_key(|delta| delta.choice);
+        let usage = replay.usage();
+        let usage = Usage { prompt_tokens: prompt_tokens.unwrap_or(usage.prompt_tokens), ..usage };
+        Ok(heading.over(app, writer.whole(&replay, deltas), usage))
     }))
+}
+
+/// What the `fresh` events add to a stream, with one entry for each choice.
+fn chunk_choices(
+    app: &App,
+    prepared: Prepared,
+    mut writer: impl Writer,
+    state: &StreamState,
+    fresh: Vec<Event>,
+) -> Result<Value, ApiError> {
+    let earlier = state.choices.iter().flat_map(|choice| choice.events(choice.index.into(), false));
+    let mut events = Vec::from_iter(earlier);
+    // Each event makes one delta, until its choice has ended.
+    let mut told = vec![0usize; prepared.request.n];
+    events.iter().for_each(|event| told[event.choice] += 1);
+    events.extend(fresh);
+
+    let mut replay = app.frontend.replay(prepared, events, Pace::Tokens(1));
+    let mut merged = BTreeMap::<usize, Value>::new();
+    for delta in replay.replayed()? {
+        let (index, is_old) = (delta.choice, told[delta.choice] > 0);
+        told[index] = told[index].saturating_sub(1);
+        // The writer sees the old ones too, since it keeps count of what it has written.
+        for part in writer.chunks(&replay, delta).into_iter().filter(|_| !is_old) {
+            merge(merged.entry(index).or_default(), json!(part)["choices"][0].take());
+        }
+    }
+    Ok(merged.into_values().collect())
 }
 
 /// Texts and lists are joined.

@@ -66,7 +66,7 @@ struct ChatArgs {
     tools: Option<Vec<Value>>,
     begins_reasoning: bool,
     #[serde(flatten)]
-    usage: ToolFields,
+    tool_use: ToolFields,
 }
 
 fn prepare(app: &App, fields: &Fields, headers: &HeaderMap) -> Result<Pending<Ready<TokenWriter>>, ApiError> {
@@ -77,13 +77,13 @@ fn prepare(app: &App, fields: &Fields, headers: &HeaderMap) -> Result<Pending<Re
     let (tokens, features) =
         (token_ids(&request.token_ids, "token_ids", limits)?, request.features.unwrap_or_default());
     let urls = app.frontend.check_image_count(features.image_urls.into_iter().map(Arc::from).collect())?;
-    let (tools, begins_reasoning, usage) = match own.extra_args.and_then(|args| args.chat) {
+    let (tools, begins_reasoning, tool_use) = match own.extra_args.and_then(|args| args.chat) {
         Some(chat) => {
-            (chat.tools.map(check_tools).transpose()?, Some(chat.begins_reasoning), Some(chat.usage))
+            (chat.tools.map(check_tools).transpose()?, Some(chat.begins_reasoning), Some(chat.tool_use))
         }
         None => (None, None, None),
     };
-    let usage = usage.and_then(|usage| usage.convert(tools.is_some()));
+    let tool_use = tool_use.and_then(|fields| fields.convert(tools.is_some()));
     let input = match begins_reasoning.or((!urls.is_empty()).then_some(false)) {
         None => Input::Prompts(vec![Prompt::Tokens(tokens)]),
         Some(begins_reasoning) => {
@@ -107,7 +107,7 @@ fn prepare(app: &App, fields: &Fields, headers: &HeaderMap) -> Result<Pending<Re
         prompt_logprobs: options.prompt_logprobs(limits)?,
     };
     let mut request = options.convert(app, headers, input, params.take()?, max_tokens, logprobs)?;
-    request.guidance.tools = usage;
+    request.guidance.tools = tool_use;
     Ok(Pending::new(urls, move |app, files| {
         let prepared = app.frontend.prepare(request, files)?;
         Ok((if mode == OutputMode::Text { prepared.unparsed() } else { prepared }, delivery, writer))
@@ -192,7 +192,10 @@ struct AbortGenerations {
 }
 
 /// Ends these requests.
-#[utoipa::path(post, path = "/inference/v1/abort_requests", request_body = AbortGenerations, responses((status = 200, description = "OK")))]
+#[utoipa::path(
+    post, path = "/inference/v1/abort_requests", request_body = AbortGenerations,
+    responses((status = 200, description = "OK")),
+)]
 pub async fn abort_generations(State(app): State<Arc<App>>, body: JsonBody) -> Result<(), ApiError> {
     let AbortGenerations { request_ids } = app.read(body).await?;
     app.order(Order::Abort(Some(request_ids))).await.map(drop)

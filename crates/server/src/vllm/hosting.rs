@@ -14,7 +14,10 @@ use crate::error::ApiError;
 use crate::openai::{chat, completions};
 
 /// For SageMaker: a chat completion if the body has `messages`, and otherwise a text completion.
-#[utoipa::path(post, path = "/invocations", request_body = Object, responses((status = 200, description = "OK", body = Object)))]
+#[utoipa::path(
+    post, path = "/invocations", request_body = Object,
+    responses((status = 200, description = "OK", body = Object)),
+)]
 pub async fn invocations(
     app: State<Arc<App>>,
     headers: HeaderMap,

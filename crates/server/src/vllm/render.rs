@@ -68,9 +68,11 @@ struct Carried {
 
 impl Carried {
     fn of(fields: &Fields) -> Self {
-        let mut given = Fields::default();
-        given.adopt(fields, SAMPLING);
-        Self { given, features: None, stream_options: fields.get("stream_options").cloned() }
+        Self {
+            given: fields.only(SAMPLING),
+            features: None,
+            stream_options: fields.get("stream_options").cloned(),
+        }
     }
 
     fn render<'a>(
@@ -111,9 +113,8 @@ impl Carried {
 }
 
 fn render_chat(app: &App, fields: &Fields, headers: &HeaderMap) -> Result<Pending<Response>, ApiError> {
-    let (pending, mut carried, mut chat) =
-        (chat::prepare(app, fields, headers)?, Carried::of(fields), Fields::default());
-    chat.adopt(fields, "tools tool_choice parallel_tool_calls");
+    let (pending, mut carried) = (chat::prepare(app, fields, headers)?, Carried::of(fields));
+    let mut chat = fields.only("tools tool_choice parallel_tool_calls");
     let urls = Vec::from_iter(pending.urls().iter().map(|url| &**url));
     carried.features = (!urls.is_empty())
         .then(|| json!({ "image_urls": urls, "mm_processor_kwargs": fields.get("mm_processor_kwargs") }));

@@ -45,7 +45,8 @@ enum TextOrTokens {
 }
 
 impl ScoringRequest {
-    fn prepare(&self, app: &App) -> Result<Prepared, Invalid> {
+    /// With the tokens of the labels.
+    fn prepare(&self, app: &App) -> Result<(Prepared, Vec<u32>), Invalid> {
         let (limits, item_first) = (app.frontend.limits(), self.item_first == Some(true));
         let tokens = |part: &TextOrTokens, param, is_first: bool| match part {
             TextOrTokens::Text(text) => {
@@ -69,12 +70,8 @@ impl ScoringRequest {
             return Err(Invalid::new("label_token_ids", "must not be empty"));
         }
         let labels = token_ids(&self.label_token_ids, "label_token_ids", limits)?;
-        prepare_labels(
-            app,
-            self.items.iter().map(join).collect::<Result<_, _>>()?,
-            labels,
-            self.cache_salt.clone(),
-        )
+        let prompts = self.items.iter().map(join).collect::<Result<_, _>>()?;
+        Ok((prepare_labels(app, prompts, labels.clone(), self.cache_salt.clone())?, labels))
     }
 }
 
@@ -123,8 +120,8 @@ pub async fn generative_scoring(State(app): State<Arc<App>>, body: JsonBody) -> 
     let preparing = app.intake(body, |app, fields| {
         let request: ScoringRequest = fields.take()?;
         app.check_model(request.model.as_deref())?;
-        let labels = Vec::from_iter(request.label_token_ids.iter().map(|id| id.0 as u32));
-        Ok(Pending::ready((request.prepare(app)?, labels, request.apply_softmax != Some(false))))
+        let (prepared, labels) = request.prepare(app)?;
+        Ok(Pending::ready((prepared, labels, request.apply_softmax != Some(false))))
     });
     let (prepared, labels, among_labels) = preparing.await?;
     let (readings, usage) = read_labels(&app, prepared, Start::whole(heading.id.clone(), arrived)).await?;

@@ -18,10 +18,7 @@ const VERSION: &str = concat!("0.32.0+sconce.", env!("CARGO_PKG_VERSION"));
 /// Whether the engine is alive.
 #[utoipa::path(
     get, path = "/health",
-    responses(
-        (status = 200, description = "OK"),
-        (status = 503, description = "Stopped"),
-    ),
+    responses((status = 200, description = "OK"), (status = 503, description = "Stopped")),
 )]
 pub async fn health(State(app): State<Arc<App>>) -> StatusCode {
     if app.frontend.engine().is_alive() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
@@ -30,10 +27,7 @@ pub async fn health(State(app): State<Arc<App>>) -> StatusCode {
 /// The same as `/health`, for SageMaker.
 #[utoipa::path(
     get, path = "/ping",
-    responses(
-        (status = 200, description = "OK"),
-        (status = 503, description = "Stopped"),
-    ),
+    responses((status = 200, description = "OK"), (status = 503, description = "Stopped")),
 )]
 pub async fn ping(app: State<Arc<App>>) -> StatusCode {
     health(app).await
@@ -43,10 +37,7 @@ pub async fn ping(app: State<Arc<App>>) -> StatusCode {
 /// The same as `/health`, for SageMaker.
 #[utoipa::path(
     post, path = "/ping",
-    responses(
-        (status = 200, description = "OK"),
-        (status = 503, description = "Stopped"),
-    ),
+    responses((status = 200, description = "OK"), (status = 503, description = "Stopped")),
 )]
 pub async fn post_ping(app: State<Arc<App>>) -> StatusCode {
     health(app).await

@@ -12,7 +12,7 @@ use crate::app::App;
 use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::intake::Pending;
-use crate::json::Int;
+use crate::json::{Fields, Int};
 use crate::openai::messages::ConversationFields;
 
 #[derive(Deserialize, ToSchema)]
@@ -43,6 +43,15 @@ struct TokenizeRequest {
     options: TokenizeOptions,
 }
 
+impl TokenizeRequest {
+    fn take(fields: &Fields) -> Result<Self, ApiError> {
+        let is_chat = fields.get("prompt").is_none() && fields.get("messages").is_some();
+        let input =
+            if is_chat { TokenizeInput::Chat(fields.take()?) } else { TokenizeInput::Prompt(fields.take()?) };
+        Ok(Self { input, options: fields.take()? })
+    }
+}
+
 #[derive(Serialize, ToSchema)]
 struct Tokenized {
     count: usize,
@@ -55,19 +64,13 @@ struct Tokenized {
 /// Tokenizes a prompt, or a chat as its template renders it.
 #[utoipa::path(
     post, path = "/tokenize", request_body = TokenizeRequest,
-    responses(
-        (status = 200, description = "OK", body = Tokenized),
-        (status = "4XX", description = "Refused", body = ApiError),
-    ),
+    responses((status = 200, description = "OK", body = Tokenized)),
 )]
 pub async fn tokenize(State(app): State<Arc<App>>, body: JsonBody) -> Result<Response, ApiError> {
     app.intake(body, |app, fields| {
-        let is_chat = fields.get("prompt").is_none() && fields.get("messages").is_some();
-        let input =
-            if is_chat { TokenizeInput::Chat(fields.take()?) } else { TokenizeInput::Prompt(fields.take()?) };
-        let TokenizeRequest { input, options } = TokenizeRequest { input, options: fields.take()? };
+        let TokenizeRequest { input, options } = TokenizeRequest::take(&fields)?;
         app.check_model(options.model.as_deref())?;
-        let special = options.add_special_tokens.unwrap_or(!is_chat);
+        let special = options.add_special_tokens.unwrap_or(matches!(input, TokenizeInput::Prompt(_)));
         let reply = move |app: &App, tokens: Vec<u32>| {
             let spell = || tokens.iter().map(|&id| app.frontend.tokenizer().entry(id)).collect();
             let token_strs = (options.return_token_strs == Some(true)).then(spell);
@@ -104,10 +107,7 @@ struct Detokenized {
 /// Turns tokens into text. Special tokens are kept, and unknown ids are dropped.
 #[utoipa::path(
     post, path = "/detokenize", request_body = DetokenizeRequest,
-    responses(
-        (status = 200, description = "OK", body = Detokenized),
-        (status = "4XX", description = "Refused", body = ApiError),
-    ),
+    responses((status = 200, description = "OK", body = Detokenized)),
 )]
 pub async fn detokenize(State(app): State<Arc<App>>, body: JsonBody) -> Result<Response, ApiError> {
     app.blocking(move |app| {

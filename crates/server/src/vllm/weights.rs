@@ -179,7 +179,9 @@ pub async fn finish_weight_update(
             ));
         }
         app.order(Order::CommitWeights).await?;
-        version.into_iter().for_each(|version| drop(app.weights.version.send_replace(version)));
+        if let Some(version) = version {
+            app.weights.version.send_replace(version);
+        }
         Ok(())
     };
     to_the_end(finish).await.map(|()| done("Weight update finished"))

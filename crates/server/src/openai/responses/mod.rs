@@ -7,30 +7,28 @@ mod store;
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, State};
+use axum::extract::State;
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use futures_util::stream::iter;
 use sconce_chat::Pace;
-use sconce_engine::{Invalid, Order};
+use sconce_engine::{Invalid, Order, Sampling};
 use serde_json::{Value, json};
 
 use self::output::Output;
 pub use self::request::{ResponseRequest, Translation, translate};
 pub use self::store::Store;
-use self::store::{Stored, not_found};
+use self::store::Stored;
 use super::chat;
 use crate::app::{App, random_id, unix_time};
 use crate::body::JsonBody;
 use crate::error::ApiError;
+use crate::json::Fields;
 use crate::metrics::Dialect;
 use crate::narration::{Narrator, event_stream, named, narrate};
-use crate::query::Params;
+use crate::params::{Params, PathId};
 use crate::run::{Run, Start};
-
-type Id = Result<Path<String>, PathRejection>;
 
 /// Makes a response. With `stream`, the reply is a series of server-sent events.
 #[utoipa::path(
@@ -44,18 +42,11 @@ pub async fn create_response(
 ) -> Result<Response, ApiError> {
     let arrived = app.arrival()?;
     let intake = app.intake(body, move |app, fields| {
-        let Translation { chat, history, mut settings, background } = translate(app, &fields)?;
+        let Translation { chat, history, settings, background } = translate(app, &fields)?;
         Ok(chat::prepare(app, &chat, &headers)?.then(move |app, (prepared, delivery, _)| {
             // A sender who chose the id of a stored response could replace someone else's.
             let id = format!("resp_{}", if history.is_some() { random_id() } else { delivery.id.clone() });
-            let sampling = &prepared.request.sampling;
-            let [temperature, top_p] = [sampling.temperature, sampling.top_p].map(|number| number.to_string().parse::<f64>().ok());
-            let own = json!({
-                "id": id, "object": "response", "created_at": unix_time(), "model": app.model_name(), "status": "in_progress",
-                "output": [], "usage": null, "error": null, "incomplete_details": null, "temperature": temperature, "top_p": top_p,
-            });
-            own.as_object().into_iter().flatten().for_each(|(name, value)| settings.set(name, value.clone()));
-            let response = json!(settings);
+            let response = opening(app, &id, settings, &prepared.request.sampling);
             let stored = history.map(|history| Stored::new(&id, &response, &history, background));
             let output = Output::new(response, stored, prepared.begins_reasoning());
             Ok((prepared, delivery, id, output, background))
@@ -84,6 +75,23 @@ pub async fn create_response(
     app.blocking(write).await
 }
 
+/// A response before it has any output.
+fn opening(app: &App, id: &str, settings: Fields, sampling: &Sampling) -> Value {
+    // By way of their text, or 0.7 would become 0.699999988079071.
+    let [temperature, top_p] =
+        [sampling.temperature, sampling.top_p].map(|number| number.to_string().parse::<f64>().ok());
+    let own = json!({
+        "id": id, "object": "response", "created_at": unix_time(), "model": app.model_name(),
+        "status": "in_progress", "output": [], "usage": null, "error": null, "incomplete_details": null,
+        "temperature": temperature, "top_p": top_p,
+    });
+    let mut response = json!(settings);
+    for (name, value) in own.as_object().into_iter().flatten() {
+        response[name] = value.clone();
+    }
+    response
+}
+
 /// As it is now, or its events from the one with this number on.
 fn show(app: &App, stored: &Stored, first_event: Option<usize>) -> Result<Response, ApiError> {
     let Some(first) = first_event else {
@@ -95,12 +103,6 @@ fn show(app: &App, stored: &Stored, first_event: Option<usize>) -> Result<Respon
     Ok(event_stream(app, events.map(named)))
 }
 
-fn find(app: &App, id: Id) -> Result<(String, Stored), ApiError> {
-    let Path(id) = id.map_err(|rejection| ApiError::malformed(Some("id".into()), rejection.body_text()))?;
-    let stored = app.responses.find(&id).ok_or_else(|| not_found(&id))?;
-    Ok((id, stored))
-}
-
 /// Fetches a stored response, or the events of one that was made in the background.
 #[utoipa::path(
     get, path = "/v1/responses/{id}",
@@ -109,10 +111,10 @@ fn find(app: &App, id: Id) -> Result<(String, Stored), ApiError> {
 )]
 pub async fn retrieve_response(
     State(app): State<Arc<App>>,
-    id: Id,
+    PathId(id): PathId,
     params: Params,
 ) -> Result<Response, ApiError> {
-    let (_, stored) = find(&app, id)?;
+    let stored = app.responses.find(&id)?;
     let first = params
         .all("starting_after")
         .last()
@@ -126,8 +128,11 @@ pub async fn retrieve_response(
     delete, path = "/v1/responses/{id}", params(("id" = String, Path)),
     responses((status = 200, description = "OK", body = Object)),
 )]
-pub async fn delete_response(State(app): State<Arc<App>>, id: Id) -> Result<Json<Value>, ApiError> {
-    let (id, stored) = find(&app, id)?;
+pub async fn delete_response(
+    State(app): State<Arc<App>>,
+    PathId(id): PathId,
+) -> Result<Json<Value>, ApiError> {
+    let stored = app.responses.find(&id)?;
     app.responses.remove(&id);
     if !stored.has_ended() {
         app.order(Order::Abort(Some(vec![id.clone()]))).await?;
@@ -140,8 +145,8 @@ pub async fn delete_response(State(app): State<Arc<App>>, id: Id) -> Result<Json
     post, path = "/v1/responses/{id}/cancel", params(("id" = String, Path)),
     responses((status = 200, description = "A response", body = Object)),
 )]
-pub async fn cancel_response(State(app): State<Arc<App>>, id: Id) -> Result<Response, ApiError> {
-    let (id, stored) = find(&app, id)?;
+pub async fn cancel_response(State(app): State<Arc<App>>, PathId(id): PathId) -> Result<Response, ApiError> {
+    let stored = app.responses.find(&id)?;
     if stored.has_ended() {
         return Err(ApiError::refused(format!("The response {id} has ended, and cannot be cancelled")));
     }

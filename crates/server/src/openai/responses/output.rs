@@ -14,9 +14,10 @@ pub struct Output {
     pub response: Value,
     pub stored: Option<Stored>,
     blocks: Blocks,
-    /// Those of the text, and how many of them have been told.
-    logprobs: (Vec<Logprob>, usize),
-    events: usize,
+    /// Only those of the text.
+    logprobs: Vec<Logprob>,
+    logprobs_told: usize,
+    events_told: usize,
     begins_reasoning: bool,
 }
 
@@ -26,8 +27,9 @@ impl Output {
             response,
             stored,
             blocks: Blocks::default(),
-            logprobs: Default::default(),
-            events: 0,
+            logprobs: Vec::new(),
+            logprobs_told: 0,
+            events_told: 0,
             begins_reasoning,
         }
     }
@@ -40,13 +42,14 @@ impl Output {
     }
 
     fn event(&mut self, name: &str, mut fields: Value) -> Value {
-        (fields["type"], fields["sequence_number"]) = (format!("response.{name}").into(), self.events.into());
-        self.events += 1;
+        (fields["type"], fields["sequence_number"]) =
+            (format!("response.{name}").into(), self.events_told.into());
+        self.events_told += 1;
         fields
     }
 
     fn logprobs_from(&self, first: usize) -> Value {
-        json!(ChatLogprobs::new(&self.logprobs.0[first..], Naming::Text).content)
+        json!(ChatLogprobs::new(&self.logprobs[first..], Naming::Text).content)
     }
 
     /// Without a `status`, as it was when it was opened.
@@ -70,7 +73,7 @@ impl Output {
     }
 
     fn part(&self, index: usize, text: &str) -> Value {
-        let first = if text.is_empty() { self.logprobs.0.len() } else { 0 };
+        let first = if text.is_empty() { self.logprobs.len() } else { 0 };
         match self.blocks.0[index].kind {
             Kind::Text => {
                 json!({ "type": "output_text", "text": text, "annotations": [], "logprobs": self.logprobs_from(first) })
@@ -96,9 +99,11 @@ impl Output {
                 );
             }
             Edit::Grew(text) => {
-                let logprobs = if is_text { self.logprobs_from(self.logprobs.1) } else { json!([]) };
+                let logprobs = if is_text { self.logprobs_from(self.logprobs_told) } else { json!([]) };
                 events.push((format!("{stem}.delta"), json!({ "delta": text, "logprobs": logprobs })));
-                self.logprobs.1 = if is_text { self.logprobs.0.len() } else { self.logprobs.1 };
+                if is_text {
+                    self.logprobs_told = self.logprobs.len();
+                }
             }
             Edit::Closed => {
                 let (item, part) = (self.item(index, Some(status)), self.part(index, &block.text));
@@ -108,10 +113,9 @@ impl Output {
                 ));
                 events.extend(is_text.then(|| ("content_part.done".into(), json!({ "part": part }))));
                 events.push(("output_item.done".into(), json!({ "item": item })));
-                self.response["output"]
-                    .as_array_mut()
-                    .into_iter()
-                    .for_each(|output| output.push(item.clone()));
+                if let Some(output) = self.response["output"].as_array_mut() {
+                    output.push(item);
+                }
             }
         }
         let place = |(name, mut fields): (String, Value)| {
@@ -128,10 +132,9 @@ impl Output {
         // The API has no event for a cancellation.
         let name = if status == "cancelled" { "incomplete" } else { status };
         events.push(self.event(name, json!({ "response": self.response })));
-        self.stored
-            .take()
-            .into_iter()
-            .for_each(|stored| app.responses.finish(stored, &self.response, &events));
+        if let Some(stored) = self.stored.take() {
+            app.responses.finish(stored, &self.response, &events);
+        }
         events
     }
 }
@@ -146,7 +149,7 @@ impl Narrator for Output {
         // The token that ends reasoning is no part of the text either.
         let reasoned = (usage.reasoning_tokens + usize::from(self.begins_reasoning))
             .saturating_sub(usage.completion_tokens - delta.token_ids.len());
-        self.logprobs.0.extend(delta.logprobs.drain(..).skip(reasoned));
+        self.logprobs.extend(delta.logprobs.drain(..).skip(reasoned));
         let mut events = Vec::new();
         for (index, edit) in self.blocks.push(&mut delta) {
             let is_whole = status == "completed" || index + 1 < self.blocks.0.len();

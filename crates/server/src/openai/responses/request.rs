@@ -5,11 +5,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use super::store::not_found;
 use crate::app::App;
 use crate::error::{ApiError, unsupported};
 use crate::json::{Fields, Int, TextOr};
-use crate::openai::messages::ReasoningEffort;
+use crate::openai::messages::{ReasoningEffort, function_tool};
 
 /// They mean what they do in a chat.
 const SHARED: &str = "model stream temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty \
@@ -90,7 +89,7 @@ pub fn translate(app: &App, fields: &Fields) -> Result<Translation, ApiError> {
         return Err(Invalid::new("background", "needs the response to be stored").into());
     }
     let mut messages = match &request.previous_response_id {
-        Some(id) => app.responses.find(id).ok_or_else(|| not_found(id))?.history()?,
+        Some(id) => app.responses.find(id)?.history()?,
         None => Vec::new(),
     };
     match request.input {
@@ -101,19 +100,17 @@ pub fn translate(app: &App, fields: &Fields) -> Result<Translation, ApiError> {
     let instructions = request.instructions.filter(|text| !text.is_empty());
     messages.splice(..0, instructions.map(|text| json!({ "role": "system", "content": text })));
 
-    let tools = request.tools.into_iter().flatten().filter(|tool| tool["type"] == "function").map(|tool| {
-        let mut function = Fields::default();
-        function.adopt(&Fields::of(tool), "name description parameters strict");
-        json!({ "type": "function", "function": function })
-    });
-    let tools = Some(Vec::from_iter(tools)).filter(|tools| !tools.is_empty());
+    let functions = request.tools.into_iter().flatten().filter(|tool| tool["type"] == "function");
+    let tools = Some(Vec::from_iter(functions.map(function_tool))).filter(|tools| !tools.is_empty());
     let tool_choice = request.tool_choice.filter(|choice| tools.is_some() || choice != "auto");
+    let tool_choice = tool_choice
+        .map(|choice| if choice["type"] == "function" { json!({ "function": choice }) } else { choice });
     let format = request.text.and_then(|text| text.format);
     let logprobs = request.include.iter().flatten().any(|name| name == "message.output_text.logprobs");
     let mut chat = Fields::of(json!({
         "messages": messages,
         "tools": tools,
-        "tool_choice": tool_choice.map(|choice| if choice["type"] == "function" { json!({ "function": choice }) } else { choice }),
+        "tool_choice": tool_choice,
         "response_format": format.map(|format| json!({ "type": format["type"], "json_schema": format })),
         "reasoning_effort": request.reasoning.and_then(|reasoning| reasoning.effort),
         "max_tokens": request.max_output_tokens.map(|count| count.at_least(1, "max_output_tokens")).transpose()?,
@@ -132,52 +129,57 @@ pub fn translate(app: &App, fields: &Fields) -> Result<Translation, ApiError> {
     Ok(Translation { chat, history, settings, background })
 }
 
-/// Adds items to a chat. One turn's reasoning, text and calls are one message there.
+/// Adds items to a chat.
 pub fn append(messages: &mut Vec<Value>, items: Vec<Item>) -> Result<(), Invalid> {
-    const TURN: [&str; 3] = ["reasoning", "content", "tool_calls"];
     for (index, item) in items.into_iter().enumerate() {
         let lacks =
             |what: &str| Invalid::new("input", format!("has an item at index {index} without {what}"));
-        let (part, value) = match item.r#type.as_deref().unwrap_or("message") {
-            "message" if item.role.as_deref() == Some("assistant") => (1, item.content.unwrap_or_default()),
+        match item.r#type.as_deref().unwrap_or("message") {
+            "message" if item.role.as_deref() == Some("assistant") => {
+                open_turn(messages, &["content", "tool_calls"])["content"] = item.content.unwrap_or_default();
+            }
             "message" => {
-                messages.push(
-                    json!({ "role": item.role.ok_or_else(|| lacks("a role"))?, "content": item.content }),
-                );
-                continue;
+                let role = item.role.ok_or_else(|| lacks("a role"))?;
+                messages.push(json!({ "role": role, "content": item.content }));
             }
             "function_call_output" => {
                 let (id, output) =
                     item.call_id.zip(item.output).ok_or_else(|| lacks("a call_id and an output"))?;
                 messages.push(json!({ "role": "tool", "tool_call_id": id, "content": output }));
-                continue;
             }
             "reasoning" => {
-                let texts = |parts: Option<Value>| -> Option<String> {
-                    let text: String =
-                        parts?.as_array()?.iter().filter_map(|part| part["text"].as_str()).collect();
-                    Some(text).filter(|text| !text.is_empty())
-                };
-                (0, texts(item.content).or(texts(item.summary)).unwrap_or_default().into())
+                let text = joined(item.content).or(joined(item.summary)).unwrap_or_default();
+                open_turn(messages, &["reasoning", "content", "tool_calls"])["reasoning"] = text.into();
             }
             "function_call" => {
                 let function =
                     json!({ "name": item.name.ok_or_else(|| lacks("a name"))?, "arguments": item.arguments });
-                (2, json!({ "id": item.call_id, "function": function }))
+                let call = json!({ "id": item.call_id, "function": function });
+                match &mut open_turn(messages, &[])["tool_calls"] {
+                    Value::Array(calls) => calls.push(call),
+                    none => *none = json!([call]),
+                }
             }
             other => return Err(unsupported("input", &format!("an item of type {other:?}"))),
-        };
-        let has_room = |last: &Value| {
-            last["role"] == "assistant" && TURN[part..].iter().all(|key| part == 2 || last.get(key).is_none())
-        };
-        if !messages.last().is_some_and(has_room) {
-            messages.push(json!({ "role": "assistant" }));
-        }
-        let last = messages.len() - 1;
-        match &mut messages[last][TURN[part]] {
-            Value::Array(calls) => calls.push(value),
-            empty => *empty = if part == 2 { json!([value]) } else { value },
         }
     }
     Ok(())
+}
+
+/// One turn's reasoning, text and calls are one message, in that order. So the assistant's last message goes on,
+/// unless it already has one of the fields in `closed_by`.
+fn open_turn<'a>(messages: &'a mut Vec<Value>, closed_by: &[&str]) -> &'a mut Value {
+    let is_open =
+        |last: &Value| last["role"] == "assistant" && closed_by.iter().all(|key| last.get(key).is_none());
+    if !messages.last().is_some_and(is_open) {
+        messages.push(json!({ "role": "assistant" }));
+    }
+    let last = messages.len() - 1;
+    &mut messages[last]
+}
+
+/// The text of a list of parts, if there is any.
+fn joined(parts: Option<Value>) -> Option<String> {
+    let text: String = parts?.as_array()?.iter().filter_map(|part| part["text"].as_str()).collect();
+    Some(text).filter(|text| !text.is_empty())
 }

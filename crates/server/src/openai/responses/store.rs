@@ -107,28 +107,35 @@ pub struct Store(Mutex<Entries>);
 
 #[derive(Default)]
 struct Entries {
-    /// Each with its bytes, and when it came.
-    by_id: LinkedHashMap<String, (Stored, usize, Instant)>,
+    by_id: LinkedHashMap<String, Entry>,
     bytes: usize,
 }
 
+struct Entry {
+    stored: Stored,
+    /// As they were counted when it came.
+    bytes: usize,
+    came: Instant,
+}
+
 impl Entries {
-    fn remove(&mut self, id: &str) -> Option<Stored> {
-        let (stored, bytes, _) = self.by_id.remove(id)?;
-        self.bytes -= bytes;
-        Some(stored)
+    /// Whether it was here.
+    fn remove(&mut self, id: &str) -> bool {
+        let Some(entry) = self.by_id.remove(id) else { return false };
+        self.bytes -= entry.bytes;
+        true
     }
 
     fn insert(&mut self, stored: Stored) {
         let bytes = stored.bytes();
         self.bytes += bytes;
-        self.by_id.insert(stored.id.clone(), (stored, bytes, Instant::now()));
+        self.by_id.insert(stored.id.clone(), Entry { stored, bytes, came: Instant::now() });
         self.trim(MAX_BYTES, MAX_AGE);
     }
 
     fn trim(&mut self, most_bytes: usize, most_age: Duration) {
-        while let Some((id, _)) =
-            self.by_id.front().filter(|(_, entry)| self.bytes > most_bytes || entry.2.elapsed() >= most_age)
+        while let Some((id, oldest)) = self.by_id.front()
+            && (self.bytes > most_bytes || oldest.came.elapsed() >= most_age)
         {
             self.remove(&id.clone());
         }
@@ -146,12 +153,12 @@ impl Store {
         self.entries().insert(stored);
     }
 
-    pub fn find(&self, id: &str) -> Option<Stored> {
-        self.entries().by_id.get(id).map(|entry| entry.0.clone())
+    pub fn find(&self, id: &str) -> Result<Stored, ApiError> {
+        self.entries().by_id.get(id).map(|entry| entry.stored.clone()).ok_or_else(|| not_found(id))
     }
 
-    pub fn remove(&self, id: &str) -> Option<Stored> {
-        self.entries().remove(id)
+    pub fn remove(&self, id: &str) {
+        self.entries().remove(id);
     }
 
     /// One in the background has been here from its start, and does not come back if it is gone.
@@ -159,13 +166,13 @@ impl Store {
         let (response, mut entries) = (response.to_string(), self.entries());
         stored.note(last_events);
         stored.record.send_modify(|record| (record.response, record.ended) = (response, true));
-        if entries.remove(&stored.id).is_some() || stored.record.borrow().events.is_none() {
+        if entries.remove(&stored.id) || stored.record.borrow().events.is_none() {
             entries.insert(stored);
         }
     }
 }
 
-pub fn not_found(id: &str) -> ApiError {
+fn not_found(id: &str) -> ApiError {
     let message = format!("No response with the id {id:?} is stored");
     ApiError::new(StatusCode::NOT_FOUND, "invalid_request_error", Some("response_id".into()), message)
 }

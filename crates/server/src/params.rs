@@ -1,11 +1,26 @@
 //! A URL's parameters, read as leniently as vLLM reads them.
 
-use axum::extract::{FromRequestParts, Query};
+use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::request::Parts;
 use sconce_engine::Invalid;
 
 use crate::error::ApiError;
 
+/// The `{id}` of a route's path.
+pub struct PathId(pub String);
+
+impl<S: Send + Sync> FromRequestParts<S> for PathId {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        match Path::from_request_parts(parts, state).await {
+            Ok(Path(id)) => Ok(Self(id)),
+            Err(rejection) => Err(ApiError::malformed(Some("id".into()), rejection.body_text())),
+        }
+    }
+}
+
+/// Those of the query.
 pub struct Params(Vec<(String, String)>);
 
 impl<S: Send + Sync> FromRequestParts<S> for Params {

@@ -1,0 +1,55 @@
+//! The server's settings, which the command line fills in.
+
+use std::time::Duration;
+
+use sconce_engine::{LogprobsMode, QueueLimits};
+
+use crate::{Cors, MediaConfig, Tls, TraceConfig};
+
+#[derive(Default)]
+pub struct ServerConfig {
+    /// The model as it was given on the command line.
+    pub model: String,
+    /// Not empty. Replies carry the first.
+    pub served_names: Vec<String>,
+    pub api_keys: Vec<String>,
+    pub max_stop_strings: usize,
+    pub max_prompts: usize,
+    pub media: MediaConfig,
+    pub queue: QueueLimits,
+
+    pub response_role: String,
+    pub logprobs_mode: LogprobsMode,
+    pub trust_request_chat_template: bool,
+    pub trust_request_mm_kwargs: bool,
+    pub exclude_tools_when_tool_choice_none: bool,
+    pub tokens_as_ids: bool,
+    pub prompt_tokens_details: bool,
+    pub force_include_usage: bool,
+    pub stream_interval: usize,
+    pub sse_keep_alive: Option<Duration>,
+
+    pub dev_mode: bool,
+    pub store_responses: bool,
+    pub track_load: bool,
+    pub request_id_headers: bool,
+    pub openapi: bool,
+    pub tls: Option<Tls>,
+    pub cors: Option<Cors>,
+    /// Empty, or with a `/` at its start and none at its end.
+    pub root_path: String,
+    /// For a connection's next request.
+    pub keep_alive: Duration,
+    /// For a client that has stopped sending or reading.
+    pub client_timeout: Duration,
+    pub step_timeout: Duration,
+    pub shutdown_timeout: Duration,
+
+    /// `None` turns the access log off; otherwise these paths are left out of it.
+    pub access_log_except: Option<Vec<String>>,
+    pub stats_interval: Option<Duration>,
+    pub log_requests: bool,
+    pub log_outputs: bool,
+    pub max_log_len: Option<usize>,
+    pub traces: Option<TraceConfig>,
+}
