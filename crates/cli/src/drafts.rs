@@ -15,20 +15,25 @@ const GPU_IDLE_BYTES: f64 = 8e8;
 /// The share of that which a pass of the head takes.
 const PASS_IDLE_SHARE: f64 = 0.125;
 
-/// The bytes that would be read in the time of one row's arithmetic, and in that of an empty step.
-pub struct Pace(f64, f64);
+/// Times, as the bytes that would be read in them.
+pub struct Pace {
+    /// For one row.
+    arithmetic: f64,
+    /// For an empty step.
+    idle: f64,
+}
 
 impl Pace {
     pub fn of_cpu(reading: Reading) -> Self {
-        Self(reading.bytes / CPU_FREE_ROWS, CPU_IDLE_BYTES)
+        Self { arithmetic: reading.bytes / CPU_FREE_ROWS, idle: CPU_IDLE_BYTES }
     }
 
     pub fn of_gpu(reading: Reading) -> Self {
-        Self(2.0 * reading.numbers / GPU_OPERATIONS_PER_BYTE, GPU_IDLE_BYTES)
+        Self { arithmetic: 2.0 * reading.numbers / GPU_OPERATIONS_PER_BYTE, idle: GPU_IDLE_BYTES }
     }
 
     pub fn costs(self, reading: Reading, state_bytes: usize) -> Costs {
-        let Self(arithmetic, idle) = self;
+        let Self { arithmetic, idle } = self;
         let pass = if reading.draft_bytes > 0.0 { reading.draft_bytes + PASS_IDLE_SHARE * idle } else { 0.0 };
         let [arithmetic, row, pass] =
             [arithmetic, state_bytes as f64, pass].map(|bytes| (bytes / (reading.bytes + idle)) as f32);

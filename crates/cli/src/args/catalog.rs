@@ -16,9 +16,9 @@ pub enum Arity {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Treatment {
-    /// With `on_by_default`, the `--no-` form has to be passed on.
+    /// A switch that `takes_bool` has a default other than off, so its `--no-` form has to be passed on.
     Own {
-        on_by_default: bool,
+        takes_bool: bool,
     },
     Ignored,
     Refused {
@@ -42,15 +42,14 @@ impl Catalog {
         let mut catalog = Self(BTreeMap::new());
         for arg in own.get_arguments() {
             let Some(name) = arg.get_long() else { continue };
-            let (on_by_default, values) =
-                (arg.is_require_equals_set(), arg.get_num_args().unwrap_or_default());
+            let (takes_bool, values) = (arg.is_require_equals_set(), arg.get_num_args().unwrap_or_default());
             let arity = match (values.min_values(), values.max_values()) {
-                _ if on_by_default || !arg.get_action().takes_values() => Arity::Switch,
+                _ if takes_bool || !arg.get_action().takes_values() => Arity::Switch,
                 (0, _) => Arity::Optional,
                 (_, 1) => Arity::One,
                 _ => Arity::Several,
             };
-            let flag = Flag { name: name.into(), arity, treatment: Treatment::Own { on_by_default } };
+            let flag = Flag { name: name.into(), arity, treatment: Treatment::Own { takes_bool } };
             arg.get_all_aliases()
                 .into_iter()
                 .flatten()

@@ -5,8 +5,7 @@ use clap::Args;
 use sconce_engine::{MOST_DRAFTS, Method};
 use serde_json::Value;
 
-use super::serve::Object;
-use super::values::json_object;
+use super::values::{Object, json_object};
 
 /// vLLM's, for both ends of the range.
 const DEFAULT_LOOKUP: usize = 5;

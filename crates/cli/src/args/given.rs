@@ -7,8 +7,7 @@ use serde_json::Value;
 
 use super::catalog::{Arity, Catalog, Flag};
 use super::foreign::SHORT;
-use super::serve::Object;
-use super::values::{json_object, size};
+use super::values::{Object, json_object, size};
 
 pub struct Setting {
     pub flag: Flag,
@@ -62,15 +61,8 @@ impl Given {
             let following = std::iter::from_fn(|| {
                 words.next_if(|next| !is_flag(next.split('=').next().unwrap_or_default()))
             });
-            self.set(
-                catalog,
-                &key,
-                attached
-                    .into_iter()
-                    .chain(following.take(most).map(String::as_str))
-                    .map(str::to_owned)
-                    .collect(),
-            )?;
+            let values = attached.into_iter().chain(following.take(most).map(String::as_str));
+            self.set(catalog, &key, values.map(str::to_owned).collect())?;
         }
         Ok(())
     }

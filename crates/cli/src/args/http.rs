@@ -1,10 +1,11 @@
-//! The flags for the network, and for logs.
+//! The flags for the network.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use clap::{Args, ValueEnum};
+use clap::Args;
 
-use super::values::{List, LogLevel, count, list, seconds};
+use super::values::{List, count, list, seconds};
 
 #[derive(Args, Debug)]
 #[command(next_help_heading = "HTTP")]
@@ -44,48 +45,10 @@ pub struct Http {
     pub disable_fastapi_docs: bool,
     /// Send a comment when a stream has been silent this long; 0 never does
     #[arg(long, value_name = "SECONDS", default_value = "0", value_parser = seconds)]
-    pub sse_keep_alive_interval: std::time::Duration,
+    pub sse_keep_alive_interval: Duration,
     /// How long requests may go on after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value = "0", value_parser = seconds)]
-    pub shutdown_timeout: std::time::Duration,
-}
-
-#[derive(Args, Debug)]
-#[command(next_help_heading = "Logs")]
-pub struct Logs {
-    /// debug, info, warning or error [default: VLLM_LOGGING_LEVEL, or info]
-    #[arg(long, value_name = "LEVEL")]
-    pub log_level: Option<LogLevel>,
-    /// With `json`, each line is one object
-    #[arg(long, value_name = "FORMAT", default_value = "text")]
-    pub log_format: LogFormat,
-    /// Send a span for each request to this OpenTelemetry collector
-    #[arg(long, value_name = "URL")]
-    pub otlp_traces_endpoint: Option<String>,
-    /// No periodic line of throughput and cache use
-    #[arg(long)]
-    pub disable_log_stats: bool,
-    /// With that line, a table of the steps' sizes and of the CUDA graphs that ran them
-    #[arg(long)]
-    pub cudagraph_metrics: bool,
-    /// No line for each HTTP request
-    #[arg(long)]
-    pub disable_uvicorn_access_log: bool,
-    /// Above info, there is no line for each HTTP request
-    #[arg(long, value_name = "LEVEL")]
-    pub uvicorn_log_level: Option<LogLevel>,
-    /// No such line for these paths, separated by commas
-    #[arg(long, value_name = "PATHS")]
-    pub disable_access_log_for_endpoints: Option<String>,
-    /// Log each request's settings
-    #[arg(long)]
-    pub enable_log_requests: bool,
-    /// Log generated text
-    #[arg(long)]
-    pub enable_log_outputs: bool,
-    /// Characters of such text in one line
-    #[arg(long, value_name = "N")]
-    pub max_log_len: Option<usize>,
+    pub shutdown_timeout: Duration,
 }
 
 #[derive(Args, Debug)]
@@ -115,10 +78,4 @@ pub struct Security {
     /// Let them send cookies
     #[arg(long)]
     pub allow_credentials: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum LogFormat {
-    Text,
-    Json,
 }

@@ -2,11 +2,10 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 
-use super::Object;
-use super::values::{gibibytes, json_object};
+use super::values::{Object, gibibytes, json_object};
 
 /// As in vLLM.
 const DEFAULT_IMAGES: usize = 999;
@@ -51,7 +50,7 @@ fn folder(text: &str) -> Result<Folder> {
 fn image_limit(text: &str) -> Result<usize> {
     let limits = json_object(text)?;
     if let Some(key) = limits.keys().find(|key| !["image", "video", "audio"].contains(&key.as_str())) {
-        anyhow::bail!("{key:?} is none of image, video and audio");
+        bail!("{key:?} is none of image, video and audio");
     }
     let count = limits
         .get("image")

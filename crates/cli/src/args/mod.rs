@@ -1,10 +1,11 @@
-//! vLLM's spellings are brought to one canonical form, which clap then types and documents.
+//! What the user typed. vLLM's spellings are brought to one canonical form, which clap then types and documents.
 
 mod catalog;
 mod drafts;
 mod foreign;
 mod given;
 mod http;
+mod logs;
 mod media;
 pub mod parsing;
 mod serve;
@@ -21,8 +22,10 @@ use clap::{Args, CommandFactory, Parser};
 use self::catalog::{Arity, Catalog, Treatment};
 pub use self::drafts::Drafting;
 use self::given::{Given, Setting};
-pub use self::http::{LogFormat, Security};
+pub use self::http::Security;
+pub use self::logs::LogFormat;
 pub use self::serve::*;
+pub use self::values::Object;
 use crate::tools::bench::BenchArgs;
 use crate::tools::chat::ChatArgs;
 
@@ -84,21 +87,20 @@ pub fn parse(words: &[String]) -> Result<(Command, Remarks)> {
                 false => canonical_words(gather(rest)?, &mut remarks)?,
             }
         }
-        // vLLM has `bench serve`, and takes underscores everywhere.
-        Some((first, rest)) if first == "bench" => {
-            let dashed = |word: &String| match word.split_once('=').unwrap_or((word, "")) {
-                (flag, _) if flag.starts_with("--") => flag.replace('_', "-") + &word[flag.len()..],
-                _ => word.clone(),
-            };
-            [first]
-                .into_iter()
-                .chain(rest.strip_prefix(&["serve".into()]).unwrap_or(rest))
-                .map(dashed)
-                .collect()
-        }
+        Some((first, rest)) if first == "bench" => bench_words(rest),
         _ => words.to_vec(),
     };
     Ok((Command::try_parse_from(["sconce".into()].into_iter().chain(canonical))?, remarks))
+}
+
+/// vLLM has `bench serve`, and takes underscores everywhere.
+fn bench_words(words: &[String]) -> Vec<String> {
+    let dashed = |word: &String| match word.split_once('=').unwrap_or((word, "")) {
+        (flag, _) if flag.starts_with("--") => flag.replace('_', "-") + &word[flag.len()..],
+        _ => word.clone(),
+    };
+    let words = words.strip_prefix(&["serve".into()]).unwrap_or(words);
+    ["bench".into()].into_iter().chain(words.iter().map(dashed)).collect()
 }
 
 #[cfg(test)]
@@ -121,6 +123,7 @@ fn check_value(name: &str, values: &[String]) -> Result<()> {
     })
 }
 
+/// The config file is named among the words but goes under them, so they are read twice.
 fn gather(words: &[String]) -> Result<Given> {
     let command = Command::command();
     let catalog = Catalog::new(command.find_subcommand("serve").unwrap_or(&command));
@@ -147,7 +150,7 @@ fn canonical_words(mut given: Given, remarks: &mut Remarks) -> Result<Vec<String
             _ => format!("--{name} {}", values.join(" ")),
         };
         match flag.treatment {
-            Treatment::Own { on_by_default: true } => words.push(format!("--{name}={on}")),
+            Treatment::Own { takes_bool: true } => words.push(format!("--{name}={on}")),
             Treatment::Own { .. } if flag.arity == Arity::Switch => {
                 words.extend(on.then(|| format!("--{name}")))
             }

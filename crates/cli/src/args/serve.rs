@@ -1,22 +1,20 @@
-//! The flags of `sconce serve` that do something, in their canonical spelling.
+//! The flags of `sconce serve` that do something, in their canonical spelling. Some groups have a file of their own.
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use sconce_ops::Precision;
-use serde_json::{Map, Value};
 
 use super::drafts::Drafts;
-use super::http::{Http, Logs, Security};
+use super::http::{Http, Security};
+use super::logs::Logs;
 use super::media::Media;
 use super::parsing::Parsing;
 use super::values::{
-    Device, Length, Quantisation, card_size, count, fraction, gibibytes, json_object, length, limit,
+    Device, Length, Object, Quantisation, card_size, count, fraction, gibibytes, json_object, length, limit,
     quantisation, size,
 };
-
-pub type Object = Map<String, Value>;
 
 #[derive(Args, Debug)]
 pub struct ServeArgs {

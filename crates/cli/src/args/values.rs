@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result, bail, ensure};
 use tracing::Level;
 
-use super::serve::Object;
+pub type Object = serde_json::Map<String, serde_json::Value>;
 
 /// `16k` is 16,000 and `16K` is 16,384; likewise m, g and t. Only the first kind may have a fraction.
 pub fn size(text: &str) -> Result<usize> {
@@ -144,7 +144,7 @@ pub fn quantisation(text: &str) -> Result<Quantisation> {
         "" | "auto" | "none" | "None" => Ok(Quantisation::Auto),
         "fp8" => Ok(Quantisation::Fp8),
         "compressed-tensors" | "modelopt" | "modelopt_fp4" | "modelopt_mixed" => Ok(Quantisation::Stored),
-        _ => anyhow::bail!("only fp8, compressed-tensors and modelopt are supported"),
+        _ => bail!("only fp8, compressed-tensors and modelopt are supported"),
     }
 }
 

@@ -4,11 +4,12 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
 use serde::de::{DeserializeSeed, Error, IgnoredAny, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::catalog::{Arity, Catalog, Treatment};
 use super::given::Given;
-use super::serve::Object;
+use super::values::Object;
 
 pub fn read(catalog: &Catalog, path: &Path) -> Result<Given> {
     let is_yaml = path
@@ -22,10 +23,8 @@ pub fn read(catalog: &Catalog, path: &Path) -> Result<Given> {
         return Ok(Given::default());
     };
     let reader = Reader { catalog, shapes };
-    serde_saphyr::with_deserializer_from_str(&text, |document| {
-        serde::Deserializer::deserialize_map(document, reader)
-    })
-    .map_err(explain)
+    serde_saphyr::with_deserializer_from_str(&text, |document| document.deserialize_map(reader))
+        .map_err(explain)
 }
 
 /// A second pass, which knows each value's shape. It takes scalars as they are written, so that a revision such
@@ -67,8 +66,7 @@ struct Entry<'a> {
 impl<'de> DeserializeSeed<'de> for Entry<'_> {
     type Value = ();
 
-    fn deserialize<D: serde::Deserializer<'de>>(self, value: D) -> Result<(), D::Error> {
-        use serde::Deserialize;
+    fn deserialize<D: Deserializer<'de>>(self, value: D) -> Result<(), D::Error> {
         let (flag, _) =
             self.catalog.find(self.key.split('.').next().unwrap_or_default()).map_err(D::Error::custom)?;
         if flag.name == "config" {

@@ -29,10 +29,7 @@ pub struct ChatArgs {
 
 pub async fn chat(args: ChatArgs) -> Result<()> {
     let client = Client::new(&args.url, args.api_key.as_deref(), &[])?;
-    let model = match args.model_name {
-        Some(name) => name,
-        None => client.first_model().await?,
-    };
+    let model = client.model(args.model_name.as_ref()).await?;
     let mut messages =
         Vec::from_iter(args.system_prompt.map(|text| json!({ "role": "system", "content": text })));
     if let Some(text) = args.quick {
@@ -89,7 +86,10 @@ async fn turn(client: &Client, model: &str, messages: &mut Vec<Value>, text: &st
         }
         Ok(())
     };
-    tokio::select! { result = client.stream("/v1/chat/completions", &body, show) => result?, _ = tokio::signal::ctrl_c() => {} }
+    tokio::select! {
+        result = client.stream("/v1/chat/completions", &body, show) => result?,
+        _ = tokio::signal::ctrl_c() => {}
+    }
     messages.extend([question, json!({ "role": "assistant", "content": answer })]);
     Ok(writeln!(std::io::stdout())?)
 }

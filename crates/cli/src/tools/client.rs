@@ -44,7 +44,11 @@ impl Client {
         Ok(response)
     }
 
-    pub async fn first_model(&self) -> Result<String> {
+    /// The one that is named, or else the first that the server lists.
+    pub async fn model(&self, named: Option<&String>) -> Result<String> {
+        if let Some(name) = named {
+            return Ok(name.clone());
+        }
         let models: Value =
             self.send(self.http.get(format!("{}/v1/models", self.base))).await?.json().await?;
         models["data"][0]["id"].as_str().map(String::from).context("the server lists no model")
