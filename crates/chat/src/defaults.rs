@@ -40,6 +40,14 @@ impl Defaults {
         Ok(found)
     }
 
+    /// A request's `max_tokens`. One above `max_len` is not lowered, so that it will be refused.
+    pub(crate) fn output_limit(&self, asked: Option<usize>, max_len: usize) -> usize {
+        match asked {
+            Some(asked) if asked > max_len => asked,
+            _ => asked.or(self.max_tokens).into_iter().chain(self.max_tokens_cap).fold(max_len, usize::min),
+        }
+    }
+
     /// Adds the config's `eos_token_id`, which is a number or a list.
     pub fn adopt_eos(&mut self, config: &Map<String, Value>) {
         let Some(value) = config.get("eos_token_id") else { return };

@@ -9,7 +9,7 @@ use crate::images::{self, Placed};
 use crate::plan::{Plan, Planner};
 use crate::{
     BeamSearch, ChatTemplate, Conversation, Defaults, Generation, ImageRules, Input, Message, Pace, Parsers,
-    PixelBounds, Prepared, Prompt, Recorder, TextRequest, Tokenizer, Truncation,
+    PixelBounds, Prepared, Prompt, Recorder, TextRequest, Tokenizer,
 };
 
 const MAX_BAD_WORDS: usize = 128;
@@ -51,10 +51,6 @@ impl Frontend {
         &self.tokenizer
     }
 
-    pub fn template(&self) -> &ChatTemplate {
-        &self.template
-    }
-
     pub fn defaults(&self) -> &Defaults {
         &self.defaults
     }
@@ -72,7 +68,7 @@ impl Frontend {
         self.images
     }
 
-    /// Those whose files the chat needs, if it may have so many.
+    /// The URLs of the chat's images, unless it has more than a prompt may.
     pub fn image_urls(&self, chat: &Conversation) -> Result<Vec<Arc<str>>, Invalid> {
         self.check_image_count(chat.messages.iter().flat_map(Message::images).cloned().collect())
     }
@@ -145,14 +141,7 @@ impl Frontend {
             .and_then(|chat| chat.pixel_bounds)
             .or(rendered.as_ref().and_then(|chat| chat.pixel_bounds));
         self.limits().check_choices(prompts.len(), spec.n)?;
-        spec.stopping.max_tokens = match max_tokens {
-            Some(refused) if refused > max_len => refused,
-            asked => asked
-                .or(self.defaults.max_tokens)
-                .into_iter()
-                .chain(self.defaults.max_tokens_cap)
-                .fold(max_len, usize::min),
-        };
+        spec.stopping.max_tokens = self.defaults.output_limit(max_tokens, max_len);
 
         let mut texts = Vec::new();
         for prompt in prompts {
@@ -167,11 +156,9 @@ impl Frontend {
             };
             let (written, placed) = (tokens.len(), self.place_images(bounds, files, &mut tokens)?);
             let mut kept = 0..tokens.len();
-            if let Some(Truncation { keep, drop_end }) = truncation {
-                let keep =
-                    keep.unwrap_or(max_len.saturating_sub(max_tokens.unwrap_or(1)).max(1)).min(tokens.len());
-                text = text.filter(|_| keep == tokens.len());
-                kept = if drop_end { 0..keep } else { tokens.len() - keep..tokens.len() };
+            if let Some(truncation) = truncation {
+                kept = truncation.kept(tokens.len(), max_len.saturating_sub(max_tokens.unwrap_or(1)).max(1));
+                text = text.filter(|_| kept.len() == tokens.len());
                 tokens = tokens[kept.clone()].to_vec();
             }
             // Before the next prompt is tokenized in vain.

@@ -10,7 +10,7 @@ use crate::{
     ChatTemplate, Conversation, Delta, JsonStyle, Message, StrictLevel, ToolCall, ToolChoice, ToolUse,
 };
 
-/// These count as text even where a tokenizer has them as special tokens.
+/// The tags of reasoning and of calls. They count as text even where a tokenizer has them as special tokens.
 pub(crate) const TAGS: [&str; 8] = [
     reasoning::OPEN,
     reasoning::CLOSE,

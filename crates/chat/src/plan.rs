@@ -12,8 +12,8 @@ use crate::reasoning::{self, Phase, left_open};
 use crate::tools::Offer;
 use crate::{
     ChatTemplate, Conversation, OutputRules, Parsers, ReasoningFormat, StrictLevel, Structure, Tokenizer,
+    ToolChoice, ToolUse,
 };
-use crate::{ToolChoice, ToolUse};
 
 /// Enough of a prompt's end to hold a tag that is spelled in bytes, and the white space after it.
 const TAIL_TOKENS: usize = 32;
@@ -59,26 +59,22 @@ impl Planner {
                 &tail.flat_map(|&id| self.tokenizer.bytes(id)).copied().collect::<Vec<_>>(),
             ))
         };
-        match chat {
-            None => prompts.iter().all(|prompt| open(prompt) == Some(true)),
-            Some((chat, template)) => {
-                prompts.iter().find_map(open).unwrap_or_else(|| match chat.messages.last() {
-                    Some(last) if chat.continue_final_message => {
-                        let text = last.text();
-                        text.rfind(reasoning::OPEN) > text.rfind(reasoning::CLOSE)
-                    }
-                    _ => {
-                        let is_off = template
-                            .variable(chat, "enable_thinking")
-                            .is_some_and(|thinking| thinking == false);
-                        format == ReasoningFormat::DeepseekR1 || !is_off
-                    }
-                })
-            }
+        let Some((chat, template)) = chat else {
+            return prompts.iter().all(|prompt| open(prompt) == Some(true));
+        };
+        if let Some(is_open) = prompts.iter().find_map(open) {
+            return is_open;
         }
+        if let Some(continued) = chat.messages.last().filter(|_| chat.continue_final_message) {
+            let text = continued.text();
+            return text.rfind(reasoning::OPEN) > text.rfind(reasoning::CLOSE);
+        }
+        let is_off = template.variable(chat, "enable_thinking").is_some_and(|thinking| thinking == false);
+        format == ReasoningFormat::DeepseekR1 || !is_off
     }
 
-    /// `tools` is `None` if the input is no chat. Then the output is not parsed.
+    /// `tools` is `None` if the input is no chat, and then the output is not parsed. With `reasons`, it begins as
+    /// reasoning.
     pub fn plan(
         &self,
         guidance: &Guidance,
@@ -125,7 +121,7 @@ impl Planner {
         let reasoning = Some(phase).filter(|_| reasons && tools.is_some());
         let shows_tags = vocabulary.is_some() || reasoning.is_some() || offer.is_some();
         let (grammar, offer) = (vocabulary.map(guide), offer.map(|(offer, _)| Arc::new(offer)));
-        // They could only break a call.
+        // Stop strings could only break a forced call.
         if offer.as_ref().is_some_and(|offer| offer.forced) {
             rules.stop.clear();
         }

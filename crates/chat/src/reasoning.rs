@@ -1,9 +1,11 @@
 //! Parts reasoning from the answer: `<think>\nreasoning\n</think>\n\nanswer`, where the prompt may have the first tag.
 
+use crate::tools::hermes;
+
 pub const OPEN: &str = "<think>";
 pub const CLOSE: &str = "</think>";
 /// Qwen's models sometimes go from reasoning straight to a call.
-pub const CALL: &str = "<tool_call>";
+pub const CALL: &str = hermes::OPEN;
 /// Templates put this many line feeds between the closing tag and the answer.
 const GAP: u8 = 2;
 

@@ -1,5 +1,7 @@
 //! The one request that every dialect makes, before and after it is prepared.
 
+use std::ops::Range;
+
 use sconce_engine::{Request, RequestSpec, Sampling};
 use serde_json::Value;
 
@@ -14,7 +16,7 @@ pub enum Input {
 
 /// A chat that has been turned into tokens elsewhere.
 pub struct Rendered {
-    /// With all those of its images.
+    /// Each image has all of its tokens here, not the template's one.
     pub tokens: Vec<u32>,
     pub tools: Vec<Value>,
     pub begins_reasoning: bool,
@@ -31,6 +33,14 @@ pub struct Truncation {
     /// `None` keeps as many tokens as fit beside the output.
     pub keep: Option<usize>,
     pub drop_end: bool,
+}
+
+impl Truncation {
+    /// Which of `length` tokens stay, if there is `room` for so many beside the output.
+    pub(crate) fn kept(self, length: usize, room: usize) -> Range<usize> {
+        let keep = self.keep.unwrap_or(room).min(length);
+        if self.drop_end { 0..keep } else { length - keep..length }
+    }
 }
 
 pub struct TextRequest {

@@ -9,7 +9,7 @@ use sconce_engine::{Constraint, Grammar};
 use super::vocabulary::{Vocabulary, reason, set};
 use crate::reasoning::{CALL, CLOSE, Phase};
 
-/// More than the engine ever takes back.
+/// How many tokens can be rolled back: more than a round of drafts has.
 const REMEMBERED: usize = 64;
 
 pub struct Guide {

@@ -7,8 +7,8 @@ const MAX_BYTES: usize = 1 << 20;
 const MAX_DEPTH: usize = 64;
 /// Compiling is quadratic in the keys of an object, and in the values of an `enum`.
 const MAX_ENTRIES: usize = 5000;
-/// If they are optional, the parser considers them all at once.
-const MAX_NAMED: usize = 2000;
+/// In one object. If they are optional, the parser considers them all at once.
+const MAX_PROPERTIES: usize = 2000;
 /// Enough to indent, and too little for a model to get lost in.
 const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,16}";
 
@@ -88,7 +88,7 @@ pub fn check_size<'a>(schemas: impl IntoIterator<Item = &'a Value>) -> Result<()
             Value::Object(members) => {
                 bytes += members.keys().map(|key| key.len() + 3).sum::<usize>();
                 let named = members.get("properties").and_then(Value::as_object).map_or(0, Map::len);
-                ensure!(named <= MAX_NAMED, "it has an object of over {MAX_NAMED} properties");
+                ensure!(named <= MAX_PROPERTIES, "it has an object of over {MAX_PROPERTIES} properties");
                 properties +=
                     named.max(members.get("required").and_then(Value::as_array).map_or(0, Vec::len));
                 pending.extend(members.values().map(|member| (member, depth + 1)));

@@ -100,6 +100,13 @@ enum Then<'a> {
     Unknown,
 }
 
+impl Then<'_> {
+    /// What the node's rule has to end with, if anything.
+    fn literal(self) -> String {
+        if let Self::Text(end) = self { literal(end) } else { String::new() }
+    }
+}
+
 pub fn write(tag: &Value, style: &JsonStyle, lark: &mut Lark) -> Result<String> {
     let node = match tag.get("format") {
         Some(format) => Node::deserialize(format)?,
@@ -125,7 +132,7 @@ struct Writer<'a> {
 
 impl Writer<'_> {
     fn node(&mut self, node: &Node, then: Then) -> Result<String> {
-        let end = if let Then::Text(end) = then { literal(end) } else { String::new() };
+        let end = then.literal();
         let body = match node {
             Node::AnyText { excludes } => return self.free_text(excludes, then),
             Node::Sequence { elements } => return self.sequence(elements, then),
@@ -150,13 +157,9 @@ impl Writer<'_> {
             Node::Optional { content } => self.node(content, Then::Unknown)? + "?",
             Node::Star { content } => self.node(content, Then::Unknown)? + "*",
             Node::Plus { content } => self.node(content, Then::Unknown)? + "+",
-            Node::Tag(tag) => format!("{} {}", literal(&tag.begin), self.after_begin(tag)?),
+            Node::Tag(tag) => self.tag(tag)?,
             Node::TagsWithSeparator { separator, list } => {
-                let options = list
-                    .tags
-                    .iter()
-                    .map(|tag| Ok(format!("{} {}", literal(&tag.begin), self.after_begin(tag)?)));
-                let options = options.collect::<Result<Vec<_>>>()?;
+                let options = list.tags.iter().map(|tag| self.tag(tag)).collect::<Result<Vec<_>>>()?;
                 ensure!(!options.is_empty(), "the list of tags is empty");
                 let one = self.lark.rule(&options.join(" | "));
                 let more = if list.stop_after_first {
@@ -172,6 +175,10 @@ impl Writer<'_> {
 
     fn xml(&mut self, root: &Value) -> Result<String> {
         Values::xml(Schema { root, fuel: &self.fuel }, true, self.lark)
+    }
+
+    fn tag(&mut self, tag: &Tag) -> Result<String> {
+        Ok(format!("{} {}", literal(&tag.begin), self.after_begin(tag)?))
     }
 
     fn after_begin(&mut self, tag: &Tag) -> Result<String> {
@@ -226,7 +233,7 @@ impl Writer<'_> {
         }
         let (at_once, after_text) =
             (self.lark.rule(&at_once.join(" | ")), self.lark.rule(&after_text.join(" | ")));
-        let end = if let Then::Text(end) = then { literal(end) } else { String::new() };
+        let end = then.literal();
         let body = match (list.at_least_one, list.stop_after_first) {
             (true, true) => format!("{at_once} {end}"),
             (true, false) => format!("{at_once} {after_text}* {}", self.free_text(excludes, then)?),

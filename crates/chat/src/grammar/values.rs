@@ -60,21 +60,21 @@ pub struct Values<'a> {
 impl<'a> Values<'a> {
     /// `{k:<escape>v<escape>}`.
     pub fn gemma(schema: Schema<'a>, strict: bool, lark: &'a mut Lark) -> Result<String> {
-        let mut values =
-            Self { schema, strict, notation: Notation::Gemma, lark, rules: HashMap::new(), depth: 0 };
-        values.arguments(Self::object)
+        Self::new(schema, strict, Notation::Gemma, lark).arguments(Self::object)
     }
 
     /// `<parameter=k>\nv\n</parameter>\n` for each property, with JSON for all but strings.
     pub fn xml(schema: Schema<'a>, strict: bool, lark: &'a mut Lark) -> Result<String> {
         let signature = Signature::new(schema)?;
-        let mut values =
-            Self { schema, strict, notation: Notation::Json, lark, rules: HashMap::new(), depth: 0 };
-        values.arguments(|values, shape| {
+        Self::new(schema, strict, Notation::Json, lark).arguments(|values, shape| {
             values.members(shape, "", |values, key, taken| {
                 values.parameter(shape, key, taken, signature.kinds(key))
             })
         })
+    }
+
+    fn new(schema: Schema<'a>, strict: bool, notation: Notation, lark: &'a mut Lark) -> Self {
+        Self { schema, strict, notation, lark, rules: HashMap::new(), depth: 0 }
     }
 
     fn arguments(

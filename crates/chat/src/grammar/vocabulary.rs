@@ -22,7 +22,7 @@ const SLICES: [&str; 4] = [
 
 /// All dictated text is tokenized again at every step, and only its first token is used.
 const USUAL_TOKENS_BYTES: usize = 512;
-/// That of one run of about 2,000.
+/// What one run of about 2,000 optional parts costs in [`check_optional_runs`].
 const MAX_RUNS_COST: usize = 1 << 21;
 
 pub struct Vocabulary {
