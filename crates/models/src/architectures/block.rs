@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor, bail};
 use sconce_ops::Rows;
 
-use super::decoder::Design;
+use super::design::Design;
 use crate::layers::{Attention, DeltaNet, Linear, Mlp, Pass, RmsNorm};
 use crate::weights::Weights;
 

@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Blueprint;
-use super::decoder::{self, Design, LayerType, Mixing, Sizes};
+use super::design::{self, Design, LayerType, Mixing, Sizes};
+use super::{Blueprint, decoder};
 use crate::config::{self, Config};
 use crate::layers::AttentionConfig;
 use crate::rope::RopeConfig;
@@ -54,7 +54,7 @@ pub fn build(json: &Config, weights: &Weights) -> Result<Blueprint> {
     let design = Design {
         root: "model",
         layers: sizes
-            .are(LayerType::Sliding, |layer| !(layer + 1).is_multiple_of(period))?
+            .layers_are(LayerType::Sliding, |layer| !(layer + 1).is_multiple_of(period))?
             .into_iter()
             .map(mixing)
             .collect(),
@@ -66,7 +66,7 @@ pub fn build(json: &Config, weights: &Weights) -> Result<Blueprint> {
         // Gemma's limit has its scaling in it already.
         max_len: sizes.positions(),
         norm,
-        activation: decoder::activation("hidden_activation", activation)?,
+        activation: design::activation("hidden_activation", activation)?,
         mlp_bias: false,
         tied: sizes.tie_word_embeddings != Some(false),
         gemma: true,

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use serde::Deserialize;
 
-use super::Blueprint;
-use super::decoder::{self, Design, LayerType, Mixing, Sizes};
+use super::design::{self, Design, LayerType, Mixing, Sizes};
+use super::{Blueprint, decoder};
 use crate::config::{self, Config};
 use crate::layers::AttentionConfig;
 use crate::rope::RopeConfig;
@@ -54,12 +54,16 @@ pub fn build(family: Family, json: &Config, weights: &Weights) -> Result<Bluepri
     };
     let design = Design {
         root: "model",
-        layers: sizes.are(LayerType::Sliding, |layer| layer >= first)?.into_iter().map(mixing).collect(),
+        layers: sizes
+            .layers_are(LayerType::Sliding, |layer| layer >= first)?
+            .into_iter()
+            .map(mixing)
+            .collect(),
         attention,
         ropes: vec![rope.build(attention.head_dim, sizes.positions())?],
         max_len: rope.max_len(sizes.positions()),
         norm: sizes.norm(false),
-        activation: decoder::activation("hidden_act", config.hidden_act.as_deref().unwrap_or("silu"))?,
+        activation: design::activation("hidden_act", config.hidden_act.as_deref().unwrap_or("silu"))?,
         mlp_bias: family == Family::Llama && config.mlp_bias == Some(true),
         tied: sizes.tie_word_embeddings == Some(true),
         gemma: false,

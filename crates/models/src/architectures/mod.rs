@@ -2,6 +2,7 @@
 
 mod block;
 mod decoder;
+mod design;
 mod gemma3;
 mod llama;
 mod mtp;

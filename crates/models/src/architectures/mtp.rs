@@ -9,7 +9,7 @@ use candle_core::{Result, Tensor};
 use sconce_ops::{Rows, Seat};
 
 use super::block::{Block, Mixer};
-use super::decoder::Design;
+use super::design::Design;
 use crate::layers::{Attention, Linear, Pass, RmsNorm};
 use crate::weights::Weights;
 

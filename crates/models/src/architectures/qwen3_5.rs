@@ -3,12 +3,12 @@
 use std::num::{NonZeroU16, NonZeroUsize};
 
 use anyhow::{Context, Result, ensure};
-use sconce_ops::{DELTA_TAPS, DeltaShape};
+use sconce_ops::{Activation, DELTA_TAPS, DeltaShape};
 use serde::Deserialize;
 
-use super::Blueprint;
-use super::decoder::{self, Design, LayerType, Mixing, Sizes};
+use super::design::{Design, LayerType, Mixing, Sizes};
 use super::tower::{Tower, TowerConfig};
+use super::{Blueprint, decoder};
 use crate::config::{self, Config};
 use crate::layers::AttentionConfig;
 use crate::rope::RopeConfig;
@@ -70,7 +70,7 @@ pub fn build(json: &Config, weights: &Weights) -> Result<Blueprint> {
         ..sizes.attention(Some(256))?
     };
     let period = config.full_attention_interval.map_or(4, NonZeroUsize::get);
-    let recurrent = sizes.are(LayerType::Linear, |layer| !(layer + 1).is_multiple_of(period))?;
+    let recurrent = sizes.layers_are(LayerType::Linear, |layer| !(layer + 1).is_multiple_of(period))?;
     let delta = config.delta(recurrent.iter().filter(|&&recurs| recurs).count(), attention.hidden)?;
     let mixing =
         |recurs| if recurs { Mixing::Delta(delta) } else { Mixing::Attention { window: None, rope: 0 } };
@@ -82,7 +82,7 @@ pub fn build(json: &Config, weights: &Weights) -> Result<Blueprint> {
         ropes: vec![rope.interleaved(rope.build(attention.head_dim, sizes.positions())?)],
         max_len: rope.max_len(sizes.positions()),
         norm,
-        activation: sconce_ops::Activation::Silu,
+        activation: Activation::Silu,
         mlp_bias: false,
         tied: sizes.tie_word_embeddings == Some(true),
         gemma: false,

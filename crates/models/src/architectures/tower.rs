@@ -14,7 +14,7 @@ use crate::weights::{Role, Slot, TOWER, Weights};
 /// Pixels along a patch's side, and patches along a token's.
 pub const PATCH: usize = 16;
 pub const MERGE: usize = TOKEN_SIDE / PATCH;
-/// A still image fills all of them.
+/// In a patch. A still image fills all of them.
 pub const FRAMES: usize = 2;
 pub const PATCH_NUMBERS: usize = 3 * FRAMES * PATCH * PATCH;
 const EPS: f32 = 1e-6;

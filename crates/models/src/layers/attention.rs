@@ -5,7 +5,6 @@ use candle_core::{Result, Tensor};
 use sconce_ops::{QkNorm, Rows, Seat};
 
 use super::{Linear, NormConfig, Pass, RmsNorm};
-
 use crate::weights::{Slot, Weights};
 
 #[derive(Clone, Copy)]

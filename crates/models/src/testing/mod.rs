@@ -17,7 +17,8 @@ pub use self::release::write_release;
 pub use self::tower::{IMAGE_TOKEN, with_tower};
 use crate::merge_json;
 
-/// Ids below 256 are bytes. Then come `<|im_start|>`, `<|im_end|>` and with a tower `<|image_pad|>`, and rows that no token uses.
+/// Ids below 256 are bytes. Then come `<|im_start|>`, `<|im_end|>` and with a tower `<|image_pad|>`, and
+/// rows that no token uses.
 pub const VOCAB_SIZE: usize = 300;
 pub const EOS: u32 = 257;
 const LIKELY_TOKENS: usize = 4;

@@ -16,13 +16,8 @@ fn it_asks_for_exactly_the_tensors_of_the_text_model() {
     ] {
         let folder = tempfile::tempdir().unwrap();
         assert_eq!(write_release(folder.path(), release).unwrap(), count);
-        let checkpoint =
-            Checkpoint::open(folder.path().to_str().unwrap(), "config.json", &HubOptions::default()).unwrap();
-        let mut model =
-            Model::declare(&read_json(&folder.path().join("config.json")).unwrap(), Options::default())
-                .unwrap();
-        let (shards, estimate) =
-            (Shards::open(&checkpoint, &model).unwrap(), model.weight_bytes(Precision::Bf16));
+        let (mut model, shards) = open(folder.path(), Options::default()).unwrap();
+        let estimate = model.weight_bytes(Precision::Bf16);
         model.inspect(&shards).unwrap();
 
         let mut unused = shards.unused();

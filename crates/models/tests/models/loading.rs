@@ -8,10 +8,22 @@ fn edit_config(folder: &Path, changes: Value) {
     std::fs::write(folder.join("config.json"), Value::Object(config).to_string()).unwrap();
 }
 
+/// Of a random prompt of this length.
+fn prompt_scores(folder: &Path, cache: Precision, length: usize) -> Vec<Scores> {
+    let engine = start(load(folder, cpu(1), cache, 60).unwrap(), CONFIG);
+    let request =
+        RequestSpec { prompt_logprobs: Some(0), ..spec(random_tokens(1, length), 0, Sampling::default()) };
+    generate(&engine, &[request]).remove(0).prompt_scores
+}
+
+fn refusal(folder: &Path) -> String {
+    format!("{:#}", load(folder, cpu(1), Precision::F32, 30).err().unwrap())
+}
+
 fn assert_refused(damage: impl FnOnce(&Path), phrases: &[&str]) {
     let folder = checkpoint("Llama", json!({}));
     damage(folder.path());
-    let message = format!("{:#}", load(folder.path(), cpu(1), Precision::F32, 30).err().unwrap());
+    let message = refusal(folder.path());
     assert!(phrases.iter().all(|phrase| message.contains(phrase)), "{message}");
 }
 
@@ -47,20 +59,14 @@ fn a_setting_that_would_be_ignored_is_refused() {
     ] {
         let folder = checkpoint(family, json!({}));
         edit_config(folder.path(), changes);
-        let message = format!("{:#}", load(folder.path(), cpu(1), Precision::F32, 30).err().unwrap());
+        let message = refusal(folder.path());
         assert!(message.contains(phrase), "{message}");
     }
 }
 
 #[test]
 fn both_spellings_of_gemma_s_ropes_and_layers_give_the_same_model() {
-    let scores = |changes: Value| {
-        let engine =
-            start(load(checkpoint("Gemma3", changes).path(), cpu(1), Precision::F32, 60).unwrap(), CONFIG);
-        let request =
-            RequestSpec { prompt_logprobs: Some(0), ..spec(random_tokens(1, 40), 0, Sampling::default()) };
-        generate(&engine, &[request]).remove(0).prompt_scores
-    };
+    let scores = |changes: Value| prompt_scores(checkpoint("Gemma3", changes).path(), Precision::F32, 40);
     let old = scores(json!({ "rope_scaling": { "rope_type": "linear", "factor": 8 } }));
     let new = scores(json!({
         "rope_theta": null, "rope_local_base_freq": null, "sliding_window_pattern": null,
@@ -76,12 +82,7 @@ fn both_spellings_of_gemma_s_ropes_and_layers_give_the_same_model() {
 #[test]
 fn a_text_export_of_qwen3_5_loads_with_either_prefix() {
     let folder = checkpoint("Qwen3_5", json!({}));
-    let scores = || {
-        let engine = start(load(folder.path(), cpu(1), Precision::F32, 60).unwrap(), CONFIG);
-        let request =
-            RequestSpec { prompt_logprobs: Some(0), ..spec(random_tokens(1, 9), 0, Sampling::default()) };
-        generate(&engine, &[request]).remove(0).prompt_scores
-    };
+    let scores = || prompt_scores(folder.path(), Precision::F32, 9);
     let short = scores();
     for path in [0, 1].map(|index| folder.path().join(format!("shard-{index}.safetensors"))) {
         let tensors = candle_core::safetensors::load(&path, &candle_core::Device::Cpu).unwrap().into_iter();
@@ -127,14 +128,11 @@ fn both_spellings_of_a_config_and_a_byte_order_mark_give_the_same_model() {
         let path = folder.path().join("config.json");
         std::fs::write(&path, prefix.to_owned() + &read_text(&path).unwrap()).unwrap();
         let model = Model::declare(&read_json(&path).unwrap(), Options::default()).unwrap();
-        let engine = start(load(folder.path(), cpu(1), model.precision(), 60).unwrap(), CONFIG);
-        let request =
-            RequestSpec { prompt_logprobs: Some(0), ..spec(random_tokens(1, 40), 0, Sampling::default()) };
         (
             model.precision(),
             model.max_len(),
             model.cache_groups(cpu(1).footprint(&model.cache_shape(Precision::F32)).unwrap()),
-            generate(&engine, &[request]).remove(0).prompt_scores,
+            prompt_scores(folder.path(), model.precision(), 40),
         )
     };
     let old = json!({

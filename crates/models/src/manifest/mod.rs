@@ -1,23 +1,23 @@
-//! A model's declared weights, with the format and the place that each is to have: their size, and their loading.
+//! A model's declared weights, with the format and the place that each is to have, and so their size.
+
+mod loading;
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, bail};
-use candle_core::Tensor;
-use indicatif::{ProgressBar, ProgressStyle};
-use sconce_ops::{Backend, FP4_GROUP, Format, Part, Precision, Quantised, RowSource, SCALE_BLOCK};
+use sconce_ops::{FP4_GROUP, Format, Precision, SCALE_BLOCK};
 
-use crate::TensorStore;
-use crate::quantisation::{Fp4Copy, Online, Scheme, Setting};
+use crate::quantisation::{Scheme, Setting};
 use crate::weights::{Declared, MTP, MatrixSlot, Role, Stack};
 
 /// Smaller layers, such as those that steer the delta net's decay, save nothing in FP8 and suffer most from it.
 const LEAST_ONLINE_ROWS: usize = 64;
 
+/// The weights that a step reads, from which the cost of drafts is estimated.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Reading {
     pub numbers: f64,
     pub bytes: f64,
+    /// In one pass of the head for drafts. The other two are of the main model.
     pub draft_bytes: f64,
 }
 
@@ -31,26 +31,6 @@ pub struct Manifest {
     offloaded_rows: Vec<usize>,
     /// Whether the stack that drafts, if there is one, gets a narrower copy.
     copies_head: bool,
-}
-
-enum Source<'a> {
-    Dense(Box<dyn RowSource + 'a>),
-    Quantised(Box<dyn Quantised + 'a>),
-}
-
-impl Source<'_> {
-    fn part(&self) -> Part<'_> {
-        match self {
-            Self::Dense(source) => Part::Dense(source.as_ref()),
-            Self::Quantised(source) => Part::Quantised(source.as_ref()),
-        }
-    }
-}
-
-/// All tensors of a model, found and checked but not read.
-struct Found<'a> {
-    stacks: Vec<Vec<Source<'a>>>,
-    vectors: Vec<Vec<Box<dyn RowSource + 'a>>>,
 }
 
 fn row_bytes(format: Option<Format>, columns: usize, dense: Precision) -> usize {
@@ -149,7 +129,6 @@ impl Manifest {
         self.declared.stacks.iter().any(|stack| stack.modules[0].0.starts_with(prefix))
     }
 
-    /// What a step multiplies by, in the main model and in a pass of its head for drafts.
     pub fn reading(&self, dense: Precision) -> Reading {
         let mut reading = Reading { draft_bytes: self.draft_copy_bytes() as f64, ..Reading::default() };
         for (_, stack, rows, format) in
@@ -212,98 +191,5 @@ impl Manifest {
         }
         self.offloaded_rows = offloaded;
         budget - left
-    }
-
-    /// Checks every tensor's name and shape, and takes each layer's format from what is there.
-    pub fn inspect(&mut self, store: &dyn TensorStore) -> Result<()> {
-        let formats = |sources: &Vec<Source>| sources.iter().map(|source| source.part().format()).collect();
-        self.formats = self.find(store)?.stacks.iter().map(formats).collect();
-        // They count as known, but only an FP8 cache minds what they hold.
-        self.declared.scales.iter().flat_map(|scale| &scale.names).for_each(|name| drop(store.scale(name)));
-        Ok(())
-    }
-
-    fn find<'a>(&self, store: &'a dyn TensorStore) -> Result<Found<'a>> {
-        let source = |stack: &Stack, module: &str, rows: usize| {
-            if self.may_be_quantised(stack).is_some()
-                && let Some(source) =
-                    store.quantised(module, (rows, stack.columns), self.setting(stack, module))?
-            {
-                return Ok(Source::Quantised(source));
-            }
-            let source = match store
-                .matrix(&format!("{module}.weight"), &[&[rows], &stack.stored_columns[..]].concat())
-            {
-                Err(error) if stack.role.sees() => {
-                    bail!("{error:#}. --language-model-only does without the vision tower")
-                }
-                source => source?,
-            };
-            Ok(if self.goes_online(stack, rows) {
-                Source::Quantised(Box::new(Online::new(source)))
-            } else {
-                Source::Dense(source)
-            })
-        };
-        let stacks =
-            self.declared.stacks.iter().map(|stack| {
-                stack.modules.iter().map(|(module, rows)| source(stack, module, *rows)).collect()
-            });
-        let vectors = self
-            .declared
-            .vectors
-            .iter()
-            .map(|vector| vector.parts.iter().map(|(name, shape)| store.tensor(name, shape)).collect());
-        Ok(Found { stacks: stacks.collect::<Result<_>>()?, vectors: vectors.collect::<Result<_>>()? })
-    }
-
-    pub fn load(
-        mut self,
-        store: &dyn TensorStore,
-        [backend, annex]: [&dyn Backend; 2],
-        cache: Precision,
-    ) -> Result<()> {
-        self.inspect(store)?;
-        let found = self.find(store)?;
-        for scale in &self.declared.scales {
-            let mut names = scale.names.iter().filter(|_| cache == Precision::Fp8);
-            let found = names.find_map(|name| store.scale(name).transpose()).transpose();
-            scale.slot.fill(
-                found
-                    .context("cannot scale an FP8 cache (--kv-cache-dtype bfloat16 needs no scales)")?
-                    .unwrap_or(1.0),
-            );
-        }
-        for (vector, parts) in self.declared.vectors.iter().zip(&found.vectors) {
-            let prepared =
-                parts.iter().map(|part| (vector.prepare)(part.widened(0..part.shape().0)?)?.flatten_all());
-            let joined = prepared
-                .collect::<Result<Vec<_>, _>>()
-                .and_then(|parts| Tensor::cat(&parts, 0)?.to_device(backend.device()));
-            vector.slot.fill(joined.with_context(|| format!("cannot load {}", vector.parts[0].0))?);
-        }
-        let numbers =
-            |stack: &Stack| stack.modules.iter().map(|module| (module.1 * stack.columns) as u64).sum::<u64>();
-        let bar = ProgressBar::new(self.declared.stacks.iter().map(numbers).sum());
-        bar.set_style(ProgressStyle::with_template("Loading weights {wide_bar} {percent}% {eta}")?);
-        for (index, (stack, mut sources)) in self.declared.stacks.iter().zip(found.stacks).enumerate() {
-            let offloaded = self.offloaded_rows[index];
-            let owner = if stack.role == Role::Tower { annex } else { backend };
-            let matrix = owner.matrix(&sources.iter().map(Source::part).collect::<Vec<_>>(), offloaded);
-            stack.slot.fill(matrix.with_context(|| format!("cannot load {}", stack.modules[0].0))?);
-            if let Some((.., slot)) = self.draft_copy().filter(|copy| copy.0 == index) {
-                let copy: Box<dyn Quantised> = match sources.remove(0) {
-                    Source::Dense(head) => Box::new(Online::new(head)),
-                    Source::Quantised(head) => Box::new(Fp4Copy::new(head)?),
-                };
-                slot.fill(
-                    backend
-                        .matrix(&[Part::Quantised(copy.as_ref())], 0)
-                        .context("cannot copy the head for drafts")?,
-                );
-            }
-            bar.inc(numbers(stack));
-        }
-        Ok(())
     }
 }
