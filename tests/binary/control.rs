@@ -1,13 +1,11 @@
 //! Sleeping and weight updates, on whatever device there is.
 
-use std::io::Read;
 use std::path::Path;
 
-use sconce_models::testing::{Exporter, write_checkpoint};
+use sconce_models::testing::Exporter;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::errors::assert_refused;
 use crate::harness::*;
 use crate::quantised::twins;
 
@@ -28,8 +26,7 @@ fn answer(server: &Server) -> Value {
 
 /// The same shapes as `checkpoint`, with tensors to spare and so with other numbers.
 fn other_weights() -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    write_checkpoint(folder.path(), "Llama", json!({ "attention_bias": true })).unwrap();
+    let folder = checkpoint_with("Llama", json!({ "attention_bias": true }));
     std::fs::copy(checkpoint().path().join("config.json"), folder.path().join("config.json")).unwrap();
     folder
 }
@@ -161,12 +158,7 @@ fn a_request_is_aborted_by_the_id_of_its_reply() {
     eventually("it waits", || server.metric("vllm:num_requests_waiting", "") == 2.0);
     assert_eq!(server.ok("/abort_requests", &json!({ "request_ids": ["cmpl-x-0"] }))["aborted"], 1);
     order(&server, "/resume");
-    let mut reply = String::new();
-    while !reply.contains("usage") {
-        let mut bytes = [0; 4096];
-        let count = connection.read(&mut bytes).unwrap();
-        reply += &String::from_utf8_lossy(&bytes[..count]);
-    }
+    let reply = read_until(&mut connection, "usage");
     assert!(reply.find(r#""abort""#).unwrap() < reply.find(r#""length""#).unwrap(), "{reply}");
     assert_eq!(server.metric("vllm:prompt_tokens_total", ""), 1.0);
 }

@@ -1,12 +1,12 @@
 //! The files in `configs/`, each on a tiny checkpoint of its model's kind and under its kind of traffic.
 
-use sconce_models::testing::{Exporter, quantise, write_checkpoint};
+use sconce_models::testing::{Exporter, quantise};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::harness::*;
 use crate::images::{GREY, RED, data_url, seeing_checkpoint, showing};
-use crate::structured::{assert_fits, schema};
+use crate::structured::{assert_fits, plan_tool};
 
 /// It overrides only the model, the address, the length and the cache's size. The device is whatever there is.
 fn deploy(config: &str, folder: &TempDir, length: usize) -> Server {
@@ -19,8 +19,7 @@ fn deploy(config: &str, folder: &TempDir, length: usize) -> Server {
 }
 
 fn plain(family: &str, template: &str) -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    write_checkpoint(folder.path(), family, json!({ "max_position_embeddings": 2048 })).unwrap();
+    let folder = checkpoint_with(family, json!({ "max_position_embeddings": 2048 }));
     std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
     folder
 }
@@ -40,8 +39,7 @@ fn at_once(count: usize, client: impl Fn(usize) + Sync) {
 
 /// Makes the model call a tool, and returns its message.
 fn call(server: &Server, messages: &Value) -> Value {
-    let tools = json!([{ "type": "function", "function": { "name": "plan", "parameters": schema() } }]);
-    let ask = json!({ "messages": messages, "tools": tools, "tool_choice": "required", "parallel_tool_calls": false, "reasoning_effort": "none" });
+    let ask = json!({ "messages": messages, "tools": [plan_tool()], "tool_choice": "required", "parallel_tool_calls": false, "reasoning_effort": "none" });
     let message = server.ok(CHAT, &ask)["choices"][0]["message"].take();
     assert_fits(message["tool_calls"][0]["function"]["arguments"].as_str().unwrap());
     message

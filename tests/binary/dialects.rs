@@ -2,10 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::errors::assert_refused;
 use crate::harness::*;
 use crate::images::{RED, SMALL, data_url, seeing_checkpoint};
-use crate::structured::{assert_fits, schema};
+use crate::structured::{assert_fits, plan_tool, schema};
 
 const RESPONSES: &str = "/v1/responses";
 const MESSAGES: &str = "/v1/messages";
@@ -40,7 +39,7 @@ fn joined(events: &[Value], pointer: &str) -> String {
 fn an_agent_s_history_makes_the_same_prompt_in_every_dialect() {
     let (server, url) = (server(""), format!("data:image/png;base64,{PNG}"));
     let call = |id| json!({ "id": id, "function": { "name": "plan", "arguments": r#"{"days": 2}"# } });
-    let chat = json!({ "tools": [{ "type": "function", "function": { "name": "plan", "parameters": schema() } }], "messages": [
+    let chat = json!({ "tools": [plan_tool()], "messages": [
         { "role": "system", "content": "Be brief." },
         { "role": "user", "content": [{ "type": "text", "text": "Where?" }, { "type": "image_url", "image_url": { "url": url } }] },
         { "role": "assistant", "reasoning": "Hm.", "content": "Wait.", "tool_calls": [call("a"), call("b")] },

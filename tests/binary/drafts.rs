@@ -9,10 +9,7 @@ pub const MTP: &str = r#"--speculative-config {"method":"mtp","num_speculative_t
 const NGRAM: &str = "--spec-method ngram --spec-tokens 5 -sc.prompt_lookup_min 1 -sc.prompt_lookup_max 3";
 
 pub fn with_head() -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    sconce_models::testing::write_checkpoint(folder.path(), "Qwen3_5", json!({ "mtp_num_hidden_layers": 1 }))
-        .unwrap();
-    folder
+    checkpoint_with("Qwen3_5", json!({ "mtp_num_hidden_layers": 1 }))
 }
 
 /// Without what differs from one reply to the next.

@@ -4,12 +4,6 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-pub fn assert_refused(server: &Server, path: &str, body: &Value, phrase: &str) {
-    let (status, reply) = server.post(path, body);
-    assert_eq!((status, &reply["error"]["code"]), (400, &json!(400)), "{body:.300} gave {reply}");
-    assert!(reply["error"]["message"].as_str().unwrap().contains(phrase), "{body:.300} gave {reply}");
-}
-
 #[test]
 fn bad_values_and_unbuilt_features_are_refused_by_name() {
     let server = Server::tiny("");

@@ -1,6 +1,6 @@
 //! Starts the binary on a free port and talks to it.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{Receiver, channel};
@@ -20,8 +20,13 @@ pub fn checkpoint() -> TempDir {
 }
 
 pub fn checkpoint_of(family: &str) -> TempDir {
+    checkpoint_with(family, json!({}))
+}
+
+/// `changes` go into its config.
+pub fn checkpoint_with(family: &str, changes: Value) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
-    sconce_models::testing::write_checkpoint(folder.path(), family, json!({})).unwrap();
+    sconce_models::testing::write_checkpoint(folder.path(), family, changes).unwrap();
     folder
 }
 
@@ -62,6 +67,28 @@ pub fn text(fields: Value) -> Value {
 
 pub fn chat(fields: Value) -> Value {
     merged(text(json!({ "prompt": null, "messages": [{ "role": "user", "content": "Hi" }] })), fields)
+}
+
+/// Hours of work, so that only an abort can end it.
+pub fn endless(stream: bool) -> Value {
+    text(json!({ "n": 4000, "max_tokens": 500, "stream": stream }))
+}
+
+pub fn assert_refused(server: &Server, path: &str, body: &Value, phrase: &str) {
+    let (status, reply) = server.post(path, body);
+    assert_eq!((status, &reply["error"]["code"]), (400, &json!(400)), "{body:.300} gave {reply}");
+    assert!(reply["error"]["message"].as_str().unwrap().contains(phrase), "{body:.300} gave {reply}");
+}
+
+/// All that has come once it has this phrase.
+pub fn read_until(connection: &mut TcpStream, phrase: &str) -> String {
+    let (mut received, mut bytes) = (String::new(), [0; 4096]);
+    while !received.contains(phrase) {
+        let count = connection.read(&mut bytes).unwrap();
+        assert!(count > 0, "no {phrase} in {received}");
+        received += &String::from_utf8_lossy(&bytes[..count]);
+    }
+    received
 }
 
 pub fn named_events(stream: &str) -> Vec<Value> {

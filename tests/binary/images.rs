@@ -3,11 +3,10 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 
-use sconce_models::testing::{IMAGE_TOKEN, with_tower, write_checkpoint};
+use sconce_models::testing::{IMAGE_TOKEN, with_tower};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::errors::assert_refused;
 use crate::harness::*;
 
 pub const RED: &[u8] = include_bytes!("../pictures/rgb.png");
@@ -16,9 +15,8 @@ pub const GREY: &[u8] = include_bytes!("../pictures/grey.jpg");
 pub const SMALL: &str = r#"--mm-processor-kwargs {"min_pixels":4096,"max_pixels":16384}"#;
 
 pub fn seeing_checkpoint(changes: Value) -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
     let changes = merged(merged(with_tower(), json!({ "max_position_embeddings": 4096 })), changes);
-    write_checkpoint(folder.path(), "Qwen3_5", changes).unwrap();
+    let folder = checkpoint_with("Qwen3_5", changes);
     std::fs::write(folder.path().join("chat_template.jinja"), include_str!("../templates/Qwen3.8-27B.jinja"))
         .unwrap();
     std::fs::write(folder.path().join("rgb.png"), RED).unwrap();

@@ -127,13 +127,7 @@ fn a_request_s_span_joins_its_caller_s_trace_without_the_prompt() {
         body.as_bytes(),
     );
 
-    let (mut connection, mut received) = (collector.accept().unwrap().0, String::new());
-    while !received.contains("gen_ai.latency.e2e") {
-        let mut bytes = [0; 4096];
-        let count = connection.read(&mut bytes).unwrap();
-        assert!(count > 0, "{received}");
-        received += &String::from_utf8_lossy(&bytes[..count]);
-    }
+    let received = read_until(&mut collector.accept().unwrap().0, "gen_ai.latency.e2e");
     for phrase in [
         "POST /v1/traces",
         "llm_request",

@@ -6,11 +6,6 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-/// Hours of work, so that only an abort can end it.
-pub fn endless(stream: bool) -> Value {
-    text(json!({ "n": 4000, "max_tokens": 500, "stream": stream }))
-}
-
 #[test]
 fn hanging_up_aborts_and_frees_everything() {
     let server = Server::tiny("--enable-server-load-tracking --max-num-seqs 4");

@@ -5,9 +5,7 @@ use std::net::TcpStream;
 
 use serde_json::json;
 
-use crate::errors::assert_refused;
 use crate::harness::*;
-use crate::operating::endless;
 
 #[test]
 fn a_full_queue_refuses_with_a_time_to_retry_until_it_has_room() {

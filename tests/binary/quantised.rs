@@ -1,6 +1,6 @@
 //! Each exporter's checkpoints against their twins, which have the same weights in F32.
 
-use sconce_models::testing::{Exporter, quantise, write_checkpoint};
+use sconce_models::testing::{Exporter, quantise};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -8,12 +8,7 @@ use crate::harness::*;
 
 /// With whole blocks, so that every kernel takes it.
 pub fn wide_checkpoint() -> TempDir {
-    let (folder, sizes) = (
-        tempfile::tempdir().unwrap(),
-        json!({ "hidden_size": 128, "intermediate_size": 384, "head_dim": 64 }),
-    );
-    write_checkpoint(folder.path(), "Qwen2", sizes).unwrap();
-    folder
+    checkpoint_with("Qwen2", json!({ "hidden_size": 128, "intermediate_size": 384, "head_dim": 64 }))
 }
 
 /// A quantised checkpoint, and its twin.

@@ -2,7 +2,6 @@
 
 use serde_json::{Value, json};
 
-use crate::errors::assert_refused;
 use crate::harness::*;
 
 /// After these tokens, by id and best first.

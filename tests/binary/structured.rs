@@ -2,12 +2,16 @@
 
 use serde_json::{Value, json};
 
-use crate::errors::assert_refused;
 use crate::harness::*;
 
 pub fn schema() -> Value {
     let properties = json!({ "city": { "enum": ["Paris", "Rome"] }, "days": { "type": "integer", "minimum": 1, "maximum": 9 } });
     json!({ "type": "object", "properties": properties, "required": ["city", "days"], "additionalProperties": false })
+}
+
+/// The one tool `plan`, whose arguments have that schema.
+pub fn plan_tool() -> Value {
+    json!({ "type": "function", "function": { "name": "plan", "parameters": schema() } })
 }
 
 pub fn assert_fits(text: &str) {

@@ -2,10 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::errors::assert_refused;
 use crate::harness::*;
 use crate::images::{RED, SMALL, data_url, seeing_checkpoint, showing};
-use crate::structured::schema;
+use crate::structured::plan_tool;
 
 const GENERATE: &str = "/inference/v1/generate";
 
@@ -23,7 +22,7 @@ fn a_chat_with_an_image_reasoning_and_a_forced_call_survives_the_three_steps() {
     let ask = merged(
         showing(&[&data_url(RED)]),
         json!({
-            "tools": [{ "type": "function", "function": { "name": "plan", "parameters": schema() } }], "tool_choice": "required",
+            "tools": [plan_tool()], "tool_choice": "required",
             "parallel_tool_calls": false, "thinking_token_budget": 4, "max_tokens": 300, "ignore_eos": false, "top_logprobs": 2,
             "n": 2, "seed": 1, "temperature": 0.7,
         }),

@@ -2,9 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::errors::assert_refused;
 use crate::harness::*;
-use crate::structured::{assert_fits, schema};
+use crate::structured::{assert_fits, plan_tool};
 
 const PARSED: &str = "vllm:tool_call_parser_invocations_total";
 const QWEN_2_5: &str = include_str!("../templates/Qwen2.5-7B-Instruct.jinja");
@@ -13,8 +12,8 @@ const FUNCTION_GEMMA: &str = include_str!("../templates/functiongemma-270m-it.ji
 const LLAMA: &str = include_str!("../templates/Llama-3.2-3B-Instruct.jinja");
 
 fn ask(fields: Value) -> Value {
-    let tools = json!([{ "type": "function", "function": { "name": "plan", "parameters": schema() } }]);
-    let base = json!({ "tools": tools, "ignore_eos": false, "max_tokens": 400, "reasoning_effort": "none" });
+    let base =
+        json!({ "tools": [plan_tool()], "ignore_eos": false, "max_tokens": 400, "reasoning_effort": "none" });
     chat(merged(base, fields))
 }
 

@@ -1,10 +1,8 @@
 //! cuBLASLt's C functions, on weights in mapped memory.
 #![allow(unsafe_code)]
 
-use std::fs;
-
 use crate::boundary::{
-    allocate, assert_aborts, assert_passes, cuMemHostAlloc, cuMemcpyDtoHAsync_v2, in_child, open,
+    allocate, assert_aborts, assert_passes, cuMemHostAlloc, cuMemcpyDtoHAsync_v2, in_child, open, trace_of,
 };
 
 // SAFETY: these are the simulator's signatures. Those marked safe take only numbers and references.
@@ -128,13 +126,10 @@ fn multiply(
 
 #[test]
 fn a_product_is_right_and_traced_and_needs_single_precision() {
-    let path = format!("{}/blas-lt-trace-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
-    assert_passes(in_child(&[CARD, ("GPU_SIM_TRACE", &path)], || {
+    let trace = trace_of(CARD, || {
         assert_eq!(multiply(COMPUTE_32F, |_, _| ()), Ok([80.0, 160.0, 240.0, 320.0]));
         assert_eq!(multiply(COMPUTE_16F, |_, _| ()), Err(NOT_SUPPORTED));
-    }));
-    let trace = fs::read_to_string(&path).unwrap();
-    fs::remove_file(path).unwrap();
+    });
     for line in
         ["cuMemHostAlloc 64 bytes mapped", "cublasLtMatmul m 4 n 1 k 16 E4m3 OuterVector by OuterVector"]
     {

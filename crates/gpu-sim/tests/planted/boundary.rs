@@ -60,6 +60,16 @@ pub fn assert_passes(child: Output) {
     assert!(String::from_utf8_lossy(&child.stdout).contains("running 1 test"));
 }
 
+/// The trace of a child that does `work` on this card, and passes.
+pub fn trace_of(card: (&str, &str), work: fn()) -> String {
+    let test = thread::current().name().unwrap().replace(':', "-");
+    let path = format!("{}/{test}-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    assert_passes(in_child(&[card, ("GPU_SIM_TRACE", &path)], work));
+    let trace = fs::read_to_string(&path).unwrap();
+    fs::remove_file(path).unwrap();
+    trace
+}
+
 #[track_caller]
 pub fn assert_aborts(child: Output, message: &str) {
     let printed = String::from_utf8_lossy(&child.stderr);
@@ -110,10 +120,7 @@ fn a_function_that_is_only_linked_faults_by_name() {
 
 #[test]
 fn the_trace_has_a_line_for_each_call() {
-    let path = format!("{}/trace-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
-    assert_passes(in_child(&[CARD, ("GPU_SIM_TRACE", &path)], || launch(1)));
-    let trace = fs::read_to_string(&path).unwrap();
-    fs::remove_file(path).unwrap();
+    let trace = trace_of(CARD, || launch(1));
     let load = format!("cuModuleLoadData {} bytes, compiled from PTX", ptx("", "").len());
     let launch = "cuLaunchKernel planted grid [1, 1, 1] block [1, 1, 1]";
     assert_eq!(

@@ -83,18 +83,18 @@ impl Bench {
         self.device.download(&mut bytes, self.output, self.stream)?;
         Ok(bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect())
     }
+
+    /// Each thread's `%r0`.
+    pub fn run(&mut self, blocks: u32, threads: u32, body: &str) -> Result<Vec<u32>> {
+        let function = self.function("", body)?;
+        self.launch(function, shape(blocks, threads))?;
+        self.results(threads as usize)
+    }
 }
 
-/// Each thread's `%r0`.
-pub fn run_blocks(blocks: u32, threads: u32, body: &str) -> Result<Vec<u32>> {
-    let mut bench = Bench::new();
-    let function = bench.function("", body)?;
-    bench.launch(function, shape(blocks, threads))?;
-    bench.results(threads as usize)
-}
-
+/// One block, on a fresh bench.
 pub fn run(threads: u32, body: &str) -> Result<Vec<u32>> {
-    run_blocks(1, threads, body)
+    Bench::new().run(1, threads, body)
 }
 
 pub fn each(threads: u32, value: impl Fn(u32) -> u32) -> Result<Vec<u32>> {

@@ -1,16 +1,10 @@
 //! Host memory that the device reaches in place, and the cap on pinning.
 
-use sconce_gpu_sim::{Place, Result, Status};
+use sconce_gpu_sim::{Place, Status};
 
-use crate::harness::{Bench, POISON, assert_fault, shape};
+use crate::harness::{Bench, POISON, assert_fault};
 
 const LOAD: &str = "ld.global.nc.u32 %r0, [%in];";
-
-fn run_on(bench: &mut Bench, threads: u32, body: &str) -> Result<Vec<u32>> {
-    let function = bench.function("", body)?;
-    bench.launch(function, shape(1, threads))?;
-    bench.results(threads as usize)
-}
 
 #[test]
 fn kernels_read_what_the_host_wrote_and_no_further() {
@@ -22,8 +16,8 @@ fn kernels_read_what_the_host_wrote_and_no_further() {
         let host = bytes.as_ptr().addr();
         bench.input = bench.device.mapped_address(host).unwrap();
         assert_eq!(bench.device.mapped_address(host + 4), Ok(bench.input + 4));
-        assert_eq!(run_on(&mut bench, 3, body), Ok(vec![0x201, 3, POISON]));
-        assert_fault(run_on(&mut bench, 4, body), "4 bytes at offset 12 of an allocation of 12");
+        assert_eq!(bench.run(1, 3, body), Ok(vec![0x201, 3, POISON]));
+        assert_fault(bench.run(1, 4, body), "4 bytes at offset 12 of an allocation of 12");
     }
 }
 
@@ -33,7 +27,7 @@ fn both_addresses_name_the_same_bytes() {
     let host = bench.device.allocate_mapped(8).unwrap().as_ptr().addr();
     bench.input = bench.device.mapped_address(host).unwrap();
     bench.device.fill(bench.input, 5, 8, bench.stream).unwrap();
-    run_on(&mut bench, 1, "st.global.u32 [%in], 7;").unwrap();
+    bench.run(1, 1, "st.global.u32 [%in], 7;").unwrap();
     let from = bench.device.pinned_place(host).unwrap();
     bench.device.copy(Place::Device(bench.output), from, 8, bench.stream).unwrap();
     assert_eq!(bench.results(2), Ok(vec![7, 0x0505_0505]));
@@ -48,11 +42,11 @@ fn only_a_live_mapped_buffer_has_a_device_address() {
     }
     let host = bench.device.allocate_mapped(4).unwrap().as_ptr().addr();
     bench.input = host as u64;
-    assert_fault(run_on(&mut bench, 1, LOAD), "is not a device address");
+    assert_fault(bench.run(1, 1, LOAD), "is not a device address");
     bench.input = bench.device.mapped_address(host).unwrap();
     assert_fault(bench.device.free(bench.input, None), "is mapped host memory");
     bench.device.free_pinned(host).unwrap();
-    assert_fault(run_on(&mut bench, 1, LOAD), "use after free");
+    assert_fault(bench.run(1, 1, LOAD), "use after free");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use sconce_gpu_sim::{Card, Device, Place, Status};
 
-use crate::harness::{Bench, POISON, assert_fault, each, inputs, run, run_blocks, shape};
+use crate::harness::{Bench, POISON, assert_fault, each, inputs, run, shape};
 
 #[test]
 fn a_global_overrun_names_its_kernel_block_thread_and_line() {
@@ -97,7 +97,10 @@ fn fresh_memory_is_poisoned() {
     assert_eq!(bench.results(2), Ok(vec![0x0101_0101, POISON]));
     assert_eq!(bench.device.allocate_pinned(3).unwrap(), [0xFF; 3]);
     // The second block must not find what the first left.
-    assert_eq!(run_blocks(2, 1, "ld.shared.u32 %r0, [tile]; st.shared.u32 [tile], 1;"), Ok(vec![POISON]));
+    assert_eq!(
+        Bench::new().run(2, 1, "ld.shared.u32 %r0, [tile]; st.shared.u32 [tile], 1;"),
+        Ok(vec![POISON])
+    );
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Races in shared memory, and asynchronous copies.
 
-use crate::harness::{assert_fault, each, inputs, run, run_blocks};
+use crate::harness::{Bench, assert_fault, each, inputs, run};
 
 const BLOCK_BARRIER: &str = "bar.sync 0;";
 const WARP_BARRIER: &str = "bar.warp.sync 0xffffffff;";
@@ -150,7 +150,7 @@ fn an_eight_byte_copy_can_be_short_too() {
 #[test]
 fn a_block_inherits_no_history() {
     let body = format!("{} bar.sync 0; {COPY}", swap(32, BLOCK_BARRIER));
-    assert_eq!(run_blocks(3, 64, &body), each(64, |t| t ^ 32));
+    assert_eq!(Bench::new().run(3, 64, &body), each(64, |t| t ^ 32));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Divergence, and the instructions that lanes do together.
 
-use crate::harness::{POISON, assert_fault, each, run, run_blocks};
+use crate::harness::{Bench, POISON, assert_fault, each, run};
 
 const LOW_HALF: &str = "setp.lt.u32 %p0, %t, 16;";
 
@@ -94,8 +94,8 @@ fn a_block_barrier_is_the_same_for_all_who_have_not_exited() {
 fn waiting_for_another_block_is_a_deadlock() {
     let body = "mov.u32 %r1, %ctaid.x; setp.eq.u32 %p0, %r1, 0; @%p0 st.global.u32 [%in], 0;
         spin: ld.volatile.global.u32 %r0, [%in]; setp.ne.u32 %p0, %r0, 0; @%p0 bra spin;";
-    assert_eq!(run_blocks(1, 1, body), Ok(vec![0]));
-    assert_fault(run_blocks(2, 1, body), "deadlock: the loop does not end");
+    assert_eq!(Bench::new().run(1, 1, body), Ok(vec![0]));
+    assert_fault(Bench::new().run(2, 1, body), "deadlock: the loop does not end");
 }
 
 #[test]
@@ -103,7 +103,7 @@ fn every_block_runs_once_and_in_no_simple_order() {
     // The first thread appends its block's number, as a hexadecimal digit, to a word that starts as 100.
     let body = "mov.u32 %r1, %ctaid.x; ld.global.u32 %r0, [%in];
         mad.lo.u32 %r0, %r0, 16, %r1; st.global.u32 [%in], %r0;";
-    assert_eq!(run_blocks(5, 1, body), Ok(vec![100 << 20 | 0x31024]));
+    assert_eq!(Bench::new().run(5, 1, body), Ok(vec![100 << 20 | 0x31024]));
 }
 
 #[test]
