@@ -1,6 +1,7 @@
 //! With the `cuda` feature, compiles `kernels/`, which is a link so that the package has it too.
-//! Each file becomes one PTX module, and that same PTX becomes machine
-//! code for each card: what the simulator interprets is the source of everything that ships.
+//!
+//! Each file becomes one PTX module, and that same PTX becomes machine code for each card: what the simulator
+//! interprets is the source of everything that ships.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};

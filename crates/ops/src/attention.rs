@@ -1,4 +1,4 @@
-//! The paged KV cache, and the two operations that write and read it.
+//! The paged KV cache, and the operations that write and read it.
 
 use candle_core::{Result, Tensor};
 

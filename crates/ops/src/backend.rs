@@ -3,66 +3,8 @@
 use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor};
-use half::{bf16, f16};
 
-use crate::{CacheShape, Footprint, Part, Rope, Rounding, Rows, Stepper, fp8_code, fp8_value};
-
-/// How a number is stored, in a weight or in the KV cache.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Precision {
-    /// Only for the cache.
-    Fp8,
-    Bf16,
-    F16,
-    F32,
-}
-
-impl Precision {
-    pub fn dtype(self) -> DType {
-        match self {
-            Self::Fp8 => DType::F8E4M3,
-            Self::Bf16 => DType::BF16,
-            Self::F16 => DType::F16,
-            Self::F32 => DType::F32,
-        }
-    }
-
-    pub fn bytes(self) -> usize {
-        self.dtype().size_in_bytes()
-    }
-
-    /// Rounds `numbers` into `bytes`, as a checkpoint would hold them.
-    pub(crate) fn encode(self, numbers: impl IntoIterator<Item = f32>, bytes: &mut [u8]) {
-        for (number, bytes) in numbers.into_iter().zip(bytes.chunks_exact_mut(self.bytes())) {
-            match self {
-                Self::Fp8 => bytes[0] = fp8_code(number),
-                Self::Bf16 => bytes.copy_from_slice(&bf16::from_f32(number).to_le_bytes()),
-                Self::F16 => bytes.copy_from_slice(&f16::from_f32(number).to_le_bytes()),
-                Self::F32 => bytes.copy_from_slice(&number.to_le_bytes()),
-            }
-        }
-    }
-
-    /// The nearest number of this type.
-    pub fn round(self, number: f32) -> f32 {
-        match self {
-            Self::Fp8 => fp8_value(fp8_code(number)),
-            Self::Bf16 => bf16::from_f32(number).to_f32(),
-            Self::F16 => f16::from_f32(number).to_f32(),
-            Self::F32 => number,
-        }
-    }
-
-    /// The name that PyTorch gives it, and so configs and flags.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Fp8 => "fp8",
-            Self::Bf16 => "bfloat16",
-            Self::F16 => "float16",
-            Self::F32 => "float32",
-        }
-    }
-}
+use crate::{CacheShape, Footprint, Part, Precision, Rope, Rounding, Rows, Stepper};
 
 /// A stored row-major matrix that is read a few rows at a time, so that loading never holds a second copy.
 pub trait RowSource: Sync {
@@ -219,7 +161,7 @@ pub trait Backend: Send + Sync {
         Ok(x.index_select(rows, 0)?.into())
     }
 
-    /// Here and in the next two, the tensor on the host has the activations' type.
+    /// Here, in [`Self::overwrite`] and in [`Self::download`], the tensor on the host has the activations' type.
     fn upload(&self, host: &Tensor) -> Result<Rows> {
         Ok(host.clone().into())
     }
@@ -234,7 +176,7 @@ pub trait Backend: Send + Sync {
     }
 }
 
-/// The rows of a table from one line of a grid to the next, down and across.
+/// For [`Backend::stretch`]: the table's lines from one line of the grid to the next, down and across.
 pub(crate) fn stretch_steps(table: &Tensor, (height, width): (usize, usize)) -> Result<[f32; 2]> {
     let (side, across, _) = table.dims3()?;
     if side != across || side == 0 {

@@ -3,8 +3,8 @@
 use candle_core::{Device, Result, Tensor};
 
 use crate::{
-    Batch, CacheShape, DeltaWeights, Fed, Inputs, KvCache, Network, Pick, Picked, QkNorm, Report, Rows, Run,
-    Scores, Seat, Span, Stepper, Unpickable,
+    Batch, CacheShape, DeltaWeights, Fed, Inputs, KvCache, Network, Pick, PickResults, QkNorm, Report, Rows,
+    Run, Scores, Seat, Span, Stepper,
 };
 
 /// Where an attention layer keeps a batch's keys and values.
@@ -44,9 +44,9 @@ pub trait HostCache: Send {
     fn shift(&mut self, runs: &[Run], x: &Tensor) -> Result<Tensor>;
 }
 
+/// [`Stepper`]'s sampling, with the results at once.
 pub trait HostSampler: Send {
-    fn sample(&self, logits: &Tensor, picks: &[Pick])
-    -> Result<Vec<std::result::Result<Picked, Unpickable>>>;
+    fn sample(&self, logits: &Tensor, picks: &[Pick]) -> Result<PickResults>;
 
     fn score(&self, logits: &Tensor, tokens: &[u32], report: &Report) -> Result<Vec<Scores>>;
 }
@@ -55,7 +55,7 @@ pub struct HostStepper<S> {
     sampler: S,
     cache: Box<dyn HostCache>,
     shape: CacheShape,
-    picked: Vec<std::result::Result<Picked, Unpickable>>,
+    picked: PickResults,
     /// The tokens of the latest picks, which outlast their collection.
     drawn: Vec<u32>,
 }
@@ -127,7 +127,7 @@ impl<S: HostSampler> Stepper for HostStepper<S> {
         Ok(())
     }
 
-    fn collect(&mut self) -> Result<Vec<std::result::Result<Picked, Unpickable>>> {
+    fn collect(&mut self) -> Result<PickResults> {
         Ok(std::mem::take(&mut self.picked))
     }
 

@@ -13,6 +13,7 @@ mod host;
 mod narrow;
 mod noise;
 pub mod plan;
+mod precision;
 mod presence;
 mod reference;
 mod rows;
@@ -21,7 +22,7 @@ mod step;
 pub mod trials;
 
 pub use attention::{CacheShape, Footprint, KvCache, PAGE_TOKENS, Position, QkNorm, Rope, Seat, Span};
-pub use backend::{Activation, Annex, Backend, Gelu, Matrix, Norm, Precision, RowSource};
+pub use backend::{Activation, Annex, Backend, Gelu, Matrix, Norm, RowSource};
 pub use cpu::{Cpu, Isa};
 pub use delta::{DELTA_TAPS, DeltaShape, DeltaWeights, Run};
 pub use narrow::{
@@ -29,8 +30,9 @@ pub use narrow::{
     scale_at,
 };
 pub use noise::{Noise, QuantisedNoise};
+pub use precision::Precision;
 pub use presence::machine_has_gpu;
 pub use reference::Reference;
 pub use rows::Rows;
-pub use sampling::{Filters, GREEDY, Penalties, Pick, Picked, Report, Scores, Unpickable};
+pub use sampling::{Filters, GREEDY, Penalties, Pick, PickResults, Picked, Report, Scores, Unpickable};
 pub use step::{Batch, Fed, Head, Inputs, Network, Replayed, Stage, Stepper};

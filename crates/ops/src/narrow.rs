@@ -38,6 +38,7 @@ pub fn fp8_code(x: f32) -> u8 {
     code as u8 | (x.to_bits() >> 24) as u8 & 0x80
 }
 
+/// In the order of `Span` in `rounding.cu`, which is given one as a number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Format {
     /// With a scale for each row. A scale for the whole tensor is the same one many times.
@@ -62,6 +63,15 @@ impl Format {
     /// Of one row.
     pub fn code_bytes(self, inputs: usize) -> usize {
         if self == Self::Nvfp4 { inputs / 2 } else { inputs }
+    }
+
+    /// How many [`Quantised::scales`] a matrix of this shape has.
+    pub(crate) fn scale_count(self, (rows, inputs): (usize, usize)) -> usize {
+        match self {
+            Self::Fp8Rows => rows,
+            Self::Fp8Blocks => rows.div_ceil(SCALE_BLOCK) * inputs.div_ceil(SCALE_BLOCK),
+            Self::Nvfp4 => 1,
+        }
     }
 
     /// About what a row's scales take.

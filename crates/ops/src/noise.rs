@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Format, Precision, Quantised, RowSource, SCALE_BLOCK, fp8_code};
+use crate::{Format, Precision, Quantised, RowSource, fp8_code};
 
 /// A prime, so that rows of any length begin at different places in it.
 const PERIOD: usize = 65_521;
@@ -90,12 +90,7 @@ impl Quantised for QuantisedNoise {
     }
 
     fn scales(&self) -> std::io::Result<Vec<f32>> {
-        let count = match self.format {
-            Format::Fp8Rows => self.shape.0,
-            Format::Fp8Blocks => self.shape.0.div_ceil(SCALE_BLOCK) * self.shape.1.div_ceil(SCALE_BLOCK),
-            Format::Nvfp4 => 1,
-        };
-        Ok(vec![1.0 / 32.0; count])
+        Ok(vec![1.0 / 32.0; self.format.scale_count(self.shape)])
     }
 
     fn activation_scale(&self) -> std::io::Result<Option<f32>> {

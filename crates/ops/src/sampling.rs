@@ -17,6 +17,7 @@ pub struct Pick<'a> {
     pub report: Option<Report<'a>>,
 }
 
+/// Takes the likeliest token of the first row as it is, and reports nothing.
 pub const GREEDY: Pick = Pick {
     row: 0,
     grammar: None,
@@ -42,6 +43,7 @@ pub struct Penalties<'a> {
 }
 
 impl Penalties<'_> {
+    /// Whether any of them changes a logit.
     pub fn apply(&self) -> bool {
         (self.repetition, self.frequency, self.presence) != (1.0, 0.0, 0.0)
     }
@@ -87,6 +89,9 @@ pub struct Picked {
     pub token: u32,
     pub scores: Option<Scores>,
 }
+
+/// One for each pick, in their order.
+pub type PickResults = Vec<Result<Picked, Unpickable>>;
 
 /// Why one row gave no token. Other rows are not affected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,7 +3,7 @@
 
 use candle_core::{Device, Result, Tensor};
 
-use crate::{KvCache, Pick, Picked, Position, Report, Rows, Run, Scores, Span, Unpickable};
+use crate::{KvCache, Pick, PickResults, Position, Report, Rows, Run, Scores, Span};
 
 /// A row's token.
 #[derive(Clone, Copy, Debug)]
@@ -89,7 +89,7 @@ pub trait Stepper: Send {
     }
 
     /// The picks of the earliest replay that is not collected. There may be two such.
-    fn collect_replayed(&mut self) -> Result<Vec<std::result::Result<Picked, Unpickable>>> {
+    fn collect_replayed(&mut self) -> Result<PickResults> {
         candle_core::bail!("nothing was replayed")
     }
 
@@ -100,7 +100,7 @@ pub trait Stepper: Send {
     fn sample(&mut self, logits: &Tensor, picks: &[Pick]) -> Result<()>;
 
     /// The results of all picks since the last call.
-    fn collect(&mut self) -> Result<Vec<std::result::Result<Picked, Unpickable>>>;
+    fn collect(&mut self) -> Result<PickResults>;
 
     /// How each row of `logits` rates the token of the same index. The score of a row that has NaN is NaN.
     fn score(&mut self, logits: &Tensor, tokens: &[u32], report: &Report) -> Result<Vec<Scores>>;

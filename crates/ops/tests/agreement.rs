@@ -32,6 +32,12 @@ fn agree(case: &dyn Case) {
     }
 }
 
+#[cfg(not(feature = "cuda"))]
+fn cpu_bits(case: &dyn Case, isa: Isa, threads: usize) -> Vec<u32> {
+    let cpu = Cpu::new(isa, threads).unwrap();
+    Trial::run(case, &cpu, None).unwrap().numbers.into_iter().map(f32::to_bits).collect()
+}
+
 #[test]
 fn the_self_tests_pass() {
     self_tests().iter().for_each(|case| agree(case.as_ref()));
@@ -203,11 +209,7 @@ fn attention_is_bit_identical_however_it_is_chunked_and_threaded() {
     const LENGTH: usize = 530;
     for case in HEADS {
         for isa in Isa::available() {
-            let bits = |threads, steps: &[&[usize]]| -> Vec<u32> {
-                let cpu = Cpu::new(isa, threads).unwrap();
-                let trial = Trial::run(&Attention { steps, ..case }, &cpu, None).unwrap();
-                trial.numbers.into_iter().map(f32::to_bits).collect()
-            };
+            let bits = |threads, steps: &[&[usize]]| cpu_bits(&Attention { steps, ..case }, isa, threads);
             let whole = bits(1, &[&[LENGTH, LENGTH]]);
             assert!(whole == bits(3, &[&[1, 1][..]; LENGTH]), "{case:?} on {isa:?}");
             assert!(whole == bits(2, &[&[7, 300], &[250, 1], &[273, 229]]), "{case:?} on {isa:?}");
@@ -235,15 +237,7 @@ fn the_delta_net_over_ragged_batches_and_snapshots() {
 #[test]
 fn the_delta_net_is_bit_identical_however_it_is_chunked_and_threaded() {
     for isa in Isa::available() {
-        let bits = |threads, steps: &[&[usize]]| -> Vec<u32> {
-            let cpu = Cpu::new(isa, threads).unwrap();
-            Trial::run(&Delta { steps, ..Delta::PLAIN }, &cpu, None)
-                .unwrap()
-                .numbers
-                .into_iter()
-                .map(f32::to_bits)
-                .collect()
-        };
+        let bits = |threads, steps: &[&[usize]]| cpu_bits(&Delta { steps, ..Delta::PLAIN }, isa, threads);
         let whole = bits(1, &[&[90, 90]]);
         assert!(
             whole == bits(3, &[&[1, 1][..]; 90]) && whole == bits(2, &[&[2, 48], &[87, 1], &[1, 41]]),

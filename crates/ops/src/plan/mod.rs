@@ -34,6 +34,6 @@ pub enum Native {
     Library,
 }
 
-/// None by default.
+/// For each format, the native arithmetic that it takes. None by default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Paths(pub(crate) [Option<Native>; Format::ALL.len()]);

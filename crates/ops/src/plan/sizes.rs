@@ -8,7 +8,7 @@ use crate::{CacheShape, DeltaShape, FP4_GROUP, Footprint, PAGE_TOKENS, SCALE_BLO
 
 /// What NVIDIA recommends from Hopper on. Without its own, cuBLAS would allocate inside a graph.
 pub(crate) const BLAS_WORKSPACE_BYTES: usize = 32 << 20;
-/// `states.cuh` says how a state lies in the cache.
+/// Of a recurrent head. This and the next two stand again in `delta.cuh` and `states.cuh`, which explain them.
 const DIM: usize = 128;
 pub(crate) const CELL_BYTES: usize = 16 * DIM * 4;
 const HISTORIES_PER_CELL: usize = 3;
@@ -86,7 +86,8 @@ pub(super) fn sampler_words(capacity: &Capacity) -> usize {
     order_words(capacity) + verdict_words(capacity) + FORESEEN_VERDICT_WORDS + capacity.rows
 }
 
-/// Of the three buffers that quantised weights need. A slab of 5,120 rows is as much as cuBLAS needs to run at full speed.
+/// Of the buffers that quantised weights need: for a widened slab, and for the codes and the scales of rounded
+/// activations. A slab of 5,120 rows is as much as cuBLAS needs to run at full speed.
 pub(crate) fn scratch_bytes(capacity: &Capacity) -> [usize; 3] {
     let (inputs, rows) = (capacity.quantised_inputs, capacity.rows.next_multiple_of(SCALE_BLOCK));
     let wide = (2 * inputs * 5120).min(192 << 20).max(2 * inputs * SCALE_BLOCK);

@@ -31,6 +31,7 @@ pub struct Form {
 impl Form {
     /// For a few queries, whose warps share out the keys, and for many.
     pub fn both(size: usize) -> [Self; 2] {
+        // As the `SHAPE` lines of `attention.cu` have them. Keys in shared memory are stages times a round.
         let (queries, few_keys, many_keys, most_blocks) = match size {
             64 => (128, 4 * 64, 2 * 64, 4),
             128 => (128, 4 * 64, 2 * 32, 4),

@@ -98,13 +98,8 @@ impl HostCache for SlotMap {
         projected: &Tensor,
         weights: DeltaWeights,
     ) -> Result<Tensor> {
-        self.states.recur(
-            DeltaShape::checked(self.shape.delta, layer, projected, weights)?,
-            layer,
-            runs,
-            projected,
-            weights,
-        )
+        let shape = DeltaShape::checked(self.shape.delta, layer, projected, weights)?;
+        self.states.recur(shape, layer, runs, projected, weights)
     }
 
     fn shift(&mut self, runs: &[Run], x: &Tensor) -> Result<Tensor> {

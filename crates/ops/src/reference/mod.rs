@@ -7,10 +7,9 @@ mod sampling;
 use candle_core::{D, DType, Device, Result, Tensor};
 
 use crate::backend::stretch_steps;
-use crate::host::{HostSampler, HostStepper};
+use crate::host::HostStepper;
 use crate::{
-    Activation, Annex, Backend, CacheShape, Footprint, Gelu, Matrix, Norm, Part, Pick, Picked, Report, Rope,
-    Rows, Scores, Stepper, Unpickable,
+    Activation, Annex, Backend, CacheShape, Footprint, Gelu, Matrix, Norm, Part, Rope, Rows, Stepper,
 };
 
 pub struct Reference;
@@ -110,21 +109,5 @@ impl Backend for Reference {
         Ok((Tensor::cat(&[angles.cos()?, angles.sin()?], 1)? * f64::from(rope.magnitude))?
             .contiguous()?
             .into())
-    }
-}
-
-impl HostSampler for Reference {
-    fn sample(
-        &self,
-        logits: &Tensor,
-        picks: &[Pick],
-    ) -> Result<Vec<std::result::Result<Picked, Unpickable>>> {
-        let rows = logits.to_vec2::<f32>()?;
-        Ok(picks.iter().map(|pick| sampling::sample(&rows[pick.row], pick)).collect())
-    }
-
-    fn score(&self, logits: &Tensor, tokens: &[u32], report: &Report) -> Result<Vec<Scores>> {
-        let rows = logits.to_vec2::<f32>()?;
-        Ok(rows.iter().zip(tokens).map(|(row, &token)| sampling::score(row, token, report)).collect())
     }
 }

@@ -1,6 +1,22 @@
 //! Sampling by sorting the whole vocabulary, with sums in F64.
 
-use crate::{Filters, Pick, Picked, Report, Scores, Unpickable};
+use candle_core::Tensor;
+
+use super::Reference;
+use crate::host::HostSampler;
+use crate::{Filters, Pick, PickResults, Picked, Report, Scores, Unpickable};
+
+impl HostSampler for Reference {
+    fn sample(&self, logits: &Tensor, picks: &[Pick]) -> candle_core::Result<PickResults> {
+        let rows = logits.to_vec2::<f32>()?;
+        Ok(picks.iter().map(|pick| sample(&rows[pick.row], pick)).collect())
+    }
+
+    fn score(&self, logits: &Tensor, tokens: &[u32], report: &Report) -> candle_core::Result<Vec<Scores>> {
+        let rows = logits.to_vec2::<f32>()?;
+        Ok(rows.iter().zip(tokens).map(|(row, &token)| score(row, token, report)).collect())
+    }
+}
 
 fn best_first(logits: &[f32]) -> Vec<usize> {
     let mut order: Vec<usize> = (0..logits.len()).collect();
@@ -47,7 +63,7 @@ fn filter(logits: &mut [f32], filters: Filters) {
     }
 }
 
-pub fn sample(raw: &[f32], pick: &Pick) -> Result<Picked, Unpickable> {
+fn sample(raw: &[f32], pick: &Pick) -> Result<Picked, Unpickable> {
     if raw.iter().any(|logit| !logit.is_finite()) {
         return Err(Unpickable::NotFinite);
     }
@@ -77,7 +93,7 @@ pub fn sample(raw: &[f32], pick: &Pick) -> Result<Picked, Unpickable> {
     Ok(Picked { token, scores })
 }
 
-pub fn score(logits: &[f32], token: u32, report: &Report) -> Scores {
+fn score(logits: &[f32], token: u32, report: &Report) -> Scores {
     let logprobs = log_softmax(logits);
     let value = |id: u32| if report.normalised { logprobs[id as usize] as f32 } else { logits[id as usize] };
     let listed = match report.tokens {

@@ -7,10 +7,12 @@ use crate::{
     Batch, CacheShape, DELTA_TAPS, DeltaShape, DeltaWeights, Fed, Norm, PAGE_TOKENS, Precision, Run,
 };
 
+/// From one snapshot to the next.
+const SNAPSHOT_TOKENS: usize = 3 * PAGE_TOKENS;
 /// The rows that each sequence has after its last snapshot, when it resumes from there.
 const RESUMED_ROWS: [usize; 2] = [1, 19];
 
-/// Sequences take a snapshot at every third page boundary, and in the end resume from their last.
+/// Sequences take snapshots as they go, and in the end resume from their last.
 #[derive(Clone, Copy, Debug)]
 pub struct Delta<'a> {
     pub key_heads: usize,
@@ -66,7 +68,7 @@ impl Case for Delta<'_> {
         // Pages of two cells and a half, so that a state has gaps.
         let plain = CacheShape::plain(3, 2, 2, 160, precision);
         let shape = CacheShape { windows: Vec::new(), delta: Some(delta), ..plain };
-        let snapshots = self.length(0).max(self.length(1)) / (3 * PAGE_TOKENS);
+        let snapshots = self.length(0).max(self.length(1)) / SNAPSHOT_TOKENS;
         let size = trial.backend.footprint(&shape)?.state_blocks;
         let mut blocks: Vec<u32> = (0..(2 * (snapshots + 1) * size) as u32).collect();
         trial.rng.fork().shuffle(&mut blocks);
@@ -89,25 +91,20 @@ impl Case for Delta<'_> {
 
         for (step, rows) in self.steps.iter().chain([&&RESUMED_ROWS[..]]).enumerate() {
             let run = |at: usize| {
-                let (own, taken) = (table(at, 0), done[at] / (3 * PAGE_TOKENS));
+                let (own, taken) = (table(at, 0), done[at] / SNAPSHOT_TOKENS);
                 if step == self.steps.len() {
                     return Run { source: Some(table(at, taken)), stops: vec![(rows[at], own)] };
                 }
-                let later = (taken + 1..=(done[at] + rows[at]) / (3 * PAGE_TOKENS))
-                    .map(|snapshot| (snapshot * 3 * PAGE_TOKENS - done[at], table(at, snapshot)));
+                let later = (taken + 1..=(done[at] + rows[at]) / SNAPSHOT_TOKENS)
+                    .map(|snapshot| (snapshot * SNAPSHOT_TOKENS - done[at], table(at, snapshot)));
                 Run { source: (step > 0).then_some(own), stops: later.chain([(rows[at], own)]).collect() }
             };
             let tokens = vec![Fed::Known(0); rows[0] + rows[1]];
             let batch = Batch { tokens, runs: vec![run(0), run(1)], wanted: vec![0], ..Batch::default() };
             let parts = [inputs[0].narrow(0, done[0], rows[0])?, inputs[1].narrow(0, done[1], rows[1])?];
             let projected = Tensor::cat(&parts, 0)?;
-            let carried = trial.activations(
-                &projected.repeat((1, self.carried.div_ceil(delta.projected_width())))?.narrow(
-                    1,
-                    0,
-                    self.carried,
-                )?,
-            )?;
+            let repeated = projected.repeat((1, self.carried.div_ceil(delta.projected_width())))?;
+            let carried = trial.activations(&repeated.narrow(1, 0, self.carried)?)?;
             let projected = trial.activations(&projected)?;
             let results = stepper.forward(&batch, &mut |inputs| {
                 // The layer beside it must leave its state alone.

@@ -3,8 +3,9 @@
 
 mod attention;
 mod delta;
-mod dense;
+mod linear;
 mod narrow;
+mod rowwise;
 mod sampling;
 mod vision;
 
@@ -15,8 +16,9 @@ use fastrand::Rng;
 
 pub use self::attention::Attention;
 pub use self::delta::Delta;
-pub use self::dense::{Linear, Rowwise};
+pub use self::linear::Linear;
 pub use self::narrow::Narrow;
+pub use self::rowwise::Rowwise;
 pub use self::sampling::Sampling;
 pub use self::vision::Vision;
 #[cfg(feature = "cuda")]
@@ -25,7 +27,7 @@ use crate::cuda::{Cuda, Gpu};
 use crate::plan::{Capacity, Paths};
 use crate::{Backend, CacheShape, Cpu, Format, Precision, Reference, Stepper};
 
-/// Runs and spans of up to one row more take a GPU's kernels for decoding.
+/// A run or a span of a token and up to these many drafts takes a GPU's kernels for decoding.
 #[cfg(any(feature = "cuda", test))]
 const DRAFTS: usize = 15;
 
@@ -97,7 +99,8 @@ pub struct Trial<'a> {
     precision: Precision,
     is_reference: bool,
     rng: Rng,
-    pub exact: Vec<usize>,
+    /// Shapes, tokens and ranks, which must be equal.
+    exact: Vec<usize>,
     pub numbers: Vec<f32>,
 }
 

@@ -8,9 +8,14 @@ use fastrand::Rng;
 
 use super::{Case, Room, Trial, on_host};
 use crate::{
-    Activation, FP4_GROUP, FP4_VALUES, FP8_MOST, Format, Noise, Norm, Part, Quantised, Rounding, SCALE_BLOCK,
-    fp8_code, fp8_value,
+    Activation, FP4_GROUP, FP4_VALUES, FP8_MOST, Format, Matrix, Noise, Norm, Part, Quantised, Rounding,
+    Rows, SCALE_BLOCK, fp8_code, fp8_value,
 };
+
+/// The most that a GPU's norm takes.
+const WIDEST_NORM: usize = 16384;
+/// Of NVFP4 activations.
+const GLOBAL_SCALE: f32 = 300.0;
 
 struct Stored {
     format: Format,
@@ -20,9 +25,6 @@ struct Stored {
     scales: Vec<f32>,
 }
 
-const WIDEST_NORM: usize = 16384;
-const GLOBAL_SCALE: f32 = 300.0;
-
 impl Stored {
     /// With every code but NaN, and scales that keep a product near 1.
     fn new(rng: &mut Rng, format: Format, shape @ (rows, inputs): (usize, usize)) -> Self {
@@ -30,11 +32,8 @@ impl Stored {
         let most = if format == Format::Nvfp4 { 0x7f } else { 0x7e };
         let codes = (0..rows * format.code_bytes(inputs)).map(|_| code(most)).collect();
         let group_scales = (0..rows * inputs / FP4_GROUP).map(|_| code(0x7e) & 0x7f).collect();
-        let (count, typical) = match format {
-            Format::Fp8Rows => (rows, 100.0),
-            Format::Fp8Blocks => (rows.div_ceil(SCALE_BLOCK) * inputs.div_ceil(SCALE_BLOCK), 100.0),
-            Format::Nvfp4 => (1, 300.0),
-        };
+        let count = format.scale_count(shape);
+        let typical = if format == Format::Nvfp4 { 300.0 } else { 100.0 };
         let scales = (0..count).map(|_| (0.5 + rng.f32()) / typical / (inputs as f32).sqrt()).collect();
         Self { format, shape, codes, group_scales, scales }
     }
@@ -177,27 +176,29 @@ impl Case for Narrow {
                 trial.keep(&*matrix.logits(&x)?)?;
             }
 
-            // Rounding on the way out of a norm or an activation must be the same as rounding afterwards.
+            // The reference draws these too, to stay in step.
             let norm = Norm { weight: &trial.random_vector(self.inputs)?, eps: 1e-6 };
             let gate_up = trial.random_activations(&[rows, 2 * self.inputs], 2.0)?;
-            let fuses = self.rounds && !trial.is_reference;
-            for is_norm in
-                [true, false].into_iter().filter(|&is_norm| fuses && (!is_norm || self.inputs <= WIDEST_NORM))
-            {
-                let made = match is_norm {
-                    true => backend.add_norm_for(&x, Some(&x), norm, matrix.as_ref())?.0,
-                    false => backend.gated_activation_for(&gate_up, Activation::Silu, matrix.as_ref())?,
-                };
-                let fused = on_host(&*matrix.linear(&made, None)?)?;
-                let apart = on_host(&*matrix.linear(&trial.activations(&on_host(&made)?)?, None)?)?;
-                if fused.to_vec2::<f32>()? != apart.to_vec2::<f32>()? {
-                    bail!(
-                        "rounding inside {} gives another product",
-                        if is_norm { "a norm" } else { "an activation" }
-                    );
+            if self.rounds && !trial.is_reference {
+                let matrix = matrix.as_ref();
+                if self.inputs <= WIDEST_NORM {
+                    let (normed, _) = backend.add_norm_for(&x, Some(&x), norm, matrix)?;
+                    check_fused(trial, matrix, "a norm", normed)?;
                 }
+                let gated = backend.gated_activation_for(&gate_up, Activation::Silu, matrix)?;
+                check_fused(trial, matrix, "an activation", gated)?;
             }
         }
         Ok(())
     }
+}
+
+/// Rounding on the way out of an operation must be the same as rounding what it has `made` afterwards.
+fn check_fused(trial: &Trial, matrix: &dyn Matrix, operation: &str, made: Rows) -> Result<()> {
+    let fused = on_host(&*matrix.linear(&made, None)?)?;
+    let apart = on_host(&*matrix.linear(&trial.activations(&on_host(&made)?)?, None)?)?;
+    if fused.to_vec2::<f32>()? != apart.to_vec2::<f32>()? {
+        bail!("rounding inside {operation} gives another product");
+    }
+    Ok(())
 }

@@ -4,7 +4,7 @@ use candle_core::{Device, Result, Tensor};
 use fastrand::Rng;
 
 use super::{Case, Room, Trial, sampler};
-use crate::{Filters, GREEDY, Penalties, Pick, Report, Scores};
+use crate::{Filters, GREEDY, Penalties, Pick, Picked, Report, Scores};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Sampling {
@@ -118,11 +118,9 @@ impl Case for Sampling {
             rated.into_iter().for_each(|scores| trial.keep_scores(scores));
             for result in stepper.collect()? {
                 trial.exact.push(result.as_ref().map_or(usize::MAX, |picked| picked.token as usize));
-                result
-                    .ok()
-                    .and_then(|picked| picked.scores)
-                    .into_iter()
-                    .for_each(|scores| trial.keep_scores(scores));
+                if let Ok(Picked { scores: Some(scores), .. }) = result {
+                    trial.keep_scores(scores);
+                }
             }
         }
         Ok(())
