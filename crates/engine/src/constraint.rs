@@ -38,6 +38,7 @@ pub(crate) struct Guide {
     told: usize,
     /// Those that the constraint has not seen yet.
     unseen: Vec<u32>,
+    /// Those of the coming step.
     drafts: Vec<u32>,
     /// The drafts that the constraint has advanced over.
     assumed: Vec<u32>,
@@ -56,6 +57,7 @@ impl Guide {
         drafts.clone_into(&mut self.drafts);
     }
 
+    /// Makes `masks` for what it has been told.
     pub fn work(&mut self) {
         let masks = catch_unwind(AssertUnwindSafe(|| self.walk()));
         self.masks =

@@ -17,7 +17,7 @@ pub enum Order {
         mode: PauseMode,
         level: u8,
     },
-    /// It goes on once it has both.
+    /// After a sleep, the engine goes on once it has both.
     Wake {
         weights: bool,
         cache: bool,
@@ -43,6 +43,7 @@ pub enum PauseMode {
     Keep,
 }
 
+/// The state that orders have left the engine in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Condition {
     pub paused: bool,
@@ -71,6 +72,7 @@ pub enum Change {
     Commit,
 }
 
+/// Why a [`Change`] has not been made.
 #[derive(Debug)]
 pub enum Unchanged {
     /// All is as it was.

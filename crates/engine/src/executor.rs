@@ -19,11 +19,12 @@ pub trait Executor: Send {
         false
     }
 
-    /// Without one, a step has to end within the watchdog's patience.
+    /// If it never changes, a step has to end within the watchdog's patience.
     fn pulse(&self) -> Pulse {
         Box::new(|| 0)
     }
 
+    /// Forgets all that it [knows](Self::knows).
     fn drop_images(&mut self) {}
 
     fn change(&mut self, change: Change) -> Result<(), Unchanged> {

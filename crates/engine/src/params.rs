@@ -8,6 +8,7 @@ pub struct Sampling {
     /// 0 is greedy, and turns the three filters off.
     pub temperature: f32,
     pub top_p: f32,
+    /// At least 1.
     pub top_k: Option<usize>,
     pub min_p: f32,
     pub presence_penalty: f32,
@@ -88,7 +89,7 @@ impl Repetition {
 }
 
 impl Stopping {
-    /// Whether `output` ends with its last token.
+    /// Why `output` ends with its last token, if it does.
     pub(crate) fn finish(&self, output: &[u32], max_tokens: usize) -> Option<Finish> {
         let last = output.last()?;
         if !self.ignore_eos && self.eos_token_ids.contains(last) {

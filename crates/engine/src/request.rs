@@ -8,6 +8,7 @@ use crate::{Grammar, Image, Sampling, Stopping};
 /// Below this, dividing by the temperature would overflow.
 const LEAST_TEMPERATURE: f32 = 0.01;
 const MAX_BIAS: f32 = 100.0;
+/// Of bad words, and of ids to report.
 const MAX_LISTED: usize = 128;
 
 /// What is wrong with a request, in words for its sender.

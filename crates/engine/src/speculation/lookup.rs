@@ -1,5 +1,6 @@
 //! Finds where a sequence's latest tokens have occurred before, in a time that does not grow with its length.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use crate::params::mix;
@@ -51,7 +52,8 @@ impl Lookup {
             let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev());
             Match { end, length: pairs.take(self.longest).take_while(|(then, now)| then == now).count() }
         });
-        self.found = matches.filter(|found| found.length >= self.shortest).min_by_key(|found| !found.length);
+        self.found =
+            matches.filter(|found| found.length >= self.shortest).min_by_key(|found| Reverse(found.length));
     }
 }
 

@@ -19,7 +19,8 @@ pub const MOST_DRAFTS: usize = PAGE_TOKENS - 1;
 /// About how many trials the odds remember.
 const MEMORY: f32 = 32.0;
 const HEAD_PRIOR: f32 = 0.8;
-/// What a head's odds regain in a step without drafts. Trying again then takes `MEMORY` times this of the time.
+/// What a head's odds regain with each token that had no draft. Trying again then takes `MEMORY` times this of the
+/// time.
 const RECOVERY: f32 = 1.0 / 2000.0;
 
 #[derive(Clone, Copy, Debug)]

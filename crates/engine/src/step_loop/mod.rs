@@ -40,6 +40,7 @@ pub(crate) struct StepLoop {
     published: watch::Sender<Condition>,
     /// Orders that wait for the requests in flight.
     deferred: Vec<(Order, Reply)>,
+    /// The cache has been asked to wake, and waits for the weights.
     owes_cache: bool,
 }
 
@@ -62,11 +63,6 @@ impl StepLoop {
 
     pub fn condition(&self) -> watch::Receiver<Condition> {
         self.published.subscribe()
-    }
-
-    fn publish(&self, condition: Condition) {
-        self.published.send_replace(condition);
-        self.observer.condition(condition);
     }
 
     /// Runs until every handle is gone, or the executor faults.
@@ -150,6 +146,7 @@ impl StepLoop {
         self.executor.sample(&self.scheduler.draws(plan))
     }
 
+    /// Has the plan's masks made on other threads, while this one does `meanwhile`.
     fn make_masks(
         &mut self,
         plan: &Plan,

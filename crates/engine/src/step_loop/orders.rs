@@ -20,7 +20,8 @@ impl StepLoop {
             Err(Unchanged::Refused(reason)) => Err(reason),
             Err(Unchanged::Broken(fault)) => return Err(fault),
         };
-        self.publish(self.condition);
+        self.published.send_replace(self.condition);
+        self.observer.condition(self.condition);
         self.scheduler.hold_arrivals(self.condition.is_stopped() || !self.deferred.is_empty());
         self.observer.load(self.scheduler.load());
         let _nobody_waits = reply.send(result);

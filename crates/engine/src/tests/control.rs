@@ -22,18 +22,6 @@ fn seeded() -> RequestSpec {
     RequestSpec { sampling: Sampling { seed: Some(1), ..Sampling::default() }, ..spec(0..50, 12) }
 }
 
-/// Its tokens, and how it has ended.
-fn output(events: &[EventKind]) -> (Vec<u32>, Option<Finish>) {
-    let (mut tokens, mut end) = (Vec::new(), None);
-    for event in events {
-        if let EventKind::Advanced { token, finish } = event {
-            tokens.extend(token.as_ref().map(|token| token.id));
-            end = *finish;
-        }
-    }
-    (tokens, end)
-}
-
 #[test]
 fn each_mode_deals_with_what_runs_and_holds_what_arrives() {
     for (overlap, steps) in
@@ -45,7 +33,11 @@ fn each_mode_deals_with_what_runs_and_holds_what_arrives() {
         bench.finish();
         let whole = output(&plain.drain()[0]);
         bench.order(Order::DropPrefixCache { preempt: false });
-        for mode in [PauseMode::Keep, PauseMode::Abort, PauseMode::Wait] {
+        for (mode, finish) in [
+            (PauseMode::Keep, None),
+            (PauseMode::Abort, Some(Finish::Abort)),
+            (PauseMode::Wait, Some(Finish::Length)),
+        ] {
             let mut early = bench.submit(seeded());
             (0..steps).for_each(|_| _ = bench.step());
             let mut paused = bench.order(Order::Pause { mode, clear_cache: true });
@@ -53,12 +45,7 @@ fn each_mode_deals_with_what_runs_and_holds_what_arrives() {
             let mut late = bench.submit(seeded());
             bench.run();
             let mut events = early.drain().remove(0);
-            let expected = [None, Some(Finish::Abort), Some(Finish::Length)];
-            assert_eq!(
-                output(&events).1,
-                expected
-                    [[PauseMode::Keep, PauseMode::Abort].iter().position(|&one| one == mode).unwrap_or(2)]
-            );
+            assert_eq!(output(&events).1, finish);
             assert!(late.drain()[0].is_empty() && bench.engine.condition().borrow().paused);
 
             bench.order(Order::Resume);

@@ -1,9 +1,7 @@
 //! What drafts save and what they cost, which outputs do not show.
 
 use super::*;
-use crate::CacheGroup::{Full, State};
 
-const HYBRID: [CacheGroup; 2] = [Full, State(3)];
 const COSTS: Costs = Costs { arithmetic: 0.25, row: 0.02, pass: 0.15 };
 
 fn drafting(method: Method, costs: Option<Costs>) -> EngineConfig {

@@ -4,6 +4,7 @@ mod behaviour;
 mod control;
 mod drafts;
 mod grammars;
+mod handle;
 mod property;
 mod scripted;
 mod snapshots;
@@ -34,6 +35,8 @@ const CONFIG: EngineConfig = EngineConfig {
     seed: 0,
     speculation: None,
 };
+
+const HYBRID: [CacheGroup; 2] = [CacheGroup::Full, CacheGroup::State(3)];
 
 fn spec(prompt: impl IntoIterator<Item = u32>, max_tokens: usize) -> RequestSpec {
     RequestSpec {
@@ -119,13 +122,32 @@ impl Bench {
     }
 }
 
+/// A choice's tokens, and how it has ended.
+fn output(events: &[EventKind]) -> (Vec<u32>, Option<Finish>) {
+    let (mut tokens, mut end) = (Vec::new(), None);
+    for event in events {
+        if let EventKind::Advanced { token, finish } = event {
+            tokens.extend(token.as_ref().map(|token| token.id));
+            end = *finish;
+        }
+    }
+    (tokens, end)
+}
+
+/// For each choice, the tokens that it has found in the cache.
+fn scheduled(client: &mut Client) -> Vec<usize> {
+    let cached = |events: &Vec<EventKind>| match events[0] {
+        EventKind::Scheduled { cached_tokens } => cached_tokens,
+        ref other => panic!("{other:?} came first"),
+    };
+    client.drain().iter().map(cached).collect()
+}
+
+/// Runs a request to its end, and returns what its first choice has found in the cache.
 fn cached_tokens(bench: &mut Bench, spec: RequestSpec) -> usize {
     let mut client = bench.submit(spec);
     bench.finish();
-    match client.drain()[0][0] {
-        EventKind::Scheduled { cached_tokens } => cached_tokens,
-        ref other => panic!("{other:?} came first"),
-    }
+    scheduled(&mut client)[0]
 }
 
 fn peak_blocks(record: &Record, blocks: usize) -> usize {

@@ -3,19 +3,9 @@
 use super::*;
 use crate::CacheGroup::{Full, State};
 
-const HYBRID: [CacheGroup; 2] = [Full, State(3)];
-
 /// 70 tokens that all share, and 40 of its own.
 fn forked(own: u32) -> RequestSpec {
     spec((0..70).chain([own; 40]), 1)
-}
-
-fn scheduled(client: &mut Client) -> Vec<usize> {
-    let cached = |events: &Vec<EventKind>| match events[0] {
-        EventKind::Scheduled { cached_tokens } => cached_tokens,
-        ref other => panic!("{other:?} came first"),
-    };
-    client.drain().iter().map(cached).collect()
 }
 
 #[test]
@@ -62,11 +52,7 @@ fn a_reply_leaves_one_snapshot_near_its_end() {
         let mut bench = Bench::new(EngineConfig { overlap, ..CONFIG }, &HYBRID, 8 + 3 * 3);
         let mut client = bench.submit(spec(0..20, 100));
         bench.finish();
-        let reply = client.drain().remove(0).into_iter().filter_map(|event| match event {
-            EventKind::Advanced { token, .. } => Some(token?.id),
-            _ => None,
-        });
-        let whole: Vec<u32> = (0..20).chain(reply).collect();
+        let whole: Vec<u32> = (0..20).chain(output(&client.drain()[0]).0).collect();
         assert_eq!(
             [20, 120].map(|length| cached_tokens(&mut bench, spec(whole[..length].to_vec(), 1))),
             [16, 112]
