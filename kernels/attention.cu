@@ -1,4 +1,4 @@
-// Causal attention over the paged cache, on tensor cores.
+// Attention over the paged cache, on tensor cores.
 //
 // A "query" is one token's query for one head. Those of a sequence that share a KV head are numbered token by
 // token, so a tile of them reads each key once, whatever the size of the group. The host cuts a batch into tiles,

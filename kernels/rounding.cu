@@ -5,7 +5,7 @@
 
 constexpr int TURNS = 4;
 
-// What one scale covers.
+// What one scale covers, in the order of `Format` in crates/ops/src/narrow.rs.
 enum Span { FP8_ROW, FP8_128, FP4_16 };
 
 struct Rounding {

@@ -3,8 +3,6 @@
 
 constexpr int THREADS = 256;
 
-DEVICE int column() { return blockIdx.y * blockDim.x + threadIdx.x; }
-
 template <class T> DEVICE void add_norm(const AddNormArgs& args) {
     uint4 normed[NORM_TURNS];
     add_norm_row<T>(args, normed);

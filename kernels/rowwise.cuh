@@ -1,6 +1,18 @@
-// The two operations whose results may also be rounded on their way to a product. blockIdx.x is the row.
+// What the kernels of one row share, blockIdx.x. The results of its two operations may also be rounded on their way
+// to a product.
 #pragma once
 #include "common.cuh"
+
+DEVICE int column() { return blockIdx.y * blockDim.x + threadIdx.x; }
+
+// `partials` has a place for each warp, and serves for one sum only.
+DEVICE float block_sum(float x, float* partials) {
+    const int lane = threadIdx.x % WARP;
+    x = lanes_sum(x);
+    if (lane == 0) partials[threadIdx.x / WARP] = x;
+    __syncthreads();
+    return lanes_sum(lane < blockDim.x / WARP ? partials[lane] : 0.0f);
+}
 
 struct AddNormArgs {
     const uint4* x;
@@ -36,11 +48,7 @@ template <class T> DEVICE void add_norm_row(const AddNormArgs& args, uint4 (&nor
         args.sum[row + chunk] = sum.pack<T>();
     }
 
-    const int lane = threadIdx.x % WARP;
-    squares = lanes_sum(squares);
-    if (lane == 0) warp_squares[threadIdx.x / WARP] = squares;
-    __syncthreads();
-    squares = lanes_sum(lane < blockDim.x / WARP ? warp_squares[lane] : 0.0f);
+    squares = block_sum(squares, warp_squares);
     const float scale = rsqrtf(squares / (8 * args.chunks) + args.eps);
 #pragma unroll
     for (int turn = 0; turn < NORM_TURNS; ++turn) {

@@ -1,5 +1,5 @@
 // The operations that only a vision tower has. blockIdx.x is the row, and `chunks` its width in 16-byte accesses.
-#include "common.cuh"
+#include "rowwise.cuh"
 
 constexpr int THREADS = 256;
 
@@ -13,15 +13,6 @@ struct LayerNormArgs {
     int chunks;
     float eps;
 };
-
-// `partials` has a place for each warp, and serves for one sum only.
-DEVICE float block_sum(float x, float* partials) {
-    const int lane = threadIdx.x % WARP;
-    x = lanes_sum(x);
-    if (lane == 0) partials[threadIdx.x / WARP] = x;
-    __syncthreads();
-    return lanes_sum(lane < blockDim.x / WARP ? partials[lane] : 0.0f);
-}
 
 // A block has a thread for each chunk.
 template <class T> DEVICE void add_layer_norm(const LayerNormArgs& args) {
@@ -56,9 +47,8 @@ struct GeluArgs {
 };
 
 template <class T> DEVICE void gelu(const GeluArgs& args) {
-    const int column = blockIdx.y * blockDim.x + threadIdx.x;
-    if (column >= args.chunks) return;
-    uint4& place = args.x[u64(blockIdx.x) * args.chunks + column];
+    if (column() >= args.chunks) return;
+    uint4& place = args.x[u64(blockIdx.x) * args.chunks + column()];
     Eight numbers = Eight::unpack<T>(place);
 #pragma unroll
     for (float& x : numbers.at) {
@@ -80,8 +70,7 @@ struct StretchArgs {
 };
 
 template <class T> DEVICE void stretch(const StretchArgs& args) {
-    const int column = blockIdx.y * blockDim.x + threadIdx.x;
-    if (column >= args.chunks) return;
+    if (column() >= args.chunks) return;
     const float y = __fmul_rn(args.positions[3 * blockIdx.x + 1], args.step_down);
     const float x = __fmul_rn(args.positions[3 * blockIdx.x + 2], args.step_across);
     Eight sum = {};
@@ -89,11 +78,11 @@ template <class T> DEVICE void stretch(const StretchArgs& args) {
     for (int corner = 0; corner < 4; ++corner) {
         const float down = floorf(y) + corner / 2, across = floorf(x) + corner % 2, last = args.side - 1;
         const int row = int(fminf(down, last)) * args.side + int(fminf(across, last));
-        const Eight numbers = Eight::load(args.table, row * args.chunks + column);
+        const Eight numbers = Eight::load(args.table, row * args.chunks + column());
         const float share = (1 - fabsf(y - down)) * (1 - fabsf(x - across));
 #pragma unroll
         for (int i = 0; i < 8; ++i) sum.at[i] += share * numbers.at[i];
     }
-    args.out[u64(blockIdx.x) * args.chunks + column] = sum.pack<T>();
+    args.out[u64(blockIdx.x) * args.chunks + column()] = sum.pack<T>();
 }
 IN_BOTH_TYPES(stretch, StretchArgs, THREADS)

@@ -36,6 +36,8 @@ class Model:
     release: str | None = None
     # The traffic's lengths: the long prompt, and each stream's prompt and output.
     tokens: tuple[int, int, int] = (4096, 550, 250)
+    # How many requests saturate it in FP8, and the tokens that each takes in and gives out.
+    saturation: tuple[int, int] | None = None
 
     def write(self, folder: Path) -> None:
         config: dict[str, object] = {
@@ -102,13 +104,18 @@ HYBRID = Model(
     tokens=(4096, 550, 100),
 )
 MODELS = [
-    Model("Qwen2.5-7B", "Qwen2", 28, 3584, 18944, 28, 4, 152_064),
+    Model("Qwen2.5-7B", "Qwen2", 28, 3584, 18944, 28, 4, 152_064, saturation=(512, 1000)),
     HYBRID,
     replace(HYBRID, name="Qwen3.8-27B-FP8", release="Qwen3.8-27B-FP8", tokens=(8192, 550, 100)),
     replace(HYBRID, name="Qwen3.8-27B-NVFP4", release="Qwen3.8-27B-NVFP4"),
     Model("Qwen3-0.6B", "Qwen3", 28, 1024, 3072, 16, 8, 151_936, tied=True),
 ]
-TOY = Model("toy", "Qwen3_5", 4, 128, 128, 2, 1, 512, delta_heads=(2, 4), tokens=(128, 8, 6))
+TOY = Model("toy", "Qwen3_5", 4, 128, 128, 2, 1, 512, delta_heads=(2, 4), tokens=(128, 8, 6), saturation=(4, 8))
+
+
+def weight_bytes(server: Server) -> float:
+    size, unit = re.findall(r": (\S+) ([MG])iB of weights", server.start_log)[0]
+    return float(size) * (1 << 30 if unit == "G" else 1 << 20)
 
 
 def round_seconds(server: Server, prompt: list[list[int]], output: int) -> float:
@@ -137,8 +144,6 @@ def measure(model: Model, report: dict[str, Any], step: Step) -> Iterator[Row]:
         flags = [folder, "--load-format", "dummy", "--no-enable-prefix-caching", "--max-model-len", str(long + 16)]
         step_seconds = {}
         with step.server(flags) as server:
-            size, unit = re.findall(r": (\S+) ([MG])iB of weights", server.start_log)[0]
-            weight_bytes = float(size) * 2 ** (30 if unit == "G" else 20)
             first = server.seconds(prompts(1, 16), 1)
             loaded, read = map(float, re.findall(r"Loaded in (\S+) s.* at (\S+) s", server.start_log)[0])
             text = f"weights in {read:.2f} s, first token {loaded - read + first:.2f} s later"
@@ -153,9 +158,15 @@ def measure(model: Model, report: dict[str, Any], step: Step) -> Iterator[Row]:
                 # The prompts' own time is taken off.
                 times = [min(server.seconds(batch, count, **settings) for _ in range(2)) for count in (1, output)]
                 seconds = step_seconds[streams] = (times[1] - times[0]) / (output - 1)
-                share = model.step_bytes(weight_bytes, streams, short + output / 2) / seconds / bandwidth
+                share = model.step_bytes(weight_bytes(server), streams, short + output / 2) / seconds / bandwidth
                 text = f"{seconds * 1e3:.2f} ms a step, {streams / seconds:.0f} tokens/s, {share:.0%} of bandwidth"
                 yield Row(f"{model.name} decode of {streams}", "", text)
+
+        if model.saturation:
+            count, length = model.saturation
+            with step.server([*flags, "--quantization", "fp8", "--kv-cache-dtype", "fp8"]) as server:
+                seconds = server.seconds(prompts(count, length), length)
+            yield Row(f"{model.name} in FP8, {count} at once", "", f"{count * length / seconds:.0f} output tokens/s")
 
         if model.delta_heads:
             with step.server([*flags, "--speculative-config", MTP]) as server:

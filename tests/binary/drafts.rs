@@ -6,7 +6,7 @@ use tempfile::TempDir;
 use crate::harness::*;
 
 pub const MTP: &str = r#"--speculative-config {"method":"mtp","num_speculative_tokens":3,"back_off":false}"#;
-const NGRAM: &str = "--spec-method ngram --spec-tokens 5 -sc.prompt_lookup_min 1 -sc.prompt_lookup_max 3";
+pub const NGRAM: &str = "--spec-method ngram --spec-tokens 5 -sc.prompt_lookup_min 1 -sc.prompt_lookup_max 3";
 
 pub fn with_head() -> TempDir {
     checkpoint_with("Qwen3_5", json!({ "mtp_num_hidden_layers": 1 }))

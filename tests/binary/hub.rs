@@ -5,6 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 
+use serde_json::json;
 use tempfile::TempDir;
 
 use crate::harness::*;
@@ -122,6 +123,22 @@ fn a_model_is_downloaded_once_follows_its_branch_and_starts_without_the_hub() {
     drop(state);
     assert!(start(&mut hub.command("")).contains(&"GET chat_template.jinja".into()));
 
+    // What serves is the new commit, and not the cached one that was read while the hub was asked.
+    let mut state = hub.state.lock().unwrap();
+    std::fs::write(state.files.path().join("chat_template.jinja"), "Newer").unwrap();
+    state.commit = "c".repeat(40);
+    drop(state);
+    let template_tokens = || {
+        let server = Server::start(hub.command("").env("HF_TOKEN", "secret"));
+        server.ok("/tokenize", &json!({ "messages": [{ "role": "user", "content": "a" }] }))["count"].take()
+    };
+    assert_eq!(template_tokens(), 5);
+    // So does a file that the cache lacks.
+    let snapshot = hub.home.path().join("hub/models--org--model/snapshots").join("c".repeat(40));
+    std::fs::remove_file(snapshot.join("chat_template.jinja")).unwrap();
+    assert_eq!(template_tokens(), 5);
+
+    hub.requests();
     hub.state.lock().unwrap().down = true;
     assert!(start(&mut hub.command("")).iter().all(|request| request == "HEAD config.json"));
 }

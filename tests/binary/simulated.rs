@@ -6,7 +6,7 @@ use sconce_models::testing::{Exporter, write_release};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
-use crate::drafts::{MTP, with_head};
+use crate::drafts::{MTP, NGRAM, with_head};
 use crate::gpu::{ON_GPU, mixed_traffic};
 use crate::harness::*;
 use crate::images::{RED, SMALL, data_url, scores, seeing_checkpoint};
@@ -148,6 +148,17 @@ fn a_graph_s_picks_count_the_token_that_the_host_has_not_seen() {
         { "min_tokens": 5, "logit_bias": { "257": 100 }, "ignore_eos": false },
     ]);
     assert_eq!(reply("", &settings), reply("--enforce-eager --no-async-scheduling", &settings));
+}
+
+#[test]
+fn a_step_with_drafts_from_the_prompt_is_one_graph_too() {
+    let mut traced = Traced::start(&mut command(checkpoint().path(), &format!("{ON_GPU} {NGRAM}")));
+    traced.calls();
+    traced.server.complete(json!({ "prompt": [97], "max_tokens": 40, "allowed_token_ids": [97] }));
+    let calls = traced.calls();
+    let [steps, rest @ ..] = ["cuGraphLaunch", "cuMemcpyHtoD", "cuMemcpyDtoH", "cuLaunchKernel"]
+        .map(|call| calls.with(call).len());
+    assert!(steps < 20 && rest == [steps, steps, 0], "{calls:?}");
 }
 
 #[test]

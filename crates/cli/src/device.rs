@@ -1,19 +1,18 @@
-//! Which device serves, and how a model fits on it.
+//! Which device serves.
 
 use std::fmt;
 use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result};
-use sconce_engine::{Costs, Pulse};
+use sconce_engine::Pulse;
 use sconce_models::Model;
-use sconce_ops::{Backend, Cpu, Footprint, Isa, PAGE_TOKENS, Precision};
+use sconce_ops::{Backend, Cpu, Isa, Precision};
 
+use crate::args::ServeArgs;
 use crate::args::values::Device as Wish;
-use crate::args::{self, ServeArgs};
-use crate::drafts::Pace;
+use crate::cpu_plan;
 use crate::environment::Environment;
-use crate::images;
-use crate::memory::{self, Memory, Plan, Sizes, gib};
+use crate::fit::{Fit, Fitting};
 
 pub enum Device {
     Cpu {
@@ -23,25 +22,6 @@ pub enum Device {
     },
     #[cfg(feature = "cuda")]
     Gpu(sconce_ops::cuda::Gpu),
-}
-
-/// How much goes into one step, and whether steps overlap.
-#[derive(Clone, Copy)]
-pub struct Steps {
-    pub sequences: usize,
-    pub tokens: usize,
-    pub overlap: bool,
-}
-
-impl Steps {
-    /// These are a device's defaults.
-    pub fn unless_given(self, args: &args::Engine) -> Self {
-        Self {
-            sequences: args.max_num_seqs.map_or(self.sequences, NonZeroUsize::get),
-            tokens: args.max_num_batched_tokens.unwrap_or(self.tokens),
-            overlap: args.async_scheduling.unwrap_or(self.overlap),
-        }
-    }
 }
 
 /// Makes the planned back end, as often as the model is loaded.
@@ -80,14 +60,6 @@ impl Backends {
             Self::Gpu(planned) => Ok(planned.gpu.settle()?),
         }
     }
-}
-
-pub struct Fit {
-    /// Of the KV cache.
-    pub precision: Precision,
-    pub plan: Plan,
-    pub steps: Steps,
-    pub costs: Costs,
 }
 
 impl Device {
@@ -141,20 +113,12 @@ impl Device {
     }
 
     /// Plans the memory, and logs the plan.
-    pub fn fit(
-        self,
-        model: &mut Model,
-        drafts: usize,
-        args: &ServeArgs,
-        environment: &Environment,
-    ) -> Result<(Fit, Backends)> {
-        let precisions = self.precisions(model, args)?;
+    pub fn fit(self, fitting: Fitting) -> Result<(Fit, Backends)> {
+        let precisions = self.precisions(fitting.model, fitting.args)?;
         match self {
-            Self::Cpu { cpu, .. } => {
-                Ok((fit_cpu(&cpu, precisions.1, model, drafts, args, environment)?, Backends::Cpu(cpu)))
-            }
+            Self::Cpu { cpu, .. } => Ok((cpu_plan::fit(&cpu, precisions.1, fitting)?, Backends::Cpu(cpu))),
             #[cfg(feature = "cuda")]
-            Self::Gpu(gpu) => crate::gpu::fit(gpu, precisions, model, drafts, args, environment),
+            Self::Gpu(gpu) => crate::gpu::fit(gpu, precisions, fitting),
         }
     }
 }
@@ -167,6 +131,8 @@ impl fmt::Display for Device {
             }
             #[cfg(feature = "cuda")]
             Self::Gpu(gpu) => {
+                use crate::memory::gib;
+
                 let card = &gpu.card;
                 write!(
                     out,
@@ -183,74 +149,4 @@ impl fmt::Display for Device {
             }
         }
     }
-}
-
-pub fn log_state(Footprint { block_bytes, state_blocks }: Footprint) {
-    if state_blocks > 0 {
-        let (size, tokens) = (gib(state_blocks * block_bytes), state_blocks * PAGE_TOKENS);
-        tracing::info!(
-            "Each recurrent state, and each snapshot of one, takes {size} of that cache, as {tokens} tokens do"
-        );
-    }
-}
-
-pub fn settle_draft_copy(model: &mut Model, plan: &Plan) {
-    match model.draft_copy_bytes() {
-        0 => {}
-        bytes if plan.holds_copy => {
-            tracing::info!("Drafts come from a narrower copy of lm_head, which takes {} more", gib(bytes))
-        }
-        bytes => {
-            tracing::info!(
-                "Drafts read the whole lm_head: a narrower copy, which is faster, needs {} more",
-                gib(bytes)
-            );
-            model.drop_draft_copy();
-        }
-    }
-}
-
-fn fit_cpu(
-    cpu: &Cpu,
-    precision: Precision,
-    model: &mut Model,
-    drafts: usize,
-    args: &ServeArgs,
-    environment: &Environment,
-) -> Result<Fit> {
-    // Overlap would only delay tokens: the cores that plan a step are those that compute it.
-    let steps = Steps { sequences: 128, tokens: 512, overlap: false }.unless_given(&args.engine);
-    let footprint = cpu.footprint(&model.cache_shape(precision))?;
-    // Steps of text take little, but an image's patches are all computed at once.
-    let working = model.annex(Precision::F32).map_or(Ok(0), |(annex, shape)| {
-        let cache = cpu.footprint(&shape).map(|footprint| footprint.block_bytes / PAGE_TOKENS);
-        cache.map(|cache| annex.rows * (4 * annex.numbers_per_row + cache))
-    })?;
-    images::log_room(model, working);
-    let sizes = Sizes {
-        memory: Memory::Host { total: memory::host_bytes()?, working },
-        weight_bytes: model.weight_bytes(model.precision()),
-        block_bytes: footprint.block_bytes,
-        groups: &model.cache_groups(footprint),
-        length: memory::wanted_length(&args.engine, environment, model.max_len())?,
-        step_tokens: steps.tokens,
-        drafts,
-        copy_bytes: model.draft_copy_bytes(),
-    };
-    let plan = memory::plan(&args.engine, environment, &sizes)?;
-    tracing::info!(
-        "{}: {} of weights, and up to {} of {} KV cache",
-        model.architecture(),
-        gib(sizes.weight_bytes),
-        gib(plan.blocks * sizes.block_bytes),
-        precision.name()
-    );
-    log_state(footprint);
-    settle_draft_copy(model, &plan);
-    if args.loading.cpu_offload_gb > 0 {
-        tracing::info!("--cpu-offload-gb has no effect on the CPU");
-    }
-    let reading = model.reading(model.precision());
-    let costs = Pace::of_cpu(reading).costs(reading, footprint.state_blocks * footprint.block_bytes);
-    Ok(Fit { precision, plan, steps, costs })
 }

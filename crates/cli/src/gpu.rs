@@ -9,8 +9,8 @@ use sconce_ops::cuda::{Capacity, Cuda, Gpu, GraphUse, Paths};
 
 use crate::args::ServeArgs;
 use crate::args::values::Device as Wish;
-use crate::device::{Backends, Fit};
-use crate::environment::Environment;
+use crate::device::Backends;
+use crate::fit::{Fit, Fitting};
 use crate::gpu_plan;
 
 pub struct Planned {
@@ -45,13 +45,11 @@ pub fn open(wish: Wish) -> Result<Option<Gpu>> {
 pub fn fit(
     gpu: Gpu,
     precisions @ (precision, _): (Precision, Precision),
-    model: &mut Model,
-    drafts: usize,
-    args: &ServeArgs,
-    environment: &Environment,
+    fitting: Fitting,
 ) -> Result<(Fit, Backends)> {
-    let paths = paths(&gpu, precision, model, args);
-    let (fit, capacity) = gpu_plan::fit((&gpu.card, paths), precisions, model, drafts, args, environment)?;
+    let Fitting { args, environment, .. } = fitting;
+    let paths = paths(&gpu, precision, fitting.model, args);
+    let (fit, capacity) = gpu_plan::fit((&gpu.card, paths), precisions, fitting)?;
     let planned = Planned { gpu, precision, capacity, graph_use: GraphUse::default() };
     if args.logs.cudagraph_metrics && !args.logs.disable_log_stats {
         let (graph_use, interval) = (planned.graph_use.clone(), environment.stats_interval);

@@ -6,11 +6,10 @@ use sconce_ops::Precision;
 use sconce_ops::plan::{Capacity, Card, Paths, footprint};
 
 use crate::args::ServeArgs;
-use crate::device::{Fit, Steps, log_state, settle_draft_copy};
 use crate::drafts::Pace;
-use crate::environment::Environment;
+use crate::fit::{Fit, Fitting, Steps};
 use crate::images;
-use crate::memory::{self, Memory, Sizes, gib};
+use crate::memory::{Memory, gib};
 
 /// Only the driver knows the size of the kernels that cuBLAS loads as it meets new shapes, of the rounding of
 /// allocations, and of graphs.
@@ -22,13 +21,7 @@ const LARGE_CARD_BYTES: usize = 70 << 30;
 const CONTEXT_BYTES: usize = 512 << 20;
 
 /// For an H100 with this much memory, which nothing else uses. Other cards differ by a few MiB.
-pub fn fit_stated(
-    total_bytes: usize,
-    model: &mut Model,
-    drafts: usize,
-    args: &ServeArgs,
-    environment: &Environment,
-) -> Result<Fit> {
+pub fn fit_stated(total_bytes: usize, fitting: Fitting) -> Result<Fit> {
     tracing::info!(
         "Planning for a GPU of {}, of which its context takes {}",
         gib(total_bytes),
@@ -39,25 +32,23 @@ pub fn fit_stated(
         capability: 90,
         multiprocessors: 132,
         shared_bytes_per_multiprocessor: 228 << 10,
-        l2_bytes: 50 << 20,
         total_bytes,
         free_bytes: total_bytes - CONTEXT_BYTES,
         driver: String::new(),
     };
-    let precisions = precisions(model, args)?;
-    model.check_cache(precisions.1)?;
-    Ok(fit((&card, Paths::default()), precisions, model, drafts, args, environment)?.0)
+    let precisions = precisions(fitting.model, fitting.args)?;
+    fitting.model.check_cache(precisions.1)?;
+    Ok(fit((&card, Paths::default()), precisions, fitting)?.0)
 }
 
 pub fn fit(
     (card, paths): (&Card, Paths),
     (precision, cache): (Precision, Precision),
-    model: &mut Model,
-    drafts: usize,
-    args: &ServeArgs,
-    environment: &Environment,
+    fitting: Fitting,
 ) -> Result<(Fit, Capacity)> {
-    let length = memory::wanted_length(&args.engine, environment, model.max_len())?;
+    let (length, args) = (fitting.length()?, fitting.args);
+    let offloaded = offload(fitting.model, args.loading.cpu_offload_gb, precision);
+    let model = &*fitting.model;
     // A small share of a large card is better spent on the cache.
     let large = card.total_bytes >= LARGE_CARD_BYTES
         && args.engine.gpu_memory_utilization.is_none_or(|share| share >= 0.5);
@@ -67,7 +58,7 @@ pub fn fit(
     let capacity = Capacity {
         rows: steps.tokens,
         sequences: steps.sequences,
-        drafts,
+        drafts: fitting.drafts,
         length,
         vocabulary: model.vocab_size(),
         numbers_per_row: model.numbers_per_row(),
@@ -77,40 +68,28 @@ pub fn fit(
     };
 
     let shape = model.cache_shape(cache);
-    let offloaded = offload(model, args.loading.cpu_offload_gb, precision);
     let (buffers, footprint) = (capacity.working_bytes(card, &shape)?, footprint(&shape)?);
     let reserve = DRIVER_RESERVE_BYTES + if capacity.graphs { GRAPH_RESERVE_BYTES } else { 0 };
     let annex =
         model.annex(precision).map_or(Ok(0), |(annex, shape)| capacity.annex_bytes(card, annex, &shape))?;
     images::log_room(model, annex);
     let working = buffers.saturating_add(reserve + annex);
-    let sizes = Sizes {
-        memory: Memory::Gpu { total: card.total_bytes, free: card.free_bytes, working },
-        weight_bytes: model.weight_bytes(precision) - offloaded,
-        block_bytes: footprint.block_bytes,
-        groups: &model.cache_groups(footprint),
-        length,
-        step_tokens: steps.tokens,
-        drafts,
-        copy_bytes: model.draft_copy_bytes(),
-    };
-    let plan = memory::plan(&args.engine, environment, &sizes)?;
+    let memory = Memory::Gpu { total: card.total_bytes, free: card.free_bytes, working };
+    let weight_bytes = model.weight_bytes(precision) - offloaded;
+    let plan = fitting.plan(memory, weight_bytes, footprint, steps)?;
     tracing::info!(
         "{} in {}: {} of weights, {} of buffers for steps of {} tokens, {} for the driver, and {} of {} KV cache",
         model.architecture(),
         precision.name(),
-        gib(sizes.weight_bytes),
+        gib(weight_bytes),
         gib(buffers),
         steps.tokens,
         gib(reserve),
-        gib(plan.blocks * sizes.block_bytes),
+        gib(plan.blocks * footprint.block_bytes),
         cache.name(),
     );
-    log_state(footprint);
-    settle_draft_copy(model, &plan);
-    let reading = model.reading(precision);
-    let costs = Pace::of_gpu(reading).costs(reading, footprint.state_blocks * footprint.block_bytes);
-    Ok((Fit { precision: cache, plan, steps, costs }, capacity))
+    let costs = fitting.settle(&plan, footprint, precision, Pace::of_gpu);
+    Ok((Fit { cache, plan, steps, costs }, capacity))
 }
 
 /// Returns how much of the weights will not be on the GPU.

@@ -2,10 +2,13 @@
 //! against the model and the machine, and wires the other crates together.
 
 mod args;
+mod cpu_plan;
 mod device;
 mod doctor;
 mod drafts;
 mod environment;
+mod files;
+mod fit;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod gpu_plan;

@@ -1,26 +1,26 @@
 //! `sconce serve`. All that can be refused cheaply is checked before anything is waited for.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use sconce_chat::{ChatTemplate, Frontend, ImageRules, PixelBounds};
+use sconce_chat::{Frontend, ImageRules, PixelBounds};
 use sconce_engine::{Engine, EngineConfig, Limits, Method, Speculation};
-use sconce_models::{Checkpoint, HubOptions, Model, Options, Shards, merge_json, read_json};
+use sconce_models::{Checkpoint, Model, Options, Shards};
 use sconce_server::{CacheInfo, Metrics, ServerConfig, Socket};
 
 use crate::args::values::Quantisation;
 use crate::args::{self, Drafting, LoadFormat, Object, Policy, ServeArgs};
-use crate::device::{Device, Fit, Steps};
+use crate::device::Device;
 use crate::environment::Environment;
+use crate::fit::{Fit, Fitting, Steps};
 use crate::memory::Plan;
 use crate::resident::{Recipe, Resident, Source};
 use crate::server_config::server_config;
-use crate::{drafts, gpu_plan, images, memory, text};
+use crate::{drafts, files, gpu_plan, images, memory, text};
 
-const CONFIG: &str = "config.json";
-const MODELOPT_CONFIG: &str = "hf_quant_config.json";
+/// Weights up to this size are loaded while the hub is still to confirm them. They take little longer than its answer.
+const BYTES_WORTH_PRESUMING: usize = 2 << 30;
 
 pub fn serve(args: ServeArgs, environment: Environment) -> Result<()> {
     let name = args
@@ -36,7 +36,15 @@ pub fn serve(args: ServeArgs, environment: Environment) -> Result<()> {
         None => Socket::bind(&args.http.host, args.http.port)?,
     };
     let config = server_config(name, &args, &environment)?;
-    let (frontend, metrics) = load(&config, &args, &environment, device)?;
+    let (began, checkpoint) =
+        (Instant::now(), Arc::new(files::open(&config.model, &args.loading, &environment)?));
+    let load = |checkpoint, device| load(&config, &args, &environment, (checkpoint, device), began);
+    let mut loaded = load(checkpoint.clone(), device);
+    if let Some(latest) = checkpoint.successor()? {
+        drop(loaded);
+        loaded = load(latest.into(), open_device(&args, &environment)?);
+    }
+    let (frontend, metrics) = loaded?;
     // More threads that tokenize would only take the cores from the model and from the probes.
     let most_blocking = std::thread::available_parallelism().map_or(1, usize::from).max(16);
     let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -58,11 +66,13 @@ fn open_device(args: &ServeArgs, environment: &Environment) -> Result<Device> {
 
 fn dry_run(name: &str, args: &ServeArgs, environment: &Environment) -> Result<()> {
     let drafts = args.drafts.resolve(name)?;
-    let Declared { mut model, .. } = declare(name, drafts.as_ref(), args, environment)?;
+    let checkpoint = files::confirmed(files::open(name, &args.loading, environment)?)?;
+    let Declared { mut model, .. } = declare(&checkpoint, drafts.as_ref(), args)?;
     let drafts = drafts.map_or(0, |drafting| drafting.tokens);
+    let fitting = Fitting { model: &mut model, drafts, args, environment };
     let Fit { plan, .. } = match args.dry_run_gpu {
-        Some(bytes) => gpu_plan::fit_stated(bytes, &mut model, drafts, args, environment)?,
-        None => open_device(args, environment)?.fit(&mut model, drafts, args, environment)?.0,
+        Some(bytes) => gpu_plan::fit_stated(bytes, fitting)?,
+        None => open_device(args, environment)?.fit(fitting)?.0,
     };
     log_plan(if args.dry_run_gpu.is_some() { "GPU" } else { "Planned" }, &plan);
     let (longest, trained) = (plan.longest.min(model.max_len()), model.max_len());
@@ -83,23 +93,15 @@ fn log_plan(kind: &str, plan: &Plan) {
 
 /// All that follows from the config alone.
 struct Declared {
-    checkpoint: Checkpoint,
     config: Object,
     model: Model,
     bounds: Option<PixelBounds>,
 }
 
-fn declare(
-    name: &str,
-    drafting: Option<&Drafting>,
-    args: &ServeArgs,
-    environment: &Environment,
-) -> Result<Declared> {
+fn declare(checkpoint: &Checkpoint, drafting: Option<&Drafting>, args: &ServeArgs) -> Result<Declared> {
     let loading = &args.loading;
-    let checkpoint =
-        Checkpoint::open(name, CONFIG, &hub_options(loading, environment, loading.revision.clone()))?;
-    let config = model_config(&checkpoint, loading)?;
-    let (bounds, images) = images::resolve(&checkpoint, &config, args)?.unzip();
+    let config = files::model_config(checkpoint, loading)?;
+    let (bounds, images) = images::resolve(checkpoint, &config, args)?.unzip();
     let (to_fp8, mtp) = (
         loading.quantization == Some(Quantisation::Fp8),
         drafting.is_some_and(|drafting| drafting.method == Method::Head),
@@ -109,32 +111,40 @@ fn declare(
         model.is_stored_quantised() || loading.quantization != Some(Quantisation::Stored),
         "the checkpoint is not quantised, and only --quantization fp8 quantises one as it loads"
     );
-    Ok(Declared { checkpoint, config, model, bounds })
+    Ok(Declared { config, model, bounds })
 }
 
 fn load(
     server: &ServerConfig,
     args: &ServeArgs,
     environment: &Environment,
-    device: Device,
+    (checkpoint, device): (Arc<Checkpoint>, Device),
+    began: Instant,
 ) -> Result<(Frontend, Arc<Metrics>)> {
-    let (began, loading) = (Instant::now(), &args.loading);
+    let loading = &args.loading;
     let drafting = args.drafts.resolve(&server.model)?;
-    let Declared { checkpoint, config, mut model, bounds } =
-        declare(&server.model, drafting.as_ref(), args, environment)?;
+    let Declared { config, mut model, bounds } = declare(&checkpoint, drafting.as_ref(), args)?;
+    let confirm = |checkpoint: &Checkpoint| {
+        ensure!(!checkpoint.is_outdated(), "the cached copy of {} is outdated", server.model);
+        Ok(())
+    };
+    if !matches!(device, Device::Cpu { .. }) || model.weight_bytes(model.precision()) > BYTES_WORTH_PRESUMING
+    {
+        confirm(&checkpoint)?;
+    }
     // A quantised checkpoint's size depends on its tensors, so its download comes before the memory plan.
     let (mut text_files, mut shards) = (None, None);
     if model.is_stored_quantised() && loading.load_format != LoadFormat::Dummy {
         device.precisions(&model, args)?;
         memory::wanted_length(&args.engine, environment, model.max_len())?;
-        text_files = Some(fetch_text_files(&checkpoint, &server.model, args, environment)?);
+        text_files = Some(files::fetch_text(&checkpoint, &server.model, args, environment)?);
         model.inspect(shards.insert(Shards::open(&checkpoint, &model)?))?;
     }
 
     let kind = device.kind();
     let most_drafts = drafting.as_ref().map(|drafting| drafting.tokens);
-    let (Fit { precision, plan, steps, costs }, backends) =
-        device.fit(&mut model, most_drafts.unwrap_or(0), args, environment)?;
+    let (Fit { cache: precision, plan, steps, costs }, backends) =
+        device.fit(Fitting { model: &mut model, drafts: most_drafts.unwrap_or(0), args, environment })?;
     let speculation = drafting.map(|drafting| drafts::speculation(&drafting, costs));
     let length = plan.max_model_len;
     log_plan(kind, &plan);
@@ -150,13 +160,14 @@ fn load(
         model.image_token().zip(bounds).map(|(token, bounds)| ImageRules { token, bounds, per_prompt });
 
     let (tokenizer_file, template) =
-        text_files.map_or_else(|| fetch_text_files(&checkpoint, &server.model, args, environment), Ok)?;
+        text_files.map_or_else(|| files::fetch_text(&checkpoint, &server.model, args, environment), Ok)?;
     let defaults = text::defaults(&checkpoint, &config, &args.chat, &limits)?;
     let parsers = text::parsers(&template, &args.parsing)?;
 
     // Beside the tokenizer, which takes as long as small weights do, and whose faults need not wait for large ones.
     let load_format = loading.load_format;
     let recipe = Recipe { model, backends, cache: precision, blocks: plan.blocks };
+    let presumed = checkpoint.clone();
     let weights = std::thread::spawn(move || {
         let shards = match load_format {
             LoadFormat::Dummy => None,
@@ -164,12 +175,13 @@ fn load(
                 Some(shards.map_or_else(|| Shards::open(&checkpoint, &recipe.model), Ok)?)
             }
         };
-        let source = Source { checkpoint: checkpoint.into(), shards };
+        let source = Source { checkpoint, shards };
         let (mut runner, read) = (recipe.load(&source, true)?, began.elapsed());
         runner.rehearse().map(|()| (Resident::new(recipe, source, runner), read))
     });
     let tokenizer = text::tokenizer(&tokenizer_file)?;
     let (runner, read) = weights.join().map_err(|_| anyhow!("loading the weights has panicked"))??;
+    confirm(&presumed)?;
     tracing::info!(
         "Loaded in {:.2} s; the weights were read at {:.2} s",
         began.elapsed().as_secs_f64(),
@@ -189,72 +201,6 @@ fn load(
     let engine = Engine::start(engine, limits, Box::new(runner), metrics.clone())
         .map_err(anyhow::Error::from_boxed)?;
     Ok((Frontend::new(engine, tokenizer, template, defaults, parsers, images), metrics))
-}
-
-/// The tokenizer's file, and the chat template.
-fn fetch_text_files(
-    checkpoint: &Checkpoint,
-    model: &str,
-    args: &ServeArgs,
-    environment: &Environment,
-) -> Result<(PathBuf, ChatTemplate)> {
-    let apart = open_tokenizer(model, &args.loading, environment)?;
-    let shared_files = if apart.is_some() { &[][..] } else { &text::TEMPLATE_FILES };
-    checkpoint.prefetch(&[shared_files, &[text::GENERATION_CONFIG, Shards::INDEX]].concat());
-    let files = apart.as_ref().unwrap_or(checkpoint);
-    Ok((files.required(text::TOKENIZER)?, text::template(files, &args.chat)?))
-}
-
-fn hub_options(args: &args::Loading, environment: &Environment, revision: Option<String>) -> HubOptions {
-    HubOptions {
-        revision,
-        token: args.hf_token.clone(),
-        cache_dir: args.download_dir.clone(),
-        offline: environment.offline,
-        optional_files: [
-            &text::TEMPLATE_FILES[..],
-            &[text::GENERATION_CONFIG, Shards::INDEX, MODELOPT_CONFIG],
-        ]
-        .concat(),
-    }
-}
-
-/// `None` if the tokenizer is the checkpoint's own.
-fn open_tokenizer(
-    model: &str,
-    args: &args::Loading,
-    environment: &Environment,
-) -> Result<Option<Checkpoint>> {
-    let name = args.tokenizer.as_deref().unwrap_or(model);
-    let options = hub_options(args, environment, args.tokenizer_revision.clone());
-    (name != model || options.revision.is_some())
-        .then(|| Checkpoint::open(name, text::TOKENIZER, &options))
-        .transpose()
-}
-
-fn model_config(checkpoint: &Checkpoint, args: &args::Loading) -> Result<Object> {
-    let mut config = read_json(&checkpoint.required(CONFIG)?)?;
-    // Older ModelOpt exports have their settings in a file of their own.
-    if !config.contains_key("quantization_config") {
-        let settings = checkpoint.optional_json(MODELOPT_CONFIG)?.remove("quantization");
-        config.extend(settings.map(|settings| ("quantization_config".into(), settings)));
-    }
-    let mut overrides = args.hf_overrides.clone().unwrap_or_default();
-    overrides.extend(args.rope_scaling.clone().map(|scaling| ("rope_scaling".into(), scaling.into())));
-    overrides.extend(args.rope_theta.map(|theta| ("rope_theta".into(), theta.into())));
-    // An override must win whichever spelling the checkpoint has, and a new kind of scaling replaces the old.
-    if let Some(theta) = overrides.get("rope_theta") {
-        let parameters = serde_json::json!({ "rope_theta": theta });
-        merge_json(&mut config, [("rope_parameters".to_owned(), parameters)].into_iter().collect());
-    }
-    let names_a_kind = |key: &str| {
-        overrides.get(key).is_some_and(|rope| rope.get("rope_type").or(rope.get("type")).is_some())
-    };
-    if names_a_kind("rope_scaling") || names_a_kind("rope_parameters") {
-        config.remove("rope_scaling");
-    }
-    merge_json(&mut config, overrides);
-    Ok(config)
 }
 
 fn engine_config(args: &args::Engine, steps: Steps, speculation: Option<Speculation>) -> EngineConfig {

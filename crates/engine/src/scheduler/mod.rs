@@ -244,7 +244,8 @@ impl Scheduler {
 
     /// Whether the plan only decodes, with draws that can be described before the step in flight is collected.
     pub fn foresees_draws(&self, plan: &Plan) -> bool {
-        plan.stats.tokens == plan.work.len()
+        !plan.awaits_drafts
+            && plan.work.iter().all(|(_, work)| work.tokens.len() == 1)
             && self.running.values().all(|sequence| sequence.is_foreseeable())
     }
 

@@ -17,13 +17,18 @@ fn card(driver: &mut Driver, ordinal: i32) -> Result<&Card> {
         .and_then(|device| if ordinal == 0 { Ok(&device.card) } else { Err(Status::InvalidDevice.into()) })
 }
 
+fn log_named_by(variable: &str) -> Result<Option<File>> {
+    let open = |path| File::options().create(true).append(true).open(path);
+    let file = std::env::var_os(variable).map(open).transpose();
+    Ok(file.map_err(|error| format!("cannot open {variable}: {error}"))?)
+}
+
 export! { driver;
     fn cuInit(_flags: u32) {
         if driver.device.is_none() {
-            driver.device = Some(Device::new(Card::from_environment()?));
-            let open = |path| File::options().create(true).append(true).open(path);
-            let trace = std::env::var_os("GPU_SIM_TRACE").map(open).transpose();
-            driver.trace = trace.map_err(|error| format!("cannot open GPU_SIM_TRACE: {error}"))?;
+            let device = driver.device.insert(Device::new(Card::from_environment()?));
+            device.census = log_named_by("GPU_SIM_CENSUS")?.map(|file| Box::new(file) as _);
+            driver.trace = log_named_by("GPU_SIM_TRACE")?;
         }
         Ok(())
     }

@@ -3,7 +3,9 @@
 use super::float::{from_single, single};
 use super::{Decoded, Decoder, SINK, each};
 use crate::error::fault;
-use crate::machine::{Action, Mask, Preset, Slot, Space, Trap, Writing, aligned, copied, lanes_of, per_lane};
+use crate::machine::{
+    Access, Action, Mask, Preset, Slot, Space, Trap, Writing, aligned, copied, lanes_of, per_lane,
+};
 use crate::ptx::{Operand, Type};
 
 /// Hints to caches, which change no result.
@@ -95,6 +97,7 @@ fn load_bytes<const N: usize>(
 ) -> Action {
     each(move |warp, block, active| {
         let bases = &warp.registers[base];
+        block.count((space, Access::Read, N), (bases, offset), active);
         let (first, mut words) = (active.trailing_zeros() as usize, [[0; 32]; 2]);
         // Most reads of parameters, and many of global memory, are of one address.
         let uniform = matches!(space, Space::Parameter | Space::Global)
@@ -128,6 +131,7 @@ fn store_bytes<const N: usize>(
     (base, offset): (Slot, u64),
 ) -> Action {
     each(move |warp, block, active| {
+        block.count((space, Access::Write, N), (&warp.registers[base], offset), active);
         let mut words = [[0; 32]; 2];
         for (index, &source) in sources.iter().enumerate() {
             let bit = index * ty.bits as usize;
@@ -187,6 +191,7 @@ fn exchange<const N: usize>(
     combine: impl Fn(u64, [u64; 2]) -> u64 + Send + 'static,
 ) -> Action {
     each(move |warp, block, active| {
+        block.count((space, Access::Write, N), (&warp.registers[base], offset), active);
         for_lanes(active, |lane| {
             let address = warp.registers[base][lane].wrapping_add(offset);
             let operands = operands.map(|slot| warp.registers[slot][lane]);
@@ -236,6 +241,12 @@ pub fn copy(it: &mut Decoder) -> Decoded {
 /// `filled` is how many bytes come from the source. Zeros make up the rest.
 fn start_copy<const N: usize>(to: (Slot, u64), from: (Slot, u64), filled: Slot) -> Action {
     each(move |warp, block, active| {
+        if let Some(census) = &mut block.census {
+            let zeros = lanes_of(active).filter(|&lane| warp.registers[filled][lane] as u32 == 0);
+            let reading = zeros.fold(active, |reading, lane| reading & !(1 << lane));
+            census.count((Space::Global, Access::Read, N), (&warp.registers[from.0], from.1), reading);
+            census.count((Space::Shared, Access::Write, N), (&warp.registers[to.0], to.1), active);
+        }
         for_lanes(active, |lane| {
             let [to, from] = [to, from].map(|(base, offset)| warp.registers[base][lane].wrapping_add(offset));
             let (thread, mut bytes) = (warp.first_thread + lane, [0; N]);

@@ -6,7 +6,7 @@ use half::f16;
 use super::access::for_lanes;
 use super::float::{from_single, single};
 use super::{Decoded, Decoder, boxed, exactly};
-use crate::machine::{Action, Mask, Members, Run, Slot, aligned, per_lane};
+use crate::machine::{Access, Action, Mask, Members, Run, Slot, Space, aligned, per_lane};
 use crate::minifloat::from_e4m3;
 
 pub fn load(it: &mut Decoder) -> Decoded {
@@ -15,8 +15,9 @@ pub fn load(it: &mut Decoder) -> Decoded {
     it.one_of(&["shared", "shared::cta"])?;
     let run = boxed(move |warp, block, _| {
         // Each lane gives the address of one row, eight lanes to a matrix.
-        let mut rows = [[0; 16]; 32];
-        for_lanes(Mask::MAX >> (32 - 8 * results.len()), |lane| {
+        let (mut rows, giving) = ([[0; 16]; 32], Mask::MAX >> (32 - 8 * results.len()));
+        block.count((Space::Shared, Access::Read, 16), (&warp.registers[base], offset), giving);
+        for_lanes(giving, |lane| {
             let address = warp.registers[base][lane].wrapping_add(offset);
             aligned(address, 16)?;
             rows[lane] = block.shared.read(address as u32, warp.first_thread + lane, true)?;

@@ -10,6 +10,7 @@ mod streams;
 mod transfers;
 
 use std::collections::HashMap;
+use std::io::Write;
 
 pub use gemm::{Element, Gemm, Matrix};
 use modules::{Function, Loaded};
@@ -29,6 +30,8 @@ pub type Handle = usize;
 
 pub struct Device {
     pub card: Card,
+    /// Gets a line of counts for each kernel that runs.
+    pub census: Option<Box<dyn Write + Send>>,
     memory: Memory,
     shared: Shared,
     pinned: Table<Pinned>,
@@ -47,6 +50,7 @@ impl Device {
         Self {
             memory: Memory::new(card.memory_bytes.saturating_sub(card.taken_bytes)),
             card,
+            census: None,
             shared: Shared::default(),
             pinned: Table::new("pinned buffer", 2),
             streams,

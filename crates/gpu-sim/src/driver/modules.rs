@@ -6,7 +6,7 @@ use super::{Device, Handle, Shape, Work};
 use crate::card::Card;
 use crate::decode;
 use crate::error::{Error, Result, Status, fault};
-use crate::machine::Kernel;
+use crate::machine::{Census, Kernel};
 use crate::ptx::{Module, fatbin};
 
 pub struct Loaded {
@@ -105,7 +105,17 @@ impl Device {
         let Function { module, name, kernel, .. } = self.functions.get(function)?;
         let (module, kernel) =
             (&self.modules.get(*module)?.module, kernel.as_mut().expect("its launch decoded it"));
-        kernel.run(module, shape, parameters, &mut self.memory, &mut self.shared).map_err(blame(name))
+        let mut census = self.census.as_ref().map(|_| Census::default());
+        kernel
+            .run(module, shape, parameters, &mut self.memory, &mut self.shared, census.as_mut())
+            .map_err(blame(name))?;
+        if let Some((out, census)) = self.census.as_mut().zip(census) {
+            let [blocks, threads] = [shape.grid, shape.block].map(|extents| extents.iter().product::<u32>());
+            let shared = static_shared(kernel) + shape.dynamic_shared;
+            let line = format!("{name} blocks={blocks} threads={threads} shared={shared} {census}\n");
+            out.write_all(line.as_bytes()).map_err(|error| format!("cannot write the census: {error}"))?;
+        }
+        Ok(())
     }
 }
 

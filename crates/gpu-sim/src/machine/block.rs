@@ -1,6 +1,6 @@
 //! The memory that a running block can reach.
 
-use super::shared::{Shared, Writing};
+use super::{Access, Census, Lanes, Mask, Shared, Writing};
 use crate::error::fault;
 use crate::memory::Memory;
 
@@ -27,7 +27,7 @@ impl Space {
 
     /// The space that an access really goes to.
     #[inline(always)]
-    fn resolve(self, address: u64, size: usize) -> Result<Self, String> {
+    pub(super) fn resolve(self, address: u64, size: usize) -> Result<Self, String> {
         aligned(address, size)?;
         if self != Self::Generic {
             return Ok(self);
@@ -61,6 +61,7 @@ fn masked<const N: usize>(mut bytes: [u8; N], mask: u8) -> [u8; N] {
 pub struct Block<'a> {
     pub memory: &'a mut Memory,
     pub shared: &'a mut Shared,
+    pub census: Option<&'a mut Census>,
     pub parameters: &'a [u8],
     /// Each thread's, one after another.
     pub local: Vec<u8>,
@@ -68,6 +69,14 @@ pub struct Block<'a> {
 }
 
 impl Block<'_> {
+    /// [`Census::count`], if one is being taken.
+    #[inline(always)]
+    pub fn count(&mut self, kind: (Space, Access, usize), addresses: (&Lanes, u64), active: Mask) {
+        if let Some(census) = &mut self.census {
+            census.count(kind, addresses, active);
+        }
+    }
+
     #[inline(always)]
     pub fn load<const N: usize>(
         &mut self,

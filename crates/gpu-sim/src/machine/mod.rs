@@ -1,12 +1,14 @@
 //! Runs a decoded kernel: one block at a time, and in a block one warp at a time, from barrier to barrier.
 
 mod block;
+mod census;
 mod shared;
 mod warp;
 
 use std::ops::Range;
 
 pub use block::{Block, Space, aligned, copied};
+pub use census::{Access, Census};
 pub use shared::{Shared, Writing};
 pub use warp::{Warp, lanes_of, per_lane};
 
@@ -95,13 +97,14 @@ impl Kernel {
         parameters: &[u8],
         memory: &mut Memory,
         shared: &mut Shared,
+        census: Option<&mut Census>,
     ) -> Result<(), String> {
         let threads = shape.block.iter().product::<u32>() as usize;
         let mut warps = self.prepare_warps(shape, threads.div_ceil(32));
         let sized = |&(address, size)| (address, if size == 0 { shape.dynamic_shared } else { size });
         shared.arrange(self.shared.iter().map(sized));
         let (local, local_per_thread) = (vec![0; threads * self.local_per_thread], self.local_per_thread);
-        let mut block = Block { memory, shared, parameters, local, local_per_thread };
+        let mut block = Block { memory, shared, census, parameters, local, local_per_thread };
         let axes = self.presets.iter().filter_map(|&(slot, preset)| match preset {
             Preset::Block(axis) => Some((slot, axis)),
             _ => None,

@@ -2,6 +2,7 @@
 
 mod blas_lt;
 mod boundary;
+mod census;
 mod gemm;
 mod harness;
 mod instructions;

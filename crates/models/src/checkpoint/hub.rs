@@ -3,17 +3,13 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
 
-use anyhow::{Result, anyhow};
-use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel};
-use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use anyhow::{Result, anyhow, ensure};
+use hf_hub::progress::Progress;
+use hf_hub::{HFClient, HFError};
 
-/// Smaller downloads are over before anyone could read about them.
-const NOTABLE_BYTES: u64 = 16 << 20;
-/// How long to wait for the hub when there is a cached copy to start from.
-const PATIENCE: Duration = Duration::from_secs(5);
+use super::check::{self, Check, Presumed, Repository, Verdict};
+use super::progress::Bar;
 
 #[derive(Clone, Default)]
 pub struct HubOptions {
@@ -28,14 +24,20 @@ pub struct HubOptions {
 
 pub struct Hub {
     id: String,
-    repository: HFRepositorySync<RepoTypeModel>,
-    /// A commit once the hub is open, so that all files are of one version and cached ones need no request.
+    anchor: String,
+    repository: Repository,
+    /// As it was asked for.
     revision: String,
+    /// All files are of this one version, so cached ones need no request.
+    commit: String,
     offline: bool,
+    /// If the commit is only the one that the cache knows for a branch.
+    check: Option<Check>,
     absent: Mutex<HashSet<String>>,
 }
 
 impl Hub {
+    /// Waits for the hub only if the cache has nothing of this revision.
     pub fn open(id: &str, anchor: &str, options: &HubOptions) -> Result<Self> {
         let mut client = HFClient::builder().retry_max_attempts(2);
         if let Some(token) = &options.token {
@@ -47,66 +49,62 @@ impl Hub {
         let (owner, name) = hf_hub::split_id(id);
         let mut hub = Self {
             id: id.to_owned(),
+            anchor: anchor.to_owned(),
             repository: client.build_sync()?.model(owner, name),
             revision: options.revision.clone().unwrap_or_else(|| "main".into()),
+            commit: String::new(),
             offline: options.offline,
+            check: None,
             absent: Mutex::default(),
         };
-        hub.revision =
-            hub.resolve(anchor, &options.optional_files).map_err(|error| hub.explain(error, anchor))?;
+        hub.commit = match hub.cached(anchor, &hub.revision) {
+            Ok(path) => commit_of(&path),
+            Err(error) if hub.offline => return Err(hub.explain(error, anchor)),
+            Err(_) => return hub.latest(),
+        };
+        if !hub.offline && hub.commit != hub.revision {
+            let is_unknown = |name: &&str| {
+                matches!(hub.cached(name, &hub.commit), Err(HFError::LocalEntryNotFound { .. }))
+            };
+            let absent = &Vec::from_iter(options.optional_files.iter().copied().filter(is_unknown));
+            let presumed = Presumed { id, anchor, branch: &hub.revision, commit: &hub.commit, absent };
+            hub.check = Some(check::begin(&hub.repository, presumed));
+            hub.absent = Mutex::new(absent.iter().map(|&name| name.to_owned()).collect());
+        }
         Ok(hub)
     }
 
-    pub fn is_offline(&self) -> bool {
-        self.offline
-    }
-
-    fn resolve(&mut self, anchor: &str, optional_files: &[&str]) -> Result<String, HFError> {
-        let download = || self.repository.download_file().filename(anchor).revision(&self.revision);
-        let cached = download().local_files_only(true).send().map(|path| commit_of(&path));
-        if self.offline || cached.as_ref().is_ok_and(|commit| *commit == self.revision) {
-            return cached;
-        }
-        if let Ok(cached) = cached {
-            let is_unknown = |name: &str| {
-                let lookup =
-                    self.repository.download_file().filename(name).revision(&cached).local_files_only(true);
-                matches!(lookup.send(), Err(HFError::LocalEntryNotFound { .. }))
-            };
-            let unknown = optional_files.iter().filter(|name| is_unknown(name));
-            let answers = Vec::from_iter(unknown.map(|&name| (name, self.ask(name, &cached))));
-            match self.ask(anchor, &self.revision)().and_then(|answer| Ok(answer?)) {
-                Ok(latest) if latest == cached => {
-                    let absent = answers.into_iter().filter_map(|(name, answer)| {
-                        matches!(answer(), Ok(Err(HFError::EntryNotFound { .. }))).then(|| name.to_owned())
-                    });
-                    self.absent = Mutex::new(absent.collect());
-                    return Ok(cached);
-                }
-                Ok(_) => {}
-                Err(error) => {
-                    tracing::warn!(
-                        "Using the cached copy of {}, since the hub did not confirm it: {error}",
-                        self.id
-                    );
-                    self.offline = true;
-                    return Ok(cached);
-                }
-            }
-        }
+    /// The same revision as the hub has it now.
+    pub fn latest(&self) -> Result<Self> {
+        let download = self.repository.download_file().filename(&self.anchor).revision(&self.revision);
         // Forced, or an unchanged anchor would keep the cache at its old commit.
-        download().force_download(true).send().map(|path| commit_of(&path))
+        let path = download.force_download(true).send().map_err(|error| self.explain(error, &self.anchor))?;
+        Ok(Self {
+            id: self.id.clone(),
+            anchor: self.anchor.clone(),
+            repository: self.repository.clone(),
+            revision: self.revision.clone(),
+            commit: commit_of(&path),
+            offline: false,
+            check: None,
+            absent: Mutex::default(),
+        })
     }
 
-    /// Asks for a file's commit, and returns the wait for the answer. On a thread, since the client has no time limit,
-    /// and a firewall that drops packets would hold it for minutes.
-    fn ask(&self, name: &str, revision: &str) -> impl FnOnce() -> Result<Result<String, HFError>> + use<> {
-        let (repository, name, revision) = (self.repository.clone(), name.to_owned(), revision.to_owned());
-        let (sender, answer) = std::sync::mpsc::channel();
-        std::thread::spawn(move || {
-            sender.send(repository.get_file_metadata().filepath(name).revision(&revision).send()).ok()
-        });
-        move || Ok(answer.recv_timeout(PATIENCE)?.map(|file| file.commit_hash))
+    fn verdict(&self) -> Verdict {
+        self.check.as_deref().copied().unwrap_or(Verdict::Latest)
+    }
+
+    pub fn is_offline(&self) -> bool {
+        self.offline || self.verdict() == Verdict::Unanswered
+    }
+
+    pub fn is_outdated(&self) -> bool {
+        self.verdict() == Verdict::Outdated
+    }
+
+    fn cached(&self, name: &str, revision: &str) -> Result<PathBuf, HFError> {
+        self.repository.download_file().filename(name).revision(revision).local_files_only(true).send()
     }
 
     pub fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
@@ -114,10 +112,11 @@ impl Hub {
         if absent().contains(name) {
             return Ok(None);
         }
-        let download = || self.repository.download_file().filename(name).revision(&self.revision);
-        let result = match download().local_files_only(true).send() {
-            Err(HFError::LocalEntryNotFound { .. }) if !self.offline => {
-                download().progress(Progress::new(Bar::new(name))).send()
+        let result = match self.cached(name, &self.commit) {
+            Err(HFError::LocalEntryNotFound { .. }) if !self.is_offline() => {
+                ensure!(!self.is_outdated(), "the cached copy of {} is outdated", self.id);
+                let download = self.repository.download_file().filename(name).revision(&self.commit);
+                download.progress(Progress::new(Bar::new(name))).send()
             }
             cached => cached,
         };
@@ -158,36 +157,4 @@ impl Hub {
 /// The cache keeps a file as `snapshots/COMMIT/NAME`.
 fn commit_of(path: &Path) -> String {
     path.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy().into_owned()
-}
-
-struct Bar(ProgressBar);
-
-impl Bar {
-    fn new(name: &str) -> Self {
-        let style =
-            ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
-        Self(
-            ProgressBar::hidden()
-                .with_style(style.unwrap_or(ProgressStyle::default_bar()))
-                .with_message(name.to_owned()),
-        )
-    }
-}
-
-impl ProgressHandler for Bar {
-    fn on_progress(&self, event: &ProgressEvent) {
-        let ProgressEvent::Download(event) = event else { return };
-        match event {
-            DownloadEvent::Start { total_bytes, .. } if *total_bytes >= NOTABLE_BYTES => {
-                tracing::info!("Downloading {} ({})", self.0.message(), indicatif::HumanBytes(*total_bytes));
-                self.0.set_length(*total_bytes);
-                self.0.set_draw_target(ProgressDrawTarget::stderr());
-            }
-            DownloadEvent::Progress { files } => {
-                files.iter().for_each(|file| self.0.set_position(file.bytes_completed))
-            }
-            DownloadEvent::AggregateProgress { bytes_completed, .. } => self.0.set_position(*bytes_completed),
-            DownloadEvent::Start { .. } | DownloadEvent::Complete => {}
-        }
-    }
 }

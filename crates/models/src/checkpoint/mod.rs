@@ -1,9 +1,11 @@
 //! Finding a model's files, in a folder or on the hub, and reading tensors from them.
 
+mod check;
 mod dummy;
 mod entry;
 mod flattened;
 mod hub;
+mod progress;
 mod shards;
 
 use std::path::{Path, PathBuf};
@@ -53,7 +55,8 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// `name` is a folder or a hub id. From the hub, `anchor` is fetched first, and fixes the commit.
+    /// `name` is a folder or a hub id. From the hub, `anchor` is fetched first, and fixes the commit. A cached
+    /// copy opens at once, so ask for its [`Self::successor`] before relying on what was read.
     pub fn open(name: &str, anchor: &str, options: &HubOptions) -> Result<Self> {
         let path = Path::new(name);
         let place = if path.is_dir() {
@@ -68,6 +71,22 @@ impl Checkpoint {
         Ok(Self { name: name.to_owned(), place })
     }
 
+    /// Whether this is a cached copy that the hub has a newer one of. It waits for the hub's answer.
+    pub fn is_outdated(&self) -> bool {
+        matches!(&self.place, Place::Hub(hub) if hub.is_outdated())
+    }
+
+    /// What takes its place, if it is outdated.
+    pub fn successor(&self) -> Result<Option<Self>> {
+        match &self.place {
+            Place::Hub(hub) if hub.is_outdated() => {
+                tracing::info!("The cached copy of {} is outdated. Going on with the hub's", self.name);
+                Ok(Some(Self { name: self.name.clone(), place: Place::Hub(hub.latest()?) }))
+            }
+            _ => Ok(None),
+        }
+    }
+
     /// The file's path, after downloading it if need be. `None` if the checkpoint has no such file.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
         match &self.place {
@@ -77,12 +96,12 @@ impl Checkpoint {
     }
 
     pub fn required(&self, name: &str) -> Result<PathBuf> {
-        let remedy = match &self.place {
+        let remedy = || match &self.place {
             Place::Hub(hub) if hub.is_offline() => "It is not in the cache; start once with the hub in reach",
             Place::Hub(_) => "Check the model's id and --revision",
             Place::Folder(_) => "Check the folder, or download the model again",
         };
-        self.file(name)?.with_context(|| format!("{} has no {name}. {remedy}", self.name))
+        self.file(name)?.with_context(|| format!("{} has no {name}. {}", self.name, remedy()))
     }
 
     /// Looks for several files at once, so that their round trips overlap.

@@ -34,8 +34,8 @@ pub use self::simd::Isa;
 use self::team::Team;
 use crate::host::{HostCache, HostSampler, HostStepper};
 use crate::{
-    Activation, Annex, Backend, CacheShape, Footprint, Gelu, Matrix, Norm, Part, Pick, Picked, Precision,
-    Report, Rope, Rows, Scores, Stepper, Unpickable,
+    Activation, Annex, Backend, CacheShape, Footprint, Gelu, Matrix, Norm, Part, Pick, PickResults,
+    Precision, Report, Rope, Rows, Scores, Stepper,
 };
 
 /// The fewest numbers that are worth handing to another thread.
@@ -191,11 +191,7 @@ impl Backend for Cpu {
 }
 
 impl HostSampler for Cpu {
-    fn sample(
-        &self,
-        logits: &Tensor,
-        picks: &[Pick],
-    ) -> Result<Vec<std::result::Result<Picked, Unpickable>>> {
+    fn sample(&self, logits: &Tensor, picks: &[Pick]) -> Result<PickResults> {
         let (width, logits) = (logits.dim(1)?, &*Floats::of(logits)?);
         Ok(self.team.map(picks.len(), |index| {
             let pick = &picks[index];

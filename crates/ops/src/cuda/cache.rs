@@ -1,4 +1,4 @@
-//! The KV cache, laid out as `cache.cuh` says, and the two operations on it.
+//! The KV cache, laid out as `cache.cuh` says, and the operations on it.
 //!
 //! A block's pages of different layers lie apart, each among its own layer's: one launch then touches a small share
 //! of the memory, which spares the TLB.
@@ -7,8 +7,8 @@ use candle_core::{DType, Result, Tensor, bail};
 
 use super::memory::{Buffer, address};
 use super::staging::{GroupLayout, Layout};
-use super::tiles::Tiler;
 use super::{Cuda, delta, rowwise};
+use crate::plan::tiles::Tiler;
 use crate::{CacheShape, DeltaWeights, KvCache, Precision, QkNorm, Rows, Seat};
 
 const HEADS_PER_WRITING_BLOCK: usize = 8;

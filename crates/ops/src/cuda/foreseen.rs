@@ -7,10 +7,10 @@ use candle_core::{DType, Result, Tensor, bail};
 use super::Cuda;
 use super::jobs::{Clerk, JOB_WORDS, Receipt, Task};
 use super::memory::{Buffer, Pinned};
-use super::sampler::{Places, Results, launch};
+use super::sampler::{Places, launch};
 use super::staging::{Layout, Section};
 use crate::plan::FORESEEN_VERDICT_WORDS;
-use crate::{Batch, Fed, Pick};
+use crate::{Batch, Fed, Pick, PickResults};
 
 pub struct ForeseenPicks {
     cuda: Cuda,
@@ -90,7 +90,7 @@ impl ForeseenPicks {
         Ok(())
     }
 
-    pub fn collect(&mut self) -> Result<Results> {
+    pub fn collect(&mut self) -> Result<PickResults> {
         let Some((mut inbox, receipts)) = self.unread.pop_front() else { bail!("no replay has made picks") };
         let verdicts = inbox.settled()?;
         let results = receipts.iter().map(|receipt| receipt.read(verdicts)).collect();

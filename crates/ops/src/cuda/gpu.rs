@@ -95,7 +95,6 @@ fn describe(context: &CudaContext, driver: i32) -> std::result::Result<Card, Dri
         shared_bytes_per_multiprocessor: size(
             Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR,
         )?,
-        l2_bytes: size(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
         total_bytes,
         free_bytes,
         driver: dotted(driver),

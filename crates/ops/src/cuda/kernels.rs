@@ -10,8 +10,8 @@ use candle_core::{Error, Result};
 
 use super::Gpu;
 use super::linear::{FP8_SHARED_BYTES, NARROW_FEW_ROWS, narrow_shared_bytes};
-use super::tiles::{Form, HEAD_SIZES};
 use crate::Precision;
+use crate::plan::tiles::{Form, HEAD_SIZES};
 
 pub struct Kernel {
     name: String,
@@ -93,7 +93,8 @@ impl Kernels {
             }};
         }
         let suffix = if precision == Precision::Bf16 { "bf16" } else { "f16" };
-        let typed = |module, name: &str| Kernel::new(gpu, module, format!("{name}_{suffix}"), 0);
+        let typed =
+            |module: &Arc<CudaModule>, name: &str| Kernel::new(gpu, module, format!("{name}_{suffix}"), 0);
         let untyped = |module, name: &str| Kernel::new(gpu, module, name.to_owned(), 0);
         let (rowwise, attention) = (module!("rowwise"), module!("attention"));
         let (delta_step, delta_chunks) = (module!("delta_step"), module!("delta_chunks"));
@@ -114,14 +115,9 @@ impl Kernels {
         let rounders = || -> Result<Rounders> {
             let (rounding, fp8) = (module!("rounding"), module!("fp8_linear"));
             Ok(Rounders {
-                round_rows: Kernel::new(gpu, rounding, format!("round_rows_{suffix}"), 0)?,
-                add_norm: Kernel::new(gpu, rounding, format!("add_norm_rounded_{suffix}"), 0)?,
-                gated_activation: Kernel::new(
-                    gpu,
-                    rounding,
-                    format!("gated_activation_rounded_{suffix}"),
-                    0,
-                )?,
+                round_rows: typed(rounding, "round_rows")?,
+                add_norm: typed(rounding, "add_norm_rounded")?,
+                gated_activation: typed(rounding, "gated_activation_rounded")?,
                 fp8_linear: Kernel::new(gpu, fp8, format!("fp8_linear_{suffix}"), FP8_SHARED_BYTES)?,
             })
         };

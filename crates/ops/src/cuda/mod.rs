@@ -34,7 +34,6 @@ use self::linear::Scratch;
 use self::pool::Pool;
 pub use self::speed::{Ceilings, Speed, measure};
 pub use self::stepper::GraphUse;
-use crate::plan::tiles;
 pub use crate::plan::{Capacity, Card, Native, Paths, footprint};
 use crate::{
     Activation, Annex, Backend, CacheShape, Footprint, Gelu, Matrix, Norm, Part, Precision, Rope, Rows,

@@ -9,7 +9,7 @@ use super::{Cuda, lock};
 use crate::{Activation, Norm, Rope, Rounding, Rows};
 
 pub const THREADS: usize = 256;
-const MOST_NORM_THREADS: usize = 1024;
+pub const MOST_NORM_THREADS: usize = 1024;
 
 /// A row's length in 16-byte accesses.
 pub fn chunks(width: usize) -> Result<usize> {

@@ -7,13 +7,11 @@ use super::Cuda;
 use super::jobs::{Clerk, JOB_WORDS, Job, Receipt, Task};
 use super::memory::{Buffer, Pinned, address};
 use crate::plan::{order_words, verdict_words};
-use crate::{Pick, Picked, Report, Scores, Unpickable};
+use crate::{Pick, PickResults, Report, Scores};
 
 const THREADS: usize = 1024;
 /// The kernel's keys have this room for an id.
 const MOST_TOKENS: usize = 1 << 23;
-
-pub type Results = Vec<std::result::Result<Picked, Unpickable>>;
 
 /// A buffer on each side, of which the first `used` words belong to launches that have not been read.
 struct Lane {
@@ -49,7 +47,7 @@ pub struct Sampler {
     /// The tokens of the latest step's picks.
     pub drawn: Buffer,
     unread: Vec<Receipt>,
-    results: Results,
+    results: PickResults,
 }
 
 impl Sampler {
@@ -80,7 +78,7 @@ impl Sampler {
         self.submit(logits, picks.iter().zip(earlier..).map(|(pick, drawn)| Task::Choose(pick, drawn)))
     }
 
-    pub fn collect(&mut self) -> Result<Results> {
+    pub fn collect(&mut self) -> Result<PickResults> {
         self.read()?;
         Ok(std::mem::take(&mut self.results))
     }

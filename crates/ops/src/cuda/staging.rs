@@ -4,8 +4,8 @@ use bytemuck::Pod;
 use candle_core::{Result, bail};
 
 use super::jobs::Job;
-use super::tiles::Tiler;
 use super::{Capacity, delta};
+use crate::plan::tiles::Tiler;
 use crate::{Batch, CacheShape, Fed, Run, Span};
 
 /// A list in the words.
@@ -84,14 +84,19 @@ impl Stager {
                 },
             });
         }
-        if let Some(block) = tables.iter().find(|&&block| block as usize >= self.blocks) {
+        if let Some(block) = tables.iter().copied().max().filter(|&block| block as usize >= self.blocks) {
             bail!("a table names block {block} of {}", self.blocks);
         }
-        let [single, longer] = delta::describe(&batch.runs, 1 + self.capacity.drafts, &mut tables);
-        let runs =
-            [self.push_work(single, padded.filter(|_| self.state_blocks > 0)), self.push_work(longer, None)];
+        let [decoding, longer] = delta::describe(&batch.runs, 1 + self.capacity.drafts, &mut tables);
+        let runs = [
+            self.push_work(decoding, padded.filter(|_| self.state_blocks > 0)),
+            self.push_work(longer, None),
+        ];
         let jobs = self.push_work(Vec::<Job>::new(), padded);
-        Ok(Layout { tokens, positions, wanted, groups, runs, jobs, tables: self.push(tables, None, 0).at })
+        let layout =
+            Layout { tokens, positions, wanted, groups, runs, jobs, tables: self.push([], None, 0).at };
+        self.words.extend(tables);
+        Ok(layout)
     }
 
     /// Kernels follow these indices blindly.

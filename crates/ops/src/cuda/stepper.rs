@@ -14,11 +14,11 @@ use super::memory::{Buffer, Pinned};
 use super::pool::Claim;
 use super::sampler::Sampler;
 use super::staging::{Layout, Section, Stager};
-use super::tiles::Tiler;
 use super::{Cuda, lock, rowwise};
+use crate::plan::tiles::Tiler;
 use crate::{
-    Batch, CacheShape, Head, Inputs, Network, Pick, Picked, Replayed, Report, Rows, Scores, Stage, Stepper,
-    Unpickable,
+    Batch, CacheShape, Head, Inputs, Network, Pick, PickResults, Replayed, Report, Rows, Scores, Stage,
+    Stepper,
 };
 
 /// Enough for cuBLAS to load its kernels for large products, and little enough to take no time.
@@ -160,7 +160,7 @@ impl Stepper for GpuStepper {
         }))
     }
 
-    fn collect_replayed(&mut self) -> Result<Vec<std::result::Result<Picked, Unpickable>>> {
+    fn collect_replayed(&mut self) -> Result<PickResults> {
         self.foreseen.collect()
     }
 
@@ -174,7 +174,7 @@ impl Stepper for GpuStepper {
         self.sampler.sample(logits, picks)
     }
 
-    fn collect(&mut self) -> Result<Vec<std::result::Result<Picked, Unpickable>>> {
+    fn collect(&mut self) -> Result<PickResults> {
         self.sampler.collect()
     }
 

@@ -6,11 +6,10 @@ use candle_core::{DType, Device, Result, Storage, Tensor, bail};
 
 use super::Cuda;
 use super::memory::address;
+use super::rowwise::MOST_NORM_THREADS;
 use super::rowwise::{THREADS, chunks, grid, position_count, vector};
 use crate::backend::stretch_steps;
 use crate::{Activation, Gelu, Norm, Rows};
-
-const MOST_NORM_THREADS: usize = 1024;
 
 pub fn add_layer_norm(
     cuda: &Cuda,

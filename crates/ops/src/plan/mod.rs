@@ -18,7 +18,6 @@ pub struct Card {
     pub capability: i32,
     pub multiprocessors: usize,
     pub shared_bytes_per_multiprocessor: usize,
-    pub l2_bytes: usize,
     pub total_bytes: usize,
     /// When it was opened.
     pub free_bytes: usize,

@@ -15,6 +15,9 @@ const MOST_FEW_ROWS: usize = FEW_ROWS[3];
 /// Up to here, reading a weight once for every 64 rows costs less than widening it in memory.
 const MOST_REPEATED_ROWS: usize = 256;
 const THREADS: usize = 256;
+/// Of the shapes whose warps share `x`. A block of the others makes a quarter of these outputs.
+const OUTPUTS_PER_BLOCK: usize = 128;
+const SHARING_THREADS: usize = 128;
 
 /// Shapes that keep `x` in shared memory take two turns of it.
 pub fn shared_bytes(fp4: bool, rows: usize) -> usize {
@@ -162,7 +165,7 @@ impl Narrow {
         let form = FEW_ROWS.partition_point(|&most| most < rows);
         let kernel = &cuda.kernels.narrow_rows[usize::from(self.format == Format::Nvfp4)][form];
         // Two blocks for each multiprocessor, as long as each has a few turns.
-        let (blocks, scratch) = (outputs.div_ceil(128), cuda.scratch()?);
+        let (blocks, scratch) = (outputs.div_ceil(OUTPUTS_PER_BLOCK), cuda.scratch()?);
         let most_splits =
             (self.layout.chunks as usize / 32).min(scratch.wide.tensor.elem_count() / (4 * rows * outputs));
         let splits = (2 * cuda.gpu.card.multiprocessors / blocks).min(most_splits).max(1);
@@ -173,7 +176,7 @@ impl Narrow {
             if FEW_ROWS[form] <= 16 {
                 return kernel.launch([4 * blocks, 1, 1], THREADS, args);
             }
-            kernel.launch([blocks, splits, 1], 128, args)?;
+            kernel.launch([blocks, splits, 1], SHARING_THREADS, args)?;
             if splits > 1 {
                 cuda.kernels.add_partials.launch([outputs.div_ceil(THREADS), rows, 1], THREADS, args)?;
             }

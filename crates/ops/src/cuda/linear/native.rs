@@ -18,6 +18,9 @@ use crate::{FP4_GROUP, Format, Rounding, SCALE_BLOCK};
 pub const FP8_SHARED_BYTES: usize = 96 << 10;
 /// How many tiles of rows its blocks go through together.
 const BAND: usize = 8;
+/// The rows and the outputs that a block of `fp8_linear.cu` makes.
+const TILE: usize = 128;
+const TILE_THREADS: usize = 256;
 /// The chunks that a thread of `rounding.cu` holds.
 const TURNS: usize = 4;
 
@@ -144,9 +147,11 @@ pub(super) unsafe fn multiply(
             return library::narrow_product(cuda, &scratch.library, product, target);
         }
         let x_scale_stride = if format == Format::Fp8Blocks { rows.next_multiple_of(4) as i32 } else { 0 };
-        let (args, tiles) =
-            (Args { weight: layout, target, x: codes, x_scales: scales, x_scale_stride }, rows.div_ceil(128));
-        let grid = [BAND.min(tiles), shape.0.div_ceil(128), tiles.div_ceil(BAND)];
-        cuda.kernels.rounders()?.fp8_linear.launch(grid, 256, args).map(|()| true)
+        let (args, tiles) = (
+            Args { weight: layout, target, x: codes, x_scales: scales, x_scale_stride },
+            rows.div_ceil(TILE),
+        );
+        let grid = [BAND.min(tiles), shape.0.div_ceil(TILE), tiles.div_ceil(BAND)];
+        cuda.kernels.rounders()?.fp8_linear.launch(grid, TILE_THREADS, args).map(|()| true)
     }
 }
