@@ -1,4 +1,5 @@
-//! The speed of the two kernels that matter, on each instruction set: `cargo bench -p sconce-ops [-- SET]`.
+//! The speed of the two kernels that matter, on each instruction set: `cargo bench --bench kernels [-- WORDS]`.
+//! Only the cases whose label has all those words are run.
 //!
 //! Each figure is the best of several passes over more data than the processor's caches hold.
 
@@ -9,6 +10,10 @@ use sconce_ops::*;
 
 const WORKING_SET: usize = 256 << 20;
 const PASSES: usize = 7;
+
+fn is_wanted(label: &str) -> bool {
+    std::env::args().skip(1).all(|word| word == "--bench" || label.contains(&word))
+}
 
 fn ones(rows: usize, width: usize) -> Result<Tensor> {
     Tensor::ones((rows, width), DType::F32, &Device::Cpu)
@@ -28,11 +33,21 @@ fn report(
         (0..layers).try_for_each(|layer| call(layer).map(drop))?;
         best = best.min(began.elapsed().as_secs_f64() / layers as f64);
     }
-    println!("{label:40} {:7.1} GFLOP/s {:6.1} GB/s", flops as f64 / best / 1e9, bytes as f64 / best / 1e9);
+    println!("{label:48} {:7.1} GFLOP/s {:6.1} GB/s", flops as f64 / best / 1e9, bytes as f64 / best / 1e9);
     Ok(())
 }
 
-fn linear(cpu: &Cpu, format: Option<Format>, shape @ (outputs, inputs): (usize, usize)) -> Result<()> {
+fn linear(
+    (cpu, set): (&Cpu, &str),
+    format: Option<Format>,
+    shape @ (outputs, inputs): (usize, usize),
+) -> Result<()> {
+    let label =
+        |rows| format!("{set} {} {outputs}x{inputs}, rows: {rows}.", format.map_or("BF16", Format::name));
+    let cases = Vec::from_iter([1usize, 4, 8, 16, 512].into_iter().filter(|&rows| is_wanted(&label(rows))));
+    if cases.is_empty() {
+        return Ok(());
+    }
     let bytes =
         outputs * format.map_or(2 * inputs, |format| format.code_bytes(inputs) + format.scale_bytes(inputs));
     let (dense, narrow) = (
@@ -41,16 +56,22 @@ fn linear(cpu: &Cpu, format: Option<Format>, shape @ (outputs, inputs): (usize, 
     );
     let part = narrow.as_ref().map_or(Part::Dense(&dense), |narrow| Part::Quantised(narrow));
     let weights = (0..WORKING_SET / bytes).map(|_| cpu.matrix(&[part], 0)).collect::<Result<Vec<_>>>()?;
-    for rows in [1, 4, 8, 16, 512] {
+    for rows in cases {
         let (x, layers) = (ones(rows, inputs)?, weights.len().div_ceil(rows.div_ceil(16)));
-        let label = format!("{} {outputs}x{inputs}, {rows} rows", format.map_or("BF16", Format::name));
-        report(&label, layers, 2 * rows * outputs * inputs, bytes, |layer| weights[layer].linear(&x, None))?;
+        report(&label(rows), layers, 2 * rows * outputs * inputs, bytes, |layer| {
+            weights[layer].linear(&x, None)
+        })?;
     }
     Ok(())
 }
 
-fn attention(cpu: &Cpu, heads: usize, kv_heads: usize, head_dim: usize) -> Result<()> {
+fn attention((cpu, set): (&Cpu, &str), heads: usize, kv_heads: usize, head_dim: usize) -> Result<()> {
     const CONTEXT: usize = 2048;
+    let label = |rows| format!("{set} attention {heads}/{kv_heads}x{head_dim} over {CONTEXT}, rows: {rows}.");
+    let cases = Vec::from_iter([1usize, 512].into_iter().filter(|&rows| is_wanted(&label(rows))));
+    if cases.is_empty() {
+        return Ok(());
+    }
     let bytes = 4 * CONTEXT * kv_heads * head_dim;
     let (layers, precision) = (WORKING_SET / bytes, Precision::Bf16);
     let table: Vec<u32> = (0..(CONTEXT / PAGE_TOKENS) as u32).collect();
@@ -67,13 +88,14 @@ fn attention(cpu: &Cpu, heads: usize, kv_heads: usize, head_dim: usize) -> Resul
         stepper
             .forward(&last(CONTEXT), &mut |inputs| inputs.cache.write(seat(layer), &qkv, None, &rotations))?;
     }
-    for rows in [1usize, 512] {
-        let label = format!("attention {heads}/{kv_heads}x{head_dim}, {rows} of {CONTEXT}");
+    for rows in cases {
         let (layers, flops) =
             (layers.div_ceil(rows.div_ceil(16)), 4 * rows * (CONTEXT - rows / 2) * heads * head_dim);
         stepper.forward(&last(rows), &mut |inputs| {
             let queries = ones(rows, heads * head_dim)?;
-            report(&label, layers, flops, bytes, |layer| inputs.cache.attend(seat(layer), &queries, 0.1))?;
+            report(&label(rows), layers, flops, bytes, |layer| {
+                inputs.cache.attend(seat(layer), &queries, 0.1)
+            })?;
             Ok(queries.into())
         })?;
     }
@@ -81,21 +103,17 @@ fn attention(cpu: &Cpu, heads: usize, kv_heads: usize, head_dim: usize) -> Resul
 }
 
 fn main() -> Result<()> {
-    let (threads, only) = (
-        std::thread::available_parallelism()?.get(),
-        std::env::args().nth(1).filter(|word| word != "--bench"),
-    );
-    for isa in Isa::available().into_iter().filter(|isa| only.as_ref().is_none_or(|only| only == isa.name()))
-    {
-        println!("{}, {threads} threads", isa.name());
-        let cpu = Cpu::new(isa, threads)?;
+    let threads = std::thread::available_parallelism()?.get();
+    for isa in Isa::available() {
+        let cpu = (&Cpu::new(isa, threads)?, isa.name());
         // The shapes of SmolLM2-135M, and of a 7B model.
         for shape in [(576, 576), (3072, 576), (576, 1536), (3584, 18944)] {
-            linear(&cpu, None, shape)?;
+            linear(cpu, None, shape)?;
         }
-        Format::ALL.into_iter().try_for_each(|format| linear(&cpu, Some(format), (3584, 18944)))?;
-        attention(&cpu, 9, 3, 64)?;
-        attention(&cpu, 28, 4, 128)?;
+        Format::ALL.into_iter().try_for_each(|format| linear(cpu, Some(format), (3584, 18944)))?;
+        attention(cpu, 9, 3, 64)?;
+        attention(cpu, 16, 8, 128)?;
+        attention(cpu, 28, 4, 128)?;
     }
     Ok(())
 }
