@@ -229,7 +229,7 @@ impl<E: Element> Segments<'_, E> {
             // SAFETY: the caller vouches for `S`.
             unsafe { self.score::<S, ROWS>(&queries, table, keys.clone(), &mut scores) };
             for (row, query) in tile.queries.clone().enumerate() {
-                part.norms[row] = softmax(
+                part.norms[row] = softmax::<S>(
                     &mut scores[row][..keys.end.next_multiple_of(HALF)],
                     within(call.visible(tile, query)),
                 );
@@ -324,7 +324,7 @@ impl<E: Element> Segments<'_, E> {
 
 /// Turns scores into weights, which are exactly 0 outside `visible`. Returns the largest score and their sum.
 #[inline(always)]
-fn softmax(scores: &mut [f32], visible: Range<usize>) -> (f32, f32) {
+fn softmax<S: Simd>(scores: &mut [f32], visible: Range<usize>) -> (f32, f32) {
     if visible.is_empty() {
         scores.fill(0.0);
         return (f32::NEG_INFINITY, 0.0);
@@ -332,6 +332,6 @@ fn softmax(scores: &mut [f32], visible: Range<usize>) -> (f32, f32) {
     scores[..visible.start].fill(f32::NEG_INFINITY);
     scores[visible.end..].fill(f32::NEG_INFINITY);
     let max = math::max(scores);
-    math::exp_shifted(scores, max);
+    math::exp_shifted(scores, max, S::FUSES);
     (max, math::sum(scores))
 }

@@ -6,16 +6,25 @@ const LANES: usize = 16;
 /// their slowness, out of later products.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
+    exp_by(x, false)
+}
+
+/// `fused` nearly halves the work where the processor has that instruction, and is a slow call where it has not.
+#[inline(always)]
+fn exp_by(x: f32, fused: bool) -> f32 {
     /// Adding this rounds to an integer, which then stands in the low bits.
     const ROUNDER: f32 = 12_582_912.0;
     const LN2_HIGH: f32 = 355.0 / 512.0;
     const LN2_LOW: f32 = -2.121_944_4e-4;
     let bounded = if x > 88.0 { 88.0 } else { x };
-    let rounded = bounded * std::f32::consts::LOG2_E + ROUNDER;
+    let mul_add = |a: f32, b: f32, sum: f32| if fused { a.mul_add(b, sum) } else { a * b + sum };
+    let rounded = mul_add(bounded, std::f32::consts::LOG2_E, ROUNDER);
     let twos = rounded - ROUNDER;
-    let r = bounded - twos * LN2_HIGH - twos * LN2_LOW;
-    let tail = 1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0 + r * (1.0 / 5040.0)));
-    let series = 1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * tail)));
+    let r = mul_add(twos, -LN2_LOW, mul_add(twos, -LN2_HIGH, bounded));
+    let mut series = 1.0 / 5040.0;
+    for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+        series = mul_add(r, series, 1.0 / factorial);
+    }
     let power = f32::from_bits((rounded.to_bits() << 23).wrapping_add(1f32.to_bits()));
     if x < -80.0 { 0.0 } else { series * power }
 }
@@ -71,9 +80,9 @@ pub fn all_finite(values: &[f32]) -> bool {
 
 /// Replaces each value by `exp(value - shift)`.
 #[inline(always)]
-pub fn exp_shifted(values: &mut [f32], shift: f32) {
+pub fn exp_shifted(values: &mut [f32], shift: f32, fused: bool) {
     for value in values {
-        *value = exp(*value - shift);
+        *value = exp_by(*value - shift, fused);
     }
 }
 
@@ -91,11 +100,14 @@ mod tests {
 
     #[test]
     fn exp_is_accurate_over_its_range_and_exact_at_the_ends() {
-        for step in -80_000..88_000 {
-            let x = step as f32 / 1000.0;
-            assert!((f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs() < 2e-7, "exp({x})");
+        for fused in [false, true] {
+            let exp = |x| exp_by(x, fused);
+            for step in -80_000..88_000 {
+                let x = step as f32 / 1000.0;
+                assert!((f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs() < 2e-7, "exp({x})");
+            }
+            assert_eq!([exp(0.0), exp(-81.0), exp(f32::NEG_INFINITY)], [1.0, 0.0, 0.0]);
+            assert!(exp(f32::NAN).is_nan());
         }
-        assert_eq!([exp(0.0), exp(-81.0), exp(f32::NEG_INFINITY)], [1.0, 0.0, 0.0]);
-        assert!(exp(f32::NAN).is_nan());
     }
 }

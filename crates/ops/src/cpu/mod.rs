@@ -12,6 +12,7 @@ mod linear;
 mod math;
 mod memory;
 mod pack;
+mod product;
 mod rowwise;
 mod sampling;
 mod shares;

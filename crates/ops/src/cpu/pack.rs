@@ -1,21 +1,24 @@
 //! The layout of a weight in memory.
 //!
 //! A panel is 32 output channels. It holds one group per input, so a product reads it front to back with the
-//! channels in the vector lanes, and no sum ever crosses lanes.
+//! channels in the vector lanes, and no sum ever crosses lanes. The runs of all panels are dealt in turn to a few
+//! planes: a core gets up to half as much again from several streams of memory as from one.
 
 use std::io;
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use candle_core::{Result, Tensor, bail};
 
 use super::codes::Code;
 use super::memory::Region;
-use super::simd::GROUP;
+use super::simd::{Element, GROUP};
 use super::{Cpu, linear};
 use crate::{Matrix, Rows};
 
 /// A panel is padded with zeros to a whole number of runs of this many inputs.
 pub const RUN: usize = 16;
+pub const PLANES: usize = 4;
 
 pub struct Packed<C> {
     pub cpu: Cpu,
@@ -23,63 +26,116 @@ pub struct Packed<C> {
     pub inputs: usize,
     /// In a panel.
     pub runs: usize,
-    /// If the code has scales: for each panel, a group for every `runs_per_scale` runs.
+    /// If the code has scales: for each panel, a group for every `1 << scale_shift` runs.
     pub scales: Vec<[f32; GROUP]>,
-    pub runs_per_scale: usize,
-    panels: Region,
+    pub scale_shift: u32,
+    planes: Region,
+    plane_len: usize,
     code: PhantomData<C>,
 }
 
 impl<C: Code> Packed<C> {
-    /// `fill` gets each panel's index, and its zeros.
+    /// `fill` gets each panel's index, and its runs as zeros.
     pub fn new(
         cpu: &Cpu,
         (outputs, inputs): (usize, usize),
-        fill: impl Fn(usize, &mut [C::Unit]) -> io::Result<()> + Sync,
+        fill: impl Fn(usize, Vec<&mut [C::Unit]>) -> io::Result<()> + Sync,
     ) -> Result<Self> {
         let (count, runs) = (outputs.div_ceil(GROUP), inputs.div_ceil(RUN));
-        let len = runs * C::RUN_LEN;
-        let panels = cpu.slabs.take(count * len * size_of::<C::Unit>())?;
-        // SAFETY: the panel lies within the region, which nothing reads yet, and is this task's alone.
-        let panel = |index: usize| unsafe {
-            std::slice::from_raw_parts_mut(panels.start::<C::Unit>().add(index * len), len)
+        let plane_len = (count * runs).div_ceil(PLANES) * C::RUN_LEN;
+        let planes = cpu.slabs.take(PLANES * plane_len * size_of::<C::Unit>())?;
+        // SAFETY: the run lies within the region, which nothing reads yet, and is its panel's task's alone.
+        let run = |index: usize| unsafe {
+            let start = planes.start::<C::Unit>().add(place::<C>(index, plane_len));
+            std::slice::from_raw_parts_mut(start, C::RUN_LEN)
         };
-        cpu.team.map(count, |index| fill(index, panel(index))).into_iter().collect::<io::Result<()>>()?;
-        Ok(Self {
-            cpu: cpu.clone(),
-            outputs,
-            inputs,
+        let fill = |panel: usize| fill(panel, (panel * runs..(panel + 1) * runs).map(run).collect());
+        cpu.team.map(count, fill).into_iter().collect::<io::Result<()>>()?;
+        let (cpu, scales) = (cpu.clone(), Vec::new());
+        Ok(Self { cpu, outputs, inputs, runs, scales, scale_shift: 0, planes, plane_len, code: PhantomData })
+    }
+
+    #[inline(always)]
+    pub fn piece(&self, panel: usize, runs: Range<usize>) -> Runs<'_, C> {
+        let stretches = if C::SHORTFALL.is_some() { ((self.runs - 1) >> self.scale_shift) + 1 } else { 0 };
+        Runs {
+            planes: &self.planes.as_slice()[..PLANES * self.plane_len],
+            panel_start: panel * self.runs,
             runs,
-            scales: Vec::new(),
-            runs_per_scale: runs,
-            panels,
-            code: PhantomData,
-        })
-    }
-
-    #[inline(always)]
-    pub fn panel(&self, index: usize) -> &[C::Unit] {
-        let len = self.runs * C::RUN_LEN;
-        &self.panels.as_slice()[index * len..][..len]
-    }
-
-    #[inline(always)]
-    pub fn scales(&self, panel: usize) -> &[[f32; GROUP]] {
-        let len = self.scales.len() / self.outputs.div_ceil(GROUP);
-        &self.scales[panel * len..][..len]
+            scales: &self.scales[panel * stretches..][..stretches],
+            scale_shift: self.scale_shift,
+        }
     }
 }
 
-/// Goes in squares, which stay in the first-level cache whatever the length of a row.
-pub fn transpose<U: Copy>(rows: &[U], panel: &mut [U], place: impl Fn(usize) -> usize) {
+#[inline(always)]
+fn place<C: Code>(run: usize, plane_len: usize) -> usize {
+    run % PLANES * plane_len + run / PLANES * C::RUN_LEN
+}
+
+/// Consecutive runs of one panel, which its methods count from 0.
+#[derive(Clone)]
+pub struct Runs<'a, C: Code> {
+    planes: &'a [C::Unit],
+    /// Among the runs of all panels.
+    panel_start: usize,
+    /// Within the panel.
+    runs: Range<usize>,
+    scales: &'a [[f32; GROUP]],
+    scale_shift: u32,
+}
+
+impl<'a, C: Code> Runs<'a, C> {
+    #[inline(always)]
+    pub fn unscaled(planes: &'a [C::Unit], len: usize) -> Self {
+        Self { planes, panel_start: 0, runs: 0..len, scales: &[], scale_shift: 0 }
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.runs.end - self.runs.start
+    }
+
+    #[inline(always)]
+    fn offset(&self, run: usize) -> usize {
+        place::<C>(self.panel_start + self.runs.start + run, self.planes.len() / PLANES)
+    }
+
+    #[inline(always)]
+    pub fn at(&self, run: usize) -> *const C::Unit {
+        self.planes.as_ptr().wrapping_add(self.offset(run))
+    }
+
+    #[inline(always)]
+    pub fn scales(&self, run: usize) -> &[f32; GROUP] {
+        &self.scales[(self.runs.start + run) >> self.scale_shift]
+    }
+}
+
+/// From a panel's rows to its runs. Interleaving the halves of a run moves the top bit of each index to the bottom,
+/// so five rounds swap channels and inputs, with nothing but moves that the compiler vectorises.
+#[inline(always)]
+pub fn transpose<E: Element>(rows: &[E], runs: Vec<&mut [E]>) {
     let inputs = rows.len() / GROUP;
-    for (square, groups) in panel.as_chunks_mut::<GROUP>().0.chunks_mut(GROUP).enumerate() {
+    let mut buffers = [[E::zeroed(); RUN * GROUP]; 2];
+    for (first, run) in (0..).step_by(RUN).zip(runs) {
+        let [from, to] = &mut buffers;
+        let (mut from, mut to) = (from, to);
         for (channel, row) in rows.chunks_exact(inputs).enumerate() {
-            let place = place(channel) % GROUP;
-            for (group, &value) in groups.iter_mut().zip(&row[square * GROUP..]) {
-                group[place] = value;
+            let place = &mut from.as_chunks_mut::<RUN>().0[E::place(channel)];
+            match row[first..].first_chunk() {
+                Some(whole) => *place = *whole,
+                None => *place = std::array::from_fn(|at| *row.get(first + at).unwrap_or(&E::zeroed())),
             }
         }
+        for _ in 0..GROUP.ilog2() {
+            let (low, high) = from.split_at(from.len() / 2);
+            for ((pair, &low), &high) in to.as_chunks_mut().0.iter_mut().zip(low).zip(high) {
+                *pair = [low, high];
+            }
+            (from, to) = (to, from);
+        }
+        run.copy_from_slice(from);
     }
 }
 
@@ -98,7 +154,9 @@ impl<C: Code> Matrix for Packed<C> {
         }
         let [out] = self.cpu.by_rows((ids.len(), self.inputs), |row, [out]| {
             let id = ids[row] as usize;
-            for (out, run) in out.chunks_mut(RUN).zip(self.panel(id / GROUP).chunks_exact(C::RUN_LEN)) {
+            let panel = self.piece(id / GROUP, 0..self.runs);
+            for (run, out) in out.chunks_mut(RUN).enumerate() {
+                let run = &panel.planes[panel.offset(run)..];
                 for (input, out) in out.iter_mut().enumerate() {
                     *out = C::number(run, input, id % GROUP).unwrap_or_default() * scale;
                 }

@@ -8,11 +8,11 @@ use half::{bf16, f16};
 use super::Cpu;
 use super::codes::{Code, Fp4, Fp8, Plain};
 use super::pack::{Packed, RUN, transpose};
-use super::simd::{Element, GROUP, HALF};
+use super::simd::{E4m3, Element, GROUP, HALF};
 use crate::narrow::scale_at;
 use crate::{FP4_GROUP, Format, Matrix, Part, Precision, Quantised, RowSource, Rows, SCALE_BLOCK};
 
-const _: () = assert!(RUN == FP4_GROUP);
+const _: () = assert!(RUN == FP4_GROUP && (SCALE_BLOCK / RUN).is_power_of_two());
 
 pub fn matrix(cpu: &Cpu, parts: &[Part]) -> Result<Box<dyn Matrix>> {
     let inputs = parts.first().map_or(0, |part| part.shape().1);
@@ -82,7 +82,7 @@ fn read_panel<U: bytemuck::Pod>(
 
 /// The parts are all of type `E`, or `E` is F32.
 fn plain<E: Element>(cpu: &Cpu, shape: (usize, usize), parts: &[&dyn RowSource]) -> Result<Packed<Plain<E>>> {
-    Packed::new(cpu, shape, |index, panel| {
+    Packed::new(cpu, shape, |index, runs| {
         let rows = read_panel(
             parts.iter().map(|part| part.shape().0),
             index,
@@ -98,7 +98,7 @@ fn plain<E: Element>(cpu: &Cpu, shape: (usize, usize), parts: &[&dyn RowSource])
                 Ok(())
             },
         )?;
-        transpose(&rows, panel, E::place);
+        transpose(&rows, runs);
         Ok(())
     })
 }
@@ -108,10 +108,11 @@ fn counts(parts: &[&dyn Quantised]) -> impl Iterator<Item = usize> {
 }
 
 fn fp8(cpu: &Cpu, shape: (usize, usize), parts: &[&dyn Quantised]) -> Result<Packed<Fp8>> {
-    Packed::new(cpu, shape, |index, panel| {
-        let rows =
-            read_panel(counts(parts), index, shape.1, |part, rows, into| parts[part].read_codes(rows, into))?;
-        transpose(&rows, panel, |channel| channel);
+    Packed::new(cpu, shape, |index, runs| {
+        let rows = read_panel(counts(parts), index, shape.1, |part, rows, into: &mut [E4m3]| {
+            parts[part].read_codes(rows, bytemuck::cast_slice_mut(into))
+        })?;
+        transpose(&rows, runs);
         Ok(())
     })
 }
@@ -121,13 +122,13 @@ fn fp4(cpu: &Cpu, shape @ (_, inputs): (usize, usize), parts: &[&dyn Quantised])
         bail!("NVFP4 needs a multiple of {FP4_GROUP} inputs, not {inputs}");
     }
     let (width, groups) = (inputs / 2, inputs / FP4_GROUP);
-    Packed::new(cpu, shape, |index, panel: &mut [u8]| {
+    Packed::new(cpu, shape, |index, runs: Vec<&mut [u8]>| {
         let rows =
             read_panel(counts(parts), index, width, |part, rows, into| parts[part].read_codes(rows, into))?;
         let scales = read_panel(counts(parts), index, groups, |part, rows, into| {
             parts[part].read_group_scales(rows, into)
         })?;
-        for (group, run) in panel.chunks_exact_mut(Fp4::RUN_LEN).enumerate() {
+        for (group, run) in runs.into_iter().enumerate() {
             let (codes, own_scales) = run.split_at_mut(RUN * HALF);
             for (pair, codes) in codes.chunks_exact_mut(2 * HALF).enumerate() {
                 for lane in 0..HALF {
@@ -136,10 +137,9 @@ fn fp4(cpu: &Cpu, shape @ (_, inputs): (usize, usize), parts: &[&dyn Quantised])
                     (codes[lane], codes[HALF + lane]) = (low & 15 | high << 4, low >> 4 | high & 0xf0);
                 }
             }
-            own_scales
-                .iter_mut()
-                .enumerate()
-                .for_each(|(channel, scale)| *scale = scales[channel * groups + group]);
+            for channel in 0..GROUP {
+                own_scales[E4m3::place(channel)] = scales[channel * groups + group];
+            }
         }
         Ok(())
     })
@@ -148,8 +148,9 @@ fn fp4(cpu: &Cpu, shape @ (_, inputs): (usize, usize), parts: &[&dyn Quantised])
 /// Gives each channel scales of its own, so that parts need not end where panels or blocks do.
 fn scaled<C: Code>(mut packed: Packed<C>, parts: &[&dyn Quantised]) -> Result<Packed<C>> {
     let by_blocks = parts[0].format() == Format::Fp8Blocks;
-    packed.runs_per_scale = if by_blocks { SCALE_BLOCK / RUN } else { packed.runs };
-    let (stretches, mut channel) = (packed.runs.div_ceil(packed.runs_per_scale), 0);
+    let runs_per_scale = if by_blocks { SCALE_BLOCK / RUN } else { packed.runs.next_power_of_two() };
+    let (stretches, mut channel) = (packed.runs.div_ceil(runs_per_scale), 0);
+    packed.scale_shift = runs_per_scale.ilog2();
     packed.scales = vec![[0.0; GROUP]; packed.outputs.div_ceil(GROUP) * stretches];
     for &part in parts {
         let scales = part.scales()?;

@@ -3,6 +3,7 @@
 //! A kernel is written once, as a [`Kernel`], and [`Isa::run`] compiles it for every set. All that a kernel
 //! calls is `#[inline(always)]`, because a function that is not inlined is compiled without those features.
 
+mod element;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
@@ -11,8 +12,9 @@ mod x86;
 
 use half::{bf16, f16};
 
+pub use self::element::{E4m3, Element};
+use crate::FP4_VALUES;
 use crate::narrow::fp8_as_f16;
-use crate::{FP4_VALUES, fp8_code, fp8_value};
 
 /// Numbers are stored in groups of 32, which load as two halves of 16 lanes.
 pub const GROUP: usize = 32;
@@ -22,11 +24,13 @@ pub const MAX_ROWS: usize = 12;
 
 /// # Safety
 /// For every method: the processor has the instruction set, and pointers are valid for `LANES` lanes.
-pub trait Simd {
+pub trait Simd: Sized {
     type Vector: Copy;
     const LANES: usize;
     /// How many rows of two accumulators fit in the registers.
     const ROWS: usize;
+    /// Whether a fused multiply-add is one instruction.
+    const FUSES: bool = true;
 
     unsafe fn splat(value: f32) -> Self::Vector;
     /// `a · b + sum`
@@ -37,16 +41,16 @@ pub trait Simd {
     /// The even and the odd ones of `2 · LANES` numbers.
     unsafe fn load_bf16_pairs(from: *const bf16) -> [Self::Vector; 2];
 
-    /// FP8 numbers, 256 times too small.
+    /// The same of FP8 numbers, 256 times too small.
     #[inline(always)]
-    unsafe fn load_fp8(from: *const u8) -> Self::Vector {
-        let mut wide = [f16::ZERO; HALF];
+    unsafe fn load_fp8_pairs(from: *const u8) -> [Self::Vector; 2] {
+        let mut wide = [[f16::ZERO; HALF]; 2];
         // SAFETY: by the caller's promise, and no set has more lanes than `wide`.
         unsafe {
-            for (lane, wide) in wide[..Self::LANES].iter_mut().enumerate() {
-                *wide = fp8_as_f16(*from.add(lane));
+            for (index, &code) in std::slice::from_raw_parts(from, 2 * Self::LANES).iter().enumerate() {
+                wide[index % 2][index / 2] = fp8_as_f16(code);
             }
-            Self::load_f16(wide.as_ptr())
+            [Self::load_f16(wide[0].as_ptr()), Self::load_f16(wide[1].as_ptr())]
         }
     }
 
@@ -64,118 +68,16 @@ pub trait Simd {
         }
     }
 
+    /// Runs a loop that needs every register as a function of its own. Within a large one, some would spill.
+    #[inline(never)]
+    unsafe fn apart<K: Kernel>(kernel: K) -> K::Output {
+        // SAFETY: by the caller's promise.
+        unsafe { kernel.run::<Self>() }
+    }
+
     /// Asks for a cache line. The address need not be valid.
     #[inline(always)]
     unsafe fn prefetch(_address: *const u8) {}
-}
-
-/// A stored number format.
-pub trait Element: bytemuck::Pod + Send + Sync {
-    fn narrow(value: f32) -> Self;
-    fn widen(self) -> f32;
-
-    /// Where number `index` of a group is kept.
-    #[inline(always)]
-    fn place(index: usize) -> usize {
-        index
-    }
-
-    /// Numbers `lane..` and `HALF + lane..` of a group.
-    ///
-    /// # Safety
-    /// The processor has `S`, `group` points at a whole group, and `lane + S::LANES <= HALF`.
-    unsafe fn load<S: Simd>(group: *const Self, lane: usize) -> [S::Vector; 2];
-}
-
-impl Element for f32 {
-    #[inline(always)]
-    fn narrow(value: f32) -> Self {
-        value
-    }
-
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        self
-    }
-
-    #[inline(always)]
-    unsafe fn load<S: Simd>(group: *const Self, lane: usize) -> [S::Vector; 2] {
-        // SAFETY: both loads lie within the group, by the caller's promise.
-        unsafe { [S::load_f32(group.add(lane)), S::load_f32(group.add(HALF + lane))] }
-    }
-}
-
-/// An FP8 number.
-#[repr(transparent)]
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-pub struct E4m3(u8);
-
-impl Element for E4m3 {
-    #[inline(always)]
-    fn narrow(value: f32) -> Self {
-        Self(fp8_code(value))
-    }
-
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        fp8_value(self.0)
-    }
-
-    #[inline(always)]
-    unsafe fn load<S: Simd>(group: *const Self, lane: usize) -> [S::Vector; 2] {
-        // SAFETY: both loads lie within the group, by the caller's promise.
-        unsafe {
-            let (low, high) =
-                (S::load_fp8(group.add(lane).cast()), S::load_fp8(group.add(HALF + lane).cast()));
-            [
-                S::mul_add(low, S::splat(256.0), S::splat(0.0)),
-                S::mul_add(high, S::splat(256.0), S::splat(0.0)),
-            ]
-        }
-    }
-}
-
-impl Element for f16 {
-    /// Saturates: a masked key has weight 0, and 0 × infinity would spoil its neighbours' results.
-    #[inline(always)]
-    fn narrow(value: f32) -> Self {
-        Self::from_f32(value.clamp(-65504.0, 65504.0))
-    }
-
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        self.to_f32()
-    }
-
-    #[inline(always)]
-    unsafe fn load<S: Simd>(group: *const Self, lane: usize) -> [S::Vector; 2] {
-        // SAFETY: both loads lie within the group, by the caller's promise.
-        unsafe { [S::load_f16(group.add(lane)), S::load_f16(group.add(HALF + lane))] }
-    }
-}
-
-impl Element for bf16 {
-    #[inline(always)]
-    fn narrow(value: f32) -> Self {
-        Self::from_f32(value)
-    }
-
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        self.to_f32()
-    }
-
-    /// The halves are interleaved, so that one load, a shift and a mask widen both.
-    #[inline(always)]
-    fn place(index: usize) -> usize {
-        index % HALF * 2 + index / HALF
-    }
-
-    #[inline(always)]
-    unsafe fn load<S: Simd>(group: *const Self, lane: usize) -> [S::Vector; 2] {
-        // SAFETY: the load lies within the group, by the caller's promise.
-        unsafe { S::load_bf16_pairs(group.add(2 * lane)) }
-    }
 }
 
 /// The step that every product is made of: `sums[r] += x[r · stride] · columns` for each row `r`.

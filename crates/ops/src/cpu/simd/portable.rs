@@ -13,6 +13,7 @@ impl Simd for Portable {
     type Vector = [f32; 4];
     const LANES: usize = 4;
     const ROWS: usize = 4;
+    const FUSES: bool = false;
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> [f32; 4] {

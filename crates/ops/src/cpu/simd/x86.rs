@@ -10,13 +10,17 @@ use crate::FP4_VALUES;
 
 /// Where an F16 has the sign, exponent and mantissa of an FP8 number.
 const FP8_BITS: i16 = 0xbf80_u16 as i16;
+/// The factors of a pair of bytes that drop the high one, and move the low one to those bits with its sign.
+const LOW_BYTE_UP: i16 = 1 << 7;
 const HIGH_HALF: i32 = 0xffff_0000_u32 as i32;
 
+#[inline(never)]
 #[target_feature(enable = "avx512f,avx2,fma,f16c")]
 pub unsafe fn run_avx512<K: Kernel>(kernel: K) -> K::Output {
     kernel.run::<Avx512>()
 }
 
+#[inline(never)]
 #[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe fn run_avx2<K: Kernel>(kernel: K) -> K::Output {
     kernel.run::<Avx2>()
@@ -62,9 +66,11 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn load_fp8(from: *const u8) -> __m512 {
-        let signed = _mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast()));
-        _mm512_cvtph_ps(_mm256_and_si256(_mm256_slli_epi16::<7>(signed), _mm256_set1_epi16(FP8_BITS)))
+    unsafe fn load_fp8_pairs(from: *const u8) -> [__m512; 2] {
+        let (pairs, bits) = (_mm256_loadu_si256(from.cast()), _mm256_set1_epi16(FP8_BITS));
+        let (even, odd) =
+            (_mm256_maddubs_epi16(_mm256_set1_epi16(LOW_BYTE_UP), pairs), _mm256_srai_epi16::<1>(pairs));
+        [_mm512_cvtph_ps(_mm256_and_si256(even, bits)), _mm512_cvtph_ps(_mm256_and_si256(odd, bits))]
     }
 
     #[inline(always)]
@@ -72,6 +78,11 @@ impl Simd for Avx512 {
         let (codes, values) =
             (_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())), _mm512_loadu_ps(FP4_VALUES.as_ptr()));
         [_mm512_permutexvar_ps(codes, values), _mm512_permutexvar_ps(_mm512_srli_epi32::<4>(codes), values)]
+    }
+
+    #[inline(always)]
+    unsafe fn apart<K: Kernel>(kernel: K) -> K::Output {
+        run_avx512(kernel)
     }
 
     #[inline(always)]
@@ -120,9 +131,10 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn load_fp8(from: *const u8) -> __m256 {
-        let signed = _mm_cvtepi8_epi16(_mm_loadl_epi64(from.cast()));
-        _mm256_cvtph_ps(_mm_and_si128(_mm_slli_epi16::<7>(signed), _mm_set1_epi16(FP8_BITS)))
+    unsafe fn load_fp8_pairs(from: *const u8) -> [__m256; 2] {
+        let (pairs, bits) = (_mm_loadu_si128(from.cast()), _mm_set1_epi16(FP8_BITS));
+        let (even, odd) = (_mm_maddubs_epi16(_mm_set1_epi16(LOW_BYTE_UP), pairs), _mm_srai_epi16::<1>(pairs));
+        [_mm256_cvtph_ps(_mm_and_si128(even, bits)), _mm256_cvtph_ps(_mm_and_si128(odd, bits))]
     }
 
     /// The table has room only for the sizes. Each comes with its code in its top bits, so that one exclusive or with
@@ -143,6 +155,11 @@ impl Simd for Avx2 {
                 _mm256_slli_epi32::<28>(high),
             )),
         ]
+    }
+
+    #[inline(always)]
+    unsafe fn apart<K: Kernel>(kernel: K) -> K::Output {
+        run_avx2(kernel)
     }
 
     #[inline(always)]
