@@ -219,6 +219,7 @@ impl<E: Element> Segments<'_, E> {
         let (mut whole, mut part) =
             (Partial::new(ROWS, call.padded_dim()), Partial::new(ROWS, call.padded_dim()));
         let all_keys = call.keys(tile);
+        let last_key = all_keys.end.min(self.segments.end * SEGMENT) - 1;
         for segment in self.segments.clone() {
             // From here on, positions count from the segment's start.
             let base = segment * SEGMENT;
@@ -235,7 +236,7 @@ impl<E: Element> Segments<'_, E> {
                 );
             }
             // SAFETY: as above.
-            unsafe { self.weigh::<S, ROWS>(&scores, table, keys, &mut part.values) };
+            unsafe { self.weigh::<S, ROWS>(&scores, table, keys, last_key - base, &mut part.values) };
             whole.merge(&part, call.padded_dim());
         }
         whole
@@ -259,6 +260,7 @@ impl<E: Element> Segments<'_, E> {
             let [(first, first_values), (second, second_values)] =
                 [self.page(table, at), self.page(table, next)];
             let coming = [2, 3].map(|ahead| self.page(table, last.min(at + ahead * S::LANES)).0);
+            let coming = [coming[0], first_values, coming[1], second_values];
             // SAFETY: a page of keys has a group for each pair of dimensions, and a row of scores has room for
             // two vectors from any position in the segment.
             unsafe {
@@ -266,7 +268,7 @@ impl<E: Element> Segments<'_, E> {
                 for pair in 0..self.call.cache.shape.head_dim / 2 {
                     let query = queries.as_flattened().as_ptr().add(2 * pair);
                     // These are wanted next, and the hardware cannot guess where pages lie.
-                    for page in [coming[0], coming[1], first_values, second_values] {
+                    for page in &coming[..if S::LANES < PAGE_TOKENS { 2 } else { 4 }] {
                         S::prefetch(page.as_ptr().add(pair * GROUP).cast());
                     }
                     let a = E::load::<S>(first.as_ptr().add(pair * GROUP), at % PAGE_TOKENS);
@@ -282,7 +284,8 @@ impl<E: Element> Segments<'_, E> {
         }
     }
 
-    /// Sums the values of `keys` by their `weights` into `out`, which is `[ROWS, padded_dim]`.
+    /// Sums the values of `keys` by their `weights` into `out`, which is `[ROWS, padded_dim]`. Meanwhile it asks for the
+    /// next segment's keys, as far as the task's `last_key`.
     ///
     /// # Safety
     /// The processor has `S`.
@@ -292,6 +295,7 @@ impl<E: Element> Segments<'_, E> {
         weights: &[[f32; SCORES_STRIDE]; ROWS],
         table: &[u32],
         keys: Range<usize>,
+        last_key: usize,
         out: &mut [f32],
     ) {
         let (dim, weights) = (self.call.padded_dim(), weights.as_flattened().as_ptr());
@@ -302,7 +306,12 @@ impl<E: Element> Segments<'_, E> {
                 let mut sums = [[S::splat(0.0); 2]; ROWS];
                 for start in (keys.start / PAGE_TOKENS * PAGE_TOKENS..keys.end).step_by(PAGE_TOKENS) {
                     let values = self.page(table, start).1.as_ptr().add(group * PAGE_TOKENS * GROUP);
+                    let coming = self.page(table, last_key.min(start + SEGMENT)).0.as_ptr();
                     for at in keys.start.max(start)..keys.end.min(start + PAGE_TOKENS) {
+                        // A full tile mostly has neighbours, which have read those keys already.
+                        if ROWS < S::ROWS {
+                            S::prefetch(coming.add((pass * PAGE_TOKENS + at - start) * 2 * S::LANES).cast());
+                        }
                         let columns = E::load::<S>(values.add((at - start) * GROUP), lane);
                         accumulate::<S, ROWS>(&mut sums, weights.add(at), SCORES_STRIDE, columns);
                     }

@@ -69,13 +69,19 @@ impl<E: Element> PagedCache<E> {
     ) {
         let keys = self.arena.start::<E>().wrapping_add(self.offset(block, layer, head));
         let values = keys.wrapping_add(page_len(&self.shape));
+        // Apart from the scattering, so that it is vectorised.
+        let mut narrow = [[E::zeroed(); MAX_HEAD_DIM]; 2];
+        for ((narrow, wide), scale) in narrow.iter_mut().zip([key, value]).zip(scales) {
+            for (narrow, wide) in narrow.iter_mut().zip(wide) {
+                *narrow = E::narrow(wide / scale);
+            }
+        }
         for dim in 0..self.shape.head_dim {
             // SAFETY: `offset` checked the page, and both indices are below `page_len`.
             unsafe {
-                *keys.add(dim / 2 * GROUP + E::place(dim % 2 * HALF + slot)) =
-                    E::narrow(key[dim] / scales[0]);
+                *keys.add(dim / 2 * GROUP + E::place(dim % 2 * HALF + slot)) = narrow[0][dim];
                 *values.add((dim / GROUP * PAGE_TOKENS + slot) * GROUP + E::place(dim % GROUP)) =
-                    E::narrow(value[dim] / scales[1]);
+                    narrow[1][dim];
             }
         }
     }
