@@ -4,6 +4,10 @@ use std::collections::HashSet;
 
 use anyhow::{Result, anyhow, bail};
 use sconce_engine::Invalid;
+use tokenizers::models::bpe::BPE;
+use tokenizers::{
+    DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
+};
 
 use crate::parsers::TAGS;
 
@@ -13,6 +17,9 @@ const MAX_TEXT_BYTES: usize = 4 << 20;
 const BYTES_PER_TOKEN: usize = 8;
 /// Each thread remembers its first words for good, at up to 8 KB each. The library would keep ten times as many.
 const REMEMBERED_WORDS: usize = 1000;
+
+type BpeTokenizer =
+    TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -72,7 +79,11 @@ fn byte_of(symbol: char) -> Option<u8> {
 impl Tokenizer {
     /// `json` is the text of `tokenizer.json`.
     pub fn new(json: &str) -> Result<Self> {
-        let mut inner: tokenizers::Tokenizer = json.parse().map_err(|error| anyhow!("{error}"))?;
+        // To learn a model's kind, the library copies all of its JSON twice. Naming the usual kind spares that.
+        let mut inner = match serde_json::from_str::<BpeTokenizer>(json) {
+            Ok(tokenizer) => tokenizer.into(),
+            Err(_) => json.parse::<tokenizers::Tokenizer>().map_err(|error| anyhow!("{error}"))?,
+        };
         // Files saved after training often have these on, and they would silently change prompts.
         inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!("{error}"))?;
         let mut model = inner.get_model().clone();
@@ -174,6 +185,15 @@ mod tests {
             (tokenizer.encode(&fits, false).unwrap().len(), tokenizer.check_length(&fits, most)),
             (most, Ok(()))
         );
+    }
+
+    #[test]
+    fn a_unigram_model_is_read_too() {
+        let file = json!({
+            "decoder": { "type": "Metaspace", "replacement": "▁" },
+            "model": { "type": "Unigram", "unk_id": 0, "vocab": [["?", 0.0], ["a", -2.0], ["aa", -1.0]] },
+        });
+        assert_eq!(Tokenizer::new(&file.to_string()).unwrap().encode("aaaa", false).unwrap(), [2, 2]);
     }
 
     #[test]

@@ -12,7 +12,7 @@ use candle_core::{Result, Tensor, bail};
 
 use super::codes::Code;
 use super::memory::Region;
-use super::simd::{Element, GROUP};
+use super::simd::{Element, GROUP, Kernel, Simd};
 use super::{Cpu, linear};
 use crate::{Matrix, Rows};
 
@@ -114,28 +114,38 @@ impl<'a, C: Code> Runs<'a, C> {
 
 /// From a panel's rows to its runs. Interleaving the halves of a run moves the top bit of each index to the bottom,
 /// so five rounds swap channels and inputs, with nothing but moves that the compiler vectorises.
-#[inline(always)]
-pub fn transpose<E: Element>(rows: &[E], runs: Vec<&mut [E]>) {
-    let inputs = rows.len() / GROUP;
-    let mut buffers = [[E::zeroed(); RUN * GROUP]; 2];
-    for (first, run) in (0..).step_by(RUN).zip(runs) {
-        let [from, to] = &mut buffers;
-        let (mut from, mut to) = (from, to);
-        for (channel, row) in rows.chunks_exact(inputs).enumerate() {
-            let place = &mut from.as_chunks_mut::<RUN>().0[E::place(channel)];
-            match row[first..].first_chunk() {
-                Some(whole) => *place = *whole,
-                None => *place = std::array::from_fn(|at| *row.get(first + at).unwrap_or(&E::zeroed())),
+pub struct Transpose<'a, E> {
+    pub rows: &'a [E],
+    pub runs: Vec<&'a mut [E]>,
+}
+
+impl<E: Element> Kernel for Transpose<'_, E> {
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self) {
+        let Self { rows, runs } = self;
+        let inputs = rows.len() / GROUP;
+        let mut buffers = [[E::zeroed(); RUN * GROUP]; 2];
+        for (first, run) in (0..).step_by(RUN).zip(runs) {
+            let [from, to] = &mut buffers;
+            let (mut from, mut to) = (from, to);
+            for (channel, row) in rows.chunks_exact(inputs).enumerate() {
+                let place = &mut from.as_chunks_mut::<RUN>().0[E::place(channel)];
+                match row[first..].first_chunk() {
+                    Some(whole) => *place = *whole,
+                    None => *place = std::array::from_fn(|at| *row.get(first + at).unwrap_or(&E::zeroed())),
+                }
             }
-        }
-        for _ in 0..GROUP.ilog2() {
-            let (low, high) = from.split_at(from.len() / 2);
-            for ((pair, &low), &high) in to.as_chunks_mut().0.iter_mut().zip(low).zip(high) {
-                *pair = [low, high];
+            for _ in 0..GROUP.ilog2() {
+                let (low, high) = from.split_at(from.len() / 2);
+                for ((pair, &low), &high) in to.as_chunks_mut().0.iter_mut().zip(low).zip(high) {
+                    *pair = [low, high];
+                }
+                (from, to) = (to, from);
             }
-            (from, to) = (to, from);
+            run.copy_from_slice(from);
         }
-        run.copy_from_slice(from);
     }
 }
 

@@ -7,7 +7,7 @@ use half::{bf16, f16};
 
 use super::Cpu;
 use super::codes::{Code, Fp4, Fp8, Plain};
-use super::pack::{Packed, RUN, transpose};
+use super::pack::{Packed, RUN, Transpose};
 use super::simd::{E4m3, Element, GROUP, HALF};
 use crate::narrow::scale_at;
 use crate::{FP4_GROUP, Format, Matrix, Part, Precision, Quantised, RowSource, Rows, SCALE_BLOCK};
@@ -98,7 +98,7 @@ fn plain<E: Element>(cpu: &Cpu, shape: (usize, usize), parts: &[&dyn RowSource])
                 Ok(())
             },
         )?;
-        transpose(&rows, runs);
+        cpu.isa.run(Transpose { rows: &rows, runs });
         Ok(())
     })
 }
@@ -112,7 +112,7 @@ fn fp8(cpu: &Cpu, shape: (usize, usize), parts: &[&dyn Quantised]) -> Result<Pac
         let rows = read_panel(counts(parts), index, shape.1, |part, rows, into: &mut [E4m3]| {
             parts[part].read_codes(rows, bytemuck::cast_slice_mut(into))
         })?;
-        transpose(&rows, runs);
+        cpu.isa.run(Transpose { rows: &rows, runs });
         Ok(())
     })
 }
