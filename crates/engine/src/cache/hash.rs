@@ -38,6 +38,10 @@ impl HashChain {
     /// The hashes of the full pages of `tokens`, which must agree with those of earlier calls.
     pub fn of(&mut self, tokens: &[u32]) -> &[PageHash] {
         let pages = tokens.as_chunks::<PAGE_TOKENS>().0;
+        if self.pages.is_empty() {
+            // With room for output, or an early token would move a long prompt's hashes.
+            self.pages.reserve(2 * pages.len());
+        }
         for page in pages.iter().skip(self.pages.len()) {
             let parent = self.pages.last().unwrap_or(&self.root);
             let mut hash = blake3::keyed_hash(parent, page.map(u32::to_le_bytes).as_flattened());

@@ -4,6 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::hash::PageHash;
 
+/// The records of these many get their address space at once, since moving them later would stall a step.
+const RESERVED_BLOCKS: usize = 1 << 21;
+
 /// A block's contents, by the hash of all the tokens that led up to them.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Key {
@@ -36,7 +39,7 @@ impl Pool {
     pub fn new(total: usize) -> Self {
         Self {
             total,
-            blocks: Vec::new(),
+            blocks: Vec::with_capacity(total.min(RESERVED_BLOCKS)),
             free: Vec::new(),
             idle: BTreeMap::new(),
             cached: HashMap::new(),
