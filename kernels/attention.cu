@@ -143,7 +143,10 @@ template <int DIM> struct Running {
 // keys and then its values each take one of STAGES buffers.
 template <class T, bool FP8, int DIM, int STRIPS, int KEYS, int KEY_WARPS, int STAGES>
 DEVICE void attend(const AttentionArgs& args) {
-    constexpr int STORED = FP8 ? 1 : 2, CHUNKS = DIM / 8, ROW_BYTES = 2 * DIM, ROWS_PER_COPY = THREADS / CHUNKS;
+    constexpr int STORED = FP8 ? 1 : 2, CHUNKS = DIM / 8, ROW_BYTES = 2 * DIM;
+    // A thread copies 16 bytes of the cache at a time, which become WIDTH chunks.
+    constexpr int WIDTH = 2 / STORED, ROWS_PER_COPY = THREADS * WIDTH / CHUNKS;
+    constexpr int ROWS_PER_LOOKUP = ROWS_PER_COPY > PAGE_TOKENS ? ROWS_PER_COPY : PAGE_TOKENS;
     constexpr int QUERIES = THREADS / WARP / KEY_WARPS * STRIPS * 16, ROUND = KEY_WARPS * KEYS;
     extern __shared__ __align__(128) float shared[];
     const u32 query_buffer = __cvta_generic_to_shared(shared);
@@ -158,25 +161,35 @@ DEVICE void attend(const AttentionArgs& args) {
     // Chunks change places by row, so that the 8 rows of a matrix fall in different banks.
     const auto place = [](int row, int chunk) { return row * ROW_BYTES + (chunk ^ (row & 7)) * 16; };
     const auto buffer = [&](u32 stage) { return query_buffer + (QUERIES + stage % STAGES * ROUND) * ROW_BYTES; };
-    const int copy_row = threadIdx.x / CHUNKS, copy_chunk = threadIdx.x % CHUNKS;
+    const int copy_row = threadIdx.x * WIDTH / CHUNKS, copy_chunk = threadIdx.x * WIDTH % CHUNKS;
     const bool in_head = 8 * copy_chunk < args.head_dim;
+    // FP8 lands in the first or the second of its two chunks, so that 8 lanes fall in different banks.
+    const int second = FP8 ? copy_chunk / 8 % 2 : 0;
+    const auto copy = [&](u32 target, const char* source, bool wanted) {
+        if (!FP8 || args.head_dim % 16 == 0) return copy_async(target, source, wanted);
+        // Such rows are aligned to only 8 bytes, and end half way through a copy.
+        const bool whole = 8 * copy_chunk + 8 < args.head_dim;
+        copy_half_async(target, source, wanted);
+        copy_half_async(target + 8, source + (whole ? 8 : 0), wanted && whole);
+    };
 
     // Slots outside the tile's keys become zeros: they may hold NaN, which a weight of 0 would not cancel.
     const auto fetch = [&](int stage) {
         if (stage < 2 * rounds) {
 #pragma unroll
-            for (int page = 0; page < ROUND; page += PAGE_TOKENS) {
+            for (int first = 0; first < ROUND; first += ROWS_PER_LOOKUP) {
+                const int own_slot = copy_row % PAGE_TOKENS, page = first + copy_row - own_slot;
                 const u32 page_key = origin + stage / 2 * ROUND + page;
                 const int entry = tile.table + min(page_key, tile.key_end - 1) / PAGE_TOKENS;
                 const u64 row = page_row(__ldg(args.tables + entry), args.kv_heads, blockIdx.y, stage % 2);
                 const char* source =
-                    args.cache + ((row + copy_row) * args.head_dim + (in_head ? 8 * copy_chunk : 0)) * STORED;
+                    args.cache + ((row + own_slot) * args.head_dim + (in_head ? 8 * copy_chunk : 0)) * STORED;
 #pragma unroll
                 for (int slot = 0; slot < PAGE_TOKENS; slot += ROWS_PER_COPY) {
-                    const int key = page_key + slot + copy_row;
-                    (FP8 ? copy_half_async : copy_async)(buffer(stage) + place(page + slot + copy_row, copy_chunk),
-                                                         source + slot * args.head_dim * STORED,
-                                                         in_head && key >= tile.key_begin && key < tile.key_end);
+                    const int key = page_key + slot + own_slot;
+                    copy(buffer(stage) + place(first + slot + copy_row, copy_chunk + second),
+                         source + slot * args.head_dim * STORED,
+                         in_head && key >= tile.key_begin && key < tile.key_end);
                 }
             }
         }
@@ -185,22 +198,26 @@ DEVICE void attend(const AttentionArgs& args) {
     // After the barrier this stage has arrived, and the buffer of the one before it is free.
     const auto advance = [&](int stage) {
         await_copies<STAGES - 2>();
-        // FP8 arrives in the first half of its place, and the thread that fetched it widens it there.
+        // The thread that fetched FP8 widens it where it is.
 #pragma unroll 4
         for (int row = copy_row; row < (FP8 ? ROUND : 0); row += ROWS_PER_COPY) {
-            float* own = shared + (buffer(stage) - query_buffer + place(row, copy_chunk)) / sizeof(float);
-            const uint2 codes = *reinterpret_cast<uint2*>(own);
-            *reinterpret_cast<uint4*>(own) = fp8_eight<T>(codes.x, codes.y);
+            const auto chunk = [&](int which) -> uint4& {
+                const u32 offset = buffer(stage) - query_buffer + place(row, copy_chunk + which);
+                return *reinterpret_cast<uint4*>(shared + offset / sizeof(float));
+            };
+            const uint4 landed = chunk(second), codes = second ? uint4{landed.z, landed.w, landed.x, landed.y} : landed;
+            chunk(second) = fp8_eight<T>(codes.x, codes.y);
+            chunk(1 - second) = fp8_eight<T>(codes.z, codes.w);
         }
         __syncthreads();
         fetch(stage + STAGES - 1);
     };
 
 #pragma unroll 1
-    for (int row = copy_row; row < QUERIES; row += ROWS_PER_COPY) {
-        const bool real = in_head && row < tile.queries.count;
-        const u16* source = args.queries + (real ? query_offset(args, tile.queries, row) + 8 * copy_chunk : 0);
-        copy_async(query_buffer + place(row, copy_chunk), source, real);
+    for (int row = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS; row < QUERIES; row += THREADS / CHUNKS) {
+        const bool real = 8 * chunk < args.head_dim && row < tile.queries.count;
+        const u16* source = args.queries + (real ? query_offset(args, tile.queries, row) + 8 * chunk : 0);
+        copy_async(query_buffer + place(row, chunk), source, real);
     }
 #pragma unroll 1
     for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage);

@@ -63,7 +63,8 @@ template <class T> DEVICE void delta_step(const DeltaArgs& args) {
             if (t == 0) reinterpret_cast<float*>(vectors[row][PARTS])[value] = read;
         }
 #pragma unroll 1
-        for (; stop < own.run.stop_count && own.stop(stop).rows == row + 1; ++stop) own.store(state, own.stop(stop).table);
+        for (; stop < own.run.stop_count && own.stop(stop).rows == row + 1; ++stop)
+            own.store(state, own.stop(stop).table);
     }
     __syncthreads();
 #pragma unroll 1

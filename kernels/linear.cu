@@ -19,7 +19,9 @@ struct FewRowsArgs {
 // memory straight to registers: a sum does not mind the order of its terms, so a lane takes 8 neighbouring
 // inputs, of both W and x, in place of the scattered ones that the instruction assigns to it.
 template <class T> DEVICE void few_rows(const FewRowsArgs& args) {
-    __shared__ float warp_sums[WARPS][ROWS][OUTPUTS];
+    __shared__ float warp_sums[WARPS][ROWS * OUTPUTS];
+    // Octets change places by pair of rows, to fall in different banks.
+    const auto place = [](int row, int output) { return (row * OUTPUTS + output) ^ row / 2 * 8; };
     const int warp = threadIdx.x / WARP, g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
     const int first = blockIdx.x * OUTPUTS;
     const uint4* upper_row = args.weight + u64(min(first + g, args.outputs - 1)) * args.chunks;
@@ -45,14 +47,14 @@ template <class T> DEVICE void few_rows(const FewRowsArgs& args) {
         }
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) warp_sums[warp][2 * t + i % 2][g + i / 2 * 8] = sums[i];
+    for (int i = 0; i < 4; ++i) warp_sums[warp][place(2 * t + i % 2, g + i / 2 * 8)] = sums[i];
     __syncthreads();
 
     const int row = threadIdx.x / OUTPUTS, output = first + threadIdx.x % OUTPUTS;
     if (row >= args.target.rows || output >= args.outputs) return;
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < WARPS; ++i) sum += warp_sums[i][row][output - first];
+    for (int i = 0; i < WARPS; ++i) sum += warp_sums[i][place(row, output - first)];
     args.target.store<T>(row, output, sum);
 }
 // Left to aim for full occupancy, ptxas saves registers by putting each load just before its use.

@@ -124,7 +124,9 @@ template <class T, bool FP4, int OCTETS> DEVICE void by_inputs(const NarrowArgs&
                                                             : uint4{};
         });
     }
-    own.each([&](int row, int quarter, float sum) { warp_sums[warp][row][8 * quarter + own.g] = sum; });
+    // Quarters change places by pair of rows, to fall in different banks.
+    const auto place = [](int row, int output) { return output ^ row / 2 % 4 * 8; };
+    own.each([&](int row, int quarter, float sum) { warp_sums[warp][row][place(row, 8 * quarter + own.g)] = sum; });
     __syncthreads();
 
     const int lane = threadIdx.x % WARP, output = own.output(lane / 8, lane % 8);
@@ -132,7 +134,7 @@ template <class T, bool FP4, int OCTETS> DEVICE void by_inputs(const NarrowArgs&
     for (int row = warp; row < args.target.rows; row += WARPS) {
         float sum = 0;
 #pragma unroll
-        for (int i = 0; i < WARPS; ++i) sum += warp_sums[i][row][lane];
+        for (int i = 0; i < WARPS; ++i) sum += warp_sums[i][row][place(row, lane)];
         args.target.store<T>(row, output, sum * args.weight.row_scale(output));
     }
 }
@@ -148,14 +150,19 @@ template <class T, bool FP4, int OCTETS> DEVICE void by_outputs(const NarrowArgs
     const int chunks = args.weight.chunks, turns = (chunks + TURN_CHUNKS - 1) / TURN_CHUNKS;
     const int first = turns * blockIdx.y / args.splits, end = turns * (blockIdx.y + 1) / args.splits;
 
+    // Neighbouring lanes copy different parts, which change places to fall in different banks.
+    const auto place = [&](int turn, int load, int part, int even_row, int row, int t) {
+        return &tiles[turn % 2][load][part][even_row + (row ^ (part & 1))][t ^ (part & 2)];
+    };
     const auto fetch_x = [&](int turn) {
         const int within = threadIdx.x % PER_ROW, column = turn * PER_ROW + within;
 #pragma unroll
         for (int pass = 0; pass < ROWS; pass += THREADS / PER_ROW) {
             const int row = pass + threadIdx.x / PER_ROW;
             const bool real = row < args.target.rows && column < chunks * SPREAD;
-            uint4& place = tiles[turn % 2][within / SPREAD / 4][within % SPREAD][row][within / SPREAD % 4];
-            copy_async(__cvta_generic_to_shared(&place), args.x + (real ? row * chunks * SPREAD + column : 0), real);
+            const uint4* target =
+                place(turn, within / SPREAD / 4, within % SPREAD, pass, threadIdx.x / PER_ROW, within / SPREAD % 4);
+            copy_async(__cvta_generic_to_shared(target), args.x + (real ? row * chunks * SPREAD + column : 0), real);
         }
         commit_copies();
     };
@@ -167,9 +174,8 @@ template <class T, bool FP4, int OCTETS> DEVICE void by_outputs(const NarrowArgs
         await_copies<0>();
         __syncthreads();
         if (index + 1 < end) fetch_x(index + 1), next = own.fetch((index + 1) * TURN_CHUNKS);
-        own.multiply(turn, [&](int octet, int load, int part) {
-            return tiles[index % 2][load][part][8 * octet + own.g][own.t];
-        });
+        own.multiply(turn,
+                     [&](int octet, int load, int part) { return *place(index, load, part, 8 * octet, own.g, own.t); });
     }
 
     own.each([&](int row, int quarter, float sum) {

@@ -29,7 +29,9 @@ struct States {
     int cells_per_block;
     int first_cell;
 
-    DEVICE Stop stop(const Run& run, int index) const { return reinterpret_cast<const Stop*>(words + run.stops)[index]; }
+    DEVICE Stop stop(const Run& run, int index) const {
+        return reinterpret_cast<const Stop*>(words + run.stops)[index];
+    }
 
     DEVICE char* cell(int table, u32 index) const {
         index += first_cell;

@@ -57,7 +57,7 @@ def decode_step(model: full_size.Model, rows: int) -> tuple[dict[str, list[Launc
 
 def report(model: full_size.Model, rows: int) -> None:
     (launches, least), used, moved = decode_step(model, rows), registers(), 0
-    print(f"\n{model.name}, {rows} rows")
+    print(f"\n{model.name}, rows: {rows}")
     print(f"{'':26}launches  fewest blocks  registers  blocks/SM    MB moved  16-byte loads  bank conflicts")
     for name, all_of_it in launches.items():
         total = {key: sum(launch[key] for launch in all_of_it) for key in all_of_it[0]}

@@ -4,6 +4,7 @@ Times PyTorch at the shapes in KERNELS, a list from `sconce doctor --json`, and 
 graph, over more data than L2 holds. It prints [index, seconds] for each kernel that has a twin.
 """
 
+import contextlib
 import json
 import math
 import statistics
@@ -14,6 +15,7 @@ from collections.abc import Callable
 
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Call = Callable[[], object]
 DEVICE = sys.argv[1]
@@ -110,6 +112,15 @@ def seconds(calls: list[Call]) -> float:
     return statistics.median(times) / len(calls)
 
 
+def fastest_attention(calls: list[Call]) -> float:
+    """PyTorch's own choice of back end is not always its fastest."""
+    times = [seconds(calls)]
+    for backend in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION):
+        with contextlib.suppress(RuntimeError), sdpa_kernel(backend):
+            times.append(seconds(calls))
+    return min(times)
+
+
 TWINS: dict[str, Callable[..., list[Call]]] = {
     "linear": linear,
     "linear_fp8_rows": linear_fp8_rows,
@@ -127,6 +138,7 @@ TWINS: dict[str, Callable[..., list[Call]]] = {
 for index, kernel in enumerate(json.loads(sys.argv[2])):
     if twin := TWINS.get(kernel["kernel"]):
         try:
-            print(json.dumps([index, seconds(twin(**kernel["shape"]))]), flush=True)
+            measure = fastest_attention if twin is attention else seconds
+            print(json.dumps([index, measure(twin(**kernel["shape"]))]), flush=True)
         except RuntimeError:
             traceback.print_exc()

@@ -1,5 +1,6 @@
 //! What only the simulator can show: the calls that reach the driver, and cards with little memory.
 
+use std::collections::BTreeMap;
 use std::process::Command;
 
 use sconce_models::testing::{Exporter, write_release};
@@ -172,6 +173,31 @@ fn a_round_is_four_graphs_whose_drafts_stay_on_the_device() {
     // The sampler is launched apart, except in the three steps without drafts.
     assert_eq!((calls.with("cuGraphLaunch").len(), calls.with("cuLaunchKernel").len()), (passes, passes - 3));
     assert_eq!(calls.bytes("cuMemcpyDtoH")[..6], [24, 24, 24, 24, 24, 4 * 24]);
+}
+
+#[test]
+fn kernels_that_stream_load_16_bytes_at_a_time_and_banks_seldom_conflict() {
+    let census = NamedTempFile::new().unwrap();
+    let output =
+        sconce().args(["doctor", "--device", "cuda"]).env("GPU_SIM_CENSUS", census.path()).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let (census, mut totals) = (std::fs::read_to_string(census.path()).unwrap(), BTreeMap::new());
+    for (kernel, counts) in census.lines().filter_map(|line| line.split_once(' ')) {
+        for (name, count) in counts.split(' ').filter_map(|count| count.split_once('=')) {
+            *totals.entry((kernel, name)).or_insert(0.0) += count.parse::<f64>().unwrap();
+        }
+    }
+    for (&(kernel, _), conflicts) in totals.iter().filter(|(key, _)| key.1 == "conflicts") {
+        // The sampler's histograms go by their data, and the chunked delta rule reads a few columns.
+        let share = if kernel == "sample" || kernel.starts_with("delta_chunks") { 0.05 } else { 0.0 };
+        assert!(*conflicts <= share * totals[&(kernel, "turns")], "{kernel}: {conflicts}");
+    }
+    for kernel in
+        ["few_rows", "fp8_rows_8", "fp4_rows_8", "attend_few_128", "attend_few_64_fp8", "delta_step"]
+    {
+        let total = |name| totals[&(format!("{kernel}_bf16").as_str(), name)];
+        assert!(total("wide") > 0.9 * total("loaded"), "{kernel}");
+    }
 }
 
 #[test]
