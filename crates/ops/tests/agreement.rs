@@ -64,6 +64,29 @@ fn linear_with_real_widths_and_an_odd_vocabulary() {
     }
 }
 
+#[cfg(not(feature = "cuda"))]
+#[test]
+fn a_row_s_product_is_bit_identical_however_its_batch_cuts_a_long_weight() {
+    use candle_core::{Device, Tensor};
+    use sconce_ops::{Backend, Noise, Part, QuantisedNoise};
+
+    let (shape, mut rng) = ((70, 2224), fastrand::Rng::with_seed(1));
+    let x = Tensor::from_iter((0..100 * shape.1).map(|_| rng.f32() - 0.5), &Device::Cpu).unwrap();
+    let (x, dense) = (x.reshape((100, shape.1)).unwrap(), Noise::new(Bf16).shaped(shape));
+    let narrow = Format::ALL.map(|format| QuantisedNoise::new(format, shape, false));
+    for part in narrow.iter().map(|narrow| Part::Quantised(narrow)).chain([Part::Dense(&dense)]) {
+        for isa in Isa::available() {
+            let weight = Cpu::new(isa, 2).unwrap().matrix(&[part], 0).unwrap();
+            let product =
+                |rows| weight.linear(&x.narrow(0, 0, rows).unwrap(), None).unwrap().to_vec2::<f32>().unwrap();
+            let all = product(100);
+            for rows in 1..=14 {
+                assert!(product(rows) == all[..rows], "{rows} rows of {:?} on {isa:?}", part.format());
+            }
+        }
+    }
+}
+
 #[test]
 fn a_weight_is_whole_when_it_takes_several_slices_to_load() {
     agree(&Linear {
