@@ -76,12 +76,11 @@ impl<E: Element> PagedCache<E> {
                 *narrow = E::narrow(wide / scale);
             }
         }
-        for dim in 0..self.shape.head_dim {
+        for (dim, (&key, &value)) in narrow[0][..self.shape.head_dim].iter().zip(&narrow[1]).enumerate() {
             // SAFETY: `offset` checked the page, and both indices are below `page_len`.
             unsafe {
-                *keys.add(dim / 2 * GROUP + E::place(dim % 2 * HALF + slot)) = narrow[0][dim];
-                *values.add((dim / GROUP * PAGE_TOKENS + slot) * GROUP + E::place(dim % GROUP)) =
-                    narrow[1][dim];
+                *keys.add(dim / 2 * GROUP + E::place(dim % 2 * HALF + slot)) = key;
+                *values.add((dim / GROUP * PAGE_TOKENS + slot) * GROUP + E::place(dim % GROUP)) = value;
             }
         }
     }
