@@ -1,7 +1,7 @@
 //! TLS, CORS, Unix sockets, a root path and traces. Every peer is on loopback.
 
 use std::io::{Read, Write};
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 use std::os::unix::net::UnixStream;
 
 use rcgen::{CertifiedKey, generate_simple_self_signed};
@@ -47,6 +47,25 @@ fn tls_is_served_and_a_client_s_certificate_is_checked_if_asked_for() {
         let message = refusal(command(folder.path(), flags).current_dir(&folder));
         assert!(message.contains(phrase), "{message}");
     }
+}
+
+#[test]
+fn a_connection_outlives_a_refusal_that_came_before_its_body() {
+    let server = Server::tiny("--api-key key");
+    let mut connection = TcpStream::connect(&server.address).unwrap();
+    for (path, key, refusal) in
+        [(CHAT, "wrong", "Unauthorized"), ("/absent", "key", "Not Found"), ("/version", "key", "Not Allowed")]
+    {
+        write!(
+            connection,
+            "POST {path} HTTP/1.1\r\nhost: a\r\nx-api-key: {key}\r\ncontent-length: 2\r\n\r\n"
+        )
+        .unwrap();
+        read_until(&mut connection, &format!("{refusal}\"}}"));
+        connection.write_all(b"{}").unwrap();
+    }
+    connection.write_all(b"GET /health HTTP/1.1\r\nhost: a\r\n\r\n").unwrap();
+    read_until(&mut connection, "200 OK");
 }
 
 #[test]

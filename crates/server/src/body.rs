@@ -14,7 +14,7 @@ use crate::app::App;
 use crate::error::ApiError;
 use crate::json::Fields;
 
-const MAX_BYTES: usize = 32 << 20;
+pub const MAX_BYTES: usize = 32 << 20;
 const MAX_ITEMS: usize = 1 << 21;
 const MAX_CONTAINERS: usize = 1 << 17;
 /// A body over the limit is read this far and thrown away. Most clients see no reply until they have sent all.

@@ -2,6 +2,7 @@
 
 mod socket;
 mod tls;
+mod unread;
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -23,6 +24,7 @@ use tokio_io_timeout::TimeoutWriter;
 pub use self::socket::Socket;
 use self::socket::{Listener, Stream};
 pub use self::tls::Tls;
+use self::unread::Drained;
 use crate::access::Peer;
 use crate::app::App;
 use crate::{Metrics, ServerConfig, routes};
@@ -116,7 +118,7 @@ async fn converse(
         if let Some(inner) = without_root(request.uri(), &config.root_path) {
             *request.uri_mut() = inner;
         }
-        router.call(request)
+        router.call(request.map(|body| Drained::new(body, config.client_timeout)))
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(config.keep_alive);
