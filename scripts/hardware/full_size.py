@@ -110,7 +110,7 @@ MODELS = [
     replace(HYBRID, name="Qwen3.8-27B-NVFP4", release="Qwen3.8-27B-NVFP4"),
     Model("Qwen3-0.6B", "Qwen3", 28, 1024, 3072, 16, 8, 151_936, tied=True),
 ]
-TOY = Model("toy", "Qwen3_5", 4, 128, 128, 2, 1, 512, delta_heads=(2, 4), tokens=(128, 8, 6), saturation=(4, 8))
+TOY = Model("toy", "Qwen3_5", 4, 128, 128, 2, 2, 512, delta_heads=(2, 4), tokens=(128, 8, 6), saturation=(4, 8))
 
 
 def weight_bytes(server: Server) -> float:
