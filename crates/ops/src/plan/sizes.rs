@@ -31,7 +31,7 @@ pub fn footprint(shape: &CacheShape) -> Result<Footprint> {
     {
         bail!(
             "on a GPU, linear attention needs heads of {DIM}, a multiple of 4 value heads, and full attention with \
-             keys at least {DIM} wide. Pass --device cpu"
+             keys at least {DIM} wide, or twice that for an FP8 cache. Pass --device cpu"
         );
     }
     Ok(Footprint {
