@@ -1,4 +1,4 @@
-"""Counts what the kernels of one decode step do, for a layer or two of real models. It needs the simulator."""
+"""Counts what the kernels of a decode step of one row do, for a layer or two of real models. It needs the simulator."""
 
 import json
 import os
@@ -30,34 +30,34 @@ def resident_blocks(launch: Launch, registers_each: int) -> int:
     return min(by_registers, SHARED_BYTES // (launch["shared"] + 1024), WARPS // warps, 32)
 
 
-def decode_step(model: full_size.Model, rows: int) -> tuple[dict[str, list[Launch]], float]:
+def decode_step(model: full_size.Model) -> tuple[dict[str, list[Launch]], float]:
     """The launches by their kernel, and the least bytes that the step could move."""
     sizes: dict[str, object] = {"vocab_size": VOCABULARY, "num_hidden_layers": 1}
     if model.delta_heads:
         sizes |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     overrides = json.dumps({"text_config": sizes} if model.release else sizes)
     flags = ["--load-format", "dummy", "--enforce-eager", "--language-model-only", "--hf-overrides", overrides]
-    flags += ["--max-model-len", "64", "--max-num-batched-tokens", str(rows), "--num-gpu-blocks-override", "4096"]
+    flags += ["--max-model-len", "64", "--max-num-batched-tokens", "1", "--num-gpu-blocks-override", "4096"]
     with tempfile.TemporaryDirectory() as folder:
         model.write(Path(folder))
         os.environ["GPU_SIM_CENSUS"] = str(log := Path(folder, "census"))
         with Step("census", 1200).server([folder, *flags]) as server:
             log.write_text("")
-            server.seconds([[token] for token in range(rows)], 1)
+            server.seconds([[0]], 1)
             weight_bytes = full_size.weight_bytes(server)
         launches = defaultdict(list)
         for name, *counts in map(str.split, log.read_text().splitlines()):
             launches[name].append({key: int(value) for key, value in (count.split("=") for count in counts)})
     # Four layers have one with attention, and three states.
     twin = replace(model, vocabulary=VOCABULARY, layers=4 if model.delta_heads else 1)
-    states = 4 * rows * twin.state_numbers()
+    states = 4 * twin.state_numbers()
     # A sequence's first step writes its state, and reads none.
-    return launches, twin.step_bytes(weight_bytes, rows, 1) - 2 * states + states / 3
+    return launches, twin.step_bytes(weight_bytes, 1, 1) - 2 * states + states / 3
 
 
-def report(model: full_size.Model, rows: int) -> None:
-    (launches, least), used, moved = decode_step(model, rows), registers(), 0
-    print(f"\n{model.name}, rows: {rows}")
+def report(model: full_size.Model) -> None:
+    (launches, least), used, moved = decode_step(model), registers(), 0
+    print(f"\n{model.name}")
     print(f"{'':26}launches  fewest blocks  registers  blocks/SM    MB moved  16-byte loads  bank conflicts")
     for name, all_of_it in launches.items():
         total = {key: sum(launch[key] for launch in all_of_it) for key in all_of_it[0]}
@@ -76,4 +76,4 @@ if __name__ == "__main__":
         sys.exit("usage: with-gpu-sim sm_90 python3 census.py")
     for each in full_size.MODELS:
         if each.name == "Qwen2.5-7B" or each.release:
-            report(each, 1)
+            report(each)

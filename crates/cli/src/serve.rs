@@ -36,9 +36,12 @@ pub fn serve(args: ServeArgs, environment: Environment) -> Result<()> {
         None => Socket::bind(&args.http.host, args.http.port)?,
     };
     let config = server_config(name, &args, &environment)?;
+    let drafting = args.drafts.resolve(&config.model)?;
     let (began, checkpoint) =
         (Instant::now(), Arc::new(files::open(&config.model, &args.loading, &environment)?));
-    let load = |checkpoint, device| load(&config, &args, &environment, (checkpoint, device), began);
+    let load = |checkpoint, device| {
+        load(&config, &args, &environment, drafting.as_ref(), (checkpoint, device), began)
+    };
     let mut loaded = load(checkpoint.clone(), device);
     if let Some(latest) = checkpoint.successor()? {
         drop(loaded);
@@ -118,19 +121,15 @@ fn load(
     server: &ServerConfig,
     args: &ServeArgs,
     environment: &Environment,
+    drafting: Option<&Drafting>,
     (checkpoint, device): (Arc<Checkpoint>, Device),
     began: Instant,
 ) -> Result<(Frontend, Arc<Metrics>)> {
     let loading = &args.loading;
-    let drafting = args.drafts.resolve(&server.model)?;
-    let Declared { config, mut model, bounds } = declare(&checkpoint, drafting.as_ref(), args)?;
-    let confirm = |checkpoint: &Checkpoint| {
-        ensure!(!checkpoint.is_outdated(), "the cached copy of {} is outdated", server.model);
-        Ok(())
-    };
+    let Declared { config, mut model, bounds } = declare(&checkpoint, drafting, args)?;
     if !matches!(device, Device::Cpu { .. }) || model.weight_bytes(model.precision()) > BYTES_WORTH_PRESUMING
     {
-        confirm(&checkpoint)?;
+        checkpoint.confirm()?;
     }
     // A quantised checkpoint's size depends on its tensors, so its download comes before the memory plan.
     let (mut text_files, mut shards) = (None, None);
@@ -142,10 +141,10 @@ fn load(
     }
 
     let kind = device.kind();
-    let most_drafts = drafting.as_ref().map(|drafting| drafting.tokens);
+    let most_drafts = drafting.map(|drafting| drafting.tokens);
     let (Fit { cache: precision, plan, steps, costs }, backends) =
         device.fit(Fitting { model: &mut model, drafts: most_drafts.unwrap_or(0), args, environment })?;
-    let speculation = drafting.map(|drafting| drafts::speculation(&drafting, costs));
+    let speculation = drafting.map(|drafting| drafts::speculation(drafting, costs));
     let length = plan.max_model_len;
     log_plan(kind, &plan);
     let limits = Limits {
@@ -181,7 +180,7 @@ fn load(
     });
     let tokenizer = text::tokenizer(&tokenizer_file)?;
     let (runner, read) = weights.join().map_err(|_| anyhow!("loading the weights has panicked"))??;
-    confirm(&presumed)?;
+    presumed.confirm()?;
     tracing::info!(
         "Loaded in {:.2} s; the weights were read at {:.2} s",
         began.elapsed().as_secs_f64(),

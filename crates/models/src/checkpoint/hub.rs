@@ -103,6 +103,11 @@ impl Hub {
         self.verdict() == Verdict::Outdated
     }
 
+    pub fn confirm(&self) -> Result<()> {
+        ensure!(!self.is_outdated(), "the cached copy of {} is outdated", self.id);
+        Ok(())
+    }
+
     fn cached(&self, name: &str, revision: &str) -> Result<PathBuf, HFError> {
         self.repository.download_file().filename(name).revision(revision).local_files_only(true).send()
     }
@@ -114,7 +119,7 @@ impl Hub {
         }
         let result = match self.cached(name, &self.commit) {
             Err(HFError::LocalEntryNotFound { .. }) if !self.is_offline() => {
-                ensure!(!self.is_outdated(), "the cached copy of {} is outdated", self.id);
+                self.confirm()?;
                 let download = self.repository.download_file().filename(name).revision(&self.commit);
                 download.progress(Progress::new(Bar::new(name))).send()
             }

@@ -71,9 +71,12 @@ impl Checkpoint {
         Ok(Self { name: name.to_owned(), place })
     }
 
-    /// Whether this is a cached copy that the hub has a newer one of. It waits for the hub's answer.
-    pub fn is_outdated(&self) -> bool {
-        matches!(&self.place, Place::Hub(hub) if hub.is_outdated())
+    /// Waits for the hub's answer, and fails if this is a cached copy that has a [`Self::successor`].
+    pub fn confirm(&self) -> Result<()> {
+        match &self.place {
+            Place::Folder(_) => Ok(()),
+            Place::Hub(hub) => hub.confirm(),
+        }
     }
 
     /// What takes its place, if it is outdated.

@@ -306,10 +306,11 @@ impl<E: Element> Segments<'_, E> {
                 let mut sums = [[S::splat(0.0); 2]; ROWS];
                 for start in (keys.start / PAGE_TOKENS * PAGE_TOKENS..keys.end).step_by(PAGE_TOKENS) {
                     let values = self.page(table, start).1.as_ptr().add(group * PAGE_TOKENS * GROUP);
-                    let coming = self.page(table, last_key.min(start + SEGMENT)).0.as_ptr();
+                    // A full tile mostly has neighbours, which have read those keys already.
+                    let next = Some(last_key.min(start + SEGMENT)).filter(|_| ROWS < S::ROWS);
+                    let coming = next.map(|next| self.page(table, next).0.as_ptr());
                     for at in keys.start.max(start)..keys.end.min(start + PAGE_TOKENS) {
-                        // A full tile mostly has neighbours, which have read those keys already.
-                        if ROWS < S::ROWS {
+                        if let Some(coming) = coming {
                             S::prefetch(coming.add((pass * PAGE_TOKENS + at - start) * 2 * S::LANES).cast());
                         }
                         let columns = E::load::<S>(values.add((at - start) * GROUP), lane);
