@@ -19,7 +19,13 @@ pub struct Card {
     pub taken_bytes: usize,
     /// The most host memory that can be pinned at once.
     pub pinnable_bytes: usize,
+    /// Whether its memory is the host's.
+    pub integrated: bool,
+    /// The most that a graph can be instantiated with.
+    pub graph_nodes: usize,
     pub blas_lt: BlasLt,
+    /// How the names begin of the kernels and calls that compute wrongly.
+    pub broken: Vec<String>,
 }
 
 /// How cuBLASLt behaves, for testing a program's defences against a bad release.
@@ -27,6 +33,8 @@ pub struct Card {
 pub enum BlasLt {
     Works,
     Refuses,
+    /// Has no algorithm for more than 128 columns of B.
+    RefusesLong,
     /// Ignores A's scales.
     Miscomputes,
 }
@@ -55,7 +63,10 @@ impl Card {
             memory_bytes: memory_gib * 1024 * MIB,
             taken_bytes: 0,
             pinnable_bytes: usize::MAX,
+            integrated: false,
+            graph_nodes: usize::MAX,
             blas_lt: BlasLt::Works,
+            broken: Vec::new(),
         })
     }
 
@@ -69,14 +80,28 @@ impl Card {
             taken_bytes: setting("GPU_SIM_TAKEN_MIB")?.map_or(0, |mib| mib * MIB),
             multiprocessors: setting("GPU_SIM_SMS")?.unwrap_or(card.multiprocessors),
             pinnable_bytes: setting("GPU_SIM_PINNED_MIB")?.map_or(card.pinnable_bytes, |mib| mib * MIB),
+            integrated: setting("GPU_SIM_INTEGRATED")? == Some(1),
+            graph_nodes: setting("GPU_SIM_GRAPH_NODES")?.unwrap_or(card.graph_nodes),
+            broken: std::env::var("GPU_SIM_BROKEN")
+                .iter()
+                .flat_map(|list| list.split_terminator(','))
+                .map(String::from)
+                .collect(),
             blas_lt: match std::env::var("GPU_SIM_CUBLASLT").as_deref() {
                 Err(_) => BlasLt::Works,
                 Ok("refuses") => BlasLt::Refuses,
+                Ok("refuses-long") => BlasLt::RefusesLong,
                 Ok("miscomputes") => BlasLt::Miscomputes,
-                Ok(other) => fault!("GPU_SIM_CUBLASLT is `{other}`, not `refuses` or `miscomputes`"),
+                Ok(other) => {
+                    fault!("GPU_SIM_CUBLASLT is `{other}`, not `refuses`, `refuses-long` or `miscomputes`")
+                }
             },
             ..card
         })
+    }
+
+    pub(crate) fn is_broken(&self, name: &str) -> bool {
+        self.broken.iter().any(|start| name.starts_with(start))
     }
 
     /// The value of a `CUdevice_attribute`.
@@ -85,6 +110,7 @@ impl Card {
             1 => Self::THREADS_PER_BLOCK as usize,
             8 => Self::PLAIN_SHARED,
             16 => self.multiprocessors,
+            18 => self.integrated.into(),
             // Host memory can be mapped.
             19 => 1,
             38 => self.l2_bytes,
@@ -100,7 +126,7 @@ impl Card {
     }
 }
 
-fn setting(name: &str) -> Result<Option<usize>> {
+pub(crate) fn setting(name: &str) -> Result<Option<usize>> {
     let Ok(text) = std::env::var(name) else { return Ok(None) };
     let Ok(number) = text.parse() else { fault!("{name} is `{text}`, which is not a whole number") };
     Ok(Some(number))

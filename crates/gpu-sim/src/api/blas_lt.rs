@@ -1,7 +1,7 @@
 //! cuBLASLt, for FP8 and FP4 products.
 
 use super::Out;
-use super::libraries::{COMPUTE_32F, WORKSPACE_ALIGNMENT, device, element, is_transposed};
+use super::blas::{COMPUTE_32F, WORKSPACE_ALIGNMENT, device, element, is_transposed, wait_for_device};
 use crate::driver::{Element, Gemm, Handle, Matrix, ScaleMode, Scales, Table};
 use crate::error::{Error, Result, Status, fault};
 use crate::machine::aligned;
@@ -12,11 +12,16 @@ const A_SCALE_POINTER: i32 = 17;
 const B_SCALE_POINTER: i32 = 18;
 const A_SCALE_MODE: i32 = 31;
 const B_SCALE_MODE: i32 = 32;
+const MAX_WORKSPACE_BYTES: i32 = 1;
+const REDUCTION_SCHEME_MASK: i32 = 3;
+/// Those of B, C and D follow it.
+const MIN_ALIGNMENT_A_BYTES: i32 = 5;
 
 pub struct Objects {
     handles: Table<()>,
     descriptions: Table<Description>,
     layouts: Table<Layout>,
+    preferences: Table<Algorithm>,
 }
 
 impl Objects {
@@ -25,8 +30,80 @@ impl Objects {
             handles: Table::new("cuBLASLt handle", 10),
             descriptions: Table::new("matmul description", 11),
             layouts: Table::new("matrix layout", 12),
+            preferences: Table::new("matmul preference", 13),
         }
     }
+
+    /// The GEMM that these describe, with A, B and D at these addresses.
+    fn problem(
+        &mut self,
+        description: Handle,
+        layouts: [Handle; 4],
+        [a, b, d]: [u64; 3],
+    ) -> Result<(Gemm, [Scales; 2])> {
+        let Description { is_single, transposed, scales } = *self.descriptions.get(description)?;
+        if !is_single {
+            return Err(Status::NotSupported.into());
+        }
+        let [a_layout, b_layout, c_layout, d_layout] =
+            layouts.map(|layout| self.layouts.get(layout).copied());
+        let output = d_layout?;
+        if c_layout? != output {
+            fault!("a layout of C that differs from D's is not modelled");
+        }
+        let ((a, [m, k]), (b, [depth, n])) = (a_layout?.at(a, transposed[0]), b_layout?.at(b, transposed[1]));
+        let (c, extents) = output.at(d, false);
+        if depth != k || extents != [m, n] {
+            fault!("{m} by {k} times {depth} by {n} does not make {} by {}", extents[0], extents[1]);
+        }
+        Ok((Gemm { m, n, k, a, b, c, alpha: 1.0, beta: 0.0 }, scales))
+    }
+}
+
+/// `cublasLtMatmulAlgo_t`. It takes all that its preference has allowed it.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Algorithm {
+    /// Of A, B, C and D.
+    alignments: [usize; 4],
+    workspace_bytes: usize,
+    /// The M, N and K that it was chosen for.
+    sizes: [usize; 3],
+}
+
+const DEFAULT_PREFERENCE: Algorithm = Algorithm { alignments: [256; 4], workspace_bytes: 0, sizes: [0; 3] };
+
+/// `cublasLtMatmulHeuristicResult_t`.
+#[repr(C)]
+struct Heuristic {
+    algorithm: Algorithm,
+    workspace_bytes: usize,
+    state_waves_and_reserved: [u32; 6],
+}
+
+impl Algorithm {
+    fn prefer(&mut self, attribute: i32, value: &[u8]) -> Result<()> {
+        match attribute {
+            MAX_WORKSPACE_BYTES => self.workspace_bytes = usize::from_ne_bytes(sized(attribute, value)?),
+            REDUCTION_SCHEME_MASK => drop(sized::<4>(attribute, value)?),
+            MIN_ALIGNMENT_A_BYTES..=8 => {
+                self.alignments[(attribute - MIN_ALIGNMENT_A_BYTES) as usize] =
+                    u32::from_ne_bytes(sized(attribute, value)?) as usize
+            }
+            _ => fault!("preference {attribute} is not modelled"),
+        }
+        Ok(())
+    }
+}
+
+/// # Safety
+/// `value` is null or has `size` bytes, which outlive the result.
+unsafe fn bytes<'a>(attribute: i32, value: *const u8, size: usize) -> Result<&'a [u8]> {
+    if value.is_null() {
+        fault!("the value of attribute {attribute} is null");
+    }
+    // SAFETY: by the caller's promise.
+    Ok(unsafe { std::slice::from_raw_parts(value, size) })
 }
 
 /// Each pair is of A and B.
@@ -93,7 +170,7 @@ export! { driver;
     }
 
     fn cublasLtDestroy(handle: Handle) {
-        driver.blas_lt.handles.remove(handle)
+        driver.blas_lt.handles.remove(handle).and_then(|()| wait_for_device(driver))
     }
 
     fn cublasLtMatmulDescCreate(description: Out<Handle>, compute_type: i32, scale_type: i32) {
@@ -102,12 +179,8 @@ export! { driver;
     }
 
     fn cublasLtMatmulDescSetAttribute(description: Handle, attribute: i32, value: *const u8, size: usize) {
-        if value.is_null() {
-            fault!("the value of attribute {attribute} is null");
-        }
         // SAFETY: the caller has `size` bytes there.
-        let value = unsafe { std::slice::from_raw_parts(value, size) };
-        driver.blas_lt.descriptions.get(description)?.set(attribute, value)
+        driver.blas_lt.descriptions.get(description)?.set(attribute, unsafe { bytes(attribute, value, size) }?)
     }
 
     fn cublasLtMatmulDescDestroy(description: Handle) {
@@ -123,6 +196,41 @@ export! { driver;
         driver.blas_lt.layouts.remove(layout)
     }
 
+    fn cublasLtMatmulPreferenceCreate(preference: Out<Handle>) {
+        preference.set(driver.blas_lt.preferences.add(DEFAULT_PREFERENCE))
+    }
+
+    fn cublasLtMatmulPreferenceSetAttribute(preference: Handle, attribute: i32, value: *const u8, size: usize) {
+        // SAFETY: the caller has `size` bytes there.
+        driver.blas_lt.preferences.get(preference)?.prefer(attribute, unsafe { bytes(attribute, value, size) }?)
+    }
+
+    fn cublasLtMatmulPreferenceDestroy(preference: Handle) {
+        driver.blas_lt.preferences.remove(preference)
+    }
+
+    fn cublasLtMatmulAlgoGetHeuristic(
+        handle: Handle,
+        description: Handle,
+        a_layout: Handle, b_layout: Handle, c_layout: Handle, d_layout: Handle,
+        preference: Handle,
+        wanted: i32, results: Out<Heuristic>, count: Out<i32>,
+    ) {
+        driver.blas_lt.handles.get(handle)?;
+        if wanted < 1 {
+            fault!("{wanted} algorithms are asked for");
+        }
+        let preferred = *driver.blas_lt.preferences.get(preference)?;
+        let [a, b, _, d] = preferred.alignments.map(|alignment| alignment as u64);
+        let (gemm, scales) = driver.blas_lt.problem(description, [a_layout, b_layout, c_layout, d_layout], [a, b, d])?;
+        let found = device(driver)?.has_algorithm(gemm, scales)?;
+        if found {
+            let algorithm = Algorithm { sizes: [gemm.m, gemm.n, gemm.k], ..preferred };
+            results.set(Heuristic { algorithm, workspace_bytes: preferred.workspace_bytes, state_waves_and_reserved: [0; 6] })?;
+        }
+        count.set(found.into())
+    }
+
     fn cublasLtMatmul(
         handle: Handle,
         description: Handle,
@@ -132,29 +240,27 @@ export! { driver;
         beta: Option<&f32>,
         c: u64, c_layout: Handle,
         d: u64, d_layout: Handle,
-        algorithm: usize,
+        algorithm: Option<&Algorithm>,
         workspace: u64, workspace_size: usize,
         stream: Handle,
     ) {
-        let Objects { handles, descriptions, layouts } = &mut driver.blas_lt;
-        handles.get(handle)?;
-        let Description { is_single, transposed, scales } = *descriptions.get(description)?;
-        if !is_single {
-            return Err(Status::NotSupported.into());
-        }
+        driver.blas_lt.handles.get(handle)?;
+        let layouts = [a_layout, b_layout, c_layout, d_layout];
+        let (gemm @ Gemm { m, n, k, .. }, scales) = driver.blas_lt.problem(description, layouts, [a, b, d])?;
         let (Some(&alpha), Some(&beta)) = (alpha, beta) else { fault!("alpha or beta is null") };
-        if algorithm != 0 {
-            fault!("choosing an algorithm is not modelled");
-        }
-        let output = *layouts.get(d_layout)?;
-        if *layouts.get(c_layout)? != output || beta != 0.0 && c != d {
+        if beta != 0.0 && c != d {
             fault!("a matrix C that differs from D is not modelled");
         }
-        let (a, [m, k]) = layouts.get(a_layout)?.at(a, transposed[0]);
-        let (b, [depth, n]) = layouts.get(b_layout)?.at(b, transposed[1]);
-        let (c, extents) = output.at(d, false);
-        if depth != k || extents != [m, n] {
-            fault!("{m} by {k} times {depth} by {n} does not make {} by {}", extents[0], extents[1]);
+        if c == d && c_layout != d_layout {
+            fault!("C may be D only if they have one layout descriptor");
+        }
+        // Without an algorithm, the heuristic is asked with the default preference.
+        let algorithm = algorithm.copied().unwrap_or(Algorithm { sizes: [m, n, k], ..DEFAULT_PREFERENCE });
+        if algorithm.sizes != [m, n, k] || algorithm.workspace_bytes > workspace_size {
+            fault!("the algorithm is for {:?} and a workspace of {} bytes", algorithm.sizes, algorithm.workspace_bytes);
+        }
+        for (name, (address, alignment)) in ('A'..).zip([a, b, c, d].into_iter().zip(algorithm.alignments)) {
+            aligned(address, alignment).map_err(|cause| format!("matrix {name}, for its algorithm: {cause}"))?;
         }
         if workspace_size > 0 {
             let checked = device(driver)?.check_range(workspace, workspace_size);
@@ -163,9 +269,9 @@ export! { driver;
                 other => other?,
             }
         }
-        let queued = device(driver)?.scaled_gemm(Gemm { m, n, k, a, b, c, alpha, beta }, scales, stream);
+        let queued = device(driver)?.scaled_gemm(Gemm { alpha, beta, ..gemm }, scales, stream);
         let ([a_mode, b_mode], refused) = (scales.map(|scales| scales.mode), if queued.is_ok() { "" } else { " refused" });
-        driver.traced(format_args!("m {m} n {n} k {k} {:?} {a_mode:?} by {b_mode:?}{refused}", a.element));
+        driver.traced(format_args!("m {m} n {n} k {k} {:?} {a_mode:?} by {b_mode:?}{refused}", gemm.a.element));
         queued
     }
 }

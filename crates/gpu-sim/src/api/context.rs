@@ -4,11 +4,11 @@ use std::ffi::c_char;
 use std::fs::File;
 
 use super::{BOUND, Driver, Out};
-use crate::card::Card;
+use crate::card::{Card, setting};
 use crate::driver::{Device, Handle};
 use crate::error::{Result, Status, fault};
 
-const VERSION: i32 = 13000;
+const VERSION: usize = 13000;
 const PRIMARY_CONTEXT: Handle = 0xC0;
 
 fn card(driver: &mut Driver, ordinal: i32) -> Result<&Card> {
@@ -24,7 +24,10 @@ fn log_named_by(variable: &str) -> Result<Option<File>> {
 }
 
 export! { driver;
-    fn cuInit(_flags: u32) {
+    fn cuInit(flags: u32) {
+        if flags != 0 {
+            return Err(Status::InvalidValue.into());
+        }
         if driver.device.is_none() {
             let device = driver.device.insert(Device::new(Card::from_environment()?));
             device.census = log_named_by("GPU_SIM_CENSUS")?.map(|file| Box::new(file) as _);
@@ -93,7 +96,7 @@ export! { driver;
 
 export! { _driver;
     fn cuDriverGetVersion(version: Out<i32>) {
-        version.set(VERSION)
+        version.set(setting("GPU_SIM_DRIVER_VERSION")?.unwrap_or(VERSION) as i32)
     }
 
     fn cuGetErrorName(code: i32, name: Out<*const c_char>) {

@@ -6,6 +6,7 @@ use std::slice;
 use super::Out;
 use crate::driver::{Handle, Shape};
 use crate::error::fault;
+use crate::machine::aligned;
 use crate::ptx::fatbin;
 
 const MAX_DYNAMIC_SHARED_SIZE: i32 = 8;
@@ -17,6 +18,8 @@ export! { driver;
         // stops at the first byte that differs, so it cannot pass a terminator.
         let image = unsafe {
             if fatbin::MAGIC.iter().enumerate().all(|(index, &byte)| *image.add(index) == byte) {
+                // Its header has 64-bit fields, and nvcc aligns those that it embeds for them.
+                aligned(image.addr() as u64, 8).map_err(|cause| format!("the fat binary: {cause}"))?;
                 slice::from_raw_parts(image, fatbin::length(slice::from_raw_parts(image, fatbin::HEADER_BYTES))?)
             } else {
                 CStr::from_ptr(image.cast()).to_bytes()

@@ -1,4 +1,4 @@
-//! The C functions of libcuda, cuBLAS, cuBLASLt and cuRAND. Each is as unsafe as NVIDIA's, and on the same terms.
+//! The C functions of libcuda, cuBLAS and cuBLASLt. Each is as unsafe as NVIDIA's, and on the same terms.
 #![allow(unsafe_code, non_snake_case)]
 
 /// Exports functions whose bodies return `Result<()>` and see the locked `Driver` under the name given first.
@@ -12,10 +12,10 @@ macro_rules! export {
     )*};
 }
 
+mod blas;
 mod blas_lt;
 mod context;
 mod kernels;
-mod libraries;
 mod memory;
 mod streams;
 mod unmodelled;
@@ -26,13 +26,12 @@ use std::fs::File;
 use std::io::Write;
 use std::sync::{LazyLock, Mutex};
 
-use crate::driver::{Device, Handle, Table};
+use crate::driver::{Device, Table};
 use crate::error::{Error, Result, Status, fault};
 
 static DRIVER: LazyLock<Mutex<Driver>> = LazyLock::new(|| {
-    let (blas, generators) = (Table::new("cuBLAS handle", 8), Table::new("cuRAND generator", 9));
-    let blas_lt = blas_lt::Objects::new();
-    Mutex::new(Driver { device: None, retained: 0, blas, blas_lt, generators, trace: None, call: "" })
+    let (blas, blas_lt) = (Table::new("cuBLAS handle", 8), blas_lt::Objects::new());
+    Mutex::new(Driver { device: None, retained: 0, blas, blas_lt, trace: None, call: "" })
 });
 
 thread_local! {
@@ -44,10 +43,8 @@ struct Driver {
     device: Option<Device>,
     /// References to the primary context.
     retained: usize,
-    /// Each handle's stream.
-    blas: Table<Handle>,
+    blas: Table<blas::Context>,
     blas_lt: blas_lt::Objects,
-    generators: Table<()>,
     trace: Option<File>,
     /// The function that is running.
     call: &'static str,

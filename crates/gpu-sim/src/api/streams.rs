@@ -6,6 +6,7 @@ use crate::error::fault;
 
 const NON_BLOCKING: u32 = 1;
 const RELAXED: i32 = 2;
+const AUTO_FREE_ON_LAUNCH: u64 = 1;
 
 export! { driver;
     fn cuStreamCreate(stream: Out<Handle>, flags: u32) {
@@ -66,7 +67,10 @@ export! { driver;
         status.set(driver.context()?.is_capturing(stream)?.into())
     }
 
-    fn cuGraphInstantiateWithFlags(executable: Out<Handle>, graph: Handle, _flags: u64) {
+    fn cuGraphInstantiateWithFlags(executable: Out<Handle>, graph: Handle, flags: u64) {
+        if flags & !AUTO_FREE_ON_LAUNCH != 0 {
+            fault!("the flags {flags:#x} are not modelled");
+        }
         executable.set(driver.context()?.instantiate(graph)?)
     }
 

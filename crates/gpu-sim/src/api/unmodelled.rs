@@ -1,4 +1,4 @@
-//! Functions that candle and cudarc link to but that sconce never calls. A binary does not load without them.
+//! Functions that candle and cudarc link to but that sconce never calls. It refuses a library without them.
 
 macro_rules! unmodelled {
     ($($name:ident)*) => {$(
@@ -13,5 +13,4 @@ macro_rules! unmodelled {
 unmodelled! {
     cuCtxDestroy_v2 cuMemcpyPeerAsync cuModuleLoad
     cublasDgemmStridedBatched cublasGemmStridedBatchedEx cublasSgemmStridedBatched
-    curandGenerateNormal curandGenerateNormalDouble curandGenerateUniform curandGenerateUniformDouble
 }

@@ -1,7 +1,7 @@
 //! Graphs, as captured from one stream in relaxed mode.
 
 use super::{Device, Handle};
-use crate::error::{Result, fault};
+use crate::error::{Result, Status, fault};
 
 impl Device {
     pub fn is_capturing(&mut self, stream: Handle) -> Result<bool> {
@@ -33,7 +33,14 @@ impl Device {
     }
 
     pub fn instantiate(&mut self, graph: Handle) -> Result<Handle> {
-        Ok(self.executables.add(self.graphs.get(graph)?.clone()))
+        let mut nodes = self.graphs.get(graph)?.clone();
+        if nodes.len() > self.card.graph_nodes {
+            return Err(Status::OutOfMemory.into());
+        }
+        if self.card.is_broken("cuGraphLaunch") {
+            nodes.pop();
+        }
+        Ok(self.executables.add(nodes))
     }
 
     pub fn destroy_executable(&mut self, executable: Handle) -> Result<()> {

@@ -55,7 +55,8 @@ impl Device {
             fault!("{:?} by {:?} into {:?} is not modelled", a.element, b.element, c.element);
         }
         self.check_matrices(gemm)?;
-        self.enqueue(stream, Work::Gemm(gemm))
+        let alpha = if self.card.is_broken("cublasGemmEx") { 1.1 * gemm.alpha } else { gemm.alpha };
+        self.enqueue(stream, Work::Gemm(Gemm { alpha, ..gemm }))
     }
 
     /// Returns the addresses that C spans.

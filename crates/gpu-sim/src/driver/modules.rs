@@ -106,8 +106,10 @@ impl Device {
         let (module, kernel) =
             (&self.modules.get(*module)?.module, kernel.as_mut().expect("its launch decoded it"));
         let mut census = self.census.as_ref().map(|_| Census::default());
+        // A broken kernel leaves out its first block.
+        let blocks = (shape, self.card.is_broken(name).into());
         kernel
-            .run(module, shape, parameters, &mut self.memory, &mut self.shared, census.as_mut())
+            .run(module, blocks, parameters, &mut self.memory, &mut self.shared, census.as_mut())
             .map_err(blame(name))?;
         if let Some((out, census)) = self.census.as_mut().zip(census) {
             let [blocks, threads] = [shape.grid, shape.block].map(|extents| extents.iter().product::<u32>());

@@ -7,18 +7,23 @@ use crate::error::{Result, Status, fault};
 const ALIGNMENT: usize = 16;
 
 impl Device {
-    /// `scales` are A's and B's.
-    pub fn scaled_gemm(&mut self, gemm: Gemm, mut scales: [Scales; 2], stream: Handle) -> Result<()> {
-        if self.card.blas_lt == BlasLt::Refuses {
-            return Err(Status::NotSupported.into());
+    /// What the heuristic answers. `scales` are A's and B's, here and below.
+    pub fn has_algorithm(&self, gemm: Gemm, scales: [Scales; 2]) -> Result<bool> {
+        let Gemm { n, a, b, .. } = gemm;
+        if self.card.blas_lt == BlasLt::Refuses || self.card.blas_lt == BlasLt::RefusesLong && n > 128 {
+            return Ok(false);
         }
-        let Gemm { m, n, k, a, b, .. } = gemm;
         if a.element.bits() > 8 && b.element.bits() > 8 {
             fault!("{:?} by {:?} is not modelled in cuBLASLt", a.element, b.element);
         }
-        if !(has_kernel(self.card.architecture, gemm, scales) && is_aligned(gemm, scales)) {
+        Ok(has_kernel(self.card.architecture, gemm, scales) && is_aligned(gemm, scales))
+    }
+
+    pub fn scaled_gemm(&mut self, gemm: Gemm, mut scales: [Scales; 2], stream: Handle) -> Result<()> {
+        if !self.has_algorithm(gemm, scales)? {
             return Err(Status::NotSupported.into());
         }
+        let Gemm { m, n, k, .. } = gemm;
         let output = self.check_matrices(gemm)?;
         for (name, scales, lines) in [("A", scales[0], m), ("B", scales[1], n)] {
             let size = scales.bytes(lines, k);
@@ -44,7 +49,9 @@ fn has_kernel(architecture: u32, gemm: Gemm, scales: [Scales; 2]) -> bool {
         (Element::E4m3, [Scalar, Scalar]) => architecture >= 89,
         (Element::E4m3, [OuterVector, OuterVector]) => architecture == 90,
         (Element::E4m3, [Vector128, Vector128 | Block128x128] | [Block128x128, Vector128]) => {
-            architecture == 90 && m.is_multiple_of(4) && n.is_multiple_of(4)
+            // The manual has 4 for both. TransformerEngine has found that a B with vector scales needs 8.
+            let columns = if scales[1].mode == Vector128 { 8 } else { 4 };
+            architecture == 90 && m.is_multiple_of(4) && n.is_multiple_of(columns)
         }
         (Element::E2m1, [Vector16, Vector16]) => architecture >= 100,
         _ => false,

@@ -93,7 +93,7 @@ impl Kernel {
     pub fn run(
         &mut self,
         module: &Module,
-        shape: Shape,
+        (shape, first_block): (Shape, usize),
         parameters: &[u8],
         memory: &mut Memory,
         shared: &mut Shared,
@@ -113,7 +113,9 @@ impl Kernel {
 
         // Some blocks run before both their neighbours and some after, so a kernel that relies on an order fails.
         let count: usize = shape.grid.iter().map(|&extent| extent as usize).product();
-        for index in (1..count).step_by(2).rev().chain((0..count).step_by(2)) {
+        for index in
+            (1..count).step_by(2).rev().chain((0..count).step_by(2)).filter(|&index| index >= first_block)
+        {
             let place = coordinates(index, shape.grid);
             let used = &mut warps[..threads.div_ceil(32)];
             for warp in used.iter_mut() {

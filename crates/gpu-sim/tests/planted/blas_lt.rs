@@ -26,6 +26,25 @@ unsafe extern "C" {
         leading: i64,
     ) -> i32;
     safe fn cublasLtMatrixLayoutDestroy(layout: usize) -> i32;
+    safe fn cublasLtMatmulPreferenceCreate(preference: &mut usize) -> i32;
+    fn cublasLtMatmulPreferenceSetAttribute(
+        preference: usize,
+        attribute: i32,
+        value: *const u8,
+        size: usize,
+    ) -> i32;
+    safe fn cublasLtMatmulAlgoGetHeuristic(
+        handle: usize,
+        description: usize,
+        a_layout: usize,
+        b_layout: usize,
+        c_layout: usize,
+        d_layout: usize,
+        preference: usize,
+        wanted: i32,
+        result: &mut [u64; 12],
+        count: &mut i32,
+    ) -> i32;
     safe fn cublasLtMatmul(
         handle: usize,
         description: usize,
@@ -39,7 +58,7 @@ unsafe extern "C" {
         c_layout: usize,
         d: u64,
         d_layout: usize,
-        algorithm: usize,
+        algorithm: Option<&[u64; 12]>,
         workspace: u64,
         workspace_size: usize,
         stream: usize,
@@ -77,11 +96,25 @@ fn set(description: usize, attribute: i32, value: &[u8]) {
     assert_eq!(status, 0);
 }
 
-/// Four rows of 16 ones, scaled by 1 to 4, times a column of twos scaled by 5, and halved.
+/// How a call departs from the plainest.
+#[derive(Default)]
+struct Call<'a> {
+    /// With any, the heuristic chooses the algorithm.
+    preferences: &'a [(i32, &'a [u8])],
+    /// Of the result from an aligned address.
+    offset: u64,
+    own_layout_for_c: bool,
+}
+
 fn multiply(
     compute_type: i32,
     plant: fn(description: usize, layouts: &mut [usize; 3]),
 ) -> Result<[f32; 4], i32> {
+    multiply_as(Call::default(), compute_type, plant)
+}
+
+/// Four rows of 16 ones, scaled by 1 to 4, times a column of twos scaled by 5, and halved.
+fn multiply_as(call: Call, compute_type: i32, plant: fn(usize, &mut [usize; 3])) -> Result<[f32; 4], i32> {
     open();
     let (mut handle, mut description) = (0, 0);
     assert_eq!(
@@ -96,7 +129,34 @@ fn multiply(
     }
     let mut layouts = [layout(E4M3, 16, 4), layout(E4M3, 16, 1), layout(F32, 4, 1)];
     plant(description, &mut layouts);
-    let ([a, b, d], [of_a, of_b, of_d]) = ([mapped(&[0x38; 64]), mapped(&[0x40; 16]), allocate(16)], layouts);
+    let ([a, b, d], [of_a, of_b, of_d]) =
+        ([mapped(&[0x38; 64]), mapped(&[0x40; 16]), allocate(32) + call.offset], layouts);
+    let of_c = if call.own_layout_for_c { layout(F32, 4, 1) } else { of_d };
+    let (mut preference, mut result, mut count) = (0, [0; 12], 0);
+    if !call.preferences.is_empty() {
+        assert_eq!(cublasLtMatmulPreferenceCreate(&mut preference), 0);
+        for (attribute, value) in call.preferences {
+            // SAFETY: the slice has that many bytes.
+            unsafe {
+                cublasLtMatmulPreferenceSetAttribute(preference, *attribute, value.as_ptr(), value.len())
+            };
+        }
+        cublasLtMatmulAlgoGetHeuristic(
+            handle,
+            description,
+            of_a,
+            of_b,
+            of_c,
+            of_d,
+            preference,
+            1,
+            &mut result,
+            &mut count,
+        );
+        if count == 0 {
+            return Err(NOT_SUPPORTED);
+        }
+    }
     let status = cublasLtMatmul(
         handle,
         description,
@@ -107,10 +167,10 @@ fn multiply(
         of_b,
         &0.0,
         d,
-        of_d,
+        of_c,
         d,
         of_d,
-        0,
+        (count > 0).then_some(&result),
         allocate(256),
         256,
         0,
@@ -171,4 +231,40 @@ fn a_layout_describes_its_matrix_before_the_transposing() {
     let child =
         in_child(&[CARD], || _ = multiply(COMPUTE_32F, |_, layouts| layouts[0] = layout(E4M3, 4, 16)));
     assert_aborts(child, "gpu-sim: 16 by 4 times 16 by 1 does not make 4 by 1");
+}
+
+#[test]
+fn a_result_is_taken_to_be_aligned_to_256_bytes() {
+    let child =
+        in_child(&[CARD], || _ = multiply_as(Call { offset: 16, ..Call::default() }, COMPUTE_32F, |_, _| ()));
+    assert_aborts(child, "gpu-sim: matrix C, for its algorithm");
+}
+
+#[test]
+fn the_heuristic_can_be_told_of_an_alignment_down_to_16_bytes() {
+    assert_passes(in_child(&[CARD], || {
+        for (alignment, expected) in [(16_u32, Ok([80.0, 160.0, 240.0, 320.0])), (8, Err(NOT_SUPPORTED))] {
+            let value = &alignment.to_ne_bytes()[..];
+            let call =
+                Call { preferences: &[(7, value), (8, value)], offset: alignment.into(), ..Call::default() };
+            assert_eq!(multiply_as(call, COMPUTE_32F, |_, _| ()), expected);
+        }
+    }));
+}
+
+#[test]
+fn an_algorithm_needs_the_workspace_that_it_was_promised() {
+    let child = in_child(&[CARD], || {
+        let call = Call { preferences: &[(1, &512_u64.to_ne_bytes())], ..Call::default() };
+        _ = multiply_as(call, COMPUTE_32F, |_, _| ());
+    });
+    assert_aborts(child, "gpu-sim: the algorithm is for [4, 1, 16] and a workspace of 512 bytes");
+}
+
+#[test]
+fn a_result_in_place_has_one_layout() {
+    let child = in_child(&[CARD], || {
+        _ = multiply_as(Call { own_layout_for_c: true, ..Call::default() }, COMPUTE_32F, |_, _| ());
+    });
+    assert_aborts(child, "gpu-sim: C may be D only if");
 }

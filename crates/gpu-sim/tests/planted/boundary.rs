@@ -20,7 +20,8 @@ unsafe extern "C" {
     safe fn cuMemGetInfo_v2(available: &mut usize, total: &mut usize) -> i32;
     safe fn cuMemAlloc_v2(address: &mut u64, size: usize) -> i32;
     pub safe fn cuMemHostAlloc(host: &mut *mut u32, size: usize, flags: u32) -> i32;
-    safe fn curandGenerateUniform() -> i32;
+    safe fn cuModuleLoad() -> i32;
+    safe fn cuDriverGetVersion(version: &mut i32) -> i32;
     fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u32, size: usize, stream: usize) -> i32;
     pub fn cuMemcpyDtoHAsync_v2(to: *mut u32, from: u64, size: usize, stream: usize) -> i32;
     fn cuModuleLoadData(module: &mut usize, image: *const c_char) -> i32;
@@ -114,8 +115,8 @@ fn a_fault_ends_the_process() {
 
 #[test]
 fn a_function_that_is_only_linked_faults_by_name() {
-    let child = in_child(&[CARD], || _ = curandGenerateUniform());
-    assert_aborts(child, "gpu-sim: curandGenerateUniform is not modelled");
+    let child = in_child(&[CARD], || _ = cuModuleLoad());
+    assert_aborts(child, "gpu-sim: cuModuleLoad is not modelled");
 }
 
 #[test]
@@ -150,6 +151,19 @@ fn the_environment_shapes_the_card() {
         assert_eq!(CStr::from_bytes_until_nul(&name).unwrap(), c"simulated RTX 5090 (sm_120)");
         assert_eq!((major, multiprocessors, available, total), (12, 3, 40 << 20, 64 << 20));
     }));
+}
+
+#[test]
+fn a_broken_kernel_leaves_out_its_first_block_and_a_driver_can_be_old() {
+    assert_passes(in_child(
+        &[CARD, ("GPU_SIM_BROKEN", "other,plant"), ("GPU_SIM_DRIVER_VERSION", "12040")],
+        || {
+            // Its only block would store out of bounds.
+            launch(2);
+            let mut version = 0;
+            assert_eq!([cuDriverGetVersion(&mut version), version], [0, 12040]);
+        },
+    ));
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Each check is shown to fire on a planted bug, and to let the mended twin pass with the right values.
 
+mod blas;
 mod blas_lt;
 mod boundary;
 mod census;

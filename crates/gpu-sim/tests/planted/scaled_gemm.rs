@@ -9,7 +9,7 @@ use crate::narrow::e4m3;
 
 /// None is a whole number of blocks or tiles, and each is over one.
 const M: usize = 136;
-const N: usize = 132;
+const N: usize = 144;
 const K: usize = 160;
 /// Between columns of the output.
 const GAP: usize = 8;
@@ -193,11 +193,12 @@ fn each_card_has_its_own_modes() {
 #[test]
 fn shapes_and_alignments_that_the_library_lacks_are_refused() {
     type Change = fn(&mut Product);
-    let cases: [(_, Change, _); 18] = [
+    let cases: [(_, Change, _); 19] = [
         (OUTER, |it| it.gemm.n -= 1, Ok(())),
         (NVFP4, |it| it.gemm.n -= 1, Ok(())),
         (BLOCKS, |it| it.gemm.n -= 2, REFUSED),
-        (BLOCKS, |it| it.gemm.n -= 4, Ok(())),
+        (BLOCKS, |it| it.gemm.n -= 4, REFUSED),
+        (BLOCKS, |it| it.gemm.n -= 8, Ok(())),
         (OUTER, |it| it.gemm.m -= 4, REFUSED),
         (OUTER, |it| it.gemm.m -= 8, Ok(())),
         (OUTER, |it| it.gemm.k -= 8, REFUSED),
@@ -265,8 +266,8 @@ fn poison_in_a_column_or_its_scales_stays_in_that_column() {
 
 #[test]
 fn poison_in_a_tile_matters_past_k_but_not_past_the_last_column() {
-    // The last scale of column 1's last tile, and the first of column 132.
-    for (offset, wrong) in [(2 * 512 + 16 + 3, &[1][..]), (3 * 512 + 64, &[])] {
+    // The last scale of column 1's last tile, and the first of column 144.
+    for (offset, wrong) in [(2 * 512 + 16 + 3, &[1][..]), (3 * 512 + 256, &[])] {
         let mut product = Product::new(NVFP4);
         product.overwrite(product.scales[1].address + offset, 0xFF, 1);
         product.queue().unwrap();

@@ -1,17 +1,39 @@
-//! cuBLAS, and as much of cuRAND as it takes to open a device in candle.
+//! cuBLAS, and what cuBLASLt shares with it.
 
 use super::{Driver, Out};
+use crate::card::setting;
 use crate::driver::{Device, Element, Gemm, Handle, Matrix};
 use crate::error::{Result, fault};
 use crate::machine::aligned;
 
-const BLAS_VERSION: i32 = 130100;
+const VERSION: usize = 130100;
+/// The default, alone or without reduced precision in split sums.
+const MATH_MODES: [i32; 2] = [0, 16];
 pub const COMPUTE_32F: i32 = 68;
 pub const WORKSPACE_ALIGNMENT: usize = 256;
 
-/// These libraries have error codes of their own, so none of the driver's may come out of them.
+/// What a cuBLAS handle holds.
+pub struct Context {
+    stream: Handle,
+    has_workspace: bool,
+}
+
+/// A handle is tied to a device, which has to be the current one. These libraries have error codes of their own, so
+/// none of the driver's may come out of them.
 pub fn device(driver: &mut Driver) -> Result<&mut Device> {
-    driver.device().or_else(|_| fault!("cuInit has not succeeded"))
+    driver.context().or_else(|_| fault!("the thread has no current context"))
+}
+
+/// Destroying a handle waits for the whole device.
+pub fn wait_for_device(driver: &mut Driver) -> Result<()> {
+    driver.device()?.synchronize_context()
+}
+
+/// The major version, the minor one or the patch level.
+fn version_part(property: usize) -> Result<i32> {
+    let version = setting("GPU_SIM_CUBLAS_VERSION")?.unwrap_or(VERSION) as i32;
+    let parts = [version / 10000, version / 100 % 100, version % 100];
+    Ok(*parts.get(property).ok_or_else(|| format!("property {property} does not exist"))?)
 }
 
 fn count(value: i32) -> Result<usize> {
@@ -42,29 +64,28 @@ fn matrix(address: u64, data_type: i32, leading: i32, operation: i32) -> Result<
 export! { driver;
     fn cublasCreate_v2(handle: Out<Handle>) {
         device(driver)?;
-        handle.set(driver.blas.add(Device::DEFAULT_STREAM))
+        handle.set(driver.blas.add(Context { stream: Device::DEFAULT_STREAM, has_workspace: false }))
     }
 
     fn cublasDestroy_v2(handle: Handle) {
-        driver.blas.remove(handle)
-    }
-
-    fn cublasGetVersion_v2(handle: Handle, version: Out<i32>) {
-        driver.blas.get(handle)?;
-        version.set(BLAS_VERSION)
+        driver.blas.remove(handle).and_then(|()| wait_for_device(driver))
     }
 
     fn cublasSetStream_v2(handle: Handle, stream: Handle) {
         device(driver)?.is_capturing(stream)?;
-        driver.blas.get(handle).map(|own| *own = stream)
+        // It always goes back to the default workspace.
+        driver.blas.get(handle).map(|own| *own = Context { stream, has_workspace: false })
     }
 
-    fn cublasSetMathMode(handle: Handle, _mode: i32) {
+    fn cublasSetMathMode(handle: Handle, mode: i32) {
+        if !MATH_MODES.contains(&mode) {
+            fault!("math mode {mode} is not modelled");
+        }
         driver.blas.get(handle).map(drop)
     }
 
     fn cublasSetWorkspace_v2(handle: Handle, address: u64, size: usize) {
-        driver.blas.get(handle)?;
+        driver.blas.get(handle)?.has_workspace = true;
         aligned(address, WORKSPACE_ALIGNMENT)?;
         if size == 0 { Ok(()) } else { device(driver)?.check_range(address, size) }
     }
@@ -89,24 +110,20 @@ export! { driver;
         let (a, b) = (matrix(a, a_type, a_leading, a_operation)?, matrix(b, b_type, b_leading, b_operation)?);
         let c = matrix(c, c_type, c_leading, 0)?;
         let gemm = Gemm { m: count(m)?, n: count(n)?, k: count(k)?, a, b, c, alpha, beta };
-        let stream = *driver.blas.get(handle)?;
+        let Context { stream, has_workspace } = *driver.blas.get(handle)?;
+        if !has_workspace {
+            device(driver)?.forbid_in_capture(stream, "allocating cuBLAS's default workspace")?;
+        }
         device(driver.traced(format_args!("m {m} n {n} k {k}")))?.gemm(gemm, stream)
     }
+}
 
-    fn curandCreateGenerator(generator: Out<Handle>, _kind: i32) {
-        generator.set(driver.generators.add(()))
+export! { _driver;
+    fn cublasGetProperty(property: u32, value: Out<i32>) {
+        value.set(version_part(property as usize)?)
     }
 
-    fn curandDestroyGenerator(generator: Handle) {
-        driver.generators.remove(generator)
-    }
-
-    fn curandSetStream(generator: Handle, stream: Handle) {
-        device(driver)?.is_capturing(stream)?;
-        driver.generators.get(generator).map(drop)
-    }
-
-    fn curandSetPseudoRandomGeneratorSeed(generator: Handle, _seed: u64) {
-        driver.generators.get(generator).map(drop)
+    fn cublasLtGetProperty(property: u32, value: Out<i32>) {
+        value.set(version_part(property as usize)?)
     }
 }
