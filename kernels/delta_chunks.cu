@@ -165,6 +165,7 @@ template <class T> DEVICE void delta_chunks(const DeltaArgs& args) {
     extern __shared__ __align__(128) char shared[];
     Round& round = *reinterpret_cast<Round*>(shared);
     const Head<T> own{args};
+    if (own.run.rows == 0) return;
     float state[DIM / 8][4] = {};
     own.load(state);
     if (own.warp < PARTS) {

@@ -1,7 +1,7 @@
 // The gated delta net token by token, for runs of one row and its drafts.
 #include "delta.cuh"
 
-// It stands again in crates/ops/src/cuda/delta.rs.
+// It stands again in crates/ops/src/plan/sizes.rs.
 constexpr int MOST_ROWS = 16;
 
 // Writes the vectors of all the run's rows, and the histories of all its stops. One warp does a part.

@@ -15,7 +15,8 @@ fn it_names_the_build_and_the_device_and_passes_its_tests() {
     let text = doctor(&["--device", "cpu"]);
     assert!(text.contains(env!("CARGO_PKG_VERSION")) && text.contains("the CPU with"), "{text}");
     assert_eq!(text.contains("without --features cuda"), cfg!(not(feature = "cuda")), "{text}");
-    assert_eq!(text.matches("\n  ok ").count(), 14, "{text}");
+    assert_eq!(text.matches("\n  ok ").count(), 15, "{text}");
+    assert!(text.lines().last().unwrap().contains("sconce doctor --json"), "{text}");
 }
 
 #[test]
@@ -30,4 +31,27 @@ fn its_json_has_speeds_where_there_is_a_gpu() {
             kernels.iter().any(|kernel| kernel["kernel"] == name && kernel["seconds"].as_f64() > Some(0.0));
         assert_eq!(timed, cfg!(feature = "cuda"), "{name} in {report}");
     }
+}
+
+#[test]
+fn a_device_that_cannot_be_opened_still_gets_a_report() {
+    let mut command = sconce();
+    command
+        .args(["doctor", "--json", "--device", "cuda:99"])
+        .env("CUDA_HOME", "/cuda")
+        .env("HF_TOKEN", "secret");
+    let output = command.output().unwrap();
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert!(
+        report["device"].is_null() && report["errors"][0].as_str().unwrap().contains("cuda:99"),
+        "{report}"
+    );
+    assert!(
+        report["environment"]["CUDA_HOME"] == "/cuda" && !report.to_string().contains("secret"),
+        "{report}"
+    );
+    assert!(report["system"].as_str().unwrap().contains(std::env::consts::ARCH), "{report}");
+    assert!(
+        !output.status.success() && String::from_utf8_lossy(&output.stderr).contains("To report a fault")
+    );
 }

@@ -64,19 +64,19 @@ impl Backends {
 
 impl Device {
     /// Where the CPU is not what its user may expect, the remark says why it was chosen.
-    pub fn open(wish: Wish, environment: &Environment) -> Result<(Self, Option<&'static str>)> {
+    pub fn open(wish: Wish, environment: &Environment) -> Result<(Self, Option<String>)> {
         let remark = match wish {
             Wish::Cpu => None,
             #[cfg(feature = "cuda")]
             Wish::Auto | Wish::Cuda(_) => match crate::gpu::open(wish)? {
-                Some(gpu) => return Ok((Self::Gpu(gpu), None)),
-                None => Some("The NVIDIA driver shows no GPU, so sconce runs on the CPU"),
+                Ok(gpu) => return Ok((Self::Gpu(gpu), None)),
+                Err(reason) => Some(format!("No GPU is used, because {reason}")),
             },
             #[cfg(not(feature = "cuda"))]
-            Wish::Auto => sconce_ops::machine_has_gpu().then_some(
+            Wish::Auto => sconce_ops::machine_has_gpu().then(|| {
                 "This machine has an NVIDIA GPU, but this build has no CUDA support, so sconce runs on the CPU. \
-                 Build it with --features cuda",
-            ),
+                 Build it with --features cuda".into()
+            }),
             #[cfg(not(feature = "cuda"))]
             Wish::Cuda(index) => anyhow::bail!(
                 "--device cuda:{index} asks for a GPU, but this build has no CUDA support. Build it with \
@@ -139,13 +139,7 @@ impl fmt::Display for Device {
                     "{}, sm_{} with {} multiprocessors, ",
                     card.name, card.capability, card.multiprocessors
                 )?;
-                write!(
-                    out,
-                    "{} of {} free, driver for CUDA {}",
-                    gib(card.free_bytes),
-                    gib(card.total_bytes),
-                    card.driver
-                )
+                write!(out, "{} of {} free, {}", gib(card.free_bytes), gib(card.total_bytes), gpu.libraries)
             }
         }
     }

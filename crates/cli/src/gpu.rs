@@ -1,17 +1,19 @@
-//! What needs a real card: opening it, testing its arithmetic, and making its back end.
+//! What needs a real card: opening it, self-testing it, and making its back end.
 
-use std::time::Duration;
+use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use sconce_models::Model;
 use sconce_ops::Precision;
-use sconce_ops::cuda::{Capacity, Cuda, Gpu, GraphUse, Paths};
+use sconce_ops::cuda::{self, Capacity, Cuda, Gpu, GraphUse, Needs, Paths, Tested, Unavailable};
 
-use crate::args::ServeArgs;
 use crate::args::values::Device as Wish;
 use crate::device::Backends;
 use crate::fit::{Fit, Fitting};
-use crate::gpu_plan;
+use crate::{doctor, gpu_plan};
+
+/// What an integrated GPU leaves to the system and to the server's requests.
+const HOST_RESERVE_BYTES: usize = 4 << 30;
 
 pub struct Planned {
     pub gpu: Gpu,
@@ -26,30 +28,50 @@ impl Planned {
     }
 }
 
-/// `None` if there is no GPU, and none was asked for.
-pub fn open(wish: Wish) -> Result<Option<Gpu>> {
+/// The inner error says why the machine has no GPU, if none was asked for.
+pub fn open(wish: Wish) -> Result<Result<Gpu, String>> {
     const REMEDY: &str = "pass --device cpu to do without a GPU";
-    let count = Gpu::count().map_err(|error| anyhow::anyhow!("{error}. Check nvidia-smi, or {REMEDY}"))?;
-    let index = match wish {
-        Wish::Cuda(index) if index >= count => bail!(
-            "--device cuda:{index} asks for a GPU that the driver does not show: it has {count}. Check \
-             CUDA_VISIBLE_DEVICES, or {REMEDY}"
+    let index = if let Wish::Cuda(index) = wish { index } else { 0 };
+    match cuda::libraries() {
+        Err(Unavailable::NoGpu(reason)) if matches!(wish, Wish::Auto) => return Ok(Err(reason.clone())),
+        Err(reason) => bail!("cannot use cuda:{index} ({REMEDY}): {reason}"),
+        Ok(libraries) if index >= libraries.devices => bail!(
+            "--device cuda:{index} asks for a GPU that the driver does not show: it has {}. Check \
+             CUDA_VISIBLE_DEVICES, or {REMEDY}",
+            libraries.devices
         ),
-        Wish::Cuda(index) => index,
-        _ if count == 0 => return Ok(None),
-        _ => 0,
-    };
-    Gpu::open(index).map(Some).with_context(|| format!("cannot use cuda:{index} ({REMEDY})"))
+        Ok(_) => {}
+    }
+    let mut gpu = Gpu::open(index).with_context(|| format!("cannot use cuda:{index} ({REMEDY})"))?;
+    // There the driver counts the page cache as taken. Under WSL2, which has /dev/dxg, the memory is Windows's.
+    if gpu.card.integrated && !Path::new("/dev/dxg").exists() {
+        let mut system = sysinfo::System::new()?;
+        system.refresh_memory();
+        let available = (system.available_memory() as usize).min(gpu.card.total_bytes);
+        gpu.card.free_bytes = available.saturating_sub(HOST_RESERVE_BYTES);
+    }
+    Ok(Ok(gpu))
 }
 
 pub fn fit(
     gpu: Gpu,
-    precisions @ (precision, _): (Precision, Precision),
+    precisions @ (precision, cache): (Precision, Precision),
     fitting: Fitting,
 ) -> Result<(Fit, Backends)> {
-    let Fitting { args, environment, .. } = fitting;
-    let paths = paths(&gpu, precision, fitting.model, args);
-    let (fit, capacity) = gpu_plan::fit((&gpu.card, paths), precisions, fitting)?;
+    let Fitting { args, environment, ref model, .. } = fitting;
+    let tower = model.annex(precision).map(|(_, shape)| shape);
+    let needs = Needs {
+        precision,
+        caches: [model.cache_shape(cache)].into_iter().chain(tower).collect(),
+        formats: model.formats(),
+        draft_format: model.draft_copy_format(),
+        native: args.loading.linear_backend.as_deref() != Some("marlin"),
+        offloads: args.loading.cpu_offload_gb > 0,
+        graphs: gpu_plan::has_graphs(args),
+    };
+    // The plan comes first, since it refuses the shapes that no kernel has.
+    let (fit, capacity) = gpu_plan::fit(&gpu.card, precisions, fitting)?;
+    let capacity = Capacity { paths: self_test(&gpu, &needs)?, ..capacity };
     let planned = Planned { gpu, precision, capacity, graph_use: GraphUse::default() };
     if args.logs.cudagraph_metrics && !args.logs.disable_log_stats {
         let (graph_use, interval) = (planned.graph_use.clone(), environment.stats_interval);
@@ -58,20 +80,25 @@ pub fn fit(
     Ok((fit, Backends::Gpu(Box::new(planned))))
 }
 
-/// Tests the card's own arithmetic for each of the model's formats.
-fn paths(gpu: &Gpu, precision: Precision, model: &Model, args: &ServeArgs) -> Paths {
-    let (mut paths, rounds) = (Paths::default(), args.loading.linear_backend.as_deref() != Some("marlin"));
-    for format in model.formats() {
-        let (name, widened) = (format.name(), "weights are widened, and activations are not rounded");
-        match if rounds { paths.try_native(gpu, precision, format) } else { Ok(None) } {
-            Ok(Some(path)) => {
+fn self_test(gpu: &Gpu, needs: &Needs) -> Result<Paths> {
+    let began = Instant::now();
+    let Tested { paths, warnings } = match cuda::self_test(gpu, needs) {
+        Ok(tested) => tested,
+        Err(error) => bail!("cannot serve on this GPU: {error}. {}", doctor::WHAT_TO_SEND),
+    };
+    tracing::info!("Self-tested the GPU in {:.2} s", began.elapsed().as_secs_f64());
+    for warning in &warnings {
+        tracing::warn!("{warning}. {}", doctor::WHAT_TO_SEND);
+    }
+    for &format in &needs.formats {
+        match (format.name(), paths.native(format)) {
+            (name, Some(path)) => {
                 tracing::info!("{name}: steps of over 64 tokens may round activations, for {}", path.name())
             }
-            Ok(None) => tracing::info!("{name}: {widened}"),
-            Err(problem) => tracing::warn!("{name}: {problem} in its self-test, so {widened}"),
+            (name, None) => tracing::info!("{name}: weights are widened, and activations are not rounded"),
         }
     }
-    paths
+    Ok(paths)
 }
 
 /// With the columns and the modes of vLLM's table.

@@ -34,15 +34,15 @@ pub fn fit_stated(total_bytes: usize, fitting: Fitting) -> Result<Fit> {
         shared_bytes_per_multiprocessor: 228 << 10,
         total_bytes,
         free_bytes: total_bytes - CONTEXT_BYTES,
-        driver: String::new(),
+        integrated: false,
     };
     let precisions = precisions(fitting.model, fitting.args)?;
     fitting.model.check_cache(precisions.1)?;
-    Ok(fit((&card, Paths::default()), precisions, fitting)?.0)
+    Ok(fit(&card, precisions, fitting)?.0)
 }
 
 pub fn fit(
-    (card, paths): (&Card, Paths),
+    card: &Card,
     (precision, cache): (Precision, Precision),
     fitting: Fitting,
 ) -> Result<(Fit, Capacity)> {
@@ -62,9 +62,9 @@ pub fn fit(
         length,
         vocabulary: model.vocab_size(),
         numbers_per_row: model.numbers_per_row(),
-        graphs: !args.engine.enforce_eager && args.engine.optimization_level > 0,
+        graphs: has_graphs(args),
         quantised_inputs: model.quantised_inputs(),
-        paths,
+        paths: Paths::default(),
     };
 
     let shape = model.cache_shape(cache);
@@ -75,7 +75,8 @@ pub fn fit(
     images::log_room(model, annex);
     let working = buffers.saturating_add(reserve + annex);
     let memory = Memory::Gpu { total: card.total_bytes, free: card.free_bytes, working };
-    let weight_bytes = model.weight_bytes(precision) - offloaded;
+    // An integrated GPU's memory is the host's, so offloading frees none.
+    let weight_bytes = model.weight_bytes(precision) - if card.integrated { 0 } else { offloaded };
     let plan = fitting.plan(memory, weight_bytes, footprint, steps)?;
     tracing::info!(
         "{} in {}: {} of weights, {} of buffers for steps of {} tokens, {} for the driver, and {} of {} KV cache",
@@ -90,6 +91,10 @@ pub fn fit(
     );
     let costs = fitting.settle(&plan, footprint, precision, Pace::of_gpu);
     Ok((Fit { cache, plan, steps, costs }, capacity))
+}
+
+pub fn has_graphs(args: &ServeArgs) -> bool {
+    !args.engine.enforce_eager && args.engine.optimization_level > 0
 }
 
 /// Returns how much of the weights will not be on the GPU.

@@ -186,6 +186,10 @@ impl Model {
         self.manifest.draft_copy_bytes()
     }
 
+    pub fn draft_copy_format(&self) -> Option<Format> {
+        self.manifest.draft_copy_format()
+    }
+
     pub fn drop_draft_copy(&mut self) {
         self.manifest.drop_draft_copy();
     }

@@ -43,6 +43,38 @@ fn the_self_tests_pass() {
     self_tests().iter().for_each(|case| agree(case.as_ref()));
 }
 
+#[cfg(feature = "cuda")]
+#[test]
+fn each_kernel_s_work_can_be_done_without_it() {
+    use cuda::Path::*;
+
+    let gpu = cuda::Gpu::open(0).unwrap();
+    let linear = Linear {
+        stored: [Bf16; 2],
+        outputs: [130, 22],
+        inputs: 264,
+        offloaded_rows: 128,
+        rows: &[1, 2, 8, 9, 30],
+    };
+    let narrow =
+        Format::ALL.map(|format| Narrow { dense_outputs: 8, inputs: 288, ..Narrow::unrounded(format) });
+    let long = Attention { context: &[1100, 0], steps: &[&[40, 3], &[1, 1], &[4, 20]], ..Attention::PLAIN };
+    let windowed = Attention { window: Some(40), ..Attention::PLAIN };
+    let cases: [(&[_], Vec<&dyn Case>); 4] = [
+        (&[Gemv, Cublas], vec![&linear, &narrow[0]]),
+        (&[QuantizedGemm, Dequantize], narrow.iter().map(|case| case as _).collect()),
+        (&[DecodeAttention, PrefillAttention, SplitKv], vec![&long, &windowed, &Attention::TOWER]),
+        (&[DeltaStep, DeltaChunks], vec![&Delta::PLAIN]),
+    ];
+    for (paths, cases) in cases {
+        for (path, case) in paths.iter().flat_map(|path| cases.iter().map(move |case| (path, case))) {
+            let subject = Subject::Gpu(gpu.clone(), F16, cuda::Paths::default().without(*path).unwrap());
+            let finding = judge(*case, &subject).unwrap();
+            assert!(finding.passed(), "{case:?} without {path:?}: {finding:?}");
+        }
+    }
+}
+
 #[test]
 fn linear_and_gather() {
     let rows = &[1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 97, 200];

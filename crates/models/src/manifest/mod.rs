@@ -121,6 +121,10 @@ impl Manifest {
         })
     }
 
+    pub fn draft_copy_format(&self) -> Option<Format> {
+        self.draft_copy().map(|(_, format, _)| format)
+    }
+
     pub fn drop_draft_copy(&mut self) {
         self.copies_head = false;
     }

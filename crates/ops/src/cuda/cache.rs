@@ -6,8 +6,9 @@
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::memory::{Buffer, address};
-use super::staging::{GroupLayout, Layout};
+use super::staging::{GroupLayout, Layout, Section};
 use super::{Cuda, delta, rowwise};
+use crate::plan::Path;
 use crate::plan::tiles::Tiler;
 use crate::{CacheShape, DeltaWeights, KvCache, Precision, QkNorm, Rows, Seat};
 
@@ -147,9 +148,12 @@ impl KvCache for BatchCache<'_> {
         let [few, many] =
             &self.cuda.kernels.attend[usize::from(precision == Precision::Fp8)][self.pages.size];
         let [key_scale, value_scale] = seat.scales_in(precision);
-        let merge = &self.cuda.kernels.merge_partials;
+        let (merge, paths) = (&self.cuda.kernels.merge_partials, self.cuda.capacity.paths);
+        let few = if paths.uses(Path::DecodeAttention) { few } else { many };
+        let merges =
+            Section { count: if paths.uses(Path::SplitKv) { group.merges.count } else { 0 }, ..group.merges };
         for (kernel, work, depth) in
-            [(many, group.tiles[1], 1), (few, group.tiles[0], 1), (merge, group.merges, group.merged_queries)]
+            [(many, group.tiles[1], 1), (few, group.tiles[0], 1), (merge, merges, group.merged_queries)]
         {
             let args = Args {
                 queries: self.cuda.input(queries)?,

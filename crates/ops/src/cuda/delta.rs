@@ -7,14 +7,12 @@ use super::cache::BatchCache;
 use super::memory::address;
 use super::rowwise::chunks;
 use super::staging::Section;
-use crate::plan::{CELL_BYTES, cells_per_layer, page_bytes};
+use crate::plan::{CELL_BYTES, Capacity, DELTA_STEP_ROWS, Path, cells_per_layer, page_bytes};
 use crate::{DeltaShape, DeltaWeights, Rows, Run};
 
 /// The shared memory of `delta_chunks`.
 pub const ROUND_BYTES: usize = 60160;
 const THREADS: usize = 256;
-/// Of a run in `delta_step`.
-const MOST_STEP_ROWS: usize = 16;
 /// How many blocks share out the rows of a long run that is shifted.
 const SHIFTING_BLOCKS: usize = 64;
 
@@ -29,31 +27,53 @@ pub struct Work {
     stop_count: i32,
 }
 
-/// The runs of up to `few` rows, and the longer ones. Their tables and stops are appended to `words`.
-pub fn describe(runs: &[Run], few: usize, words: &mut Vec<u32>) -> [Vec<Work>; 2] {
+/// The runs of a token and its drafts, and the longer ones. Their tables and stops are appended to `words`.
+///
+/// Without `delta_chunks`, each longer one is cut into pieces that `delta_step` takes one after another.
+pub fn describe(runs: &[Run], capacity: &Capacity, words: &mut Vec<u32>) -> [Vec<Work>; 2] {
     let (mut work, mut first_row) = ([Vec::new(), Vec::new()], 0);
+    let (few, whole) = (DELTA_STEP_ROWS.min(1 + capacity.drafts), capacity.paths.uses(Path::DeltaChunks));
     let mut append = |part: &[u32]| {
         words.extend(part);
         (words.len() - part.len()) as u32
     };
     for run in runs {
-        let stops: Vec<u32> =
-            run.stops.iter().flat_map(|&(rows, table)| [rows as u32, append(table)]).collect();
-        let own = run.stops.last().map(|stop| stop.1);
-        let source =
-            run.source.map(|table| if Some(table) == own { stops[stops.len() - 1] } else { append(table) });
-        work[usize::from(run.rows() > few.min(MOST_STEP_ROWS))].push(Work {
-            first_row,
-            rows: run.rows() as i32,
-            source: source.map_or(-1, |at| at as i32),
-            stops: append(&stops) as i32,
-            stop_count: run.stops.len() as i32,
-        });
-        first_row += run.rows() as i32;
+        let stops: Vec<[u32; 2]> =
+            run.stops.iter().map(|&(rows, table)| [rows as u32, append(table)]).collect();
+        let (Some(&(_, own)), Some(&[rows, own_at])) = (run.stops.last(), stops.last()) else { continue };
+        let mut source = run.source.map(|table| if table == own { own_at } else { append(table) });
+        let piece = if whole { rows.max(1) } else { DELTA_STEP_ROWS as u32 };
+        for begin in (0..rows).step_by(piece as usize) {
+            let end = rows.min(begin + piece);
+            let within = stops.iter().filter(|stop| (begin + 1..=end).contains(&stop[0]));
+            let stops: Vec<u32> = within
+                .chain((end < rows).then_some(&[end, own_at]))
+                .flat_map(|&[at, table]| [at - begin, table])
+                .collect();
+            work[usize::from(run.rows() > few)].push(Work {
+                first_row: first_row + begin as i32,
+                rows: (end - begin) as i32,
+                source: source.replace(own_at).map_or(-1, |at| at as i32),
+                stops: append(&stops) as i32,
+                stop_count: stops.len() as i32 / 2,
+            });
+        }
+        first_row += rows as i32;
     }
-    // A block's time goes with its rows, and blocks start in order.
-    work[1].sort_by_key(|work| std::cmp::Reverse(work.rows));
+    if whole {
+        // A block's time goes with its rows, and blocks start in order.
+        work[1].sort_by_key(|work| std::cmp::Reverse(work.rows));
+    }
     work
+}
+
+/// The runs of each launch, and whether they may be long.
+fn launches(cache: &BatchCache) -> impl Iterator<Item = (Section, bool)> {
+    let ([short, long], whole) = (cache.layout.runs, cache.cuda.capacity.paths.uses(Path::DeltaChunks));
+    let count = if whole { long.count.max(1) } else { 1 };
+    let at = move |index: usize| long.at + index * size_of::<Work>() / 4;
+    let longer = (0..long.count).step_by(count).map(move |index| (Section { at: at(index), count }, whole));
+    longer.chain((short.count > 0).then_some((short, false)))
 }
 
 /// The twin of the kernels' struct.
@@ -102,8 +122,8 @@ pub fn shift(cache: &BatchCache, x: &Tensor) -> Result<Rows> {
         bail!("shift: {x:?} does not fit the batch");
     }
     let (chunks, (result, out)) = (chunks(delta.carried)?, cuda.output(layout.tokens.count, delta.carried)?);
-    for (runs, depth) in layout.runs.into_iter().zip([1, SHIFTING_BLOCKS]).filter(|(runs, _)| runs.count > 0)
-    {
+    for (runs, long) in launches(cache) {
+        let depth = if long { SHIFTING_BLOCKS } else { 1 };
         let states = States::new(cache, runs, delta, delta.layers);
         let args = Args { x: cuda.input(x)?, out, states, chunks: chunks as i32 };
         // SAFETY: `x` has been checked against the shape, and the runs as the batch was staged.
@@ -133,9 +153,9 @@ pub fn recur(cache: &BatchCache, layer: usize, projected: &Tensor, weights: Delt
         bail!("recur: {projected:?} does not fit the batch");
     }
     let (result, out) = cuda.output(layout.tokens.count, delta.value_width())?;
-    for (kernel, runs) in
-        [(&cuda.kernels.delta_chunks, layout.runs[1]), (&cuda.kernels.delta_step, layout.runs[0])]
-    {
+    for (runs, long) in launches(cache) {
+        let chunked = long || !cuda.capacity.paths.uses(Path::DeltaStep);
+        let kernel = if chunked { &cuda.kernels.delta_chunks } else { &cuda.kernels.delta_step };
         let args = Args {
             projected: cuda.input(projected)?,
             taps: address(weights.taps, DType::F32)?,
@@ -148,10 +168,8 @@ pub fn recur(cache: &BatchCache, layer: usize, projected: &Tensor, weights: Delt
             value_heads: delta.value_heads as i32,
             eps: weights.norm.eps,
         };
-        if runs.count > 0 {
-            // SAFETY: the tensors have been checked against the shape, and the runs as the batch was staged.
-            unsafe { kernel.launch([runs.count, delta.value_heads, 1], THREADS, args) }?;
-        }
+        // SAFETY: the tensors have been checked against the shape, and the runs as the batch was staged.
+        unsafe { kernel.launch([runs.count, delta.value_heads, 1], THREADS, args) }?;
     }
     Ok(result)
 }

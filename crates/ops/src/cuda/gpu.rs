@@ -1,53 +1,48 @@
-//! An open GPU: its stream, its cuBLAS handle and what there is to know about the card.
+//! An open GPU: its stream, its libraries' handles, its kernels and what there is to know about the card.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::cublas::{self, CudaBlas};
-use candle_core::cuda::cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use candle_core::cuda::cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use candle_core::cuda::cudarc::driver::{CudaContext, CudaStream, DriverError};
-use candle_core::{DType, Device, Result, bail};
+use candle_core::{DType, Device, Error, Result};
 
+use super::kernels::Kernels;
+use super::linear::CublasLt;
+use super::loader::{Libraries, libraries};
 use super::memory::Buffer;
+use super::{BUILD, lock};
+use crate::Precision;
 use crate::plan::{BLAS_WORKSPACE_BYTES, Card};
 
 #[derive(Clone)]
 pub struct Gpu {
     pub card: Card,
+    pub libraries: &'static Libraries,
     pub(super) device: Device,
     pub(super) stream: Arc<CudaStream>,
     pub(super) blas: Arc<CudaBlas>,
+    pub(super) blas_lt: Arc<CublasLt>,
     pub(super) workspace: Buffer,
+    /// In BF16 and in F16, once they are asked for.
+    kernels: Arc<Mutex<[Option<Arc<Kernels>>; 2]>>,
 }
 
 impl Gpu {
-    pub fn count() -> Result<usize> {
-        match CudaContext::device_count() {
-            Ok(count) => Ok(count as usize),
-            Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY)) => Ok(0),
-            Err(error) => bail!("the NVIDIA driver does not start: {error}"),
-        }
-    }
-
     pub fn open(index: usize) -> Result<Self> {
-        let (driver, built_for) = (driver_version()?, sys::CUDA_VERSION as i32);
-        if driver / 1000 < built_for / 1000 {
-            bail!(
-                "the NVIDIA driver runs CUDA up to {}, and this build needs {}. Update the driver, or build with \
-                 an older toolkit",
-                dotted(driver),
-                dotted(built_for)
-            );
-        }
+        let libraries = libraries().map_err(Error::msg)?;
+        // First, since cuBLAS does not start on a card that it is too new for, and does not say why.
+        let context = CudaContext::new(index).w()?;
+        let Card { name, capability, .. } = describe(&context).w()?;
+        BUILD.check(&name, capability, libraries.driver)?;
+
         let device = Device::new_cuda_with_stream(index)?;
         let cuda = device.as_cuda_device()?;
         // SAFETY: there is one stream, which orders all uses of memory by itself.
         unsafe { cuda.disable_event_tracking() };
         let (stream, blas) = (cuda.cuda_stream(), cuda.cublas_handle());
-        let card = describe(stream.context(), driver).w()?;
-        if card.capability < 80 {
-            bail!("{} is sm_{}, and the kernels need sm_80 (Ampere) or later", card.name, card.capability);
-        }
+        let (blas_lt, card) = (CublasLt::new()?.into(), describe(&context).w()?);
 
         let workspace = Buffer::new(&device, DType::U8, BLAS_WORKSPACE_BYTES)?;
         // SAFETY: the handle is live, and every clone of this struct keeps the workspace alive beside it.
@@ -58,7 +53,14 @@ impl Gpu {
             let mode = cublas::sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
             cublas::sys::cublasSetMathMode(handle, mode).result().w()?;
         }
-        Ok(Self { card, device, stream, blas, workspace })
+        Ok(Self { card, libraries, device, stream, blas, blas_lt, workspace, kernels: Arc::default() })
+    }
+
+    pub(super) fn kernels(&self, precision: Precision) -> Result<Arc<Kernels>> {
+        Ok(match &mut lock(&self.kernels)[usize::from(precision == Precision::F16)] {
+            Some(kernels) => kernels.clone(),
+            none => none.insert(Kernels::load(self, precision)?.into()).clone(),
+        })
     }
 
     /// Waits for all work. Only then does the driver give freed memory back to other programs.
@@ -73,18 +75,7 @@ impl Gpu {
     }
 }
 
-fn driver_version() -> Result<i32> {
-    let mut version = 0;
-    // SAFETY: it writes one integer.
-    unsafe { sys::cuDriverGetVersion(&mut version) }.result().w()?;
-    Ok(version)
-}
-
-fn dotted(version: i32) -> String {
-    format!("{}.{}", version / 1000, version % 1000 / 10)
-}
-
-fn describe(context: &CudaContext, driver: i32) -> std::result::Result<Card, DriverError> {
+fn describe(context: &CudaContext) -> std::result::Result<Card, DriverError> {
     let size = |attribute| context.attribute(attribute).map(|value| value as usize);
     let ((major, minor), (free_bytes, total_bytes)) =
         (context.compute_capability()?, context.mem_get_info()?);
@@ -97,6 +88,6 @@ fn describe(context: &CudaContext, driver: i32) -> std::result::Result<Card, Dri
         )?,
         total_bytes,
         free_bytes,
-        driver: dotted(driver),
+        integrated: size(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
     })
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::sys::CUfunction_attribute as Attribute;
-use candle_core::cuda::cudarc::driver::{CudaFunction, CudaModule, result};
+use candle_core::cuda::cudarc::driver::{CudaFunction, CudaModule, CudaStream, result};
 use candle_core::cuda::cudarc::nvrtc::Ptx;
 use candle_core::{Error, Result};
 
@@ -17,7 +17,7 @@ pub struct Kernel {
     name: String,
     function: CudaFunction,
     shared_bytes: usize,
-    gpu: Gpu,
+    stream: Arc<CudaStream>,
 }
 
 impl Kernel {
@@ -27,14 +27,15 @@ impl Kernel {
             let limit = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             function.set_attribute(limit, shared_bytes as i32).w()?;
         }
-        Ok(Self { name, function, shared_bytes, gpu: gpu.clone() })
+        Ok(Self { name, function, shared_bytes, stream: gpu.stream.clone() })
     }
 
     /// # Safety
     /// `A` must be the twin of the kernel's struct, and its addresses good for all that the kernel does with them.
     pub unsafe fn launch<A>(&self, [x, y, z]: [usize; 3], threads: usize, mut args: A) -> Result<()> {
         let (grid, block) = ((x as u32, y as u32, z as u32), (threads as u32, 1, 1));
-        let (function, stream) = (self.function.cu_function(), self.gpu.bound()?);
+        self.stream.context().bind_to_thread().w()?;
+        let (function, stream) = (self.function.cu_function(), self.stream.cu_stream());
         let parameters = &mut [(&raw mut args).cast()];
         // SAFETY: the caller vouches for the struct, which the driver copies before it returns.
         unsafe { result::launch_kernel(function, grid, block, self.shared_bytes as u32, stream, parameters) }
@@ -80,10 +81,10 @@ pub struct Kernels {
 
 impl Kernels {
     pub fn rounders(&self) -> Result<&Rounders> {
-        self.rounders.as_ref().ok_or_else(|| Error::msg("no path rounds activations"))
+        self.rounders.as_ref().ok_or_else(|| Error::msg("this card has no FP8 instructions"))
     }
 
-    pub fn load(gpu: &Gpu, precision: Precision, rounds: bool) -> Result<Self> {
+    pub fn load(gpu: &Gpu, precision: Precision) -> Result<Self> {
         macro_rules! module {
             ($file:literal) => {{
                 let image = include_bytes!(concat!(env!("OUT_DIR"), "/", $file, ".fatbin"));
@@ -149,7 +150,7 @@ impl Kernels {
             narrow_rows: [narrow_rows(8)?, narrow_rows(4)?],
             add_partials: typed(narrow, "add_partials")?,
             widen: typed(narrow, "widen")?,
-            rounders: rounds.then(rounders).transpose()?,
+            rounders: (gpu.card.capability >= 89).then(rounders).transpose()?,
             cache_write: typed(cache_write, "cache_write")?,
             attend: [attend("")?, attend("_fp8")?],
             merge_partials: typed(attention, "merge_partials")?,

@@ -5,6 +5,7 @@
 //! [`Capacity`], and exists once the model has been rehearsed, so a step allocates nothing.
 #![allow(unsafe_code)]
 
+mod build;
 mod cache;
 mod delta;
 mod foreseen;
@@ -13,10 +14,12 @@ mod graph;
 mod jobs;
 mod kernels;
 mod linear;
+mod loader;
 mod memory;
 mod pool;
 mod rowwise;
 mod sampler;
+mod self_test;
 mod speed;
 mod staging;
 mod stepper;
@@ -28,20 +31,20 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use candle_core::{Device, Result, Tensor, bail};
 
+pub use self::build::BUILD;
 pub use self::gpu::Gpu;
 use self::kernels::Kernels;
 use self::linear::Scratch;
+pub use self::loader::{Libraries, Unavailable, libraries};
 use self::pool::Pool;
+pub use self::self_test::{Needs, Tested, self_test};
 pub use self::speed::{Ceilings, Speed, measure};
 pub use self::stepper::GraphUse;
-pub use crate::plan::{Capacity, Card, Native, Paths, footprint};
+pub use crate::plan::{Capacity, Card, Native, Path, Paths, footprint};
 use crate::{
     Activation, Annex, Backend, CacheShape, Footprint, Gelu, Matrix, Norm, Part, Precision, Rope, Rows,
     Stepper,
 };
-
-/// The compiler and the cards that the kernels were built with and for.
-pub const BUILD: &str = env!("SCONCE_KERNELS");
 
 #[derive(Clone)]
 pub struct Cuda(Arc<Shared>);
@@ -79,7 +82,7 @@ impl Cuda {
             bail!("the GPU computes in bfloat16 or float16, not in {}", precision.name());
         }
         Ok(Self(Arc::new(Shared {
-            kernels: Kernels::load(&gpu, precision, capacity.paths != Paths::default())?.into(),
+            kernels: gpu.kernels(precision)?,
             scratch: (capacity.quantised_inputs > 0).then(|| Scratch::new(&gpu, &capacity)).transpose()?,
             pool: Pool::new(gpu.device.clone(), capacity.pool_bytes()),
             uploader: Arc::default(),

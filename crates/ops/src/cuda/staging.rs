@@ -87,7 +87,7 @@ impl Stager {
         if let Some(block) = tables.iter().copied().max().filter(|&block| block as usize >= self.blocks) {
             bail!("a table names block {block} of {}", self.blocks);
         }
-        let [decoding, longer] = delta::describe(&batch.runs, 1 + self.capacity.drafts, &mut tables);
+        let [decoding, longer] = delta::describe(&batch.runs, &self.capacity, &mut tables);
         let runs = [
             self.push_work(decoding, padded.filter(|_| self.state_blocks > 0)),
             self.push_work(longer, None),

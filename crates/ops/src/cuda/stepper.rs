@@ -57,7 +57,7 @@ pub struct GpuStepper {
 
 impl GpuStepper {
     pub fn new(cuda: &Cuda, shape: &CacheShape, blocks: usize) -> Result<Self> {
-        let tiler = Tiler::new(&cuda.gpu.card, shape, cuda.capacity.drafts)?;
+        let tiler = Tiler::new(&cuda.gpu.card, shape, &cuda.capacity)?;
         let words = crate::plan::staged_words(&cuda.capacity, &tiler, shape)?;
         Ok(Self {
             cuda: cuda.clone(),
@@ -124,7 +124,16 @@ impl Stepper for GpuStepper {
             // For real first, so that whatever has to be allocated or loaded is.
             let mut launch = || self.launch_whole(stage, &layout, network, head);
             launch()?;
-            let (graph, logits) = Graph::record(&self.cuda.gpu, launch)?;
+            let (graph, logits) = match Graph::record(&self.cuda.gpu, launch) {
+                Err(error) if !self.cuda.capacity.paths.strict => {
+                    tracing::warn!(
+                        "Cannot capture a CUDA graph of {rows} rows ({error}), so such steps and larger ones are \
+                         launched kernel by kernel"
+                    );
+                    break;
+                }
+                recorded => recorded?,
+            };
             self.graphs
                 .insert((stage, rows), Recorded { graph, layout, logits: self.cuda.pool.claim(&logits)? });
         }

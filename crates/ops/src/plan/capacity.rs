@@ -2,9 +2,9 @@
 
 use candle_core::{Result, bail};
 
-use super::sizes::{BLAS_WORKSPACE_BYTES, sampler_words, scratch_bytes, staged_words};
+use super::sizes::{BLAS_WORKSPACE_BYTES, CUBLASLT_ROWS, sampler_words, scratch_bytes, staged_words};
 use super::tiles::Tiler;
-use super::{Card, Paths};
+use super::{Card, Path, Paths};
 use crate::{Annex, CacheShape, PAGE_TOKENS, Stage};
 
 /// Above this a step takes far longer than its launches, which overlap with the step before.
@@ -31,7 +31,7 @@ pub struct Capacity {
 impl Capacity {
     /// All device memory but the weights and the cache. It refuses a shape that the kernels do not have.
     pub fn working_bytes(&self, card: &Card, shape: &CacheShape) -> Result<usize> {
-        let tiler = Tiler::new(card, shape, self.drafts)?;
+        let tiler = Tiler::new(card, shape, self)?;
         // Kernels count positions and places in a step's inputs in 32 bits.
         let staged = staged_words(self, &tiler, shape)?;
         if staged.max(self.length) > 1 << 29 {
@@ -67,9 +67,8 @@ impl Capacity {
         }
     }
 
-    /// cuBLASLt's FP8 modes want a multiple of 4.
     pub(crate) fn padded_rows(&self) -> usize {
-        self.rows.next_multiple_of(4)
+        self.rows.next_multiple_of(CUBLASLT_ROWS)
     }
 
     /// Logits exist twice: as the model gives them, and as they are drawn from.
@@ -98,7 +97,7 @@ impl Capacity {
             let step = if rows < 8 { rows } else { (rows + 1).next_power_of_two().max(64) / 8 };
             (rows < most).then(|| most.min(rows + step))
         };
-        std::iter::successors(self.graphs.then_some(1), next).collect()
+        std::iter::successors((self.graphs && self.paths.uses(Path::Graphs)).then_some(1), next).collect()
     }
 }
 

@@ -2,14 +2,15 @@
 #![cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "the rest is for `cuda`"))]
 
 mod capacity;
+mod paths;
 mod sizes;
 pub(crate) mod tiles;
 
 pub use self::capacity::Capacity;
+pub use self::paths::{Native, Path, Paths};
 pub use self::sizes::footprint;
 #[cfg(feature = "cuda")]
 pub(crate) use self::sizes::*;
-use crate::Format;
 
 #[derive(Clone, Debug)]
 pub struct Card {
@@ -21,18 +22,6 @@ pub struct Card {
     pub total_bytes: usize,
     /// When it was opened.
     pub free_bytes: usize,
-    /// The newest CUDA that the driver runs.
-    pub driver: String,
+    /// Whether its memory is the host's, as on GB10.
+    pub integrated: bool,
 }
-
-/// A card's own arithmetic for a quantised format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Native {
-    /// `fp8_linear.cu`
-    Own,
-    Library,
-}
-
-/// For each format, the native arithmetic that it takes. None by default.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Paths(pub(crate) [Option<Native>; Format::ALL.len()]);

@@ -2,16 +2,20 @@
 
 use candle_core::{Result, bail};
 
-use super::Capacity;
 use super::tiles::{Merge, Tile, Tiler};
+use super::{Capacity, Path};
 use crate::{CacheShape, DeltaShape, FP4_GROUP, Footprint, PAGE_TOKENS, SCALE_BLOCK};
 
 /// What NVIDIA recommends from Hopper on. Without its own, cuBLAS would allocate inside a graph.
 pub(crate) const BLAS_WORKSPACE_BYTES: usize = 32 << 20;
+/// Rows are padded to a multiple of it. cuBLASLt's manual asks for 4, but its block scales are known to need 8.
+pub(crate) const CUBLASLT_ROWS: usize = 8;
 /// Of a recurrent head. This and the next two stand again in `delta.cuh` and `states.cuh`, which explain them.
 const DIM: usize = 128;
 pub(crate) const CELL_BYTES: usize = 16 * DIM * 4;
 const HISTORIES_PER_CELL: usize = 3;
+/// The most that a run has in `delta_step.cu`.
+pub(crate) const DELTA_STEP_ROWS: usize = 16;
 
 pub(crate) fn page_bytes(shape: &CacheShape) -> usize {
     shape.block_bytes() / shape.layers
@@ -65,11 +69,14 @@ pub(crate) fn staged_words(capacity: &Capacity, tiler: &Tiler, shape: &CacheShap
         (3 * sequences + rows / PAGE_TOKENS + rows.min(sequences * capacity.drafts)) * (state_blocks + 2)
             + 5 * sequences
     };
+    // Each piece of a long run is then a run, with a stop of its own.
+    let pieces =
+        if capacity.paths.uses(Path::DeltaChunks) { 0 } else { 7 * (rows / DELTA_STEP_ROWS + sequences) };
     Ok(shape
         .windows
         .iter()
         .map(group)
-        .fold(5 * rows + runs + order_words(capacity) + 32, usize::saturating_add))
+        .fold(5 * rows + runs + pieces + order_words(capacity) + 32, usize::saturating_add))
 }
 
 /// Room for the largest order, with words to spare.

@@ -4,7 +4,7 @@
 use bytemuck::{Pod, Zeroable};
 use candle_core::{Result, bail};
 
-use super::Card;
+use super::{Capacity, Card, Path, Paths};
 use crate::{CacheShape, PAGE_TOKENS, Span};
 
 /// A head of another size is padded to the next.
@@ -112,10 +112,11 @@ pub struct Tiler {
     /// A span of a token and its drafts takes the form for few queries, which is all that a graph has.
     decoding_rows: usize,
     causal: bool,
+    paths: Paths,
 }
 
 impl Tiler {
-    pub fn new(card: &Card, shape: &CacheShape, drafts: usize) -> Result<Self> {
+    pub fn new(card: &Card, shape: &CacheShape, capacity: &Capacity) -> Result<Self> {
         let head_dim = shape.head_dim;
         let Some(size) = HEAD_SIZES.iter().position(|&size| size >= head_dim && head_dim.is_multiple_of(8))
         else {
@@ -135,8 +136,9 @@ impl Tiler {
             forms,
             room,
             numbers_per_partial,
-            decoding_rows: 1 + drafts,
+            decoding_rows: 1 + capacity.drafts,
             causal: shape.causal,
+            paths: capacity.paths,
         })
     }
 
@@ -163,7 +165,8 @@ impl Tiler {
             // Rows that stand at the end see all keys.
             let (all, end) = (span.rows * self.group, span.start + span.rows);
             let position = if self.causal { span.start } else { end };
-            let form = usize::from(span.rows > self.decoding_rows && all > 2 * self.forms[0].queries);
+            let many = span.rows > self.decoding_rows && all > 2 * self.forms[0].queries;
+            let form = usize::from(many && self.paths.uses(Path::PrefillAttention));
             work.tiles[form].extend((0..all).step_by(self.forms[form].queries).map(|begin| {
                 let count = self.forms[form].queries.min(all - begin);
                 Tile {
@@ -193,7 +196,7 @@ impl Tiler {
         for tile in tiles {
             let step =
                 tile.keys().div_ceil((tile.keys() / share).clamp(1, MOST_PARTS)).next_multiple_of(KEY_STEP);
-            if step >= tile.keys() {
+            if step >= tile.keys() || !self.paths.uses(Path::SplitKv) {
                 parts.push(*tile);
                 continue;
             }
@@ -231,6 +234,7 @@ mod tests {
                 numbers_per_partial: 1,
                 decoding_rows: rng.usize(1..9),
                 causal: true,
+                paths: Paths::default(),
             };
             let mut below = |most_bits: usize| {
                 let bits = rng.usize(..=most_bits);

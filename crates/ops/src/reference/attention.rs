@@ -71,21 +71,23 @@ impl HostCache for SlotMap {
     fn attend(&self, site: Site, queries: &Tensor, scale: f32, window: Option<usize>) -> Result<Tensor> {
         let mut rows = Vec::new();
         for span in site.spans {
-            for end in span.start + 1..=span.start + span.rows {
-                let end = if self.shape.causal { end } else { span.start + span.rows };
-                let (keys, values): (Vec<_>, Vec<_>) =
-                    (end.saturating_sub(window.unwrap_or(end)).max(site.first_key)..end)
-                        .map(|at| {
-                            self.slots[&(site.layer, span.table[at / PAGE_TOKENS] as usize, at % PAGE_TOKENS)]
-                                .clone()
-                        })
-                        .unzip();
-                let (keys, values) = (Tensor::stack(&keys, 2)?, Tensor::stack(&values, 1)?);
+            let earliest = |end: usize| end.saturating_sub(window.unwrap_or(end)).max(site.first_key);
+            let (first, last) = (earliest(span.start + 1), span.start + span.rows);
+            let slot = |at: usize| (site.layer, span.table[at / PAGE_TOKENS] as usize, at % PAGE_TOKENS);
+            let (keys, values): (Vec<_>, Vec<_>) =
+                (first..last).map(|at| self.slots[&slot(at)].clone()).unzip();
+            let stacked = |tokens: &[Tensor]| Tensor::stack(tokens, 0)?.transpose(0, 1)?.contiguous();
+            let (keys, values) = (stacked(&keys)?, stacked(&values)?);
+            for end in span.start + 1..=last {
+                let end = if self.shape.causal { end } else { last };
+                let seen =
+                    |all: &Tensor| all.narrow(1, earliest(end) - first, end - earliest(end))?.contiguous();
+                let (keys, values) = (seen(&keys)?, seen(&values)?);
                 let query =
                     queries.get(rows.len())?.reshape((self.shape.kv_heads, (), self.shape.head_dim))?;
-                let scores = (query.matmul(&keys.contiguous()?)? * f64::from(scale))?;
+                let scores = (query.matmul(&keys.t()?)? * f64::from(scale))?;
                 let weights = candle_nn::ops::softmax(&scores, D::Minus1)?;
-                rows.push(weights.matmul(&values.contiguous()?)?.flatten_all()?);
+                rows.push(weights.matmul(&values)?.flatten_all()?);
             }
         }
         Tensor::stack(&rows, 0)

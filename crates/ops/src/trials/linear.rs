@@ -7,10 +7,10 @@ use candle_core::{Result, Tensor};
 use super::{Case, Room, Trial};
 use crate::{Part, Precision, RowSource};
 
-struct Stored {
-    precision: Precision,
-    width: usize,
-    numbers: Vec<f32>,
+pub(super) struct Stored {
+    pub precision: Precision,
+    pub width: usize,
+    pub numbers: Vec<f32>,
 }
 
 impl RowSource for Stored {

@@ -1,7 +1,8 @@
-//! Holds a fast form to the reference, on seeded random numbers. The tests run these cases over many shapes, and
-//! `sconce doctor` runs [`self_tests`] on the operator's own device.
+//! Holds a fast form to the reference, on seeded random numbers. The tests run these cases over many shapes,
+//! `sconce doctor` runs [`self_tests`] on the operator's own device, and a GPU server runs some before it listens.
 
 mod attention;
+mod decode;
 mod delta;
 mod linear;
 mod narrow;
@@ -15,6 +16,7 @@ use candle_core::{DType, Device, Result, Tensor};
 use fastrand::Rng;
 
 pub use self::attention::Attention;
+pub use self::decode::Decode;
 pub use self::delta::Delta;
 pub use self::linear::Linear;
 pub use self::narrow::Narrow;
@@ -58,14 +60,15 @@ pub struct Room {
     pub length: usize,
     pub vocabulary: usize,
     pub quantised_inputs: usize,
+    pub graphs: bool,
 }
 
 impl Room {
-    pub const LEAST: Self = Self { rows: 1, length: 1, vocabulary: 1, quantised_inputs: 0 };
+    pub const LEAST: Self = Self { rows: 1, length: 1, vocabulary: 1, quantised_inputs: 0, graphs: false };
 
     #[cfg(any(feature = "cuda", test))]
     pub(crate) fn capacity(self, paths: Paths) -> Capacity {
-        let Self { rows, length, vocabulary, quantised_inputs } = self;
+        let Self { rows, length, vocabulary, quantised_inputs, graphs } = self;
         Capacity {
             rows,
             sequences: rows.min(64),
@@ -73,7 +76,7 @@ impl Room {
             length,
             vocabulary,
             numbers_per_row: usize::MAX,
-            graphs: false,
+            graphs,
             quantised_inputs,
             paths,
         }
@@ -226,5 +229,6 @@ pub fn self_tests() -> Vec<Box<dyn Case>> {
     cases.extend(Format::ALL.map(|format| Box::new(Narrow::unrounded(format)) as _));
     cases.push(Box::new(Delta { steps: &[&[70, 1], &[1, 4]], ..Delta::PLAIN }));
     cases.push(Box::new(Sampling { vocabulary: 9000, rounds: 2, picks: 6 }));
+    cases.push(Box::new(Decode { graphs: false }));
     cases
 }

@@ -2,10 +2,11 @@
 
 use candle_core::Result;
 
-use super::{Piece, Target, library, read_pieces};
+use super::{Piece, Target, cublas, read_pieces};
 use crate::Part;
 use crate::cuda::Cuda;
 use crate::cuda::upload::{Load, Resident};
+use crate::plan::Path;
 
 /// What `linear.cu` takes at most, makes in one block, and needs in threads.
 pub const FEW_ROWS: usize = 8;
@@ -50,14 +51,19 @@ impl Dense {
             chunks: i32,
         }
 
-        let weight = self.numbers.address;
-        let args = Args { target, x, weight, outputs: self.outputs as i32, chunks: self.inputs as i32 / 8 };
-        // SAFETY: by the caller's promise.
-        unsafe {
-            if target.rows as usize > FEW_ROWS {
-                return library::wide_product(cuda, weight, (self.outputs, self.inputs), 1.0, x, target);
-            }
-            cuda.kernels.few_rows.launch([self.outputs.div_ceil(OUTPUTS_PER_BLOCK), 1, 1], THREADS, args)
+        let (weight, paths) = (self.numbers.address, cuda.capacity.paths);
+        if paths.uses(Path::Cublas) && (target.rows as usize > FEW_ROWS || !paths.uses(Path::Gemv)) {
+            // SAFETY: by the caller's promise.
+            return unsafe { cublas::gemm(cuda, weight, (self.outputs, self.inputs), 1.0, x, target) };
         }
+        target.groups(FEW_ROWS).try_for_each(|(first, target)| {
+            let x = x + (2 * first * self.inputs) as u64;
+            let args =
+                Args { target, x, weight, outputs: self.outputs as i32, chunks: self.inputs as i32 / 8 };
+            // SAFETY: by the caller's promise. Each group of rows is part of them.
+            unsafe {
+                cuda.kernels.few_rows.launch([self.outputs.div_ceil(OUTPUTS_PER_BLOCK), 1, 1], THREADS, args)
+            }
+        })
     }
 }

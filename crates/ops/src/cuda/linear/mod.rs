@@ -1,8 +1,9 @@
 //! Weights and their products. A weight is a list of row-major segments, each of one format and in one kind of
 //! memory, and each writes its own columns of the result.
 
+mod cublas;
+mod cublas_lt;
 mod dense;
-mod library;
 mod narrow;
 mod native;
 mod paths;
@@ -11,12 +12,13 @@ use std::ops::Range;
 
 use candle_core::{DType, Result, Tensor, bail};
 
+pub use self::cublas_lt::CublasLt;
 use self::dense::Dense;
 use self::narrow::Narrow;
 pub use self::narrow::{FEW_ROWS as NARROW_FEW_ROWS, shared_bytes as narrow_shared_bytes};
 pub use self::native::{FP8_SHARED_BYTES, Scratch};
 use super::{Cuda, rowwise};
-use crate::plan::Native;
+use crate::plan::{Native, Path};
 use crate::{Format, Matrix, Part, Rounding, Rows, SCALE_BLOCK};
 
 /// The twin of the kernels' `Target`.
@@ -37,6 +39,14 @@ impl Target {
         let bytes = (row * self.stride as usize + column) * if self.is_f32 == 1 { 4 } else { 2 };
         let bias = if self.bias == 0 { 0 } else { self.bias + 4 * column as u64 };
         Self { first: self.first + bytes as u64, bias, rows: self.rows - row as i32, ..self }
+    }
+
+    /// In groups of at most these many rows, each with the number of its first.
+    fn groups(self, most: usize) -> impl Iterator<Item = (usize, Self)> {
+        let rows = self.rows as usize;
+        (0..rows)
+            .step_by(most)
+            .map(move |first| (first, Self { rows: most.min(rows - first) as i32, ..self.at(first, 0) }))
     }
 }
 
@@ -151,7 +161,10 @@ impl Weight {
             unused: 0,
         };
         // The libraries add their product to it, and our own kernels write over it.
-        if let Some(bias) = bias.filter(|_| rows > dense::FEW_ROWS) {
+        let paths = cuda.capacity.paths;
+        let by_library =
+            rows > dense::FEW_ROWS || !paths.uses(Path::Gemv) || !paths.uses(Path::QuantizedGemm);
+        if let Some(bias) = bias.filter(|_| by_library) {
             rowwise::spread_bias(cuda, bias, &out)?;
         }
         for (first, segment) in &self.segments {

@@ -3,7 +3,7 @@
 
 use candle_core::{Result, Tensor, bail};
 
-use super::{Native, Piece, Target, library, native, read_pieces};
+use super::{Native, Path, Piece, Target, cublas, native, read_pieces};
 use crate::cuda::Cuda;
 use crate::cuda::upload::{Load, Resident};
 use crate::narrow::scale_at;
@@ -102,7 +102,9 @@ impl Narrow {
             Ok(())
         })?;
 
-        let fits = aligned && outputs.is_multiple_of(16) && native::takes_width(inputs);
+        // On sm_103, cuBLASLt before CUDA 13.2 gets other NVFP4 shapes wrong.
+        let multiple = if cuda.gpu.card.capability == 103 { 64 } else { 16 };
+        let fits = aligned && outputs.is_multiple_of(multiple) && native::takes_width(inputs);
         let rounding =
             source.activation_scale()?.filter(|_| fits).map(|global_scale| Rounding { format, global_scale });
         let layout = Layout {
@@ -115,7 +117,7 @@ impl Narrow {
             unused: 0,
         };
         let (native, _memory) = (
-            cuda.capacity.paths.get(format).zip(rounding),
+            cuda.capacity.paths.native(format).zip(rounding),
             [codes, on_device].into_iter().chain(group_scales).collect(),
         );
         Ok(Self { layout, format, shape, global_scale: scales[0], native, _memory })
@@ -128,9 +130,9 @@ impl Narrow {
 
     /// # Safety
     /// `x` has the target's rows and this segment's inputs. The target has room for its outputs, and if it is 16-bit,
-    /// for rows up to a multiple of 4.
+    /// for rows up to a multiple of [`crate::plan::CUBLASLT_ROWS`].
     pub(super) unsafe fn multiply(&self, cuda: &Cuda, x: &Tensor, target: Target) -> Result<()> {
-        let (rows, address) = (target.rows as usize, cuda.input(x)?);
+        let (rows, address, paths) = (target.rows as usize, cuda.input(x)?, cuda.capacity.paths);
         // SAFETY: by the caller's promise. Each group of rows is part of them.
         unsafe {
             if let Some((path, rounding)) = self.native(rows).filter(|_| target.is_f32 == 0)
@@ -138,11 +140,11 @@ impl Narrow {
             {
                 return Ok(());
             }
-            if rows > MOST_REPEATED_ROWS {
+            if paths.uses(Path::Dequantize) && (rows > MOST_REPEATED_ROWS || !paths.uses(Path::QuantizedGemm))
+            {
                 return self.widened(cuda, address, target);
             }
-            (0..rows).step_by(MOST_FEW_ROWS).try_for_each(|first| {
-                let target = Target { rows: MOST_FEW_ROWS.min(rows - first) as i32, ..target.at(first, 0) };
+            target.groups(MOST_FEW_ROWS).try_for_each(|(first, target)| {
                 self.few_rows(cuda, address + (2 * first * self.shape.1) as u64, target)
             })
         }
@@ -212,7 +214,7 @@ impl Narrow {
             // SAFETY: by the caller's promise, and the slab fits the scratch.
             unsafe {
                 cuda.kernels.widen.launch([count, octets.div_ceil(THREADS), 1], THREADS, args)?;
-                library::wide_product(cuda, wide.address, (count, inputs), alpha, x, target.at(0, first))?;
+                cublas::gemm(cuda, wide.address, (count, inputs), alpha, x, target.at(0, first))?;
             }
         }
         Ok(())

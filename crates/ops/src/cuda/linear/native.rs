@@ -6,12 +6,13 @@ use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::result::memset_d8_async;
 use candle_core::{DType, Result, Tensor, TensorId};
 
-use super::library::{self, Handle, NarrowProduct};
+use super::cublas_lt::ScaledGemm;
 use super::narrow::{Layout, Narrow};
 use super::{Native, Target};
 use crate::cuda::kernels::{Kernel, Rounders};
 use crate::cuda::memory::Buffer;
 use crate::cuda::{Capacity, Cuda, Gpu, lock};
+use crate::plan::CUBLASLT_ROWS;
 use crate::{FP4_GROUP, Format, Rounding, SCALE_BLOCK};
 
 /// Of `fp8_linear.cu`.
@@ -36,7 +37,6 @@ pub struct Scratch {
     scales: Buffer,
     /// The activations that `codes` and `scales` hold.
     rounded: Mutex<Option<(TensorId, Rounding)>>,
-    library: Handle,
 }
 
 /// The twin of the kernel's `Rounding`.
@@ -54,13 +54,7 @@ impl Scratch {
     pub fn new(gpu: &Gpu, capacity: &Capacity) -> Result<Self> {
         let [wide, codes, scales] =
             crate::plan::scratch_bytes(capacity).map(|bytes| Buffer::new(&gpu.device, DType::U8, bytes));
-        Ok(Self {
-            wide: wide?,
-            codes: codes?,
-            scales: scales?,
-            rounded: Mutex::default(),
-            library: library::handle()?,
-        })
+        Ok(Self { wide: wide?, codes: codes?, scales: scales?, rounded: Mutex::default() })
     }
 
     /// Launches the kernel that makes `result` from `source` and rounds it on the way, with at least these `threads`.
@@ -90,7 +84,7 @@ impl Scratch {
             codes: self.codes.address,
             scales: self.scales.address,
             span: rounding.format as i32,
-            padded_rows: rows.next_multiple_of(4) as i32,
+            padded_rows: rows.next_multiple_of(CUBLASLT_ROWS) as i32,
             global_scale: rounding.global_scale,
             chunks: width as i32 / 8,
         };
@@ -143,10 +137,11 @@ pub(super) unsafe fn multiply(
                 }
                 _ => ([layout.codes, layout.scales], 1.0),
             };
-            let product = NarrowProduct { format, weight, x: [codes, scales], shape, alpha };
-            return library::narrow_product(cuda, &scratch.library, product, target);
+            let gemm = ScaledGemm { format, weight, x: [codes, scales], shape, alpha };
+            return cuda.gpu.blas_lt.multiply(cuda, gemm, target);
         }
-        let x_scale_stride = if format == Format::Fp8Blocks { rows.next_multiple_of(4) as i32 } else { 0 };
+        let x_scale_stride =
+            if format == Format::Fp8Blocks { rows.next_multiple_of(CUBLASLT_ROWS) as i32 } else { 0 };
         let (args, tiles) = (
             Args { weight: layout, target, x: codes, x_scales: scales, x_scale_stride },
             rows.div_ceil(TILE),

@@ -12,7 +12,7 @@ use super::graph::Graph;
 use super::memory::Buffer;
 use super::{Cuda, Gpu, Paths};
 use crate::trials::Room;
-use crate::{Backend, Format, Matrix, Noise, Part, Precision, RowSource};
+use crate::{Backend, Matrix, Noise, Part, Precision, RowSource};
 
 /// Each time is the median of these many replays.
 const REPLAYS: usize = 5;
@@ -89,10 +89,7 @@ const TOY: Sizes = Sizes {
 };
 
 /// The shapes are those of Qwen2.5-7B, or tiny on a device that lacks the memory or would take minutes.
-pub fn measure(gpu: &Gpu) -> Result<(Ceilings, Vec<Speed>)> {
-    let mut paths = Paths::default();
-    // A path that fails is timed as it would be served, and the self-tests report it.
-    Format::ALL.into_iter().for_each(|format| drop(paths.try_native(gpu, Precision::Bf16, format)));
+pub fn measure(gpu: &Gpu, paths: Paths) -> Result<(Ceilings, Vec<Speed>)> {
     let capable =
         gpu.card.free_bytes > 6 << 30 && Bench::new(gpu, TOY, paths)?.ceilings()?.flops_per_second > 1e11;
     let sizes = if capable { QWEN_7B } else { TOY };
@@ -118,6 +115,7 @@ impl Bench {
             length: 8 * sizes.prompt,
             vocabulary: sizes.vocabulary,
             quantised_inputs: sizes.quantised[1],
+            graphs: false,
         };
         let cuda = Cuda::new(gpu.clone(), Precision::Bf16, room.capacity(paths))?;
         Ok(Self { cuda, sizes, noise: Noise::new(Precision::Bf16) })

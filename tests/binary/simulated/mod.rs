@@ -1,5 +1,7 @@
 //! What only the simulator can show: the calls that reach the driver, and cards with little memory.
 
+mod first_contact;
+
 use std::collections::BTreeMap;
 use std::process::Command;
 
@@ -42,6 +44,14 @@ impl Traced {
 struct Calls(Vec<String>);
 
 impl Calls {
+    /// A dry run ends after it.
+    fn of_self_test(command: &mut Command) -> Self {
+        let trace = NamedTempFile::new().unwrap();
+        let output = command.arg("--dry-run").env("GPU_SIM_TRACE", trace.path()).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        Self(std::fs::read_to_string(trace.path()).unwrap().lines().map(String::from).collect())
+    }
+
     fn with(&self, phrase: &str) -> Vec<&String> {
         self.0.iter().filter(|call| call.contains(phrase)).collect()
     }
@@ -212,8 +222,10 @@ fn it_stays_within_its_share_of_a_card_that_others_use() {
     assert!(refusal(&mut on_shared_card("0.2")).contains("only 13.67 GiB of the GPU's 139.65 GiB is free"));
     let mut traced = Traced::start(&mut on_shared_card("0.04"));
     // All of the share but the driver's reserve, short of the arithmetic's slack.
-    let (taken, planned) =
-        (traced.calls().bytes("cuMemAlloc").into_iter().sum::<usize>(), (5720 - 384) * MIB);
+    let allocated = |calls: Calls| calls.bytes("cuMemAlloc").into_iter().sum::<usize>();
+    // The self-test has freed all but cuBLAS's workspace.
+    let freed = allocated(Calls::of_self_test(&mut on_shared_card("0.04"))) - 32 * MIB;
+    let (taken, planned) = (allocated(traced.calls()) - freed, (5720 - 384) * MIB);
     assert!((planned - 16 * MIB..=planned).contains(&taken), "{taken} of {planned}");
 }
 
@@ -257,10 +269,11 @@ fn weights_pass_through_a_few_pinned_buffers() {
     let flags = format!(
         "{ON_GPU} --enforce-eager --max-num-batched-tokens 9 --load-format dummy --hf-overrides {overrides}"
     );
-    let calls =
-        Traced::start(&mut command(checkpoint().path(), &format!("{flags} -q fp8 --linear-backend marlin")))
-            .calls();
-    let (copies, pinned) = (calls.bytes("cuMemcpyHtoD"), calls.bytes("cuMemHostAlloc"));
+    let folder = checkpoint();
+    let start = || command(folder.path(), &format!("{flags} -q fp8 --linear-backend marlin"));
+    let (calls, freed) =
+        (Traced::start(&mut start()).calls(), Calls::of_self_test(&mut start()).with("cuMemHostAlloc").len());
+    let (copies, pinned) = (calls.bytes("cuMemcpyHtoD"), calls.bytes("cuMemHostAlloc").split_off(freed));
     assert!(copies.iter().sum::<usize>() > 320_000_000 && copies.iter().all(|&bytes| bytes <= 8 << 20));
     assert!(pinned.iter().sum::<usize>() < 70 << 20, "{pinned:?}");
 }
@@ -278,8 +291,8 @@ fn each_card_takes_its_own_arithmetic_once_that_has_passed_its_self_test() {
         ("sm_90", CompressedNvfp4, None, widened, "weights are widened"),
         ("sm_120", CompressedNvfp4, None, library, "for cuBLASLt"),
         ("sm_120", ModelOptMixed, None, own, "for sconce's kernel"),
-        ("sm_90", Fp8Blocks, Some("miscomputes"), widened, "in its self-test"),
-        ("sm_120", CompressedNvfp4, Some("refuses"), widened, "in its self-test"),
+        ("sm_90", Fp8Blocks, Some("miscomputes"), widened, "without cuBLASLt, whose self-test is off by"),
+        ("sm_120", CompressedNvfp4, Some("refuses"), widened, "cuBLASLt has no algorithm"),
     ] {
         let [folder, twin] = twins(exporter);
         let mut command = command(folder.path(), &format!("{ON_GPU} --kv-cache-dtype bfloat16"));

@@ -1,0 +1,59 @@
+//! The doctor's tests and timings on a GPU.
+
+use sconce_ops::cuda::{self, Ceilings, Gpu, Native, Needs, Paths, Tested};
+use sconce_ops::trials::{self, Narrow, Subject};
+use sconce_ops::{Format, Precision};
+
+use super::report::{Report, Speed, Test, Timing};
+use super::test;
+
+pub fn examine(gpu: &Gpu, report: &mut Report) {
+    let [paths, _] = [Precision::Bf16, Precision::F16].map(|precision| {
+        test_kernels(gpu, precision, &mut report.tests);
+        start_up(gpu, precision, &mut report.tests)
+    });
+    match speed(gpu, paths) {
+        Ok(speed) => report.speed = Some(speed),
+        Err(error) => report.errors.push(format!("cannot time the kernels: {error}")),
+    }
+}
+
+pub fn note_libraries(report: &mut Report) {
+    report.libraries = cuda::libraries().ok().map(ToString::to_string);
+}
+
+fn test_kernels(gpu: &Gpu, precision: Precision, tests: &mut Vec<Test>) {
+    let subject = |paths| Subject::Gpu(gpu.clone(), precision, paths);
+    tests.extend(
+        trials::self_tests().iter().map(|case| test(case.as_ref(), &subject(Paths::default()), precision)),
+    );
+    for format in Format::ALL {
+        for path in Native::possible(&gpu.card, format) {
+            let test = test(&Narrow::rounded(format), &subject(Paths::only(format, path)), precision);
+            tests.push(Test { name: format!("{}, {}", test.name, path.name()), ..test });
+        }
+    }
+}
+
+/// Says what a server would do about a failure, and returns the paths that it would take.
+fn start_up(gpu: &Gpu, precision: Precision, tests: &mut Vec<Test>) -> Paths {
+    let (paths, faults) = match cuda::self_test(gpu, &Needs::all(precision)) {
+        Ok(Tested { paths, warnings }) => (paths, warnings),
+        Err(error) => (Paths::default(), vec![format!("A server that needs it stops: {error}")]),
+    };
+    let result = if faults.is_empty() { "no fallback is needed".into() } else { faults.join(". ") };
+    let name = "the start-up self-tests of all models".into();
+    tests.push(Test { name, dtype: precision.name(), passed: faults.is_empty(), result });
+    paths
+}
+
+fn speed(gpu: &Gpu, paths: Paths) -> anyhow::Result<Speed> {
+    let (ceilings @ Ceilings { bytes_per_second, flops_per_second }, speeds) = cuda::measure(gpu, paths)?;
+    let timing = |speed: &cuda::Speed| Timing {
+        kernel: speed.kernel,
+        shape: speed.shape.iter().map(|&(name, size)| (name.to_owned(), size.into())).collect(),
+        seconds: speed.seconds,
+        share_of_ceiling: speed.share(ceilings),
+    };
+    Ok(Speed { bytes_per_second, flops_per_second, kernels: speeds.iter().map(timing).collect() })
+}

@@ -1,0 +1,67 @@
+//! `sconce doctor`: the build, the machine, and whether and how fast each kernel works there.
+
+#[cfg(feature = "cuda")]
+mod gpu;
+mod report;
+
+use std::io::Write;
+
+use anyhow::{Result, bail};
+use sconce_ops::Precision;
+use sconce_ops::trials::{self, Case, Subject};
+
+use self::report::{Report, Test};
+use crate::args::DoctorArgs;
+use crate::device::Device;
+use crate::environment::Environment;
+
+pub const WHAT_TO_SEND: &str = "To report a fault, send sconce's maintainers the output of `sconce doctor --json`, \
+                                with the server's command line and log";
+
+/// Whatever fails, it prints all that it has learnt.
+pub fn doctor(args: &DoctorArgs, environment: &Environment) -> Result<()> {
+    let mut report = Report::of_this_machine();
+    match Device::open(args.device, environment) {
+        Ok((device, remark)) => {
+            (report.device, report.remark) = (Some(device.to_string()), remark);
+            examine(device, &mut report);
+        }
+        Err(error) => {
+            report.errors.push(format!("{error:#}"));
+            #[cfg(feature = "cuda")]
+            gpu::note_libraries(&mut report);
+        }
+    }
+    if let failures @ 1.. = report.tests.iter().filter(|test| !test.passed).count() {
+        report.errors.insert(0, format!("{failures} of {} self-tests have failed", report.tests.len()));
+    }
+    let text = if args.json { serde_json::to_string(&report)? + "\n" } else { report.to_string() };
+    std::io::stdout().write_all(text.as_bytes())?;
+    if !report.errors.is_empty() {
+        bail!("{}. {WHAT_TO_SEND}", report.errors.join("; "));
+    }
+    Ok(())
+}
+
+fn examine(device: Device, report: &mut Report) {
+    match device {
+        Device::Cpu { cpu, .. } => {
+            let subject = Subject::Cpu(cpu);
+            report.tests.extend(
+                trials::self_tests().iter().map(|case| test(case.as_ref(), &subject, Precision::F32)),
+            );
+        }
+        #[cfg(feature = "cuda")]
+        Device::Gpu(gpu) => gpu::examine(&gpu, report),
+    }
+}
+
+fn test(case: &dyn Case, subject: &Subject, precision: Precision) -> Test {
+    let (passed, result) = match trials::judge(case, subject) {
+        Ok(finding) => {
+            (finding.passed(), format!("error {:.1e}, limit {:.1e}", finding.error, finding.limit))
+        }
+        Err(error) => (false, error.to_string()),
+    };
+    Test { name: case.name(), dtype: precision.name(), passed, result }
+}

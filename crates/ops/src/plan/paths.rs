@@ -1,0 +1,107 @@
+//! Which of several ways to compute the same thing a GPU takes.
+
+use crate::Format;
+
+/// A card's own arithmetic for a quantised format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Native {
+    /// `fp8_linear.cu`
+    Own,
+    Library,
+}
+
+impl Native {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Own => "sconce's kernel",
+            Self::Library => "cuBLASLt",
+        }
+    }
+}
+
+/// A kernel or a feature of the driver whose work another can do, more slowly.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    Gemv,
+    Cublas,
+    QuantizedGemm,
+    Dequantize,
+    DecodeAttention,
+    PrefillAttention,
+    SplitKv,
+    DeltaStep,
+    DeltaChunks,
+    Graphs,
+}
+
+impl Path {
+    /// Its name, and what happens without it.
+    pub fn describe(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Gemv => ("the GEMV kernel few_rows", "cuBLAS does GEMMs of every size"),
+            Self::Cublas => {
+                ("cuBLAS's GEMM", "sconce's kernels take a few rows at a time, which is far slower")
+            }
+            Self::QuantizedGemm => (
+                "the quantised GEMM kernels fp8_rows and fp4_rows",
+                "every step dequantises its weights for cuBLAS",
+            ),
+            Self::Dequantize => ("the dequantising kernel widen", "quantised GEMMs take 64 rows at a time"),
+            Self::DecodeAttention => {
+                ("the decode kernel attend_few", "the prefill kernel does all attention")
+            }
+            Self::PrefillAttention => {
+                ("the prefill kernel attend_many", "the decode kernel does all attention")
+            }
+            Self::SplitKv => ("split-KV attention (merge_partials)", "long contexts are not split"),
+            Self::DeltaStep => ("the decode kernel delta_step", "the chunked kernel decodes too"),
+            Self::DeltaChunks => {
+                ("the prefill kernel delta_chunks", "prompts take the delta rule token by token")
+            }
+            Self::Graphs => ("CUDA graph replay", "steps are launched kernel by kernel"),
+        }
+    }
+}
+
+/// By default every [`Path`], and no native arithmetic.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Paths {
+    native: [Option<Native>; Format::ALL.len()],
+    /// A bit for each path that is not taken.
+    left_out: u16,
+    /// For tests: what the driver or cuBLASLt refuses is an error, and nothing takes its place.
+    pub(crate) strict: bool,
+}
+
+impl Paths {
+    /// For a test of that path.
+    pub fn only(format: Format, path: Native) -> Self {
+        Self { strict: true, ..Self::default() }.with(format, path)
+    }
+
+    pub fn with(mut self, format: Format, path: Native) -> Self {
+        self.native[format as usize] = Some(path);
+        self
+    }
+
+    pub fn native(self, format: Format) -> Option<Native> {
+        self.native[format as usize]
+    }
+
+    pub fn uses(self, path: Path) -> bool {
+        self.left_out & 1 << path as u16 == 0 && (path != Path::Dequantize || self.uses(Path::Cublas))
+    }
+
+    /// `None` if it is not in use, or if nothing would be left to do its work.
+    pub fn without(self, path: Path) -> Option<Self> {
+        let rest = Self { left_out: self.left_out | 1 << path as u16, ..self };
+        let pairs = [
+            [Path::Gemv, Path::Cublas],
+            [Path::QuantizedGemm, Path::Dequantize],
+            [Path::DecodeAttention, Path::PrefillAttention],
+            [Path::DeltaStep, Path::DeltaChunks],
+        ];
+        let whole = pairs.into_iter().all(|[first, second]| rest.uses(first) || rest.uses(second));
+        (self.uses(path) && whole).then_some(rest)
+    }
+}
