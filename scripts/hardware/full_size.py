@@ -1,20 +1,23 @@
 """Whole models with dummy weights, over HTTP, as shares of the ceilings that `sconce doctor` has measured."""
 
+import contextlib
 import json
 import random
 import re
 import statistics
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from harness import PACK, Row, Server, Step
+from harness import PACK, Row, Server, Step, verdict, write_tokenizer
 
 STREAMS = 32
 DELTA_DIM = 128
 MTP = json.dumps({"method": "mtp", "num_speculative_tokens": 3, "back_off": False})
+DRAFTS = ["--speculative-config", MTP]
+FP8 = ["--quantization", "fp8", "--kv-cache-dtype", "fp8"]
 SAMPLED = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
 
 
@@ -43,7 +46,7 @@ class Model:
         config: dict[str, object] = {
             "architectures": [f"{self.family}ForCausalLM"],
             "torch_dtype": "bfloat16",
-            "max_position_embeddings": 8192,
+            "max_position_embeddings": 32768,
             "num_hidden_layers": self.layers,
             "hidden_size": self.hidden,
             "intermediate_size": self.inner,
@@ -59,10 +62,19 @@ class Model:
         if self.release:
             config = json.loads((PACK / "releases" / self.release / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config))
-        # Prompts are token ids, so one token with a text is enough.
-        decoder = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-        tokenizer = {"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}, "decoder": decoder}
-        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+        write_tokenizer(folder)
+
+    @contextlib.contextmanager
+    def serve(self, step: Step, length: int, flags: Sequence[str] = ()) -> Iterator[Server]:
+        with tempfile.TemporaryDirectory() as folder:
+            self.write(Path(folder))
+            dummy = ["--load-format", "dummy", "--no-enable-prefix-caching", "--max-model-len", str(length)]
+            with step.server([folder, *dummy, *flags]) as server:
+                yield server
+
+    def prompts(self, count: int, length: int) -> list[list[int]]:
+        rng = random.Random(length)
+        return [rng.choices(range(self.vocabulary), k=length) for _ in range(count)]
 
     def attending_layers(self) -> int:
         return self.layers // 4 if self.delta_heads else self.layers
@@ -131,45 +143,50 @@ def round_seconds(server: Server, prompt: list[list[int]], output: int) -> float
     return (many[0] - few[0]) / (many[1] - few[1])
 
 
+def decode_seconds(server: Server, prompts: list[list[int]], output: int, **settings: Any) -> float:
+    """Of one step. The prompts' own time is taken off."""
+    first, whole = (min(server.seconds(prompts, count, **settings) for _ in range(2)) for count in (1, output))
+    return (whole - first) / (output - 1)
+
+
 def measure(model: Model, report: dict[str, Any], step: Step) -> Iterator[Row]:
     ceilings = report.get("speed") or {}
     bandwidth, rate = (ceilings.get(key, float("nan")) for key in ("bytes_per_second", "flops_per_second"))
-    (long, short, output), rng = model.tokens, random.Random(0)
+    long, short, output = model.tokens
+    with model.serve(step, long + 16) as server:
+        first = server.seconds(model.prompts(1, 16), 1)
+        loaded, read = map(float, re.findall(r"Loaded in (\S+) s.* at (\S+) s", server.start_log)[0])
+        tested = re.findall(r"Self-tested the GPU in (\S+ s)", server.start_log)[0]
+        text = f"self-test {tested}, weights in {read:.2f} s, first token {loaded - read + first:.2f} s later"
+        yield Row(f"{model.name} start", "", text)
+        for warning in re.findall(
+            r"^WARN.*?\] (.*(?:self-test|no algorithm|Cannot capture).*)", server.start_log, re.MULTILINE
+        ):
+            yield Row(f"{model.name} fallback", verdict(False), warning)
 
-    def prompts(count: int, length: int) -> list[list[int]]:
-        return [rng.choices(range(model.vocabulary), k=length) for _ in range(count)]
+        for streams, settings in [(1, {}), (STREAMS, SAMPLED)]:
+            seconds = decode_seconds(server, model.prompts(streams, short), output, **settings)
+            share = model.step_bytes(weight_bytes(server), streams, short + output / 2) / seconds / bandwidth
+            text = f"{seconds * 1e3:.2f} ms a step, {streams / seconds:.0f} tokens/s, {share:.0%} of bandwidth"
+            yield Row(f"{model.name} decode of {streams}", "", text)
 
-    with tempfile.TemporaryDirectory() as folder:
-        model.write(Path(folder))
-        flags = [folder, "--load-format", "dummy", "--no-enable-prefix-caching", "--max-model-len", str(long + 16)]
-        step_seconds = {}
-        with step.server(flags) as server:
-            first = server.seconds(prompts(1, 16), 1)
-            loaded, read = map(float, re.findall(r"Loaded in (\S+) s.* at (\S+) s", server.start_log)[0])
-            text = f"weights in {read:.2f} s, first token {loaded - read + first:.2f} s later"
-            yield Row(f"{model.name} start", "", text)
+        seconds = statistics.median(server.seconds(model.prompts(1, long), 1) for _ in range(3))
+        text = f"{seconds * 1e3:.1f} ms, {model.prefill_flops(long) / seconds / rate:.0%} of the BF16 matmul rate"
+        yield Row(f"{model.name} prefill of {long}", "", text)
 
-            seconds = statistics.median(server.seconds(prompts(1, long), 1) for _ in range(3))
-            text = f"{seconds * 1e3:.1f} ms, {model.prefill_flops(long) / seconds / rate:.0%} of the BF16 matmul rate"
-            yield Row(f"{model.name} prefill of {long}", "", text)
 
-            for streams, settings in [(1, {}), (STREAMS, SAMPLED)]:
-                batch = prompts(streams, short)
-                # The prompts' own time is taken off.
-                times = [min(server.seconds(batch, count, **settings) for _ in range(2)) for count in (1, output)]
-                seconds = step_seconds[streams] = (times[1] - times[0]) / (output - 1)
-                share = model.step_bytes(weight_bytes(server), streams, short + output / 2) / seconds / bandwidth
-                text = f"{seconds * 1e3:.2f} ms a step, {streams / seconds:.0f} tokens/s, {share:.0%} of bandwidth"
-                yield Row(f"{model.name} decode of {streams}", "", text)
+def saturate(model: Model, count: int, length: int, step: Step) -> Iterator[Row]:
+    with model.serve(step, model.tokens[0] + 16, FP8) as server:
+        seconds = server.seconds(model.prompts(count, length), length)
+    yield Row(f"{model.name} in FP8, {count} at once", "", f"{count * length / seconds:.0f} output tokens/s")
 
-        if model.saturation:
-            count, length = model.saturation
-            with step.server([*flags, "--quantization", "fp8", "--kv-cache-dtype", "fp8"]) as server:
-                seconds = server.seconds(prompts(count, length), length)
-            yield Row(f"{model.name} in FP8, {count} at once", "", f"{count * length / seconds:.0f} output tokens/s")
 
-        if model.delta_heads:
-            with step.server([*flags, "--speculative-config", MTP]) as server:
-                seconds = round_seconds(server, prompts(1, short), output)
-            text = f"{seconds * 1e3:.2f} ms a round, {seconds / step_seconds[1]:.2f} plain steps"
-            yield Row(f"{model.name} MTP-3", "", text)
+def draft(model: Model, step: Step) -> Iterator[Row]:
+    (long, short, output), prompt = model.tokens, model.prompts(1, model.tokens[1])
+    with model.serve(step, long + 16) as server:
+        plain = decode_seconds(server, prompt, output)
+    with model.serve(step, long + 16, DRAFTS) as server:
+        seconds = round_seconds(server, prompt, output)
+    yield Row(
+        f"{model.name} MTP-3 at {short}", "", f"{seconds * 1e3:.2f} ms a round, {seconds / plain:.2f} plain steps"
+    )

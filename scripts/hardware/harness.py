@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import subprocess
 import time
@@ -15,8 +16,8 @@ PACK = Path(__file__).resolve().parent
 SCONCE = PACK / "sconce"
 
 
-class TooLargeError(Exception):
-    """The card has too little memory for a model."""
+class SkippedError(Exception):
+    """The machine lacks what a check needs, such as the memory for a model."""
 
 
 class Row(NamedTuple):
@@ -29,10 +30,24 @@ def verdict(passed: bool) -> str:
     return "ok" if passed else "FAIL"
 
 
+def last_line(text: str, phrase: str = "") -> str:
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    return next((line for line in reversed(lines) if phrase in line), lines[-1] if lines else "")
+
+
+def write_tokenizer(folder: Path) -> None:
+    """Prompts are token ids, so one token with a text is enough."""
+    decoder = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    tokenizer = {"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}, "decoder": decoder}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
 class Step:
     def __init__(self, name: str, seconds: float) -> None:
         self.name = name
         self.deadline = time.monotonic() + seconds
+        # Added to that of the programs that it starts.
+        self.environment: dict[str, str] = {}
 
     def seconds_left(self) -> float:
         return max(0.0, self.deadline - time.monotonic())
@@ -45,7 +60,8 @@ class Step:
         log.parent.mkdir(exist_ok=True)
         # `timeout` also ends what the program has started, such as a test's servers.
         limited = ["timeout", "--kill-after=2", f"{self.seconds_left():.3f}", *command]
-        with log.open("wb") as output, subprocess.Popen(limited, stdout=output, stderr=output) as process:
+        environment = os.environ | self.environment
+        with log.open("wb") as out, subprocess.Popen(limited, stdout=out, stderr=out, env=environment) as process:
             try:
                 yield process, log
             finally:
@@ -65,7 +81,7 @@ class Step:
                 if process.poll() is not None:
                     reason = log.read_text(errors="replace").strip().rpartition("\n")[2]
                     too_large = "the weights take" in reason or "of KV cache, but there is" in reason
-                    raise (TooLargeError if too_large else RuntimeError)(reason)
+                    raise (SkippedError if too_large else RuntimeError)(reason)
                 time.sleep(0.01)
             yield Server(found[1], text, self)
 
@@ -84,14 +100,18 @@ class Server:
         with self.open(urllib.request.Request(f"{self.url}/metrics")) as response:
             return float(re.findall(rf"^{name}{{.*}} (\S+)$", response.read().decode(), re.MULTILINE)[0])
 
-    def seconds(self, prompts: list[list[int]], tokens: int, **settings: Any) -> float:
-        """How long it takes to generate exactly these many tokens after each prompt."""
+    def complete(self, prompts: list[list[int]], tokens: int, **settings: Any) -> Any:
+        """The reply with exactly these many tokens after each prompt."""
         body = {"prompt": prompts, "max_tokens": tokens, "ignore_eos": True, "temperature": 0} | settings
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(f"{self.url}/v1/completions", json.dumps(body).encode(), headers)
-        began = time.perf_counter()
         with self.open(request) as response:
-            usage = json.load(response)["usage"]
-        if usage["completion_tokens"] != tokens * len(prompts):
-            raise RuntimeError(f"the reply has {usage}")
+            reply = json.load(response)
+        if reply["usage"]["completion_tokens"] != tokens * len(prompts):
+            raise RuntimeError(f"the reply has {reply['usage']}")
+        return reply
+
+    def seconds(self, prompts: list[list[int]], tokens: int, **settings: Any) -> float:
+        began = time.perf_counter()
+        self.complete(prompts, tokens, **settings)
         return time.perf_counter() - began

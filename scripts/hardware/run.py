@@ -1,6 +1,7 @@
 """Tests and times sconce on this machine's GPU, goes on past failures, and prints one table.
 
-It runs in the folder that scripts/pack-gpu makes, and ends within 8 minutes. Logs go to ./logs.
+It runs in the folder that scripts/pack-gpu makes. There it keeps logs/, and results.json, from which tables.py makes
+the tables of the docs.
 """
 
 import argparse
@@ -11,15 +12,21 @@ import re
 import shutil
 import sys
 import sysconfig
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import full_size
-from harness import PACK, SCONCE, Row, Step, TooLargeError, verdict
+import scenes
+from harness import PACK, SCONCE, Row, SkippedError, Step, last_line, verdict
 
 Check = Callable[[Step], Iterator[Row]]
-SECONDS = 460
+# With its name, and the most seconds that it gets.
+Planned = tuple[str, float, Check]
+RESULTS = PACK / "results.json"
+# Releases that are held to transformers, and how many of their layers: enough for one of each kind.
+REAL_WIDTHS = {"Qwen2.5-7B-Instruct": 2, "Qwen3.8-27B": 4, "functiongemma-270m-it": 6}
 GPU_TESTS = {"agreement": [], "models": ["gpu::"], "binary": ["gpu::"]}
 EAGER_AND_WIDE = ["--enforce-eager", "--linear-backend", "marlin", "--kv-cache-dtype", "bfloat16"]
 SANITIZED = [
@@ -29,23 +36,20 @@ SANITIZED = [
 ]
 
 
-def last_line(text: str, phrase: str = "") -> str:
-    lines = [line.strip() for line in text.splitlines() if line.strip()]
-    return next((line for line in reversed(lines) if phrase in line), lines[-1] if lines else "")
-
-
 def doctor(report: dict[str, Any], step: Step) -> Iterator[Row]:
     _, output = step.run([SCONCE, "doctor", "--device", "cuda", "--json"])
     line = last_line(output, '"tests"')
     if not line.startswith("{"):
         raise RuntimeError(line)
     report.update(json.loads(line))
+    if not report["device"]:
+        raise RuntimeError("; ".join(report["errors"]))
     yield Row("device", "", report["device"])
     yield Row("build", "", report["cuda_kernels"])
     failed = [f"{test['name']} in {test['dtype']}: {test['result']}" for test in report["tests"] if not test["passed"]]
     yield Row("self-tests", verdict(not failed), "; ".join(failed) or f"{len(report['tests'])} passed")
     if not (speed := report["speed"]):
-        raise RuntimeError(last_line(output))
+        raise RuntimeError(report["errors"][-1])
     yield Row(
         "ceilings", "", f"{speed['bytes_per_second'] / 1e9:.0f} GB/s, {speed['flops_per_second'] / 1e12:.1f} TFLOP/s"
     )
@@ -92,26 +96,64 @@ def sanitize(tool: str, tests: str, selection: str, step: Step) -> Iterator[Row]
         yield Row(step.name, verdict(passed), last_line(output, "SUMMARY"))
 
 
-def checks(toy: bool) -> Iterator[tuple[str, float, Check]]:
-    """Name, the most seconds, and check. What matters most comes first, in case time runs out."""
-    report: dict[str, Any] = {}
+def real_widths(release: str, layers: int, toy: bool, step: Step) -> Iterator[Row]:
+    """In a process of its own, so that PyTorch gives the card's memory back."""
+    options = [release, str(layers), f"{step.seconds_left():.0f}", *["--toy"] * toy]
+    passed, output = step.run([sys.executable, PACK / "real_widths.py", *options])
+    yield from (Row(*json.loads(line)) for line in output.splitlines() if line.startswith('["'))
+    if not passed:
+        raise (SkippedError if "ModuleNotFoundError" in output else RuntimeError)(last_line(output))
+
+
+def oracles(checkpoint: Path) -> Iterator[Planned]:
+    name, check = f"oracle {checkpoint.name}", functools.partial(functools.partial, oracle, checkpoint)
+    tolerance = "quantized" if checkpoint.name.endswith(("fp8", "nvfp4")) else "bfloat16"
+    yield name, 60, check([], tolerance)
+    yield f"{name} eager, wide", 60, check(EAGER_AND_WIDE, "bfloat16")
+    if checkpoint.name.startswith("qwen3.5"):
+        yield f"{name} MTP", 60, check(full_size.DRAFTS, tolerance)
+
+
+def checks(report: dict[str, Any], toy: bool) -> Iterator[Planned]:
+    """What matters most comes first, in case time runs out."""
     bind = functools.partial
-    yield "doctor", 60, bind(doctor, report)
+    models, plays = ([full_size.TOY], scenes.TOY_PLAYS) if toy else (full_size.MODELS, scenes.PLAYS)
+    checkpoints = sorted(PACK.glob("oracle/tiny/*"), key=lambda path: (path.name != "qwen2", path.name))
+    tiny = [check for checkpoint in checkpoints for check in oracles(checkpoint)]
+    timed: list[Planned] = [(model.name, 100, bind(full_size.measure, model, report)) for model in models]
+    traced: list[Planned] = [(f"timeline {play.name}", 70, bind(scenes.trace, play)) for play in plays]
+
+    yield "doctor", 240 if toy else 60, bind(doctor, report)
+    yield from [*tiny[:1], timed[0], traced[0]]
+    for release, layers in REAL_WIDTHS.items():
+        yield f"real widths {release}", 100, bind(real_widths, release, layers, toy)
+    yield from tiny[1:]
     for name in GPU_TESTS:
         yield f"tests {name}", 90, bind(rust_tests, name)
     yield "memcheck agreement", 60, bind(sanitize, "memcheck", "agreement", "self_tests")
-    for checkpoint in sorted(PACK.glob("oracle/tiny/*")):
-        name, quantised = f"oracle {checkpoint.name}", checkpoint.name.endswith(("fp8", "nvfp4"))
-        yield name, 60, bind(oracle, checkpoint, [], "quantized" if quantised else "bfloat16")
-        yield f"{name} eager, wide", 60, bind(oracle, checkpoint, EAGER_AND_WIDE, "bfloat16")
-        if checkpoint.name.startswith("qwen3.5"):
-            drafting = ["--speculative-config", full_size.MTP]
-            yield f"{name} MTP", 60, bind(oracle, checkpoint, drafting, "quantized" if quantised else "bfloat16")
-    for model in [full_size.TOY] if toy else full_size.MODELS:
-        yield model.name, 100, bind(full_size.measure, model, report)
+    yield from timed[1:]
     yield "PyTorch", 70, bind(beside_torch, report, toy)
+    for model in models:
+        if model.saturation:
+            yield f"saturated {model.name}", 100, bind(full_size.saturate, model, *model.saturation)
+        if model.delta_heads:
+            yield f"drafts {model.name}", 100, bind(full_size.draft, model)
+    yield from traced[1:]
+    for play in plays:
+        yield f"scenes {play.name}", 70, bind(scenes.measure, play)
     for tool, tests, selection in SANITIZED:
         yield f"{tool} {tests}", 60, bind(sanitize, tool, tests, selection)
+
+
+def outcome(check: Check, step: Step) -> list[Row]:
+    rows: list[Row] = []
+    try:
+        rows.extend(check(step))
+    except SkippedError as error:
+        rows.append(Row(step.name, "skipped", str(error)))
+    except Exception as error:  # noqa: BLE001 - whatever fails, the other checks still count.
+        rows.append(Row(step.name, verdict(False), f"{type(error).__name__}: {error}"))
+    return rows
 
 
 def extend_path(variable: str, *folders: str) -> None:
@@ -122,24 +164,37 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toy", action="store_true", help="a tiny model and PyTorch's CPU, to try the pack")
     parser.add_argument("--only", default="", metavar="TEXT", help="the doctor, and checks with this in their name")
+    parser.add_argument("--seconds", type=float, default=460, help="when to stop (default: %(default)s)")
+    parser.add_argument("--resume", action="store_true", help="keep results.json, and run what it lacks or has failed")
     args = parser.parse_args()
-    # cuBLAS and cuRAND come from the toolkit, or else from PyTorch's packages.
+    # cuBLAS comes from the toolkit, or else from PyTorch's packages.
     extend_path("LD_LIBRARY_PATH", "/usr/local/cuda/lib64", f"{sysconfig.get_path('purelib')}/nvidia/cu13/lib")
     extend_path("PATH", "/usr/local/cuda/bin")
     os.environ["SCONCE_BINARY"] = str(SCONCE)
 
-    rows: list[Row] = []
-    whole = Step("run", SECONDS)
-    for name, seconds, check in checks(args.toy):
-        if name != "doctor" and args.only not in name:
+    results: dict[str, Any] = {"date": time.strftime("%Y-%m-%d"), "toy": args.toy, "doctor": {}, "checks": {}}
+    if args.resume:
+        results = json.loads(RESULTS.read_text())
+    done = {name for name, rows in results["checks"].items() if all(row[1] != verdict(False) for row in rows)}
+    whole, left = Step("run", args.seconds), []
+    for name, seconds, check in checks(results["doctor"], args.toy):
+        if name in done or (name != "doctor" and args.only not in name):
             continue
-        print(f"{SECONDS - whole.seconds_left():3.0f} s  {name}", file=sys.stderr, flush=True)
-        try:
-            rows.extend(check(Step(name, min(seconds, whole.seconds_left()))))
-        except TooLargeError as error:
-            rows.append(Row(name, "skipped", str(error)))
-        except Exception as error:  # noqa: BLE001 - whatever fails, the other checks still count.
-            rows.append(Row(name, verdict(False), f"{type(error).__name__}: {error}"))
+        if not whole.seconds_left():
+            left.append(name)
+            continue
+        print(f"{args.seconds - whole.seconds_left():3.0f} s  {name}", file=sys.stderr, flush=True)
+        found = outcome(check, Step(name, min(seconds, whole.seconds_left())))
+        # A check that the deadline has cut short has not failed.
+        if not whole.seconds_left() and name != "doctor":
+            left.append(name)
+            continue
+        results["checks"][name] = found
+        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+
+    rows = [Row(*row) for found in results["checks"].values() for row in found]
+    if left:
+        rows.append(Row("out of time", "skipped", f"{len(left)} checks from {left[0]} on: run again with --resume"))
     width = max(len(row.name) for row in rows)
     for row in rows:
         print(f"{row.name:{width}}  {row.verdict:7}  {row.text[:160]}")
