@@ -17,18 +17,18 @@ spec:
     spec:
       # More than the pause before the stop and the drain together.
       terminationGracePeriodSeconds: 135
-      securityContext: {runAsNonRoot: true, fsGroup: 1000}
+      securityContext: {runAsNonRoot: true, runAsUser: 1000, runAsGroup: 1000, fsGroup: 1000}
       containers:
         - name: sconce
           image: sconce
           args:
-            - serve
             - Qwen/Qwen2.5-7B-Instruct
             - --shutdown-timeout=120
             - --max-num-queued-reqs=1024
             - --log-format=json
             - --disable-access-log-for-endpoints=/health,/metrics
           env:
+            - {name: HF_HOME, value: /models}
             - name: VLLM_API_KEY
               valueFrom:
                 secretKeyRef: {name: sconce, key: api-key}
