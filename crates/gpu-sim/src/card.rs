@@ -26,6 +26,8 @@ pub struct Card {
     pub blas_lt: BlasLt,
     /// How the names begin of the kernels and calls that compute wrongly.
     pub broken: Vec<String>,
+    /// The same for one after which every call fails, as after an illegal address.
+    pub faulting: Option<String>,
 }
 
 /// How cuBLASLt behaves, for testing a program's defences against a bad release.
@@ -67,6 +69,7 @@ impl Card {
             graph_nodes: usize::MAX,
             blas_lt: BlasLt::Works,
             broken: Vec::new(),
+            faulting: None,
         })
     }
 
@@ -87,6 +90,7 @@ impl Card {
                 .flat_map(|list| list.split_terminator(','))
                 .map(String::from)
                 .collect(),
+            faulting: std::env::var("GPU_SIM_FAULTING").ok(),
             blas_lt: match std::env::var("GPU_SIM_CUBLASLT").as_deref() {
                 Err(_) => BlasLt::Works,
                 Ok("refuses") => BlasLt::Refuses,

@@ -17,6 +17,8 @@ pub enum Status {
     InvalidValue = 1,
     OutOfMemory = 2,
     NotInitialized = 3,
+    /// `CUBLAS_STATUS_EXECUTION_FAILED`
+    ExecutionFailed = 13,
     /// `CUBLAS_STATUS_NOT_SUPPORTED`, which only cuBLASLt returns.
     NotSupported = 15,
     NoDevice = 100,
@@ -25,6 +27,7 @@ pub enum Status {
     NoBinaryForGpu = 209,
     NotFound = 500,
     NotReady = 600,
+    IllegalAddress = 700,
 }
 
 impl Status {
@@ -41,6 +44,7 @@ impl Status {
             209 => (c"CUDA_ERROR_NO_BINARY_FOR_GPU", c"the module has no code for this device"),
             500 => (c"CUDA_ERROR_NOT_FOUND", c"named symbol not found"),
             600 => (c"CUDA_ERROR_NOT_READY", c"device not ready"),
+            700 => (c"CUDA_ERROR_ILLEGAL_ADDRESS", c"an illegal memory access was encountered"),
             _ => return None,
         })
     }

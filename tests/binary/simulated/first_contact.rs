@@ -174,6 +174,16 @@ fn a_wrong_kernel_with_nothing_to_fall_back_on_stops_the_server() {
 }
 
 #[test]
+fn a_fault_that_ends_the_context_stops_the_server_with_its_cause() {
+    let [folder, _] = twins(Exporter::Fp8Blocks);
+    for (faulting, phrase) in [("few_rows", "linear"), ("cublasLtMatmul", "--linear-backend marlin")] {
+        let mut command = command(folder.path(), ON_GPU);
+        let message = refusal(command.env("GPU_SIM_CARD", "sm_90").env("GPU_SIM_FAULTING", faulting));
+        assert_says(&message, &[phrase, "illegal memory access", "sconce doctor --json"]);
+    }
+}
+
+#[test]
 fn a_shape_that_cublaslt_has_no_algorithm_for_is_widened_and_named_once() {
     let [folder, twin] = twins(Exporter::Fp8Blocks);
     let mut command = command(folder.path(), &format!("{ON_GPU} --kv-cache-dtype bfloat16"));

@@ -269,6 +269,7 @@ export! { driver;
                 other => other?,
             }
         }
+        driver.fault_if_planted("cublasLtMatmul")?;
         let queued = device(driver)?.scaled_gemm(Gemm { alpha, beta, ..gemm }, scales, stream);
         let ([a_mode, b_mode], refused) = (scales.map(|scales| scales.mode), if queued.is_ok() { "" } else { " refused" });
         driver.traced(format_args!("m {m} n {n} k {k} {:?} {a_mode:?} by {b_mode:?}{refused}", gemm.a.element));

@@ -71,6 +71,7 @@ export! { driver;
         }
         let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
         let name = driver.context()?.name_of(function)?.to_owned();
+        driver.fault_if_planted(&name)?;
         let device = driver.traced(format_args!("{name} grid {grid:?} block {block:?}")).context()?;
         device.launch(function, Shape { grid, block, dynamic_shared: dynamic_shared as usize }, parameters, stream)
     }

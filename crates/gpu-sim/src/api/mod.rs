@@ -31,7 +31,7 @@ use crate::error::{Error, Result, Status, fault};
 
 static DRIVER: LazyLock<Mutex<Driver>> = LazyLock::new(|| {
     let (blas, blas_lt) = (Table::new("cuBLAS handle", 8), blas_lt::Objects::new());
-    Mutex::new(Driver { device: None, retained: 0, blas, blas_lt, trace: None, call: "" })
+    Mutex::new(Driver { device: None, retained: 0, blas, blas_lt, trace: None, call: "", lost: false })
 });
 
 thread_local! {
@@ -48,6 +48,8 @@ struct Driver {
     trace: Option<File>,
     /// The function that is running.
     call: &'static str,
+    /// Whether an illegal address has ended the context.
+    lost: bool,
 }
 
 impl Driver {
@@ -59,6 +61,12 @@ impl Driver {
     fn context(&mut self) -> Result<&mut Device> {
         let current = BOUND.get() && self.retained > 0;
         self.device().and_then(|device| if current { Ok(device) } else { Err(Status::InvalidContext.into()) })
+    }
+
+    /// Ends the context if this kernel or call is the one that is to.
+    fn fault_if_planted(&mut self, name: &str) -> Result<()> {
+        self.lost = self.device()?.card.faulting.as_ref().is_some_and(|start| name.starts_with(start));
+        Ok(())
     }
 
     /// Adds the call to the trace.
@@ -75,6 +83,10 @@ impl Driver {
 fn call(name: &'static str, body: impl FnOnce(&mut Driver) -> Result<()>) -> i32 {
     let mut driver = DRIVER.lock().expect("a panic aborts at the C boundary");
     driver.call = name;
+    if driver.lost && !name.starts_with("cuGetError") {
+        return if name.starts_with("cublas") { Status::ExecutionFailed } else { Status::IllegalAddress }
+            as i32;
+    }
     match body(&mut driver) {
         Ok(()) => 0,
         Err(Error::Status(status)) => status as i32,

@@ -79,7 +79,7 @@ impl Needs {
                 causal: shape.causal,
                 window: shape.windows.iter().any(Option::is_some).then_some(24),
                 precision: shape.precision,
-                steps: &[&[37, 1]],
+                steps: &[&[37, 1], &[1, 4]],
                 ..Attention::PLAIN
             };
             // Enough keys that both kernels split them.
@@ -88,7 +88,7 @@ impl Needs {
             let paths = &[Path::SplitKv, Path::DecodeAttention, Path::PrefillAttention];
             cases.extend([short, long].map(|case| (Box::new(case) as _, &paths[..])));
             if shape.delta.is_some() {
-                let case = Delta { steps: &[&[49, 1]], ..Delta::PLAIN };
+                let case = Delta { steps: &[&[49, 1], &[1, 4]], ..Delta::PLAIN };
                 cases.push((Box::new(case), &[Path::DeltaStep, Path::DeltaChunks]));
             }
             if !shape.causal {
@@ -172,6 +172,10 @@ fn failure(gpu: &Gpu, precision: Precision, mut paths: Paths, case: &dyn Case) -
     // The first wait may only return an error that a destructor has put aside.
     match gpu.settle().or_else(|_| gpu.settle()) {
         Ok(()) => Ok(Some(how)),
-        Err(fault) => bail!("the self-test of {} {how}, and has left the GPU unusable: {fault}", case.name()),
+        Err(fault) => {
+            // cudarc panics if cuBLAS's handle cannot be destroyed, which would hide this error.
+            std::mem::forget(gpu.clone());
+            bail!("the self-test of {} {how}, and has left the GPU unusable: {fault}", case.name())
+        }
     }
 }
