@@ -1,10 +1,11 @@
-//! vLLM's environment variables, and our own. The hub's client reads most of the `HF_` ones itself.
+//! vLLM's environment variables, and our own.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use sconce_models::HubSettings;
 use sconce_ops::Isa;
 
 use crate::args::values::{LogLevel, cores, count, gibibytes, seconds, size};
@@ -29,7 +30,7 @@ pub struct Environment {
     pub cpu_cache_bytes: Option<usize>,
     pub cpu_threads: Option<usize>,
     pub cpu_isa: Isa,
-    pub offline: bool,
+    pub hub: HubSettings,
     unused: Vec<String>,
 }
 
@@ -83,10 +84,7 @@ impl Environment {
             cpu_cache_bytes: variables.take("VLLM_CPU_KVCACHE_SPACE", gibibytes)?.filter(|&bytes| bytes > 0),
             cpu_threads: variables.take("VLLM_CPU_OMP_THREADS_BIND", cores)?.flatten(),
             cpu_isa: variables.take("SCONCE_CPU_ISA", isa)?.unwrap_or(Isa::available()[0]),
-            offline: variables
-                .take("HF_HUB_OFFLINE", switch)?
-                .or(variables.take("TRANSFORMERS_OFFLINE", switch)?)
-                .unwrap_or(false),
+            hub: HubSettings::read(&variables.0)?,
             unused: variables.0.into_keys().filter(|name| name.starts_with("VLLM_")).collect(),
         })
     }

@@ -24,7 +24,9 @@ pub fn fetch_text(
     let shared_files = if apart.is_some() { &[][..] } else { &text::TEMPLATE_FILES };
     checkpoint.prefetch(&[shared_files, &[text::GENERATION_CONFIG, Shards::INDEX]].concat());
     let files = apart.as_ref().unwrap_or(checkpoint);
-    Ok((files.required(text::TOKENIZER)?, text::template(files, &args.chat)?))
+    let text = (files.required(text::TOKENIZER)?, text::template(files, &args.chat)?);
+    apart.inspect(Checkpoint::update_ref);
+    Ok(text)
 }
 
 /// It may be a cached copy that the hub has yet to confirm.
@@ -41,7 +43,7 @@ fn hub_options(args: &args::Loading, environment: &Environment, revision: Option
         revision,
         token: args.hf_token.clone(),
         cache_dir: args.download_dir.clone(),
-        offline: environment.offline,
+        settings: environment.hub.clone(),
         optional_files: [
             &text::TEMPLATE_FILES[..],
             &[text::GENERATION_CONFIG, Shards::INDEX, MODELOPT_CONFIG],

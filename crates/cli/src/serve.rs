@@ -22,12 +22,13 @@ use crate::{drafts, files, gpu_plan, images, memory, text};
 /// Weights up to this size are loaded while the hub is still to confirm them. They take little longer than its answer.
 const BYTES_WORTH_PRESUMING: usize = 2 << 30;
 
-pub fn serve(args: ServeArgs, environment: Environment) -> Result<()> {
+pub fn serve(args: ServeArgs, mut environment: Environment) -> Result<()> {
     let name = args
         .model_tag
         .clone()
         .context("name a model: sconce serve MODEL, where MODEL is a hub id or a folder")?;
     if args.dry_run || args.dry_run_gpu.is_some() {
+        environment.hub.begin_dry_run();
         return dry_run(&name, &args, &environment);
     }
     let device = open_device(&args, &environment)?;
@@ -181,6 +182,9 @@ fn load(
     let tokenizer = text::tokenizer(&tokenizer_file)?;
     let (runner, read) = weights.join().map_err(|_| anyhow!("loading the weights has panicked"))??;
     presumed.confirm()?;
+    if load_format != LoadFormat::Dummy {
+        presumed.update_ref();
+    }
     tracing::info!(
         "Loaded in {:.2} s; the weights were read at {:.2} s",
         began.elapsed().as_secs_f64(),

@@ -18,7 +18,9 @@ mod runner;
 pub mod testing;
 mod weights;
 
-pub use checkpoint::{Checkpoint, HubOptions, Shards, TensorStore, read_json, read_text};
+pub use checkpoint::{
+    Checkpoint, HubOptions, HubSettings, NotDownloaded, Shards, TensorStore, read_json, read_text,
+};
 pub use config::merge_json;
 pub use manifest::Reading;
 pub use model::{ImageRoom, Model, Offloaded, Options};

@@ -1,6 +1,5 @@
 //! Finding a model's files, in a folder or on the hub, and reading tensors from them.
 
-mod check;
 mod dummy;
 mod entry;
 mod flattened;
@@ -8,7 +7,9 @@ mod hub;
 mod progress;
 mod shards;
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
 use sconce_ops::{Quantised, RowSource};
@@ -17,9 +18,12 @@ use serde_json::{Map, Value};
 pub use self::entry::Entry;
 use self::flattened::Flattened;
 use self::hub::Hub;
-pub use self::hub::HubOptions;
+pub use self::hub::{HubOptions, HubSettings, NotDownloaded};
 pub use self::shards::Shards;
 use crate::quantisation::Setting;
+
+/// As many as huggingface_hub downloads at once.
+const PARALLEL_DOWNLOADS: usize = 8;
 
 /// Where a model's tensors come from.
 pub trait TensorStore {
@@ -52,6 +56,8 @@ enum Place {
 pub struct Checkpoint {
     name: String,
     place: Place,
+    /// Those of a prefetch, by their files, until the file is asked for.
+    failures: Mutex<HashMap<String, anyhow::Error>>,
 }
 
 impl Checkpoint {
@@ -68,7 +74,7 @@ impl Checkpoint {
         } else {
             Place::Hub(Hub::open(name, anchor, options)?)
         };
-        Ok(Self { name: name.to_owned(), place })
+        Ok(Self { name: name.to_owned(), place, failures: Mutex::default() })
     }
 
     /// Waits for the hub's answer, and fails if this is a cached copy that has a [`Self::successor`].
@@ -84,17 +90,36 @@ impl Checkpoint {
         match &self.place {
             Place::Hub(hub) if hub.is_outdated() => {
                 tracing::info!("The cached copy of {} is outdated. Going on with the hub's", self.name);
-                Ok(Some(Self { name: self.name.clone(), place: Place::Hub(hub.latest()?) }))
+                Ok(Some(Self {
+                    name: self.name.clone(),
+                    place: Place::Hub(hub.latest()?),
+                    failures: Mutex::default(),
+                }))
             }
             _ => Ok(None),
         }
+    }
+
+    /// Once all that is needed has been fetched: makes this the copy that an offline start finds. Until then, that
+    /// is still the earlier one, which is whole.
+    pub fn update_ref(&self) {
+        if let Place::Hub(hub) = &self.place {
+            hub.update_ref();
+        }
+    }
+
+    fn failures(&self) -> MutexGuard<'_, HashMap<String, anyhow::Error>> {
+        self.failures.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The file's path, after downloading it if need be. `None` if the checkpoint has no such file.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
         match &self.place {
             Place::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.exists())),
-            Place::Hub(hub) => hub.fetch(name),
+            Place::Hub(hub) => {
+                let failure = self.failures().remove(name);
+                failure.map_or_else(|| hub.fetch(name), Err)
+            }
         }
     }
 
@@ -107,14 +132,19 @@ impl Checkpoint {
         self.file(name)?.with_context(|| format!("{} has no {name}. {}", self.name, remedy()))
     }
 
-    /// Looks for several files at once, so that their round trips overlap.
+    /// Fetches several files at once, until one fails. Whoever then asks for that one gets its error.
     pub fn prefetch(&self, names: &[&str]) {
-        std::thread::scope(|scope| {
-            for name in names {
-                // Whoever needs the file will meet the error again.
-                scope.spawn(|| self.file(name).ok());
+        let Place::Hub(hub) = &self.place else { return };
+        let names = Mutex::new(names.iter());
+        let next = || names.lock().ok()?.next().filter(|_| self.failures().is_empty());
+        let work = || {
+            while let Some(&name) = next() {
+                if let Err(error) = hub.fetch(name) {
+                    self.failures().insert(name.to_owned(), error);
+                }
             }
-        });
+        };
+        std::thread::scope(|scope| (0..PARALLEL_DOWNLOADS).for_each(|_| drop(scope.spawn(work))));
     }
 
     /// A JSON object, which is empty if the checkpoint has no such file.

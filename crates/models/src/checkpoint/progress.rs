@@ -1,39 +1,18 @@
-//! Shows how a large download is coming along.
+//! Shows how large downloads are coming along.
 
-use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use std::sync::LazyLock;
+
+use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressStyle};
 
 /// Smaller downloads are over before anyone could read about them.
 const NOTABLE_BYTES: u64 = 16 << 20;
 
-pub struct Bar(ProgressBar);
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
-impl Bar {
-    pub fn new(name: &str) -> Self {
-        let style =
-            ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
-        Self(
-            ProgressBar::hidden()
-                .with_style(style.unwrap_or(ProgressStyle::default_bar()))
-                .with_message(name.to_owned()),
-        )
-    }
-}
-
-impl ProgressHandler for Bar {
-    fn on_progress(&self, event: &ProgressEvent) {
-        let ProgressEvent::Download(event) = event else { return };
-        match event {
-            DownloadEvent::Start { total_bytes, .. } if *total_bytes >= NOTABLE_BYTES => {
-                tracing::info!("Downloading {} ({})", self.0.message(), indicatif::HumanBytes(*total_bytes));
-                self.0.set_length(*total_bytes);
-                self.0.set_draw_target(ProgressDrawTarget::stderr());
-            }
-            DownloadEvent::Progress { files } => {
-                files.iter().for_each(|file| self.0.set_position(file.bytes_completed))
-            }
-            DownloadEvent::AggregateProgress { bytes_completed, .. } => self.0.set_position(*bytes_completed),
-            DownloadEvent::Start { .. } | DownloadEvent::Complete => {}
-        }
-    }
+pub fn bar(name: &str, size: Option<u64>) -> ProgressBar {
+    let Some(size) = size.filter(|&size| size >= NOTABLE_BYTES) else { return ProgressBar::hidden() };
+    BARS.suspend(|| tracing::info!("Downloading {name} ({})", HumanBytes(size)));
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
+    let bar = ProgressBar::new(size).with_style(style.unwrap_or(ProgressStyle::default_bar()));
+    BARS.add(bar.with_message(name.to_owned()))
 }

@@ -1,15 +1,14 @@
 //! Asks the hub whether a cached copy is the latest, while that copy is being read.
 
-use std::sync::LazyLock;
 use std::sync::mpsc::channel;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use hf_hub::{HFError, HFRepositorySync, RepoTypeModel};
+
+use super::client::{Client, HubError};
 
 const PATIENCE: Duration = Duration::from_secs(5);
-
-pub type Repository = HFRepositorySync<RepoTypeModel>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Verdict {
@@ -32,14 +31,13 @@ pub struct Presumed<'a> {
     pub absent: &'a [&'a str],
 }
 
-pub fn begin(repository: &Repository, Presumed { id, anchor, branch, commit, absent }: Presumed) -> Check {
-    let latest = ask(repository, anchor, branch);
-    let files = Vec::from_iter(absent.iter().map(|name| ask(repository, name, commit)));
+pub fn begin(client: &Arc<Client>, Presumed { id, anchor, branch, commit, absent }: Presumed) -> Check {
+    let latest = ask(client, anchor, branch);
+    let files = Vec::from_iter(absent.iter().map(|name| ask(client, name, commit)));
     let (id, commit) = (id.to_owned(), commit.to_owned());
     LazyLock::new(Box::new(move || match latest().and_then(|answer| Ok(answer?)) {
         Ok(latest) => {
-            let are_absent =
-                || files.into_iter().all(|file| matches!(file(), Ok(Err(HFError::EntryNotFound { .. }))));
+            let are_absent = || files.into_iter().all(|file| matches!(file(), Ok(Err(HubError::NoFile(_)))));
             if latest == commit && are_absent() { Verdict::Latest } else { Verdict::Outdated }
         }
         Err(error) => {
@@ -49,17 +47,15 @@ pub fn begin(repository: &Repository, Presumed { id, anchor, branch, commit, abs
     }))
 }
 
-/// Asks for a file's commit, and returns the wait for the answer. On a thread, since the client has no time limit,
-/// and a firewall that drops packets would hold it for minutes.
+/// Asks for a file's commit, and returns the wait for the answer. It is asked once, and not
+/// waited for long, since the cached copy will do.
 fn ask(
-    repository: &Repository,
+    client: &Arc<Client>,
     name: &str,
     revision: &str,
-) -> impl FnOnce() -> Result<Result<String, HFError>> + use<> {
-    let (repository, name, revision) = (repository.clone(), name.to_owned(), revision.to_owned());
+) -> impl FnOnce() -> Result<Result<String, HubError>> + use<> {
+    let (client, name, revision) = (client.clone(), name.to_owned(), revision.to_owned());
     let ((sender, answer), began) = (channel(), Instant::now());
-    std::thread::spawn(move || {
-        sender.send(repository.get_file_metadata().filepath(name).revision(&revision).send()).ok()
-    });
-    move || Ok(answer.recv_timeout(PATIENCE.saturating_sub(began.elapsed()))?.map(|file| file.commit_hash))
+    std::thread::spawn(move || sender.send(client.metadata(&revision, &name)).ok());
+    move || Ok(answer.recv_timeout(PATIENCE.saturating_sub(began.elapsed()))?.map(|file| file.commit))
 }
