@@ -101,6 +101,7 @@ impl Shards {
                 Self::INDEX
             ),
         };
+        checkpoint.prefetch(&Vec::from_iter(names.iter().map(String::as_str)));
         let open = |name: &String| {
             let inside = Path::new(name)
                 .components()
