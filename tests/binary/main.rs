@@ -7,6 +7,7 @@ mod doctor;
 mod drafts;
 mod errors;
 mod everyday;
+mod flags;
 mod generation;
 #[cfg(feature = "cuda")]
 mod gpu;

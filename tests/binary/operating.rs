@@ -1,6 +1,6 @@
 //! What an operator relies on: aborts, limits on memory, keys, metrics, logs and signals.
 
-use std::io::Read;
+use std::io::{Read, Write};
 
 use serde_json::{Value, json};
 
@@ -103,7 +103,7 @@ fn what_users_write_stays_text_in_logs_and_labels() {
 
 #[test]
 fn the_openapi_document_is_whole_and_its_routes_exist() {
-    let server = Server::tiny("--served-model-name org/name");
+    let server = Server::tiny("--served-model-name org/name --enable-scale-out");
     let source = server.get("/openapi.json").1;
     let document: Value = serde_json::from_str(&source).unwrap();
     for reference in source.split("\"$ref\":\"#").skip(1).map(|rest| rest.split('"').next().unwrap()) {
@@ -128,18 +128,31 @@ fn the_openapi_document_is_whole_and_its_routes_exist() {
 }
 
 #[test]
-fn sigterm_lets_requests_finish_within_the_timeout_and_else_cuts_them() {
-    let finite = text(json!({ "n": 8, "max_tokens": 400, "stream": true }));
-    for (flags, body, finishes) in [("--shutdown-timeout 300", finite, true), ("", endless(true), false)] {
-        let mut server = Server::tiny(flags);
-        let mut connection = server.begin(&body);
-        connection.read_exact(&mut [0]).unwrap();
-        server.signal();
-        let mut rest = Vec::new();
-        let _cut = connection.read_to_end(&mut rest);
-        assert_eq!(String::from_utf8_lossy(&rest).contains("[DONE]"), finishes);
-        assert!(server.process.wait().unwrap().success());
-    }
+fn sigterm_lets_requests_finish_and_turns_others_away() {
+    let folder = checkpoint();
+    let mut server = Server::start(command(folder.path(), "").env("VLLM_SERVER_DEV_MODE", "1"));
+    server.ok("/pause", &json!({}));
+    let mut connections = [false, true].map(|stream| server.begin(&text(json!({ "stream": stream }))));
+    eventually("they wait", || server.metric("vllm:num_requests_waiting", "") == 2.0);
+    server.signal();
+    assert!(server.logged("Shutting down").contains("25s"));
+    assert_eq!([server.get("/health").0, server.post(TEXT, &text(json!({}))).0], [503; 2]);
+    server.ok("/resume", &json!({}));
+    connections.iter_mut().for_each(|connection| _ = read_until(connection, r#""finish_reason":"length""#));
+    assert!(server.process.wait().unwrap().success());
+}
+
+#[test]
+fn what_outlasts_the_shutdown_timeout_is_aborted() {
+    let folder = checkpoint();
+    let mut server =
+        Server::start(command(folder.path(), "--shutdown-timeout 0").env("VLLM_SERVER_DEV_MODE", "1"));
+    server.ok("/pause", &json!({}));
+    let mut connection = server.begin(&text(json!({ "stream": true })));
+    eventually("it waits", || server.metric("vllm:num_requests_waiting", "") == 1.0);
+    server.signal();
+    assert!(read_until(&mut connection, "[DONE]").contains(r#""finish_reason":"abort""#));
+    assert!(server.process.wait().unwrap().success());
 }
 
 #[test]
@@ -149,12 +162,80 @@ fn a_second_signal_stops_a_drain() {
     eventually("it runs", || server.metric("vllm:num_requests_running", "") > 0.0);
     server.signal();
     server.logged("Shutting down");
-    assert!(
-        std::net::TcpStream::connect(&server.address).is_err()
-            && server.process.try_wait().unwrap().is_none()
-    );
+    assert!(server.get("/health").0 == 503 && server.process.try_wait().unwrap().is_none());
     server.signal();
     assert!(server.process.wait().unwrap().success() && connection.read_exact(&mut [0]).is_err());
+}
+
+#[test]
+fn an_empty_key_or_host_stops_the_start() {
+    let folder = checkpoint();
+    let (config, serve) = (folder.path().join("flags.yaml"), || command(folder.path(), ""));
+    for flags in [&["--api-key", ""][..], &["--api-key", "a", " "], &["--allowed-media-domains", ""]] {
+        let message = refusal(serve().args(flags));
+        assert!(message.contains(flags[0]) && message.contains("empty"), "{message}");
+    }
+    for value in ["", "\"\"", "[]", "[\"\"]"] {
+        std::fs::write(&config, format!("api-key: {value}")).unwrap();
+        assert!(refusal(serve().arg("--config").arg(&config)).contains("api-key"), "{value}");
+    }
+    for value in ["", "\n"] {
+        assert!(refusal(serve().env("VLLM_API_KEY", value)).contains("VLLM_API_KEY: it is empty"));
+    }
+    assert_eq!(
+        Server::start(serve().args(["--api-key", "a"]).env("VLLM_API_KEY", "")).get("/v1/models").0,
+        401
+    );
+}
+
+#[test]
+fn clients_abort_by_id_only_with_the_operator_s_leave() {
+    for (flags, status) in [("", 403), ("--enable-scale-out", 200)] {
+        let server = Server::tiny(flags);
+        let mut connection = server.begin(&merged(endless(false), json!({ "request_id": "1" })));
+        eventually("it runs", || server.metric("vllm:num_requests_running", "") > 0.0);
+        assert_eq!(
+            server.post_bytes("/inference/v1/abort_requests", br#"{"request_ids":["cmpl-1"]}"#).0,
+            status
+        );
+        match status {
+            200 => _ = read_until(&mut connection, r#""finish_reason":"abort""#),
+            _ => assert_eq!(server.metric("vllm:request_success_total", "abort"), 0.0),
+        }
+    }
+}
+
+#[test]
+fn the_log_says_why_a_request_was_refused_without_its_text() {
+    let server = Server::tiny("--disable-uvicorn-access-log --api-key key");
+    let private = format!("private \" {}", "private ".repeat(300));
+    for (path, key, body, reason) in [
+        (
+            TEXT,
+            "key",
+            text(json!({ "prompt": "private", "frequency_penalty": 9 })),
+            "frequency_penalty must be",
+        ),
+        (
+            CHAT,
+            "key",
+            json!({ "messages": private }),
+            "body.messages: invalid type: string …, expected a sequence",
+        ),
+        ("/v1/messages", "key", json!({}), "body.max_tokens"),
+        (TEXT, "key", text(json!({ "model": "a\nERROR" })), r"`a\nERROR` does not exist"),
+        (TEXT, "private", json!({}), "Its key is none of --api-key"),
+        ("/v1/other", "key", json!({}), "no such route"),
+        ("/health", "key", json!({}), "another method"),
+    ] {
+        let headers = [("content-type", "application/json"), ("x-api-key", key)];
+        server.send("POST", path, &headers, body.to_string().as_bytes());
+        let line = server.logged(&format!("POST {path} "));
+        assert!(line.contains(reason) && !line.contains("private"), "{line}");
+    }
+    let mut connection = std::net::TcpStream::connect(&server.address).unwrap();
+    connection.write_all(b"GET /health HTTP/1.1\r\nno header\r\n\r\n").unwrap();
+    assert!(server.logged("no HTTP/1.1 request").contains("header"));
 }
 
 #[test]

@@ -19,9 +19,18 @@ fn each_obstacle_has_one_message_with_its_remedy() {
         ("--chat-template nowhere.jinja", ["nowhere.jinja", "Check the path"]),
         ("--chat-template {%if", ["--chat-template", "syntax error"]),
         ("--override-generation-config.top_p 7", ["top_p", "--generation-config vllm"]),
+        ("--ssl-certfile nowhere.pem", ["nowhere.pem", "cannot read"]),
+        ("--uds nowhere/socket", ["--uds nowhere/socket", "folder does not exist"]),
+        (r#"--allowed-origins ["*"] --allowed-methods ["("]"#, ["--allowed-methods", "cannot have"]),
+        ("--tokenizer ./nowhere", ["./nowhere", "Check the path"]),
+        ("--enable-auto-tool-choice", ["--tool-call-parser", "chat template"]),
+        ("--fingerprint-mode custom", ["--fingerprint-value", "needs"]),
+        ("--kv-cache-dtype fp8 --kv-cache-dtype-skip-layers 0", ["--kv-cache-dtype-skip-layers", "bfloat16"]),
         ("", ["no shard-0.safetensors", "download"]),
     ] {
         let message = refusal(&mut command(folder.path(), flags));
+        let dummy = if flags.is_empty() { "" } else { "--load-format dummy" };
+        assert_eq!(refusal(&mut command(folder.path(), &format!("{flags} {dummy} --dry-run"))), message);
         assert!(
             message.lines().count() == 1 && phrases.iter().all(|phrase| message.contains(phrase)),
             "{message}"
@@ -32,6 +41,25 @@ fn each_obstacle_has_one_message_with_its_remedy() {
         refusal(command(folder.path(), "").env("VLLM_MAX_N_SEQUENCES", "many"))
             .contains("VLLM_MAX_N_SEQUENCES")
     );
+}
+
+#[test]
+fn a_dry_run_reads_the_tokenizer_and_the_shapes_and_makes_no_socket() {
+    let folder = checkpoint();
+    let socket = folder.path().join("socket");
+    drop(std::os::unix::net::UnixListener::bind(&socket).unwrap());
+    assert!(
+        command(folder.path(), "--dry-run --uds").arg(&socket).output().unwrap().status.success()
+            && socket.exists()
+    );
+    let both = |flags: &str| {
+        ["", "--dry-run"].map(|dry| refusal(&mut command(folder.path(), &format!("{flags} {dry}"))))
+    };
+    let [start, dry_run] = both("--hf-overrides.intermediate_size 64");
+    assert!(start == dry_run && start.contains("mlp"), "{start}{dry_run}");
+    std::fs::write(folder.path().join("tokenizer.json"), "{}").unwrap();
+    let [start, dry_run] = both("");
+    assert!(start == dry_run && start.contains("tokenizer.json"), "{start}{dry_run}");
 }
 
 #[cfg(not(feature = "cuda"))]

@@ -51,6 +51,10 @@ impl Frontend {
         &self.tokenizer
     }
 
+    pub fn template(&self) -> &ChatTemplate {
+        &self.template
+    }
+
     pub fn defaults(&self) -> &Defaults {
         &self.defaults
     }
@@ -86,15 +90,24 @@ impl Frontend {
         Err(Invalid::new("messages", problem))
     }
 
-    /// A chat's tokens, however many they are.
+    /// A chat's tokens. One that is sure to have over `most` is refused as too long.
     pub fn tokenize(
         &self,
         chat: &Conversation,
         add_special_tokens: bool,
         files: &[Vec<u8>],
+        most: usize,
     ) -> Result<Vec<u32>, Invalid> {
-        let mut tokens = self.tokenizer.encode(&self.template.render(chat)?, add_special_tokens)?;
+        let mut tokens = self.encode(&self.template.render(chat)?, add_special_tokens, most)?;
         self.place_images(chat.pixel_bounds, files, &mut tokens).map(|_| tokens)
+    }
+
+    /// The same for a text.
+    pub fn encode(&self, text: &str, add_special_tokens: bool, most: usize) -> Result<Vec<u32>, Invalid> {
+        if most < text.len() {
+            self.tokenizer.check_length(text, most)?;
+        }
+        self.tokenizer.encode(text, add_special_tokens)
     }
 
     fn place_images<'a>(
@@ -148,10 +161,8 @@ impl Frontend {
             let (mut tokens, mut text) = match prompt {
                 Prompt::Tokens(tokens) => (tokens, None),
                 Prompt::Text(text) => {
-                    if truncation.is_none() {
-                        self.tokenizer.check_length(&text, max_len)?;
-                    }
-                    (self.tokenizer.encode(&text, add_special_tokens)?, Some(text))
+                    let most = if truncation.is_none() { max_len } else { usize::MAX };
+                    (self.encode(&text, add_special_tokens, most)?, Some(text))
                 }
             };
             let (written, placed) = (tokens.len(), self.place_images(bounds, files, &mut tokens)?);

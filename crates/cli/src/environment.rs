@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use sconce_models::HubSettings;
 use sconce_ops::Isa;
 
-use crate::args::values::{LogLevel, cores, count, gibibytes, seconds, size};
+use crate::args::values::{LogLevel, cores, count, gibibytes, positive_limit, seconds, size};
 
 pub struct Environment {
     pub api_key: Option<String>,
@@ -16,6 +16,7 @@ pub struct Environment {
     pub max_stop_strings: usize,
     pub max_choices: usize,
     pub max_prompts: usize,
+    pub max_tokenize_tokens: Option<usize>,
     pub fetch_timeout: Duration,
     pub follow_redirects: bool,
     pub dev_mode: bool,
@@ -55,17 +56,19 @@ impl Variables {
 impl Environment {
     pub fn read(variables: impl Iterator<Item = (OsString, OsString)>) -> Result<Self> {
         let text = |text: OsString| text.to_string_lossy().into_owned();
-        let set =
-            variables.filter(|(_, value)| !value.is_empty()).map(|(name, value)| (text(name), text(value)));
-        let mut variables = Variables(set.collect());
+        let mut variables = Variables(variables.map(|(name, value)| (text(name), text(value))).collect());
+        // Even an empty one, which is a secret that has gone missing.
+        let api_key = variables.0.remove("VLLM_API_KEY");
+        variables.0.retain(|_, value| !value.is_empty());
         Ok(Self {
-            api_key: variables.take("VLLM_API_KEY", |key| Ok(key.to_owned()))?,
+            api_key,
             allow_long_max_model_len: variables
                 .take("VLLM_ALLOW_LONG_MAX_MODEL_LEN", switch)?
                 .unwrap_or(false),
             max_stop_strings: variables.take("VLLM_MAX_STOP_STRINGS", size)?.unwrap_or(4),
             max_choices: variables.take("VLLM_MAX_N_SEQUENCES", count)?.unwrap_or(16384),
             max_prompts: variables.take("VLLM_MAX_COMPLETION_PROMPTS", count)?.unwrap_or(1024),
+            max_tokenize_tokens: variables.take("VLLM_MAX_TOKENIZE_TOKENS", positive_limit)?,
             fetch_timeout: variables.timeout("VLLM_IMAGE_FETCH_TIMEOUT", 5)?,
             follow_redirects: variables.take("VLLM_MEDIA_URL_ALLOW_REDIRECTS", switch)?.unwrap_or(true),
             dev_mode: variables.take("VLLM_SERVER_DEV_MODE", switch)?.unwrap_or(false),

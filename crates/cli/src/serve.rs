@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow, ensure};
 use sconce_chat::{Frontend, ImageRules, PixelBounds};
 use sconce_engine::{Engine, EngineConfig, Limits, Method, Speculation};
-use sconce_models::{Checkpoint, Model, Options, Shards};
+use sconce_models::{Checkpoint, Model, NotDownloaded, Options, Shards};
 use sconce_server::{CacheInfo, Metrics, ServerConfig, Socket};
 
 use crate::args::values::Quantisation;
@@ -29,7 +29,7 @@ pub fn serve(args: ServeArgs, mut environment: Environment) -> Result<()> {
         .context("name a model: sconce serve MODEL, where MODEL is a hub id or a folder")?;
     if args.dry_run || args.dry_run_gpu.is_some() {
         environment.hub.begin_dry_run();
-        return dry_run(&name, &args, &environment);
+        return dry_run(name, &args, &environment);
     }
     let device = open_device(&args, &environment)?;
     let socket = match args.http.uds.as_deref() {
@@ -68,22 +68,60 @@ fn open_device(args: &ServeArgs, environment: &Environment) -> Result<Device> {
     Ok(device)
 }
 
-fn dry_run(name: &str, args: &ServeArgs, environment: &Environment) -> Result<()> {
-    let drafts = args.drafts.resolve(name)?;
-    let checkpoint = files::confirmed(files::open(name, &args.loading, environment)?)?;
-    let Declared { mut model, .. } = declare(&checkpoint, drafts.as_ref(), args)?;
+/// Takes the steps of [`serve`] and [`load`] that read no tensor and write no file.
+fn dry_run(name: String, args: &ServeArgs, environment: &Environment) -> Result<()> {
+    // A stated card is in another machine, whose addresses are not these.
+    match (args.dry_run_gpu, &args.http.uds) {
+        (Some(_), _) => {}
+        (None, Some(file)) => Socket::check_file(file)?,
+        (None, None) => drop(Socket::bind(&args.http.host, args.http.port)?),
+    }
+    let name = server_config(name, args, environment)?.model;
+    let drafts = args.drafts.resolve(&name)?;
+    let checkpoint = files::confirmed(files::open(&name, &args.loading, environment)?)?;
+    let Declared { config, mut model, .. } = declare(&checkpoint, drafts.as_ref(), args)?;
+    // Nor need this one have more of the model than its config.
+    let is_bare = args.dry_run_gpu.is_some() && checkpoint.file(text::TOKENIZER)?.is_none();
+    if !is_bare && args.loading.load_format != LoadFormat::Dummy {
+        match Shards::open(&checkpoint, &model) {
+            Ok(shards) => model.inspect(&shards)?,
+            Err(error) if error.is::<NotDownloaded>() => {
+                tracing::info!("The weights are not in the cache, so their tensors are not checked");
+            }
+            Err(error) => return Err(error),
+        }
+    }
+
     let drafts = drafts.map_or(0, |drafting| drafting.tokens);
     let fitting = Fitting { model: &mut model, drafts, args, environment };
-    let Fit { plan, .. } = match args.dry_run_gpu {
+    let Fit { plan, cache, .. } = match args.dry_run_gpu {
         Some(bytes) => gpu_plan::fit_stated(bytes, fitting)?,
         None => open_device(args, environment)?.fit(fitting)?.0,
     };
+    args.engine.check_skipped_layers(cache)?;
     log_plan(if args.dry_run_gpu.is_some() { "GPU" } else { "Planned" }, &plan);
     let (longest, trained) = (plan.longest.min(model.max_len()), model.max_len());
     tracing::info!(
         "The longest context that fits is {longest} tokens, of the {trained} that the model is made for"
     );
-    Ok(())
+
+    text::defaults(&checkpoint, &config, &args.chat, &limits(&model, &plan, args, environment))?;
+    if is_bare && args.loading.tokenizer.is_none() {
+        return text::template(&checkpoint, &args.chat).map(drop);
+    }
+    let (tokenizer_file, template) = files::fetch_text(&checkpoint, &name, args, environment)?;
+    text::parsers(&template, &args.parsing)?;
+    text::tokenizer(&tokenizer_file).map(drop)
+}
+
+fn limits(model: &Model, plan: &Plan, args: &ServeArgs, environment: &Environment) -> Limits {
+    Limits {
+        vocab_size: model.vocab_size(),
+        max_model_len: plan.max_model_len,
+        max_logprobs: args.chat.max_logprobs,
+        max_choices: environment.max_choices,
+        max_image_tokens: model.max_image_tokens(),
+    }
 }
 
 fn log_plan(kind: &str, plan: &Plan) {
@@ -145,16 +183,11 @@ fn load(
     let most_drafts = drafting.map(|drafting| drafting.tokens);
     let (Fit { cache: precision, plan, steps, costs }, backends) =
         device.fit(Fitting { model: &mut model, drafts: most_drafts.unwrap_or(0), args, environment })?;
+    args.engine.check_skipped_layers(precision)?;
     let speculation = drafting.map(|drafting| drafts::speculation(drafting, costs));
     let length = plan.max_model_len;
     log_plan(kind, &plan);
-    let limits = Limits {
-        vocab_size: model.vocab_size(),
-        max_model_len: length,
-        max_logprobs: args.chat.max_logprobs,
-        max_choices: environment.max_choices,
-        max_image_tokens: model.max_image_tokens(),
-    };
+    let limits = limits(&model, &plan, args, environment);
     let per_prompt = args.media.limit_mm_per_prompt;
     let images =
         model.image_token().zip(bounds).map(|(token, bounds)| ImageRules { token, bounds, per_prompt });

@@ -1,23 +1,23 @@
 //! The server's settings, from the flags and the environment.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use sconce_engine::QueueLimits;
-use sconce_server::{Cors, MediaConfig, ServerConfig, Tls, TraceConfig};
+use sconce_server::{Cors, MediaConfig, ServerConfig, Tls, TraceConfig, VERSION};
 use tracing::Level;
 
-use crate::args::{LogprobsMode, Security, ServeArgs};
+use crate::args::values::{Device, not_empty};
+use crate::args::{FingerprintMode, Loading, LogprobsMode, Security, ServeArgs};
 use crate::environment::Environment;
 
-pub fn server_config(
-    model: String,
-    ServeArgs { chat, media, http, security, logs, .. }: &ServeArgs,
-    environment: &Environment,
-) -> Result<ServerConfig> {
-    let listed_or = |list: &[String], fallback: Option<&String>| {
-        let list: Vec<String> = list.iter().filter(|entry| !entry.is_empty()).cloned().collect();
-        if list.is_empty() { fallback.into_iter().cloned().collect() } else { list }
+pub fn server_config(model: String, args: &ServeArgs, environment: &Environment) -> Result<ServerConfig> {
+    let ServeArgs { chat, media, http, security, logs, .. } = args;
+    let names = Vec::from_iter(http.served_model_name.iter().filter(|name| !name.is_empty()).cloned());
+    let api_keys = match (&http.api_key[..], &environment.api_key) {
+        ([], Some(key)) => vec![not_empty(key).context("VLLM_API_KEY")?],
+        (keys, _) => keys.to_vec(),
     };
     let access_log =
         !logs.disable_uvicorn_access_log && logs.uvicorn_log_level.is_none_or(|level| level.0 >= Level::INFO);
@@ -39,19 +39,24 @@ pub fn server_config(
         client_timeout: environment.client_timeout,
         step_timeout: environment.step_timeout,
         traces: given(&logs.otlp_traces_endpoint).map(|url| traces(url, environment)).transpose()?,
-        served_names: listed_or(&http.served_model_name, Some(&model)),
+        served_names: if names.is_empty() { vec![model.clone()] } else { names },
+        fingerprint: fingerprint(&model, args)?,
         model,
-        api_keys: listed_or(&http.api_key, environment.api_key.as_ref()),
+        api_keys,
         max_stop_strings: environment.max_stop_strings,
         max_prompts: environment.max_prompts,
+        max_tokenize_tokens: chat.max_tokenize_tokens.or(environment.max_tokenize_tokens),
         media: MediaConfig {
-            domains: listed_or(&media.allowed_media_domains, None),
+            domains: media.allowed_media_domains.clone(),
             folder: media.allowed_local_media_path.clone().and_then(|folder| folder.0),
             timeout: environment.fetch_timeout,
             follow_redirects: environment.follow_redirects,
         },
         trust_request_mm_kwargs: media.trust_request_mm_kwargs,
         response_role: chat.response_role.clone(),
+        effort_map: chat.reasoning_effort_map.clone().unwrap_or_default(),
+        disabled_thinking_effort: Some(chat.anthropic_disabled_thinking_effort.clone())
+            .filter(|effort| effort != "auto"),
         logprobs_mode: sconce_engine::LogprobsMode {
             processed: matches!(
                 chat.logprobs_mode,
@@ -67,6 +72,7 @@ pub fn server_config(
         stream_interval: chat.stream_interval.get(),
         sse_keep_alive: Some(http.sse_keep_alive_interval).filter(|interval| !interval.is_zero()),
         dev_mode: environment.dev_mode,
+        scale_out: http.enable_scale_out || environment.dev_mode,
         store_responses: environment.store_responses,
         track_load: http.enable_server_load_tracking,
         request_id_headers: http.enable_request_id_headers,
@@ -78,6 +84,26 @@ pub fn server_config(
         log_outputs: logs.enable_log_outputs,
         max_log_len: logs.max_log_len,
     })
+}
+
+/// Replicas with the same settings have the same one, wherever they listen and whatever their secrets.
+fn fingerprint(model: &str, args: &ServeArgs) -> Result<Option<String>> {
+    let ServeArgs { loading, engine, drafts, chat, parsing, media, .. } = args;
+    match chat.fingerprint_mode {
+        FingerprintMode::None => Ok(None),
+        FingerprintMode::Custom => chat
+            .fingerprint_value
+            .clone()
+            .context("--fingerprint-mode custom needs a --fingerprint-value")
+            .map(Some),
+        FingerprintMode::Full => {
+            let loading =
+                Loading { hf_token: None, download_dir: None, device: Device::Auto, ..loading.clone() };
+            let settings = format!("{:?}", (model, loading, engine, drafts, chat, parsing, media));
+            let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(settings);
+            Ok(Some(format!("vllm-{VERSION}-{:08x}", hash as u32)))
+        }
+    }
 }
 
 /// Scripts pass an empty string for a flag that they do not use.

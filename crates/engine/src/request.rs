@@ -33,6 +33,11 @@ impl Invalid {
         );
         Self { param: "input_tokens", message }
     }
+
+    /// Whether [`Self::too_long`] has made it, with this limit.
+    pub fn is_too_long_for(&self, most: usize) -> bool {
+        self.param == "input_tokens" && self.message.contains(&format!("length is {most} tokens"))
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -11,6 +11,7 @@ use futures_util::StreamExt;
 use opentelemetry::context::FutureExt;
 
 use crate::app::{App, random_id};
+use crate::error::Reason;
 use crate::traces::Tracer;
 
 pub const REQUEST_ID: &str = "x-request-id";
@@ -27,17 +28,22 @@ pub async fn observe(
     let (method, uri, version) = (request.method().clone(), request.uri().clone(), request.version());
     let request_id = request.headers().get(REQUEST_ID).cloned();
     let mut exchange = app.metrics.http.begin(&request);
+    let awaited = (!app.drain.has_begun()).then(|| app.drain.hold());
     let mut response = match app.tracer.as_ref().map(|_| Tracer::parent(request.headers())) {
         Some(parent) => next.run(request).with_context(parent).await,
         None => next.run(request).await,
     };
     exchange.answered(&response);
 
-    if let Some(unlogged) = &app.config.access_log_except
-        && !unlogged.iter().any(|path| path == uri.path())
-    {
-        // Without the query, in which clients sometimes put keys.
-        tracing::info!("{peer} - {:?} {}", format!("{method} {} {version:?}", uri.path()), response.status());
+    // Without the query, in which clients sometimes put keys.
+    let line =
+        || format!("{peer} - {:?} {}", format!("{method} {} {version:?}", uri.path()), response.status());
+    match (response.extensions().get(), &app.config.access_log_except) {
+        (Some(Reason(reason)), _) => tracing::warn!("{}: {reason:?}", line()),
+        (None, Some(unlogged)) if !unlogged.iter().any(|path| path == uri.path()) => {
+            tracing::info!("{}", line())
+        }
+        (None, _) => {}
     }
     if app.config.request_id_headers
         && let Some(id) = request_id.or_else(|| HeaderValue::try_from(random_id()).ok())
@@ -48,5 +54,6 @@ pub async fn observe(
         return response;
     }
     // A stream is in flight for as long as its body lives.
-    response.map(|body| Body::from_stream(body.into_data_stream().inspect(move |_| _ = &exchange)))
+    response
+        .map(|body| Body::from_stream(body.into_data_stream().inspect(move |_| _ = (&exchange, &awaited))))
 }

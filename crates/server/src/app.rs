@@ -1,14 +1,14 @@
 //! What every handler can reach.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Instant, SystemTime};
 
-use axum::http::StatusCode;
 use sconce_chat::Frontend;
 use sconce_engine::Order;
 
 use crate::error::ApiError;
+use crate::listen::Drain;
 use crate::media::Fetcher;
 use crate::openai::responses::Store;
 use crate::traces::Tracer;
@@ -24,6 +24,9 @@ pub struct App {
     pub responses: Store,
     pub weights: Weights,
     pub tracer: Option<Tracer>,
+    pub drain: Drain,
+    /// As the template calls for, once a request has needed it.
+    pub disabled_thinking_effort: OnceLock<&'static str>,
 }
 
 impl App {
@@ -39,6 +42,8 @@ impl App {
             responses: Store::default(),
             weights: Weights::default(),
             tracer,
+            drain: Drain::default(),
+            disabled_thinking_effort: OnceLock::new(),
         })
     }
 
@@ -66,7 +71,7 @@ impl App {
     pub fn check_queue(&self) -> Result<(), ApiError> {
         self.frontend.engine().check_queue(self.config.queue).map_err(|full| {
             self.metrics.count_rejection(full);
-            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "Service Unavailable", None, full)
+            ApiError::unavailable(full)
         })
     }
 

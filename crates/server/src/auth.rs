@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 
 use crate::anthropic::Refusal;
 use crate::app::App;
-use crate::error::ApiError;
+use crate::error::{ApiError, Reason};
 
 const OPEN: [&str; 8] =
     ["/health", "/ping", "/version", "/metrics", "/openapi.json", "/docs", "/docs/oauth2-redirect", "/redoc"];
@@ -21,10 +21,17 @@ pub async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) ->
     if is_open || offered(request.headers()).any(|token| is_one_of(token, keys)) {
         return next.run(request).await;
     }
-    if path.starts_with("/v1/messages") {
-        return Refusal(ApiError::new(StatusCode::UNAUTHORIZED, "", None, "Unauthorized")).into_response();
-    }
-    (StatusCode::UNAUTHORIZED, Json(serde_json::json!({ "error": "Unauthorized" }))).into_response()
+    let is_wrong = offered(request.headers()).next().is_some();
+    let reason =
+        if is_wrong { "Its key is none of --api-key" } else { "It has no key in Authorization or x-api-key" };
+    let mut response = match path.starts_with("/v1/messages") {
+        true => Refusal(ApiError::new(StatusCode::UNAUTHORIZED, "", None, "Unauthorized")).into_response(),
+        false => {
+            (StatusCode::UNAUTHORIZED, Json(serde_json::json!({ "error": "Unauthorized" }))).into_response()
+        }
+    };
+    response.extensions_mut().insert(Reason(reason.into()));
+    response
 }
 
 fn offered(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {

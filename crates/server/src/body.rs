@@ -29,6 +29,8 @@ static LARGE_TURNS: Semaphore = Semaphore::const_new(2);
 /// Not parsed yet, so that parsing can be done off the async threads. Keep it until the request is prepared.
 pub struct JsonBody {
     bytes: Vec<u8>,
+    /// Whether a shutdown had begun before it did.
+    pub is_late: bool,
     _turn: Option<SemaphorePermit<'static>>,
 }
 
@@ -40,6 +42,7 @@ impl FromRequest<Arc<App>> for JsonBody {
         let media_type = content_type.and_then(|value| value.split(';').next()).unwrap_or_default();
         let is_json = media_type.trim().eq_ignore_ascii_case("application/json");
 
+        let is_late = app.drain.has_begun();
         let (mut chunks, mut bytes, mut received) = (request.into_body().into_data_stream(), Vec::new(), 0);
         let (began, patience) = (Instant::now(), app.config.client_timeout);
         while received <= MAX_DRAINED_BYTES {
@@ -71,7 +74,7 @@ impl FromRequest<Arc<App>> for JsonBody {
             ));
         }
         let _turn = if received > LARGE_BYTES { LARGE_TURNS.acquire().await.ok() } else { None };
-        Ok(Self { bytes, _turn })
+        Ok(Self { bytes, is_late, _turn })
     }
 }
 

@@ -1,5 +1,6 @@
 //! The server's settings, which the command line fills in.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use sconce_engine::{LogprobsMode, QueueLimits};
@@ -15,10 +16,17 @@ pub struct ServerConfig {
     pub api_keys: Vec<String>,
     pub max_stop_strings: usize,
     pub max_prompts: usize,
+    /// `None` is the default, which depends on the model.
+    pub max_tokenize_tokens: Option<usize>,
     pub media: MediaConfig,
     pub queue: QueueLimits,
 
+    pub fingerprint: Option<String>,
     pub response_role: String,
+    /// From a request's reasoning effort to the one that the template gets.
+    pub effort_map: BTreeMap<String, String>,
+    /// `None` leaves it to the template.
+    pub disabled_thinking_effort: Option<String>,
     pub logprobs_mode: LogprobsMode,
     pub trust_request_chat_template: bool,
     pub trust_request_mm_kwargs: bool,
@@ -30,6 +38,8 @@ pub struct ServerConfig {
     pub sse_keep_alive: Option<Duration>,
 
     pub dev_mode: bool,
+    /// Whether clients may abort requests by their ids.
+    pub scale_out: bool,
     pub store_responses: bool,
     pub track_load: bool,
     pub request_id_headers: bool,

@@ -2,9 +2,9 @@
 
 use std::fmt::Display;
 
-use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use sconce_engine::{Failure, Invalid};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -15,6 +15,31 @@ const MAX_MESSAGE_BYTES: usize = 1000;
 #[derive(Debug, Serialize, ToSchema)]
 pub struct ApiError {
     error: ErrorDetail,
+    #[serde(skip)]
+    reason: Reason,
+}
+
+/// Why a request was refused, as the log may have it. It goes along with the response.
+#[derive(Clone, Debug)]
+pub struct Reason(pub String);
+
+impl Reason {
+    /// Without the strings that the message quotes, which may be a prompt.
+    fn of(message: &str) -> Self {
+        let (mut reason, mut is_quoted, mut characters) = (String::new(), false, message.chars());
+        while let Some(character) = characters.next().filter(|_| reason.len() < MAX_MESSAGE_BYTES) {
+            match character {
+                '"' => {
+                    is_quoted = !is_quoted;
+                    reason += if is_quoted { "…" } else { "" };
+                }
+                '\\' if is_quoted => _ = characters.next(),
+                _ if is_quoted => {}
+                _ => reason.push(character),
+            }
+        }
+        Self(reason)
+    }
 }
 
 #[derive(Debug, Serialize, ToSchema)]
@@ -34,6 +59,7 @@ impl ApiError {
         message: impl Display,
     ) -> Self {
         let mut message = message.to_string();
+        let reason = Reason::of(&message);
         if message.len() > MAX_MESSAGE_BYTES {
             let kept = MAX_MESSAGE_BYTES / 2;
             message.replace_range(
@@ -41,7 +67,7 @@ impl ApiError {
                 "…",
             );
         }
-        Self { error: ErrorDetail { message, r#type, param, code: status.as_u16() } }
+        Self { error: ErrorDetail { message, r#type, param, code: status.as_u16() }, reason }
     }
 
     /// The body is not JSON of the right form.
@@ -60,6 +86,15 @@ impl ApiError {
 
     pub fn message(&self) -> &str {
         &self.error.message
+    }
+
+    pub fn reason(&self) -> &Reason {
+        &self.reason
+    }
+
+    /// Another try may work.
+    pub fn unavailable(message: impl Display) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "Service Unavailable", None, message)
     }
 
     pub fn unknown_model(name: &str, served: &[String]) -> Self {
@@ -97,7 +132,7 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let retry =
             (self.status() == StatusCode::SERVICE_UNAVAILABLE).then_some([(header::RETRY_AFTER, "1")]);
-        (self.status(), retry, Json(self)).into_response()
+        (self.status(), retry, Extension(self.reason.clone()), Json(self)).into_response()
     }
 }
 

@@ -68,6 +68,9 @@ impl App {
         body: JsonBody,
         translate: impl FnOnce(&Self, Fields) -> Result<Pending<T>, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
+        if body.is_late {
+            return Err(ApiError::unavailable("The server is shutting down. Try another, or again later"));
+        }
         // Without images, all is done in one visit to a blocking thread.
         let first = self.blocking(move |app| match translate(app, body.parse()?)? {
             Pending { urls, finish } if urls.is_empty() => finish(app, &[]).map(ControlFlow::Break),

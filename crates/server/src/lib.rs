@@ -30,4 +30,6 @@ pub use cors::Cors;
 pub use listen::{Socket, Tls, serve};
 pub use media::MediaConfig;
 pub use metrics::{CacheInfo, Metrics};
+pub use openai::messages::EFFORTS;
 pub use traces::TraceConfig;
+pub use vllm::status::VERSION;

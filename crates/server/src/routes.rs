@@ -8,13 +8,13 @@ use axum::http::StatusCode;
 use axum::middleware::from_fn_with_state;
 use axum::response::Html;
 use axum::routing::get;
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use serde_json::{Value, json};
 use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::app::App;
-use crate::error::ApiError;
+use crate::error::{ApiError, Reason};
 use crate::openai::{batch, chat, completions, models, responses};
 use crate::vllm::{
     control, decisions, derender, generate, hosting, render, scoring, status, tokens, weights,
@@ -97,8 +97,10 @@ pub fn router(app: Arc<App>) -> Router {
             .route("/redoc", get(async || Html(Redoc::new("openapi.json").with_title("sconce").html())));
     }
     router = router
-        .fallback(async || detail(StatusCode::NOT_FOUND))
-        .method_not_allowed_fallback(async || detail(StatusCode::METHOD_NOT_ALLOWED))
+        .fallback(async || detail(StatusCode::NOT_FOUND, "This server has no such route"))
+        .method_not_allowed_fallback(async || {
+            detail(StatusCode::METHOD_NOT_ALLOWED, "The route takes another method")
+        })
         .layer(from_fn_with_state(app.clone(), auth::guard));
     if let Some(cors) = &app.config.cors {
         router = router.layer(cors.0.clone());
@@ -106,6 +108,6 @@ pub fn router(app: Arc<App>) -> Router {
     router.layer(from_fn_with_state(app.clone(), access::observe)).with_state(app)
 }
 
-fn detail(status: StatusCode) -> (StatusCode, Json<Value>) {
-    (status, Json(json!({ "detail": status.canonical_reason() })))
+fn detail(status: StatusCode, reason: &str) -> (StatusCode, Extension<Reason>, Json<Value>) {
+    (status, Extension(Reason(reason.into())), Json(json!({ "detail": status.canonical_reason() })))
 }

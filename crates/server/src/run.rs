@@ -8,6 +8,7 @@ use sconce_chat::{BeamSearch, Delta, Generation, Pace, Prepared};
 
 use crate::app::App;
 use crate::error::ApiError;
+use crate::listen::Hold;
 use crate::metrics::{Dialect, ToolOutcomes};
 
 pub struct Start {
@@ -30,6 +31,8 @@ pub struct Run {
     /// If calls are looked for. With whether each choice has had one.
     outcomes: Option<(ToolOutcomes, Vec<bool>)>,
     trace_parent: Context,
+    is_stream: bool,
+    _awaited: Hold,
 }
 
 impl Run {
@@ -58,11 +61,28 @@ impl Run {
             .looks_for_calls()
             .then(|| (app.metrics.tools.of(dialect, pace != Pace::Whole), vec![false; request.choices()]));
         let generation = app.frontend.generate(prepared, beams, pace, app.metrics.clone(), arrived).await?;
-        Ok(Self { app: app.clone(), generation, outcomes, trace_parent: Context::current() })
+        Ok(Self {
+            app: app.clone(),
+            generation,
+            outcomes,
+            trace_parent: Context::current(),
+            is_stream: pace != Pace::Whole,
+            _awaited: app.drain.hold(),
+        })
     }
 
     pub async fn next(&mut self) -> Result<Option<Delta>, ApiError> {
-        let Some(delta) = self.generation.next().await? else { return Ok(None) };
+        let next = self.generation.next().await.map_err(ApiError::from).inspect_err(|error| {
+            // Its line in the access log has said 200.
+            if self.is_stream {
+                tracing::warn!(
+                    "The stream {:?} has failed: {:?}",
+                    self.generation.request().name,
+                    error.reason().0
+                );
+            }
+        });
+        let Some(delta) = next? else { return Ok(None) };
         let (Delta { choice, reasoning, text, calls, end, .. }, config) = (&delta, &self.app.config);
         if let Some((outcomes, called)) = &mut self.outcomes {
             called[*choice] |= !calls.is_empty();

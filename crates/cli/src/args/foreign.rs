@@ -5,49 +5,53 @@
 
 /// These tune vLLM's insides, or a feature that needs one of the refused flags too.
 pub const IGNORED: &str = "
-    additional-config= aggregate-engine-logging all2all-backend= allow-deprecated-quantization
-    anthropic-disabled-thinking-effort= api-server-count= attention-backend= attention-config= code-revision=
-    cohere-format= cohere-is-reasoning-model collect-detailed-traces+ compilation-config=
-    cp-kv-cache-interleave-size= cpu-distributed-timeout-seconds= cpu-offload-params+ cudagraph-capture-sizes+
-    data-parallel-address= data-parallel-backend= data-parallel-rpc-port= data-parallel-supervisor-port=
-    dbo-decode-token-threshold= dbo-prefill-token-threshold= dcp-comm-backend= dcp-kv-cache-interleave-size=
-    dcp-q-replicate disable-cascade-attn disable-chunked-mm-input disable-custom-all-reduce
-    disable-frontend-multiprocessing disable-hybrid-kv-cache-manager disable-log-requests
+    additional-config= aggregate-engine-logging all2all-backend= all2all-timeout-seconds=
+    allow-deprecated-quantization api-server-count= async-scheduling-depth= attention-backend= attention-config=
+    cache-aware-admission-threshold= cache-aware-admission-window= code-revision= cohere-format=
+    cohere-is-reasoning-model collect-detailed-traces+ compilation-config= cp-kv-cache-interleave-size=
+    cpu-distributed-timeout-seconds= cpu-offload-params+ cudagraph-capture-sizes+ data-parallel-address=
+    data-parallel-backend= data-parallel-coordinator-startup-timeout-seconds= data-parallel-rpc-port=
+    data-parallel-supervisor-port= dbo-decode-token-threshold= dbo-prefill-token-threshold= dbo-schedule=
+    dcp-comm-backend= dcp-kv-cache-interleave-size= dcp-q-replicate disable-cascade-attn disable-chunked-mm-input
+    disable-custom-all-reduce disable-frontend-multiprocessing disable-hybrid-kv-cache-manager disable-log-requests
     disable-nccl-for-dp-synchronization distributed-executor-backend= distributed-timeout-seconds=
     dp-supervisor-probe-failure-threshold= dp-supervisor-probe-interval-s= dp-supervisor-probe-timeout-s=
     dp-sync-interval= elastic-ep-max-dp-size= enable-batch-sharded-sampling enable-chunked-prefill
-    enable-cumem-allocator enable-dbo enable-ep-weight-filter enable-flash-late-interaction
-    enable-flashinfer-autotune enable-hc-sp enable-layerwise-nvtx-tracing enable-log-deltas
-    enable-logging-iteration-details enable-mamba-cache-stochastic-rounding enable-mamba-shared-prefix-checkpoint
-    enable-mixed-moe-lora-format enable-moe-shared-loras enable-nccl-comm-suspend enable-offline-docs
-    enable-reasoning enable-scale-out enable-shm-tensor-arena enable-sleep-mode enable-tower-connector-lora
-    engram-config= eplb-config= expert-placement-strategy= fail-on-environ-validation fault-tolerance-config=
-    fingerprint-mode= fingerprint-value= fully-sharded-loras gdn-prefill-backend= guided-decoding-backend=
-    h11-max-header-count= h11-max-incomplete-event-size= ignore-patterns+ interleave-mm-strings ir-op-priority=
-    jit-monitor-mode= jit-monitor-verbose kda-decode-backend= kda-prefill-backend= kernel-config=
-    kv-cache-dtype-skip-layers+ kv-cache-metrics-sample= kv-offloading-backend= kv-sharing-fast-prefill
-    log-error-stack long-prefill-token-threshold-adaptive long-prefill-token-threshold= lora-dtype=
-    lora-target-modules+ mamba-backend= mamba-block-size= mamba-cache-dtype= mamba-cache-mode=
-    mamba-cache-philox-rounds= mamba-ssm-cache-dtype= mamba-ssu-algorithm= master-addr= master-port= max-cpu-loras=
-    max-cudagraph-capture-size= max-long-partial-prefills= max-lora-cls-labels= max-lora-rank= max-loras=
-    max-num-active-seqs= max-num-partial-prefills= max-num-scheduled-tokens= max-parallel-loading-workers=
-    max-seq-len-to-capture= media-io-kwargs= mm-device-do-normalize mm-encoder-attn-backend= mm-encoder-attn-dtype=
-    mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-path= mm-encoder-tp-mode=
-    mm-hasher-algorithm= mm-ipc-gpu-memory-gb= mm-processor-cache-type= mm-processor-device=
-    mm-shm-cache-max-object-size-mb= mm-tensor-ipc= model-impl= model-loader-extra-config= moe-backend=
-    num-scheduler-steps= numa-bind numa-bind-cpus+ numa-bind-nodes+ offload-backend= offload-num-in-group=
-    offload-params+ offload-prefetch-step= performance-mode= prefill-schedule-interval=
-    prefix-cache-retention-interval= prefix-caching-hash-algo= prefix-match-unit= profiler-config=
-    pt-load-map-location= ray-workers-use-nsight renderer-num-workers= replayssm-buffer-len=
-    safetensors-load-strategy= safetensors-prefetch-block-size= safetensors-prefetch-num-threads=
-    scheduler-reserve-full-isl show-hidden-metrics-for-version= skip-mm-profiling sleep-mode-offload-cudagraph
+    enable-cumem-allocator enable-dbo enable-ep-weight-filter enable-extensible-kv-cache
+    enable-flash-late-interaction enable-flashinfer-autotune enable-hc-sp enable-layerwise-nvtx-tracing
+    enable-log-deltas enable-logging-iteration-details enable-mamba-cache-stochastic-rounding
+    enable-mamba-shared-prefix-checkpoint enable-mixed-moe-lora-format enable-moe-shared-loras
+    enable-nccl-comm-suspend enable-offline-docs enable-prefill-hold enable-reasoning enable-shm-tensor-arena
+    enable-sleep-mode enable-tower-connector-lora encoder-cache-size= endpoint-plugin-stop-timeout= engram-config=
+    eplb-config= expert-placement-strategy= fail-on-environ-validation fault-tolerance-config= fully-sharded-loras
+    gdn-prefill-backend= guided-decoding-backend= h11-max-header-count= h11-max-incomplete-event-size=
+    headless-client-handshake-address= ignore-patterns+ interleave-mm-strings ir-op-priority= jit-monitor-mode=
+    jit-monitor-verbose kda-decode-backend= kda-prefill-backend= kernel-config= kv-cache-metrics-sample=
+    kv-offloading-backend= kv-sharing-fast-prefill log-error-stack long-prefill-token-threshold-adaptive
+    long-prefill-token-threshold= lora-dtype= lora-split-k-reduction= lora-target-modules+ mamba-backend=
+    mamba-block-size= mamba-cache-mode= mamba-cache-philox-rounds= mamba-prefill-backend= mamba-ssu-algorithm=
+    master-addr= master-port= max-async-kv-loads-per-step= max-cpu-loras= max-cudagraph-capture-size=
+    max-expert-lora-rank= max-long-partial-prefills= max-lora-cls-labels= max-lora-rank= max-loras=
+    max-num-active-seqs= max-num-inflight-kv-loads= max-num-partial-prefills= max-num-scheduled-tokens=
+    max-parallel-loading-workers= max-seq-len-to-capture= mm-device-do-normalize mm-encoder-attn-backend=
+    mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-every-wrap mm-encoder-fp8-scale-save-margin=
+    mm-encoder-fp8-scale-save-path= mm-encoder-tp-mode= mm-hasher-algorithm= mm-ipc-gpu-memory-gb=
+    mm-processor-cache-type= mm-processor-device= mm-shm-cache-buffer-name= mm-shm-cache-max-object-size-mb=
+    mm-tensor-ipc= model-impl= model-loader-extra-config= moe-backend= monokernel num-scheduler-steps= numa-bind
+    numa-bind-cpus+ numa-bind-nodes+ offload-backend= offload-num-in-group= offload-params+ offload-prefetch-step=
+    performance-mode= pp-microbatch-min-tokens= prefill-hold-max-wait= prefill-hold-ttft-weight=
+    prefill-schedule-interval= prefix-cache-retention-interval= prefix-caching-hash-algo= prefix-match-unit=
+    profiler-config= pt-load-map-location= ray-workers-use-nsight release-weight-page-cache renderer-num-workers=
+    replayssm-buffer-len= safetensors-load-strategy= safetensors-prefetch-block-size=
+    safetensors-prefetch-num-threads= scheduler-reserve-full-isl show-hidden-metrics-for-version=
+    shuffle-safetensors-files skip-mm-profiling sleep-mode-backend= sleep-mode-offload-cudagraph
     sleep-preserve-parameter-names+ sparse-indexer-topk-backend= specialize-active-lora swa-bounded-replay
     swap-space= trust-remote-code ubatch-size= use-fp64-gumbel use-replayssm use-tqdm-on-load video-pruning-method=
-    video-pruning-rate= watermark=
+    video-pruning-rate= watchdog-config= watermark=
 ";
 
 /// What sconce lacks, and the flags that ask for it.
-pub const REFUSED: [(&str, &str); 19] = [
+pub const REFUSED: [(&str, &str); 23] = [
     (
         "serving across several devices or processes",
         "tensor-parallel-size=1 pipeline-parallel-size=1 data-parallel-size=1 data-parallel-size-local=1
@@ -56,7 +60,7 @@ pub const REFUSED: [(&str, &str); 19] = [
          enable-expert-parallel enable-elastic-ep enable-eplb enable-fault-tolerance nnodes=1 node-rank=0
          device-ids+ headless",
     ),
-    ("LoRA adapters", "enable-lora lora-modules+ default-mm-loras="),
+    ("LoRA adapters", "enable-lora lora-modules+ default-mm-loras= enable-lora-embedding-modules"),
     ("quantising by a recipe", "quantization-config="),
     ("offloading layers in groups, or the KV cache", "offload-group-size=0 kv-offloading-size=0"),
     ("drafting with another model", "spec-model="),
@@ -72,6 +76,16 @@ pub const REFUSED: [(&str, &str); 19] = [
         "config-format=auto,hf hf-config-path= tokenizer-mode=auto,hf,slow skip-tokenizer-init",
     ),
     ("attention without the model's window", "disable-sliding-window"),
+    (
+        "a narrower type for recurrent states or the vision tower's attention",
+        "mamba-cache-dtype=auto,float32 mamba-ssm-cache-dtype=auto,float32 mm-encoder-attn-dtype=",
+    ),
+    ("masking tokens in every request", "masked-token-ids+"),
+    ("tokens in place of a chat's messages", "enable-prompt-token-ids"),
+    (
+        "starting from a process's checkpoint or a peer's weights",
+        "checkpoint-prepare-on-startup model-share-config=",
+    ),
     ("embeddings as input", "enable-prompt-embeds enable-mm-embeds"),
     (
         "Python extensions",
@@ -81,7 +95,8 @@ pub const REFUSED: [(&str, &str); 19] = [
     ),
     (
         "moving caches between servers",
-        "kv-transfer-config= kv-events-config= ec-transfer-config= ec-manager-config=",
+        "kv-transfer-config= kv-events-config= ec-transfer-config= ec-manager-config= ec-events-config=
+         mm-tensor-refs-config=",
     ),
     ("weight updates over NCCL or CUDA IPC", "weight-transfer-config="),
     (

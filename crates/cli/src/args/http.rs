@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::values::{List, count, list, seconds};
+use super::values::{List, count, list, not_empty, seconds};
 
 #[derive(Args, Debug)]
 #[command(next_help_heading = "HTTP")]
@@ -32,8 +32,11 @@ pub struct Http {
     #[arg(long, value_name = "NAME", num_args = 1..)]
     pub served_model_name: Vec<String>,
     /// Keys for all routes but the probes and the docs [default: VLLM_API_KEY]
-    #[arg(long, value_name = "KEY", num_args = 1..)]
+    #[arg(long, value_name = "KEY", num_args = 1.., value_parser = not_empty)]
     pub api_key: Vec<String>,
+    /// Let any client end any request whose id it knows, at /inference/v1/abort_requests
+    #[arg(long)]
+    pub enable_scale_out: bool,
     /// Put X-Request-Id on responses
     #[arg(long)]
     pub enable_request_id_headers: bool,
@@ -46,8 +49,8 @@ pub struct Http {
     /// Send a comment when a stream has been silent this long; 0 never does
     #[arg(long, value_name = "SECONDS", default_value = "0", value_parser = seconds)]
     pub sse_keep_alive_interval: Duration,
-    /// How long requests may go on after SIGTERM
-    #[arg(long, value_name = "SECONDS", default_value = "0", value_parser = seconds)]
+    /// How long requests may go on after SIGTERM, before they are aborted
+    #[arg(long, value_name = "SECONDS", default_value = "25", value_parser = seconds)]
     pub shutdown_timeout: Duration,
 }
 

@@ -22,7 +22,7 @@ pub struct Logs {
     /// With that line, a table of the steps' sizes and of the CUDA graphs that ran them
     #[arg(long)]
     pub cudagraph_metrics: bool,
-    /// No line for each HTTP request
+    /// No line for each HTTP request, but for those that are refused
     #[arg(long)]
     pub disable_uvicorn_access_log: bool,
     /// Above info, there is no line for each HTTP request

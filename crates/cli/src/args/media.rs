@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 
-use super::values::{Object, gibibytes, json_object};
+use super::values::{Object, gibibytes, json_object, not_empty};
 
 /// As in vLLM.
 const DEFAULT_IMAGES: usize = 999;
@@ -22,6 +22,9 @@ pub struct Media {
     /// Bounds on an image's area, such as {"size": {"longest_edge": 1048576, "shortest_edge": 65536}}
     #[arg(long, value_name = "JSON", value_parser = json_object)]
     pub mm_processor_kwargs: Option<Object>,
+    /// Only settings for video and audio, which are moot, and those for images that hold anyway
+    #[arg(long, value_name = "JSON", value_parser = media_settings)]
+    media_io_kwargs: Option<Object>,
     /// Let a request bring its own bounds
     #[arg(long)]
     pub trust_request_mm_kwargs: bool,
@@ -29,7 +32,7 @@ pub struct Media {
     #[arg(long, value_name = "GIB", default_value = "1", value_parser = gibibytes)]
     pub mm_processor_cache_gb: usize,
     /// Fetch images only from these hosts, which may be private [default: any public host]
-    #[arg(long, value_name = "HOST", num_args = 1..)]
+    #[arg(long, value_name = "HOST", num_args = 1.., value_parser = not_empty)]
     pub allowed_media_domains: Vec<String>,
     /// Let file: URLs name what is in this folder
     #[arg(long, value_name = "FOLDER", value_parser = folder)]
@@ -44,6 +47,24 @@ fn folder(text: &str) -> Result<Folder> {
     let path = (!text.is_empty()).then(|| std::fs::canonicalize(text)).transpose()?;
     ensure!(path.as_ref().is_none_or(|path| path.is_dir()), "it is not a folder");
     Ok(Folder(path))
+}
+
+fn media_settings(text: &str) -> Result<Object> {
+    let settings = json_object(text)?;
+    let Some(image) = settings.get("image") else { return Ok(settings) };
+    for (key, value) in image.as_object().context("write an object for image")? {
+        let holds = match key.as_str() {
+            "rgba_background_color" => *value == serde_json::json!([255, 255, 255]),
+            "image_mode" => value == "RGB",
+            "image_backend" => true,
+            _ => false,
+        };
+        ensure!(
+            holds,
+            "sconce does not support {value} for image.{key}. Images become RGB, on a white background"
+        );
+    }
+    Ok(settings)
 }
 
 /// The limits on video and audio are moot.

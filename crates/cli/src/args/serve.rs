@@ -1,5 +1,6 @@
 //! The flags of `sconce serve` that do something, in their canonical spelling. Some groups have a file of their own.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
@@ -12,8 +13,8 @@ use super::logs::Logs;
 use super::media::Media;
 use super::parsing::Parsing;
 use super::values::{
-    Device, Length, Object, Quantisation, card_size, count, fraction, gibibytes, json_object, length, limit,
-    quantisation, size,
+    Device, Length, Object, Quantisation, card_size, count, effort_map, fraction, gibibytes, json_object,
+    length, limit, positive_limit, quantisation, size,
 };
 
 #[derive(Args, Debug)]
@@ -27,7 +28,7 @@ pub struct ServeArgs {
     /// A YAML file with flag names as keys; the command line wins
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// Print the memory plan and the longest context that fits, from the config alone
+    /// Check all that a start would, and print the memory plan, without loading a weight or writing a file
     #[arg(long)]
     pub dry_run: bool,
     /// With --dry-run, plan for a GPU with this much memory, such as 80G
@@ -53,7 +54,7 @@ pub struct ServeArgs {
     pub logs: Logs,
 }
 
-#[derive(Args, Debug)]
+#[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Model")]
 pub struct Loading {
     /// auto, cpu, or cuda[:N]
@@ -133,6 +134,9 @@ pub struct Engine {
     /// [default: fp8 if the checkpoint was made for it, or else as --dtype; on the CPU, --dtype wins]
     #[arg(long, value_name = "DTYPE", default_value = "auto", hide_default_value = true)]
     pub kv_cache_dtype: CacheDtype,
+    /// Refused if the cache is FP8, and moot if not
+    #[arg(long, value_name = "LAYER", num_args = 1..)]
+    kv_cache_dtype_skip_layers: Vec<String>,
     /// The size of the KV cache
     #[arg(long, value_name = "BYTES", value_parser = size)]
     pub kv_cache_memory_bytes: Option<usize>,
@@ -145,6 +149,18 @@ pub struct Engine {
     /// Only the unit of --num-gpu-blocks-override: pages always have 16 tokens
     #[arg(long, value_name = "TOKENS", default_value = "16")]
     pub block_size: NonZeroUsize,
+}
+
+impl Engine {
+    /// All layers' pages come from one arena, and so have one type.
+    pub fn check_skipped_layers(&self, cache: Precision) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            cache != Precision::Fp8 || self.kv_cache_dtype_skip_layers.iter().all(String::is_empty),
+            "--kv-cache-dtype-skip-layers asks for a KV cache with layers of different types, which sconce does not \
+             support. Start it without that flag, or with --kv-cache-dtype bfloat16"
+        );
+        Ok(())
+    }
 }
 
 #[derive(Args, Debug)]
@@ -165,6 +181,22 @@ pub struct Chat {
     /// Keep tools out of the prompt when tool_choice is none
     #[arg(long)]
     pub exclude_tools_when_tool_choice_none: bool,
+    /// What the template gets in place of a request's reasoning effort, such as {"xhigh": "high"}
+    #[arg(long, value_name = "JSON", value_parser = effort_map)]
+    pub reasoning_effort_map: Option<BTreeMap<String, String>>,
+    /// The effort of a Messages request with thinking disabled. `auto` is none, or low if the template lacks that
+    #[arg(long, value_name = "EFFORT", default_value = "auto")]
+    #[arg(value_parser = ["auto", "none", "low", "medium", "high", "xhigh", "max"])]
+    pub anthropic_disabled_thinking_effort: String,
+    /// For /tokenize, /detokenize and count_tokens; 0 lifts it [default: twice --max-model-len, at least 128K]
+    #[arg(long, value_name = "TOKENS", value_parser = positive_limit)]
+    pub max_tokenize_tokens: Option<usize>,
+    /// What replies have as their system_fingerprint
+    #[arg(long, value_name = "MODE", default_value = "full")]
+    pub fingerprint_mode: FingerprintMode,
+    /// With --fingerprint-mode custom
+    #[arg(long, value_name = "TEXT")]
+    pub fingerprint_value: Option<String>,
     /// The role of replies
     #[arg(long, value_name = "ROLE", default_value = "assistant")]
     pub response_role: String,
@@ -244,6 +276,15 @@ pub enum LoadFormat {
     #[value(aliases = ["hf", "fastsafetensors", "runai_streamer", "instanttensor"])]
     Safetensors,
     Dummy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum FingerprintMode {
+    /// The version, and a hash of the settings that replies depend on
+    #[value(alias = "hash")]
+    Full,
+    Custom,
+    None,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -71,6 +71,12 @@ fn flags_that_only_tune_vllm_are_accepted_and_listed() {
     let ignored = "compilation-config cudagraph-capture-sizes enable-lora kernel-config \
         swap-space task tensor-parallel-size";
     assert_eq!(parse_line(line).unwrap().1.ignored.join(" "), ignored);
+    let moot = r#"m --mamba-ssm-cache-dtype float32 --monokernel --model-share-config {}
+        --media-io-kwargs {"video":{"num_frames":4},"image":{"rgba_background_color":[255,255,255]}}"#;
+    assert_eq!(
+        parse_line(moot).unwrap().1.ignored,
+        ["mamba-ssm-cache-dtype", "model-share-config", "monokernel"]
+    );
     for level in ["-O3", "-O=3", "-O 3"] {
         assert_eq!(parse_line(&format!("{level} m")).unwrap().1.given, ["--optimization-level 3"]);
     }
@@ -86,6 +92,13 @@ fn what_is_lacking_or_mistyped_is_refused_by_name() {
         ("m --structured-outputs-config.colour red", "the key colour"),
         ("m --structured-outputs-config.reasoning_parser glm45", "no reasoning parser"),
         ("m --kv-cache-dtype int8", "'int8' for '--kv-cache-dtype"),
+        ("m --masked-token-ids 7 8", "--masked-token-ids 7 8 asks for masking"),
+        ("m --mamba-ssm-cache-dtype float16", "--mamba-ssm-cache-dtype float16 asks for a narrower type"),
+        (
+            "m --media-io-kwargs.image.rgba_background_color [0,0,0]",
+            "[0,0,0] for image.rgba_background_color",
+        ),
+        ("m --reasoning-effort-map.huge high", "none of none, minimal"),
         ("m --no-such-flag", "--no-such-flag is no flag"),
         ("m --max-num 4", "ambiguous"),
         ("m -port 1", "two dashes"),

@@ -1,9 +1,11 @@
 //! The forms that values take, in flags and in the environment.
 
+use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, bail, ensure};
+use sconce_server::EFFORTS;
 use tracing::Level;
 
 pub type Object = serde_json::Map<String, serde_json::Value>;
@@ -38,6 +40,11 @@ pub fn limit(text: &str) -> Result<usize> {
     if text == "-1" { Ok(usize::MAX) } else { size(text) }
 }
 
+/// 0 and less are no limit.
+pub fn positive_limit(text: &str) -> Result<usize> {
+    if text.parse::<i64>().is_ok_and(|limit| limit <= 0) { Ok(usize::MAX) } else { size(text) }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Length {
     Auto,
@@ -50,6 +57,12 @@ pub fn length(text: &str) -> Result<Length> {
     } else {
         count(text).map(Length::Tokens)
     }
+}
+
+/// For a flag that restricts. An empty value is mostly a variable that was not set, and must not lift the restriction.
+pub fn not_empty(text: &str) -> Result<String> {
+    ensure!(!text.trim().is_empty(), "it is empty. Give a value, or leave it out to do without");
+    Ok(text.trim().to_owned())
 }
 
 pub fn fraction(text: &str) -> Result<f64> {
@@ -66,6 +79,15 @@ pub fn seconds(text: &str) -> Result<Duration> {
 
 pub fn json_object(text: &str) -> Result<Object> {
     serde_json::from_str(text).or_else(|error| bail!("write a JSON object ({error})"))
+}
+
+pub fn effort_map(text: &str) -> Result<BTreeMap<String, String>> {
+    let entry = |(effort, mapped): (String, serde_json::Value)| {
+        ensure!(EFFORTS.contains(&&*effort), "{effort:?} is none of {}", EFFORTS.join(", "));
+        let mapped = mapped.as_str().with_context(|| format!("{effort} must map to a string"))?;
+        Ok((effort, mapped.to_owned()))
+    };
+    json_object(text)?.into_iter().map(entry).collect()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -72,6 +72,10 @@ impl<'de> DeserializeSeed<'de> for Entry<'_> {
         if flag.name == "config" {
             return Err(D::Error::custom("a config file cannot name another"));
         }
+        let is_blank = self.shape.is_null() || self.shape.as_array().is_some_and(Vec::is_empty);
+        if is_blank && flag.name == "api-key" {
+            return Err(D::Error::custom("api-key is empty. Give a key, or leave it out to do without"));
+        }
         let values = match (self.shape, flag.arity) {
             (Value::Null, _) | (Value::Bool(_), Arity::Optional) => {
                 return IgnoredAny::deserialize(value).map(drop);

@@ -93,11 +93,11 @@ pub async fn count_tokens(
     body: Result<JsonBody, ApiError>,
 ) -> Result<Json<Value>, Refusal> {
     let counting = app.intake(body?, |app, fields| {
-        let chat = fields.take::<CountRequest>()?.translate(&fields)?;
+        let chat = fields.take::<CountRequest>()?.translate(app, &fields)?;
         app.check_model(chat.get("model").and_then(Value::as_str))?;
         let chat = chat.take::<ConversationFields>()?.convert(app)?;
         Ok(Pending::new(app.frontend.image_urls(&chat)?, move |app, files| {
-            Ok(app.frontend.tokenize(&chat, false, files)?.len())
+            Ok(app.tokenize(|most| app.frontend.tokenize(&chat, false, files, most))?.len())
         }))
     });
     let count = counting.await?;

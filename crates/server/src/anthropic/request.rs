@@ -1,5 +1,6 @@
 //! A request of the Messages API, and the chat that it stands for.
 
+use sconce_chat::{Conversation, Message};
 use sconce_engine::Invalid;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -8,7 +9,7 @@ use utoipa::ToSchema;
 use crate::app::App;
 use crate::error::{ApiError, unsupported};
 use crate::json::{Fields, Int, TextOr};
-use crate::openai::messages::{ReasoningEffort, function_tool};
+use crate::openai::messages::{EFFORTS, ReasoningEffort, function_tool, set_effort};
 
 /// They mean what they do in a chat.
 const SHARED: &str =
@@ -132,7 +133,7 @@ pub fn translate(app: &App, fields: &Fields) -> Result<Fields, ApiError> {
         )
         .into());
     }
-    let mut chat = prompt.translate(fields)?;
+    let mut chat = prompt.translate(app, fields)?;
     chat.set("max_tokens", max_tokens.0);
     // Clients ask any model to think.
     chat.set("thinking_token_budget", budget.filter(|_| app.frontend.parsers().reasoning.is_some()));
@@ -140,7 +141,7 @@ pub fn translate(app: &App, fields: &Fields) -> Result<Fields, ApiError> {
 }
 
 impl CountRequest {
-    pub fn translate(self, fields: &Fields) -> Result<Fields, Invalid> {
+    pub fn translate(self, app: &App, fields: &Fields) -> Result<Fields, Invalid> {
         let system = blocks(self.system)
             .into_iter()
             .filter_map(|block| block.text)
@@ -164,14 +165,36 @@ impl CountRequest {
             "response_format": format.map(|format| json!({ "type": format["type"], "json_schema": format })),
         }));
         chat.adopt(fields, SHARED);
-        if let (Some(thinking), Value::Object(mut variables)) =
-            (self.thinking, chat.get("chat_template_kwargs").cloned().unwrap_or(json!({})))
-        {
-            variables.entry("enable_thinking").or_insert((!matches!(thinking, Thinking::Disabled)).into());
-            chat.set("chat_template_kwargs", variables);
+        match (self.thinking, chat.get("chat_template_kwargs").cloned().unwrap_or(json!({}))) {
+            (Some(Thinking::Disabled), _) => chat.set("reasoning_effort", disabled_thinking_effort(app)),
+            (Some(_), Value::Object(mut variables)) => {
+                variables.entry("enable_thinking").or_insert(true.into());
+                chat.set("chat_template_kwargs", variables);
+            }
+            _ => {}
         }
         Ok(chat)
     }
+}
+
+/// Unless the operator has chosen: `none`, or `low` for a template that refuses that or takes it for a higher effort.
+fn disabled_thinking_effort(app: &App) -> &str {
+    let prompt = |effort: &str| {
+        let messages = vec![Message::new("user", ".")];
+        let mut chat = Conversation { messages, add_generation_prompt: true, ..Conversation::default() };
+        set_effort(app, effort, &mut chat.variables);
+        app.frontend.template().render(&chat).ok()
+    };
+    let probe = || {
+        let (none, low) = (prompt("none"), prompt("low"));
+        let lacks_none = none.is_none()
+            || EFFORTS[ReasoningEffort::Medium as usize..].iter().any(|effort| prompt(effort) == none);
+        if lacks_none && low.is_some() && low != none { "low" } else { "none" }
+    };
+    app.config
+        .disabled_thinking_effort
+        .as_deref()
+        .unwrap_or_else(|| app.disabled_thinking_effort.get_or_init(probe))
 }
 
 impl Tool {

@@ -1,5 +1,6 @@
 //! From the first connection to the end of serving.
 
+mod drain;
 mod socket;
 mod tls;
 mod unread;
@@ -17,10 +18,12 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 use hyper_util::service::TowerToHyperService;
 use sconce_chat::Frontend;
+use sconce_engine::Order;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_io_timeout::TimeoutWriter;
 
+pub use self::drain::{Drain, Hold};
 pub use self::socket::Socket;
 use self::socket::{Listener, Stream};
 pub use self::tls::Tls;
@@ -31,6 +34,8 @@ use crate::{Metrics, ServerConfig, routes};
 
 /// Time for the clients in flight, and for a probe, to hear that the engine has failed.
 const FAULT_GRACE: Duration = Duration::from_secs(2);
+/// Time for the requests that a shutdown has aborted to say so.
+const ABORT_GRACE: Duration = Duration::from_secs(2);
 /// After a failure to accept, which is mostly for lack of file descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
@@ -62,14 +67,13 @@ pub async fn serve(
         sleep(FAULT_GRACE).await;
     });
     let drains = tokio::select! {
-        () = accept(listener, &connections, &app, &router) => false,
+        () = accept(&listener, &connections, &app, &router) => false,
         () = &mut failed => false,
         () = signalled() => true,
     };
-    tracing::info!("Shutting down");
     if drains {
         tokio::select! {
-            _ = timeout(app.config.shutdown_timeout, connections.shutdown()) => {}
+            () = drain(listener, connections, &app, &router) => {}
             () = signalled() => {}
             () = failed => {}
         }
@@ -81,7 +85,29 @@ pub async fn serve(
     Ok(())
 }
 
-async fn accept(listener: Listener, connections: &GracefulShutdown, app: &Arc<App>, router: &Router) {
+/// The port stays open while requests run, so that probes and routers hear a 503.
+async fn drain(listener: Listener, connections: GracefulShutdown, app: &Arc<App>, router: &Router) {
+    let patience = app.config.shutdown_timeout;
+    app.drain.begin();
+    tracing::info!(
+        "Shutting down. Running requests have {patience:?} to finish, and a second signal stops at once"
+    );
+    let deadline = Instant::now() + patience;
+    let finished = tokio::select! {
+        () = accept(&listener, &connections, app, router) => false,
+        finished = timeout_at(deadline, app.drain.finished()) => finished.is_ok(),
+    };
+    drop(listener);
+    let closing = async {
+        if !finished && let Ok(aborted) = app.order(Order::Abort(None)).await {
+            tracing::warn!("Aborted {aborted} request(s) that have outlasted --shutdown-timeout");
+        }
+        connections.shutdown().await;
+    };
+    let _the_rest_is_cut_off = timeout_at(deadline + ABORT_GRACE, closing).await;
+}
+
+async fn accept(listener: &Listener, connections: &GracefulShutdown, app: &Arc<App>, router: &Router) {
     loop {
         match listener.accept(app.config.client_timeout).await {
             Ok((stream, peer)) => drop(tokio::spawn(converse(
@@ -122,7 +148,12 @@ async fn converse(
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(config.keep_alive);
-    watcher.watch(http.serve_connection(TokioIo::new(Box::pin(stream)), service)).await.ok()
+    let ended = watcher.watch(http.serve_connection(TokioIo::new(Box::pin(stream)), service)).await;
+    // hyper has answered these itself.
+    if let Some(error) = ended.as_ref().err().filter(|error| error.is_parse()) {
+        tracing::warn!("{} has sent what is no HTTP/1.1 request: {error}", peer.0);
+    }
+    ended.ok()
 }
 
 /// `None` if it is not under the root: a proxy may pass that on, or strip it.

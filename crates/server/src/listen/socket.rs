@@ -3,10 +3,11 @@
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net as unix;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, UnixListener, UnixSocket};
@@ -41,13 +42,21 @@ impl Socket {
         Ok(Self::Tcp(socket, address))
     }
 
+    /// Fails where [`Self::bind_file`] would, as far as can be told without making a file.
+    pub fn check_file(path: &Path) -> Result<()> {
+        let check = || {
+            unix::SocketAddr::from_pathname(path)?;
+            ensure!(path.symlink_metadata().is_err() || is_abandoned(path), "it is in use, or is no socket");
+            let folder = std::path::absolute(path)?.parent().and_then(|folder| folder.metadata().ok());
+            ensure!(folder.is_some_and(|folder| folder.is_dir()), "its folder does not exist");
+            Ok(())
+        };
+        check().with_context(|| format!("cannot listen on --uds {}", path.display()))
+    }
+
     pub fn bind_file(path: &Path) -> Result<Self> {
-        // A server that was killed has left its file behind.
-        let is_socket = path.symlink_metadata().is_ok_and(|metadata| metadata.file_type().is_socket());
-        if is_socket
-            && std::os::unix::net::UnixStream::connect(path)
-                .is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
-        {
+        Self::check_file(path)?;
+        if is_abandoned(path) {
             std::fs::remove_file(path)?;
         }
         let socket = UnixSocket::new_stream()?;
@@ -70,6 +79,12 @@ impl Socket {
             Self::Unix(socket, file) => Listener::Unix { listener: socket.listen(BACKLOG)?, _file: file },
         })
     }
+}
+
+/// A server that was killed has left its file behind.
+fn is_abandoned(path: &Path) -> bool {
+    path.symlink_metadata().is_ok_and(|metadata| metadata.file_type().is_socket())
+        && unix::UnixStream::connect(path).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
 }
 
 fn explain(error: &io::Error, address: SocketAddr) -> anyhow::Error {

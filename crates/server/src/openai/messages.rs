@@ -33,6 +33,9 @@ pub struct ConversationFields {
     mm_processor_kwargs: Option<Map<String, Value>>,
 }
 
+/// The names of [`ReasoningEffort`], in its order.
+pub const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+
 #[derive(Deserialize, Serialize, ToSchema, PartialEq, Eq)]
 #[serde(rename_all = "lowercase")]
 pub enum ReasoningEffort {
@@ -106,8 +109,7 @@ impl ConversationFields {
         let pixel_bounds = pixel_bounds(app, self.mm_processor_kwargs)?;
         let mut variables = self.chat_template_kwargs.unwrap_or_default();
         if let Some(effort) = self.reasoning_effort {
-            variables.entry("enable_thinking").or_insert((effort != ReasoningEffort::None).into());
-            variables.insert("reasoning_effort".into(), json!(effort));
+            set_effort(app, EFFORTS[effort as usize], &mut variables);
         }
         let continue_final_message = self.continue_final_message == Some(true);
         Ok(Conversation {
@@ -121,6 +123,13 @@ impl ConversationFields {
             pixel_bounds,
         })
     }
+}
+
+/// Among a template's variables.
+pub fn set_effort(app: &App, effort: &str, variables: &mut Map<String, Value>) {
+    let effort = app.config.effort_map.get(effort).map_or(effort, String::as_str);
+    variables.entry("enable_thinking").or_insert((effort != "none").into());
+    variables.insert("reasoning_effort".into(), effort.into());
 }
 
 /// A request's own, if it has any.

@@ -83,7 +83,7 @@ impl Heading {
             object,
             created: unix_time(),
             model: app.model_name().to_owned(),
-            system_fingerprint: None,
+            system_fingerprint: app.config.fingerprint.clone(),
         }
     }
 

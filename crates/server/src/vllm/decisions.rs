@@ -119,7 +119,7 @@ impl DecisionRequest {
                 add_generation_prompt: true,
                 ..Conversation::default()
             };
-            let prompt = app.frontend.tokenize(&chat, false, &[])?;
+            let prompt = app.frontend.tokenize(&chat, false, &[], app.frontend.limits().max_model_len)?;
             app.frontend.limits().check_length(&prompt, 1)?;
             prompts.push(prompt);
             asked.push(Asked { id, form: question.r#type, options });

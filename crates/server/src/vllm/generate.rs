@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::State;
-use axum::http::HeaderMap;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use sconce_chat::{Delta, End, Generation, Input, Prompt, Rendered};
 use sconce_engine::Order;
@@ -191,12 +191,18 @@ struct AbortGenerations {
     request_ids: Vec<String>,
 }
 
-/// Ends these requests.
+/// Ends these requests. It needs `--enable-scale-out`.
 #[utoipa::path(
     post, path = "/inference/v1/abort_requests", request_body = AbortGenerations,
     responses((status = 200, description = "OK")),
 )]
 pub async fn abort_generations(State(app): State<Arc<App>>, body: JsonBody) -> Result<(), ApiError> {
+    // Senders choose their ids, so anyone could guess another's.
+    if !app.config.scale_out {
+        let message =
+            "Aborting by id needs a server started with --enable-scale-out. Hang up to end your own request";
+        return Err(ApiError::new(StatusCode::FORBIDDEN, "PermissionDeniedError", None, message));
+    }
     let AbortGenerations { request_ids } = app.read(body).await?;
     app.order(Order::Abort(Some(request_ids))).await.map(drop)
 }

@@ -49,9 +49,11 @@ impl ScoringRequest {
     fn prepare(&self, app: &App) -> Result<(Prepared, Vec<u32>), Invalid> {
         let (limits, item_first) = (app.frontend.limits(), self.item_first == Some(true));
         let tokens = |part: &TextOrTokens, param, is_first: bool| match part {
-            TextOrTokens::Text(text) => {
-                app.frontend.tokenizer().encode(text, is_first && self.add_special_tokens != Some(false))
-            }
+            TextOrTokens::Text(text) => app.frontend.encode(
+                text,
+                is_first && self.add_special_tokens != Some(false),
+                limits.max_model_len,
+            ),
             TextOrTokens::Tokens(ids) => token_ids(ids, param, limits),
         };
         let (query, most) = (tokens(&self.query, "query", !item_first)?, app.config.max_prompts);

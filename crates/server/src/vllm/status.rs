@@ -13,15 +13,19 @@ use crate::app::App;
 use crate::error::ApiError;
 
 /// Clients decide by this number what they may send, so it names the vLLM whose API we follow.
-const VERSION: &str = concat!("0.32.0+sconce.", env!("CARGO_PKG_VERSION"));
+pub const VERSION: &str = concat!("0.32.0+sconce.", env!("CARGO_PKG_VERSION"));
 
-/// Whether the engine is alive.
+/// Whether the engine is alive, and the server is not shutting down.
 #[utoipa::path(
     get, path = "/health",
     responses((status = 200, description = "OK"), (status = 503, description = "Stopped")),
 )]
 pub async fn health(State(app): State<Arc<App>>) -> StatusCode {
-    if app.frontend.engine().is_alive() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
+    if app.frontend.engine().is_alive() && !app.drain.has_begun() {
+        StatusCode::OK
+    } else {
+        StatusCode::SERVICE_UNAVAILABLE
+    }
 }
 
 /// The same as `/health`, for SageMaker.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
+use sconce_engine::Invalid;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -14,6 +15,37 @@ use crate::error::ApiError;
 use crate::intake::Pending;
 use crate::json::{Fields, Int};
 use crate::openai::messages::ConversationFields;
+
+/// As in vLLM, the least that the default of `--max-tokenize-tokens` is.
+const DEFAULT_MAX_TOKENS: usize = 128 << 10;
+
+impl App {
+    fn max_tokenize_tokens(&self) -> usize {
+        self.config
+            .max_tokenize_tokens
+            .unwrap_or(DEFAULT_MAX_TOKENS.max(2 * self.frontend.limits().max_model_len))
+    }
+
+    fn too_many_tokens(&self, param: &'static str) -> Invalid {
+        Invalid::new(
+            param,
+            format!("may have {} tokens at most, which is --max-tokenize-tokens", self.max_tokenize_tokens()),
+        )
+    }
+
+    /// Holds `encode` to `--max-tokenize-tokens`, which it is given.
+    pub fn tokenize(
+        &self,
+        encode: impl FnOnce(usize) -> Result<Vec<u32>, Invalid>,
+    ) -> Result<Vec<u32>, Invalid> {
+        let most = self.max_tokenize_tokens();
+        match encode(most) {
+            Ok(tokens) if tokens.len() > most => Err(self.too_many_tokens("prompt")),
+            Err(invalid) if invalid.is_too_long_for(most) => Err(self.too_many_tokens("prompt")),
+            other => other,
+        }
+    }
+}
 
 #[derive(Deserialize, ToSchema)]
 struct TokenizeOptions {
@@ -78,14 +110,15 @@ pub async fn tokenize(State(app): State<Arc<App>>, body: JsonBody) -> Result<Res
             Json(Tokenized { count: tokens.len(), max_model_len, tokens, token_strs }).into_response()
         };
         Ok(match input {
-            TokenizeInput::Prompt(fields) => {
-                Pending::ready(reply(app, app.frontend.tokenizer().encode(&fields.prompt, special)?))
-            }
+            TokenizeInput::Prompt(fields) => Pending::ready(reply(
+                app,
+                app.tokenize(|most| app.frontend.encode(&fields.prompt, special, most))?,
+            )),
             TokenizeInput::Chat(fields) => {
                 let chat = fields.convert(app)?;
                 let urls = app.frontend.image_urls(&chat)?;
                 Pending::new(urls, move |app, files| {
-                    Ok(reply(app, app.frontend.tokenize(&chat, special, files)?))
+                    Ok(reply(app, app.tokenize(|most| app.frontend.tokenize(&chat, special, files, most))?))
                 })
             }
         })
@@ -113,6 +146,9 @@ pub async fn detokenize(State(app): State<Arc<App>>, body: JsonBody) -> Result<R
     app.blocking(move |app| {
         let request: DetokenizeRequest = body.parse()?.take()?;
         app.check_model(request.model.as_deref())?;
+        if request.tokens.len() > app.max_tokenize_tokens() {
+            return Err(app.too_many_tokens("tokens").into());
+        }
         let mut tokens = Vec::new();
         for token in request.tokens {
             tokens.extend(u32::try_from(token.at_least(0, "tokens")?));
