@@ -1,12 +1,9 @@
-//! Beam search, as one request of one token for each beam and step. The prefix cache spares them the rest.
+//! Beam search, as one request for each step, with one token for each beam. Their shared pages spare them the rest.
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use sconce_engine::{
-    Engine, Event, EventKind, Failure, Finish, Invalid, Limits, Logprobs, Request, RequestSpec, Sampling,
-    Scores, Stopping, Token,
-};
+use sconce_engine::{Engine, Event, EventKind, Failure, Finish, Invalid, Request, Scores, Search, Token};
 
 const MAX_WIDTH: usize = 64;
 
@@ -17,11 +14,15 @@ pub struct BeamSearch {
 
 #[derive(Clone, Default)]
 struct Beam {
-    /// Each with its score, and with the alternatives that the request wants.
-    output: Vec<Arc<Token>>,
+    output: Vec<u32>,
+    /// Its last token's place in the [`Trail`].
+    last: Option<usize>,
     logprob: f32,
     finish: Option<Finish>,
 }
+
+/// The scores of every token that a beam has had, each with the place of the one before it.
+type Trail = Vec<(Option<usize>, Scores)>;
 
 impl BeamSearch {
     /// The request's `n` is the width.
@@ -38,19 +39,22 @@ impl BeamSearch {
     }
 
     /// The events that the request would have had, with each prompt's best sequences as its choices.
-    pub(crate) async fn run(self, engine: &Engine, request: &Request) -> Result<Vec<Event>, Failure> {
-        let mut events = Vec::new();
+    pub(crate) async fn run(self, engine: &Engine, request: &Arc<Request>) -> Result<Vec<Event>, Failure> {
+        let (mut events, search) = (Vec::new(), Search::new(request.clone()));
         for first in (0..request.choices()).step_by(request.n) {
-            let beams = self.search(engine, request, first).await?;
-            for (choice, Beam { output, finish, .. }) in (first..first + request.n).zip(beams.iter().cycle())
+            let mut trail = Trail::new();
+            let beams = self.search(engine, (request, &search), first, &mut trail).await?;
+            for (choice, Beam { output, last, finish, .. }) in
+                (first..first + request.n).zip(beams.iter().cycle())
             {
-                let shown = |token: &Arc<Token>| {
+                let places = Vec::from_iter(std::iter::successors(*last, |&place| trail[place].0));
+                let shown = |(&id, place): (&u32, usize)| {
                     Some(Token {
-                        id: token.id,
-                        scores: request.sampling.logprobs.as_ref().and(token.scores.clone()),
+                        id,
+                        scores: request.sampling.logprobs.as_ref().map(|_| trail[place].1.clone()),
                     })
                 };
-                let mut tokens = Vec::from_iter(output.iter().map(shown));
+                let mut tokens = Vec::from_iter(output.iter().zip(places.into_iter().rev()).map(shown));
                 tokens.extend((*finish == Some(Finish::Abort)).then_some(None));
                 let count = tokens.len();
                 events.extend((1..).zip(tokens).map(|(length, token)| {
@@ -62,7 +66,13 @@ impl BeamSearch {
         Ok(events)
     }
 
-    async fn search(self, engine: &Engine, request: &Request, choice: usize) -> Result<Vec<Beam>, Failure> {
+    async fn search(
+        self,
+        engine: &Engine,
+        (request, search): (&Request, &Arc<Search>),
+        choice: usize,
+        trail: &mut Trail,
+    ) -> Result<Vec<Beam>, Failure> {
         let (prompt, stopping) = (request.prompt_of(choice), &request.stopping);
         let top = request.sampling.logprobs.as_ref().map_or(0, |logprobs| logprobs.top);
         // As in vLLM, the length includes the prompt but not the end of text.
@@ -75,10 +85,11 @@ impl BeamSearch {
             beams.truncate(request.n);
         };
         let (mut beams, mut ended) = (vec![Beam::default()], Vec::new());
-        for _ in 0..request.max_tokens_of(choice) {
-            let Some(candidates) =
-                candidates(engine, request, prompt, &beams, top.max(2 * request.n)).await?
-            else {
+        while beams.first().is_some_and(|beam| beam.output.len() < request.max_tokens_of(choice)) {
+            let outputs = beams.iter().map(|beam| &beam.output[..]);
+            let step = search.step(choice / request.n, outputs, top.max(2 * request.n), engine.limits());
+            let step = step.map_err(|invalid| Failure::Constraint(invalid.message))?;
+            let Some(candidates) = candidates(engine, step).await? else {
                 return Ok(beams
                     .into_iter()
                     .map(|beam| Beam { finish: Some(Finish::Abort), ..beam })
@@ -99,10 +110,14 @@ impl BeamSearch {
                     finish.or(stopping.stop_token_ids.binary_search(&id).ok().map(|_| Finish::StopToken(id)));
                 if finish.is_some() || longer.len() < request.n {
                     let alternatives = best.iter().copied().take(top).collect();
-                    let scores = Some(Scores { logprob: best[rank].1, rank: rank as u32 + 1, alternatives });
-                    let output = [&beam.output[..], &[Token { id, scores }.into()]].concat();
+                    let (output, last) = ([&beam.output[..], &[id]].concat(), Some(trail.len()));
+                    trail.push((
+                        beam.last,
+                        Scores { logprob: best[rank].1, rank: rank as u32 + 1, alternatives },
+                    ));
                     if finish.is_some() { &mut ended } else { &mut longer }.push(Beam {
                         output,
+                        last,
                         logprob,
                         finish,
                     });
@@ -117,44 +132,20 @@ impl BeamSearch {
     }
 }
 
-/// The `top` tokens after each beam, best first. `None` if the request has been aborted.
-async fn candidates(
-    engine: &Engine,
-    request: &Request,
-    prompt: &[u32],
-    beams: &[Beam],
-    top: usize,
-) -> Result<Option<Vec<Vec<(u32, f32)>>>, Failure> {
-    let limits = Limits { max_logprobs: usize::MAX, ..*engine.limits() };
-    let submit = |beam: &Beam| {
-        let logprobs = Some(Logprobs { top: top.min(limits.vocab_size), ..Logprobs::default() });
-        let spec = RequestSpec {
-            name: request.name.clone(),
-            prompts: vec![prompt.iter().copied().chain(beam.output.iter().map(|token| token.id)).collect()],
-            images: request.images.clone(),
-            n: 1,
-            sampling: Sampling { temperature: 0.0, logprobs, ..Sampling::default() },
-            stopping: Stopping { max_tokens: 1, ..Stopping::default() },
-            priority: request.priority,
-            cache_salt: request.cache_salt.clone(),
-            ..RequestSpec::default()
-        };
-        Request::new(spec, &limits)
-            .map(|step| engine.submit(step.into()))
-            .map_err(|invalid| Failure::Constraint(invalid.message))
-    };
-    let mut candidates = Vec::new();
-    for mut events in beams.iter().map(submit).collect::<Result<Vec<_>, _>>()? {
-        candidates.push(loop {
-            match events.next().await.ok_or(Failure::EngineStopped)?.kind {
-                EventKind::Advanced { token: Some(Token { scores: Some(scores), .. }), .. } => {
-                    break scores.alternatives;
-                }
-                EventKind::Advanced { .. } => return Ok(None),
-                EventKind::Failed(failure) => return Err(failure),
-                _ => {}
+/// The best tokens after each beam of a step, best first. `None` if the search has been aborted.
+async fn candidates(engine: &Engine, step: Request) -> Result<Option<Vec<Vec<(u32, f32)>>>, Failure> {
+    let (mut candidates, mut due) = (vec![Vec::new(); step.choices()], step.choices());
+    let mut events = engine.submit(step.into());
+    while due > 0 {
+        let Event { choice, kind, .. } = events.next().await.ok_or(Failure::EngineStopped)?;
+        match kind {
+            EventKind::Advanced { token: Some(Token { scores: Some(scores), .. }), .. } => {
+                (candidates[choice], due) = (scores.alternatives, due - 1);
             }
-        });
+            EventKind::Advanced { .. } => return Ok(None),
+            EventKind::Failed(failure) => return Err(failure),
+            _ => {}
+        }
     }
     Ok(Some(candidates))
 }

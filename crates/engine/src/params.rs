@@ -79,11 +79,22 @@ pub struct Repetition {
 }
 
 impl Repetition {
+    /// In time that is linear in the output, whatever the sizes.
     fn ends(&self, output: &[u32]) -> bool {
         let longest = self.max_pattern_size.min(output.len() / self.min_count);
+        let back = |index: usize| output[output.len() - 1 - index];
+        // Knuth, Morris and Pratt's table of the reversed output. A prefix less its border is its shortest period.
+        let mut borders = vec![0; longest * self.min_count];
+        for index in 1..borders.len() {
+            let mut border = borders[index - 1];
+            while border > 0 && back(index) != back(border) {
+                border = borders[border - 1];
+            }
+            borders[index] = border + usize::from(back(index) == back(border));
+        }
         (self.min_pattern_size.max(1)..=longest).any(|size| {
-            let tail = &output[output.len() - size * self.min_count..];
-            tail.iter().rev().zip(tail.iter().rev().skip(size)).all(|(token, earlier)| token == earlier)
+            let length = size * self.min_count;
+            size.is_multiple_of(length - borders[length - 1])
         })
     }
 }
@@ -165,6 +176,17 @@ mod tests {
         assert!(!rule.ends(&[9, 9, 2, 1, 2, 1, 2]));
         assert!(!rule.ends(&[1, 1, 1, 1, 1]));
         assert!(!rule.ends(&[1, 2, 3, 4].repeat(3)));
+
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..20_000 {
+            let output = Vec::from_iter((0..rng.usize(..14)).map(|_| rng.u32(..2)));
+            let (least, most, min_count) = (rng.usize(..4), rng.usize(3..7), rng.usize(2..4));
+            let repeats = |size| {
+                size <= output.len() && output.ends_with(&output[output.len() - size..].repeat(min_count))
+            };
+            let rule = Repetition { min_pattern_size: least, max_pattern_size: most, min_count };
+            assert_eq!(rule.ends(&output), (least.max(1)..=most).any(repeats), "{rule:?} {output:?}");
+        }
     }
 
     #[test]

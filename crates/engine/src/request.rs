@@ -3,7 +3,7 @@
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
-use crate::{Grammar, Image, Sampling, Stopping};
+use crate::{Grammar, Image, Sampling, Search, Stopping};
 
 /// Below this, dividing by the temperature would overflow.
 const LEAST_TEMPERATURE: f32 = 0.01;
@@ -77,6 +77,8 @@ pub struct RequestSpec {
 pub struct Request {
     spec: RequestSpec,
     max_model_len: usize,
+    /// If it is a step of one, for the prompt with this index.
+    search: Option<(Arc<Search>, usize)>,
 }
 
 impl std::ops::Deref for Request {
@@ -116,12 +118,27 @@ impl Request {
             tokens.sort_unstable();
             tokens.dedup();
         }
-        Ok(Self { spec, max_model_len: limits.max_model_len })
+        Ok(Self { spec, max_model_len: limits.max_model_len, search: None })
     }
 
     pub fn named(mut self, name: &str) -> Self {
         name.clone_into(&mut self.spec.name);
         self
+    }
+
+    /// All of its prompts begin with that of the search, in which the `images` are.
+    pub(crate) fn within(mut self, search: Arc<Search>, prompt: usize, images: Vec<Image>) -> Self {
+        (self.search, self.spec.images) = (Some((search, prompt)), images);
+        self
+    }
+
+    pub(crate) fn search(&self) -> Option<&(Arc<Search>, usize)> {
+        self.search.as_ref()
+    }
+
+    /// Whether it is a step of a search that has been aborted.
+    pub(crate) fn is_aborted(&self) -> bool {
+        self.search().is_some_and(|(search, prompt)| search.is_aborted(*prompt))
     }
 
     pub fn choices(&self) -> usize {

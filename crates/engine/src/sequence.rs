@@ -139,6 +139,11 @@ impl Sequence {
         self.computed..self.prompt().len() + self.promised.min(self.max_tokens().saturating_sub(1))
     }
 
+    /// Whether its next step is of one token.
+    pub fn decodes(&self) -> bool {
+        self.gap().len() == 1
+    }
+
     /// Counts the first `count` tokens of the gap as computed.
     pub fn plan(&mut self, count: usize) -> Work {
         let (tokens, unscored) = (self.computed..self.computed + count, self.unscored());
@@ -273,6 +278,10 @@ impl Sequence {
             (accepted, self.computed, self.promised) = (accepted + 1, self.computed + 1, self.promised + 1);
         }
         Taken { accepted, ended: false }
+    }
+
+    pub fn tell_abort(&self) {
+        self.tell(EventKind::Advanced { token: None, finish: Some(Finish::Abort) }, Instant::now());
     }
 
     pub fn tell(&self, kind: EventKind, at: Instant) {

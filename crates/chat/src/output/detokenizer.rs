@@ -1,5 +1,9 @@
 //! Bytes to text, a token at a time, never giving out part of a character.
 
+/// Tokens that each end inside a character are given out together, but not without end: every alternative of every
+/// token would repeat them all.
+const MOST_HELD_BYTES: usize = 32;
+
 #[derive(Default)]
 pub struct Detokenizer {
     /// The bytes of the latest tokens, while they end inside a character.
@@ -9,20 +13,14 @@ pub struct Detokenizer {
 impl Detokenizer {
     /// The text that these bytes would release.
     pub fn peek(&self, bytes: &[u8]) -> String {
-        if self.stays_open(bytes) {
-            String::new()
-        } else {
-            String::from_utf8_lossy(&[&self.held, bytes].concat()).into_owned()
-        }
+        let all = [&self.held, bytes].concat();
+        String::from_utf8_lossy(&all[..released(&all)]).into_owned()
     }
 
     pub fn push(&mut self, bytes: &[u8]) -> String {
-        let text = self.peek(bytes);
         self.held.extend(bytes);
-        if !text.is_empty() {
-            self.held.clear();
-        }
-        text
+        let count = released(&self.held);
+        String::from_utf8_lossy(self.held.drain(..count).as_slice()).into_owned()
     }
 
     /// The whole characters that are still held.
@@ -30,9 +28,13 @@ impl Detokenizer {
         let held = std::mem::take(&mut self.held);
         String::from_utf8_lossy(&held[..held.len() - unfinished(&held)]).into_owned()
     }
+}
 
-    fn stays_open(&self, bytes: &[u8]) -> bool {
-        unfinished(&[&self.held[self.held.len().saturating_sub(3)..], bytes].concat()) > 0
+/// How many of them are given out.
+fn released(bytes: &[u8]) -> usize {
+    match unfinished(bytes) {
+        1.. if bytes.len() <= MOST_HELD_BYTES => 0,
+        open => bytes.len() - open,
     }
 }
 
@@ -53,6 +55,17 @@ mod tests {
         let pieces: [&[u8]; 5] = [b"a\xf0", b"\x9f\xa6", b"\x99", b"\xff", b"b\xc3"];
         assert_eq!(pieces.map(|piece| detokenizer.push(piece)), ["", "", "a🦙", "\u{fffd}", ""]);
         assert_eq!(detokenizer.finish(), "b");
+    }
+
+    #[test]
+    fn a_run_of_tokens_that_end_inside_characters_is_not_held_for_ever() {
+        let (mut detokenizer, bytes) = (Detokenizer::default(), "世".repeat(1000).into_bytes());
+        let mut text = detokenizer.push(&bytes[..1]);
+        for piece in bytes[1..].chunks(3) {
+            assert!(detokenizer.peek(b".").len() <= MOST_HELD_BYTES + 3);
+            text += &detokenizer.push(piece);
+        }
+        assert_eq!(text.as_bytes(), bytes);
     }
 
     #[test]

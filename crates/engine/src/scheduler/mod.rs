@@ -6,14 +6,16 @@
 
 mod control;
 mod drafts;
+mod waiting;
 
-use std::collections::BTreeMap;
-use std::ops::Range;
-use std::sync::Arc;
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::ops::{Range, RangeInclusive};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use tokio::sync::mpsc::UnboundedSender;
 
+use self::waiting::Waiting;
 use crate::cache::{Audience, Cache, Holding};
 use crate::constraint::Guide;
 use crate::params::mix;
@@ -21,9 +23,12 @@ use crate::queue::Ticket;
 use crate::sequence::{Origin, Sequence, Work};
 use crate::speculation::Speculator;
 use crate::{
-    CacheLayout, Draw, Event, EventKind, Failure, Finish, Load, Observer, Outcome, Request, Span,
+    CacheLayout, Draw, Event, EventKind, Failure, Finish, Load, Observer, Outcome, Request, Search, Span,
     Speculation, StepStats,
 };
+
+/// A request's choices share its prompt, so this many of them are kept together however many others wait.
+const LARGEST_SHARE: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub struct EngineConfig {
@@ -39,17 +44,28 @@ pub struct EngineConfig {
     pub speculation: Option<Speculation>,
 }
 
-/// Names a sequence, and ranks it: the lowest runs first and the highest is preempted first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// Names a sequence.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Key {
     pub priority: i64,
     pub request: u64,
     pub choice: usize,
 }
 
+impl Key {
+    /// Those of all of its request's choices.
+    fn of_request(self) -> RangeInclusive<Self> {
+        Self { choice: 0, ..self }..=Self { choice: usize::MAX, ..self }
+    }
+}
+
+type Sequences = BTreeMap<Key, Box<Sequence>>;
+
 #[derive(Default)]
 pub(crate) struct Plan {
     work: Vec<(Key, Work)>,
+    /// Tokens of the budget that are kept for decodes that are still to be planned.
+    reserved: usize,
     pub stats: StepStats,
     pub has_drafts: bool,
     /// Whether the executor is still to make them.
@@ -66,10 +82,16 @@ pub(crate) struct Scheduler {
     config: EngineConfig,
     cache: Cache,
     speculator: Option<Speculator>,
-    waiting: BTreeMap<Key, Box<Sequence>>,
-    running: BTreeMap<Key, Box<Sequence>>,
+    /// How many sequences a request may have running before others come first.
+    share: usize,
+    waiting: Waiting,
+    running: Sequences,
+    /// Whether the latest plan has found no room in the cache for the next sequence.
+    lacked_blocks: bool,
+    /// By their ids. They outlast their steps.
+    searches: HashMap<u64, Weak<Search>>,
     /// While there is one, arrivals go here.
-    held: Option<BTreeMap<Key, Box<Sequence>>>,
+    held: Option<Sequences>,
 }
 
 impl Scheduler {
@@ -78,14 +100,17 @@ impl Scheduler {
             config,
             cache: Cache::new(layout),
             speculator: config.speculation.map(Speculator::new),
-            waiting: BTreeMap::new(),
+            share: (config.max_num_seqs / 2).clamp(1, LARGEST_SHARE),
+            waiting: Waiting::default(),
             running: BTreeMap::new(),
+            lacked_blocks: false,
+            searches: HashMap::new(),
             held: None,
         }
     }
 
     pub fn load(&self) -> Load {
-        let waiting = self.waiting.len() + self.held.as_ref().map_or(0, BTreeMap::len);
+        let waiting = self.waiting.sequences().len() + self.held.as_ref().map_or(0, BTreeMap::len);
         Load { running: self.running.len(), waiting, cache_usage: self.cache.usage() }
     }
 
@@ -98,9 +123,10 @@ impl Scheduler {
         mut ticket: Ticket,
     ) {
         let seed = request.sampling.seed.unwrap_or(mix(mix(0, self.config.seed), first.request));
+        let search = request.search().map(|(search, _)| self.note_search(search, first.request));
         let audience = match self.config.prefix_caching {
             true => Some(Audience::Salted(request.cache_salt.as_deref())),
-            false => (request.n > 1).then_some(Audience::Request(first.request)),
+            false => search.or((request.n > 1).then_some(first.request)).map(Audience::Request),
         };
         let images = request.images.iter().map(|image| (image.start, *image.hash())).collect();
         let origin = Arc::new(Origin { request: request.clone(), seed, events });
@@ -112,10 +138,11 @@ impl Scheduler {
                 Holding::new(audience, &images),
                 ticket.split_off(tokens),
             );
-            self.held
-                .as_mut()
-                .unwrap_or(&mut self.waiting)
-                .insert(Key { choice, ..first }, Box::new(sequence));
+            match &mut self.held {
+                _ if request.is_aborted() => sequence.tell_abort(),
+                Some(held) => _ = held.insert(Key { choice, ..first }, Box::new(sequence)),
+                None => self.waiting.insert(Key { choice, ..first }, Box::new(sequence)),
+            }
         }
     }
 
@@ -146,20 +173,30 @@ impl Scheduler {
             let (settled, holding) = sequence.settled();
             self.cache.settle_snapshots(holding, settled);
         }
-        for key in self.running.keys().copied().collect::<Vec<_>>() {
-            // Victims come from the end of the order, so none of them is in the plan yet.
-            while self.running.contains_key(&key) && !self.advance(key, &mut plan) {
+        let mut order = self.order();
+        if let Some((_, key)) = order.pop_back_if(|&mut (round, key)| round > 0 && self.must_yield(key)) {
+            self.preempt(key, &mut plan.stats, now);
+        }
+        self.lacked_blocks = false;
+        let displaced = plan.stats.preemptions;
+        plan.reserved = self.running.values().filter(|sequence| sequence.decodes()).count();
+        while let Some((_, key)) = order.pop_front() {
+            plan.reserved -= usize::from(self.running[&key].decodes());
+            while !self.advance(key, &mut plan) {
                 if !self
                     .running
                     .values_mut()
                     .any(|sequence| self.cache.drop_lone_anchor(&mut sequence.holding))
                 {
-                    self.preempt_last(&mut plan, now);
+                    // Victims come from the end of the order, so none of them is in the plan yet.
+                    let victim = order.pop_back().map_or(key, |(_, last)| last);
+                    plan.reserved -= usize::from(victim != key && self.running[&victim].decodes());
+                    self.preempt(victim, &mut plan.stats, now);
                 }
             }
         }
         // Admitting while memory is short would only cause the next preemption.
-        while plan.stats.preemptions == 0
+        while plan.stats.preemptions == displaced
             && plan.stats.tokens < self.config.max_num_batched_tokens
             && self.running.len() < self.config.max_num_seqs
             && let Some(key) = self.admit_first(&mut plan, now)
@@ -177,11 +214,31 @@ impl Scheduler {
         plan
     }
 
+    /// The running sequences, from the first to be planned to the first to be preempted. Each has its round: a share
+    /// of every request comes before the next share of any.
+    fn order(&self) -> VecDeque<(usize, Key)> {
+        let keys = Vec::from_iter(self.running.keys().copied());
+        let requests = keys.chunk_by(|a, b| a.request == b.request);
+        let mut order = Vec::from_iter(
+            requests.flat_map(|keys| keys.iter().enumerate().map(|(index, &key)| (index / self.share, key))),
+        );
+        order.sort_by_key(|&(round, key)| (key.priority, round));
+        order.into()
+    }
+
+    /// Whether a sequence beyond its request's share keeps a request waiting that has less than its own.
+    fn must_yield(&self, key: Key) -> bool {
+        let is_owed = |(next, running): (Key, usize)| running < self.share && next.priority <= key.priority;
+        (self.lacked_blocks || self.running.len() >= self.config.max_num_seqs)
+            && self.waiting.next(&self.running, self.share).is_some_and(is_owed)
+    }
+
     /// Plans as much of a running sequence's gap as the budget allows. False if memory is short.
     fn advance(&mut self, key: Key, plan: &mut Plan) -> bool {
         let Some(sequence) = self.running.get_mut(&key) else { return true };
         let gap = sequence.gap();
-        let count = gap.len().min(self.config.max_num_batched_tokens - plan.stats.tokens);
+        let left = self.config.max_num_batched_tokens - plan.stats.tokens;
+        let count = gap.len().min(if sequence.decodes() { left } else { left.saturating_sub(plan.reserved) });
         if count == 0 {
             return true;
         }
@@ -198,20 +255,21 @@ impl Scheduler {
         true
     }
 
-    fn preempt_last(&mut self, plan: &mut Plan, now: Instant) {
-        if let Some((key, mut sequence)) = self.running.pop_last() {
+    fn preempt(&mut self, key: Key, stats: &mut StepStats, now: Instant) {
+        if let Some(mut sequence) = self.running.remove(&key) {
             self.vacate(&mut sequence);
             sequence.tell(EventKind::Preempted, now);
             self.waiting.insert(key, sequence);
-            plan.stats.preemptions += 1;
+            stats.preemptions += 1;
         }
     }
 
     fn admit_first(&mut self, plan: &mut Plan, now: Instant) -> Option<Key> {
-        let mut first = self.waiting.first_entry()?;
-        let (arrival, holding) = first.get_mut().materialise();
-        let found = self.cache.admit(holding, arrival, self.config.max_num_batched_tokens)?;
-        let (key, mut sequence) = first.remove_entry();
+        let (key, _) = self.waiting.next(&self.running, self.share)?;
+        let (arrival, holding) = self.waiting.get_mut(&key)?.materialise();
+        let found = self.cache.admit(holding, arrival, self.config.max_num_batched_tokens);
+        self.lacked_blocks = found.is_none();
+        let (found, mut sequence) = (found?, self.waiting.start(&key, self.share)?);
         if let Some(length) = sequence.resume_at(found, now).filter(|_| self.config.prefix_caching) {
             plan.stats.prefix_lookups.push((length, found));
         }

@@ -90,3 +90,30 @@ fn an_abort_reaches_a_request_or_one_of_its_prompts_even_while_it_is_held() {
     };
     assert_eq!(clients.each_mut().map(aborted), [[true; 4], [false, false, true, true], [false; 4]]);
 }
+
+#[test]
+fn a_search_shares_its_pages_and_is_aborted_within_a_step_or_between_two() {
+    let mut bench = Bench::new(EngineConfig { prefix_caching: false, ..CONFIG }, &[CacheGroup::Full], 40);
+    let request = RequestSpec { name: "a".into(), prompts: vec![vec![1; 40]; 3], ..spec(0..1, 9) };
+    let search = Search::new(Request::new(request, &LIMITS).unwrap().into());
+    let step = |bench: &mut Bench, prompt| {
+        bench.add(search.step(prompt, [&[2][..], &[3]].into_iter(), 1, &LIMITS).unwrap())
+    };
+    let finishes =
+        |mut client: Client| Vec::from_iter(client.drain().iter().map(|events| output(events).1.unwrap()));
+    let abort = |bench: &mut Bench, name: &str| {
+        bench.order(Order::Abort(Some(vec![name.into()]))).try_recv().unwrap()
+    };
+    for cached in [[0, 32], [32, 32]] {
+        let mut client = step(&mut bench, 0);
+        bench.finish();
+        assert_eq!(scheduled(&mut client), cached);
+    }
+    assert_eq!([abort(&mut bench, "b"), abort(&mut bench, "a-0")], [Ok(0), Ok(1)]);
+    let clients = [0, 1].map(|prompt| step(&mut bench, prompt));
+    bench.finish();
+    assert_eq!(clients.map(finishes), [[Finish::Abort; 2], [Finish::Length; 2]]);
+    let running = step(&mut bench, 1);
+    assert_eq!(abort(&mut bench, "a"), Ok(1));
+    assert_eq!([running, step(&mut bench, 2)].map(finishes), [[Finish::Abort; 2]; 2]);
+}

@@ -3,6 +3,7 @@
 mod behaviour;
 mod control;
 mod drafts;
+mod fairness;
 mod grammars;
 mod handle;
 mod property;
@@ -101,10 +102,13 @@ impl Bench {
     }
 
     fn submit(&mut self, spec: RequestSpec) -> Client {
+        self.add(Request::new(spec, &LIMITS).unwrap())
+    }
+
+    fn add(&mut self, request: Request) -> Client {
         self.requests += 1;
-        let key = Key { priority: spec.priority, request: self.requests, choice: 0 };
-        let (request, (sender, events)) =
-            (Arc::new(Request::new(spec, &LIMITS).unwrap()), unbounded_channel());
+        let key = Key { priority: request.priority, request: self.requests, choice: 0 };
+        let (request, (sender, events)) = (Arc::new(request), unbounded_channel());
         self.engine.obey(Command::Add(key, request.clone(), sender, Default::default())).unwrap();
         Client { key, request, events }
     }

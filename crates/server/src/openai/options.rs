@@ -18,6 +18,10 @@ use crate::error::ApiError;
 use crate::json::{Fields, Int};
 
 const MAX_SALT_CHARS: usize = 128;
+/// Every chunk repeats the id.
+const MAX_ID_BYTES: usize = 512;
+/// Every token is searched along with that much of the text before it.
+const MAX_STOP_BYTES: usize = 16 << 10;
 
 #[derive(Deserialize, ToSchema)]
 pub struct Options {
@@ -145,6 +149,12 @@ impl Options {
             .or_else(|| self.request_id.clone())
             .filter(|id| !id.is_empty())
             .unwrap_or_else(random_id);
+        if id.len() > MAX_ID_BYTES {
+            return Err(Invalid::new(
+                "request_id",
+                format!("and X-Request-Id may have {MAX_ID_BYTES} bytes at most"),
+            ));
+        }
         let interval = self.stream_interval.map(|count| count.at_least(1, "stream_interval")).transpose()?;
         let streaming = match (self.stream, &self.stream_options) {
             (Some(true), options) => {
@@ -200,6 +210,9 @@ impl Options {
                 "stop",
                 format!("may have at most {} strings, and no empty one", app.config.max_stop_strings),
             ));
+        }
+        if stop.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
+            return Err(Invalid::new("stop", format!("may have no string of over {MAX_STOP_BYTES} bytes")));
         }
         let truncation = self.truncate_prompt_tokens.map(|keep| {
             let keep = (keep.0 != -1).then(|| keep.at_least(1, "truncate_prompt_tokens")).transpose()?;
