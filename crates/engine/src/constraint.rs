@@ -2,7 +2,8 @@
 
 use std::fmt::Debug;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use crate::Failure;
 
@@ -24,6 +25,44 @@ pub trait Constraint: Send {
 
     /// Takes back that many of the latest advances.
     fn roll_back(&mut self, tokens: usize) -> Result<(), String>;
+
+    /// What makes its next calls end soon with an error, from another thread.
+    fn canceller(&self) -> Option<Cancel> {
+        None
+    }
+}
+
+pub type Cancel = Box<dyn Fn() + Send>;
+
+/// What a guide and its sequence both see of its work.
+#[derive(Default)]
+struct Status {
+    /// While it works.
+    since: Option<Instant>,
+    cancel: Option<Cancel>,
+    is_cancelled: bool,
+}
+
+fn lock(status: &Mutex<Status>) -> MutexGuard<'_, Status> {
+    status.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Stays with the sequence, and cancels the guide's work when that ends.
+pub(crate) struct Supervisor(Arc<Mutex<Status>>);
+
+impl Supervisor {
+    /// For how long the guide has been at its present masks.
+    pub fn elapsed(&self) -> Duration {
+        lock(&self.0).since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+}
+
+impl Drop for Supervisor {
+    fn drop(&mut self) {
+        let mut status = lock(&self.0);
+        status.is_cancelled = true;
+        status.cancel.iter().for_each(|cancel| cancel());
+    }
 }
 
 pub(crate) fn allows(mask: &[u32], token: u32) -> bool {
@@ -44,12 +83,34 @@ pub(crate) struct Guide {
     assumed: Vec<u32>,
     /// After the output, and then after each draft for as long as the grammar allows them.
     pub masks: Result<Vec<Option<Mask>>, Failure>,
+    /// To make them.
+    pub took: Duration,
+    status: Arc<Mutex<Status>>,
 }
 
 impl Guide {
     pub fn new(grammar: Arc<dyn Grammar>) -> Self {
-        let (unseen, drafts, assumed) = Default::default();
-        Self { grammar, constraint: None, told: 0, unseen, drafts, assumed, masks: Ok(Vec::new()) }
+        let (unseen, drafts, assumed, took, status) = Default::default();
+        Self {
+            grammar,
+            constraint: None,
+            told: 0,
+            unseen,
+            drafts,
+            assumed,
+            masks: Ok(Vec::new()),
+            took,
+            status,
+        }
+    }
+
+    pub fn supervisor(&self) -> Supervisor {
+        Supervisor(self.status.clone())
+    }
+
+    /// Whether its masks are for an output of this length.
+    pub fn is_at(&self, length: usize) -> bool {
+        self.told == length
     }
 
     pub fn tell(&mut self, output: &[u32], drafts: &[u32]) {
@@ -59,13 +120,27 @@ impl Guide {
 
     /// Makes `masks` for what it has been told.
     pub fn work(&mut self) {
+        lock(&self.status).since = Some(Instant::now());
         let masks = catch_unwind(AssertUnwindSafe(|| self.walk()));
+        self.took = lock(&self.status).since.take().map_or(Duration::ZERO, |since| since.elapsed());
         self.masks =
             masks.unwrap_or_else(|_| Err("its matcher has crashed".into())).map_err(Failure::Constraint);
     }
 
     fn walk(&mut self) -> Result<Vec<Option<Mask>>, String> {
+        let ended = "its sequence has ended";
+        if lock(&self.status).is_cancelled {
+            return Err(ended.into());
+        }
         let constraint = self.constraint.get_or_insert_with(|| self.grammar.start());
+        let mut status = lock(&self.status);
+        // It may have ended meanwhile, when there was nothing to cancel yet.
+        if status.is_cancelled {
+            return Err(ended.into());
+        }
+        status.cancel = constraint.canceller();
+        drop(status);
+
         let kept =
             self.assumed.iter().zip(&self.unseen).take_while(|(assumed, real)| assumed == real).count();
         if kept < self.assumed.len() {

@@ -24,7 +24,7 @@ mod tests;
 mod watchdog;
 
 pub use cache::{CacheGroup, CacheLayout, PAGE_TOKENS, Snapshot};
-pub use constraint::{Constraint, Grammar, Mask};
+pub use constraint::{Cancel, Constraint, Grammar, Mask};
 pub use control::{Change, Condition, Order, PauseMode, Unchanged};
 pub use event::{Event, EventKind, Failure, Finish, Scores, Token};
 pub use executor::{Drafts, Draw, Executor, Fault, Outcome, Scoring, Span};

@@ -2,16 +2,20 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::cache::{Arrival, Holding};
-use crate::constraint::Guide;
+use crate::constraint::{Guide, Supervisor};
 use crate::params::{banned_after, uniform};
 use crate::queue::Ticket;
 use crate::speculation::{Source, Speculator};
 use crate::{Drafts, Draw, Event, EventKind, Failure, Finish, PAGE_TOKENS, Request, Scoring, Span, Token};
+
+/// A sequence with slow masks has them made before it is planned, until so many in a row have been quick.
+const QUICK_MASKS: usize = 64;
+const QUICK_MASK: Duration = Duration::from_millis(5);
 
 /// What the choices of a request have in common.
 pub(crate) struct Origin {
@@ -55,15 +59,22 @@ pub(crate) struct Sequence {
     /// Until it starts.
     ticket: Option<Ticket>,
     pub holding: Holding,
-    pub guide: Option<Box<Guide>>,
+    /// Unless it is at work.
+    guide: Option<Box<Guide>>,
+    supervisor: Option<Supervisor>,
+    /// How many of [`QUICK_MASKS`] are still to come.
+    masks_ahead: usize,
     /// From its first token on, if there is speculation.
     source: Option<Source>,
 }
 
 impl Sequence {
     pub fn new(origin: Arc<Origin>, choice: usize, holding: Holding, ticket: Ticket) -> Self {
+        let guide = origin.request.grammar.clone().map(|grammar| Box::new(Guide::new(grammar)));
         Self {
-            guide: origin.request.grammar.clone().map(|grammar| Box::new(Guide::new(grammar))),
+            supervisor: guide.as_deref().map(Guide::supervisor),
+            guide,
+            masks_ahead: 0,
             origin,
             choice,
             tokens: Vec::new(),
@@ -141,7 +152,7 @@ impl Sequence {
 
     /// Whether its next step is of one token.
     pub fn decodes(&self) -> bool {
-        self.gap().len() == 1
+        self.gap().len() == 1 && !self.awaits_masks()
     }
 
     /// Counts the first `count` tokens of the gap as computed.
@@ -165,7 +176,10 @@ impl Sequence {
 
     /// Where its drafts come from, and how many its output has room for.
     pub fn drafting(&self) -> Option<(&Source, usize)> {
-        Some((self.source.as_ref()?, self.max_tokens() - self.output().len() - 1))
+        Some((
+            self.source.as_ref().filter(|_| !self.has_slow_masks())?,
+            self.max_tokens() - self.output().len() - 1,
+        ))
     }
 
     pub fn drafts(&self, count: usize) -> Vec<u32> {
@@ -207,7 +221,7 @@ impl Sequence {
 
     /// Whether nothing but penalties makes a draw depend on the token before it.
     pub fn is_foreseeable(&self) -> bool {
-        self.guide.is_none() && self.request().sampling.bad_words.iter().all(|word| word.len() <= 1)
+        self.supervisor.is_none() && self.request().sampling.bad_words.iter().all(|word| word.len() <= 1)
     }
 
     /// Hands out the guide, which is to make the masks of the next draws.
@@ -216,6 +230,40 @@ impl Sequence {
         let (output, drafts) = self.output().split_at(self.output().len() - self.assumed);
         guide.tell(output, drafts);
         Some(guide)
+    }
+
+    pub fn return_guide(&mut self, mut guide: Box<Guide>) {
+        if self.has_slow_masks() {
+            self.masks_ahead = if guide.took < QUICK_MASK { self.masks_ahead - 1 } else { QUICK_MASKS };
+            // Those that were late may be for drafts too.
+            guide.masks.iter_mut().for_each(|masks| masks.truncate(1));
+        }
+        self.guide = Some(guide);
+    }
+
+    /// Takes back the draw of the step under way, whose masks are late. It has to be preempted.
+    pub fn withdraw(&mut self) {
+        self.tokens.truncate(self.tokens.len() - std::mem::take(&mut self.assumed));
+        (self.promised, self.masks_ahead) = (self.promised - 1, QUICK_MASKS);
+    }
+
+    pub fn has_slow_masks(&self) -> bool {
+        self.masks_ahead > 0
+    }
+
+    /// Whether it cannot be planned until its guide has made the masks of its next draw.
+    pub fn awaits_masks(&self) -> bool {
+        self.has_slow_masks() && !self.guide.as_ref().is_some_and(|guide| guide.is_at(self.promised))
+    }
+
+    /// Whether those can be begun: the tokens before that draw are known.
+    pub fn wants_masks(&self) -> bool {
+        self.awaits_masks() && self.guide.is_some() && self.output().len() == self.promised
+    }
+
+    /// If its guide is away, for how long that has been at work.
+    pub fn mask_time(&self) -> Option<Duration> {
+        self.supervisor.as_ref().filter(|_| self.guide.is_none()).map(Supervisor::elapsed)
     }
 
     /// One after the output, and one after each draft that may hold.

@@ -10,7 +10,7 @@ use crate::{Search, StepStats};
 impl Scheduler {
     /// Apart from those that are held.
     pub fn is_empty(&self) -> bool {
-        self.running.is_empty() && self.waiting.sequences().is_empty()
+        self.running.is_empty() && self.parked.is_empty() && self.waiting.sequences().is_empty()
     }
 
     pub fn hold_arrivals(&mut self, holds: bool) {
@@ -56,8 +56,12 @@ impl Scheduler {
             self.searches.values().filter_map(Weak::upgrade).filter(|search| search.abort(is_named)).count();
 
         let (mut ended, mut requests) = (Vec::<Key>::new(), HashSet::new());
-        for (key, sequence) in
-            self.running.iter().chain(self.waiting.sequences()).chain(self.held.iter().flatten())
+        for (key, sequence) in self
+            .running
+            .iter()
+            .chain(&self.parked)
+            .chain(self.waiting.sequences())
+            .chain(self.held.iter().flatten())
         {
             let request = sequence.request();
             let is_reached = request.search().is_none() && is_named(&request.name, key.choice / request.n);

@@ -6,6 +6,7 @@
 
 mod control;
 mod drafts;
+mod masks;
 mod waiting;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -15,9 +16,9 @@ use std::time::Instant;
 
 use tokio::sync::mpsc::UnboundedSender;
 
+pub(crate) use self::masks::Job;
 use self::waiting::Waiting;
 use crate::cache::{Audience, Cache, Holding};
-use crate::constraint::Guide;
 use crate::params::mix;
 use crate::queue::Ticket;
 use crate::sequence::{Origin, Sequence, Work};
@@ -86,6 +87,8 @@ pub(crate) struct Scheduler {
     share: usize,
     waiting: Waiting,
     running: Sequences,
+    /// Preempted, and not in the queue until they have their masks.
+    parked: Sequences,
     /// Whether the latest plan has found no room in the cache for the next sequence.
     lacked_blocks: bool,
     /// By their ids. They outlast their steps.
@@ -103,6 +106,7 @@ impl Scheduler {
             share: (config.max_num_seqs / 2).clamp(1, LARGEST_SHARE),
             waiting: Waiting::default(),
             running: BTreeMap::new(),
+            parked: BTreeMap::new(),
             lacked_blocks: false,
             searches: HashMap::new(),
             held: None,
@@ -110,7 +114,8 @@ impl Scheduler {
     }
 
     pub fn load(&self) -> Load {
-        let waiting = self.waiting.sequences().len() + self.held.as_ref().map_or(0, BTreeMap::len);
+        let waiting =
+            self.waiting.sequences().len() + self.parked.len() + self.held.as_ref().map_or(0, BTreeMap::len);
         Load { running: self.running.len(), waiting, cache_usage: self.cache.usage() }
     }
 
@@ -154,6 +159,7 @@ impl Scheduler {
                 self.vacate(&mut sequence);
             }
             self.waiting.remove(&key);
+            self.parked.remove(&key);
             self.held.as_mut().map(|held| held.remove(&key));
         }
     }
@@ -235,7 +241,9 @@ impl Scheduler {
 
     /// Plans as much of a running sequence's gap as the budget allows. False if memory is short.
     fn advance(&mut self, key: Key, plan: &mut Plan) -> bool {
-        let Some(sequence) = self.running.get_mut(&key) else { return true };
+        let Some(sequence) = self.running.get_mut(&key).filter(|sequence| !sequence.awaits_masks()) else {
+            return true;
+        };
         let gap = sequence.gap();
         let left = self.config.max_num_batched_tokens - plan.stats.tokens;
         let count = gap.len().min(if sequence.decodes() { left } else { left.saturating_sub(plan.reserved) });
@@ -259,7 +267,10 @@ impl Scheduler {
         if let Some(mut sequence) = self.running.remove(&key) {
             self.vacate(&mut sequence);
             sequence.tell(EventKind::Preempted, now);
-            self.waiting.insert(key, sequence);
+            match sequence.awaits_masks() {
+                true => _ = self.parked.insert(key, sequence),
+                false => self.waiting.insert(key, sequence),
+            }
             stats.preemptions += 1;
         }
     }
@@ -280,24 +291,6 @@ impl Scheduler {
     /// Valid only right after [`Scheduler::plan`].
     pub fn spans<'a>(&'a self, plan: &'a Plan) -> Vec<Span<'a>> {
         plan.work.iter().map(|(key, work)| self.running[key].span(work, plan.awaits_drafts)).collect()
-    }
-
-    /// Those of the sequences that draw. All their earlier tokens have to be known.
-    pub fn send_guides(&mut self, plan: &Plan) -> Vec<(Key, Box<Guide>)> {
-        let send = |(key, work): &(Key, Work)| {
-            Some((*key, self.running.get_mut(key).filter(|sequence| sequence.draws(work))?.send_guide()?))
-        };
-        plan.work.iter().filter_map(send).collect()
-    }
-
-    pub fn return_guides(&mut self, guides: Vec<(Key, Box<Guide>)>) {
-        for (key, guide) in guides {
-            if let Err(failure) = guide.masks {
-                self.deliver(key, Instant::now(), EventKind::Failed(failure));
-            } else if let Some(sequence) = self.running.get_mut(&key) {
-                sequence.guide = Some(guide);
-            }
-        }
     }
 
     /// Whether the plan only decodes, with draws that can be described before the step in flight is collected.
@@ -342,7 +335,8 @@ impl Scheduler {
         while let Some(&(span, _)) = tokens.peek() {
             let (key, work) = &plan.work[span];
             let mut draws = std::iter::from_fn(|| Some(tokens.next_if(|token| token.0 == span)?.1));
-            if let Some(sequence) = self.running.get_mut(key).or_else(|| self.waiting.get_mut(key)) {
+            let sequence = self.running.get_mut(key).or_else(|| self.waiting.get_mut(key));
+            if let Some(sequence) = sequence.or_else(|| self.parked.get_mut(key)) {
                 let taken = sequence.take_draws(&mut draws, &work.drafts, self.speculator.as_mut(), now);
                 if !work.drafts.is_empty() {
                     self.cache.settle_drafts(&mut sequence.holding, taken.accepted);
@@ -362,7 +356,11 @@ impl Scheduler {
     }
 
     fn find(&mut self, key: &Key) -> Option<&mut Sequence> {
-        self.running.get_mut(key).or_else(|| self.waiting.get_mut(key)).map(Box::as_mut)
+        self.running
+            .get_mut(key)
+            .or_else(|| self.waiting.get_mut(key))
+            .or_else(|| self.parked.get_mut(key))
+            .map(Box::as_mut)
     }
 
     fn deliver(&mut self, key: Key, now: Instant, kind: EventKind) {

@@ -1,22 +1,20 @@
 //! The engine's thread: take commands, plan a step, launch it, digest a result.
 
+mod masks;
 mod orders;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use rayon::{ThreadPool, ThreadPoolBuilder};
 use tokio::sync::mpsc::error::TryRecvError;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::sync::{oneshot, watch};
 
+use self::masks::Masker;
 use crate::queue::Ticket;
 use crate::scheduler::{Key, Plan, Scheduler};
 use crate::watchdog::Beats;
 use crate::{Condition, EngineConfig, Event, Executor, Fault, Observer, Order, Request};
-
-/// A mask takes tens of microseconds, so these serve the largest batch within a step.
-const MOST_MASK_THREADS: usize = 8;
 
 /// How many requests an order has aborted, or why it is refused.
 pub(crate) type Reply = oneshot::Sender<Result<usize, String>>;
@@ -34,8 +32,8 @@ pub(crate) struct StepLoop {
     overlap: bool,
     /// A step that is sampled but not collected.
     in_flight: Option<Plan>,
-    /// Started for the first grammar.
-    mask_threads: Option<ThreadPool>,
+    /// After the scheduler, which cancels its threads' work as it is dropped.
+    pub masker: Masker,
     condition: Condition,
     published: watch::Sender<Condition>,
     /// Orders that wait for the requests in flight.
@@ -53,7 +51,7 @@ impl StepLoop {
             observer,
             overlap: config.overlap,
             in_flight: None,
-            mask_threads: None,
+            masker: Masker::new(),
             condition: Condition::default(),
             published: watch::Sender::default(),
             deferred: Vec::new(),
@@ -99,9 +97,10 @@ impl StepLoop {
                 self.take_order(order, reply)?;
             }
         }
+        self.tend_slow_masks()?;
         if self.condition.is_stopped() {
             self.observer.load(self.scheduler.load());
-            return Ok(false);
+            return Ok(self.await_slow_masks());
         }
         if self.in_flight.is_some() && self.scheduler.wants_drafts() {
             self.collect()?;
@@ -113,6 +112,7 @@ impl StepLoop {
         debug_assert!(busy || load.cache_usage == 0.0, "a block has leaked");
         if plan.is_empty() {
             self.collect()?;
+            self.await_slow_masks();
             return Ok(busy);
         }
         self.launch(&mut plan)?;
@@ -144,32 +144,6 @@ impl StepLoop {
         }
         self.scheduler.note_draws(plan);
         self.executor.sample(&self.scheduler.draws(plan))
-    }
-
-    /// Has the plan's masks made on other threads, while this one does `meanwhile`.
-    fn make_masks(
-        &mut self,
-        plan: &Plan,
-        meanwhile: impl FnOnce(&mut dyn Executor, &Scheduler) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
-        let mut guides = self.scheduler.send_guides(plan);
-        let meanwhile = || meanwhile(self.executor.as_mut(), &self.scheduler);
-        let threads = match &mut self.mask_threads {
-            _ if guides.is_empty() => return meanwhile(),
-            Some(threads) => threads,
-            none => {
-                let count = std::thread::available_parallelism()?.get().min(MOST_MASK_THREADS);
-                none.insert(
-                    ThreadPoolBuilder::new().num_threads(count).thread_name(|_| "masks".into()).build()?,
-                )
-            }
-        };
-        threads.in_place_scope(|scope| {
-            guides.iter_mut().for_each(|(_, guide)| scope.spawn(|_| guide.work()));
-            meanwhile()
-        })?;
-        self.scheduler.return_guides(guides);
-        Ok(())
     }
 
     fn collect(&mut self) -> Result<(), Fault> {

@@ -1,5 +1,7 @@
 //! A grammar that depends on all of the output, and what comes of one that breaks.
 
+use std::sync::Condvar;
+
 use super::scripted::digest;
 use super::*;
 use crate::CacheGroup::Full;
@@ -63,5 +65,102 @@ fn a_grammar_that_breaks_fails_its_own_request_alone() {
             [[failed("its matcher has crashed")], [failed("too hard")]]
         );
         assert!(matches!(events[2][9], EventKind::Advanced { finish: Some(Finish::Length), .. }));
+    }
+}
+
+/// As [`Picky`], but its third mask waits for a gate, which cancelling opens too.
+#[derive(Clone, Debug, Default)]
+struct Gated {
+    picky: Picky,
+    is_open: Arc<(Mutex<bool>, Condvar)>,
+}
+
+impl Gated {
+    fn open(&self) {
+        *self.is_open.0.lock().unwrap() = true;
+        self.is_open.1.notify_all();
+    }
+}
+
+impl Grammar for Gated {
+    fn start(&self) -> Box<dyn Constraint> {
+        Box::new(self.clone())
+    }
+}
+
+impl Constraint for Gated {
+    fn mask(&mut self) -> Result<Option<Mask>, String> {
+        let is_shut = |is_open: &mut bool| self.picky.output.len() == 2 && !*is_open;
+        drop(self.is_open.1.wait_while(self.is_open.0.lock().unwrap(), is_shut));
+        self.picky.mask()
+    }
+
+    fn advance(&mut self, token: u32) -> Result<(), String> {
+        self.picky.advance(token)
+    }
+
+    fn roll_back(&mut self, tokens: usize) -> Result<(), String> {
+        self.picky.roll_back(tokens)
+    }
+
+    fn canceller(&self) -> Option<Cancel> {
+        let gate = self.clone();
+        Some(Box::new(move || gate.open()))
+    }
+}
+
+fn guided(grammar: impl Grammar + 'static, n: usize) -> RequestSpec {
+    let sampling = Sampling { seed: Some(1), ..Sampling::default() };
+    RequestSpec { grammar: Some(Arc::new(grammar)), n, sampling, ..spec(0..30, 100) }
+}
+
+fn outputs(client: &mut Client) -> Vec<(Vec<u32>, Option<Finish>)> {
+    client.drain().iter().map(|events| output(events)).collect()
+}
+
+/// Whose steps do not wait long for masks.
+fn impatient(config: EngineConfig, groups: &[CacheGroup]) -> Bench {
+    let mut bench = Bench::new(config, groups, 400);
+    let limits = &mut bench.engine.masker.limits;
+    (limits.patience, limits.patience_alone) = (Duration::from_millis(5), Duration::from_millis(5));
+    bench
+}
+
+#[test]
+fn a_mask_that_hangs_holds_up_no_other_sequence_and_changes_no_output() {
+    let lookup = Speculation { method: Method::Lookup { shortest: 1, longest: 3 }, tokens: 3, costs: None };
+    for (overlap, speculation, groups) in
+        [(false, None, &[Full][..]), (true, None, &HYBRID), (true, Some(lookup), &HYBRID)]
+    {
+        let mut bench = impatient(EngineConfig { overlap, speculation, max_num_seqs: 32, ..CONFIG }, groups);
+        // More choices than a step has threads.
+        let gate = Gated::default();
+        let (mut slow, mut other) =
+            (bench.submit(guided(gate.clone(), 10)), bench.submit(guided(Picky::default(), 10)));
+        assert!((0..100_000).any(|_| bench.step() && other.events.is_closed()));
+        gate.open();
+        bench.finish();
+        let expected = outputs(&mut other);
+        assert!(expected.iter().all(|(tokens, _)| tokens.len() == 100) && outputs(&mut slow) == expected);
+    }
+}
+
+#[test]
+fn a_mask_is_cancelled_when_it_takes_too_long_or_its_request_ends() {
+    for times_out in [true, false] {
+        let (mut bench, gate) = (impatient(CONFIG, &[Full]), Gated::default());
+        let (mut client, mut tokens) = (bench.submit(guided(gate.clone(), 1)), 0);
+        while tokens < 2 {
+            bench.step();
+            tokens += outputs(&mut client)[0].0.len();
+        }
+        bench.step();
+        match times_out {
+            true => bench.engine.masker.limits.timeout = Duration::from_millis(1),
+            false => bench.engine.obey(Command::Abort(client.key, 0..1)).unwrap(),
+        }
+        bench.finish();
+        let failed = EventKind::Failed(Failure::Constraint("one token's mask takes over 1ms".into()));
+        assert_eq!((client.drain()[0].contains(&failed), *gate.is_open.0.lock().unwrap()), (times_out, true));
     }
 }

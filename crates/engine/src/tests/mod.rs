@@ -11,6 +11,7 @@ mod scripted;
 mod snapshots;
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
@@ -98,7 +99,11 @@ impl Bench {
     fn new(config: EngineConfig, groups: &[CacheGroup], blocks: usize) -> Self {
         let model = Scripted::new(CacheLayout { groups: groups.to_vec(), blocks }, config);
         let record = Arc::new(Mutex::new(Record::default()));
-        Self { engine: StepLoop::new(config, Box::new(model), record.clone()), record, requests: 0 }
+        let mut engine = StepLoop::new(config, Box::new(model), record.clone());
+        // No test depends on how long a mask takes.
+        let limits = &mut engine.masker.limits;
+        [limits.patience, limits.patience_alone, limits.timeout] = [Duration::from_secs(300); 3];
+        Self { engine, record, requests: 0 }
     }
 
     fn submit(&mut self, spec: RequestSpec) -> Client {

@@ -121,6 +121,12 @@ fn every_request_ends_with_its_own_output_and_no_block_leaks() {
         let least = layout.blocks_for(LIMITS.max_model_len, config.max_num_batched_tokens);
         let mut bench = Bench::new(config, &layout.groups, least + [0, 3, 12, 100][rng.usize(..4)]);
 
+        // Then a mask is late if its thread is.
+        if seed % 4 == 0 {
+            let limits = &mut bench.engine.masker.limits;
+            (limits.patience, limits.patience_alone) = (Duration::ZERO, Duration::ZERO);
+        }
+
         let mut clients: Vec<(Client, Vec<bool>)> = Vec::new();
         for _ in 0..120 {
             if rng.u8(..10) == 0 {
