@@ -85,3 +85,11 @@ pub(crate) fn decode(placed: Vec<Placed>, kept: std::ops::Range<usize>) -> Resul
     };
     placed.into_iter().enumerate().map(decode).collect()
 }
+
+impl Placed<'_> {
+    /// The pixels of its file, and those that the model sees.
+    pub(crate) fn pixels(&self) -> (usize, usize) {
+        let (height, width) = self.picture.size();
+        (height as usize * width as usize, self.grid.0 * self.grid.1 * TOKEN_SIDE * TOKEN_SIDE)
+    }
+}
