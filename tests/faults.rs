@@ -141,7 +141,13 @@ async fn a_panic_in_one_request_s_output_fails_that_request() {
     let start = async |recorder: Arc<dyn Recorder>| {
         let request = TextRequest::plain(vec![Prompt::Tokens(vec![9])], 20, Sampling::default());
         frontend
-            .generate(frontend.prepare(request, &[]).unwrap(), None, Pace::Whole, recorder, Instant::now())
+            .generate(
+                frontend.prepare(request, &[], &Charge::default()).unwrap(),
+                None,
+                Pace::Whole,
+                recorder,
+                Instant::now(),
+            )
             .await
             .unwrap()
     };

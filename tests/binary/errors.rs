@@ -111,7 +111,7 @@ fn a_failure_after_a_stream_has_begun_is_its_last_event() {
 
 #[test]
 fn what_would_take_gigabytes_is_refused() {
-    let server = Server::tiny("");
+    let server = Server::tiny("--max-tokenize-tokens 0 --request-memory-bytes 2G");
     let list = |item: &str, count: usize| format!(r#"{{"prompt": [{}]}}"#, vec![item; count].join(","));
     for body in [" ".repeat(50 << 20), list("1", (1 << 21) + 1), list("[]", 1 << 17)] {
         let (status, reply) = server.post_bytes(TEXT, body.as_bytes());

@@ -15,6 +15,7 @@ mod harness;
 mod hub;
 mod hybrid;
 mod images;
+mod isolation;
 mod network;
 mod operating;
 mod overload;

@@ -95,6 +95,7 @@ impl BeamSearch {
                     .map(|beam| Beam { finish: Some(Finish::Abort), ..beam })
                     .collect());
             };
+            request.charge_tokens(request.n)?;
             let mut steps = Vec::new();
             for (beam, best) in beams.iter().zip(&candidates) {
                 let ranks = 0..best.len().min(2 * request.n);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use sconce_engine::{Engine, Event, Events, Failure, Invalid, Limits, Request};
+use sconce_engine::{Charge, Engine, Event, Events, Failure, Invalid, Limits, Refused, Request};
 
 use crate::images::{self, Placed};
 use crate::plan::{Plan, Planner};
@@ -14,6 +14,17 @@ use crate::{
 
 const MAX_BAD_WORDS: usize = 128;
 const MAX_BAD_WORD_BYTES: usize = 1024;
+
+/// Tokenizing takes this much memory for each byte of text, and for each token.
+const TOKENIZING_BYTES: (usize, usize) = (64, 336);
+/// A text that is checked against a limit is tokenized only so many times that far.
+const TOKENS_READ_PER_TOKEN: usize = 8;
+/// A prompt's token is in the request, and in the engine with the hash of its page.
+const PROMPT_TOKEN_BYTES: usize = 12;
+/// While it is decoded and turned upright, a picture is there twice in RGB.
+const DECODING_BYTES_PER_PIXEL: usize = 6;
+/// A sequence in the engine, its pipeline, and its place in the reply.
+const CHOICE_BYTES: usize = 2 << 10;
 
 pub struct Frontend {
     engine: Engine,
@@ -97,17 +108,27 @@ impl Frontend {
         add_special_tokens: bool,
         files: &[Vec<u8>],
         most: usize,
-    ) -> Result<Vec<u32>, Invalid> {
-        let mut tokens = self.encode(&self.template.render(chat)?, add_special_tokens, most)?;
-        self.place_images(chat.pixel_bounds, files, &mut tokens).map(|_| tokens)
+        memory: &Charge,
+    ) -> Result<Vec<u32>, Refused> {
+        let mut tokens = self.encode(&self.template.render(chat)?, add_special_tokens, most, memory)?;
+        self.place_images(chat.pixel_bounds, files, &mut tokens)?;
+        Ok(tokens)
     }
 
     /// The same for a text.
-    pub fn encode(&self, text: &str, add_special_tokens: bool, most: usize) -> Result<Vec<u32>, Invalid> {
+    pub fn encode(
+        &self,
+        text: &str,
+        add_special_tokens: bool,
+        most: usize,
+        memory: &Charge,
+    ) -> Result<Vec<u32>, Refused> {
+        let tokens = text.len().min(most.saturating_mul(TOKENS_READ_PER_TOKEN));
+        let _loan = memory.borrow(text.len() * TOKENIZING_BYTES.0 + tokens * TOKENIZING_BYTES.1)?;
         if most < text.len() {
             self.tokenizer.check_length(text, most)?;
         }
-        self.tokenizer.encode(text, add_special_tokens)
+        Ok(self.tokenizer.encode(text, add_special_tokens)?)
     }
 
     fn place_images<'a>(
@@ -123,7 +144,12 @@ impl Frontend {
 
     /// Renders, tokenizes, decodes, compiles and validates. This can take a while, so keep it off the async threads.
     /// `files` are those of a chat's [`Self::image_urls`].
-    pub fn prepare(&self, request: TextRequest, files: &[Vec<u8>]) -> Result<Prepared, Invalid> {
+    pub fn prepare(
+        &self,
+        request: TextRequest,
+        files: &[Vec<u8>],
+        memory: &Charge,
+    ) -> Result<Prepared, Refused> {
         let TextRequest {
             input,
             add_special_tokens,
@@ -156,13 +182,15 @@ impl Frontend {
         self.limits().check_choices(prompts.len(), spec.n)?;
         spec.stopping.max_tokens = self.defaults.output_limit(max_tokens, max_len);
 
+        memory.grow(prompts.len() * spec.n * CHOICE_BYTES)?;
+
         let mut texts = Vec::new();
         for prompt in prompts {
             let (mut tokens, mut text) = match prompt {
                 Prompt::Tokens(tokens) => (tokens, None),
                 Prompt::Text(text) => {
                     let most = if truncation.is_none() { max_len } else { usize::MAX };
-                    (self.encode(&text, add_special_tokens, most)?, Some(text))
+                    (self.encode(&text, add_special_tokens, most, memory)?, Some(text))
                 }
             };
             let (written, placed) = (tokens.len(), self.place_images(bounds, files, &mut tokens)?);
@@ -178,6 +206,11 @@ impl Frontend {
                 let lasting = self.lasting_tokens(Conversation::clone(chat), text, written);
                 spec.lasting_tokens = lasting.map(|count| Some(images::expanded(&placed, count?)));
             }
+            let (pictures, seen): (Vec<_>, Vec<_>) = placed.iter().map(Placed::pixels).unzip();
+            let text_bytes = text.as_ref().map_or(0, String::len);
+            memory.grow(tokens.len() * PROMPT_TOKEN_BYTES + text_bytes + 3 * seen.iter().sum::<usize>())?;
+            let largest = pictures.into_iter().chain(seen).max();
+            let _loan = largest.map(|pixels| memory.borrow(pixels * DECODING_BYTES_PER_PIXEL)).transpose()?;
             spec.images.extend(images::decode(placed, kept)?);
             spec.prompts.push(tokens);
             texts.push(text);
@@ -193,11 +226,16 @@ impl Frontend {
                 chat.map(|chat| chat.tools.as_deref().unwrap_or_default()),
             ),
         };
+        let running = (spec.prompts.len() * spec.n).min(self.engine.max_num_seqs());
+        let (compiling, kept) = self.planner.grammar_bytes(&guidance, tools.unwrap_or_default(), running);
+        memory.grow(kept)?;
+        let loan = memory.borrow(compiling)?;
         let Plan { grammar, reading } = self.planner.plan(&guidance, tools, reasons, output)?;
+        drop(loan);
         spec.grammar = grammar;
         spec.stopping.eos_token_ids.clone_from(&self.defaults.eos_token_ids);
         spec.sampling.bad_words = self.spell_bad_words(&bad_words)?;
-        Ok(Prepared { request: Request::new(spec, self.limits())?, texts, reading })
+        Ok(Prepared { request: Request::new(spec, self.limits())?, texts, reading, memory: memory.clone() })
     }
 
     /// Of the `count` tokens of a chat's `text`, how many are left once the assistant has answered, and once the user

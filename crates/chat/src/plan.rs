@@ -11,12 +11,18 @@ use crate::output::Reading;
 use crate::reasoning::{self, Phase, left_open};
 use crate::tools::Offer;
 use crate::{
-    ChatTemplate, Conversation, OutputRules, Parsers, ReasoningFormat, StrictLevel, Structure, Tokenizer,
-    ToolChoice, ToolUse,
+    ChatTemplate, Conversation, Format, OutputRules, Parsers, ReasoningFormat, StrictLevel, Structure,
+    Tokenizer, ToolChoice, ToolUse,
 };
 
 /// Enough of a prompt's end to hold a tag that is spelled in bytes, and the white space after it.
 const TAIL_TOKENS: usize = 32;
+
+/// What a matcher takes beside its copy of the grammar, which is about as large as its source.
+const MATCHER_BYTES: usize = 64 << 10;
+const COMPILING_BYTES_PER_BYTE: usize = 100;
+/// A larger one is refused before it is compiled.
+const LARGEST_SOURCE_BYTES: usize = 2 << 20;
 
 /// What a request wants of its output's form.
 #[derive(Clone, Debug, Default)]
@@ -128,6 +134,30 @@ impl Planner {
         Ok(Plan { grammar, reading: Reading { rules, reasoning, offer, shows_tags } })
     }
 
+    /// The memory that a request's grammar takes while it is compiled, and from then on: a matcher for each choice
+    /// that is `running`, and the one that they are cloned from.
+    pub fn grammar_bytes(&self, guidance: &Guidance, tools: &[Value], running: usize) -> (usize, usize) {
+        let answer = guidance.structure.as_ref().map(|structure| match &structure.format {
+            Format::JsonSchema(json) | Format::StructuralTag(json) => json.to_string().len(),
+            Format::Regex(text) | Format::Grammar(text) => text.len(),
+            Format::Choice(choices) => choices.iter().map(String::len).sum(),
+        });
+        let calls = guidance.tools.as_ref().filter(|usage| self.constrains_calls(usage, tools));
+        let calls =
+            calls.map(|_| tools.iter().map(|tool| tool["function"]["parameters"].to_string().len()).sum());
+        let source =
+            answer.into_iter().chain(calls).reduce(|a, b| a + b).map(|bytes| bytes.min(LARGEST_SOURCE_BYTES));
+        source.map_or((0, 0), |bytes| {
+            (bytes * COMPILING_BYTES_PER_BYTE, (running + 1) * (MATCHER_BYTES + bytes))
+        })
+    }
+
+    fn constrains_calls(&self, usage: &ToolUse, tools: &[Value]) -> bool {
+        usage.choice != ToolChoice::Auto
+            || self.parsers.strict_level != StrictLevel::Auto
+            || tools.iter().any(|tool| tool["function"]["strict"] == true)
+    }
+
     /// With the tools that may be called.
     fn offer<'a>(&self, usage: &ToolUse, tools: &'a [Value]) -> Result<(Offer, Vec<&'a Value>), Invalid> {
         let refused = |problem: &str| Err(Invalid::new("tool_choice", problem));
@@ -152,9 +182,7 @@ impl Planner {
                  writes calls in no known format",
             );
         };
-        let constrained = usage.choice != ToolChoice::Auto
-            || self.parsers.strict_level != StrictLevel::Auto
-            || tools.iter().any(|tool| tool["function"]["strict"] == true);
+        let constrained = self.constrains_calls(usage, tools);
         Ok((Offer::new(format, callable.iter().copied(), usage, constrained), callable))
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use sconce_engine::{Request, RequestSpec, Sampling};
+use sconce_engine::{Charge, Request, RequestSpec, Sampling};
 use serde_json::Value;
 
 use crate::output::Reading;
@@ -59,6 +59,8 @@ pub struct TextRequest {
 
 pub struct Prepared {
     pub request: Request,
+    /// It covers the prompts, images and grammar, and nothing of the reply yet.
+    pub memory: Charge,
     /// Each prompt's text, if it came as text and was not truncated.
     pub(crate) texts: Vec<Option<String>>,
     pub(crate) reading: Reading,

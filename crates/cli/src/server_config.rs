@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use sconce_engine::QueueLimits;
+use sconce_engine::{MemoryBudget, QueueLimits};
 use sconce_server::{Cors, MediaConfig, ServerConfig, Tls, TraceConfig, VERSION};
 use tracing::Level;
 
@@ -32,6 +32,7 @@ pub fn server_config(model: String, args: &ServeArgs, environment: &Environment)
             requests: http.max_num_queued_reqs.unwrap_or(queue.requests),
             tokens: http.max_num_queued_tokens.unwrap_or(queue.tokens),
         },
+        memory: MemoryBudget::new(http.request_memory_bytes),
         tls: tls(security)?,
         cors: cors.transpose()?,
         root_path: if root.is_empty() { String::new() } else { format!("/{root}") },

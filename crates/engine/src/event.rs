@@ -2,6 +2,8 @@
 
 use std::time::Instant;
 
+use crate::OverBudget;
+
 #[derive(Clone, Debug)]
 pub struct Event {
     pub choice: usize,
@@ -62,6 +64,8 @@ pub enum Failure {
     AllTokensBanned,
     #[error("the grammar cannot be followed: {0}")]
     Constraint(String),
+    #[error(transparent)]
+    Memory(#[from] OverBudget),
     #[error("the model gave logits that are not finite")]
     NotFinite,
     #[error("reading its output has crashed")]

@@ -20,6 +20,7 @@ pub struct Engine {
     commands: UnboundedSender<Command>,
     requests: AtomicU64,
     priorities: bool,
+    max_num_seqs: usize,
     takes_snapshots: bool,
     limits: Limits,
     condition: watch::Receiver<Condition>,
@@ -60,6 +61,7 @@ impl Engine {
             commands,
             requests: AtomicU64::new(0),
             priorities: config.priorities,
+            max_num_seqs: config.max_num_seqs,
             takes_snapshots,
             limits,
             condition,
@@ -73,6 +75,10 @@ impl Engine {
     /// Whether it has any use for a request's `lasting_tokens`.
     pub fn takes_snapshots(&self) -> bool {
         self.takes_snapshots
+    }
+
+    pub fn max_num_seqs(&self) -> usize {
+        self.max_num_seqs
     }
 
     /// The limits under which this engine's requests are to be made.

@@ -3,7 +3,7 @@
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
-use crate::{Grammar, Image, Sampling, Search, Stopping};
+use crate::{Charge, Grammar, Image, OverBudget, Sampling, Search, Stopping};
 
 /// Below this, dividing by the temperature would overflow.
 const LEAST_TEMPERATURE: f32 = 0.01;
@@ -38,6 +38,15 @@ impl Invalid {
     pub fn is_too_long_for(&self, most: usize) -> bool {
         self.param == "input_tokens" && self.message.contains(&format!("length is {most} tokens"))
     }
+}
+
+/// Why a request is not taken.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refused {
+    #[error(transparent)]
+    Invalid(#[from] Invalid),
+    #[error(transparent)]
+    Memory(#[from] OverBudget),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -77,6 +86,9 @@ pub struct RequestSpec {
 pub struct Request {
     spec: RequestSpec,
     max_model_len: usize,
+    memory: Charge,
+    /// What each token of output is charged.
+    token_bytes: usize,
     /// If it is a step of one, for the prompt with this index.
     search: Option<(Arc<Search>, usize)>,
 }
@@ -118,12 +130,34 @@ impl Request {
             tokens.sort_unstable();
             tokens.dedup();
         }
-        Ok(Self { spec, max_model_len: limits.max_model_len, search: None })
+        Ok(Self {
+            spec,
+            max_model_len: limits.max_model_len,
+            memory: Charge::default(),
+            token_bytes: 0,
+            search: None,
+        })
     }
 
     pub fn named(mut self, name: &str) -> Self {
         name.clone_into(&mut self.spec.name);
         self
+    }
+
+    /// The engine charges each token before it tells of it, and fails the choice if it cannot. So output that nobody
+    /// reads does not pile up.
+    pub fn charged(mut self, memory: Charge, token_bytes: usize) -> Self {
+        (self.memory, self.token_bytes) = (memory, token_bytes);
+        self
+    }
+
+    pub fn charge_tokens(&self, count: usize) -> Result<(), OverBudget> {
+        self.memory.grow(count.saturating_mul(self.token_bytes))
+    }
+
+    /// For tokens that have been sent and are not kept.
+    pub fn release_tokens(&self, count: usize) {
+        self.memory.shrink(count.saturating_mul(self.token_bytes));
     }
 
     /// All of its prompts begin with that of the search, in which the `images` are.

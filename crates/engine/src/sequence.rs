@@ -304,7 +304,7 @@ impl Sequence {
         self.tokens.truncate(self.tokens.len() - std::mem::take(&mut self.assumed));
         let mut accepted = 0;
         for draw in draws {
-            let token = match draw {
+            let token = match draw.and_then(|token| Ok(self.request().charge_tokens(1).map(|()| token)?)) {
                 Ok(token) => token,
                 Err(failure) => {
                     self.tell(EventKind::Failed(failure), at);

@@ -1,20 +1,25 @@
-//! What is done around every request: the access log, the HTTP metrics, the load count and the request id.
+//! What is done around every request: the access log, the HTTP metrics, the load count, the request id, and
+//! the charge for a reply that is on its way.
 
 use std::sync::Arc;
 
-use axum::body::{Body, HttpBody};
+use axum::body::{Body, Bytes, HttpBody, to_bytes};
 use axum::extract::{Extension, Request, State};
 use axum::http::HeaderValue;
 use axum::middleware::Next;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use opentelemetry::context::FutureExt;
+use sconce_engine::Charge;
 
 use crate::app::{App, random_id};
-use crate::error::Reason;
+use crate::error::{ApiError, Reason};
 use crate::traces::Tracer;
 
 pub const REQUEST_ID: &str = "x-request-id";
+
+/// A socket takes a smaller reply at once.
+const CHARGED_BYTES: u64 = 256 << 10;
 
 #[derive(Clone)]
 pub struct Peer(pub Arc<str>);
@@ -33,6 +38,9 @@ pub async fn observe(
         Some(parent) => next.run(request).with_context(parent).await,
         None => next.run(request).await,
     };
+    if response.body().size_hint().exact().is_some_and(|length| length > CHARGED_BYTES) {
+        response = charged(&app, response).await.unwrap_or_else(IntoResponse::into_response);
+    }
     exchange.answered(&response);
 
     // Without the query, in which clients sometimes put keys.
@@ -56,4 +64,20 @@ pub async fn observe(
     // A stream is in flight for as long as its body lives.
     response
         .map(|body| Body::from_stream(body.into_data_stream().inspect(move |_| _ = (&exchange, &awaited))))
+}
+
+/// A whole reply is in memory until its client has read it.
+async fn charged(app: &App, response: Response) -> Result<Response, ApiError> {
+    struct Unsent(Bytes, #[expect(dead_code, reason = "it is only held")] Charge);
+
+    impl AsRef<[u8]> for Unsent {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+
+    let ((parts, body), memory) = (response.into_parts(), app.config.memory.charge());
+    let bytes = to_bytes(body, usize::MAX).await.map_err(ApiError::internal)?;
+    memory.grow(bytes.len())?;
+    Ok(Response::from_parts(parts, Bytes::from_owner(Unsent(bytes, memory)).into()))
 }

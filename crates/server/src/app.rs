@@ -33,13 +33,14 @@ impl App {
     pub fn new(config: ServerConfig, frontend: Frontend, metrics: Arc<Metrics>) -> anyhow::Result<Self> {
         let tracer = config.traces.as_ref().map(Tracer::new).transpose()?;
         let (fetcher, started) = (Fetcher::new(config.media.clone()), unix_time());
+        let responses = Store::new(config.memory.clone());
         Ok(Self {
             config,
             frontend,
             fetcher,
             metrics,
             started,
-            responses: Store::default(),
+            responses,
             weights: Weights::default(),
             tracer,
             drain: Drain::default(),

@@ -7,6 +7,8 @@ use axum::body::HttpBody;
 use axum::extract::{FromRequest, OptionalFromRequest, Request};
 use axum::http::{StatusCode, header};
 use futures_util::StreamExt;
+use sconce_engine::{Charge, OverBudget};
+use serde_json::Value;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout_at};
 
@@ -26,12 +28,40 @@ const LEAST_BYTES_PER_SECOND: usize = 16 << 10;
 const LARGE_BYTES: usize = 1 << 20;
 static LARGE_TURNS: Semaphore = Semaphore::const_new(2);
 
+/// While it is translated, a body's text is there this many times, and each of its values takes so much beside.
+const PARSED_COPIES: usize = 4;
+const ITEM_BYTES: usize = 128;
+const CONTAINER_BYTES: usize = 512;
+/// These fields become tokens and pixels, which are charged as such. What is made of the others lasts.
+const PROMPT_FIELDS: [&str; 4] = ["prompt", "messages", "input", "token_ids"];
+
 /// Not parsed yet, so that parsing can be done off the async threads. Keep it until the request is prepared.
 pub struct JsonBody {
     bytes: Vec<u8>,
+    /// The request's, from its first byte on.
+    pub memory: Charge,
     /// Whether a shutdown had begun before it did.
     pub is_late: bool,
     _turn: Option<SemaphorePermit<'static>>,
+}
+
+/// Appends a chunk, having charged for the room. A length that is only `declared` is believed once a part has come.
+pub fn append(
+    bytes: &mut Vec<u8>,
+    chunk: &[u8],
+    declared: Option<u64>,
+    memory: &Charge,
+) -> Result<(), OverBudget> {
+    let needed = bytes.len() + chunk.len();
+    if needed > bytes.capacity() {
+        let most = declared.map_or(MAX_BYTES, |length| length.min(MAX_BYTES as u64) as usize);
+        let room =
+            if declared.is_some() && needed > LARGE_BYTES { most } else { most.min(2 * needed) }.max(needed);
+        memory.grow(room - bytes.capacity())?;
+        bytes.reserve_exact(room - bytes.len());
+    }
+    bytes.extend_from_slice(chunk);
+    Ok(())
 }
 
 impl FromRequest<Arc<App>> for JsonBody {
@@ -43,7 +73,10 @@ impl FromRequest<Arc<App>> for JsonBody {
         let is_json = media_type.trim().eq_ignore_ascii_case("application/json");
 
         let is_late = app.drain.has_begun();
-        let (mut chunks, mut bytes, mut received) = (request.into_body().into_data_stream(), Vec::new(), 0);
+        let declared = request.body().size_hint().exact();
+        let (mut chunks, mut received) = (request.into_body().into_data_stream(), 0);
+        // Once it is refused, what has come is let go of, and the rest is only read.
+        let mut kept = Ok((Vec::new(), app.config.memory.charge()));
         let (began, patience) = (Instant::now(), app.config.client_timeout);
         while received <= MAX_DRAINED_BYTES {
             let earned = began + Duration::from_secs((received / LEAST_BYTES_PER_SECOND) as u64);
@@ -60,13 +93,15 @@ impl FromRequest<Arc<App>> for JsonBody {
             let chunk =
                 chunk.map_err(|error| ApiError::malformed(None, format!("The body is cut off: {error}")))?;
             received += chunk.len();
-            if received <= MAX_BYTES {
-                bytes.extend_from_slice(&chunk);
-            }
+            kept = kept.and_then(|(mut bytes, memory)| {
+                if received.max(declared.unwrap_or(0) as usize) > MAX_BYTES {
+                    return Err(ApiError::too_large(format!("The body is over {} MiB", MAX_BYTES >> 20)));
+                }
+                append(&mut bytes, &chunk, declared, &memory)?;
+                Ok((bytes, memory))
+            });
         }
-        if received > MAX_BYTES {
-            return Err(too_large(format!("The body is over {} MiB", MAX_BYTES >> 20)));
-        }
+        let (bytes, memory) = kept?;
         if !is_json {
             return Err(ApiError::malformed(
                 None,
@@ -74,7 +109,7 @@ impl FromRequest<Arc<App>> for JsonBody {
             ));
         }
         let _turn = if received > LARGE_BYTES { LARGE_TURNS.acquire().await.ok() } else { None };
-        Ok(Self { bytes, is_late, _turn })
+        Ok(Self { bytes, memory, is_late, _turn })
     }
 }
 
@@ -91,6 +126,29 @@ impl OptionalFromRequest<Arc<App>> for JsonBody {
 
 impl JsonBody {
     pub fn parse(&self) -> Result<Fields, ApiError> {
+        self.parse_and_size().map(|(fields, _)| fields)
+    }
+
+    /// Leaves nothing charged for having looked.
+    pub fn has(&self, field: &str) -> Result<bool, ApiError> {
+        let (fields, parsed) = self.parse_and_size()?;
+        self.memory.shrink(parsed);
+        Ok(fields.get(field).is_some())
+    }
+
+    /// With how much of the charge can go once the request is prepared.
+    pub fn parse_charged(&self) -> Result<(Fields, usize), ApiError> {
+        let (fields, parsed) = self.parse_and_size()?;
+        let lasting = fields
+            .iter()
+            .filter(|(name, _)| !PROMPT_FIELDS.contains(name))
+            .map(|(_, value)| size_of_json(value));
+        let passing = (self.bytes.capacity() + parsed).saturating_sub(lasting.sum());
+        Ok((fields, passing))
+    }
+
+    /// With what it has charged for them.
+    fn parse_and_size(&self) -> Result<(Fields, usize), ApiError> {
         let (mut items, mut containers, mut in_string, mut bytes) = (0, 0, false, self.bytes.iter());
         while let Some(byte) = bytes.next() {
             match byte {
@@ -102,14 +160,26 @@ impl JsonBody {
             }
         }
         if items >= MAX_ITEMS || containers > MAX_CONTAINERS {
-            return Err(too_large(format!(
+            return Err(ApiError::too_large(format!(
                 "The body has over {MAX_ITEMS} items, or over {MAX_CONTAINERS} lists and objects"
             )));
         }
-        Fields::parse(&self.bytes)
+        let parsed = PARSED_COPIES * self.bytes.len() + ITEM_BYTES * items + CONTAINER_BYTES * containers;
+        self.memory.grow(parsed)?;
+        Ok((Fields::parse(&self.bytes)?, parsed))
     }
 }
 
-fn too_large(message: String) -> ApiError {
-    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "Payload Too Large", None, message)
+/// The parser has bounded its depth.
+fn size_of_json(value: &Value) -> usize {
+    ITEM_BYTES
+        + match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(size_of_json).sum(),
+            Value::Object(members) => {
+                CONTAINER_BYTES
+                    + members.iter().map(|(key, member)| key.len() + size_of_json(member)).sum::<usize>()
+            }
+            _ => 0,
+        }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use sconce_engine::{LogprobsMode, QueueLimits};
+use sconce_engine::{LogprobsMode, MemoryBudget, QueueLimits};
 
 use crate::{Cors, MediaConfig, Tls, TraceConfig};
 
@@ -20,6 +20,7 @@ pub struct ServerConfig {
     pub max_tokenize_tokens: Option<usize>,
     pub media: MediaConfig,
     pub queue: QueueLimits,
+    pub memory: MemoryBudget,
 
     pub fingerprint: Option<String>,
     pub response_role: String,

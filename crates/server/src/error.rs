@@ -5,7 +5,7 @@ use std::fmt::Display;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use sconce_engine::{Failure, Invalid};
+use sconce_engine::{Failure, Invalid, OverBudget, Refused};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -92,6 +92,10 @@ impl ApiError {
         &self.reason
     }
 
+    pub fn too_large(message: impl Display) -> Self {
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, "Payload Too Large", None, message)
+    }
+
     /// Another try may work.
     pub fn unavailable(message: impl Display) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "Service Unavailable", None, message)
@@ -114,6 +118,21 @@ impl From<Invalid> for ApiError {
     }
 }
 
+impl From<OverBudget> for ApiError {
+    fn from(over: OverBudget) -> Self {
+        if over == OverBudget::Busy { Self::unavailable(over) } else { Self::too_large(over) }
+    }
+}
+
+impl From<Refused> for ApiError {
+    fn from(refused: Refused) -> Self {
+        match refused {
+            Refused::Invalid(invalid) => invalid.into(),
+            Refused::Memory(over) => over.into(),
+        }
+    }
+}
+
 impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
         match failure {
@@ -123,6 +142,7 @@ impl From<Failure> for ApiError {
             Failure::Constraint(_) => {
                 Invalid { param: "structured_outputs", message: failure.to_string() }.into()
             }
+            Failure::Memory(over) => over.into(),
             Failure::NotFinite | Failure::Panicked | Failure::EngineStopped => Self::internal(failure),
         }
     }

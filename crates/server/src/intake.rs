@@ -3,6 +3,7 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use sconce_engine::Charge;
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 
@@ -11,10 +12,10 @@ use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::json::Fields;
 
-/// A large picture takes a gigabyte while it is decoded.
+/// Decoding takes a core, and may wait for memory on a thread that others need.
 static DECODING_TURNS: Semaphore = Semaphore::const_new(4);
 
-type Finish<T> = Box<dyn FnOnce(&App, &[Vec<u8>]) -> Result<T, ApiError> + Send>;
+type Finish<T> = Box<dyn FnOnce(&App, &[Vec<u8>], &Charge) -> Result<T, ApiError> + Send>;
 
 /// What is left to do once the files of some URLs are there.
 pub struct Pending<T> {
@@ -25,13 +26,13 @@ pub struct Pending<T> {
 impl<T: Send + 'static> Pending<T> {
     pub fn new(
         urls: Vec<Arc<str>>,
-        finish: impl FnOnce(&App, &[Vec<u8>]) -> Result<T, ApiError> + Send + 'static,
+        finish: impl FnOnce(&App, &[Vec<u8>], &Charge) -> Result<T, ApiError> + Send + 'static,
     ) -> Self {
         Self { urls, finish: Box::new(finish) }
     }
 
-    pub fn ready(value: T) -> Self {
-        Self::new(Vec::new(), |_, _| Ok(value))
+    pub fn without_files(finish: impl FnOnce(&App, &Charge) -> Result<T, ApiError> + Send + 'static) -> Self {
+        Self::new(Vec::new(), |app, _, memory| finish(app, memory))
     }
 
     pub fn urls(&self) -> &[Arc<str>] {
@@ -42,13 +43,14 @@ impl<T: Send + 'static> Pending<T> {
         self,
         next: impl FnOnce(&App, T) -> Result<U, ApiError> + Send + 'static,
     ) -> Pending<U> {
-        Pending::new(self.urls, move |app, files| next(app, (self.finish)(app, files)?))
+        Pending::new(self.urls, move |app, files, memory| next(app, (self.finish)(app, files, memory)?))
     }
 
     pub fn all(parts: Vec<Self>) -> Pending<Vec<T>> {
-        Pending::new(parts.iter().flat_map(Self::urls).cloned().collect(), |app, mut files| {
-            let finish =
-                |part: Self| (part.finish)(app, files.split_off(..part.urls.len()).unwrap_or_default());
+        Pending::new(parts.iter().flat_map(Self::urls).cloned().collect(), |app, mut files, memory| {
+            let finish = |part: Self| {
+                (part.finish)(app, files.split_off(..part.urls.len()).unwrap_or_default(), memory)
+            };
             parts.into_iter().map(finish).collect()
         })
     }
@@ -71,22 +73,32 @@ impl App {
         if body.is_late {
             return Err(ApiError::unavailable("The server is shutting down. Try another, or again later"));
         }
+        let memory = body.memory.clone();
         // Without images, all is done in one visit to a blocking thread.
-        let first = self.blocking(move |app| match translate(app, body.parse()?)? {
-            Pending { urls, finish } if urls.is_empty() => finish(app, &[]).map(ControlFlow::Break),
-            pending => Ok(ControlFlow::Continue(pending)),
+        let first = self.blocking(move |app| {
+            let (fields, passing) = body.parse_charged()?;
+            match translate(app, fields)? {
+                Pending { urls, finish } if urls.is_empty() => {
+                    finish(app, &[], &body.memory).map(|done| (ControlFlow::Break(done), passing))
+                }
+                pending => Ok((ControlFlow::Continue(pending), passing)),
+            }
         });
-        let Pending { urls, finish } = match first.await? {
-            ControlFlow::Break(done) => return Ok(done),
-            ControlFlow::Continue(pending) => pending,
+        let (done, passing) = match first.await? {
+            (ControlFlow::Break(done), passing) => (done, passing),
+            (ControlFlow::Continue(Pending { urls, finish }), passing) => {
+                let (files, memory) = (self.fetcher.fetch(urls, &memory).await?, memory.clone());
+                let (fetched, turn) =
+                    (files.iter().map(Vec::capacity).sum::<usize>(), DECODING_TURNS.acquire().await);
+                let last = self.blocking(move |app| {
+                    // The work goes on if the client hangs up, and so must keep its turn.
+                    let _turn = turn;
+                    finish(app, &files, &memory)
+                });
+                (last.await?, passing + fetched)
+            }
         };
-        let files = self.fetcher.fetch(urls).await?;
-        let turn = DECODING_TURNS.acquire().await;
-        self.blocking(move |app| {
-            // The work goes on if the client hangs up, and so must keep its turn.
-            let _turn = turn;
-            finish(app, &files)
-        })
-        .await
+        memory.shrink(passing);
+        Ok(done)
     }
 }

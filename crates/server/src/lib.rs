@@ -20,6 +20,7 @@ mod metrics;
 mod narration;
 mod openai;
 mod params;
+mod reply_size;
 mod routes;
 mod run;
 mod traces;

@@ -10,6 +10,7 @@ use crate::app::App;
 use crate::error::ApiError;
 use crate::listen::Hold;
 use crate::metrics::{Dialect, ToolOutcomes};
+use crate::reply_size::charge_reply;
 
 pub struct Start {
     pub id: String,
@@ -32,6 +33,7 @@ pub struct Run {
     outcomes: Option<(ToolOutcomes, Vec<bool>)>,
     trace_parent: Context,
     is_stream: bool,
+    keeps_tokens: bool,
     _awaited: Hold,
 }
 
@@ -47,8 +49,9 @@ impl Run {
         mut prepared: Prepared,
         start: Start,
     ) -> Result<Self, ApiError> {
+        let (token_bytes, keeps_tokens) = (charge_reply(&prepared, &start)?, start.keeps_tokens());
         let Start { id, dialect, pace, beams, arrived } = start;
-        prepared.request = prepared.request.named(&id);
+        prepared.request = prepared.request.named(&id).charged(prepared.memory.clone(), token_bytes);
         let request = &prepared.request;
         if app.config.log_requests {
             let lengths: Vec<usize> = request.prompts.iter().map(Vec::len).collect();
@@ -67,6 +70,7 @@ impl Run {
             outcomes,
             trace_parent: Context::current(),
             is_stream: pace != Pace::Whole,
+            keeps_tokens,
             _awaited: app.drain.hold(),
         })
     }
@@ -83,6 +87,9 @@ impl Run {
             }
         });
         let Some(delta) = next? else { return Ok(None) };
+        if !self.keeps_tokens {
+            self.generation.request().release_tokens(delta.token_ids.len());
+        }
         let (Delta { choice, reasoning, text, calls, end, .. }, config) = (&delta, &self.app.config);
         if let Some((outcomes, called)) = &mut self.outcomes {
             called[*choice] |= !calls.is_empty();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::values::{List, count, list, not_empty, seconds};
+use super::values::{List, count, list, not_empty, seconds, size};
 
 #[derive(Args, Debug)]
 #[command(next_help_heading = "HTTP")]
@@ -28,6 +28,9 @@ pub struct Http {
     /// The same for the tokens of their prompts [default: 256M]
     #[arg(long, value_name = "TOKENS", value_parser = count)]
     pub max_num_queued_tokens: Option<usize>,
+    /// Host memory for all requests together: bodies, images, grammars, replies and stored responses
+    #[arg(long, value_name = "BYTES", default_value = "896M", value_parser = request_memory)]
+    pub request_memory_bytes: usize,
     /// The model's names in the API [default: MODEL]
     #[arg(long, value_name = "NAME", num_args = 1..)]
     pub served_model_name: Vec<String>,
@@ -81,4 +84,11 @@ pub struct Security {
     /// Let them send cookies
     #[arg(long)]
     pub allow_credentials: bool,
+}
+
+/// A number without a unit is mostly meant as MiB or GiB, and would refuse every request.
+fn request_memory(text: &str) -> anyhow::Result<usize> {
+    let bytes = size(text)?;
+    anyhow::ensure!(bytes >= 1 << 20, "write a size of 1M or more, such as 2G");
+    Ok(bytes)
 }

@@ -97,3 +97,16 @@ fn a_lower_priority_number_leaves_the_queue_first() {
         );
     }
 }
+
+#[test]
+fn output_that_is_not_read_ends_at_the_memory_budget() {
+    let (mut bench, budget) = (Bench::new(CONFIG, &[Full], 100), MemoryBudget::new(80));
+    let request = Request::new(spec(0..4, 100), &LIMITS).unwrap().charged(budget.charge(), 10);
+    let mut client = bench.add(request);
+    bench.finish();
+    let events = client.drain().remove(0);
+    let failure = Failure::Memory(OverBudget::TooLarge { needed: 80, most: 70 });
+    assert_eq!((output(&events).0.len(), events.last()), (7, Some(&EventKind::Failed(failure))));
+    drop(client);
+    assert_eq!(budget.used(), 0);
+}

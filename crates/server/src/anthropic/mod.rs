@@ -96,8 +96,8 @@ pub async fn count_tokens(
         let chat = fields.take::<CountRequest>()?.translate(app, &fields)?;
         app.check_model(chat.get("model").and_then(Value::as_str))?;
         let chat = chat.take::<ConversationFields>()?.convert(app)?;
-        Ok(Pending::new(app.frontend.image_urls(&chat)?, move |app, files| {
-            Ok(app.tokenize(|most| app.frontend.tokenize(&chat, false, files, most))?.len())
+        Ok(Pending::new(app.frontend.image_urls(&chat)?, move |app, files, memory| {
+            Ok(app.tokenize(|most| app.frontend.tokenize(&chat, false, files, most, memory))?.len())
         }))
     });
     let count = counting.await?;

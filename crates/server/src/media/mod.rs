@@ -2,7 +2,7 @@
 
 mod hosts;
 
-use std::io::Read;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -14,10 +14,11 @@ use futures_util::{StreamExt, TryStreamExt};
 use reqwest::redirect::Policy;
 use reqwest::{Client, Url};
 use sconce_chat::bad_image;
-use sconce_engine::Invalid;
+use sconce_engine::{Charge, OverBudget, Refused};
 use tokio::task::spawn_blocking;
 
 use self::hosts::Hosts;
+use crate::body::append;
 
 const MAX_FILE_BYTES: usize = 32 << 20;
 const MAX_REQUEST_BYTES: usize = 256 << 20;
@@ -47,17 +48,22 @@ impl Fetcher {
         Self { hosts: Hosts::new(&config.domains), config, client: OnceLock::new() }
     }
 
-    pub async fn fetch(&self, urls: Vec<Arc<str>>) -> Result<Vec<Vec<u8>>, Invalid> {
+    /// Each file's capacity is charged to `memory`.
+    pub async fn fetch(&self, urls: Vec<Arc<str>>, memory: &Charge) -> Result<Vec<Vec<u8>>, Refused> {
         let (total, timeout) = (&AtomicUsize::new(0), self.config.timeout);
         let one = |(index, url)| async move {
-            let file = tokio::time::timeout(timeout, self.file(url)).await;
+            let file = tokio::time::timeout(timeout, self.file(url, memory)).await;
             let file = file.unwrap_or_else(|_| Err(anyhow!("has not arrived within {timeout:?}")));
-            let file = file.map_err(|error| bad_image(index, error))?;
+            let file = file.map_err(|error| match error.downcast::<OverBudget>() {
+                Ok(over) => Refused::Memory(over),
+                Err(error) => bad_image(index, error).into(),
+            })?;
             if total.fetch_add(file.len(), Ordering::Relaxed) + file.len() > MAX_REQUEST_BYTES {
                 return Err(bad_image(
                     index,
                     format!("takes the request's images over {} MiB", MAX_REQUEST_BYTES >> 20),
-                ));
+                )
+                .into());
             }
             Ok(file)
         };
@@ -65,32 +71,38 @@ impl Fetcher {
         futures_util::stream::iter(fetches).buffered(FETCHES_AT_ONCE).try_collect().await
     }
 
-    async fn file(&self, url: Arc<str>) -> Result<Vec<u8>> {
+    async fn file(&self, url: Arc<str>, memory: &Charge) -> Result<Vec<u8>> {
+        let memory = memory.clone();
         if DataUrl::process(&url).is_ok() {
             return spawn_blocking(move || {
-                Ok(DataUrl::process(&url)?.decode_to_vec().context("has bad base64")?.0)
+                memory.grow(url.len())?;
+                let mut file = Vec::with_capacity(url.len());
+                let keep = |bytes: &[u8]| file.write_all(bytes);
+                DataUrl::process(&url)?.decode(keep).map_err(|error| anyhow!("has bad base64: {error}"))?;
+                Ok(file)
             })
             .await?;
         }
         let url = Url::parse(&url).context("needs a URL that begins with data:, http:, https: or file:")?;
         match (url.scheme(), self.config.folder.clone()) {
             ("file", None) => bail!("is a local file, which needs --allowed-local-media-path"),
-            ("file", Some(folder)) => spawn_blocking(move || read_within(&folder, &url)).await?,
-            _ => self.download(url).await.context("cannot be fetched"),
+            ("file", Some(folder)) => spawn_blocking(move || read_within(&folder, &url, &memory)).await?,
+            _ => self.download(url, &memory).await.context("cannot be fetched"),
         }
     }
 
-    async fn download(&self, url: Url) -> Result<Vec<u8>> {
+    async fn download(&self, url: Url, memory: &Charge) -> Result<Vec<u8>> {
         self.hosts.check(&url)?;
         let client =
             self.client.get_or_init(|| self.new_client()).as_ref().map_err(|error| anyhow!("{error}"))?;
         let mut response = client.get(url).send().await.map_err(reqwest::Error::without_url)?;
         ensure!(response.status().is_success(), "the host answers {}", response.status());
-        check_size(response.content_length().unwrap_or(0) as usize)?;
+        let declared = response.content_length();
+        check_size(declared.unwrap_or(0) as usize)?;
         let mut file = Vec::new();
         while let Some(chunk) = response.chunk().await? {
             check_size(file.len() + chunk.len())?;
-            file.extend(chunk);
+            append(&mut file, &chunk, declared, memory)?;
         }
         Ok(file)
     }
@@ -116,15 +128,19 @@ fn check_size(bytes: usize) -> Result<()> {
     Ok(())
 }
 
-fn read_within(folder: &Path, url: &Url) -> Result<Vec<u8>> {
+fn read_within(folder: &Path, url: &Url, memory: &Charge) -> Result<Vec<u8>> {
     // One message for all, so that it does not tell which files exist elsewhere.
     let path = url.to_file_path().ok().and_then(|path| path.canonicalize().ok());
     let path = path.filter(|path| path.starts_with(folder) && path.is_file());
     let path = path.context("is not a file under --allowed-local-media-path")?;
     let read = || {
-        let mut file = Vec::new();
-        std::fs::File::open(path)?.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut file)?;
-        check_size(file.len()).map(|()| file)
+        let source = std::fs::File::open(path)?;
+        let size = source.metadata()?.len() as usize;
+        check_size(size)?;
+        memory.grow(size)?;
+        let mut file = Vec::with_capacity(size);
+        source.take(size as u64).read_to_end(&mut file)?;
+        anyhow::Ok(file)
     };
     read().context("cannot be read")
 }

@@ -41,6 +41,7 @@ pub struct Metrics {
     requests: RequestMetrics,
     /// For requests, and for tokens.
     rejections: [IntCounter; 2],
+    pub(crate) request_memory: IntGauge,
     pub(crate) http: HttpMetrics,
     pub(crate) tools: ToolMetrics,
 }
@@ -61,7 +62,12 @@ impl Metrics {
             Opts::new("vllm:admission_rejections_total", "Requests that a full queue has refused.");
         let rejections = IntCounterVec::new(rejections.const_label("model_name", model_name), &["reason"]);
         let rejections = series::register(&registry, rejections)?;
+        let request_memory = IntGauge::new(
+            "sconce_request_memory_bytes",
+            "Host memory that is charged to --request-memory-bytes.",
+        );
         Ok(Self {
+            request_memory: series::register(&registry, request_memory)?,
             rejections: ["max_num_queued_reqs", "max_num_queued_tokens"]
                 .map(|reason| rejections.with_label_values(&[reason])),
             cache: *cache,

@@ -6,7 +6,7 @@ use super::series::register;
 
 pub struct ToolMetrics(IntCounterVec);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Dialect {
     Chat,
     Responses,

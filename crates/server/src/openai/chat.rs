@@ -22,6 +22,7 @@ use crate::error::ApiError;
 use crate::intake::Pending;
 use crate::json::{Fields, Int};
 use crate::metrics::Dialect;
+use crate::reply_size::TOKEN_BYTES;
 
 #[derive(Deserialize, ToSchema)]
 pub struct ChatRequest {
@@ -120,10 +121,10 @@ impl ChatRequest {
             logprobs,
         )?;
         request.guidance.tools = tools;
-        Ok(Pending::new(urls, move |app, files| {
-            let prepared = app.frontend.prepare(request, files)?;
+        Ok(Pending::new(urls, move |app, files, memory| {
+            let prepared = app.frontend.prepare(request, files, memory)?;
             // At about four bytes to a token.
-            check_listing(&prepared.request, |_| (writer.role.len() + writer.echo.len()) / 4)?;
+            check_listing(&prepared, TOKEN_BYTES, |_| (writer.role.len() + writer.echo.len()) / 4)?;
             writer.prompt = Some(PromptDetails {
                 prompt_token_ids: writer.token_ids.then(|| prepared.request.prompt_of(0).to_vec()),
                 prompt_text: (own.return_prompt_text == Some(true))

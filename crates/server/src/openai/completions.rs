@@ -6,7 +6,7 @@ use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::Response;
 use sconce_chat::{Delta, Generation, Input, Prompt};
-use sconce_engine::{Invalid, Limits};
+use sconce_engine::{Charge, Invalid, Limits, Refused};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -19,6 +19,7 @@ use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::intake::Pending;
 use crate::json::{Fields, Int};
+use crate::reply_size::{LOGPROB_BYTES, TOKEN_BYTES};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
 
@@ -83,18 +84,20 @@ pub fn prepare(
         structure: fields.take()?,
         options: Options::take(app, fields)?,
     };
-    Ok(Pending::ready(request.prepare(app, headers)?))
+    let headers = headers.clone();
+    Ok(Pending::without_files(move |app, memory| Ok(request.prepare(app, &headers, memory)?)))
 }
 
 impl CompletionRequest {
-    fn prepare(self, app: &App, headers: &HeaderMap) -> Result<Ready<TextWriter>, Invalid> {
+    fn prepare(self, app: &App, headers: &HeaderMap, memory: &Charge) -> Result<Ready<TextWriter>, Refused> {
         let (Self { own, structure, options }, limits) = (self, app.frontend.limits());
         let (prompts, echo) = (own.prompt.convert(limits)?, options.echo == Some(true));
         if prompts.len() > app.config.max_prompts {
             return Err(Invalid::new(
                 "prompt",
                 format!("may list at most {} prompts", app.config.max_prompts),
-            ));
+            )
+            .into());
         }
         let max_tokens = match options.max_tokens {
             Some(count) => count.at_least(usize::from(!echo), "max_tokens")?,
@@ -108,10 +111,12 @@ impl CompletionRequest {
             options.convert(app, headers, Input::Prompts(prompts), structure, Some(max_tokens), logprobs)?;
         let scored = prompt_logprobs.max(logprobs.filter(|_| echo));
         request.spec.prompt_logprobs = scored;
-        let prepared = app.frontend.prepare(request, &[])?;
+        let prepared = app.frontend.prepare(request, &[], memory)?;
         let (request, per_token) =
             (&prepared.request, scored.map_or(usize::from(echo || token_ids), |top| top + 1));
-        check_listing(request, |tokens| tokens * per_token)?;
+        check_listing(&prepared, if scored.is_some() { LOGPROB_BYTES } else { TOKEN_BYTES }, |tokens| {
+            tokens * per_token
+        })?;
         let texts =
             || (0..request.prompts.len()).map(|index| app.frontend.prompt_text(&prepared, index)).collect();
         let echoes = echo.then(texts).transpose()?;

@@ -8,7 +8,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::stream::{iter, unfold};
 use futures_util::{Stream, StreamExt};
 use sconce_chat::{BeamSearch, Delta, End, Generation, Pace, Prepared, StopReason};
-use sconce_engine::{Invalid, Request};
+use sconce_engine::{Invalid, Refused};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -169,16 +169,21 @@ impl Ending {
     }
 }
 
-/// For replies in which every choice lists its prompt, with this many `entries` for a prompt of some length. One
-/// choice is always allowed, since the operator's flags bound it.
-pub fn check_listing(request: &Request, entries: impl Fn(usize) -> usize) -> Result<(), Invalid> {
+/// For replies in which every choice lists its prompt, with this many `entries` for a prompt of some length. Only
+/// the choices after the first count, since the operator's flags bound that, and its run is charged for it.
+pub fn check_listing(
+    prepared: &Prepared,
+    entry_bytes: usize,
+    entries: impl Fn(usize) -> usize,
+) -> Result<(), Refused> {
+    let request = &prepared.request;
     let listed: usize = (1..request.choices()).map(|choice| entries(request.prompt_of(choice).len())).sum();
     if listed > MAX_LISTED_ENTRIES {
         let problem =
             format!("would make the reply list over {MAX_LISTED_ENTRIES} prompt tokens and logprobs");
-        return Err(Invalid::new(if request.n > 1 { "n" } else { "prompt" }, problem));
+        return Err(Invalid::new(if request.n > 1 { "n" } else { "prompt" }, problem).into());
     }
-    Ok(())
+    Ok(prepared.memory.grow(listed * entry_bytes)?)
 }
 
 /// Parsing and `prepare` run off the async threads.

@@ -7,7 +7,7 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use sconce_chat::{Conversation, Logprob, Message, Prepared};
-use sconce_engine::Invalid;
+use sconce_engine::{Charge, Invalid};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
@@ -91,7 +91,7 @@ impl Question {
 
 impl DecisionRequest {
     /// With the tokens of the letters.
-    fn prepare(self, app: &App) -> Result<(Prepared, Vec<Asked>, Vec<u32>), ApiError> {
+    fn prepare(self, app: &App, memory: &Charge) -> Result<(Prepared, Vec<Asked>, Vec<u32>), ApiError> {
         if !(1..=MAX_QUESTIONS).contains(&self.questions.len()) {
             return Err(Invalid::new("questions", format!("must be 1 to {MAX_QUESTIONS}")).into());
         }
@@ -119,7 +119,8 @@ impl DecisionRequest {
                 add_generation_prompt: true,
                 ..Conversation::default()
             };
-            let prompt = app.frontend.tokenize(&chat, false, &[], app.frontend.limits().max_model_len)?;
+            let prompt =
+                app.frontend.tokenize(&chat, false, &[], app.frontend.limits().max_model_len, memory)?;
             app.frontend.limits().check_length(&prompt, 1)?;
             prompts.push(prompt);
             asked.push(Asked { id, form: question.r#type, options });
@@ -129,7 +130,7 @@ impl DecisionRequest {
             ApiError::new(StatusCode::NOT_IMPLEMENTED, "NotImplementedError", None, message)
         };
         let letters = letters.filter(|_| !app.frontend.opens_reasoning(&prompts)).ok_or_else(unfit)?;
-        Ok((prepare_labels(app, prompts, letters.clone(), self.cache_salt)?, asked, letters))
+        Ok((prepare_labels(app, prompts, letters.clone(), self.cache_salt, memory)?, asked, letters))
     }
 }
 
@@ -167,7 +168,7 @@ pub async fn systemone(State(app): State<Arc<App>>, body: JsonBody) -> Result<Js
     let preparing = app.intake(body, |app, fields| {
         let request: DecisionRequest = fields.take()?;
         app.check_model(request.model.as_deref())?;
-        request.prepare(app).map(Pending::ready)
+        Ok(Pending::without_files(|app, memory| request.prepare(app, memory)))
     });
     let (prepared, asked, letters) = preparing.await?;
     let (readings, usage) = read_labels(&app, prepared, Start::whole(id.clone(), arrived)).await?;

@@ -108,8 +108,8 @@ fn prepare(app: &App, fields: &Fields, headers: &HeaderMap) -> Result<Pending<Re
     };
     let mut request = options.convert(app, headers, input, params.take()?, max_tokens, logprobs)?;
     request.guidance.tools = tool_use;
-    Ok(Pending::new(urls, move |app, files| {
-        let prepared = app.frontend.prepare(request, files)?;
+    Ok(Pending::new(urls, move |app, files, memory| {
+        let prepared = app.frontend.prepare(request, files, memory)?;
         Ok((if mode == OutputMode::Text { prepared.unparsed() } else { prepared }, delivery, writer))
     }))
 }

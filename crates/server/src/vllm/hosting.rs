@@ -23,7 +23,8 @@ pub async fn invocations(
     headers: HeaderMap,
     body: JsonBody,
 ) -> Result<Response, ApiError> {
-    match app.blocking(|_| Ok((body.parse()?.get("messages").is_some(), body))).await? {
+    let peek = |_: &App| Ok((body.has("messages")?, body));
+    match app.blocking(peek).await? {
         (true, body) => chat::create(app, headers, body).await,
         (false, body) => completions::create(app, headers, body).await,
     }

@@ -148,8 +148,11 @@ pub async fn render_response(
     headers: HeaderMap,
     body: JsonBody,
 ) -> Result<Response, ApiError> {
-    app.intake(body, move |app, fields| render_chat(app, &responses::translate(app, &fields)?.chat, &headers))
-        .await
+    let memory = body.memory.clone();
+    app.intake(body, move |app, fields| {
+        render_chat(app, &responses::translate(app, &fields, &memory)?.chat, &headers)
+    })
+    .await
 }
 
 /// The same for a request of the Messages API.

@@ -6,7 +6,7 @@ use std::time::Instant;
 use axum::extract::State;
 use axum::response::Response;
 use sconce_chat::{Logprob, Prepared, Prompt, TextRequest, Usage};
-use sconce_engine::{Invalid, Logprobs, Sampling};
+use sconce_engine::{Charge, Invalid, Logprobs, Refused, Sampling};
 use serde::Deserialize;
 use serde_json::json;
 use utoipa::ToSchema;
@@ -46,34 +46,34 @@ enum TextOrTokens {
 
 impl ScoringRequest {
     /// With the tokens of the labels.
-    fn prepare(&self, app: &App) -> Result<(Prepared, Vec<u32>), Invalid> {
+    fn prepare(&self, app: &App, memory: &Charge) -> Result<(Prepared, Vec<u32>), Refused> {
         let (limits, item_first) = (app.frontend.limits(), self.item_first == Some(true));
         let tokens = |part: &TextOrTokens, param, is_first: bool| match part {
-            TextOrTokens::Text(text) => app.frontend.encode(
-                text,
-                is_first && self.add_special_tokens != Some(false),
-                limits.max_model_len,
-            ),
-            TextOrTokens::Tokens(ids) => token_ids(ids, param, limits),
+            TextOrTokens::Text(text) => {
+                let special = is_first && self.add_special_tokens != Some(false);
+                app.frontend.encode(text, special, limits.max_model_len, memory)
+            }
+            TextOrTokens::Tokens(ids) => Ok(token_ids(ids, param, limits)?),
         };
         let (query, most) = (tokens(&self.query, "query", !item_first)?, app.config.max_prompts);
         if !(1..=most).contains(&self.items.len()) || query.len() * self.items.len() > MAX_TOKENS {
-            return Err(Invalid::new(
-                "items",
-                format!("must be 1 to {most}, with at most {MAX_TOKENS} tokens of query between them"),
-            ));
+            let problem =
+                format!("must be 1 to {most}, with at most {MAX_TOKENS} tokens of query between them");
+            return Err(Invalid::new("items", problem).into());
         }
         let join = |item| {
             let item = tokens(item, "items", item_first)?;
             let prompt = if item_first { [&item[..], &query] } else { [&query[..], &item] }.concat();
-            limits.check_length(&prompt, 1).map(|()| prompt)
+            limits.check_length(&prompt, 1)?;
+            memory.grow(size_of_val(&prompt[..]))?;
+            Ok(prompt)
         };
         if self.label_token_ids.is_empty() {
-            return Err(Invalid::new("label_token_ids", "must not be empty"));
+            return Err(Invalid::new("label_token_ids", "must not be empty").into());
         }
         let labels = token_ids(&self.label_token_ids, "label_token_ids", limits)?;
-        let prompts = self.items.iter().map(join).collect::<Result<_, _>>()?;
-        Ok((prepare_labels(app, prompts, labels.clone(), self.cache_salt.clone())?, labels))
+        let prompts = self.items.iter().map(join).collect::<Result<_, Refused>>()?;
+        Ok((prepare_labels(app, prompts, labels.clone(), self.cache_salt.clone(), memory)?, labels))
     }
 }
 
@@ -82,12 +82,13 @@ pub fn prepare_labels(
     prompts: Vec<Vec<u32>>,
     labels: Vec<u32>,
     salt: Option<String>,
-) -> Result<Prepared, Invalid> {
+    memory: &Charge,
+) -> Result<Prepared, Refused> {
     let logprobs = Some(Logprobs { token_ids: Some(labels), ..Logprobs::default() });
     let sampling = Sampling { temperature: 0.0, logprobs, ..Sampling::default() };
     let mut request = TextRequest::plain(prompts.into_iter().map(Prompt::Tokens).collect(), 1, sampling);
     request.spec.cache_salt = salt.map(check_salt).transpose()?;
-    app.frontend.prepare(request, &[])
+    app.frontend.prepare(request, &[], memory)
 }
 
 /// For each prompt, the likeliest next token, with the labels as its alternatives.
@@ -122,8 +123,10 @@ pub async fn generative_scoring(State(app): State<Arc<App>>, body: JsonBody) -> 
     let preparing = app.intake(body, |app, fields| {
         let request: ScoringRequest = fields.take()?;
         app.check_model(request.model.as_deref())?;
-        let (prepared, labels) = request.prepare(app)?;
-        Ok(Pending::ready((prepared, labels, request.apply_softmax != Some(false))))
+        Ok(Pending::without_files(move |app, memory| {
+            let (prepared, labels) = request.prepare(app, memory)?;
+            Ok((prepared, labels, request.apply_softmax != Some(false)))
+        }))
     });
     let (prepared, labels, among_labels) = preparing.await?;
     let (readings, usage) = read_labels(&app, prepared, Start::whole(heading.id.clone(), arrived)).await?;

@@ -72,6 +72,7 @@ pub async fn load(State(app): State<Arc<App>>) -> Json<Load> {
 /// Metrics in Prometheus's text format.
 #[utoipa::path(get, path = "/metrics", responses((status = 200, description = "OK", body = String)))]
 pub async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse, ApiError> {
+    app.metrics.request_memory.set(app.config.memory.used() as i64);
     let text = app.metrics.render().map_err(ApiError::internal)?;
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
 }

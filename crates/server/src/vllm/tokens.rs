@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
-use sconce_engine::Invalid;
+use sconce_engine::{Invalid, Refused};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -36,12 +36,14 @@ impl App {
     /// Holds `encode` to `--max-tokenize-tokens`, which it is given.
     pub fn tokenize(
         &self,
-        encode: impl FnOnce(usize) -> Result<Vec<u32>, Invalid>,
-    ) -> Result<Vec<u32>, Invalid> {
+        encode: impl FnOnce(usize) -> Result<Vec<u32>, Refused>,
+    ) -> Result<Vec<u32>, Refused> {
         let most = self.max_tokenize_tokens();
         match encode(most) {
-            Ok(tokens) if tokens.len() > most => Err(self.too_many_tokens("prompt")),
-            Err(invalid) if invalid.is_too_long_for(most) => Err(self.too_many_tokens("prompt")),
+            Ok(tokens) if tokens.len() > most => Err(self.too_many_tokens("prompt").into()),
+            Err(Refused::Invalid(invalid)) if invalid.is_too_long_for(most) => {
+                Err(self.too_many_tokens("prompt").into())
+            }
             other => other,
         }
     }
@@ -110,15 +112,19 @@ pub async fn tokenize(State(app): State<Arc<App>>, body: JsonBody) -> Result<Res
             Json(Tokenized { count: tokens.len(), max_model_len, tokens, token_strs }).into_response()
         };
         Ok(match input {
-            TokenizeInput::Prompt(fields) => Pending::ready(reply(
-                app,
-                app.tokenize(|most| app.frontend.encode(&fields.prompt, special, most))?,
-            )),
+            TokenizeInput::Prompt(fields) => Pending::without_files(move |app, memory| {
+                Ok(reply(
+                    app,
+                    app.tokenize(|most| app.frontend.encode(&fields.prompt, special, most, memory))?,
+                ))
+            }),
             TokenizeInput::Chat(fields) => {
                 let chat = fields.convert(app)?;
-                let urls = app.frontend.image_urls(&chat)?;
-                Pending::new(urls, move |app, files| {
-                    Ok(reply(app, app.tokenize(|most| app.frontend.tokenize(&chat, special, files, most))?))
+                Pending::new(app.frontend.image_urls(&chat)?, move |app, files, memory| {
+                    Ok(reply(
+                        app,
+                        app.tokenize(|most| app.frontend.tokenize(&chat, special, files, most, memory))?,
+                    ))
                 })
             }
         })

@@ -40,14 +40,15 @@ pub async fn create_response(
     headers: HeaderMap,
     body: JsonBody,
 ) -> Result<Response, ApiError> {
-    let arrived = app.arrival()?;
+    let (arrived, memory) = (app.arrival()?, body.memory.clone());
     let intake = app.intake(body, move |app, fields| {
-        let Translation { chat, history, settings, background } = translate(app, &fields)?;
+        let Translation { chat, history, settings, background } = translate(app, &fields, &memory)?;
         Ok(chat::prepare(app, &chat, &headers)?.then(move |app, (prepared, delivery, _)| {
             // A sender who chose the id of a stored response could replace someone else's.
             let id = format!("resp_{}", if history.is_some() { random_id() } else { delivery.id.clone() });
             let response = opening(app, &id, settings, &prepared.request.sampling);
             let stored = history.map(|history| Stored::new(&id, &response, &history, background));
+            memory.grow(stored.as_ref().map_or(0, Stored::opening_bytes))?;
             let output = Output::new(response, stored, prepared.begins_reasoning());
             Ok((prepared, delivery, id, output, background))
         }))
@@ -60,7 +61,7 @@ pub async fn create_response(
     let first_events = output.begin();
     if let Some(stored) = output.stored.clone().filter(|_| background) {
         let reply = show(&app, &stored, delivery.streaming.map(|_| 0));
-        app.responses.insert(stored);
+        app.responses.begin(stored);
         tokio::spawn(narrate(run, output).count());
         return reply;
     }

@@ -1,6 +1,6 @@
 //! A request of the Responses API, and the chat that it stands for.
 
-use sconce_engine::Invalid;
+use sconce_engine::{Charge, Invalid};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
@@ -78,7 +78,7 @@ pub struct Translation {
     pub background: bool,
 }
 
-pub fn translate(app: &App, fields: &Fields) -> Result<Translation, ApiError> {
+pub fn translate(app: &App, fields: &Fields, memory: &Charge) -> Result<Translation, ApiError> {
     let request: ResponseRequest = fields.take()?;
     if let Some(name) = ["prompt", "conversation"].into_iter().find(|name| fields.get(name).is_some()) {
         return Err(unsupported(name, "something that is stored with OpenAI").into());
@@ -89,7 +89,7 @@ pub fn translate(app: &App, fields: &Fields) -> Result<Translation, ApiError> {
         return Err(Invalid::new("background", "needs the response to be stored").into());
     }
     let mut messages = match &request.previous_response_id {
-        Some(id) => app.responses.find(id)?.history()?,
+        Some(id) => app.responses.find(id)?.history(memory)?,
         None => Vec::new(),
     };
     match request.input {

@@ -1,5 +1,6 @@
 //! Responses that can be fetched and continued. They are in memory, and the oldest go first.
 
+use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -7,14 +8,21 @@ use axum::http::StatusCode;
 use futures_util::stream::{iter, unfold};
 use futures_util::{Stream, StreamExt};
 use hashlink::LinkedHashMap;
-use sconce_engine::Invalid;
+use sconce_engine::{Charge, Invalid, MemoryBudget};
 use serde_json::Value;
 use tokio::sync::watch;
 
 use super::request::append;
 use crate::error::ApiError;
 
-const MAX_BYTES: usize = 256 << 20;
+/// Responses that have ended take this part of the memory budget at most.
+const BUDGET_DIVISOR: usize = 4;
+/// What a response takes beside its text.
+const ENTRY_BYTES: usize = 1 << 10;
+/// Of a history's text, while the chat that continues it is prepared.
+const HISTORY_COPIES: usize = 4;
+/// A reader parses no more of them ahead of its client.
+const EVENTS_AT_ONCE: usize = 64;
 const MAX_AGE: Duration = Duration::from_secs(24 * 3600);
 
 /// All is JSON text, whose size is known.
@@ -26,6 +34,8 @@ struct Record {
     /// Only one in the background keeps them.
     events: Option<Vec<String>>,
     ended: bool,
+    /// From its end on, for as long as the store or a reader has it.
+    memory: Option<Charge>,
 }
 
 #[derive(Clone)]
@@ -37,7 +47,7 @@ pub struct Stored {
 impl Stored {
     pub fn new(id: &str, response: &Value, history: &[Value], background: bool) -> Self {
         let (response, history) = (response.to_string(), serde_json::json!(history).to_string());
-        let record = Record { response, history, events: background.then(Vec::new), ended: false };
+        let record = Record { response, history, events: background.then(Vec::new), ..Record::default() };
         Self { id: id.into(), record: watch::Sender::new(record) }
     }
 
@@ -61,13 +71,14 @@ impl Stored {
     }
 
     /// The chat's messages, with the response as the last.
-    pub fn history(&self) -> Result<Vec<Value>, ApiError> {
+    pub fn history(&self, memory: &Charge) -> Result<Vec<Value>, ApiError> {
         let record = self.record.borrow();
         if !record.ended {
             return Err(
                 Invalid::new("previous_response_id", "names a response that is still in progress").into()
             );
         }
+        memory.grow(HISTORY_COPIES * (record.history.len() + record.response.len()))?;
         let mut messages = serde_json::from_str(&record.history).map_err(ApiError::internal)?;
         let output = serde_json::from_str::<Value>(&record.response)
             .and_then(|mut response| serde_json::from_value(response["output"].take()));
@@ -81,7 +92,13 @@ impl Stored {
         let batches = unfold((self.record.subscribe(), first), |(mut receiver, next)| async move {
             let fresh = |record: &Record| {
                 Vec::from_iter(
-                    record.events.iter().flatten().skip(next).filter_map(|event| event.parse().ok()),
+                    record
+                        .events
+                        .iter()
+                        .flatten()
+                        .skip(next)
+                        .take(EVENTS_AT_ONCE)
+                        .filter_map(|event| event.parse().ok()),
                 )
             };
             let waiting = receiver.wait_for(|record| {
@@ -94,47 +111,48 @@ impl Stored {
         Some(batches.flatten())
     }
 
+    /// What it takes without any output. Three events repeat the response.
+    pub fn opening_bytes(&self) -> usize {
+        let repeated = Some(self.record.borrow()).filter(|record| record.events.is_some());
+        repeated.map_or(0, |record| 3 * record.response.len()) + self.bytes()
+    }
+
     fn bytes(&self) -> usize {
         let record = self.record.borrow();
-        record.response.len()
+        ENTRY_BYTES
+            + record.response.len()
             + record.history.len()
             + record.events.iter().flatten().map(String::len).sum::<usize>()
     }
 }
 
-#[derive(Default)]
-pub struct Store(Mutex<Entries>);
+pub struct Store {
+    entries: Mutex<Entries>,
+    budget: MemoryBudget,
+}
 
 #[derive(Default)]
 struct Entries {
-    by_id: LinkedHashMap<String, Entry>,
+    /// Those in the background. Their runs are charged for them, and no other response pushes them out.
+    in_progress: HashMap<String, Stored>,
+    ended: LinkedHashMap<String, Entry>,
+    /// Of those that have ended.
     bytes: usize,
 }
 
 struct Entry {
     stored: Stored,
-    /// As they were counted when it came.
     bytes: usize,
     came: Instant,
 }
 
 impl Entries {
-    /// Whether it was here.
-    fn remove(&mut self, id: &str) -> bool {
-        let Some(entry) = self.by_id.remove(id) else { return false };
-        self.bytes -= entry.bytes;
-        true
-    }
-
-    fn insert(&mut self, stored: Stored) {
-        let bytes = stored.bytes();
-        self.bytes += bytes;
-        self.by_id.insert(stored.id.clone(), Entry { stored, bytes, came: Instant::now() });
-        self.trim(MAX_BYTES, MAX_AGE);
+    fn remove(&mut self, id: &str) {
+        self.bytes -= self.ended.remove(id).map_or(0, |entry| entry.bytes);
     }
 
     fn trim(&mut self, most_bytes: usize, most_age: Duration) {
-        while let Some((id, oldest)) = self.by_id.front()
+        while let Some((id, oldest)) = self.ended.front()
             && (self.bytes > most_bytes || oldest.came.elapsed() >= most_age)
         {
             self.remove(&id.clone());
@@ -143,31 +161,50 @@ impl Entries {
 }
 
 impl Store {
+    pub fn new(budget: MemoryBudget) -> Self {
+        Self { entries: Mutex::default(), budget }
+    }
+
     fn entries(&self) -> MutexGuard<'_, Entries> {
-        let mut entries = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        entries.trim(MAX_BYTES, MAX_AGE);
+        let mut entries = self.entries.lock().unwrap_or_else(PoisonError::into_inner);
+        entries.trim(usize::MAX, MAX_AGE);
         entries
     }
 
-    pub fn insert(&self, stored: Stored) {
-        self.entries().insert(stored);
+    pub fn begin(&self, stored: Stored) {
+        self.entries().in_progress.insert(stored.id.clone(), stored);
     }
 
     pub fn find(&self, id: &str) -> Result<Stored, ApiError> {
-        self.entries().by_id.get(id).map(|entry| entry.stored.clone()).ok_or_else(|| not_found(id))
+        let entries = self.entries();
+        let ended = entries.ended.get(id).map(|entry| &entry.stored);
+        ended.or(entries.in_progress.get(id)).cloned().ok_or_else(|| not_found(id))
     }
 
     pub fn remove(&self, id: &str) {
-        self.entries().remove(id);
+        let mut entries = self.entries();
+        entries.in_progress.remove(id);
+        entries.remove(id);
     }
 
     /// One in the background has been here from its start, and does not come back if it is gone.
     pub fn finish(&self, stored: Stored, response: &Value, last_events: &[Value]) {
-        let (response, mut entries) = (response.to_string(), self.entries());
         stored.note(last_events);
-        stored.record.send_modify(|record| (record.response, record.ended) = (response, true));
-        if entries.remove(&stored.id) || stored.record.borrow().events.is_none() {
-            entries.insert(stored);
+        let (response, memory) = (response.to_string(), self.budget.charge());
+        let mut entries = self.entries();
+        stored.record.send_modify(|record| {
+            (record.response, record.ended, record.memory) = (response, true, Some(memory.clone()))
+        });
+        let (bytes, most_bytes) = (stored.bytes(), self.budget.limit() / BUDGET_DIVISOR);
+        memory.take_over(bytes);
+        let is_wanted =
+            entries.in_progress.remove(&stored.id).is_some() || stored.record.borrow().events.is_none();
+        if is_wanted && bytes <= most_bytes {
+            entries.bytes += bytes;
+            entries.ended.insert(stored.id.clone(), Entry { stored, bytes, came: Instant::now() });
+            entries.trim(most_bytes, MAX_AGE);
+        } else if is_wanted {
+            tracing::warn!("{} is not stored: it is over a quarter of --request-memory-bytes", stored.id);
         }
     }
 }
@@ -182,17 +219,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_oldest_go_when_bytes_or_time_run_out() {
-        let mut entries = Entries::default();
+    fn the_oldest_that_have_ended_go_when_bytes_or_time_run_out() {
+        let (response, each) = (Value::from("123456"), ENTRY_BYTES + 10);
+        let store = Store::new(MemoryBudget::new(BUDGET_DIVISOR * (3 * each - 1)));
+        store.begin(Stored::new("running", &response, &[], true));
         ["a", "b", "c"]
             .into_iter()
-            .for_each(|id| entries.insert(Stored::new(id, &"123456".into(), &[], false)));
-        entries.trim(29, MAX_AGE);
-        assert_eq!(
-            (Vec::from_iter(entries.by_id.keys().cloned()).concat(), entries.bytes),
-            ("bc".into(), 20)
-        );
-        entries.trim(29, Duration::ZERO);
-        assert_eq!((entries.by_id.len(), entries.bytes), (0, 0));
+            .for_each(|id| store.finish(Stored::new(id, &response, &[], false), &response, &[]));
+        store.finish(Stored::new("huge", &response, &[], false), &"x".repeat(3 * each).into(), &[]);
+        let found = || ["running", "a", "b", "c", "huge"].map(|id| store.find(id).is_ok());
+        assert_eq!((found(), store.budget.used()), ([true, false, true, true, false], 2 * each));
+        store.entries().trim(usize::MAX, Duration::ZERO);
+        assert_eq!((found(), store.budget.used()), ([true, false, false, false, false], 0));
     }
 }

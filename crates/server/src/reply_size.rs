@@ -1,0 +1,53 @@
+//! What a reply is charged to the memory budget: an estimate for each token, over all the forms that it passes through.
+
+use sconce_chat::{Pace, Prepared};
+use sconce_engine::{OverBudget, Request};
+
+use crate::metrics::Dialect;
+use crate::run::Start;
+
+/// A token's id and text, in a delta and in JSON.
+pub const TOKEN_BYTES: usize = 32;
+/// The same for one logprob.
+pub const LOGPROB_BYTES: usize = 256;
+/// An event on its way from the engine.
+const EVENT_BYTES: usize = 96;
+/// A response is a tree of JSON values, which its events repeat.
+const RESPONSES_FACTORS: (usize, usize) = (4, 16);
+/// A beam's copy of a token, in its step's request and in the engine.
+const BEAM_TOKEN_BYTES: usize = 16;
+
+impl Start {
+    /// Whether tokens stay in memory until the reply has ended.
+    pub fn keeps_tokens(&self) -> bool {
+        self.pace == Pace::Whole || self.dialect == Dialect::Responses || self.beams.is_some()
+    }
+}
+
+/// Charges for the prompt's logprobs, and returns what each token of output is to be charged.
+pub fn charge_reply(Prepared { request, memory, .. }: &Prepared, start: &Start) -> Result<usize, OverBudget> {
+    let listed = |top: usize| top.saturating_add(1).saturating_mul(LOGPROB_BYTES);
+    memory.grow(request.prompt_logprobs.map_or(0, listed).saturating_mul(request.prompt_of(0).len()))?;
+    if start.beams.is_some() {
+        let longest = request.prompts.iter().map(Vec::len).max().unwrap_or(0);
+        memory.grow(request.n * longest * BEAM_TOKEN_BYTES)?;
+    }
+
+    let logprobs = request.sampling.logprobs.as_ref();
+    let logprobs =
+        logprobs.map_or(0, |logprobs| listed(logprobs.token_ids.as_ref().map_or(logprobs.top, Vec::len)));
+    let factors = if start.dialect == Dialect::Responses { RESPONSES_FACTORS } else { (1, 1) };
+    let token_bytes =
+        logprobs.saturating_mul(factors.1).saturating_add((EVENT_BYTES + TOKEN_BYTES) * factors.0);
+    // Before the work is done in vain.
+    if start.keeps_tokens() {
+        memory.check(fewest_tokens(request).saturating_mul(token_bytes))?;
+    }
+    Ok(token_bytes)
+}
+
+/// Unless it meets a stop string or a stop token.
+fn fewest_tokens(request: &Request) -> usize {
+    let fewest = if request.stopping.ignore_eos { usize::MAX } else { request.stopping.min_tokens.max(1) };
+    (0..request.choices()).map(|choice| request.max_tokens_of(choice).min(fewest)).sum()
+}
