@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use llguidance::Matcher;
-use sconce_engine::{Constraint, Grammar};
+use sconce_engine::{Cancel, Constraint, Grammar};
 
 use super::vocabulary::{Vocabulary, reason, set};
 use crate::reasoning::{CALL, CLOSE, Phase};
@@ -95,6 +95,11 @@ impl Rules {
 }
 
 impl Constraint for Progress {
+    fn canceller(&self) -> Option<Cancel> {
+        let handle = self.matcher.as_ref()?.cancellation_handle()?;
+        Some(Box::new(move || handle.cancel()))
+    }
+
     fn mask(&mut self) -> Result<Option<Vec<u32>>, String> {
         let (rules, Place { phase, reasoned, .. }) = (&self.rules, self.place);
         let vocabulary = &rules.vocabulary;

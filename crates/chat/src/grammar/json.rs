@@ -9,6 +9,8 @@ const MAX_DEPTH: usize = 64;
 const MAX_ENTRIES: usize = 5000;
 /// In one object. If they are optional, the parser considers them all at once.
 const MAX_PROPERTIES: usize = 2000;
+/// Keys of `patternProperties`. Compiling takes time in their fourth power, and cannot be cancelled.
+const MAX_PATTERNS: usize = 100;
 /// Enough to indent, and too little for a model to get lost in.
 const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,16}";
 
@@ -80,7 +82,7 @@ fn close_all(schema: &mut Map<String, Value>) {
 
 pub fn check_size<'a>(schemas: impl IntoIterator<Item = &'a Value>) -> Result<()> {
     let (mut pending, mut bytes): (Vec<_>, _) = (schemas.into_iter().map(|schema| (schema, 1)).collect(), 0);
-    let mut properties = 0;
+    let (mut properties, mut patterns) = (0, 0);
     while let Some((value, depth)) = pending.pop() {
         let before = pending.len();
         match value {
@@ -91,6 +93,8 @@ pub fn check_size<'a>(schemas: impl IntoIterator<Item = &'a Value>) -> Result<()
                 ensure!(named <= MAX_PROPERTIES, "it has an object of over {MAX_PROPERTIES} properties");
                 properties +=
                     named.max(members.get("required").and_then(Value::as_array).map_or(0, Vec::len));
+                patterns += members.get("patternProperties").and_then(Value::as_object).map_or(0, Map::len);
+                ensure!(patterns <= MAX_PATTERNS, "it has over {MAX_PATTERNS} patternProperties");
                 pending.extend(members.values().map(|member| (member, depth + 1)));
             }
             Value::String(text) => bytes += text.len(),

@@ -50,6 +50,16 @@ pub enum Format {
 }
 
 impl Structure {
+    /// To force a token, llguidance writes out all the text that is dictated from there on. A few rules that repeat
+    /// each other can make that gigabytes, unless free white space parts them.
+    fn can_dictate_without_end(&self) -> bool {
+        match self.format {
+            Format::Grammar(_) | Format::StructuralTag(_) => true,
+            Format::JsonSchema(_) => self.style.fixed_whitespace || self.style.whitespace_pattern.is_some(),
+            Format::Regex(_) | Format::Choice(_) => false,
+        }
+    }
+
     fn write(&self, lark: &mut Lark) -> Result<String> {
         match &self.format {
             Format::JsonSchema(schema) => {
@@ -107,10 +117,12 @@ pub(crate) fn compile(
             Some(calls) => calls.write(answer, &mut lark).map_err(unusable("tools"))?,
             None => answer.unwrap_or_default(),
         };
-        vocabulary.matcher(lark.finish(&start)).map_err(|error| match (structure, calls) {
-            (Some(_), Some(_)) => unusable(param)(error.context("it or a tool's schema is at fault")),
-            _ => unusable(param)(error),
-        })
+        vocabulary
+            .matcher(lark.finish(&start), !structure.is_some_and(Structure::can_dictate_without_end))
+            .map_err(|error| match (structure, calls) {
+                (Some(_), Some(_)) => unusable(param)(error.context("it or a tool's schema is at fault")),
+                _ => unusable(param)(error),
+            })
     };
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);

@@ -94,15 +94,17 @@ impl Vocabulary {
         self.factory.tok_env().tokenize(text)
     }
 
-    pub fn matcher(&self, grammar: TopLevelGrammar) -> Result<Matcher> {
+    /// With `forces`, text that the grammar dictates comes in the tokens that the model is used to.
+    pub fn matcher(&self, grammar: TopLevelGrammar, forces: bool) -> Result<Matcher> {
         let (factory, explained) = (&self.factory, |error| anyhow!(reason(&error)));
         let parts = GrammarInit::Serialized(grammar)
             .to_internal(Some(factory.tok_env().clone()), factory.limits().clone());
-        let (rules, lexer) = parts.map_err(explained)?;
+        let (rules, mut lexer) = parts.map_err(explained)?;
+        lexer.no_forcing |= !forces;
         ensure!(lexer.can_rollback(), "stop= and max_tokens= are not supported");
         check_optional_runs(lexer.regex_builder.exprset())?;
         let parser = factory.create_parser_from_init_default(GrammarInit::Internal(rules, lexer));
-        let mut matcher = Matcher::new(Ok(parser.map_err(explained)?));
+        let mut matcher = Matcher::new(Ok(parser.map_err(explained)?)).into_cancellable();
         // Some faults show only now, and every choice then finds its first mask ready.
         matcher.compute_mask_or_eos().map_err(explained)?;
         Ok(matcher)

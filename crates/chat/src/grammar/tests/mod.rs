@@ -1,5 +1,6 @@
 //! Grammars are tried as the engine uses them, with a model that picks at random or follows a script.
 
+mod bounds;
 mod calls;
 mod formats;
 mod reasoning;
