@@ -46,6 +46,11 @@ pub trait TensorStore {
 
     /// A single positive number, if there is such a tensor.
     fn scale(&self, name: &str) -> Result<Option<f32>>;
+
+    /// `None` for random weights, which have every tensor that is asked for and no other.
+    fn shards(&self) -> Option<&Shards> {
+        None
+    }
 }
 
 enum Place {
