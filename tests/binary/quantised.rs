@@ -1,6 +1,6 @@
 //! Each exporter's checkpoints against their twins, which have the same weights in F32.
 
-use sconce_models::testing::{Exporter, quantise};
+use sconce_models::testing::{Exporter, edit_tensors, quantise};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -70,6 +70,22 @@ fn a_checkpoint_that_was_made_for_an_fp8_cache_gets_one_unless_told_otherwise() 
 }
 
 #[test]
+fn an_fp8_cache_whose_scales_are_missing_is_only_for_those_who_ask() {
+    let [folder, _] = twins(Exporter::ModelOptMixed);
+    edit_tensors(folder.path(), |tensors| {
+        tensors.retain(|name, _| !name.ends_with("1.self_attn.v_proj.v_scale"))
+    })
+    .unwrap();
+    for (flags, dtype, phrase) in
+        [("", "bfloat16", "not the cache's default"), ("--kv-cache-dtype fp8", "fp8", "takes 1")]
+    {
+        let server = Server::start(&mut command(folder.path(), flags));
+        assert_eq!(server.metric("vllm:cache_config_info", &format!("cache_dtype=\"{dtype}\"")), 1.0);
+        assert!(server.start_log.contains(phrase) && server.start_log.contains("layers.1.self_attn.v_scale"));
+    }
+}
+
+#[test]
 fn any_other_scheme_is_refused_by_name() {
     let folder = checkpoint();
     let group = |weights| json!({ "quant_method": "compressed-tensors", "config_groups": { "0": { "format": "pack-quantized", "weights": weights } } });
@@ -114,7 +130,7 @@ fn settings_that_the_tensors_or_a_wide_cache_make_moot_do_not_stop_a_start() {
     assert!(message.contains("attn_head") && message.contains("--kv-cache-dtype bfloat16"), "{message}");
     for (settings, flags, dtype) in [
         (by_head, "--kv-cache-dtype bfloat16", "bfloat16"),
-        (json!({ "kv_cache_scheme": "static" }), "", "fp8"),
+        (json!({ "kv_cache_scheme": "static" }), "--kv-cache-dtype fp8", "fp8"),
         (json!({ "ignore": ["re:^(?!.*proj).*"] }), "", "bfloat16"),
     ] {
         let server = Server::start(&mut start(settings, flags));

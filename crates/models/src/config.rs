@@ -7,6 +7,9 @@ use serde_json::{Map, Value};
 
 pub type Config = Map<String, Value>;
 
+/// Where a config that the user has changed holds the checkpoint's own, which tells what is left out on purpose.
+pub const WITHOUT_OVERRIDES: &str = "_without_overrides";
+
 /// Names the key at fault.
 pub fn parse<T: DeserializeOwned>(config: &Config) -> Result<T> {
     serde_path_to_error::deserialize(config).map_err(|error| anyhow!("config.json: {error}"))

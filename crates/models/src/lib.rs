@@ -16,12 +16,13 @@ mod rope;
 mod runner;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod unread;
 mod weights;
 
 pub use checkpoint::{
     Checkpoint, HubOptions, HubSettings, NotDownloaded, Shards, TensorStore, read_json, read_text,
 };
-pub use config::merge_json;
+pub use config::{WITHOUT_OVERRIDES, merge_json};
 pub use manifest::Reading;
 pub use model::{ImageRoom, Model, Offloaded, Options};
 pub use runner::Runner;

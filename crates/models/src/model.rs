@@ -8,13 +8,13 @@ use sconce_engine::{CacheGroup, CacheLayout};
 use sconce_ops::{Annex, Backend, CacheShape, Footprint, Format, Precision};
 
 use crate::architectures::{self, Blueprint, MERGE};
-use crate::config::{self, Config};
+use crate::config::{self, Config, WITHOUT_OVERRIDES};
 use crate::images::Encoder;
 use crate::layers::AttentionConfig;
 use crate::manifest::{Manifest, Reading};
 use crate::quantisation::Scheme;
 use crate::weights::{MTP, Role, Weights};
-use crate::{Runner, TensorStore};
+use crate::{Runner, Shards, TensorStore, unread};
 
 const MTP_LAYERS: &str = "mtp_num_hidden_layers";
 
@@ -43,6 +43,8 @@ pub struct Model {
     manifest: Manifest,
     images: ImageRoom,
     origin: (Config, Options),
+    /// The first that inspection has found missing.
+    missing_cache_scale: Option<String>,
 }
 
 /// Bytes that are to stay in host memory.
@@ -75,14 +77,19 @@ impl Model {
         );
         let mut images = images.filter(|_| blueprint.tower.is_some()).unwrap_or_default();
         images.tokens = images.tokens.min(blueprint.max_len);
-        Ok(Self { architecture, precision: config::precision(config), blueprint, manifest, images, origin })
+        let precision = config::precision(config);
+        Ok(Self { architecture, precision, blueprint, manifest, images, origin, missing_cache_scale: None })
     }
 
     /// Another of the same plan, for these weights, which have to fit it.
     pub fn twin(&self, store: &dyn TensorStore) -> Result<Self> {
         let mut twin = Self::declare(&self.origin.0, self.origin.1)?;
         twin.manifest.follow(&self.manifest);
-        twin.inspect(store)?;
+        ensure!(
+            !twin.has_own_head_in(store)?,
+            "the weights have an lm_head of their own, and the served ones are tied"
+        );
+        twin.check_tensors(store)?;
         ensure!(
             twin.manifest.has_formats_of(&self.manifest),
             "the weights are not quantised as the served ones are"
@@ -107,13 +114,64 @@ impl Model {
     }
 
     /// If so, its size is only an estimate until it has been inspected.
+    pub fn needs_inspection(&self) -> bool {
+        self.is_stored_quantised() || self.manifest.tied_embedding().is_some()
+    }
+
     pub fn is_stored_quantised(&self) -> bool {
         self.manifest.scheme().is_some()
     }
 
-    /// Checks every tensor's name and shape, and takes each layer's format from what is there.
+    /// Checks every tensor's name and shape, and takes each layer's format, the tying of the head and the cache's
+    /// default type from what is there. It comes before the memory plan.
     pub fn inspect(&mut self, store: &dyn TensorStore) -> Result<()> {
-        self.manifest.inspect(store)
+        if self.has_own_head_in(store)? {
+            tracing::warn!(
+                "config.json has tie_word_embeddings, but the stored lm_head differs from the embedding, so it is used"
+            );
+            let (mut config, options) = self.origin.clone();
+            config.insert("tie_word_embeddings".into(), false.into());
+            *self = Self::declare(&config, options)?;
+        }
+        self.check_tensors(store)?;
+        if let Some(name) = self.missing_cache_scale.as_ref().filter(|_| self.has_cache_scheme()) {
+            tracing::warn!(
+                "The checkpoint has a KV cache scheme but lacks the scale {name}, so FP8 is not the cache's default"
+            );
+        }
+        Ok(())
+    }
+
+    fn has_own_head_in(&self, store: &dyn TensorStore) -> Result<bool> {
+        let both = store.shards().zip(self.manifest.tied_embedding());
+        both.map_or(Ok(false), |(shards, embedding)| shards.head_differs_from(embedding))
+    }
+
+    fn check_tensors(&mut self, store: &dyn TensorStore) -> Result<()> {
+        self.manifest.inspect(store)?;
+        let Some(shards) = store.shards() else { return Ok(()) };
+        self.missing_cache_scale = self.manifest.missing_cache_scale(shards);
+        self.check_all_are_read(shards)
+    }
+
+    /// What the checkpoint's own config would read, the user's overrides have left out on purpose.
+    fn check_all_are_read(&self, shards: &Shards) -> Result<()> {
+        let mut names = unread::significant(shards.unused(), self.blueprint.tower.is_some());
+        let (config, options) = &self.origin;
+        if let Some(own) =
+            config.get(WITHOUT_OVERRIDES).and_then(|own| own.as_object()).filter(|_| !names.is_empty())
+        {
+            match Self::declare(own, *options) {
+                Ok(own) => names.retain(|name| !own.manifest.declares(name)),
+                // Another class has other modules, such as a classifier's.
+                Err(_) if architectures::find(own).is_err() => {
+                    tracing::warn!("--hf-overrides leaves these weights unread: {}", unread::listed(&names));
+                    names.clear();
+                }
+                Err(_) => {}
+            }
+        }
+        unread::refuse(&names)
     }
 
     pub fn formats(&self) -> BTreeSet<Format> {
@@ -125,8 +183,12 @@ impl Model {
         self.manifest.quantised_inputs()
     }
 
-    /// Whether the checkpoint was made for a narrow cache.
+    /// Whether the checkpoint was made for a narrow cache, and is not known to lack its scales.
     pub fn wants_fp8_cache(&self) -> bool {
+        self.has_cache_scheme() && self.missing_cache_scale.is_none()
+    }
+
+    fn has_cache_scheme(&self) -> bool {
         self.manifest.scheme().is_some_and(|scheme| scheme.cache.is_some())
     }
 
@@ -237,12 +299,23 @@ impl Model {
     }
 
     pub fn load(
-        self,
+        mut self,
         store: &dyn TensorStore,
         backend: Box<dyn Backend>,
         cache: Precision,
         blocks: usize,
     ) -> Result<Runner> {
+        ensure!(
+            !self.has_own_head_in(store)?,
+            "the stored lm_head is not tied, and the model was not inspected"
+        );
+        self.check_tensors(store)?;
+        if let Some(name) = self.missing_cache_scale.as_ref().filter(|_| cache == Precision::Fp8) {
+            tracing::warn!(
+                "The checkpoint lacks {name}, so the FP8 cache takes 1 for missing scales, which may cost accuracy. \
+                 --kv-cache-dtype bfloat16 needs none"
+            );
+        }
         let shape = self.cache_shape(cache);
         let layout = CacheLayout { groups: self.cache_groups(backend.footprint(&shape)?), blocks };
         let stepper = backend.stepper(&shape, blocks).context("cannot make the KV cache")?;

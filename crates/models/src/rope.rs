@@ -41,6 +41,11 @@ impl RopeConfig {
             gathered.extend(section.get("type").map(|kind| ("rope_type".to_owned(), kind.clone())));
             gathered.extend(section.clone());
         }
+        // Unlike the others, this one wins where it stands at the top.
+        let original = config.get_key_value("original_max_position_embeddings");
+        gathered.extend(
+            original.filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.clone(), value.clone())),
+        );
         config::parse(&gathered)
     }
 
@@ -102,7 +107,13 @@ impl RopeConfig {
                 "config.json: RoPE scaling of type {other:?} is not supported; llama3, linear and yarn are"
             ),
         };
-        let factor = if kind == "default" { 1.0 } else { needed(self.factor, "factor")? };
+        let factor = match kind {
+            "default" => 1.0,
+            "yarn" if self.factor.is_none() => {
+                positions as f64 / needed(self.original_max_position_embeddings, "factor")?
+            }
+            _ => needed(self.factor, "factor")?,
+        };
         let frequencies = (0..rotated as usize / 2).map(|index| {
             let frequency = theta.powf(-2.0 * index as f64 / rotated);
             (frequency * (1.0 - slowed(index as f64, frequency) * (1.0 - 1.0 / factor))) as f32
@@ -137,6 +148,19 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn yarn_takes_its_original_length_from_the_top_and_its_factor_from_the_lengths() {
+        let build =
+            |config: Value| RopeConfig::new(config.as_object().unwrap()).unwrap().build(12, 512).unwrap();
+        let spelled = build(
+            json!({ "rope_scaling": { "type": "yarn", "factor": 4, "original_max_position_embeddings": 128 } }),
+        );
+        let implied = build(json!({
+            "original_max_position_embeddings": 128, "rope_scaling": { "type": "yarn", "original_max_position_embeddings": 64 },
+        }));
+        assert_eq!((implied.frequencies, implied.magnitude), (spelled.frequencies, spelled.magnitude));
+    }
 
     /// The expected numbers are those of transformers 5.19.
     #[test]

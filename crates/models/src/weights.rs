@@ -12,6 +12,7 @@ use sconce_ops::Matrix;
 /// The modules of the head for drafts begin so.
 pub const MTP: &str = "mtp.";
 pub const TOWER: &str = "model.visual.";
+pub const HEAD: &str = "lm_head";
 
 pub struct Slot<T>(Arc<OnceLock<T>>);
 

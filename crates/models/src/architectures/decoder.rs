@@ -10,7 +10,7 @@ use super::mtp::Mtp;
 use super::{Architecture, Blueprint};
 use crate::cache_plan::CachePlan;
 use crate::layers::{Attention, DeltaNet, Linear, Pass, RmsNorm};
-use crate::weights::{MTP, MatrixSlot, Role, Weights};
+use crate::weights::{HEAD, MTP, MatrixSlot, Role, Weights};
 
 struct Decoder {
     embedding: Linear,
@@ -76,7 +76,7 @@ pub fn build(sizes: &Sizes, design: Design, weights: &Weights) -> Result<Bluepri
     let (blocks, final_norm) = (blocks.collect(), RmsNorm::new(&model, "norm", hidden, norm));
     let head = match tied {
         true => embedding.clone(),
-        false => Linear::table(weights, "lm_head", (vocab_size, hidden), Role::Head),
+        false => Linear::table(weights, HEAD, (vocab_size, hidden), Role::Head),
     };
     let drafter = drafts.then(|| {
         let mtp =

@@ -6,6 +6,8 @@ use anyhow::{Result, bail, ensure};
 use sconce_ops::{Activation, DeltaShape, Rope};
 use serde::Deserialize;
 
+use super::defaults::{self, Defaults};
+use crate::config::{self, Config};
 use crate::layers::{AttentionConfig, NormConfig};
 
 /// What the families' configs have in common.
@@ -18,7 +20,7 @@ pub struct Sizes {
     num_attention_heads: NonZeroU16,
     num_key_value_heads: Option<NonZeroU16>,
     head_dim: Option<NonZeroU16>,
-    max_position_embeddings: Option<NonZeroU32>,
+    max_position_embeddings: NonZeroU32,
     rms_norm_eps: Option<f32>,
     layer_types: Option<Vec<LayerType>>,
     pub tie_word_embeddings: Option<bool>,
@@ -36,19 +38,23 @@ pub enum LayerType {
 }
 
 impl Sizes {
+    pub fn read(json: &Config, defaults: Defaults) -> Result<Self> {
+        config::parse(&defaults::with_sizes(json, defaults))
+    }
+
     pub fn positions(&self) -> usize {
-        self.max_position_embeddings.map_or(2048, |positions| positions.get() as usize)
+        self.max_position_embeddings.get() as usize
     }
 
     pub fn norm(&self, zero_centred: bool) -> NormConfig {
         NormConfig { eps: self.rms_norm_eps.unwrap_or(1e-6), zero_centred }
     }
 
-    /// Without a `head_dim`, heads have `default_dim`, or else share out the hidden size.
-    pub fn attention(&self, default_dim: Option<usize>) -> Result<AttentionConfig> {
+    /// Without a `head_dim`, heads share out the hidden size.
+    pub fn attention(&self) -> Result<AttentionConfig> {
         let (hidden, heads) = (self.hidden_size.get() as usize, usize::from(self.num_attention_heads.get()));
         let kv_heads = self.num_key_value_heads.map_or(heads, |heads| heads.get().into());
-        let head_dim = self.head_dim.map(|dim| dim.get().into()).or(default_dim).unwrap_or(hidden / heads);
+        let head_dim = self.head_dim.map_or(hidden / heads, |dim| dim.get().into());
         AttentionConfig::plain(hidden, heads, kv_heads, head_dim)
     }
 

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::design::{self, Design, LayerType, Mixing, Sizes};
-use super::{Blueprint, decoder};
+use super::{Blueprint, decoder, defaults};
 use crate::config::{self, Config};
 use crate::layers::AttentionConfig;
 use crate::rope::RopeConfig;
@@ -25,7 +25,7 @@ struct GemmaConfig {
 }
 
 pub fn build(json: &Config, weights: &Weights) -> Result<Blueprint> {
-    let (sizes, config): (Sizes, GemmaConfig) = (config::parse(json)?, config::parse(json)?);
+    let (sizes, config): (Sizes, GemmaConfig) = (Sizes::read(json, defaults::GEMMA3)?, config::parse(json)?);
     for key in UNSUPPORTED {
         let off = matches!(json.get(key), None | Some(Value::Null | Value::Bool(false)));
         ensure!(
@@ -41,7 +41,7 @@ pub fn build(json: &Config, weights: &Weights) -> Result<Blueprint> {
         output_bias: biased,
         qk_norm: Some(norm),
         scale_dim,
-        ..sizes.attention(Some(256))?
+        ..sizes.attention()?
     };
 
     let window = config.sliding_window.map_or(4096, |window| window.get() as usize);

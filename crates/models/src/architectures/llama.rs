@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde::Deserialize;
 
 use super::design::{self, Design, LayerType, Mixing, Sizes};
-use super::{Blueprint, decoder};
+use super::{Blueprint, decoder, defaults};
 use crate::config::{self, Config};
 use crate::layers::AttentionConfig;
 use crate::rope::RopeConfig;
@@ -34,8 +34,14 @@ fn default_window() -> Option<usize> {
 }
 
 pub fn build(family: Family, json: &Config, weights: &Weights) -> Result<Blueprint> {
+    let defaults = match family {
+        Family::Llama => defaults::LLAMA,
+        Family::Mistral => defaults::MISTRAL,
+        Family::Qwen2 => defaults::QWEN2,
+        Family::Qwen3 => defaults::QWEN3,
+    };
     let (sizes, config, rope): (Sizes, LlamaConfig, _) =
-        (config::parse(json)?, config::parse(json)?, RopeConfig::new(json)?);
+        (Sizes::read(json, defaults)?, config::parse(json)?, RopeConfig::new(json)?);
     let (slides, first) = match family {
         Family::Llama => (false, 0),
         Family::Mistral => (true, 0),
@@ -50,7 +56,7 @@ pub fn build(family: Family, json: &Config, weights: &Weights) -> Result<Bluepri
         qkv_bias: biased || family == Family::Qwen2,
         output_bias: biased,
         qk_norm: (family == Family::Qwen3).then_some(sizes.norm(false)),
-        ..sizes.attention(None)?
+        ..sizes.attention()?
     };
     let design = Design {
         root: "model",

@@ -2,6 +2,7 @@
 
 mod block;
 mod decoder;
+mod defaults;
 mod design;
 mod gemma3;
 mod llama;

@@ -2,13 +2,13 @@
 
 use std::num::{NonZeroU16, NonZeroUsize};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use sconce_ops::{Activation, DELTA_TAPS, DeltaShape};
 use serde::Deserialize;
 
 use super::design::{Design, LayerType, Mixing, Sizes};
 use super::tower::{Tower, TowerConfig};
-use super::{Blueprint, decoder};
+use super::{Blueprint, decoder, defaults};
 use crate::config::{self, Config};
 use crate::layers::AttentionConfig;
 use crate::rope::RopeConfig;
@@ -60,14 +60,15 @@ impl QwenConfig {
 }
 
 pub fn build(json: &Config, weights: &Weights) -> Result<Blueprint> {
-    let (sizes, config): (Sizes, QwenConfig) = (config::parse(json)?, config::parse(json)?);
+    let (sizes, config): (Sizes, QwenConfig) =
+        (Sizes::read(json, defaults::QWEN3_5)?, config::parse(&defaults::with_qwen3_5_parts(json))?);
     let (biased, norm) = (sizes.attention_bias == Some(true), sizes.norm(true));
     let attention = AttentionConfig {
         qkv_bias: biased,
         output_bias: biased,
         qk_norm: Some(norm),
         gated: true,
-        ..sizes.attention(Some(256))?
+        ..sizes.attention()?
     };
     let period = config.full_attention_interval.map_or(4, NonZeroUsize::get);
     let recurrent = sizes.layers_are(LayerType::Linear, |layer| !(layer + 1).is_multiple_of(period))?;
@@ -94,15 +95,16 @@ pub fn build_with_tower(json: &Config, weights: &Weights) -> Result<Blueprint> {
     #[derive(Deserialize)]
     struct Sight {
         vision_config: Option<TowerConfig>,
-        image_token_id: Option<u32>,
+        image_token_id: u32,
     }
 
     let blueprint = build(json, weights)?;
-    let Sight { vision_config: Some(config), image_token_id } = config::parse(json)? else {
+    let Sight { vision_config: Some(config), image_token_id } =
+        config::parse(&defaults::with_qwen3_5_parts(json))?
+    else {
         return Ok(blueprint);
     };
-    let image_token = image_token_id.context("config.json has a vision_config, but no image_token_id")?;
-    let tower = Tower::new(&config, image_token, blueprint.attention.hidden, weights)?;
+    let tower = Tower::new(&config, image_token_id, blueprint.attention.hidden, weights)?;
     let numbers_per_row = blueprint.numbers_per_row + tower.merger_numbers_per_row();
     Ok(Blueprint { tower: Some(tower), numbers_per_row, ..blueprint })
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 use sconce_ops::{Precision, RowSource};
@@ -55,6 +55,27 @@ impl<'a> Entry<'a> {
             bytes,
             self.data_start + (self.info.data_offsets.0 + rows.start * row_bytes) as u64,
         )
+    }
+
+    /// Whether it has the other's type, shape and bytes.
+    pub fn equals(&self, other: &Self) -> Result<bool> {
+        const PIECE: usize = 1 << 20;
+        if (self.dtype(), self.shape()) != (other.dtype(), other.shape()) {
+            return Ok(false);
+        }
+        let (length, mut pieces) =
+            (self.info.data_offsets.1 - self.info.data_offsets.0, [Vec::new(), Vec::new()]);
+        for start in (0..length).step_by(PIECE) {
+            for (entry, piece) in [self, other].into_iter().zip(&mut pieces) {
+                piece.resize(PIECE.min(length - start), 0);
+                let at = entry.data_start + (entry.info.data_offsets.0 + start) as u64;
+                entry.file.read_exact_at(piece, at).with_context(|| format!("cannot read {entry}"))?;
+            }
+            if pieces[0] != pieces[1] {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     pub fn floats(self) -> Result<Floats<'a>> {

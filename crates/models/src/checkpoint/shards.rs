@@ -1,6 +1,6 @@
 //! Safetensors files. Their headers are checked on opening; their data is read in slices, and never mapped.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 
@@ -17,7 +17,7 @@ use serde::Deserialize;
 use super::{Checkpoint, Entry, TensorStore, read_text};
 use crate::Model;
 use crate::quantisation::{self, Setting};
-use crate::weights::{MTP, TOWER};
+use crate::weights::{HEAD, MTP, TOWER};
 
 const SINGLE: &str = "model.safetensors";
 /// A shard that has only parts that the model goes without is not fetched.
@@ -69,6 +69,8 @@ impl Shard {
 pub struct Shards {
     shards: Vec<Shard>,
     asked_for: RefCell<BTreeSet<String>>,
+    /// Remembered, since finding out reads both tensors whole.
+    head_differs: Cell<Option<bool>>,
 }
 
 impl Shards {
@@ -109,7 +111,8 @@ impl Shards {
             ensure!(inside, "{} names the shard {name:?}, which is outside the checkpoint", Self::INDEX);
             Shard::open(checkpoint.required(name)?)
         };
-        Ok(Self { shards: names.iter().map(open).collect::<Result<_>>()?, asked_for: RefCell::default() })
+        let shards = names.iter().map(open).collect::<Result<_>>()?;
+        Ok(Self { shards, asked_for: RefCell::default(), head_differs: Cell::default() })
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<Entry<'_>> {
@@ -128,6 +131,21 @@ impl Shards {
         self.find(name).with_context(|| {
             format!("the checkpoint has no tensor {name}. Check that config.json belongs to these weights")
         })
+    }
+
+    /// Whether both this embedding and a head are stored, and are not the same.
+    pub(crate) fn head_differs_from(&self, embedding: &str) -> Result<bool> {
+        if let Some(known) = self.head_differs.get() {
+            return Ok(known);
+        }
+        let head =
+            ["weight", "weight_packed"].into_iter().find_map(|leaf| self.find(&format!("{HEAD}.{leaf}")));
+        let differs = match head.zip(self.find(&format!("{embedding}.weight"))) {
+            Some((head, embedding)) => !head.equals(&embedding)?,
+            None => false,
+        };
+        self.head_differs.set(Some(differs));
+        Ok(differs)
     }
 
     /// A file that has been written to since it was opened. One that is deleted or replaced can still be read.
@@ -161,5 +179,9 @@ impl TensorStore for Shards {
 
     fn scale(&self, name: &str) -> Result<Option<f32>> {
         self.find(name).as_ref().map(Entry::scale).transpose()
+    }
+
+    fn shards(&self) -> Option<&Shards> {
+        Some(self)
     }
 }

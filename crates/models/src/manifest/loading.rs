@@ -6,9 +6,9 @@ use indicatif::{ProgressBar, ProgressStyle};
 use sconce_ops::{Backend, Part, Precision, Quantised, RowSource};
 
 use super::Manifest;
-use crate::TensorStore;
 use crate::quantisation::{Fp4Copy, Online};
-use crate::weights::{Role, Stack};
+use crate::weights::{HEAD, MTP, Role, Scale, Stack};
+use crate::{Shards, TensorStore};
 
 enum Source<'a> {
     Dense(Box<dyn RowSource + 'a>),
@@ -40,6 +40,14 @@ impl Manifest {
         Ok(())
     }
 
+    /// The first scale of the main model's cache that the checkpoint lacks. Those of the head for drafts change no
+    /// output, and releases have none.
+    pub fn missing_cache_scale(&self, shards: &Shards) -> Option<String> {
+        let is_missing = |scale: &&Scale| scale.names.iter().all(|name| shards.find(name).is_none());
+        let scales = self.declared.scales.iter().filter(|scale| !scale.names[0].starts_with(MTP));
+        scales.filter(is_missing).map(|scale| scale.names[0].clone()).next()
+    }
+
     fn find<'a>(&self, store: &'a dyn TensorStore) -> Result<Found<'a>> {
         let source = |stack: &Stack, module: &str, rows: usize| {
             if self.may_be_quantised(stack).is_some()
@@ -48,6 +56,12 @@ impl Manifest {
             {
                 return Ok(Source::Quantised(source));
             }
+            // Of two tied tensors, a checkpoint may have kept either.
+            let is_stored = |module: &str| {
+                store.shards().is_some_and(|shards| shards.find(&format!("{module}.weight")).is_some())
+            };
+            let swapped = stack.role == Role::TiedEmbedding && !is_stored(module) && is_stored(HEAD);
+            let module = if swapped { HEAD } else { module };
             let source = match store
                 .matrix(&format!("{module}.weight"), &[&[rows], &stack.stored_columns[..]].concat())
             {
@@ -74,13 +88,13 @@ impl Manifest {
         Ok(Found { stacks: stacks.collect::<Result<_>>()?, vectors: vectors.collect::<Result<_>>()? })
     }
 
+    /// After [`Self::inspect`].
     pub fn load(
-        mut self,
+        self,
         store: &dyn TensorStore,
         [backend, annex]: [&dyn Backend; 2],
         cache: Precision,
     ) -> Result<()> {
-        self.inspect(store)?;
         let found = self.find(store)?;
         for scale in &self.declared.scales {
             let mut names = scale.names.iter().filter(|_| cache == Precision::Fp8);

@@ -133,6 +133,27 @@ impl Manifest {
         self.declared.stacks.iter().any(|stack| stack.modules[0].0.starts_with(prefix))
     }
 
+    /// The module of an embedding that is the head too.
+    pub fn tied_embedding(&self) -> Option<&str> {
+        self.declared
+            .stacks
+            .iter()
+            .find(|stack| stack.role == Role::TiedEmbedding)
+            .map(|stack| &*stack.modules[0].0)
+    }
+
+    /// Whether the tensor is a declared vector, or belongs to a declared matrix.
+    pub fn declares(&self, tensor: &str) -> bool {
+        let short = |name: &str| name.replace(".language_model.", ".");
+        let tensor = short(tensor);
+        // A bias is declared as a vector.
+        let owner = tensor.rsplit_once('.').filter(|(_, leaf)| *leaf != "bias").map(|(module, _)| module);
+        let mut modules = self.declared.stacks.iter().flat_map(|stack| &stack.modules);
+        let mut vectors = self.declared.vectors.iter().flat_map(|vector| &vector.parts);
+        modules.any(|(module, _)| Some(&*short(module)) == owner)
+            || vectors.any(|(name, _)| short(name) == tensor)
+    }
+
     pub fn reading(&self, dense: Precision) -> Reading {
         let mut reading = Reading { draft_bytes: self.draft_copy_bytes() as f64, ..Reading::default() };
         for (_, stack, rows, format) in

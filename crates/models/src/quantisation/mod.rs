@@ -15,6 +15,8 @@ pub use self::online::Online;
 pub use self::stored::find;
 use crate::config::Config;
 
+/// Early exports of compressed-tensors have the second.
+const SECTIONS: [&str; 2] = ["quantization_config", "compression_config"];
 const SUPPORTED: &str =
     "Use a BF16 or F16 release, or an FP8 or NVFP4 one from fp8, compressed-tensors or modelopt";
 
@@ -49,7 +51,9 @@ fn is_blank(value: &Value) -> bool {
 impl Scheme {
     /// `None` if the checkpoint is not quantised.
     pub fn read(config: &Config) -> Result<Option<Self>> {
-        let Some(settings) = config.get("quantization_config").filter(|settings| !is_blank(settings)) else {
+        let Some(settings) =
+            SECTIONS.into_iter().filter_map(|key| config.get(key)).find(|settings| !is_blank(settings))
+        else {
             return Ok(None);
         };
         let mut scheme = Self { rules: Vec::new(), cache: cache_scheme(settings) };
@@ -136,12 +140,15 @@ impl Scheme {
 
     fn read_modelopt(&mut self, settings: &Value) -> Result<()> {
         let setting = |settings: &Value| {
-            let (format, rounds) = match settings["quant_algo"].as_str().unwrap_or("(none)") {
-                "FP8" | "FP8_PER_CHANNEL_PER_TOKEN" => (Format::Fp8Rows, true),
-                "NVFP4" => (Format::Nvfp4, true),
-                "W4A16_NVFP4" => (Format::Nvfp4, false),
-                other => bail!("ModelOpt's {other} is not supported"),
-            };
+            let (format, rounds) =
+                match settings["quant_algo"].as_str().unwrap_or("(none)").to_uppercase().as_str() {
+                    "FP8" | "FP8_PER_CHANNEL_PER_TOKEN" => (Format::Fp8Rows, true),
+                    "W8A16_FP8" => (Format::Fp8Rows, false),
+                    "FP8_PB_WO" => (Format::Fp8Blocks, false),
+                    "NVFP4" => (Format::Nvfp4, true),
+                    "W4A16_NVFP4" => (Format::Nvfp4, false),
+                    other => bail!("ModelOpt's {other} is not supported"),
+                };
             Ok(Some(Setting { format, rounds }))
         };
         let kept = names(&settings["exclude_modules"]).chain(names(&settings["ignore"]));

@@ -42,8 +42,9 @@ pub fn find<'a>(
             let scales = optional("weight_scale_inv").map_or_else(|| needed("weight_scale"), Ok)?;
             let grid = [rows, inputs].map(|size| size.div_ceil(SCALE_BLOCK));
             let format = match scales.shape() {
-                shape if shape == grid && grid != [1, 1] => Format::Fp8Blocks,
-                [] | [1] | [1, 1] => Format::Fp8Rows,
+                [] | [1] | [1, 1] | [1, 1, 1, 1] => Format::Fp8Rows,
+                // ModelOpt keeps a dimension of 1 for the inside of a block.
+                &[down, across] | &[down, 1, across, 1] if [down, across] == grid => Format::Fp8Blocks,
                 [count] | [count, 1] if *count == rows => Format::Fp8Rows,
                 other => bail!(
                     "{scales} has shape {other:?}, which is no scale for the tensor, its rows or its blocks"

@@ -42,6 +42,7 @@ pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<(
             "head_dim": 32, "sliding_window": 24, "sliding_window_pattern": 2, "query_pre_attn_scalar": 20,
             "rope_local_base_freq": 300.0, "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true,
         }),
+        "Qwen3" => json!({ "head_dim": 16 }),
         "Qwen3_5" => json!({
             "head_dim": 128, "num_attention_heads": 4, "num_hidden_layers": 3, "full_attention_interval": 2,
             "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
@@ -90,6 +91,22 @@ pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<(
         std::fs::write(folder.join(name), contents.to_string())?;
     }
     Ok(())
+}
+
+/// Changes the tensors of a checkpoint, which then has one file.
+pub fn edit_tensors(folder: &Path, edit: impl FnOnce(&mut HashMap<String, Tensor>)) -> Result<()> {
+    let mut tensors = HashMap::new();
+    for file in std::fs::read_dir(folder)? {
+        let path = file?.path();
+        if path.extension().is_some_and(|extension| extension == "safetensors") {
+            tensors.extend(candle_core::safetensors::load(&path, &Device::Cpu)?);
+        }
+        if path.to_string_lossy().contains(".safetensors") {
+            std::fs::remove_file(path)?;
+        }
+    }
+    edit(&mut tensors);
+    Ok(candle_core::safetensors::save(&tensors, folder.join("model.safetensors"))?)
 }
 
 fn tensors(family: &str, config: &Map<String, Value>) -> Option<Vec<(String, Vec<usize>)>> {

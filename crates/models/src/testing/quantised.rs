@@ -7,7 +7,8 @@ use anyhow::Result;
 use candle_core::{D, DType, Device, Tensor};
 use serde_json::{Value, json};
 
-use crate::{Shards, read_json};
+use super::edit_tensors;
+use crate::read_json;
 
 type Tensors = HashMap<String, Tensor>;
 
@@ -24,12 +25,14 @@ pub enum Exporter {
     ModelOptNvfp4,
     /// FP8 attention, and weight-only NVFP4 for the MLPs and the head.
     ModelOptMixed,
+    /// Weight-only FP8, by tensor for attention and in blocks for the MLPs. Only `hf_quant_config.json` lists them.
+    ModelOptWeightOnly,
 }
 
 use Exporter::*;
 
 impl Exporter {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Fp8Tensor,
         Fp8Blocks,
         CompressedTensor,
@@ -39,6 +42,7 @@ impl Exporter {
         ModelOptFp8,
         ModelOptNvfp4,
         ModelOptMixed,
+        ModelOptWeightOnly,
     ];
 
     fn settings(self, layers: Value) -> Value {
@@ -58,6 +62,7 @@ impl Exporter {
             ),
             ModelOptFp8 => json!({ "quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head"] }),
             ModelOptNvfp4 => json!({ "quant_algo": "NVFP4", "exclude_modules": ["lm_head"] }),
+            ModelOptWeightOnly => json!({ "quant_algo": "MIXED_PRECISION", "quantized_layers": layers }),
             ModelOptMixed => json!({
                 "quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers,
                 "kv_cache_scheme": { "type": "float", "num_bits": 8 },
@@ -69,11 +74,7 @@ impl Exporter {
 /// Rewrites `folder`, and writes to `twin` the same model with the quantised weights in F32.
 pub fn quantise(folder: &Path, twin: &Path, exporter: Exporter) -> Result<()> {
     let (mut narrow, mut layers) = (Tensors::new(), json!({}));
-    for shard in [0, 1].map(|index| folder.join(format!("shard-{index}.safetensors"))) {
-        narrow.extend(candle_core::safetensors::load(&shard, &Device::Cpu)?);
-        std::fs::remove_file(shard)?;
-    }
-    std::fs::remove_file(folder.join(Shards::INDEX))?;
+    edit_tensors(folder, |tensors| narrow = std::mem::take(tensors))?;
     let mut wide = narrow.clone();
     for (name, weight) in &mut wide {
         let module = name.trim_end_matches(".weight");
@@ -84,9 +85,19 @@ pub fn quantise(folder: &Path, twin: &Path, exporter: Exporter) -> Result<()> {
         narrow.remove(name);
         let fp4 =
             matches!(exporter, CompressedNvfp4 | ModelOptNvfp4) || (exporter == ModelOptMixed && in_mlp);
-        let (stored, widened) = if fp4 { nvfp4 } else { fp8 }(&weight.to_dtype(DType::F32)?, exporter)?;
+        let (algorithm, layout) = match exporter {
+            ModelOptWeightOnly if in_mlp => ("FP8_PB_WO", exporter),
+            ModelOptWeightOnly => ("W8A16_FP8", ModelOptFp8),
+            _ => (if fp4 { "W4A16_NVFP4" } else { "FP8" }, exporter),
+        };
+        let (stored, widened) = if fp4 { nvfp4 } else { fp8 }(&weight.to_dtype(DType::F32)?, layout)?;
         narrow.extend(stored.into_iter().map(|(leaf, tensor)| (format!("{module}.{leaf}"), tensor)));
-        layers[module] = json!({ "quant_algo": if fp4 { "W4A16_NVFP4" } else { "FP8" } });
+        layers[module] = json!({ "quant_algo": algorithm });
+        for leaf in ["k", "v"] {
+            if exporter == ModelOptMixed && module.ends_with(&format!(".{leaf}_proj")) {
+                narrow.insert(format!("{module}.{leaf}_scale"), Tensor::new(1f32, &Device::Cpu)?);
+            }
+        }
         *weight = widened;
     }
     candle_core::safetensors::save(&narrow, folder.join("model.safetensors"))?;
@@ -95,13 +106,15 @@ pub fn quantise(folder: &Path, twin: &Path, exporter: Exporter) -> Result<()> {
         std::fs::copy(folder.join(name), twin.join(name))?;
     }
     let (mut config, settings) = (read_json(&folder.join("config.json"))?, exporter.settings(layers));
-    if exporter == ModelOptNvfp4 {
-        return Ok(std::fs::write(
-            folder.join("hf_quant_config.json"),
-            json!({ "quantization": settings }).to_string(),
-        )?);
+    if matches!(exporter, ModelOptNvfp4 | ModelOptWeightOnly) {
+        std::fs::write(folder.join("hf_quant_config.json"), json!({ "quantization": settings }).to_string())?;
     }
-    config.insert("quantization_config".into(), settings);
+    let inline = match exporter {
+        ModelOptNvfp4 => return Ok(()),
+        ModelOptWeightOnly => json!({ "quant_method": "modelopt", "quant_algo": "MIXED_PRECISION" }),
+        _ => settings,
+    };
+    config.insert("quantization_config".into(), inline);
     Ok(std::fs::write(folder.join("config.json"), Value::Object(config).to_string())?)
 }
 
@@ -113,6 +126,9 @@ fn fp8(weight: &Tensor, exporter: Exporter) -> Result<Exported> {
     let (leaf, [height, width], shape) = match exporter {
         Fp8Blocks => ("weight_scale_inv", [128, 128], vec![rows.div_ceil(128), inputs.div_ceil(128)]),
         CompressedBlocks => ("weight_scale", [128, 128], vec![rows.div_ceil(128), inputs.div_ceil(128)]),
+        ModelOptWeightOnly => {
+            ("weight_scale", [128, 128], vec![rows.div_ceil(128), 1, inputs.div_ceil(128), 1])
+        }
         CompressedChannel => ("weight_scale", [1, inputs], vec![rows, 1]),
         CompressedTensor => ("weight_scale", [rows, inputs], vec![1]),
         _ => ("weight_scale", [rows, inputs], vec![]),

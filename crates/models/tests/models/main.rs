@@ -9,6 +9,7 @@ mod listings;
 mod loading;
 mod logits;
 mod oracle;
+mod stored;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -65,7 +66,8 @@ fn open(folder: &Path, options: Options) -> anyhow::Result<(Model, Shards)> {
 }
 
 fn load(folder: &Path, backend: Box<dyn Backend>, cache: Precision, blocks: usize) -> anyhow::Result<Runner> {
-    let (model, shards) = open(folder, Options::default())?;
+    let (mut model, shards) = open(folder, Options::default())?;
+    model.inspect(&shards)?;
     model.load(&shards, backend, cache, blocks)
 }
 
