@@ -170,9 +170,9 @@ fn load(
     {
         checkpoint.confirm()?;
     }
-    // A quantised checkpoint's size depends on its tensors, so its download comes before the memory plan.
+    // A quantised or tied checkpoint's size depends on its tensors, so its download comes before the memory plan.
     let (mut text_files, mut shards) = (None, None);
-    if model.is_stored_quantised() && loading.load_format != LoadFormat::Dummy {
+    if model.needs_inspection() && loading.load_format != LoadFormat::Dummy {
         device.precisions(&model, args)?;
         memory::wanted_length(&args.engine, environment, model.max_len())?;
         text_files = Some(files::fetch_text(&checkpoint, &server.model, args, environment)?);
