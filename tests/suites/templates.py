@@ -1,4 +1,4 @@
-"""Compares sconce's rendering of real chat templates with that of transformers.
+"""Compares sconce's rendering of real chat templates with that of transformers, over fixed and seeded chats.
 
 usage: templates.py BASE_URL FOLDER
 
@@ -6,9 +6,13 @@ FOLDER has one subfolder for each checkpoint. The server needs --trust-request-c
 tokenizer that loses no text.
 """
 
+import functools
 import json
+import random
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import httpx
 from jinja2 import TemplateError
@@ -93,16 +97,62 @@ CHATS = [
 ]
 
 
-def templates(folder):
-    for checkpoint in sorted(path for path in folder.iterdir() if path.is_dir()):
-        if (file := checkpoint / "chat_template.jinja").exists():
-            yield file, file.read_text()
-        file = checkpoint / "tokenizer_config.json"
-        if file.exists() and (source := json.loads(file.read_text()).get("chat_template")):
-            yield file, source
+Json = dict[str, Any]
+SEEDED_CHATS = 40
+TEXTS = [
+    "",
+    " ",
+    "Hi",
+    " Grüße\n",
+    "<think>\nHm.\n</think>\n\nSo",
+    "<tool_response>7</tool_response>",
+    '{"a": 1}',
+    "a\x1f",
+]
 
 
-def theirs(source, messages, settings):
+def seeded_content(rng: random.Random) -> object:
+    parts = [{"type": "text", "text": rng.choice(TEXTS)} for _ in range(rng.randrange(3))]
+    return rng.choice([None, parts, *rng.choices(TEXTS, k=3)])
+
+
+def seeded_chat(rng: random.Random) -> list[Json]:
+    """Mostly turns in their usual order, since many templates refuse any other."""
+    roles = [rng.choice(["system", "developer"])] * (rng.random() < 0.4)
+    for _ in range(rng.randint(1, 3)):
+        roles += ["user", *["caller", *["tool"] * rng.randint(1, 2)] * (rng.random() < 0.4), "assistant"]
+    roles = roles[: rng.randint(1, len(roles))]
+    if rng.random() < 0.3:
+        roles.insert(rng.randint(0, len(roles)), rng.choice(["system", "user", "assistant", "tool"]))
+    chat = []
+    for role in roles:
+        content = seeded_content(rng)
+        message = result("weather", content) if role == "tool" else say(role, content)
+        if role == "caller":
+            calls = [call("weather", ARGUMENTS), call("now", {})][: rng.randint(1, 2)]
+            message = say("assistant", content, tool_calls=calls)
+        if message["role"] == "assistant" and rng.random() < 0.3:
+            message["reasoning_content"] = rng.choice(TEXTS)
+        chat.append(message)
+    return chat
+
+
+def cases(seed: str) -> Iterator[tuple[list[Json], Json]]:
+    rng = random.Random(seed)
+    yield from ((chat, settings) for chat in CHATS for settings in SETTINGS)
+    yield from ((seeded_chat(rng), rng.choice(SETTINGS)) for _ in range(SEEDED_CHATS))
+
+
+def templates(folder: Path) -> dict[str, Path]:
+    """Each source once, with a file that has it."""
+    found = {file.read_text(): file for file in sorted(folder.glob("*/*.jinja"))}
+    for file in sorted(folder.glob("*/tokenizer_config*.json")):
+        if source := json.loads(file.read_text()).get("chat_template"):
+            found.setdefault(source, file)
+    return found
+
+
+def theirs(source: str, messages: list[Json], settings: Json) -> str | None:
     """The rendered chat, or None if the template refuses it."""
     options = {"add_generation_prompt": True, **settings}
     variables = options.pop("chat_template_kwargs")
@@ -110,42 +160,65 @@ def theirs(source, messages, settings):
     messages = [dict(message) for message in messages]
     try:
         return render_jinja_template([messages], chat_template=source, **options, **variables)[0][0]
-    except (TemplateError, TypeError, ValueError):
+    except (TemplateError, TypeError, ValueError, AttributeError, LookupError, ArithmeticError):
         return None
 
 
-def repaired(messages: list[dict[str, object]]) -> list[dict[str, object]]:
-    """What sconce renders if a template refuses a late system message."""
-    first, *rest = messages
-    return [first, *(message | {"role": "user"} if message["role"] == "system" else message for message in rest)]
+@functools.cache
+def takes_lists(source: str) -> bool:
+    """Whether the template shows a part's text, and does not print the list."""
+    chat = [say("user", [{"type": "text", "text": "\x01probe"}])]
+    return "\x01probe" in (theirs(source, chat, {"chat_template_kwargs": {"bos_token": ""}}) or "")
 
 
-def ours(server, source, messages, settings):
+def as_served(source: str, message: Json) -> Json:
+    """What an OpenAI server makes of a message before the template sees it: null is empty, and parts are joined for
+    a template that takes none, and in a tool's result. sconce passes a lone part as a string."""
+    message, content = dict(message), message["content"] or ""
+    if isinstance(content, list) and (len(content) == 1 or message["role"] == "tool" or not takes_lists(source)):
+        content = "\n".join(part["text"] for part in content)
+    if message["role"] == "developer" and not any(word in source for word in ("'developer'", '"developer"')):
+        message["role"] = "system"
+    if "reasoning_content" in message:
+        message["reasoning"] = message["reasoning_content"]
+    return message | {"content": content}
+
+
+def repaired(messages: list[Json]) -> list[Json]:
+    """What sconce renders if a template refuses several instructions, or late ones."""
+    instructs = [message["role"] in ("system", "developer") for message in messages]
+    leading = [*instructs, False].index(False)
+    texts = [as_served("", message)["content"] for message in messages[:leading]]
+    rest = [message | {"role": "user"} if late else message for message, late in zip(messages, instructs, strict=True)]
+    return [messages[0] | {"content": "\n\n".join(texts)}][:leading] + rest[leading:]
+
+
+def ours(server: httpx.Client, source: str, messages: list[Json], settings: Json) -> str | None:
     reply = server.post("/tokenize", json={"messages": messages, "chat_template": source, **settings})
     if reply.status_code == 400:
         return None
     return server.post("/detokenize", json={"tokens": reply.json()["tokens"]}).json()["prompt"]
 
 
-def main():
+def main() -> int:
     server = httpx.Client(base_url=sys.argv[1], trust_env=False)
     rendered = refused = failed = 0
-    for file, source in templates(Path(sys.argv[2])):
-        for messages in CHATS:
-            for settings in SETTINGS:
-                variables = {"bos_token": "<s>", "eos_token": "</s>", **settings.get("chat_template_kwargs", {})}
-                case = (source, messages, {**settings, "chat_template_kwargs": variables})
-                wanted, got = theirs(*case), ours(server, *case)
-                if wanted is None:
-                    wanted = theirs(source, repaired(messages), case[2])
-                if wanted != got:
-                    failed += 1
-                    print(f"FAIL {file}, chat {CHATS.index(messages)}, settings {SETTINGS.index(settings)}")
-                    print(f"  transformers {wanted!r}\n  sconce       {got!r}")
-                elif wanted is None:
-                    refused += 1
-                else:
-                    rendered += 1
+    for source, file in templates(Path(sys.argv[2])).items():
+        for messages, own in cases(file.parent.name):
+            variables = {"bos_token": "<s>", "eos_token": "</s>", **own.get("chat_template_kwargs", {})}
+            settings = {**own, "chat_template_kwargs": variables}
+            served = [as_served(source, message) for message in messages]
+            wanted, got = theirs(source, served, settings), ours(server, source, messages, settings)
+            if wanted is None:
+                wanted = theirs(source, repaired(served), settings)
+            if wanted != got:
+                failed += 1
+                print(f"FAIL {file}, settings {SETTINGS.index(own)}, chat {json.dumps(messages)}")
+                print(f"  transformers {wanted!r}\n  sconce       {got!r}")
+            elif wanted is None:
+                refused += 1
+            else:
+                rendered += 1
     print(f"templates: {rendered} rendered alike, {refused} refused by both, {failed} differ")
     return 1 if failed or not rendered else 0
 

@@ -5,7 +5,8 @@ use minijinja::value::{Serde, Value};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, escape_formatter};
 use serde_json::Map;
 
-use super::json::{python_float, tojson};
+use super::json::tojson;
+use super::{builtins, methods, operators, python};
 
 const NAME: &str = "chat template";
 /// A few seconds of rendering, and thousands of times what a long conversation takes.
@@ -16,13 +17,17 @@ pub struct Jinja(Environment<'static>);
 impl Jinja {
     pub fn compile(source: &str) -> Result<Self, Error> {
         let mut environment = Environment::new();
-        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
+        environment.set_syntax(syntax.clone());
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_debug(false);
         environment.set_fuel(Some(FUEL));
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.set_formatter(|out, state, value| escape_formatter(out, state, &as_python_prints(value)));
-        environment.add_filter("string", |value: &Value| as_python_prints(value).to_string());
+        environment.set_unknown_method_callback(methods::call);
+        environment.set_formatter(|out, state, value| match value.as_str() {
+            Some(_) => escape_formatter(out, state, value),
+            None => escape_formatter(out, state, &python::text(value)?.into()),
+        });
+        builtins::add(&mut environment);
         environment.add_filter("tojson", tojson);
         environment.add_function("raise_exception", |message: String| -> Result<Value, Error> {
             Err(Error::new(ErrorKind::InvalidOperation, message))
@@ -33,20 +38,13 @@ impl Jinja {
         });
         // Jinja reads every kind of line end as a line feed.
         let source = source.replace("\r\n", "\n").replace('\r', "\n");
-        environment.add_template_owned(NAME, without_generation_tags(&source))?;
+        environment
+            .add_template_owned(NAME, operators::rewritten(&without_generation_tags(&source), syntax))?;
         Ok(Self(environment))
     }
 
     pub fn render(&self, variables: &Map<String, serde_json::Value>) -> Result<String, Error> {
         self.0.get_template(NAME)?.render(Serde(variables))
-    }
-}
-
-/// minijinja prints a float in full where Python uses an exponent.
-fn as_python_prints(value: &Value) -> Value {
-    match f64::try_from(value.clone()) {
-        Ok(number) if value.is_number() && !value.is_integer() => python_float(number).into(),
-        _ => value.clone(),
     }
 }
 

@@ -2,11 +2,11 @@
 
 use std::fmt::Write;
 
-use minijinja::value::{Kwargs, Value, ValueKind};
-use minijinja::{Error, ErrorKind};
+use minijinja::Error;
+use minijinja::value::{Rest, Value, ValueKind, ValueOrKwargs};
 
-/// Python's own limit is about this, and a template can build a value that contains itself.
-const MAX_DEPTH: usize = 200;
+use super::python::{self, MAX_DEPTH, bind, invalid};
+
 const MAX_INDENT: usize = 64;
 
 struct Writer {
@@ -18,19 +18,21 @@ struct Writer {
     key_separator: String,
 }
 
-pub fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
-    let indent = options.get::<Option<Value>>("indent")?.filter(|indent| !indent.is_none()).map(|indent| {
+pub fn tojson(value: &Value, arguments: Rest<ValueOrKwargs>) -> Result<String, Error> {
+    let [ensure_ascii, indent, separators, sort_keys] =
+        bind(&arguments.into_values(), ["ensure_ascii", "indent", "separators", "sort_keys"])?;
+    let indent = indent.map(|indent| {
         indent
             .as_str()
             .map_or_else(|| " ".repeat(indent.as_usize().unwrap_or(0).min(MAX_INDENT)), str::to_owned)
     });
-    let (item_separator, key_separator) = match options.get::<Option<Vec<String>>>("separators")?.as_deref() {
-        Some([item, key]) => (item.clone(), key.clone()),
+    let (item_separator, key_separator) = match &Vec::from_iter(separators.unwrap_or_default().try_iter()?)[..]
+    {
+        [item, key] => (item.to_string(), key.to_string()),
         _ => (if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()),
     };
-    let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii).unwrap_or(false);
-    let sort_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
-    options.assert_all_used()?;
+    let [ensure_ascii, sort_keys] =
+        [ensure_ascii, sort_keys].map(|flag| flag.is_some_and(|flag| flag.is_true()));
     let mut writer =
         Writer { out: String::new(), ensure_ascii, sort_keys, indent, item_separator, key_separator };
     writer.value(value, 0)?;
@@ -40,21 +42,14 @@ pub fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Res
 impl Writer {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         match value.kind() {
-            _ if depth > MAX_DEPTH => {
-                return Err(Error::new(ErrorKind::InvalidOperation, "tojson: nested too deeply"));
-            }
+            _ if depth > MAX_DEPTH => return Err(invalid("tojson: nested too deeply")),
             ValueKind::None => self.out.push_str("null"),
             ValueKind::Bool => self.out.push_str(if value.is_true() { "true" } else { "false" }),
             ValueKind::Number if value.is_integer() => self.out.push_str(&value.to_string()),
-            ValueKind::Number => self.out.push_str(&python_float(value.clone().try_into()?)),
+            ValueKind::Number => self.out.push_str(&python::float(value.clone().try_into()?)),
             ValueKind::String => self.string(value.as_str().unwrap_or_default()),
             ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => self.container(value, depth)?,
-            kind => {
-                return Err(Error::new(
-                    ErrorKind::InvalidOperation,
-                    format!("tojson: cannot write a value that is {kind}"),
-                ));
-            }
+            kind => return Err(invalid(format!("tojson: cannot write a value that is {kind}"))),
         }
         Ok(())
     }
@@ -72,7 +67,11 @@ impl Writer {
             }
             self.new_line(depth + 1);
             if is_map {
-                self.string(&item.to_string());
+                match item.kind() {
+                    ValueKind::None => self.string("null"),
+                    ValueKind::Bool => self.string(&item.to_string().to_lowercase()),
+                    _ => self.string(&python::text(item)?),
+                }
                 self.out.push_str(&self.key_separator);
             }
             self.value(&if is_map { value.get_item(item)? } else { item.clone() }, depth + 1)?;
@@ -101,14 +100,5 @@ impl Writer {
                 self.out.push(symbol);
             }
         }
-    }
-}
-
-/// Rust's `{:?}` switches to exponents where Python's `repr` does, but writes them without sign or padding.
-pub fn python_float(number: f64) -> String {
-    let text = format!("{number:?}");
-    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
-        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
-        None => text,
     }
 }

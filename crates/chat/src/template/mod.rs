@@ -1,7 +1,11 @@
 //! Renders a conversation as transformers' `apply_chat_template` does.
 
+mod builtins;
 mod jinja;
 mod json;
+mod methods;
+mod operators;
+mod python;
 mod repair;
 #[cfg(test)]
 mod tests;
@@ -11,7 +15,9 @@ use sconce_engine::Invalid;
 use serde_json::{Map, Value, json};
 
 use self::jinja::Jinja;
+use self::python::is_space;
 use self::repair::repaired;
+use crate::tokenizer::named_tokens;
 use crate::{Conversation, Message, Part};
 
 /// Marks where an open message ends. Its space shows whether the template trims.
@@ -58,10 +64,7 @@ impl ChatTemplate {
     /// A model without a usable template can still complete text, so that is no error: see [`Self::problem`].
     pub fn new(settings: TemplateSettings) -> Self {
         let TemplateSettings { tokenizer_config: config, source, content_format, .. } = &settings;
-        let special_tokens =
-            config.iter().filter(|(key, _)| key.ends_with("_token")).filter_map(|(key, token)| {
-                Some((key.clone(), Value::from(token.as_str().or_else(|| token.get("content")?.as_str())?)))
-            });
+        let special_tokens = named_tokens(config).map(|(name, text, _)| (name.to_owned(), Value::from(text)));
         let mut variables: Map<String, Value> = special_tokens.collect();
         let eos_token = variables.get("eos_token").and_then(Value::as_str).map(str::to_owned);
         variables.extend(settings.variables.clone());
@@ -176,11 +179,13 @@ impl Template {
 
         let rendered = self.jinja.render(&variables)?;
         let Some(open) = open else { return Ok(rendered) };
-        let last_part = conversation.messages[open].parts.last().and_then(Part::text).map_or("", str::trim);
-        let end = rendered.rfind(OPEN_END.trim_end()).filter(|_| rendered.contains(last_part));
+        let last_part = conversation.messages[open].parts.last().and_then(Part::text).unwrap_or_default();
+        let end = rendered
+            .rfind(OPEN_END.trim_end())
+            .filter(|_| rendered.contains(last_part.trim_matches(is_space)));
         let end = end.context("the template drops or rewrites the message that is to be continued")?;
         let (kept, rest) = rendered.split_at(end);
-        Ok(if rest.starts_with(OPEN_END) { kept } else { kept.trim_end() }.to_owned())
+        Ok(if rest.starts_with(OPEN_END) { kept } else { kept.trim_end_matches(is_space) }.to_owned())
     }
 
     fn message(&self, message: &Message, open: bool) -> Value {

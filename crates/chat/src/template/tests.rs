@@ -51,6 +51,50 @@ fn values_print_as_in_python() {
     }
 }
 
+/// The expected texts are those of jinja2 3.1.6.
+#[test]
+fn tests_filters_methods_and_operators_are_jinja_s() {
+    let values = json!({ "null": null, "text": "a,b c\u{1f}", "tiny": 1e-7, "list": [1e22, "it's\u{a0}"], "table": { "items": 1 } });
+    let conversation = Conversation { variables: object(values), ..chat("user", &[]) };
+    let kinds = |test: &str| {
+        format!(
+            "{{% for x in [null, text, tiny, list, list[1:], table, absent] %}}{{{{ (x is {test}) | int }}}}{{% endfor %}}"
+        )
+    };
+    for (source, expected) in [
+        (&*kinds("iterable"), "0101111"),
+        (&kinds("sequence"), "0101111"),
+        (&kinds("callable"), "0000001"),
+        ("{% if tools is iterable and tools | length > 0 %}Tools{% endif %}", ""),
+        (
+            "{{ list }} {{ list | join('|') }} {{ (tiny,) | upper }}",
+            "[1e+22, \"it's\\xa0\"] 1e+22|it's\u{a0} (1E-07,)",
+        ),
+        ("{{ -2 * 2 ~ tiny ~ [tiny ~ null] if text is not none else 1 ~ 2 }}", "-41e-07['1e-07None']"),
+        ("{{ '%s=%03d' % ('n', 7) ~ '%s' % 8 }} {{ 7 % 4 }}", "n=0078 3"),
+        (
+            "{{ text | trim }}|{{ text.split() }}|{{ text.rsplit(',', maxsplit=1)[0] }}",
+            "a,b c|['a,b', 'c']|a",
+        ),
+        ("{{ text.partition(',')[2].removesuffix('\\u001f').title() }} {{ text.find('c', 2) }}", "B C 4"),
+        (
+            "{{ 'x' | int }} {{ ' 7 ' | int }} {{ 'x' | float(2) }} {{ null | map('upper') | list }}",
+            "0 7 2 []",
+        ),
+        (
+            "{{ 'a\\r\\n\\nb' | indent('>', true) }} {{ 'one two three' | truncate(9, leeway=0) }}",
+            ">a\n\n>b one...",
+        ),
+        (
+            "{% for x in 'ab' if x %}{{ x }}{% endfor %}{% for x in 'ab' %}{{ loop.last }}{% endfor %}",
+            "abFalseTrue",
+        ),
+        ("{{ table.items() | list }} {{ {none: 1} | tojson(false, 0) }}", "[('items', 1)] {\n\"null\": 1\n}"),
+    ] {
+        assert_eq!(template(source).render(&conversation).expect(source), expected, "{source}");
+    }
+}
+
 #[test]
 fn content_comes_in_the_form_that_the_template_can_use() {
     let parts = "{% for part in messages[0].content %}[{{ part.text + '' }}]{% endfor %}";
@@ -122,6 +166,9 @@ fn a_template_that_fails_gives_its_reason() {
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
         ("{% if %}", "does not compile"),
+        ("{{ ~ }}{% for %}{{ 'a' % }}{% ~ %}{% for x in", "does not compile"),
+        ("{{ ~ }}{% for %}{{ 'a' % }}{% ~ %}{% for x in %}", "does not compile"),
+        ("{% set ns = namespace() %}{% set ns.a = [ns, ns] %}{{ ns }}", "nested too deeply"),
     ] {
         let message = template(source).render(&chat("user", &["a"])).unwrap_err().message;
         assert!(message.contains(reason), "{message}");
