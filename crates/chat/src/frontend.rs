@@ -44,7 +44,9 @@ impl Frontend {
         parsers: Parsers,
         images: Option<ImageRules>,
     ) -> Self {
-        defaults.eos_token_ids.extend(template.eos_token().and_then(|token| tokenizer.id(token)));
+        // A tokenizer adds the special tokens that it lacks, and the model may have no row for them.
+        let eos = template.eos_token().and_then(|token| tokenizer.id(token));
+        defaults.eos_token_ids.extend(eos.filter(|&id| (id as usize) < engine.limits().vocab_size));
         let (tokenizer, eos) = (Arc::new(tokenizer), defaults.eos_token_ids.clone());
         let planner = Planner::new(parsers, tokenizer.clone(), engine.limits().vocab_size, eos);
         Self { engine, tokenizer, template, defaults, planner, images }

@@ -36,5 +36,5 @@ pub use plan::Guidance;
 pub use reasoning::ReasoningFormat;
 pub use request::{Input, Prepared, Prompt, Rendered, TextRequest, Truncation};
 pub use template::{ChatTemplate, ContentFormat, TemplateSettings};
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Tokenizer, TokenizerConfig};
 pub use tools::{CallDelta, StrictLevel, ToolChoice, ToolFormat, ToolUse};

@@ -1,10 +1,9 @@
 //! Finds a model's files as the flags say, and reads its config.
 
-use std::path::PathBuf;
-
 use anyhow::Result;
 use sconce_chat::ChatTemplate;
-use sconce_models::{Checkpoint, HubOptions, Shards, merge_json, read_json};
+use sconce_models::{Checkpoint, HubOptions, Shards, WITHOUT_OVERRIDES, merge_json, read_json};
+use serde_json::Value;
 
 use crate::args::{self, Object, ServeArgs};
 use crate::environment::Environment;
@@ -13,20 +12,21 @@ use crate::text;
 const CONFIG: &str = "config.json";
 const MODELOPT_CONFIG: &str = "hf_quant_config.json";
 
-/// The tokenizer's file, and the chat template.
+/// The tokenizer's files, and the chat template.
 pub fn fetch_text(
     checkpoint: &Checkpoint,
     model: &str,
     args: &ServeArgs,
     environment: &Environment,
-) -> Result<(PathBuf, ChatTemplate)> {
+) -> Result<(text::TokenizerFiles, ChatTemplate)> {
     let apart = open_tokenizer(model, &args.loading, environment)?;
     let shared_files = if apart.is_some() { &[][..] } else { &text::TEMPLATE_FILES };
     checkpoint.prefetch(&[shared_files, &[text::GENERATION_CONFIG, Shards::INDEX]].concat());
     let files = apart.as_ref().unwrap_or(checkpoint);
-    let text = (files.required(text::TOKENIZER)?, text::template(files, &args.chat)?);
+    let tokenizer = text::TokenizerFiles::read(files, &files.optional_json(CONFIG)?)?;
+    let template = text::template(files, &tokenizer.config, &args.chat)?;
     apart.inspect(Checkpoint::update_ref);
-    Ok(text)
+    Ok((tokenizer, template))
 }
 
 /// It may be a cached copy that the hub has yet to confirm.
@@ -59,7 +59,8 @@ fn open_tokenizer(
     environment: &Environment,
 ) -> Result<Option<Checkpoint>> {
     let name = args.tokenizer.as_deref().unwrap_or(model);
-    let options = hub_options(args, environment, args.tokenizer_revision.clone());
+    let mut options = hub_options(args, environment, args.tokenizer_revision.clone());
+    options.optional_files.push(CONFIG);
     (name != model || options.revision.is_some())
         .then(|| Checkpoint::open(name, text::TOKENIZER, &options).and_then(confirmed))
         .transpose()
@@ -67,11 +68,8 @@ fn open_tokenizer(
 
 pub fn model_config(checkpoint: &Checkpoint, args: &args::Loading) -> Result<Object> {
     let mut config = read_json(&checkpoint.required(CONFIG)?)?;
-    // Older ModelOpt exports have their settings in a file of their own.
-    if !config.contains_key("quantization_config") {
-        let settings = checkpoint.optional_json(MODELOPT_CONFIG)?.remove("quantization");
-        config.extend(settings.map(|settings| ("quantization_config".into(), settings)));
-    }
+    add_modelopt_settings(checkpoint, &mut config)?;
+    let own = config.clone();
     let mut overrides = args.hf_overrides.clone().unwrap_or_default();
     overrides.extend(args.rope_scaling.clone().map(|scaling| ("rope_scaling".into(), scaling.into())));
     overrides.extend(args.rope_theta.map(|theta| ("rope_theta".into(), theta.into())));
@@ -87,5 +85,32 @@ pub fn model_config(checkpoint: &Checkpoint, args: &args::Loading) -> Result<Obj
         config.remove("rope_scaling");
     }
     merge_json(&mut config, overrides);
+    if config != own {
+        config.insert(WITHOUT_OVERRIDES.into(), own.into());
+    }
     Ok(config)
+}
+
+/// Older ModelOpt exports have their settings, or only their list of layers, in a file of their own.
+fn add_modelopt_settings(checkpoint: &Checkpoint, config: &mut Object) -> Result<()> {
+    let given = config.get("quantization_config").unwrap_or(&Value::Null);
+    let is_whole = match given["quant_algo"].as_str() {
+        Some("MIXED_PRECISION") => {
+            given["quantized_layers"].as_object().is_some_and(|layers| !layers.is_empty())
+        }
+        Some(_) => true,
+        None => given["quant_method"].as_str().is_some_and(|method| !method.starts_with("modelopt")),
+    };
+    if is_whole {
+        return Ok(());
+    }
+    let mut file = checkpoint.optional_json(MODELOPT_CONFIG)?;
+    let mut settings =
+        if let Some(Value::Object(inner)) = file.remove("quantization") { inner } else { file };
+    if !settings.is_empty() {
+        let given = given.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+        merge_json(&mut settings, given.map(|(key, value)| (key.clone(), value.clone())).collect());
+        config.insert("quantization_config".into(), settings.into());
+    }
+    Ok(())
 }

@@ -1,37 +1,71 @@
 //! Reads a checkpoint's text side: tokenizer, chat template, parsers and sampling defaults.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use sconce_chat::{
     ChatTemplate, ContentFormat, Defaults, JsonStyle, Parsers, ReasoningFormat, StrictLevel,
-    TemplateSettings, Tokenizer, ToolFormat,
+    TemplateSettings, Tokenizer, TokenizerConfig, ToolFormat,
 };
 use sconce_engine::Limits;
 use sconce_models::{Checkpoint, read_json, read_text};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::args::parsing::{Parsing, ReasoningParser, ToolCallParser, ToolStrictLevel};
 use crate::args::{self, Object};
 
 pub const TOKENIZER: &str = "tokenizer.json";
 pub const GENERATION_CONFIG: &str = "generation_config.json";
-pub const TEMPLATE_FILES: [&str; 3] =
-    ["tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+const ADDED_TOKENS: &str = "added_tokens.json";
+const TEMPLATE: &str = "chat_template.jinja";
+const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+pub const TEMPLATE_FILES: [&str; 5] =
+    [TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, TEMPLATE, TOOL_TEMPLATE];
 
-pub fn tokenizer(path: &Path) -> Result<Tokenizer> {
-    Tokenizer::new(&read_text(path)?).with_context(|| format!("cannot use {}", path.display()))
+pub struct TokenizerFiles {
+    path: PathBuf,
+    pub config: TokenizerConfig,
 }
 
-pub fn template(checkpoint: &Checkpoint, args: &args::Chat) -> Result<ChatTemplate> {
-    let [config, special_tokens, template] = TEMPLATE_FILES;
-    let mut tokenizer_config = checkpoint.optional_json(special_tokens)?;
-    tokenizer_config.extend(checkpoint.optional_json(config)?);
+impl TokenizerFiles {
+    /// `model_config` is the `config.json` beside the tokenizer.
+    pub fn read(checkpoint: &Checkpoint, model_config: &Object) -> Result<Self> {
+        let path = checkpoint.required(TOKENIZER)?;
+        let [settings, special_tokens, added_tokens] =
+            [TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS].map(|name| checkpoint.optional_json(name));
+        Ok(Self {
+            path,
+            config: TokenizerConfig::new(settings?, special_tokens?, added_tokens?, model_config),
+        })
+    }
+}
+
+pub fn tokenizer(TokenizerFiles { path, config }: &TokenizerFiles) -> Result<Tokenizer> {
+    Tokenizer::with_config(&read_text(path)?, config)
+        .with_context(|| format!("cannot use {}", path.display()))
+}
+
+pub fn template(
+    checkpoint: &Checkpoint,
+    config: &TokenizerConfig,
+    args: &args::Chat,
+) -> Result<ChatTemplate> {
+    let (mut tokenizer_config, mut named) = (config.settings().clone(), Vec::new());
+    for (name, file) in [("default", TEMPLATE), ("tool_use", TOOL_TEMPLATE)] {
+        if let Some(path) = checkpoint.file(file)?.filter(|_| args.chat_template.is_none()) {
+            named.push(json!({ "name": name, "template": read_text(&path)? }));
+        }
+    }
+    if !named.is_empty() {
+        tokenizer_config.insert("chat_template".into(), named.into());
+    }
     let source = match &args.chat_template {
         Some(file) if Path::new(file).exists() => Some(read_text(Path::new(file))?),
         Some(source) if source.contains('{') => Some(source.clone()),
         Some(file) => bail!("--chat-template {file} is neither a file nor a Jinja template. Check the path"),
-        None => checkpoint.file(template)?.as_deref().map(read_text).transpose()?,
+        None => None,
     };
     let content_format = match args.chat_template_content_format {
         args::ContentFormat::Auto => None,

@@ -1,14 +1,21 @@
 //! The model's tokenizer, and a table of the bytes that each token stands for.
 
+mod class;
+mod config;
+#[cfg(test)]
+mod transformers_tests;
+
 use std::collections::HashSet;
 
 use anyhow::{Result, anyhow, bail};
 use sconce_engine::Invalid;
 use tokenizers::models::bpe::BPE;
 use tokenizers::{
-    DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
+    DecoderWrapper, ModelWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
 };
 
+pub use self::config::TokenizerConfig;
+pub(crate) use self::config::named_tokens;
 use crate::parsers::TAGS;
 
 /// About a million tokens of prose. Tokenizing takes up to 400 bytes of memory for each byte.
@@ -31,7 +38,7 @@ pub struct Tokenizer {
 }
 
 /// How a vocabulary writes bytes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Spelling {
     /// Every byte is a printable character: `Ġ` is a space.
     ByteLevel,
@@ -77,8 +84,13 @@ fn byte_of(symbol: char) -> Option<u8> {
 }
 
 impl Tokenizer {
-    /// `json` is the text of `tokenizer.json`.
+    /// `json` is the text of `tokenizer.json`, which is taken as it stands.
     pub fn new(json: &str) -> Result<Self> {
+        Self::with_config(json, &TokenizerConfig::default())
+    }
+
+    /// As transformers builds it from that file and those beside it.
+    pub fn with_config(json: &str, config: &TokenizerConfig) -> Result<Self> {
         // To learn a model's kind, the library copies all of its JSON twice. Naming the usual kind spares that.
         let mut inner = match serde_json::from_str::<BpeTokenizer>(json) {
             Ok(tokenizer) => tokenizer.into(),
@@ -88,9 +100,16 @@ impl Tokenizer {
         inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!("{error}"))?;
         let mut model = inner.get_model().clone();
         model.resize_cache(REMEMBERED_WORDS);
+        let spelling = Spelling::of(&inner)?;
+        // DeepSeek's byte-level vocabularies name Llama's class, which would garble them.
+        let class = config.class.filter(|class| class.spelling() == spelling);
+        if let (Some(class), ModelWrapper::BPE(bpe)) = (class, &mut model) {
+            class.rebuild(&mut inner, bpe, config.settings())?;
+        }
         inner.with_model(model);
+        config.add_tokens(&mut inner, class)?;
 
-        let (spelling, added) = (Spelling::of(&inner)?, inner.get_added_tokens_decoder());
+        let added = inner.get_added_tokens_decoder();
         let count = added.keys().map(|&id| id + 1).fold(inner.get_vocab_size(false) as u32, u32::max);
         let (mut bytes, mut starts) = (Vec::new(), vec![0]);
         for id in 0..count {
