@@ -1,5 +1,6 @@
 //! Tests of the real binary, over HTTP on loopback.
 
+mod checkpoints;
 mod control;
 mod deployments;
 mod dialects;
