@@ -49,15 +49,27 @@ impl Kinds {
     }
 
     /// Hand-written tools often have Python's names.
+    pub fn usual_name(name: &str) -> Option<&'static str> {
+        let names = [
+            ("bool", "boolean"),
+            ("int", "integer"),
+            ("float", "number"),
+            ("str", "string"),
+            ("list", "array"),
+            ("dict", "object"),
+        ];
+        names.into_iter().find(|(python, _)| *python == name).map(|(_, usual)| usual)
+    }
+
     fn named(name: &Value) -> Result<Self> {
-        Ok(match name.as_str() {
+        Ok(match name.as_str().map(|name| Self::usual_name(name).unwrap_or(name)) {
             Some("null") => Self::NULL,
-            Some("boolean" | "bool") => Self::BOOLEAN,
-            Some("integer" | "int") => Self::INTEGER,
-            Some("number" | "float") => Self::NUMBER,
-            Some("string" | "str") => Self::STRING,
-            Some("array" | "list") => Self::ARRAY,
-            Some("object" | "dict") => Self::OBJECT,
+            Some("boolean") => Self::BOOLEAN,
+            Some("integer") => Self::INTEGER,
+            Some("number") => Self::NUMBER,
+            Some("string") => Self::STRING,
+            Some("array") => Self::ARRAY,
+            Some("object") => Self::OBJECT,
             _ => bail!("{name} is no type"),
         })
     }
@@ -79,6 +91,10 @@ impl BitAnd for Kinds {
     }
 }
 
+pub fn allows_all(schema: &Value) -> bool {
+    *schema == true || schema.as_object().is_some_and(Map::is_empty)
+}
+
 type Parts<'a> = Vec<&'a Map<String, Value>>;
 
 /// A value that fits all of `parts`, whose references and combinations have been followed already.
@@ -92,7 +108,10 @@ pub struct Shape<'a> {
 impl<'a> Shape<'a> {
     /// What each part has for this keyword.
     pub fn all(&self, keyword: &'static str) -> impl Iterator<Item = &'a Value> {
-        self.parts.iter().filter_map(move |part| part.get(keyword))
+        self.parts
+            .iter()
+            .filter_map(move |part| part.get(keyword))
+            .filter(move |value| !value.is_null() || keyword == "const")
     }
 
     /// The tightest of the counts under these keywords.
@@ -186,12 +205,14 @@ impl<'a> Schema<'a> {
         let part = match schema {
             Value::Bool(true) => return Ok(branches),
             Value::Bool(false) => return Ok(Vec::new()),
+            Value::Object(part) if part.get("not").is_some_and(allows_all) => return Ok(Vec::new()),
             Value::Object(part) => part,
             _ => bail!("a schema must be an object or a boolean, not {schema}"),
         };
         let list = |keyword: &str| {
             let list = part
                 .get(keyword)
+                .filter(|list| !list.is_null())
                 .map(|list| list.as_array().with_context(|| format!("{keyword} must be a list")));
             list.transpose()
         };

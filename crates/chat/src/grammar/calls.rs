@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::json::{JsonStyle, check_size, close};
 use super::lark::{ANY_TEXT, Lark, literal};
-use super::values::{Values, check_word};
+use super::values::{self, check_word};
 use crate::schema::{Fuel, Schema};
 use crate::tools::{Offer, ToolFormat, function_gemma, hermes, llama_json, qwen_xml};
 
@@ -60,7 +60,7 @@ impl Calls<'_> {
             false => json!({ "type": "object" }),
         };
         let (schema, quoted) = (Schema { root: &root, fuel }, Value::from(name));
-        let mut json = || self.style.apply(root.clone(), !strict).map(|schema| lark.json(schema));
+        let mut json = || self.style.apply(root.clone(), !strict, fuel).map(|schema| lark.json(schema));
         let (before, arguments, after) = match self.offer.format {
             ToolFormat::Hermes => (
                 format!("\n{{\"name\": {quoted}, \"arguments\": "),
@@ -70,12 +70,12 @@ impl Calls<'_> {
             ToolFormat::LlamaJson => (format!("{quoted}, \"parameters\": "), json()?, "}".into()),
             ToolFormat::QwenXml => (
                 check_word(name, ">").map(|()| format!("\n{}{name}>\n", qwen_xml::FUNCTION))?,
-                Values::xml(schema, strict, lark)?,
+                values::xml(schema, strict, lark)?,
                 format!("{}\n{}", qwen_xml::FUNCTION_END, hermes::CLOSE),
             ),
             ToolFormat::FunctionGemma => (
                 check_word(name, "{").map(|()| format!("call:{name}"))?,
-                Values::gemma(schema, strict, lark)?,
+                values::gemma(schema, strict, lark)?,
                 function_gemma::CLOSE.into(),
             ),
         };

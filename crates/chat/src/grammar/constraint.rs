@@ -1,12 +1,13 @@
 //! What the engine gets: masks that wait for reasoning to end, end it at its budget, and then follow the grammar.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use llguidance::Matcher;
 use sconce_engine::{Cancel, Constraint, Grammar};
 
-use super::vocabulary::{Vocabulary, reason, set};
+use super::follower::Follower;
+use super::vocabulary::{Vocabulary, set};
 use crate::reasoning::{CALL, CLOSE, Phase};
 
 /// How many tokens can be rolled back: more than a round of drafts has.
@@ -14,13 +15,13 @@ const REMEMBERED: usize = 64;
 
 pub struct Guide {
     rules: Arc<Rules>,
-    /// At the start of the answer.
-    matcher: Option<Mutex<Matcher>>,
     phase: Phase,
 }
 
 struct Rules {
     vocabulary: Arc<Vocabulary>,
+    /// At the start of the answer.
+    matcher: Option<Arc<Mutex<Matcher>>>,
     skip_special_tokens: bool,
     /// Of reasoning, in tokens.
     budget: usize,
@@ -41,8 +42,9 @@ impl Guide {
         let closing_tokens =
             (0..CLOSE.len()).map(|done| vocabulary.spell(&CLOSE[done..]).first().copied()).collect();
         let (budget, call_tokens) = (budget.unwrap_or(usize::MAX), vocabulary.spell(CALL));
-        let rules = Arc::new(Rules { vocabulary, skip_special_tokens, budget, closing_tokens, call_tokens });
-        Self { rules, matcher: matcher.map(Mutex::new), phase }
+        let matcher = matcher.map(|matcher| Arc::new(Mutex::new(matcher)));
+        let rules = Rules { vocabulary, matcher, skip_special_tokens, budget, closing_tokens, call_tokens };
+        Self { rules: Arc::new(rules), phase }
     }
 }
 
@@ -54,12 +56,9 @@ impl std::fmt::Debug for Guide {
 
 impl Grammar for Guide {
     fn start(&self) -> Box<dyn Constraint> {
-        // A plain clone would share the lexer's lock with every other choice.
-        let fresh =
-            |matcher: &Mutex<Matcher>| matcher.lock().unwrap_or_else(PoisonError::into_inner).deep_clone();
         Box::new(Progress {
             rules: self.rules.clone(),
-            matcher: self.matcher.as_ref().map(fresh),
+            matcher: self.rules.matcher.clone().map(Follower::new),
             place: Place { phase: self.phase, reasoned: 0, matched: 0 },
             earlier: VecDeque::new(),
         })
@@ -68,7 +67,7 @@ impl Grammar for Guide {
 
 struct Progress {
     rules: Arc<Rules>,
-    matcher: Option<Matcher>,
+    matcher: Option<Follower>,
     place: Place,
     /// Before each of the latest advances.
     earlier: VecDeque<Place>,
@@ -114,7 +113,7 @@ impl Constraint for Progress {
         let Some(matcher) = &mut self.matcher else { return Ok(None) };
         let mut mask = match phase.is_reasoning() {
             true => vocabulary.all_but_eos.clone(),
-            false => matcher.compute_mask_or_eos().map_err(|error| reason(&error))?.as_slice().to_vec(),
+            false => matcher.mask()?,
         };
         mask.truncate(vocabulary.all_but_eos.len());
         if phase != Phase::Answer {
@@ -149,16 +148,14 @@ impl Constraint for Progress {
         place.phase = if tokens.is_empty() { phase } else { Phase::Answer };
         let Some(matcher) = self.matcher.as_mut().filter(|_| !tokens.is_empty()) else { return Ok(()) };
         place.matched += tokens.len();
-        matcher.consume_tokens(tokens).map_err(|error| reason(&error))
+        matcher.consume(tokens)
     }
 
     fn roll_back(&mut self, tokens: usize) -> Result<(), String> {
         let kept = self.earlier.len().checked_sub(tokens).ok_or("too many tokens are taken back")?;
         let Some(place) = self.earlier.drain(kept..).next() else { return Ok(()) };
         if let Some(matcher) = &mut self.matcher {
-            matcher.rollback(self.place.matched - place.matched).map_err(|error| reason(&error))?;
-            // It knows its latest mask by the row's number, which other tokens can now reach.
-            matcher.invalidate_bias_cache();
+            matcher.roll_back(self.place.matched - place.matched)?;
         }
         self.place = place;
         Ok(())

@@ -3,6 +3,9 @@
 use anyhow::{Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
+use super::rewrite::enforceable;
+use crate::schema::{Fuel, Schema};
+
 const MAX_BYTES: usize = 1 << 20;
 const MAX_DEPTH: usize = 64;
 /// Compiling is quadratic in the keys of an object, and in the values of an `enum`.
@@ -27,7 +30,7 @@ pub struct JsonStyle {
 
 impl JsonStyle {
     /// With `lenient`, a keyword that cannot be enforced is passed over.
-    pub(super) fn apply(&self, schema: Value, lenient: bool) -> Result<Value> {
+    pub(super) fn apply(&self, schema: Value, lenient: bool, fuel: &Fuel) -> Result<Value> {
         let mut schema = match schema {
             Value::Object(schema) => schema,
             Value::Bool(true) => Map::new(),
@@ -36,6 +39,9 @@ impl JsonStyle {
         if self.closed_objects {
             close_all(&mut schema);
         }
+        let Value::Object(mut schema) = enforceable(Schema { root: &schema.into(), fuel }, lenient)? else {
+            bail!("no value fits the schema")
+        };
         let mut options = match &self.whitespace_pattern {
             None if self.fixed_whitespace => {
                 json!({ "whitespace_flexible": false, "item_separator": ", ", "key_separator": ": " })

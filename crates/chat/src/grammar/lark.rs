@@ -7,6 +7,9 @@ use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use serde_json::Value;
 
 pub const ANY_TEXT: &str = "/(?s:.*)/";
+/// The complement of nothing, and unlike [`ANY_TEXT`] not only UTF-8. Under a `~`, llguidance sees at once that it
+/// leaves no way on. Otherwise it would search for one, as far as the text's `maxLength`.
+pub const ANY_BYTES: &str = r#"(~("" & "a"))"#;
 
 pub fn literal(text: &str) -> String {
     Value::from(text).to_string().replace('\u{7f}', "\\u007f")
@@ -49,7 +52,7 @@ impl Lark {
 
     /// Any text that holds none of these.
     pub fn text_without(&mut self, excluded: &[impl AsRef<str>]) -> String {
-        let without = |text: &str| format!(" & ~({ANY_TEXT} {} {ANY_TEXT})", literal(text));
+        let without = |text: &str| format!(" & ~({ANY_BYTES} {} {ANY_BYTES})", literal(text));
         self.terminal(&excluded.iter().fold(ANY_TEXT.to_owned(), |body, text| body + &without(text.as_ref())))
     }
 

@@ -3,9 +3,14 @@
 
 mod calls;
 mod constraint;
+mod follower;
 mod gbnf;
 mod json;
+mod keys;
 mod lark;
+mod pattern;
+mod rewrite;
+mod search;
 mod strings;
 mod tags;
 #[cfg(test)]
@@ -13,7 +18,7 @@ mod tests;
 mod values;
 mod vocabulary;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use llguidance::{Matcher, regex_to_lark};
 use sconce_engine::Invalid;
 use serde_json::Value;
@@ -22,7 +27,9 @@ pub(crate) use self::calls::Calls;
 pub(crate) use self::constraint::Guide;
 pub use self::json::JsonStyle;
 use self::lark::{Lark, literal};
+use self::strings::Text;
 pub(crate) use self::vocabulary::Vocabulary;
+use crate::schema::Fuel;
 
 /// Of a regular expression, a grammar, or all choices together.
 const MAX_SOURCE_BYTES: usize = 256 << 10;
@@ -64,9 +71,9 @@ impl Structure {
         match &self.format {
             Format::JsonSchema(schema) => {
                 json::check_size([schema])?;
-                Ok(lark.json(self.style.apply(schema.clone(), false)?))
+                Ok(lark.json(self.style.apply(schema.clone(), false, &Fuel::default())?))
             }
-            Format::Regex(pattern) => regex(pattern),
+            Format::Regex(pattern) => whole_match(pattern, &Fuel::default(), lark),
             Format::Choice(choices) => {
                 ensure!(!choices.is_empty(), "the list of choices is empty");
                 check_length(choices.iter().map(|choice| choice.len() + 1).sum())?;
@@ -93,6 +100,17 @@ fn regex(pattern: &str) -> Result<String> {
     let backslashes = pattern.len() - pattern.trim_end_matches('\\').len();
     ensure!(backslashes.is_multiple_of(2), "the regular expression ends in a backslash");
     Ok(if pattern.is_empty() { literal("") } else { format!("/{}/", regex_to_lark(pattern, "dw")) })
+}
+
+/// The same, where it may have look-aheads.
+fn whole_match(source: &str, fuel: &Fuel, lark: &mut Lark) -> Result<String> {
+    let is_refused = || regex_syntax::ast::parse::Parser::new().parse(source).is_err();
+    check_length(source.len())?;
+    if !((source.contains("(?=") || source.contains("(?!")) && is_refused()) {
+        return regex(source);
+    }
+    let text = Text::matching(pattern::conditions(&pattern::anchored(source), fuel)?);
+    text.terminal(lark)?.context("no text matches it")
 }
 
 fn grammar(source: &str, lark: &mut Lark) -> Result<String> {

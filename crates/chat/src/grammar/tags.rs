@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::json::JsonStyle;
 use super::lark::{Lark, literal};
-use super::values::Values;
+use super::values;
 use crate::schema::{Fuel, Schema};
 
 #[derive(Deserialize)]
@@ -147,12 +147,14 @@ impl Writer<'_> {
             }
             Node::ConstString { value } => literal(value),
             Node::JsonSchema { json_schema, style } => match style.as_deref() {
-                None | Some("json") => self.lark.json(self.style.apply(json_schema.clone(), false)?),
+                None | Some("json") => {
+                    self.lark.json(self.style.apply(json_schema.clone(), false, &self.fuel)?)
+                }
                 Some("qwen_xml") => self.xml(json_schema)?,
                 Some(style) => bail!("the style {style:?} is not supported"),
             },
             Node::QwenXmlParameter { json_schema } => self.xml(json_schema)?,
-            Node::Regex { pattern } => super::regex(pattern)?,
+            Node::Regex { pattern } => super::whole_match(pattern, &self.fuel, self.lark)?,
             Node::Grammar { grammar } => super::grammar(grammar, self.lark)?,
             Node::Optional { content } => self.node(content, Then::Unknown)? + "?",
             Node::Star { content } => self.node(content, Then::Unknown)? + "*",
@@ -174,7 +176,7 @@ impl Writer<'_> {
     }
 
     fn xml(&mut self, root: &Value) -> Result<String> {
-        Values::xml(Schema { root, fuel: &self.fuel }, true, self.lark)
+        values::xml(Schema { root, fuel: &self.fuel }, true, self.lark)
     }
 
     fn tag(&mut self, tag: &Tag) -> Result<String> {

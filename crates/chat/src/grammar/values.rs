@@ -8,24 +8,23 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
-use super::lark::{ANY_TEXT, Lark, literal};
-use super::strings::unescaped;
+use super::keys::{Key, Keys};
+use super::lark::{Lark, literal};
+use super::rewrite::enforceable;
+use super::strings::{Text, unescaped};
 use crate::schema::{Kinds, Schema, Shape};
 use crate::tools::function_gemma::QUOTE;
 use crate::tools::qwen_xml::{PARAMETER, PARAMETER_END};
 use crate::tools::{MAX_WORD_BYTES, Signature};
 
-const UNSUPPORTED: [&str; 16] = [
+const UNSUPPORTED: [&str; 13] = [
     "not",
     "if",
     "contains",
     "uniqueItems",
     "unevaluatedItems",
     "unevaluatedProperties",
-    "patternProperties",
     "propertyNames",
-    "minProperties",
-    "maxProperties",
     "dependencies",
     "dependentRequired",
     "dependentSchemas",
@@ -37,8 +36,6 @@ const NUMBER_KEYWORDS: [&str; 5] =
     ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"];
 const STRING_KEYWORDS: [&str; 4] = ["minLength", "maxLength", "pattern", "format"];
 const MAX_DEPTH: usize = 256;
-/// Of a property that the schema does not name.
-const FREE_KEY: &str = r"/[\w.-]{1,64}/";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Notation {
@@ -46,7 +43,7 @@ enum Notation {
     Gemma,
 }
 
-pub struct Values<'a> {
+struct Values<'a> {
     schema: Schema<'a>,
     /// A keyword that cannot be enforced is an error.
     strict: bool,
@@ -57,22 +54,22 @@ pub struct Values<'a> {
     depth: usize,
 }
 
+/// `{k:<escape>v<escape>}`.
+pub fn gemma(schema: Schema, strict: bool, lark: &mut Lark) -> Result<String> {
+    let root = &enforceable(schema, !strict)?;
+    Values::new(Schema { root, ..schema }, strict, Notation::Gemma, lark).arguments(Values::object)
+}
+
+/// `<parameter=k>\nv\n</parameter>\n` for each property, with JSON for all but strings.
+pub fn xml(schema: Schema, strict: bool, lark: &mut Lark) -> Result<String> {
+    // The parser goes by the schema as it was given.
+    let (signature, root) = (Signature::new(schema)?, &enforceable(schema, !strict)?);
+    Values::new(Schema { root, ..schema }, strict, Notation::Json, lark).arguments(|values, shape| {
+        values.members(shape, "", |values, key, schemas| values.parameter(key, schemas, &signature))
+    })
+}
+
 impl<'a> Values<'a> {
-    /// `{k:<escape>v<escape>}`.
-    pub fn gemma(schema: Schema<'a>, strict: bool, lark: &'a mut Lark) -> Result<String> {
-        Self::new(schema, strict, Notation::Gemma, lark).arguments(Self::object)
-    }
-
-    /// `<parameter=k>\nv\n</parameter>\n` for each property, with JSON for all but strings.
-    pub fn xml(schema: Schema<'a>, strict: bool, lark: &'a mut Lark) -> Result<String> {
-        let signature = Signature::new(schema)?;
-        Self::new(schema, strict, Notation::Json, lark).arguments(|values, shape| {
-            values.members(shape, "", |values, key, taken| {
-                values.parameter(shape, key, taken, signature.kinds(key))
-            })
-        })
-    }
-
     fn new(schema: Schema<'a>, strict: bool, notation: Notation, lark: &'a mut Lark) -> Self {
         Self { schema, strict, notation, lark, rules: HashMap::new(), depth: 0 }
     }
@@ -94,9 +91,7 @@ impl<'a> Values<'a> {
         let is_root =
             |part: &Map<_, _>| self.schema.root.as_object().is_some_and(|root| std::ptr::eq(root, part));
         for &part in shapes.iter().filter(|_| self.strict).flat_map(|shape| &shape.parts) {
-            let is_harmless = |keyword: &str| {
-                keyword == "$id" && is_root(part) || part[keyword] == false && keyword == "uniqueItems"
-            };
+            let is_harmless = |keyword: &str| keyword == "$id" && is_root(part);
             if let Some(keyword) =
                 UNSUPPORTED.iter().find(|&&keyword| part.contains_key(keyword) && !is_harmless(keyword))
             {
@@ -146,9 +141,13 @@ impl<'a> Values<'a> {
         if kinds.meets(Kinds::STRING) {
             options.extend(match self.notation {
                 Notation::Json => Some(self.json_leaf(shape, "string", &STRING_KEYWORDS)),
-                Notation::Gemma => unescaped(shape, &[QUOTE], self.lark)?.map(|text| {
-                    self.lark.terminal(&format!("{quote} {text} {quote}", quote = literal(QUOTE)))
-                }),
+                Notation::Gemma => unescaped(
+                    shape,
+                    Text { forbidden: &[QUOTE], ..Text::default() },
+                    self.schema.fuel,
+                    self.lark,
+                )?
+                .map(|text| self.lark.terminal(&format!("{quote} {text} {quote}", quote = literal(QUOTE)))),
             });
         }
         let constants = [Value::Null, true.into(), false.into()];
@@ -244,30 +243,28 @@ impl<'a> Values<'a> {
     }
 
     fn object(&mut self, shape: &Shape<'a>) -> Result<Option<String>> {
-        let members = self.members(shape, self.comma(), |values, key, taken| {
-            let Some(value) = values.value(&shape.property(key))? else { return Ok(None) };
+        let members = self.members(shape, self.comma(), |values, key, schemas| {
+            let Some(value) = values.value(schemas)? else { return Ok(None) };
             let key = match (key, values.notation) {
-                (Some(key), _) => literal(&values.key(key)?),
-                (None, Notation::Json) => values.free_key("\"", taken, "\": "),
-                (None, Notation::Gemma) => values.free_key("", taken, ":"),
+                (Key::Named(key), _) => literal(&values.key(key)?),
+                (Key::Free(name), Notation::Json) => values.between("\"", &name, "\": "),
+                (Key::Free(name), Notation::Gemma) => values.between("", &name, ":"),
             };
             Ok(Some(format!("{key} {value}")))
         })?;
         Ok(members.map(|members| format!(r#""{{" {members} "}}""#)))
     }
 
-    fn free_key(&mut self, before: &str, taken: &[(&str, bool)], after: &str) -> String {
-        let taken = taken.iter().map(|(key, _)| format!(" & ~{}", literal(key))).collect::<String>();
-        let key = self.lark.terminal(&format!("{FREE_KEY}{taken}"));
-        self.lark.terminal(&format!("{} {key} {}", literal(before), literal(after)))
+    fn between(&mut self, before: &str, terminal: &str, after: &str) -> String {
+        self.lark.terminal(&format!("{} {terminal} {}", literal(before), literal(after)))
     }
 
-    /// `member` writes one property, or without a key any but those that are named.
+    /// `member` writes one property, whose value has to fit the schemas that it is given.
     fn members(
         &mut self,
         shape: &Shape<'a>,
         separator: &str,
-        member: impl Fn(&mut Self, Option<&str>, &[(&str, bool)]) -> Result<Option<String>>,
+        member: impl Fn(&mut Self, Key, &[&'a Value]) -> Result<Option<String>>,
     ) -> Result<Option<String>> {
         let (mut keys, separator) = (shape.keys(), literal(separator));
         if self.notation == Notation::Gemma {
@@ -276,14 +273,34 @@ impl<'a> Values<'a> {
         }
         // The members from here on: if they are the first, and if others came before.
         let (mut first, mut later) = (literal(""), literal(""));
-        let is_open =
-            shape.all("properties").next().is_none() || shape.all("additionalProperties").next().is_some();
-        if is_open && let Some(other) = member(self, None, &keys)? {
-            later = self.lark.rule(&format!("({separator} {other})*"));
-            first = self.lark.rule(&format!("({other} {later})?"));
+        let (mut described, mut others) = (Keys::new(shape, self.schema.fuel)?, Vec::new());
+        for (key, schemas) in described.free(&keys, self.lark)? {
+            others.extend(member(self, key, &schemas)?);
+        }
+        let (least, most) = match shape.bounds("minProperties", "maxProperties")? {
+            bounds if keys.is_empty() => bounds,
+            (least, most) => {
+                let is_met = least == 0 && most.is_none_or(|most| others.is_empty() && most >= keys.len());
+                ensure!(
+                    is_met || !self.strict,
+                    "minProperties and maxProperties are not supported beside named properties"
+                );
+                (0, None)
+            }
+        };
+        match self.one_of(others).filter(|_| most != Some(0)) {
+            _ if most.is_some_and(|most| most < least) => return Ok(None),
+            Some(other) => {
+                let most = most.map(|most| (most - 1).to_string()).unwrap_or_default();
+                later =
+                    self.lark.rule(&format!("({separator} {other}){{{},{most}}}", least.saturating_sub(1)));
+                first = self.lark.rule(&format!("({other} {later}){}", if least == 0 { "?" } else { "" }));
+            }
+            None if least > 0 => return Ok(None),
+            None => {}
         }
         for &(key, required) in keys.iter().rev() {
-            let Some(member) = member(self, Some(key), &keys)? else {
+            let Some(member) = member(self, Key::Named(key), &described.named(key))? else {
                 if required {
                     return Ok(None);
                 }
@@ -301,32 +318,34 @@ impl<'a> Values<'a> {
         Ok(Some(first))
     }
 
-    /// The parser will try to read the value as each of `read_as`, so a string must not look like any of them.
+    /// The parser will try to read the value as each type that it may have, so a string must not look like any.
     fn parameter(
         &mut self,
-        owner: &Shape<'a>,
-        key: Option<&str>,
-        taken: &[(&str, bool)],
-        read_as: Kinds,
+        key: Key,
+        schemas: &[&'a Value],
+        signature: &Signature,
     ) -> Result<Option<String>> {
-        let lookalikes = [
-            (Kinds::NULL, r"/(null|None)(\n(?s:.*))?/"),
-            (Kinds::BOOLEAN, r"/([Tt]rue|[Ff]alse)(\n(?s:.*))?/"),
-            (Kinds::NUMBER, r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?(\n(?s:.*))?/"),
-            (Kinds::ARRAY, &format!(r#"("[" {ANY_TEXT})"#)),
-            (Kinds::OBJECT, &format!(r#"("{{" {ANY_TEXT})"#)),
-        ];
-        let unlike: String = lookalikes
-            .iter()
-            .filter(|(kind, _)| read_as.meets(*kind))
-            .map(|(_, text)| format!(" & ~{text}"))
-            .collect();
+        let read_as = signature.kinds(if let Key::Named(key) = key { Some(key) } else { None });
+        let mut text = Text { forbidden: &[PARAMETER, PARAMETER_END], ..Text::default() };
+        for (kind, lookalike) in [
+            (Kinds::NULL, "(null|None)"),
+            (Kinds::BOOLEAN, "([Tt]rue|[Ff]alse)"),
+            (Kinds::NUMBER, r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?"),
+        ] {
+            if read_as.meets(kind) {
+                text.unwanted.push(lookalike.into());
+                text.unwanted_starts.push(format!(r"{lookalike}\n"));
+            }
+        }
+        let brackets = [(Kinds::ARRAY, r"\["), (Kinds::OBJECT, r"\{")].into_iter();
+        text.unwanted_starts
+            .extend(brackets.filter(|(kind, _)| read_as.meets(*kind)).map(|(_, start)| start.into()));
         let (end, mut options) = (literal(&format!("\n{PARAMETER_END}\n")), Vec::new());
-        for shape in self.shapes(&owner.property(key))? {
+        for shape in self.shapes(schemas)? {
             if shape.kinds.meets(Kinds::STRING)
-                && let Some(text) = unescaped(&shape, &[PARAMETER, PARAMETER_END], self.lark)?
+                && let Some(text) = unescaped(&shape, text.clone(), self.schema.fuel, self.lark)?
             {
-                options.push(self.lark.terminal(&format!("({text}{unlike}) {end}")));
+                options.push(self.lark.terminal(&format!("{text} {end}")));
             }
             for option in self.options(&shape, read_as.without(Kinds::STRING))? {
                 // The template of Qwen3.5 writes these as Python does.
@@ -338,8 +357,8 @@ impl<'a> Values<'a> {
         }
         let Some(value) = self.one_of(options) else { return Ok(None) };
         let key = match key {
-            Some(key) => check_word(key, ">").map(|()| literal(&format!("{PARAMETER}{key}>\n")))?,
-            None => self.free_key(PARAMETER, taken, ">\n"),
+            Key::Named(key) => check_word(key, ">").map(|()| literal(&format!("{PARAMETER}{key}>\n")))?,
+            Key::Free(name) => self.between(PARAMETER, &name, ">\n"),
         };
         Ok(Some(format!("{key} {value}")))
     }

@@ -24,6 +24,10 @@ const SLICES: [&str; 4] = [
 const USUAL_TOKENS_BYTES: usize = 512;
 /// What one run of about 2,000 optional parts costs in [`check_optional_runs`].
 const MAX_RUNS_COST: usize = 1 << 21;
+/// The most work for one mask, each a few tenths of a second. To run out ends a reply that has begun, so they are ten
+/// times llguidance's own.
+pub const MASK_FUEL: u64 = 2_000_000;
+const MASK_ITEMS: usize = 500_000;
 
 pub struct Vocabulary {
     factory: ParserFactory,
@@ -86,6 +90,7 @@ impl Vocabulary {
         let limits = factory.quiet().limits_mut();
         // It numbers symbols in 16 bits, and each optional property takes four items.
         (limits.max_grammar_size, limits.max_items_in_row, limits.verbose_errors) = (65_000, 10_000, false);
+        (limits.step_lexer_fuel, limits.step_max_items) = (MASK_FUEL, MASK_ITEMS);
         Ok(Self { factory, tokenizer, eos, all_but_eos, boundary_tokens })
     }
 

@@ -3,12 +3,12 @@ use serde_json::json;
 use super::*;
 use crate::{End, StrictLevel, ToolChoice, ToolFormat, ToolUse};
 
-fn trial(tags: Tags, format: ToolFormat, choice: ToolChoice, tools: &[Value]) -> Result<Trial, Invalid> {
+pub fn trial(tags: Tags, format: ToolFormat, choice: ToolChoice, tools: &[Value]) -> Result<Trial, Invalid> {
     let guidance = Guidance { tools: Some(ToolUse { choice, parallel: true }), ..Guidance::default() };
     Trial::new(tags, Parsers { tools: Some(format), ..Parsers::default() }, &guidance, tools)
 }
 
-fn strict(mut tool: Value) -> Value {
+pub fn strict(mut tool: Value) -> Value {
     tool["function"]["strict"] = true.into();
     tool
 }

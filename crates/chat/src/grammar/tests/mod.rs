@@ -3,6 +3,7 @@
 mod bounds;
 mod calls;
 mod formats;
+mod generated;
 mod reasoning;
 
 use std::sync::Arc;

@@ -1,0 +1,68 @@
+//! One choice's matcher, which outlives the limit on its lexer's states.
+//!
+//! The lexer keeps every state that a mask has tried, and a string with a `maxLength` has dozens of new ones for each
+//! character. A fresh matcher that reads the reply so far has only those on the way that was taken.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::Result;
+use llguidance::Matcher;
+
+use super::vocabulary::reason;
+
+/// Only a mask gives the lexer new fuel, so one is made after so many tokens are read again.
+const TOKENS_BETWEEN_MASKS: usize = 512;
+
+pub struct Follower {
+    start: Arc<Mutex<Matcher>>,
+    matcher: Matcher,
+    consumed: Vec<u32>,
+    /// How many tokens the matcher has read again. If it is soon full once more, another would do no better.
+    replayed: usize,
+}
+
+/// A plain clone would share the lexer, and its lock, with every other choice.
+fn fresh(start: &Mutex<Matcher>) -> Matcher {
+    start.lock().unwrap_or_else(PoisonError::into_inner).deep_clone()
+}
+
+impl Follower {
+    pub fn new(start: Arc<Mutex<Matcher>>) -> Self {
+        Self { matcher: fresh(&start), start, consumed: Vec::new(), replayed: 0 }
+    }
+
+    pub fn mask(&mut self) -> Result<Vec<u32>, String> {
+        self.attempt(|matcher| Ok(matcher.compute_mask_or_eos()?.as_slice().to_vec()))
+    }
+
+    pub fn consume(&mut self, tokens: &[u32]) -> Result<(), String> {
+        self.attempt(|matcher| matcher.consume_tokens(tokens)).map(|()| self.consumed.extend(tokens))
+    }
+
+    pub fn roll_back(&mut self, tokens: usize) -> Result<(), String> {
+        self.attempt(|matcher| matcher.rollback(tokens))?;
+        self.consumed.truncate(self.consumed.len() - tokens);
+        // It knows its latest mask by the row's number, which other tokens can now reach.
+        self.matcher.invalidate_bias_cache();
+        Ok(())
+    }
+
+    fn attempt<T>(&mut self, work: impl Fn(&mut Matcher) -> Result<T>) -> Result<T, String> {
+        let has_come_far = self.consumed.len() > self.replayed + self.replayed / 64;
+        match work(&mut self.matcher) {
+            Err(error) if has_come_far && error.to_string().contains("too many states") => {
+                self.replay().and_then(|()| work(&mut self.matcher))
+            }
+            result => result,
+        }
+        .map_err(|error| reason(&error))
+    }
+
+    fn replay(&mut self) -> Result<()> {
+        (self.matcher, self.replayed) = (fresh(&self.start), self.consumed.len());
+        self.consumed.chunks(TOKENS_BETWEEN_MASKS).try_for_each(|tokens| {
+            self.matcher.compute_mask_or_eos()?;
+            self.matcher.consume_tokens(tokens)
+        })
+    }
+}
