@@ -1,7 +1,11 @@
 //! A chat's images: from their files to their places in the prompt.
 
+mod avif;
+mod colour;
+mod heif;
 mod picture;
 mod size;
+mod tiff;
 
 use sconce_engine::{Image, Invalid, Limits, TOKEN_SIDE};
 

@@ -1,53 +1,106 @@
 //! From a file to upright RGB pixels of the right size.
 
 use std::io::Cursor;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use fast_image_resize::images::{Image, ImageRef};
 use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageReader, RgbImage};
 
+use super::avif::Avif;
+use super::colour::over_white;
+use super::heif::has_brand;
+use super::tiff::{Tiff, is_tiff};
+
 /// A little more than the 108 million of phones' full-size photos.
 const MAX_PIXELS: u64 = 1 << 27;
-const UNREADABLE: &str = "is not a whole PNG, JPEG, WebP or GIF file";
+const UNREADABLE: &str = "is not a whole PNG, JPEG, WebP, GIF, AVIF, TIFF, BMP, ICO, PNM or JPEG 2000 file";
+
+enum Decoder<'a> {
+    Plain(Box<dyn ImageDecoder + 'a>),
+    Avif(Avif<'a>),
+    Tiff(Box<Tiff<'a>>),
+}
 
 /// A file of which only the header has been read.
 pub struct Picture<'a> {
-    decoder: Box<dyn ImageDecoder + 'a>,
+    decoder: Decoder<'a>,
+    /// As it is stored: its width and height.
+    dimensions: (u32, u32),
     orientation: Orientation,
+}
+
+/// Some decoders panic on damage that they have not foreseen.
+fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or_else(|_| Err(anyhow!("its decoder has given up")))
+        .context(UNREADABLE)
 }
 
 impl<'a> Picture<'a> {
     pub fn open(file: &'a [u8]) -> Result<Self> {
-        let mut decoder =
-            ImageReader::new(Cursor::new(file)).with_guessed_format()?.into_decoder().context(UNREADABLE)?;
-        ensure!(!is_cut_off_jpeg(file), UNREADABLE);
-        let (width, height) = decoder.dimensions();
+        if !has_brand(file, &[b"avif"]) && has_brand(file, &[b"heic", b"heix"]) {
+            bail!("is HEIC, which is not supported. Convert it to JPEG");
+        }
+        let picture = guarded(|| Self::read_header(file))?;
+        let (width, height) = picture.dimensions;
         ensure!(
             u64::from(width) * u64::from(height) <= MAX_PIXELS,
             "is {width} by {height} pixels, and may have {MAX_PIXELS} at most"
         );
+        Ok(picture)
+    }
+
+    fn read_header(file: &'a [u8]) -> Result<Self> {
+        if has_brand(file, &[b"avif", b"avis"]) {
+            let avif = Avif::open(file)?;
+            return Ok(Self {
+                dimensions: avif.dimensions()?,
+                orientation: avif.orientation()?,
+                decoder: Decoder::Avif(avif),
+            });
+        }
+        if is_tiff(file) {
+            let mut tiff = Box::new(Tiff::open(file)?);
+            return Ok(Self {
+                dimensions: tiff.dimensions()?,
+                orientation: tiff.orientation(),
+                decoder: Decoder::Tiff(tiff),
+            });
+        }
+        let mut decoder: Box<dyn ImageDecoder> = match file {
+            [0, 0, 0, 12, b'j', b'P', ..] | [0xff, 0x4f, 0xff, 0x51, ..] => {
+                Box::new(hayro_jpeg2000::Image::new(file, &Default::default())?)
+            }
+            _ => Box::new(ImageReader::new(Cursor::new(file)).with_guessed_format()?.into_decoder()?),
+        };
+        ensure!(!is_cut_off_jpeg(file), "it is cut off");
         // Viewers show a picture whose metadata is damaged.
         let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
-        Ok(Self { decoder: Box::new(decoder), orientation })
+        Ok(Self { dimensions: decoder.dimensions(), orientation, decoder: Decoder::Plain(decoder) })
     }
 
     /// Its height and width when it is upright.
     pub fn size(&self) -> (u32, u32) {
         use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
-        let (width, height) = self.decoder.dimensions();
+        let (width, height) = self.dimensions;
         match self.orientation {
             Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH => (width, height),
             _ => (height, width),
         }
     }
 
-    /// Of an animation, the first frame.
+    /// Of an animation or a document, the first frame or page.
     pub fn pixels(self, height: u32, width: u32) -> Result<Vec<u8>> {
-        let mut picture = DynamicImage::from_decoder(self.decoder).context(UNREADABLE)?;
+        let mut picture = guarded(|| match self.decoder {
+            Decoder::Plain(decoder) => Ok(DynamicImage::from_decoder(decoder)?),
+            Decoder::Avif(avif) => avif.decode().map(DynamicImage::from),
+            Decoder::Tiff(tiff) => tiff.decode().map(DynamicImage::from),
+        })?;
         picture.apply_orientation(self.orientation);
-        let rgb = if picture.has_alpha() { over_white(picture) } else { picture.into_rgb8() };
+        let rgb = if picture.has_alpha() { flattened(picture) } else { picture.into_rgb8() };
         let source = ImageRef::new(rgb.width(), rgb.height(), &rgb, PixelType::U8x3)?;
         let mut resized = Image::new(width, height, PixelType::U8x3);
         let bicubic = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(FilterType::CatmullRom));
@@ -66,11 +119,11 @@ fn is_cut_off_jpeg(file: &[u8]) -> bool {
     !rest.windows(2).any(|pair| pair == [0xff, 0xd9])
 }
 
-fn over_white(picture: DynamicImage) -> RgbImage {
+fn flattened(picture: DynamicImage) -> RgbImage {
     let rgba = picture.into_rgba8();
     RgbImage::from_fn(rgba.width(), rgba.height(), |x, y| {
-        let [red, green, blue, alpha] = rgba[(x, y)].0.map(u16::from);
-        [red, green, blue].map(|level| (255 - ((255 - level) * alpha + 127) / 255) as u8).into()
+        let [colour @ .., alpha] = rgba[(x, y)].0;
+        over_white(colour, alpha, false).into()
     })
 }
 
@@ -82,18 +135,35 @@ mod tests {
         std::fs::read(format!("{}/../../tests/pictures/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
     }
 
+    fn names() -> Vec<String> {
+        let files =
+            std::fs::read_dir(format!("{}/../../tests/pictures", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        let mut names: Vec<_> = files.map(|file| file.unwrap().file_name().into_string().unwrap()).collect();
+        names.retain(|name| !name.ends_with(".py"));
+        names.sort();
+        assert!(names.len() > 40);
+        names
+    }
+
     #[test]
     fn every_kind_of_file_shows_its_four_quarters_upright() {
         let colours = [[200, 30, 30], [30, 200, 30], [30, 30, 200], [255; 3]];
         let greys = [[40; 3], [100; 3], [160; 3], [255; 3]];
-        let names = "rgb.png palette.png alpha.png rgb.jpg progressive.jpg cmyk.jpg turned.jpg mirrored.jpg alpha.webp \
-            turned.webp animated.webp animated.gif grey.png grey16.png grey-alpha.png grey.jpg";
-        for name in names.split(' ') {
+        for name in names() {
+            let name = &*name;
             let file = file(name);
-            let picture = Picture::open(&file).unwrap();
-            assert_eq!(picture.size(), (32, 64), "{name}");
-            let pixels = picture.pixels(16, 32).unwrap();
-            let expected = if name.starts_with("grey") { greys } else { colours };
+            let picture = Picture::open(&file).expect(name);
+            assert_eq!(
+                picture.size(),
+                if name.starts_with("large") { (128, 256) } else { (32, 64) },
+                "{name}"
+            );
+            let pixels = picture.pixels(16, 32).expect(name);
+            let expected = match name {
+                _ if name.starts_with("grey") => greys,
+                _ if name.starts_with("bilevel") => [[0; 3], [255; 3], [255; 3], [255; 3]],
+                _ => colours,
+            };
             for ((y, x), expected) in [(4, 8), (4, 24), (12, 8), (12, 24)].into_iter().zip(expected) {
                 let got = &pixels[3 * (32 * y + x)..][..3];
                 assert!(
@@ -108,16 +178,39 @@ mod tests {
     fn a_file_that_is_cut_off_is_refused_and_damage_never_panics() {
         let decode = |file: &[u8]| Picture::open(file).and_then(|picture| picture.pixels(8, 8));
         let mut rng = fastrand::Rng::with_seed(1);
-        for name in ["alpha.png", "rgb.jpg", "progressive.jpg", "alpha.webp", "turned.webp", "animated.gif"] {
+        for name in [
+            "alpha.png",
+            "rgb.jpg",
+            "progressive.jpg",
+            "alpha.webp",
+            "turned.webp",
+            "animated.gif",
+            "rgb.avif",
+            "palette.bmp",
+            "palette.tiff",
+        ] {
             let whole = file(name);
             let kept = if name == "animated.gif" { whole.len() / 4 } else { whole.len() - 30 };
             assert!(decode(&whole[..kept]).is_err(), "{name}");
-            for _ in 0..100 {
-                let mut damaged = whole.clone();
-                damaged[rng.usize(..whole.len())] = rng.u8(..);
-                assert!(decode(&damaged).map_or(true, |pixels| pixels.len() == 192));
+        }
+        for name in names() {
+            for _ in 0..30 {
+                let mut damaged = file(&name);
+                let at = rng.usize(..damaged.len());
+                damaged[at] = rng.u8(..);
+                // A damaged size would only make the test slow.
+                if Picture::open(&damaged).is_ok_and(|picture| picture.size().0.max(picture.size().1) <= 256)
+                {
+                    assert!(decode(&damaged).map_or(true, |pixels| pixels.len() == 192));
+                }
             }
         }
+    }
+
+    #[test]
+    fn heic_is_refused_by_name() {
+        let error = Picture::open(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic").err().unwrap();
+        assert!(error.to_string().contains("HEIC"));
     }
 
     #[test]
