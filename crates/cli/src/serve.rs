@@ -107,7 +107,8 @@ fn dry_run(name: String, args: &ServeArgs, environment: &Environment) -> Result<
 
     text::defaults(&checkpoint, &config, &args.chat, &limits(&model, &plan, args, environment))?;
     if is_bare && args.loading.tokenizer.is_none() {
-        return text::template(&checkpoint, &args.chat).map(drop);
+        return text::template(&checkpoint, &text::tokenizer_config(&checkpoint, &config)?, &args.chat)
+            .map(drop);
     }
     let (tokenizer_file, template) = files::fetch_text(&checkpoint, &name, args, environment)?;
     text::parsers(&template, &args.parsing)?;

@@ -32,14 +32,17 @@ pub struct TokenizerFiles {
 impl TokenizerFiles {
     /// `model_config` is the `config.json` beside the tokenizer.
     pub fn read(checkpoint: &Checkpoint, model_config: &Object) -> Result<Self> {
-        let path = checkpoint.required(TOKENIZER)?;
-        let [settings, special_tokens, added_tokens] =
-            [TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS].map(|name| checkpoint.optional_json(name));
         Ok(Self {
-            path,
-            config: TokenizerConfig::new(settings?, special_tokens?, added_tokens?, model_config),
+            path: checkpoint.required(TOKENIZER)?,
+            config: tokenizer_config(checkpoint, model_config)?,
         })
     }
+}
+
+pub fn tokenizer_config(checkpoint: &Checkpoint, model_config: &Object) -> Result<TokenizerConfig> {
+    let [settings, special_tokens, added_tokens] =
+        [TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS].map(|name| checkpoint.optional_json(name));
+    Ok(TokenizerConfig::new(settings?, special_tokens?, added_tokens?, model_config))
 }
 
 pub fn tokenizer(TokenizerFiles { path, config }: &TokenizerFiles) -> Result<Tokenizer> {
