@@ -5,10 +5,10 @@ use std::{env, fs};
 
 use crate::cuda::BUILD;
 
-/// The empty one stands for the dynamic loader's own search. WSL2 and GKE put the driver outside that.
-pub const OF_DRIVER: [&str; 3] = ["", "/usr/lib/wsl/lib", "/usr/local/nvidia/lib64"];
+/// WSL2 and GKE put the driver where the dynamic loader may not look.
+pub const OF_DRIVER: [&str; 2] = ["/usr/lib/wsl/lib", "/usr/local/nvidia/lib64"];
 
-/// In order: the dynamic loader's search, NVIDIA's wheels, and toolkits.
+/// In order: an empty one for the dynamic loader's own search, NVIDIA's wheels, and toolkits.
 pub fn of_cublas() -> Vec<PathBuf> {
     let variables = |names: [&'static str; 2]| {
         names.into_iter().filter_map(env::var_os).map(PathBuf::from).filter(|folder| folder.is_absolute())

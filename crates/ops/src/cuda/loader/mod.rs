@@ -99,10 +99,9 @@ fn driver() -> Result<(Version, usize), Unavailable> {
             get_driver()
         ))
     };
-    let tries = folders::OF_DRIVER.into_iter().map(|folder| Path::new(folder).join("libcuda.so.1"));
-    let library = tries.fold(Err(String::new()), |found, file| {
-        found.or_else(|first| open(&file).map_err(|error| if first.is_empty() { error } else { first }))
-    });
+    let in_folder = |folder: &str| open(&Path::new(folder).join("libcuda.so.1"));
+    let library = in_folder("")
+        .or_else(|error| folders::OF_DRIVER.iter().find_map(|folder| in_folder(folder).ok()).ok_or(error));
     let library = library.map_err(|error| without_device(format!("there is no NVIDIA driver ({error})")))?;
     let lacking = stubs::bind(library, stubs::DRIVER);
 
