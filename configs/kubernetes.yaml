@@ -49,7 +49,7 @@ spec:
             httpGet: {path: /health, port: http}
             periodSeconds: 10
             timeoutSeconds: 5
-          # SIGTERM closes the port at once, so the Service has to stop sending first.
+          # After SIGTERM new requests get a 503, so the Service has to stop sending first.
           lifecycle:
             preStop:
               exec: {command: [sleep, "10"]}

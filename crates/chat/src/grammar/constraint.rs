@@ -95,8 +95,7 @@ impl Rules {
 
 impl Constraint for Progress {
     fn canceller(&self) -> Option<Cancel> {
-        let handle = self.matcher.as_ref()?.cancellation_handle()?;
-        Some(Box::new(move || handle.cancel()))
+        self.matcher.as_ref().map(Follower::canceller)
     }
 
     fn mask(&mut self) -> Result<Option<Vec<u32>>, String> {

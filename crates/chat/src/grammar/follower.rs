@@ -3,10 +3,11 @@
 //! The lexer keeps every state that a mask has tried, and a string with a `maxLength` has dozens of new ones for each
 //! character. A fresh matcher that reads the reply so far has only those on the way that was taken.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
-use llguidance::Matcher;
+use llguidance::{CancellationHandle, Matcher};
+use sconce_engine::Cancel;
 
 use super::vocabulary::reason;
 
@@ -16,6 +17,8 @@ const TOKENS_BETWEEN_MASKS: usize = 512;
 pub struct Follower {
     start: Arc<Mutex<Matcher>>,
     matcher: Matcher,
+    /// Of whichever matcher is the current one.
+    cancellation: Arc<Mutex<Option<CancellationHandle>>>,
     consumed: Vec<u32>,
     /// How many tokens the matcher has read again. If it is soon full once more, another would do no better.
     replayed: usize,
@@ -23,12 +26,23 @@ pub struct Follower {
 
 /// A plain clone would share the lexer, and its lock, with every other choice.
 fn fresh(start: &Mutex<Matcher>) -> Matcher {
-    start.lock().unwrap_or_else(PoisonError::into_inner).deep_clone()
+    lock(start).deep_clone()
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Follower {
     pub fn new(start: Arc<Mutex<Matcher>>) -> Self {
-        Self { matcher: fresh(&start), start, consumed: Vec::new(), replayed: 0 }
+        let matcher = fresh(&start);
+        let cancellation = Arc::new(Mutex::new(matcher.cancellation_handle()));
+        Self { start, matcher, cancellation, consumed: Vec::new(), replayed: 0 }
+    }
+
+    pub fn canceller(&self) -> Cancel {
+        let cancellation = self.cancellation.clone();
+        Box::new(move || lock(&cancellation).iter().for_each(CancellationHandle::cancel))
     }
 
     pub fn mask(&mut self) -> Result<Vec<u32>, String> {
@@ -60,6 +74,8 @@ impl Follower {
 
     fn replay(&mut self) -> Result<()> {
         (self.matcher, self.replayed) = (fresh(&self.start), self.consumed.len());
+        let old = std::mem::replace(&mut *lock(&self.cancellation), self.matcher.cancellation_handle());
+        anyhow::ensure!(!old.is_some_and(|old| old.is_cancelled()), "the request has ended");
         self.consumed.chunks(TOKENS_BETWEEN_MASKS).try_for_each(|tokens| {
             self.matcher.compute_mask_or_eos()?;
             self.matcher.consume_tokens(tokens)
