@@ -161,6 +161,10 @@ impl Executor for Resident {
         self.runner.as_ref().is_some_and(|runner| runner.knows(image))
     }
 
+    fn encode(&mut self, image: &Image, step_tokens: usize) -> Result<(), Fault> {
+        self.runner()?.encode(image, step_tokens)
+    }
+
     fn pulse(&self) -> Pulse {
         self.recipe.backends.pulse()
     }

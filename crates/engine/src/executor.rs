@@ -14,9 +14,15 @@ pub type Fault = Box<dyn std::error::Error + Send + Sync>;
 pub trait Executor: Send {
     fn cache_layout(&self) -> &CacheLayout;
 
-    /// Whether it has kept what it made of an image with the same pixels.
+    /// Whether it has kept what it made of an image with the same pixels. No span reaches into any other image.
     fn knows(&self, _image: &Image) -> bool {
-        false
+        true
+    }
+
+    /// Encodes the next slice of an image, which is to take no longer than a step of these many tokens. After the
+    /// last it [knows](Self::knows) the image, at least until that has been used or another is encoded.
+    fn encode(&mut self, _image: &Image, _step_tokens: usize) -> Result<(), Fault> {
+        Ok(())
     }
 
     /// If it never changes, a step has to end within the watchdog's patience.

@@ -24,8 +24,8 @@ use crate::queue::Ticket;
 use crate::sequence::{Origin, Sequence, Work};
 use crate::speculation::Speculator;
 use crate::{
-    CacheLayout, Draw, Event, EventKind, Failure, Finish, Load, Observer, Outcome, Request, Search, Span,
-    Speculation, StepStats,
+    CacheLayout, Draw, Event, EventKind, Failure, Finish, Image, Load, Observer, Outcome, Request, Search,
+    Span, Speculation, StepStats,
 };
 
 /// A request's choices share its prompt, so this many of them are kept together however many others wait.
@@ -60,6 +60,9 @@ impl Key {
     }
 }
 
+/// [`crate::Executor::knows`]
+type Known<'a> = &'a dyn Fn(&Image) -> bool;
+
 type Sequences = BTreeMap<Key, Box<Sequence>>;
 
 #[derive(Default)]
@@ -71,6 +74,8 @@ pub(crate) struct Plan {
     pub has_drafts: bool,
     /// Whether the executor is still to make them.
     pub awaits_drafts: bool,
+    /// The first image that a sequence has to wait for.
+    pub encodes: Option<Image>,
 }
 
 impl Plan {
@@ -111,6 +116,10 @@ impl Scheduler {
             searches: HashMap::new(),
             held: None,
         }
+    }
+
+    pub fn step_tokens(&self) -> usize {
+        self.config.max_num_batched_tokens
     }
 
     pub fn load(&self) -> Load {
@@ -172,7 +181,7 @@ impl Scheduler {
     }
 
     /// There can be drafts only if `all_known`, with no step in flight.
-    pub fn plan(&mut self, all_known: bool) -> Plan {
+    pub fn plan(&mut self, all_known: bool, encoded: Known) -> Plan {
         let (mut plan, now) = (Plan::default(), Instant::now());
         self.cache.begin_step();
         for sequence in self.running.values_mut() {
@@ -188,7 +197,7 @@ impl Scheduler {
         plan.reserved = self.running.values().filter(|sequence| sequence.decodes()).count();
         while let Some((_, key)) = order.pop_front() {
             plan.reserved -= usize::from(self.running[&key].decodes());
-            while !self.advance(key, &mut plan) {
+            while !self.advance(key, &mut plan, encoded) {
                 if !self
                     .running
                     .values_mut()
@@ -207,7 +216,7 @@ impl Scheduler {
             && self.running.len() < self.config.max_num_seqs
             && let Some(key) = self.admit_first(&mut plan, now)
         {
-            let advanced = self.advance(key, &mut plan);
+            let advanced = self.advance(key, &mut plan, encoded);
             debug_assert!(advanced, "admission checks for room");
         }
         if all_known {
@@ -240,13 +249,21 @@ impl Scheduler {
     }
 
     /// Plans as much of a running sequence's gap as the budget allows. False if memory is short.
-    fn advance(&mut self, key: Key, plan: &mut Plan) -> bool {
+    fn advance(&mut self, key: Key, plan: &mut Plan, encoded: Known) -> bool {
         let Some(sequence) = self.running.get_mut(&key).filter(|sequence| !sequence.awaits_masks()) else {
             return true;
         };
         let gap = sequence.gap();
         let left = self.config.max_num_batched_tokens - plan.stats.tokens;
-        let count = gap.len().min(if sequence.decodes() { left } else { left.saturating_sub(plan.reserved) });
+        let mut count =
+            gap.len().min(if sequence.decodes() { left } else { left.saturating_sub(plan.reserved) });
+        let images = &sequence.request().images;
+        let ahead = &images[images.partition_point(|image| image.tokens().end <= gap.start)..];
+        let mut reached = ahead.iter().take_while(|image| count > 0 && image.start < gap.start + count);
+        if let Some(image) = reached.find(|image| !encoded(image)) {
+            count = image.start.saturating_sub(gap.start);
+            plan.encodes.get_or_insert_with(|| image.clone());
+        }
         if count == 0 {
             return true;
         }
@@ -277,7 +294,12 @@ impl Scheduler {
 
     fn admit_first(&mut self, plan: &mut Plan, now: Instant) -> Option<Key> {
         let (key, _) = self.waiting.next(&self.running, self.share)?;
-        let (arrival, holding) = self.waiting.get_mut(&key)?.materialise();
+        let next = self.waiting.get_mut(&key)?;
+        // Images are encoded one at a time, and this sequence may find the pages of the one that waits.
+        if plan.encodes.is_some() && !next.request().images.is_empty() {
+            return None;
+        }
+        let (arrival, holding) = next.materialise();
         let found = self.cache.admit(holding, arrival, self.config.max_num_batched_tokens);
         self.lacked_blocks = found.is_none();
         let (found, mut sequence) = (found?, self.waiting.start(&key, self.share)?);

@@ -14,7 +14,7 @@ use self::masks::Masker;
 use crate::queue::Ticket;
 use crate::scheduler::{Key, Plan, Scheduler};
 use crate::watchdog::Beats;
-use crate::{Condition, EngineConfig, Event, Executor, Fault, Observer, Order, Request};
+use crate::{Condition, EngineConfig, Event, Executor, Fault, Image, Observer, Order, Request};
 
 /// How many requests an order has aborted, or why it is refused.
 pub(crate) type Reply = oneshot::Sender<Result<usize, String>>;
@@ -105,23 +105,34 @@ impl StepLoop {
         if self.in_flight.is_some() && self.scheduler.wants_drafts() {
             self.collect()?;
         }
-        let (mut plan, load) = (self.scheduler.plan(self.in_flight.is_none()), self.scheduler.load());
+        let mut plan = self.scheduler.plan(self.in_flight.is_none(), &|image| self.executor.knows(image));
+        let load = self.scheduler.load();
         self.observer.load(load);
         self.observer.step(&plan.stats);
         let busy = !self.scheduler.is_empty() || self.in_flight.is_some();
         debug_assert!(busy || load.cache_usage == 0.0, "a block has leaked");
         if plan.is_empty() {
             self.collect()?;
-            self.await_slow_masks();
+            if !self.encode(plan.encodes)? {
+                self.await_slow_masks();
+            }
             return Ok(busy);
         }
+        let image = plan.encodes.take();
         self.launch(&mut plan)?;
         let overlaps = self.overlap && !plan.has_drafts;
         self.in_flight = Some(plan);
         if !overlaps {
             self.collect()?;
         }
-        Ok(true)
+        self.encode(image).map(|_| true)
+    }
+
+    /// One slice between two steps, so that other sequences go on. Returns whether there is an image.
+    fn encode(&mut self, image: Option<Image>) -> Result<bool, Fault> {
+        image.map_or(Ok(false), |image| {
+            self.executor.encode(&image, self.scheduler.step_tokens()).map(|()| true)
+        })
     }
 
     /// Also collects the step before, as late as this one allows.

@@ -6,6 +6,7 @@ mod drafts;
 mod fairness;
 mod grammars;
 mod handle;
+mod images;
 mod property;
 mod scripted;
 mod snapshots;

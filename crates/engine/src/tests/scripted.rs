@@ -10,6 +10,7 @@ use crate::params::mix;
 use crate::*;
 
 pub const VOCABULARY: u32 = 50;
+pub const SLICES: usize = 6;
 
 pub fn digest(tokens: &[u32]) -> u64 {
     tokens.iter().fold(0, |digest, &token| mix(digest, token.into()))
@@ -45,6 +46,8 @@ pub struct Scripted {
     drawn: Vec<u32>,
     sampled: VecDeque<Outcome>,
     steps: usize,
+    /// The only image that it keeps, and how many of its [`SLICES`] are done.
+    image: ([u8; 32], usize),
 }
 
 impl Scripted {
@@ -59,6 +62,7 @@ impl Scripted {
             drawn: Vec::new(),
             sampled: VecDeque::new(),
             steps: 0,
+            image: Default::default(),
         }
     }
 
@@ -106,11 +110,25 @@ impl Scripted {
 }
 
 impl Executor for Scripted {
+    fn knows(&self, image: &Image) -> bool {
+        self.image == (*image.hash(), SLICES)
+    }
+
+    fn encode(&mut self, image: &Image, _step_tokens: usize) -> Result<(), Fault> {
+        self.image = (*image.hash(), if self.image.0 == *image.hash() { self.image.1 + 1 } else { 1 });
+        Ok(())
+    }
+
     fn cache_layout(&self) -> &CacheLayout {
         &self.layout
     }
 
     fn forward(&mut self, spans: &[Span]) -> Result<(), Fault> {
+        for span in spans {
+            let is_reached =
+                |image: &&Image| image.start < span.start + span.rows() && span.start < image.tokens().end;
+            assert!(span.images.iter().filter(is_reached).all(|image| self.knows(image)));
+        }
         assert!(spans.iter().map(Span::rows).sum::<usize>() <= self.config.max_num_batched_tokens);
         assert!(spans.len() <= self.config.max_num_seqs);
         self.forwarded = Default::default();

@@ -1,6 +1,7 @@
 //! Qwen3.5's vision tower: a transformer over an image's patches, and a merger that makes a token of each four.
 
 use std::num::NonZeroU16;
+use std::ops::Range;
 
 use anyhow::ensure;
 use candle_core::{Result, Tensor};
@@ -153,14 +154,27 @@ impl Tower {
         MERGE * MERGE * self.width
     }
 
-    /// `patches` is on the host, and `grid` counts them down and across.
-    pub fn forward(&self, pass: &mut Pass, patches: &Tensor, grid: (usize, usize)) -> Result<Rows> {
+    pub fn depth(&self) -> usize {
+        self.blocks.len()
+    }
+
+    /// The stream before the first layer. `patches` is on the host, and `grid` counts them down and across.
+    pub fn embed(&self, pass: &Pass, patches: &Tensor, grid: (usize, usize)) -> Result<(Rows, Rows)> {
         let (backend, (table, side)) = (pass.backend, &self.positions);
-        let rotations = backend.rotations(&self.rope, &pass.inputs.positions)?;
         let embedded = self.patches.forward(&*backend.upload(patches)?)?;
         let table = table.get()?.reshape((*side, *side, self.width))?;
-        let mut stream = (embedded, backend.stretch(&table, grid, &pass.inputs.positions)?);
-        for Block { norms, qkv, output, mlp: [up, down] } in &self.blocks {
+        Ok((embedded, backend.stretch(&table, grid, &pass.inputs.positions)?))
+    }
+
+    pub fn forward(
+        &self,
+        pass: &mut Pass,
+        mut stream: (Rows, Rows),
+        layers: Range<usize>,
+    ) -> Result<(Rows, Rows)> {
+        let backend = pass.backend;
+        let rotations = backend.rotations(&self.rope, &pass.inputs.positions)?;
+        for Block { norms, qkv, output, mlp: [up, down] } in &self.blocks[layers] {
             let (mut x, sum) = norms[0].forward(pass, stream)?;
             x = pass.inputs.cache.write(SEAT, &*qkv.forward(&x)?, None, &rotations)?;
             x = pass.inputs.cache.attend(SEAT, &x, ((self.width / self.heads) as f32).powf(-0.5))?;
@@ -168,6 +182,10 @@ impl Tower {
             let (x, sum) = norms[1].forward(pass, (x, sum))?;
             stream = (down.forward(&*backend.gelu(up.forward(&x)?, Gelu::Tanh)?)?, sum);
         }
+        Ok(stream)
+    }
+
+    pub fn finish(&self, pass: &Pass, stream: (Rows, Rows)) -> Result<Rows> {
         Ok(self.norm.forward(pass, stream)?.0)
     }
 

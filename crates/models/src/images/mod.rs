@@ -3,10 +3,10 @@
 mod patches;
 mod positions;
 
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, bail};
 use hashlink::LinkedHashMap;
 use sconce_engine::{Image, Span, TOKEN_SIDE};
-use sconce_ops::{Backend, Batch, Fed, PAGE_TOKENS, Stepper};
+use sconce_ops::{Backend, Batch, Fed, PAGE_TOKENS, Rows, Stepper};
 
 pub use self::positions::positions;
 use crate::architectures::{MERGE, Tower};
@@ -14,6 +14,17 @@ use crate::layers::Pass;
 
 /// Rows on the host, each with the place of its first in the batch.
 pub type Features = Vec<(usize, Tensor)>;
+
+/// A slice takes so many patches through one layer for each token that a step may have. A token costs the smallest
+/// language models more than that.
+const PATCHES_PER_TOKEN: usize = 16;
+
+/// An image that is part of the way through the tower.
+struct Partial {
+    hash: [u8; 32],
+    layers: usize,
+    stream: (Rows, Rows),
+}
 
 pub struct Encoder {
     tower: Tower,
@@ -24,6 +35,9 @@ pub struct Encoder {
     kept: LinkedHashMap<[u8; 32], Tensor>,
     kept_bytes: usize,
     most_bytes: usize,
+    partial: Option<Partial>,
+    /// The image that was encoded last, until a step has taken its last row.
+    unused: Option<[u8; 32]>,
 }
 
 /// The language model's back end, and how many rows it is sure to take.
@@ -46,6 +60,8 @@ impl Encoder {
             kept: LinkedHashMap::new(),
             kept_bytes: 0,
             most_bytes,
+            partial: None,
+            unused: None,
         })
     }
 
@@ -55,32 +71,39 @@ impl Encoder {
 
     pub fn forget(&mut self) {
         self.kept.clear();
-        self.kept_bytes = 0;
+        (self.kept_bytes, self.partial, self.unused) = (0, None, None);
     }
 
     /// Makes the device take all the memory that images need.
     pub fn rehearse(&mut self, merging: Merging) -> Result<()> {
         let tokens = self.most_tokens.min(16);
         let black = Image::new(0, (1, tokens), vec![0; 3 * TOKEN_SIDE * TOKEN_SIDE * tokens].into());
-        self.encode(&black.map_err(candle_core::Error::wrap)?, merging).map(drop)
+        let black = black.map_err(candle_core::Error::wrap)?;
+        // In the smallest slices, which hold the most between them.
+        while self.run_slice(&black, 0, merging)?.is_none() {}
+        Ok(())
     }
 
-    pub fn features(&mut self, spans: &[Span], merging: Merging) -> Result<Features> {
+    pub fn features(&mut self, spans: &[Span]) -> Result<Features> {
         let (mut features, mut first_row, mut unfinished) = (Vec::new(), 0, Vec::new());
         for span in spans {
             for image in span.images {
                 let tokens = image.tokens();
                 let rows = tokens.start.max(span.start)..tokens.end.min(span.start + span.tokens.len());
                 if !rows.is_empty() {
-                    let part =
-                        self.recall(image, merging)?.narrow(0, rows.start - tokens.start, rows.len())?;
+                    let Some(kept) = self.kept.to_back(image.hash()) else {
+                        bail!("{image:?} is not encoded")
+                    };
+                    let part = kept.narrow(0, rows.start - tokens.start, rows.len())?;
+                    self.unused.take_if(|unused| unused == image.hash() && rows.end == tokens.end);
                     features.push((first_row + rows.start - span.start, part));
                     unfinished.extend((rows.end < tokens.end).then_some(image.hash()));
                 }
             }
             first_row += span.rows();
         }
-        // An image that the next step goes on with stays, however small the cache.
+        // An image that a later step is sure to need stays, however small the cache.
+        unfinished.extend(&self.unused);
         while self.kept_bytes > self.most_bytes
             && let Some(oldest) = self.kept.keys().find(|hash| !unfinished.contains(hash)).copied()
         {
@@ -89,20 +112,31 @@ impl Encoder {
         Ok(features)
     }
 
-    fn recall(&mut self, image: &Image, merging: Merging) -> Result<Tensor> {
-        if let Some(kept) = self.kept.to_back(image.hash()) {
-            return Ok(kept.clone());
+    /// One slice, as [`sconce_engine::Executor::encode`] says.
+    pub fn encode(&mut self, image: &Image, step_tokens: usize, merging: Merging) -> Result<()> {
+        if let Some(encoded) = self.run_slice(image, step_tokens, merging)? {
+            self.kept_bytes += bytes(&encoded);
+            self.kept_bytes -= self.kept.insert(*image.hash(), encoded).as_ref().map_or(0, bytes);
+            self.unused = Some(*image.hash());
         }
-        let encoded = self.encode(image, merging)?;
-        self.kept_bytes += bytes(&encoded);
-        self.kept.insert(*image.hash(), encoded.clone());
-        Ok(encoded)
+        Ok(())
     }
 
-    fn encode(&mut self, image: &Image, (main, most_rows): Merging) -> Result<Tensor> {
-        let Self { tower, backend, stepper, .. } = self;
-        let (grid, positions) = ((MERGE * image.grid().0, MERGE * image.grid().1), patches::order(image));
-        let (rows, patches) = (positions.len(), patches::cut(image, &positions, backend.precision())?);
+    /// At least one layer. After the last it returns the image's rows.
+    fn run_slice(
+        &mut self,
+        image: &Image,
+        step_tokens: usize,
+        (main, most_rows): Merging,
+    ) -> Result<Option<Tensor>> {
+        let Self { tower, backend, stepper, partial, .. } = self;
+        let (hash, positions) = (*image.hash(), patches::order(image));
+        let (first, mut stream) = match partial.take().filter(|partial| partial.hash == hash) {
+            Some(Partial { layers, stream, .. }) => (layers, Some(stream)),
+            None => (0, None),
+        };
+        let rows = positions.len();
+        let last = tower.depth().min(first + (step_tokens.saturating_mul(PATCHES_PER_TOKEN) / rows).max(1));
         let table = Vec::from_iter(0..rows.div_ceil(PAGE_TOKENS) as u32);
         let batch = Batch {
             tokens: vec![Fed::Known(0); rows],
@@ -111,13 +145,31 @@ impl Encoder {
             wanted: vec![0],
             ..Batch::default()
         };
+        let mut residual = None;
         let seen = stepper.forward(&batch, &mut |inputs| {
-            tower.forward(&mut Pass::new(backend.as_ref(), inputs, &[]), &patches, grid)
+            let pass = &mut Pass::new(backend.as_ref(), inputs, &[]);
+            let begun = stream.take().map_or_else(
+                || {
+                    let grid = (MERGE * image.grid().0, MERGE * image.grid().1);
+                    tower.embed(pass, &patches::cut(image, &batch.positions, backend.precision())?, grid)
+                },
+                Ok,
+            )?;
+            let (x, sum) = tower.forward(pass, begun, first..last)?;
+            if last == tower.depth() {
+                return tower.finish(pass, (x, sum));
+            }
+            residual = Some(sum);
+            Ok(x)
         })?;
+        if let Some(residual) = residual {
+            *partial = Some(Partial { hash, layers: last, stream: (seen, residual) });
+            return Ok(None);
+        }
         let step = MERGE * MERGE * most_rows;
         let merge =
             |first| main.download(&*tower.merge(main, &seen.narrow(0, first, step.min(rows - first))?)?);
-        Tensor::cat(&(0..rows).step_by(step).map(merge).collect::<Result<Vec<_>>>()?, 0)
+        Tensor::cat(&(0..rows).step_by(step).map(merge).collect::<Result<Vec<_>>>()?, 0).map(Some)
     }
 }
 

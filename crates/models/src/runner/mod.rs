@@ -160,9 +160,7 @@ impl Runner {
 
     /// Returns whether a recording has made the `draws` too.
     fn start(&mut self, spans: &[Span], draws: Option<&[Draw]>) -> Result<bool, Fault> {
-        let merging = (self.backend.as_ref(), self.stepper.logit_rows());
-        let features =
-            self.encoder.as_mut().map_or(Ok(Vec::new()), |encoder| encoder.features(spans, merging))?;
+        let features = self.encoder.as_mut().map_or(Ok(Vec::new()), |encoder| encoder.features(spans))?;
         let mut drafts = self.draft(spans)?;
         let (mut batch, mut draw_rows, mut scored) = (Batch::default(), Vec::new(), Vec::new());
         for (index, span) in spans.iter().enumerate() {
@@ -272,6 +270,15 @@ impl Executor for Runner {
 
     fn knows(&self, image: &Image) -> bool {
         self.encoder.as_ref().is_some_and(|encoder| encoder.knows(image))
+    }
+
+    fn encode(&mut self, image: &Image, step_tokens: usize) -> Result<(), Fault> {
+        let merging = (self.backend.as_ref(), self.stepper.logit_rows());
+        Ok(self.encoder.as_mut().ok_or("the model has no vision tower")?.encode(
+            image,
+            step_tokens,
+            merging,
+        )?)
     }
 
     fn drop_images(&mut self) {
