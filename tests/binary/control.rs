@@ -24,9 +24,9 @@ fn answer(server: &Server) -> Value {
     server.complete(json!({ "prompt": vec![7; 40], "logprobs": 0, "max_tokens": 2 }))["logprobs"].take()
 }
 
-/// The same shapes as `checkpoint`, with tensors to spare and so with other numbers.
+/// The same shapes as `checkpoint`, with other numbers in its head.
 fn other_weights() -> TempDir {
-    let folder = checkpoint_with("Llama", json!({ "attention_bias": true }));
+    let folder = checkpoint_with("Llama", json!({ "mtp_num_hidden_layers": 1 }));
     std::fs::copy(checkpoint().path().join("config.json"), folder.path().join("config.json")).unwrap();
     folder
 }
