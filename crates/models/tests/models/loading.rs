@@ -57,9 +57,7 @@ fn a_setting_that_would_be_ignored_is_refused() {
         ("Qwen3_5", json!({ "linear_value_head_dim": 24 }), "multiple of 16"),
         ("Qwen3_5", json!({ "full_attention_interval": 9 }), "full attention"),
     ] {
-        let folder = checkpoint(family, json!({}));
-        edit_config(folder.path(), changes);
-        let message = refusal(folder.path());
+        let message = refusal(checkpoint(family, changes).path());
         assert!(message.contains(phrase), "{message}");
     }
 }
