@@ -60,6 +60,7 @@ for name, picture, options in [
     ("palette.bmp", opaque_palette, {}),
     ("bilevel.bmp", bilevel, {}),
     ("alpha.ico", alpha, {"sizes": [(64, 32)]}),
+    ("rgb.ico", rgb, {"sizes": [(16, 8), (64, 32)]}),
     ("bilevel.pbm", bilevel, {}),
     ("grey.pgm", grey, {}),
     ("alpha.jp2", alpha, {}),

@@ -70,6 +70,7 @@ impl<'a> Picture<'a> {
                 decoder: Decoder::Tiff(tiff),
             });
         }
+        let file = png_of_icon(file).unwrap_or(file);
         let mut decoder: Box<dyn ImageDecoder> = match file {
             [0, 0, 0, 12, b'j', b'P', ..] | [0xff, 0x4f, 0xff, 0x51, ..] => {
                 Box::new(hayro_jpeg2000::Image::new(file, &Default::default())?)
@@ -107,6 +108,15 @@ impl<'a> Picture<'a> {
         Resizer::new().resize(&source, &mut resized, &bicubic)?;
         Ok(resized.into_vec())
     }
+}
+
+/// The largest image of an ICO file, if it is a PNG. The library would take only one that has transparency.
+fn png_of_icon(file: &[u8]) -> Option<&[u8]> {
+    let [0, 0, 1, 0, low, high, ref directory @ ..] = *file else { return None };
+    let entries = directory.as_chunks::<16>().0.iter().take(u16::from_le_bytes([low, high]).into());
+    // A width of 0 stands for 256.
+    let &[.., a, b, c, d] = entries.max_by_key(|entry| entry[0].wrapping_sub(1))?;
+    file.get(u32::from_le_bytes([a, b, c, d]) as usize..).filter(|image| image.starts_with(b"\x89PNG"))
 }
 
 /// The decoder would fill what is missing with grey. A thumbnail has an end of its own, so the segments before the
