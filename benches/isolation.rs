@@ -9,6 +9,7 @@ mod harness;
 use std::io::Read;
 use std::time::{Duration, Instant};
 
+use sconce_models::testing::with_tower;
 use serde_json::{Value, json};
 
 use self::harness::*;
@@ -37,26 +38,47 @@ fn costly() -> Vec<(&'static str, Value)> {
     ]
 }
 
+/// A tower as deep as a real one, and a request that has it encode 2,304 patches.
+fn seeing() -> (tempfile::TempDir, Value) {
+    let mut config = merged(with_tower(), json!({ "max_position_embeddings": 1 << 17 }));
+    config["vision_config"]["depth"] = 27.into();
+    let folder = checkpoint_with("Qwen3_5", config);
+    let template =
+        "{% for part in messages[0].content %}{{ '<|image_pad|>' if part.type == 'image' }}{% endfor %}";
+    std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+    let url = format!("data:image/x-portable-pixmap,P5%20768%20768%20255%20{}", "a".repeat(768 * 768));
+    let content = json!([{ "type": "image_url", "image_url": { "url": url } }]);
+    (folder, chat(json!({ "messages": [{ "role": "user", "content": content }], "max_tokens": 1 })))
+}
+
+/// `send` returns what keeps its request alive.
+fn watch<T: Send>(server: &Server, name: &str, send: impl FnOnce() -> T + Send) {
+    let mut stream = server.begin(&text(json!({ "max_tokens": 130_000, "stream": true, "logprobs": 0 })));
+    read_until(&mut stream, "data:");
+    let (mut pauses, began) = (Vec::new(), Instant::now());
+    std::thread::scope(|scope| {
+        let connection = scope.spawn(send);
+        while began.elapsed() < WATCHED {
+            let before = Instant::now();
+            assert!(stream.read(&mut [0; 1 << 16]).unwrap() > 0, "the stream has ended");
+            pauses.push(before.elapsed());
+        }
+        drop(connection.join().unwrap());
+    });
+    drop(stream);
+    server.wait_until_idle();
+    pauses.sort();
+    println!("{name:<30}{:>12.1?}{:>15.1?}", pauses[pauses.len() / 2], pauses[pauses.len() - 1]);
+}
+
 fn main() {
     let folder = checkpoint_with("Llama", json!({ "max_position_embeddings": 1 << 17 }));
     let server = Server::start(&mut command(folder.path(), ""));
     println!("{:<30}{:>12}{:>15}", "beside", "usual step", "longest pause");
     for (name, fields) in costly() {
-        let mut stream = server.begin(&text(json!({ "max_tokens": 130_000, "stream": true, "logprobs": 0 })));
-        read_until(&mut stream, "data:");
-        let (mut pauses, began) = (Vec::new(), Instant::now());
-        std::thread::scope(|scope| {
-            let connection = scope.spawn(|| server.begin(&text(fields)));
-            while began.elapsed() < WATCHED {
-                let before = Instant::now();
-                assert!(stream.read(&mut [0; 1 << 16]).unwrap() > 0, "the stream has ended");
-                pauses.push(before.elapsed());
-            }
-            drop(connection.join());
-        });
-        drop(stream);
-        server.wait_until_idle();
-        pauses.sort();
-        println!("{name:<30}{:>12.1?}{:>15.1?}", pauses[pauses.len() / 2], pauses[pauses.len() - 1]);
+        watch(&server, name, || server.begin(&text(fields)));
     }
+    let (folder, request) = seeing();
+    let server = Server::start(&mut command(folder.path(), "--max-num-batched-tokens 128"));
+    watch(&server, "an image of 768 by 768", || server.ok(CHAT, &request));
 }

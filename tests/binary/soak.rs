@@ -8,12 +8,58 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use sconce_models::testing::with_tower;
 use serde_json::{Value, json};
 
 use crate::harness::*;
 
 /// Sooner than the server asks, to keep its queue full.
 const RETRY_AFTER: Duration = Duration::from_millis(100);
+
+/// Of the server's resident memory, of which its requests may take half.
+const MOST_MIB: i64 = 512;
+const TEMPLATE: &str = "{% for message in messages %}{% for part in message.content %}\
+    {{ '<|image_pad|>' if part.type == 'image' else part.text }}{% endfor %}{% endfor %}{{ tools | tojson if tools }}";
+
+/// A hybrid model that sees, as small as will do.
+fn checkpoint() -> tempfile::TempDir {
+    let sizes = json!({
+        "hidden_size": 32, "intermediate_size": 32, "head_dim": 32, "num_attention_heads": 2, "num_key_value_heads": 1,
+        "num_hidden_layers": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+    });
+    let folder = checkpoint_with("Qwen3_5", merged(with_tower(), sizes));
+    std::fs::write(folder.path().join("chat_template.jinja"), TEMPLATE).unwrap();
+    folder
+}
+
+/// Each is another, so that the cache of images fills.
+fn image(rng: &mut Rng) -> Value {
+    let pixels: String = (0..12).map(|_| format!("%{:02x}", rng.u8(..))).collect();
+    json!({ "type": "image_url", "image_url": { "url": format!("data:image/x-portable-pixmap,P6%202%202%20255%20{pixels}") } })
+}
+
+/// These cost more, and so come less often.
+fn costly(rng: &mut Rng, prompt: &str, tokens: usize) -> (&'static str, Value) {
+    let messages = json!([{ "role": "user", "content": prompt }]);
+    match rng.usize(..8) {
+        0 => (TEXT, json!({ "prompt": prompt, "n": 64, "max_tokens": 2 })),
+        1 | 2 => {
+            let content = json!([image(rng), { "type": "text", "text": prompt }]);
+            (CHAT, json!({ "messages": [{ "role": "user", "content": content }] }))
+        }
+        3 => {
+            let schema =
+                json!({ "type": "string", "pattern": "^(?!b)[a-z]+$", "maxLength": rng.usize(1..99) });
+            (CHAT, json!({ "messages": messages, "structured_outputs": { "json": schema } }))
+        }
+        4 => {
+            (TEXT, json!({ "prompt": prompt, "structured_outputs": { "grammar": "root ::= [a-c]+ \".\"" } }))
+        }
+        5 => (CHAT, json!({ "messages": messages, "logprobs": true, "top_logprobs": 20 })),
+        _ => ("/v1/responses", json!({ "input": prompt, "max_output_tokens": tokens, "background": true })),
+    }
+}
 
 fn request(rng: &mut Rng) -> (&'static str, Value) {
     let words: String = (0..rng.usize(1..40)).map(|_| rng.char('a'..='c')).collect();
@@ -24,7 +70,8 @@ fn request(rng: &mut Rng) -> (&'static str, Value) {
     let messages = json!([{ "role": "user", "content": prompt }]);
     let common =
         json!({ "model": "soak", "max_tokens": tokens, "stream": rng.bool(), "temperature": rng.f32() });
-    let (path, own) = match rng.usize(..8) {
+    let (path, own) = match rng.usize(..9) {
+        8 => costly(rng, &prompt, tokens),
         0 => (TEXT, json!({ "prompt": prompt, "n": 3, "stop": "a", "repetition_penalty": 1.2 })),
         1 => (TEXT, json!({ "prompt": [prompt, words], "echo": true, "logprobs": 2 })),
         2 => (CHAT, json!({ "messages": messages, "response_format": { "type": "json_object" } })),
@@ -65,7 +112,10 @@ fn exchange(address: &str, rng: &mut Rng) -> String {
         _ => {
             let mut reply = String::new();
             connection.read_to_string(&mut reply).unwrap();
-            let (status, is_full) = (&reply[9..12], reply.contains("The queue is full"));
+            let (status, is_full) = (
+                &reply[9..12],
+                ["The queue is full", "Other requests hold"].iter().any(|phrase| reply.contains(phrase)),
+            );
             let expected = if is_full {
                 "503"
             } else if fate < 3 {
@@ -87,9 +137,12 @@ fn exchange(address: &str, rng: &mut Rng) -> String {
 pub fn soak(requests: usize, clients: usize) -> String {
     let flags = format!(
         "--served-model-name soak --num-gpu-blocks-override 48 --max-num-queued-reqs {clients} --tool-call-parser hermes \
-         --enable-server-load-tracking --disable-uvicorn-access-log"
+         --enable-server-load-tracking --disable-uvicorn-access-log --request-memory-bytes {}M \
+         --mm-processor-cache-gb 0.001 --mm-processor-kwargs {{\"min_pixels\":4096,\"max_pixels\":4096}}",
+        MOST_MIB / 2
     );
-    let (server, began) = (Server::tiny(&flags), Instant::now());
+    let folder = checkpoint();
+    let (server, began) = (Server::start(&mut command(folder.path(), &flags)), Instant::now());
     let (next, outcomes) = (AtomicUsize::new(0), Mutex::new(BTreeMap::<String, usize>::new()));
     let (mut memory, mut slowest_probe) = ([0; 2], Duration::ZERO);
     std::thread::scope(|scope| {
@@ -131,7 +184,9 @@ pub fn soak(requests: usize, clients: usize) -> String {
         memory[1]
     );
     assert!(
-        outcomes["200"] > requests / 2 && preemptions > 0.0 && memory[1] <= memory[0] + memory[0] / 4,
+        outcomes["200"] > requests / 2
+            && preemptions > 0.0
+            && memory[1] <= MOST_MIB.min(memory[0] + memory[0] / 4),
         "{figures}"
     );
     figures

@@ -230,6 +230,9 @@ impl Frontend {
         };
         let running = (spec.prompts.len() * spec.n).min(self.engine.max_num_seqs());
         let (compiling, kept) = self.planner.grammar_bytes(&guidance, tools.unwrap_or_default(), running);
+        if kept > 0 && self.planner.is_overrun() {
+            return Err(Refused::Busy("Other requests' grammars are still compiling. Try again later"));
+        }
         memory.grow(kept)?;
         let loan = memory.borrow(compiling)?;
         let Plan { grammar, reading } = self.planner.plan(&guidance, tools, reasons, output)?;

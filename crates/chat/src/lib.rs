@@ -8,6 +8,8 @@ mod beams;
 mod conversation;
 mod defaults;
 mod frontend;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod grammar;
 mod images;
 mod output;

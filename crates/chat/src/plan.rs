@@ -152,6 +152,11 @@ impl Planner {
         })
     }
 
+    /// Whether so many grammars are still compiling past their time that another has to wait.
+    pub fn is_overrun(&self) -> bool {
+        matches!(self.vocabulary.get(), Some(Ok(vocabulary)) if vocabulary.deadline.is_overrun())
+    }
+
     fn constrains_calls(&self, usage: &ToolUse, tools: &[Value]) -> bool {
         usage.choice != ToolChoice::Auto
             || self.parsers.strict_level != StrictLevel::Auto

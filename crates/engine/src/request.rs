@@ -47,6 +47,8 @@ pub enum Refused {
     Invalid(#[from] Invalid),
     #[error(transparent)]
     Memory(#[from] OverBudget),
+    #[error("{0}")]
+    Busy(&'static str),
 }
 
 #[derive(Clone, Copy, Debug)]

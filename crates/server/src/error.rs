@@ -129,6 +129,7 @@ impl From<Refused> for ApiError {
         match refused {
             Refused::Invalid(invalid) => invalid.into(),
             Refused::Memory(over) => over.into(),
+            Refused::Busy(reason) => Self::unavailable(reason),
         }
     }
 }

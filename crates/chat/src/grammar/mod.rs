@@ -3,6 +3,7 @@
 
 mod calls;
 mod constraint;
+mod deadline;
 mod follower;
 mod gbnf;
 mod json;
@@ -18,7 +19,10 @@ mod tests;
 mod values;
 mod vocabulary;
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, anyhow, ensure};
+use llguidance::api::TopLevelGrammar;
 use llguidance::{Matcher, regex_to_lark};
 use sconce_engine::Invalid;
 use serde_json::Value;
@@ -33,9 +37,6 @@ use crate::schema::Fuel;
 
 /// Of a regular expression, a grammar, or all choices together.
 const MAX_SOURCE_BYTES: usize = 256 << 10;
-/// Compiling recurses once for each rule in a chain, and an overflow would end the process. Only the pages that are
-/// touched take memory.
-const STACK_BYTES: usize = 1 << 30;
 
 /// The form that an answer must have.
 #[derive(Clone, Debug)]
@@ -118,33 +119,41 @@ fn grammar(source: &str, lark: &mut Lark) -> Result<String> {
     if gbnf::is_gbnf(source) { gbnf::write(source, lark) } else { Ok(lark.nested(source)) }
 }
 
+fn unusable(param: &'static str) -> impl Fn(anyhow::Error) -> Invalid {
+    move |error| Invalid::new(param, format!("cannot be enforced: {error:#}"))
+}
+
+/// Into llguidance's grammar. [`Fuel`] bounds the work.
+pub(crate) fn translate(
+    structure: Option<&Structure>,
+    calls: Option<&Calls>,
+) -> Result<TopLevelGrammar, Invalid> {
+    let mut lark = Lark::default();
+    let answer = structure
+        .map(|structure| structure.write(&mut lark).map_err(unusable(structure.param)))
+        .transpose()?;
+    let start = match calls {
+        Some(calls) => calls.write(answer, &mut lark).map_err(unusable("tools"))?,
+        None => answer.unwrap_or_default(),
+    };
+    Ok(lark.finish(&start))
+}
+
 /// With both, the answer is either the structure or calls. The matcher is ready for the answer's first token.
 pub(crate) fn compile(
-    vocabulary: &Vocabulary,
+    vocabulary: &Arc<Vocabulary>,
     structure: Option<&Structure>,
     calls: Option<&Calls>,
 ) -> Result<Matcher, Invalid> {
-    let unusable =
-        |param| move |error: anyhow::Error| Invalid::new(param, format!("cannot be enforced: {error:#}"));
-    let param = structure.map_or("tools", |structure| structure.param);
-    let work = || {
-        let mut lark = Lark::default();
-        let answer =
-            structure.map(|structure| structure.write(&mut lark)).transpose().map_err(unusable(param))?;
-        let start = match calls {
-            Some(calls) => calls.write(answer, &mut lark).map_err(unusable("tools"))?,
-            None => answer.unwrap_or_default(),
-        };
-        vocabulary
-            .matcher(lark.finish(&start), !structure.is_some_and(Structure::can_dictate_without_end))
-            .map_err(|error| match (structure, calls) {
-                (Some(_), Some(_)) => unusable(param)(error.context("it or a tool's schema is at fault")),
-                _ => unusable(param)(error),
-            })
-    };
-    std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
-        let thread = thread.spawn_scoped(scope, work).map_err(|error| unusable(param)(error.into()))?;
-        thread.join().map_err(|_| unusable(param)(anyhow!("compiling it has panicked")))?
+    let unusable = unusable(structure.map_or("tools", |structure| structure.param));
+    let grammar = std::thread::scope(|scope| {
+        let thread = deadline::deep_thread().spawn_scoped(scope, || translate(structure, calls));
+        let translated = thread.map_err(|error| unusable(error.into()))?.join();
+        translated.map_err(|_| unusable(anyhow!("compiling it has panicked")))?
+    })?;
+    let (own, forces) = (vocabulary.clone(), !structure.is_some_and(Structure::can_dictate_without_end));
+    vocabulary.deadline.run(move || own.matcher(grammar, forces)).map_err(|error| match (structure, calls) {
+        (Some(_), Some(_)) => unusable(error.context("it or a tool's schema is at fault")),
+        _ => unusable(error),
     })
 }

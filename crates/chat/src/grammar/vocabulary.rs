@@ -1,6 +1,7 @@
 //! The model's tokens as llguidance sees them.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use llguidance::api::{GrammarInit, TopLevelGrammar};
@@ -9,6 +10,7 @@ use llguidance::derivre::raw::ExprSet;
 use llguidance::toktrie::{InferenceCapabilities, TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
 
+use super::deadline::Deadline;
 use crate::Tokenizer;
 
 /// Sets of tokens that are allowed together, without a walk of the trie, wherever all such text is. Without `<`,
@@ -28,9 +30,12 @@ const MAX_RUNS_COST: usize = 1 << 21;
 /// times llguidance's own.
 pub const MASK_FUEL: u64 = 2_000_000;
 const MASK_ITEMS: usize = 500_000;
+/// Far more than the largest grammars within the other limits take, even on a busy machine.
+const COMPILING_TIME: Duration = Duration::from_secs(30);
 
 pub struct Vocabulary {
     factory: ParserFactory,
+    pub deadline: Deadline,
     pub tokenizer: Arc<Tokenizer>,
     pub eos: Vec<u32>,
     /// The mask of every token that does not end the output.
@@ -91,7 +96,14 @@ impl Vocabulary {
         // It numbers symbols in 16 bits, and each optional property takes four items.
         (limits.max_grammar_size, limits.max_items_in_row, limits.verbose_errors) = (65_000, 10_000, false);
         (limits.step_lexer_fuel, limits.step_max_items) = (MASK_FUEL, MASK_ITEMS);
-        Ok(Self { factory, tokenizer, eos, all_but_eos, boundary_tokens })
+        Ok(Self {
+            factory,
+            deadline: Deadline::new(COMPILING_TIME),
+            tokenizer,
+            eos,
+            all_but_eos,
+            boundary_tokens,
+        })
     }
 
     /// The tokens of exactly this text.

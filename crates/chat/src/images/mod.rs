@@ -9,7 +9,7 @@ mod tiff;
 
 use sconce_engine::{Image, Invalid, Limits, TOKEN_SIDE};
 
-use self::picture::Picture;
+pub(crate) use self::picture::Picture;
 pub use self::size::PixelBounds;
 
 #[derive(Clone, Copy, Debug)]

@@ -1,0 +1,108 @@
+//! What the targets in `fuzz/` check of any bytes: no panic, and that a text's pieces read as the whole does.
+
+use std::sync::{Arc, LazyLock};
+
+use serde_json::{Value, json};
+
+use crate::grammar::{self, Calls};
+use crate::images::Picture;
+use crate::reasoning::{Phase, Splitter};
+use crate::tools::{CallParser, Offer};
+use crate::{Delta, Format, JsonStyle, Structure, ToolChoice, ToolFormat, ToolUse};
+
+/// Larger images would only slow the search.
+const MOST_PIXELS: u64 = 1 << 16;
+const FREELY: ToolUse = ToolUse { choice: ToolChoice::Auto, parallel: true };
+
+/// The first byte holds a target's choices.
+fn choices_and_text(bytes: &[u8]) -> Option<(usize, &str)> {
+    let (&choices, text) = bytes.split_first()?;
+    Some((choices.into(), str::from_utf8(text).ok()?))
+}
+
+fn characters(text: &str) -> Vec<&str> {
+    text.split_inclusive(|_| true).collect()
+}
+
+pub fn tool_calls(bytes: &[u8]) {
+    static OFFERS: LazyLock<[Arc<Offer>; 4]> = LazyLock::new(|| {
+        let kinds = ["string", "integer", "number", "boolean", "array", "object"];
+        let properties = Value::from_iter(kinds.map(|kind| (&kind[..1], json!({ "type": kind }))));
+        let tools = [json!({ "function": { "name": "f", "parameters": { "properties": properties } } })];
+        ToolFormat::ALL.map(|format| Offer::new(format, &tools, &FREELY, false).into())
+    });
+    let Some((choices, text)) = choices_and_text(bytes) else { return };
+    let read = |pieces: &[&str]| {
+        let (mut parser, mut delta) = (CallParser::new(OFFERS[choices % 4].clone()), Delta::default());
+        pieces.iter().for_each(|piece| parser.push(piece, &mut delta));
+        (parser.finish(choices & 4 != 0, &mut delta), delta.text, delta.calls)
+    };
+    assert_eq!(read(&characters(text)), read(&[text]));
+}
+
+pub fn reasoning(bytes: &[u8]) {
+    let Some((choices, text)) = choices_and_text(bytes) else { return };
+    let read = |pieces: &[&str]| {
+        let (mut splitter, mut reasoning) =
+            (Splitter::new(Phase::reasoning(choices % 2 == 1)), String::new());
+        let answer: String = pieces.iter().map(|piece| splitter.push(piece, &mut reasoning)).collect();
+        splitter.finish(&mut reasoning);
+        (reasoning, answer)
+    };
+    assert_eq!(read(&characters(text)), read(&[text]));
+}
+
+fn translate(format: Format) {
+    let _may_refuse =
+        grammar::translate(Some(&Structure { param: "it", format, style: JsonStyle::default() }), None);
+}
+
+pub fn gbnf(bytes: &[u8]) {
+    str::from_utf8(bytes).into_iter().for_each(|source| translate(Format::Grammar(source.into())));
+}
+
+/// As an answer's schema, as a tool's in each format, as a structural tag, or as one regular expression.
+pub fn schema(bytes: &[u8]) {
+    let Some((choices, text)) = choices_and_text(bytes) else { return };
+    match (choices % 8, serde_json::from_str::<Value>(text)) {
+        (7, _) => translate(Format::Regex(text.into())),
+        (_, Err(_)) => {}
+        (format @ ..4, Ok(schema)) => {
+            let tool =
+                json!({ "function": { "name": "f", "parameters": schema, "strict": choices & 8 != 0 } });
+            let (offer, style) =
+                (Offer::new(ToolFormat::ALL[format], [&tool], &FREELY, true), JsonStyle::default());
+            let calls = Calls { offer: &offer, tools: vec![&tool], follow_all_schemas: true, style: &style };
+            let _may_refuse = grammar::translate(None, Some(&calls));
+        }
+        (4, Ok(tag)) => translate(Format::StructuralTag(tag)),
+        (_, Ok(schema)) => translate(Format::JsonSchema(schema)),
+    }
+}
+
+pub fn image(bytes: &[u8]) {
+    let Ok(picture) = Picture::open(bytes) else { return };
+    let (height, width) = picture.size();
+    if u64::from(height) * u64::from(width) <= MOST_PIXELS {
+        assert!(picture.pixels(2, 2).map_or(true, |pixels| pixels.len() == 12));
+    }
+}
+
+#[test]
+fn the_seeds_pass_whole_and_cut_short() {
+    let targets = [
+        ("tool_calls", tool_calls as fn(&[u8])),
+        ("reasoning", reasoning),
+        ("gbnf", gbnf),
+        ("schema", schema),
+    ];
+    for (name, target) in targets {
+        let seeds =
+            std::fs::read_to_string(format!("{}/../../fuzz/seeds/{name}", env!("CARGO_MANIFEST_DIR")))
+                .unwrap();
+        for seed in seeds.lines().map(|line| line.replace("\\n", "\n")) {
+            (0..=seed.len()).for_each(|length| target(&seed.as_bytes()[..length]));
+        }
+    }
+    image(include_bytes!("../../../tests/pictures/rgb.avif"));
+}
