@@ -1,6 +1,6 @@
 //! One request must not take the memory, the batch or the steps that others need.
 
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 
 use serde_json::{Value, json};
@@ -53,10 +53,20 @@ fn what_cannot_fit_is_refused_and_leaves_nothing_charged() {
         assert_over_budget(&server, TEXT, &text(fields), 413);
         eventually("it is released", || charged(&server) == 0);
     }
-    // A stream lets go of what it has sent.
-    let server = Server::tiny("--request-memory-bytes 8M --max-num-seqs 1");
-    assert_eq!(server.stream(TEXT, &text(json!({ "logprobs": 20, "max_tokens": 400, "n": 5 }))).len(), 2000);
-    eventually("it is released", || charged(&server) == 0);
+}
+
+#[test]
+fn a_stream_lets_go_of_what_it_has_sent() {
+    let server = developing("--max-num-seqs 1");
+    let stream = server.begin(&text(json!({ "logprobs": 20, "max_tokens": 400, "n": 200, "stream": true })));
+    let mut chunks =
+        BufReader::new(stream).lines().map_while(Result::ok).filter(|line| line.starts_with("data:"));
+    // Their logprobs take several MiB.
+    assert!(chunks.nth(2000).is_some());
+    // Paused, the engine cannot outrun the reader.
+    server.ok("/pause?mode=keep&clear_cache=false", &json!({}));
+    std::thread::spawn(|| chunks.count());
+    eventually("only the choices are charged", || (1..MIB).contains(&charged(&server)));
 }
 
 #[test]

@@ -20,7 +20,7 @@ const FROM_SM_89: [&str; 2] = ["fp8_linear.cu", "rounding.cu"];
 /// Its cuBLASLt is the first with all the scale modes.
 const OLDEST_TOOLKIT: Version = Version(12, 9, 0);
 /// What candle and cudarc tell the linker to link.
-const LIBRARIES: [&str; 6] = ["cuda", "cudart", "cublas", "cublasLt", "curand", "nvrtc"];
+const LIBRARIES: [&str; 7] = ["cuda", "cudart", "cublas", "cublasLt", "curand", "nvrtc", "moe"];
 
 fn main() {
     println!("cargo::rerun-if-changed=build");
@@ -48,9 +48,9 @@ fn main() {
     });
     fs::write(out.join("ptxas.log"), reports).expect("OUT_DIR is writable");
 
-    // Empty archives hide the real libraries from the linker: `cuda::loader` defines their functions.
+    // Empty linker scripts hide the real libraries from the linker: `cuda::loader` defines their functions.
     for library in LIBRARIES {
-        fs::write(out.join(format!("lib{library}.a")), "!<arch>\n").expect("OUT_DIR is writable");
+        fs::write(out.join(format!("lib{library}.so")), "/* Empty */\n").expect("OUT_DIR is writable");
     }
     println!("cargo::rustc-link-search=native={}", out.display());
 
