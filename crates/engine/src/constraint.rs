@@ -132,14 +132,19 @@ impl Guide {
         if lock(&self.status).is_cancelled {
             return Err(ended.into());
         }
-        let constraint = self.constraint.get_or_insert_with(|| self.grammar.start());
-        let mut status = lock(&self.status);
-        // It may have ended meanwhile, when there was nothing to cancel yet.
-        if status.is_cancelled {
-            return Err(ended.into());
-        }
-        status.cancel = constraint.canceller();
-        drop(status);
+        let constraint = match &mut self.constraint {
+            Some(constraint) => constraint,
+            none => {
+                let constraint = none.insert(self.grammar.start());
+                let mut status = lock(&self.status);
+                // It may have ended meanwhile, when there was nothing to cancel yet.
+                if status.is_cancelled {
+                    return Err(ended.into());
+                }
+                status.cancel = constraint.canceller();
+                constraint
+            }
+        };
 
         let kept =
             self.assumed.iter().zip(&self.unseen).take_while(|(assumed, real)| assumed == real).count();
