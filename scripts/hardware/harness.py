@@ -79,7 +79,7 @@ class Step:
         with self.process([str(word) for word in command], ".server.log") as (process, log):
             while not (found := re.search(r"Listening on (http://\S+)\n", text := log.read_text(errors="replace"))):
                 if process.poll() is not None:
-                    reason = log.read_text(errors="replace").strip().rpartition("\n")[2]
+                    reason = last_line(log.read_text(errors="replace"))
                     too_large = "the weights take" in reason or "of KV cache, but there is" in reason
                     raise (SkippedError if too_large else RuntimeError)(reason)
                 time.sleep(0.01)

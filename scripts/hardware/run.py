@@ -106,12 +106,12 @@ def real_widths(release: str, layers: int, toy: bool, step: Step) -> Iterator[Ro
 
 
 def oracles(checkpoint: Path) -> Iterator[Planned]:
-    name, check = f"oracle {checkpoint.name}", functools.partial(functools.partial, oracle, checkpoint)
+    name, bind = f"oracle {checkpoint.name}", functools.partial
     tolerance = "quantized" if checkpoint.name.endswith(("fp8", "nvfp4")) else "bfloat16"
-    yield name, 60, check([], tolerance)
-    yield f"{name} eager, wide", 60, check(EAGER_AND_WIDE, "bfloat16")
+    yield name, 60, bind(oracle, checkpoint, [], tolerance)
+    yield f"{name} eager, wide", 60, bind(oracle, checkpoint, EAGER_AND_WIDE, "bfloat16")
     if checkpoint.name.startswith("qwen3.5"):
-        yield f"{name} MTP", 60, check(full_size.DRAFTS, tolerance)
+        yield f"{name} MTP", 60, bind(oracle, checkpoint, full_size.DRAFTS, tolerance)
 
 
 def checks(report: dict[str, Any], toy: bool) -> Iterator[Planned]:

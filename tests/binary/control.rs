@@ -11,7 +11,7 @@ use crate::quantised::twins;
 
 const ANYWHERE: &str = "--device auto --kv-cache-memory-bytes 4M --max-num-seqs 2";
 
-fn in_dev_mode(folder: &Path, flags: &str) -> Server {
+pub fn in_dev_mode(folder: &Path, flags: &str) -> Server {
     Server::start(command(folder, flags).env("VLLM_SERVER_DEV_MODE", "1").env("VLLM_SOME_KEY", "hidden"))
 }
 

@@ -5,15 +5,12 @@ use std::net::TcpStream;
 
 use serde_json::{Value, json};
 
+use crate::control::in_dev_mode;
 use crate::harness::*;
 use crate::images::{RED, data_url, seeing_checkpoint, showing};
 
 const MIB: usize = 1 << 20;
 const RESPONSES: &str = "/v1/responses";
-
-fn developing(flags: &str) -> Server {
-    Server::start(command(checkpoint().path(), flags).env("VLLM_SERVER_DEV_MODE", "1"))
-}
 
 fn charged(server: &Server) -> usize {
     let metrics = server.get("/metrics").1;
@@ -57,7 +54,7 @@ fn what_cannot_fit_is_refused_and_leaves_nothing_charged() {
 
 #[test]
 fn a_stream_lets_go_of_what_it_has_sent() {
-    let server = developing("--max-num-seqs 1");
+    let server = in_dev_mode(checkpoint().path(), "--max-num-seqs 1");
     let stream = server.begin(&text(json!({ "logprobs": 20, "max_tokens": 400, "n": 200, "stream": true })));
     let mut chunks =
         BufReader::new(stream).lines().map_while(Result::ok).filter(|line| line.starts_with("data:"));
@@ -91,7 +88,7 @@ fn unfinished_uploads_are_charged_and_leave_room_for_small_requests() {
 fn images_are_charged_while_they_wait() {
     let flags = "--request-memory-bytes 4M --mm-processor-kwargs.min_pixels 262144 --mm-processor-kwargs.max_pixels 262144";
     let folder = seeing_checkpoint(json!({}));
-    let server = Server::start(command(folder.path(), flags).env("VLLM_SERVER_DEV_MODE", "1"));
+    let server = in_dev_mode(folder.path(), flags);
     let body = showing(&[&data_url(RED)]);
     server.ok("/pause", &json!({}));
     std::thread::scope(|scope| {
@@ -108,7 +105,7 @@ fn images_are_charged_while_they_wait() {
 
 #[test]
 fn background_responses_are_charged_and_never_forgotten_while_they_run() {
-    let server = developing("--request-memory-bytes 16M");
+    let server = in_dev_mode(checkpoint().path(), "--request-memory-bytes 16M");
     server.ok("/pause", &json!({}));
     let body = json!({ "input": "a", "max_output_tokens": 2, "background": true, "metadata": { "a": "a".repeat(MIB / 4) } });
     let replies = (0..100).map(|_| server.post(RESPONSES, &body)).take_while(|reply| reply.0 == 200);
@@ -142,7 +139,7 @@ fn a_short_request_passes_one_with_many_choices() {
 
 #[test]
 fn one_abort_ends_a_beam_search_over_several_prompts() {
-    let server = developing("");
+    let server = in_dev_mode(checkpoint().path(), "");
     let body = text(
         json!({ "prompt": vec!["a"; 200], "use_beam_search": true, "n": 4, "max_tokens": 500, "request_id": "b" }),
     );

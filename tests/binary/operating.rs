@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 
 use serde_json::{Value, json};
 
+use crate::control::in_dev_mode;
 use crate::harness::*;
 
 #[test]
@@ -130,7 +131,7 @@ fn the_openapi_document_is_whole_and_its_routes_exist() {
 #[test]
 fn sigterm_lets_requests_finish_and_turns_others_away() {
     let folder = checkpoint();
-    let mut server = Server::start(command(folder.path(), "").env("VLLM_SERVER_DEV_MODE", "1"));
+    let mut server = in_dev_mode(folder.path(), "");
     server.ok("/pause", &json!({}));
     let mut connections = [false, true].map(|stream| server.begin(&text(json!({ "stream": stream }))));
     eventually("they wait", || server.metric("vllm:num_requests_waiting", "") == 2.0);
@@ -145,8 +146,7 @@ fn sigterm_lets_requests_finish_and_turns_others_away() {
 #[test]
 fn what_outlasts_the_shutdown_timeout_is_aborted() {
     let folder = checkpoint();
-    let mut server =
-        Server::start(command(folder.path(), "--shutdown-timeout 0").env("VLLM_SERVER_DEV_MODE", "1"));
+    let mut server = in_dev_mode(folder.path(), "--shutdown-timeout 0");
     server.ok("/pause", &json!({}));
     let mut connection = server.begin(&text(json!({ "stream": true })));
     eventually("it waits", || server.metric("vllm:num_requests_waiting", "") == 1.0);

@@ -61,8 +61,15 @@ pub fn gbnf(bytes: &[u8]) {
     str::from_utf8(bytes).into_iter().for_each(|source| translate(Format::Grammar(source.into())));
 }
 
-/// As an answer's schema, as a tool's in each format, as a structural tag, or as one regular expression.
+/// With the stack that the server gives to compiling: a pattern's look-aheads nest thousands deep.
 pub fn schema(bytes: &[u8]) {
+    std::thread::scope(|scope| {
+        grammar::deep_thread().spawn_scoped(scope, || translate_schema(bytes)).expect("a thread starts");
+    })
+}
+
+/// As an answer's schema, as a tool's in each format, as a structural tag, or as one regular expression.
+fn translate_schema(bytes: &[u8]) {
     let Some((choices, text)) = choices_and_text(bytes) else { return };
     match (choices % 8, serde_json::from_str::<Value>(text)) {
         (7, _) => translate(Format::Regex(text.into())),

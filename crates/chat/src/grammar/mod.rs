@@ -29,6 +29,7 @@ use serde_json::Value;
 
 pub(crate) use self::calls::Calls;
 pub(crate) use self::constraint::Guide;
+pub(crate) use self::deadline::deep_thread;
 pub use self::json::JsonStyle;
 use self::lark::{Lark, literal};
 use self::strings::Text;
@@ -147,7 +148,7 @@ pub(crate) fn compile(
 ) -> Result<Matcher, Invalid> {
     let unusable = unusable(structure.map_or("tools", |structure| structure.param));
     let grammar = std::thread::scope(|scope| {
-        let thread = deadline::deep_thread().spawn_scoped(scope, || translate(structure, calls));
+        let thread = deep_thread().spawn_scoped(scope, || translate(structure, calls));
         let translated = thread.map_err(|error| unusable(error.into()))?.join();
         translated.map_err(|_| unusable(anyhow!("compiling it has panicked")))?
     })?;

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::pattern::{self, anchored};
 use super::search::{Survey, survey};
-use super::strings::{Text, format_expression};
+use super::strings::{Text, format_expression, length_expression};
 use crate::schema::{Kinds, Schema, Shape, allows_all};
 
 type Object = Map<String, Value>;
@@ -191,13 +191,8 @@ impl<'a> Rewriter<'a> {
                     .all("format")
                     .filter_map(|format| Some(anchored(&format_expression(format.as_str()?)?))),
             );
-            match shape.bounds("minLength", "maxLength").ok()? {
-                (0, None) => {}
-                (least, most) => own.push(format!(
-                    "^(?s:.{{{least},{}}})$",
-                    most.map(|most| most.to_string()).unwrap_or_default()
-                )),
-            }
+            let (least, most) = shape.bounds("minLength", "maxLength").ok()?;
+            own.extend(length_expression(least, most).as_deref().map(anchored));
             match &shape.values {
                 _ if !shape.kinds.meets(Kinds::STRING) => {}
                 None if own.is_empty() => return Some(true.into()),

@@ -26,6 +26,12 @@ pub fn format_expression(format: &str) -> Option<String> {
     }
 }
 
+/// For a `minLength` and a `maxLength`. `None` if they allow any text.
+pub fn length_expression(least: usize, most: Option<usize>) -> Option<String> {
+    let upper = most.map(|most| most.to_string()).unwrap_or_default();
+    (least > 0 || most.is_some()).then(|| format!("(?s:.{{{least},{upper}}})"))
+}
+
 /// The conditions on a text, as regular expressions that can stand between Lark's slashes.
 #[derive(Clone, Default)]
 pub struct Text<'a> {
@@ -82,10 +88,8 @@ impl Text<'_> {
 /// A terminal for the shape's strings that are also such a `text`. `None` if there are none.
 pub fn unescaped(shape: &Shape, mut text: Text, fuel: &Fuel, lark: &mut Lark) -> Result<Option<String>> {
     match shape.bounds("minLength", "maxLength")? {
-        (0, None) => {}
-        (least, None) => text.wanted.push(format!("(?s:.{{{least},}})")),
         (least, Some(most)) if least > most => return Ok(None),
-        (least, Some(most)) => text.wanted.push(format!("(?s:.{{{least},{most}}})")),
+        (least, most) => text.wanted.extend(length_expression(least, most)),
     }
     for pattern in shape.all("pattern") {
         text.wanted.extend(pattern::conditions(pattern.as_str().context("pattern must be a string")?, fuel)?);

@@ -8,7 +8,7 @@ mod progress;
 mod shards;
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -24,6 +24,11 @@ use crate::quantisation::Setting;
 
 /// As many as huggingface_hub downloads at once.
 const PARALLEL_DOWNLOADS: usize = 8;
+
+/// Whether the path stays in the folder that it is joined to.
+fn is_inside(path: &str) -> bool {
+    Path::new(path).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+}
 
 /// Where a model's tensors come from.
 pub trait TensorStore {

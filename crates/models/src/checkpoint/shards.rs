@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 
 use std::os::unix::fs::FileExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -14,7 +14,7 @@ use safetensors::tensor::Metadata;
 use sconce_ops::{Quantised, RowSource};
 use serde::Deserialize;
 
-use super::{Checkpoint, Entry, TensorStore, read_text};
+use super::{Checkpoint, Entry, TensorStore, is_inside, read_text};
 use crate::Model;
 use crate::quantisation::{self, Setting};
 use crate::weights::{HEAD, MTP, TOWER};
@@ -105,10 +105,11 @@ impl Shards {
         };
         checkpoint.prefetch(&Vec::from_iter(names.iter().map(String::as_str)));
         let open = |name: &String| {
-            let inside = Path::new(name)
-                .components()
-                .all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-            ensure!(inside, "{} names the shard {name:?}, which is outside the checkpoint", Self::INDEX);
+            ensure!(
+                is_inside(name),
+                "{} names the shard {name:?}, which is outside the checkpoint",
+                Self::INDEX
+            );
             Shard::open(checkpoint.required(name)?)
         };
         let shards = names.iter().map(open).collect::<Result<_>>()?;

@@ -7,7 +7,7 @@ mod download;
 mod settings;
 
 use std::collections::HashSet;
-use std::path::{Component, Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -17,6 +17,7 @@ use self::check::{Check, Presumed, Verdict};
 use self::client::{Client, HubError, Metadata};
 use self::download::{download, with_retries};
 pub use self::settings::HubSettings;
+use super::is_inside;
 
 #[derive(Clone, Default)]
 pub struct HubOptions {
@@ -52,11 +53,6 @@ pub struct Hub {
     /// If the commit is only the one that the cache knows for a branch.
     check: Option<Check>,
     absent: Mutex<HashSet<String>>,
-}
-
-/// Whether it stays in the folder that it is joined to.
-fn is_inside(path: &str) -> bool {
-    Path::new(path).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
 }
 
 impl Hub {
