@@ -77,8 +77,11 @@ fn by_automaton(patterns: &[Hir], most_states: usize, fuel: &Fuel) -> Result<Str
 /// Takes the anchors from the ends that are `open`, and lets any text stand at those that have none.
 fn without_anchors(pattern: &Hir, open_start: bool, open_end: bool) -> Hir {
     let is = |part: &Hir, look| part.kind() == &HirKind::Look(look);
+    let is_anchored_choice = |part: &Hir| {
+        matches!(part.kind(), HirKind::Alternation(_)) && !part.properties().look_set().is_empty()
+    };
     let mut parts = match pattern.kind() {
-        HirKind::Alternation(branches) if !pattern.properties().look_set().is_empty() => {
+        HirKind::Alternation(branches) if is_anchored_choice(pattern) => {
             return Hir::alternation(
                 branches.iter().map(|branch| without_anchors(branch, open_start, open_end)).collect(),
             );
@@ -94,7 +97,7 @@ fn without_anchors(pattern: &Hir, open_start: bool, open_end: bool) -> Hir {
     let last = parts.len().saturating_sub(1);
     for (index, part) in parts.iter_mut().enumerate() {
         let (first, last) = (before && index == 0, after && index == last);
-        if (first || last) && matches!(part.kind(), HirKind::Alternation(_)) {
+        if (first || last) && is_anchored_choice(part) {
             *part = without_anchors(part, first, last);
             (before, after) = (before && !first, after && !last);
         }

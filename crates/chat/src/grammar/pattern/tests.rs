@@ -1,5 +1,6 @@
 //! Patterns against a backtracking engine, on every short text.
 
+use fastrand::Rng;
 use regex::Regex;
 use tokenizers::utils::SysRegex;
 
@@ -22,10 +23,47 @@ fn matchers(pattern: &str) -> Vec<Regex> {
         .collect()
 }
 
+fn assert_agrees(pattern: &str, texts: &[String]) {
+    let (ours, reference) = (matchers(pattern), SysRegex::new(pattern).expect(pattern));
+    for text in texts {
+        let expected = reference.find_iter(text).next().is_some();
+        assert_eq!(ours.iter().all(|one| one.is_match(text)), expected, "{pattern} on {text:?}");
+    }
+}
+
+/// A letter comes before each look-ahead, since a leading one anchors its pattern.
+fn random_pattern(rng: &mut Rng, depth: usize) -> String {
+    let (kind, letter) = (rng.usize(..if depth == 0 { 4 } else { 11 }), rng.char('a'..='c'));
+    let mut inner = || random_pattern(rng, depth - 1);
+    match kind {
+        0 => "^".into(),
+        1 => "$".into(),
+        2 => letter.into(),
+        3 => format!("a{letter}"),
+        4 | 5 => inner() + &inner(),
+        6 => format!("{}|{}", inner(), inner()),
+        7 => format!("({}|{})", inner(), inner()),
+        8 => format!("({letter}{})*", inner()),
+        9 => format!("{letter}(?={})", inner()),
+        _ => format!("{letter}(?!{})", inner()),
+    }
+}
+
+#[test]
+fn the_conditions_of_random_patterns_hold_too() {
+    let (mut rng, texts) = (Rng::with_seed(1), all_texts("abc", 4));
+    for _ in 0..1000 {
+        assert_agrees(&random_pattern(&mut rng, 4), &texts);
+    }
+}
+
 #[test]
 fn the_conditions_hold_for_just_the_texts_that_have_a_match() {
     for (pattern, alphabet) in [
         ("ab", "abé"),
+        ("ab|ca", "abc"),
+        ("^(ab|ca)", "abc"),
+        ("(ab|ca)b$", "abc"),
         ("^a+$|^b$|bb", "abc"),
         ("(^a|b)c(a$|b)", "abc"),
         ("^$|a?^b|a$b?", "abc"),
@@ -39,11 +77,7 @@ fn the_conditions_hold_for_just_the_texts_that_have_a_match() {
         (r"\ba\Bb\b", "ab -"),
         ("^(?=a)(?!a)", "ab"),
     ] {
-        let (ours, reference) = (matchers(pattern), SysRegex::new(pattern).unwrap());
-        for text in all_texts(alphabet, if alphabet.len() > 4 { 5 } else { 6 }) {
-            let expected = reference.find_iter(&text).next().is_some();
-            assert_eq!(ours.iter().all(|one| one.is_match(&text)), expected, "{pattern} on {text:?}");
-        }
+        assert_agrees(pattern, &all_texts(alphabet, if alphabet.len() > 4 { 5 } else { 6 }));
     }
 }
 
