@@ -4,6 +4,7 @@ use sconce_models::testing::{Exporter, quantise};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::dialects::prompt;
 use crate::harness::*;
 use crate::images::{GREY, RED, data_url, seeing_checkpoint, showing};
 use crate::structured::{assert_fits, plan_tool};
@@ -90,7 +91,7 @@ fn judge() {
     }
     // The second request shows where they part, and the third resumes there.
     assert_eq!(server.metric("vllm:prefix_cache_hits_total", ""), 288.0);
-    assert_eq!(server.post(CHAT, &showing(&[&data_url(RED)])).0, 400);
+    assert!(prompt(&server, CHAT, &showing(&[&data_url(RED)])).contains("you cannot see images"));
 }
 
 #[test]

@@ -6,32 +6,32 @@ use crate::harness::*;
 use crate::images::{RED, SMALL, data_url, seeing_checkpoint};
 use crate::structured::{assert_fits, plan_tool, schema};
 
-const RESPONSES: &str = "/v1/responses";
-const MESSAGES: &str = "/v1/messages";
+pub const RESPONSES: &str = "/v1/responses";
+pub const MESSAGES: &str = "/v1/messages";
 const PNG: &str =
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg==";
 
-fn server(flags: &str) -> Server {
+pub fn server(flags: &str) -> Server {
     Server::start(&mut command(
         seeing_checkpoint(json!({})).path(),
         &format!("{SMALL} --served-model-name m {flags}"),
     ))
 }
 
-fn prompt(server: &Server, path: &str, body: &Value) -> String {
+pub fn prompt(server: &Server, path: &str, body: &Value) -> String {
     let tokens = server.ok(&format!("{path}/render"), body)["token_ids"].take();
     server.ok("/detokenize", &json!({ "tokens": tokens }))["prompt"].as_str().unwrap().into()
 }
 
 /// Without repeats.
-fn names(events: &[Value], name: impl Fn(&Value) -> &Value) -> String {
+pub fn names(events: &[Value], name: impl Fn(&Value) -> &Value) -> String {
     let mut names =
         Vec::from_iter(events.iter().map(|event| name(event).as_str().unwrap().replace("response.", "")));
     names.dedup();
     names.join(" ")
 }
 
-fn joined(events: &[Value], pointer: &str) -> String {
+pub fn joined(events: &[Value], pointer: &str) -> String {
     events.iter().filter_map(|event| event.pointer(pointer)?.as_str()).collect()
 }
 

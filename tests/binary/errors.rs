@@ -23,12 +23,12 @@ fn bad_values_and_unbuilt_features_are_refused_by_name() {
         "use_beam_search": [1], "thinking_token_budget": [5, -2], "media_io_kwargs": [{ "image": {} }],
     });
     let text_only = json!({ "prompt": [null, "", [], [[]], [300], [-1], 5, ["a", 1], vec!["a"; 1025]], "logprobs": [21], "suffix": ["x"] });
-    let image =
-        json!([{ "role": "user", "content": [{ "type": "image_url", "image_url": { "url": "data:," } }] }]);
+    let audio = json!([{ "role": "user", "content": [{ "type": "input_audio" }] }]);
     let chat_only = json!({
-        "messages": [null, [], [{ "content": "a" }], [{ "role": "user", "content": 5 }], image],
-        "top_logprobs": [1], "max_completion_tokens": [0], "tool_choice": ["auto", "required", "any", { "function": {} }],
-        "tools": [[], [1], [{ "function": {} }], [{ "function": { "name": "f" } }]],
+        "messages": [null, [], [{ "content": "a" }], [{ "role": "user", "content": 5 }], audio],
+        "top_logprobs": [1], "max_completion_tokens": [0], "tool_choice": ["required", "any", { "function": {} }],
+        "functions": [[1]], "modalities": [["audio"]], "moderation": [{}],
+        "tools": [[1], [{ "type": "custom" }], [{ "function": {} }], [{ "function": { "name": "f" } }]],
         "chat_template": ["x"], "reasoning_effort": ["some"],
     });
     for (path, body, own) in [(TEXT, text as fn(Value) -> Value, text_only), (CHAT, chat, chat_only)] {

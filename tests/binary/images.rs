@@ -172,7 +172,6 @@ fn limits_and_other_media_are_refused_with_the_reason() {
         (said("user", json!({ "type": "video_url", "video_url": { "url": url } })), "video_url"),
         (said("user", json!({ "type": "input_audio", "input_audio": { "data": "" } })), "input_audio"),
         (said("user", json!({ "type": "image_url" })), "without its image_url"),
-        (said("system", one["messages"][0]["content"][0].clone()), "System message cannot contain images"),
         (spelled, "2 place(s)"),
         (merged(one.clone(), json!({ "truncate_prompt_tokens": 50 })), "would be cut"),
         (
@@ -191,9 +190,6 @@ fn limits_and_other_media_are_refused_with_the_reason() {
     assert_eq!(count(json!({ "mm_processor_kwargs": { "min_pixels": 1 } })), count(json!({})) - 4);
     assert_eq!(count(json!({ "truncate_prompt_tokens": 70 })), 70);
 
-    for flags in ["--language-model-only", "--limit-mm-per-prompt.image.count 0"] {
-        assert_refused(&Server::start(&mut command(folder.path(), flags)), CHAT, &one, "takes none");
-    }
     let message = refusal(&mut command(folder.path(), "--hf-overrides.vision_config.depth 3"));
     assert!(message.contains("blocks.2") && message.contains("--language-model-only"), "{message}");
 }

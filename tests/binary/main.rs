@@ -1,5 +1,6 @@
 //! Tests of the real binary, over HTTP on loopback.
 
+mod agents;
 mod checkpoints;
 mod control;
 mod deployments;
@@ -13,6 +14,7 @@ mod generation;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod harness;
+mod histories;
 mod hub;
 mod hybrid;
 mod images;

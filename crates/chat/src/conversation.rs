@@ -11,6 +11,8 @@ pub struct Conversation {
     pub messages: Vec<Message>,
     /// In OpenAI's form, which is the one that templates expect.
     pub tools: Option<Vec<Value>>,
+    /// These may be called too. The template does not list them, since a message defines them.
+    pub unlisted_tools: Vec<Value>,
     pub documents: Option<Vec<Value>>,
     /// Further variables for the template.
     pub variables: Map<String, Value>,
@@ -28,6 +30,8 @@ pub enum Part {
     Text(String),
     /// By its URL.
     Image(Arc<str>),
+    /// By its URL. Its text takes its place before the chat is rendered.
+    Document(Arc<str>),
 }
 
 impl Part {
@@ -57,6 +61,10 @@ impl Message {
         Self { role: role.into(), parts: vec![text.into()], ..Self::default() }
     }
 
+    pub fn instructs(&self) -> bool {
+        ["system", "developer"].contains(&self.role.as_str())
+    }
+
     pub fn text(&self) -> String {
         self.parts.iter().filter_map(Part::text).collect::<Vec<_>>().join("\n")
     }
@@ -71,4 +79,21 @@ pub struct ToolCall {
     pub id: Option<String>,
     pub name: String,
     pub arguments: Map<String, Value>,
+}
+
+impl ToolCall {
+    /// The arguments that this JSON text stands for. Text that is no object is kept, so that the model can see what
+    /// has gone wrong.
+    pub fn parse_arguments(text: &str) -> Map<String, Value> {
+        match serde_json::from_str::<Option<_>>(text) {
+            Ok(arguments) => arguments.unwrap_or_default(),
+            Err(_) if text.trim().is_empty() => Map::new(),
+            Err(_) => Map::from_iter([("invalid_json".into(), text.into())]),
+        }
+    }
+
+    /// The arguments of a custom tool's call.
+    pub fn custom_arguments(input: String) -> Map<String, Value> {
+        Map::from_iter([(crate::tools::custom::PARAMETER.into(), input.into())])
+    }
 }

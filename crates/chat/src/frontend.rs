@@ -3,26 +3,20 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use sconce_engine::{Charge, Engine, Event, Events, Failure, Invalid, Limits, Refused, Request};
+use sconce_engine::{Charge, Engine, Event, Events, Failure, Invalid, Limits, Refused, Request, RequestSpec};
 
-use crate::images::{self, Placed};
+use crate::attachments::too_many_images;
 use crate::plan::{Plan, Planner};
+use crate::prompts::{Built, PromptBuilder};
+use crate::tools::custom::as_callable;
 use crate::{
-    BeamSearch, ChatTemplate, Conversation, Defaults, Generation, ImageRules, Input, Message, Pace, Parsers,
-    PixelBounds, Prepared, Prompt, Recorder, TextRequest, Tokenizer,
+    Attachment, AttachmentKind, BeamSearch, ChatTemplate, Conversation, Defaults, Fetched, Generation,
+    ImageRules, Input, Message, Pace, Parsers, Prepared, Recorder, TextRequest, Tokenizer,
 };
 
 const MAX_BAD_WORDS: usize = 128;
 const MAX_BAD_WORD_BYTES: usize = 1024;
 
-/// Tokenizing takes this much memory for each byte of text, and for each token.
-const TOKENIZING_BYTES: (usize, usize) = (64, 336);
-/// A text that is checked against a limit is tokenized only so many times that far.
-const TOKENS_READ_PER_TOKEN: usize = 8;
-/// A prompt's token is in the request, and in the engine with the hash of its page.
-const PROMPT_TOKEN_BYTES: usize = 12;
-/// While it is decoded and turned upright, a picture is there twice in RGB.
-const DECODING_BYTES_PER_PIXEL: usize = 6;
 /// A sequence in the engine, its pipeline, and its place in the reply.
 const CHOICE_BYTES: usize = 2 << 10;
 
@@ -85,71 +79,34 @@ impl Frontend {
         self.images
     }
 
-    /// The URLs of the chat's images, unless it has more than a prompt may.
-    pub fn image_urls(&self, chat: &Conversation) -> Result<Vec<Arc<str>>, Invalid> {
-        self.check_image_count(chat.messages.iter().flat_map(Message::images).cloned().collect())
+    /// The files that a chat needs. Images that the model cannot be shown are left out of it.
+    pub fn attachments(&self, chat: &mut Conversation) -> Result<Vec<Attachment>, Invalid> {
+        chat.attachments(self.images.map(|rules| rules.per_prompt))
     }
 
-    pub fn check_image_count(&self, urls: Vec<Arc<str>>) -> Result<Vec<Arc<str>>, Invalid> {
-        let problem = match self.images {
-            None if !urls.is_empty() => {
-                "have an image, but this model takes none, or is served without them".into()
-            }
+    /// The images of a chat that has been rendered elsewhere.
+    pub fn rendered_attachments(&self, urls: Vec<String>) -> Result<Vec<Attachment>, Invalid> {
+        match self.images {
+            None if !urls.is_empty() => Err(Invalid::new(
+                "messages",
+                "have an image, but this model takes none, or is served without them",
+            )),
             Some(ImageRules { per_prompt, .. }) if urls.len() > per_prompt => {
-                format!("have {} images, but --limit-mm-per-prompt allows at most {per_prompt}", urls.len())
+                Err(too_many_images(urls.len(), per_prompt))
             }
-            _ => return Ok(urls),
-        };
-        Err(Invalid::new("messages", problem))
-    }
-
-    /// A chat's tokens. One that is sure to have over `most` is refused as too long.
-    pub fn tokenize(
-        &self,
-        chat: &Conversation,
-        add_special_tokens: bool,
-        files: &[Vec<u8>],
-        most: usize,
-        memory: &Charge,
-    ) -> Result<Vec<u32>, Refused> {
-        let mut tokens = self.encode(&self.template.render(chat)?, add_special_tokens, most, memory)?;
-        self.place_images(chat.pixel_bounds, files, &mut tokens)?;
-        Ok(tokens)
-    }
-
-    /// The same for a text.
-    pub fn encode(
-        &self,
-        text: &str,
-        add_special_tokens: bool,
-        most: usize,
-        memory: &Charge,
-    ) -> Result<Vec<u32>, Refused> {
-        let tokens = text.len().min(most.saturating_mul(TOKENS_READ_PER_TOKEN));
-        let _loan = memory.borrow(text.len() * TOKENIZING_BYTES.0 + tokens * TOKENIZING_BYTES.1)?;
-        if most < text.len() {
-            self.tokenizer.check_length(text, most)?;
+            _ => Ok(urls
+                .into_iter()
+                .map(|url| Attachment { url: url.into(), kind: AttachmentKind::NewImage })
+                .collect()),
         }
-        Ok(self.tokenizer.encode(text, add_special_tokens)?)
-    }
-
-    fn place_images<'a>(
-        &self,
-        bounds: Option<PixelBounds>,
-        files: &'a [Vec<u8>],
-        tokens: &mut Vec<u32>,
-    ) -> Result<Vec<Placed<'a>>, Invalid> {
-        let Some(rules) = self.images.filter(|_| !files.is_empty()) else { return Ok(Vec::new()) };
-        let bounds = bounds.unwrap_or(rules.bounds);
-        ImageRules { bounds, ..rules }.place(files, tokens, self.limits())
     }
 
     /// Renders, tokenizes, decodes, compiles and validates. This can take a while, so keep it off the async threads.
-    /// `files` are those of a chat's [`Self::image_urls`].
+    /// `files` are those of a chat's [`Self::attachments`].
     pub fn prepare(
         &self,
         request: TextRequest,
-        files: &[Vec<u8>],
+        files: &[Fetched],
         memory: &Charge,
     ) -> Result<Prepared, Refused> {
         let TextRequest {
@@ -162,72 +119,39 @@ impl Frontend {
             output,
             mut spec,
         } = request;
-        let max_len = self.limits().max_model_len;
-        let mut rendered = None;
-        let (prompts, conversation) = match input {
-            Input::Chat(conversation) => {
-                (vec![Prompt::Text(self.template.render(&conversation)?)], Some(conversation))
-            }
-            Input::Prompts(prompts) => (prompts, None),
-            Input::Rendered(chat) => {
-                let mut tokens = std::mem::take(&mut rendered.insert(chat).tokens);
-                // As the template wrote them, so that each image is sure to get as many as it takes.
-                let image_token = self.images.filter(|_| !files.is_empty()).map(|rules| rules.token);
-                tokens.dedup_by(|a, b| a == b && Some(*a) == image_token);
-                (vec![Prompt::Tokens(tokens)], None)
-            }
+        let count = if let Input::Prompts(prompts) = &input { prompts.len() } else { 1 };
+        self.limits().check_choices(count, spec.n)?;
+        spec.stopping.max_tokens = self.defaults.output_limit(max_tokens, self.limits().max_model_len);
+        memory.grow(count * spec.n * CHOICE_BYTES)?;
+
+        let builder = PromptBuilder { frontend: self, add_special_tokens, truncation, max_tokens, memory };
+        let (mut texts, mut image_urls) = (Vec::new(), Vec::new());
+        let mut add = |spec: &mut RequestSpec, built: Built| {
+            (spec.images, spec.lasting_tokens) = (built.images, built.lasting_tokens);
+            spec.prompts.push(built.tokens);
+            texts.push(built.text);
         };
-        let bounds = conversation
-            .as_ref()
-            .and_then(|chat| chat.pixel_bounds)
-            .or(rendered.as_ref().and_then(|chat| chat.pixel_bounds));
-        self.limits().check_choices(prompts.len(), spec.n)?;
-        spec.stopping.max_tokens = self.defaults.output_limit(max_tokens, max_len);
-
-        memory.grow(prompts.len() * spec.n * CHOICE_BYTES)?;
-
-        let mut texts = Vec::new();
-        for prompt in prompts {
-            let (mut tokens, mut text) = match prompt {
-                Prompt::Tokens(tokens) => (tokens, None),
-                Prompt::Text(text) => {
-                    let most = if truncation.is_none() { max_len } else { usize::MAX };
-                    (self.encode(&text, add_special_tokens, most, memory)?, Some(text))
+        let (reasons, tools) = match input {
+            Input::Prompts(prompts) => {
+                for prompt in prompts {
+                    add(&mut spec, builder.plain(prompt)?);
                 }
-            };
-            let (written, placed) = (tokens.len(), self.place_images(bounds, files, &mut tokens)?);
-            let mut kept = 0..tokens.len();
-            if let Some(truncation) = truncation {
-                kept = truncation.kept(tokens.len(), max_len.saturating_sub(max_tokens.unwrap_or(1)).max(1));
-                text = text.filter(|_| kept.len() == tokens.len());
-                tokens = tokens[kept.clone()].to_vec();
+                (self.planner.begins_reasoning(&spec.prompts, None), None)
             }
-            // Before the next prompt is tokenized in vain.
-            self.limits().check_length(&tokens, spec.stopping.max_tokens)?;
-            if let (Some(chat), Some(text), true) = (&conversation, &text, self.engine.takes_snapshots()) {
-                let lasting = self.lasting_tokens(Conversation::clone(chat), text, written);
-                spec.lasting_tokens = lasting.map(|count| Some(images::expanded(&placed, count?)));
+            Input::Rendered(chat) => {
+                add(&mut spec, builder.rendered(chat.tokens, chat.pixel_bounds, files)?);
+                (chat.begins_reasoning && self.parsers().reasoning.is_some(), Some(chat.tools))
             }
-            let (pictures, seen): (Vec<_>, Vec<_>) = placed.iter().map(Placed::pixels).unzip();
-            let text_bytes = text.as_ref().map_or(0, String::len);
-            memory.grow(tokens.len() * PROMPT_TOKEN_BYTES + text_bytes + 3 * seen.iter().sum::<usize>())?;
-            let largest = pictures.into_iter().chain(seen).max();
-            let _loan = largest.map(|pixels| memory.borrow(pixels * DECODING_BYTES_PER_PIXEL)).transpose()?;
-            spec.images.extend(images::decode(placed, kept)?);
-            spec.prompts.push(tokens);
-            texts.push(text);
-        }
-
-        let chat = conversation.as_deref();
-        let (reasons, tools) = match &rendered {
-            Some(chat) => {
-                (chat.begins_reasoning && self.parsers().reasoning.is_some(), Some(&chat.tools[..]))
+            Input::Chat(chat) => {
+                let (chat, built) = builder.chat(*chat, files)?;
+                add(&mut spec, built);
+                image_urls.extend(chat.messages.iter().flat_map(Message::images).cloned());
+                let reasons = self.planner.begins_reasoning(&spec.prompts, Some((&chat, &self.template)));
+                (reasons, Some(chat.tools.into_iter().flatten().chain(chat.unlisted_tools).collect()))
             }
-            None => (
-                self.planner.begins_reasoning(&spec.prompts, chat.map(|chat| (chat, &self.template))),
-                chat.map(|chat| chat.tools.as_deref().unwrap_or_default()),
-            ),
         };
+        let tools = tools.map(|tools| Vec::from_iter(tools.iter().map(as_callable)));
+        let tools = tools.as_deref();
         let running = (spec.prompts.len() * spec.n).min(self.engine.max_num_seqs());
         let (compiling, kept) = self.planner.grammar_bytes(&guidance, tools.unwrap_or_default(), running);
         if kept > 0 && self.planner.is_overrun() {
@@ -240,26 +164,12 @@ impl Frontend {
         spec.grammar = grammar;
         spec.stopping.eos_token_ids.clone_from(&self.defaults.eos_token_ids);
         spec.sampling.bad_words = self.spell_bad_words(&bad_words)?;
-        Ok(Prepared { request: Request::new(spec, self.limits())?, texts, reading, memory: memory.clone() })
-    }
-
-    /// Of the `count` tokens of a chat's `text`, how many are left once the assistant has answered, and once the user
-    /// has spoken again. Templates rewrite reasoning at both points, so the way to know is to render those turns.
-    fn lasting_tokens(&self, mut conversation: Conversation, text: &str, count: usize) -> [Option<usize>; 2] {
-        conversation.continue_final_message = false;
-        // With reasoning, or an empty one would match the prompt of a chat that has thinking off.
-        [("assistant", Some(".".into())), ("user", None)].map(|(role, reasoning)| {
-            conversation.messages.push(Message {
-                role: role.into(),
-                parts: vec![".".into()],
-                reasoning,
-                ..Message::default()
-            });
-            let next = self.template.render(&conversation).ok()?;
-            let alike = text.bytes().zip(next.bytes()).take_while(|(now, then)| now == then).count();
-            let rewritten = self.tokenizer.encode(&text[text.floor_char_boundary(alike)..], false).ok()?;
-            // The token before the change may merge with what comes after it.
-            count.checked_sub(rewritten.len() + 1)
+        Ok(Prepared {
+            request: Request::new(spec, self.limits())?,
+            image_urls,
+            texts,
+            reading,
+            memory: memory.clone(),
         })
     }
 

@@ -58,7 +58,14 @@ fn translate(format: Format) {
 }
 
 pub fn gbnf(bytes: &[u8]) {
-    str::from_utf8(bytes).into_iter().for_each(|source| translate(Format::Grammar(source.into())));
+    str::from_utf8(bytes).into_iter().for_each(|source| {
+        translate(Format::Grammar(source.into()));
+        // As Lark, for a custom tool.
+        let _may_refuse = grammar::custom::pattern_of(
+            &json!({ "syntax": "lark", "definition": source }),
+            &Default::default(),
+        );
+    });
 }
 
 /// With the stack that the server gives to compiling: a pattern's look-aheads nest thousands deep.

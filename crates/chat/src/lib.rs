@@ -4,6 +4,7 @@
 //! tokenizes it and compiles its grammar, and [`Frontend::generate`] returns the [`Delta`]s of one incremental
 //! pipeline. A whole reply is that same stream with one delta for each choice, so the two cannot differ.
 
+mod attachments;
 mod beams;
 mod conversation;
 mod defaults;
@@ -15,6 +16,7 @@ mod images;
 mod output;
 mod parsers;
 mod plan;
+mod prompts;
 mod reasoning;
 mod request;
 mod schema;
@@ -23,7 +25,9 @@ mod template;
 mod testing;
 mod tokenizer;
 mod tools;
+mod truncation;
 
+pub use attachments::{Attachment, AttachmentKind, Fetched, stand_in};
 pub use beams::BeamSearch;
 pub use conversation::{Conversation, Message, Part, ToolCall};
 pub use defaults::Defaults;
@@ -36,7 +40,8 @@ pub use output::{
 pub use parsers::Parsers;
 pub use plan::Guidance;
 pub use reasoning::ReasoningFormat;
-pub use request::{Input, Prepared, Prompt, Rendered, TextRequest, Truncation};
-pub use template::{ChatTemplate, ContentFormat, TemplateSettings};
+pub use request::{Input, Prepared, Prompt, Rendered, TextRequest};
+pub use template::{ChatTemplate, ContentFormat, EFFORTS, TemplateSettings};
 pub use tokenizer::{Tokenizer, TokenizerConfig};
-pub use tools::{CallDelta, StrictLevel, ToolChoice, ToolFormat, ToolUse};
+pub use tools::{CallDelta, StrictLevel, ToolChoice, ToolFormat, ToolUse, as_function};
+pub use truncation::Truncation;

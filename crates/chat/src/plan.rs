@@ -172,10 +172,16 @@ impl Planner {
             tools.iter().filter(|tool| names.insert(tool["function"]["name"].as_str())).collect();
         match &usage.choice {
             _ if tools.is_empty() => return refused("needs tools, unless it is \"none\""),
-            ToolChoice::Auto if self.parsers.refuse_auto_choice => {
+            choice if !choice.is_forced() && self.parsers.refuse_auto_choice => {
                 return refused("cannot be \"auto\" on a server with --no-enable-auto-tool-choice");
             }
             ToolChoice::Named(name) => callable.retain(|tool| tool["function"]["name"] == name.as_str()),
+            ToolChoice::Among { names, .. } => {
+                callable.retain(|tool| {
+                    tool["function"]["name"].as_str().is_some_and(|name| names.contains(name))
+                });
+                callable.truncate(if callable.len() < names.len() { 0 } else { usize::MAX });
+            }
             ToolChoice::Auto | ToolChoice::Required => {}
         }
         if callable.is_empty() {

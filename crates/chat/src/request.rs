@@ -1,12 +1,12 @@
 //! The one request that every dialect makes, before and after it is prepared.
 
-use std::ops::Range;
+use std::sync::Arc;
 
 use sconce_engine::{Charge, Request, RequestSpec, Sampling};
 use serde_json::Value;
 
 use crate::output::Reading;
-use crate::{Conversation, Guidance, OutputRules, PixelBounds};
+use crate::{Conversation, Guidance, OutputRules, PixelBounds, Truncation};
 
 pub enum Input {
     Chat(Box<Conversation>),
@@ -28,21 +28,6 @@ pub enum Prompt {
     Tokens(Vec<u32>),
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Truncation {
-    /// `None` keeps as many tokens as fit beside the output.
-    pub keep: Option<usize>,
-    pub drop_end: bool,
-}
-
-impl Truncation {
-    /// Which of `length` tokens stay, if there is `room` for so many beside the output.
-    pub(crate) fn kept(self, length: usize, room: usize) -> Range<usize> {
-        let keep = self.keep.unwrap_or(room).min(length);
-        if self.drop_end { 0..keep } else { length - keep..length }
-    }
-}
-
 pub struct TextRequest {
     pub input: Input,
     pub add_special_tokens: bool,
@@ -61,6 +46,8 @@ pub struct Prepared {
     pub request: Request,
     /// It covers the prompts, images and grammar, and nothing of the reply yet.
     pub memory: Charge,
+    /// Those of a chat's images that are in the prompt.
+    pub image_urls: Vec<Arc<str>>,
     /// Each prompt's text, if it came as text and was not truncated.
     pub(crate) texts: Vec<Option<String>>,
     pub(crate) reading: Reading,

@@ -34,7 +34,7 @@ pub use image::{Image, TOKEN_SIDE};
 pub use memory::{Charge, Loan, MemoryBudget, OverBudget};
 pub use params::{Logprobs, LogprobsMode, Repetition, Sampling, Stopping};
 pub use queue::{QueueFull, QueueLimits};
-pub use request::{Invalid, Limits, Refused, Request, RequestSpec};
+pub use request::{Invalid, Limits, Overflow, Refused, Request, RequestSpec};
 pub use scheduler::EngineConfig;
 pub use search::Search;
 pub use speculation::{Costs, MOST_DRAFTS, Method, Speculation};

@@ -17,26 +17,36 @@ const MAX_LISTED: usize = 128;
 pub struct Invalid {
     pub param: &'static str,
     pub message: String,
+    /// Each dialect has words of its own for this cause.
+    pub overflow: Option<Overflow>,
+}
+
+/// A prompt that is too long.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Overflow {
+    pub max_model_len: usize,
+    /// It has at least so many.
+    pub tokens: usize,
 }
 
 impl Invalid {
     /// The message is `param` followed by `problem`.
     pub fn new(param: &'static str, problem: impl std::fmt::Display) -> Self {
-        Self { param, message: format!("{param} {problem}") }
+        Self::worded(param, format!("{param} {problem}"))
     }
 
-    /// Clients match on the wording, and shorten their conversation.
-    pub fn too_long(max_model_len: usize, length: impl std::fmt::Display) -> Self {
+    pub fn worded(param: &'static str, message: String) -> Self {
+        Self { param, message, overflow: None }
+    }
+
+    /// Clients match on the wording, and shorten their conversation. Unless `is_exact`, it may have more `tokens`.
+    pub fn too_long(max_model_len: usize, tokens: usize, is_exact: bool) -> Self {
         let message = format!(
-            "This model's maximum context length is {max_model_len} tokens. However, your prompt has {length} input \
-             tokens, which leaves no room for output. Please shorten it."
+            "This model's maximum context length is {max_model_len} tokens. However, your prompt has {}{tokens} input \
+             tokens, which leaves no room for output. Please shorten it.",
+            if is_exact { "" } else { "at least " }
         );
-        Self { param: "input_tokens", message }
-    }
-
-    /// Whether [`Self::too_long`] has made it, with this limit.
-    pub fn is_too_long_for(&self, most: usize) -> bool {
-        self.param == "input_tokens" && self.message.contains(&format!("length is {most} tokens"))
+        Self { param: "input_tokens", message, overflow: Some(Overflow { max_model_len, tokens }) }
     }
 }
 
@@ -208,7 +218,7 @@ impl Limits {
     /// A prompt must leave room for one token, unless no output is asked for.
     pub fn check_length(&self, prompt: &[u32], max_tokens: usize) -> Result<(), Invalid> {
         if prompt.len() + max_tokens.min(1) > self.max_model_len {
-            return Err(Invalid::too_long(self.max_model_len, prompt.len()));
+            return Err(Invalid::too_long(self.max_model_len, prompt.len(), true));
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! What every handler can reach.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use sconce_chat::Frontend;
@@ -25,14 +25,12 @@ pub struct App {
     pub weights: Weights,
     pub tracer: Option<Tracer>,
     pub drain: Drain,
-    /// As the template calls for, once a request has needed it.
-    pub disabled_thinking_effort: OnceLock<&'static str>,
 }
 
 impl App {
     pub fn new(config: ServerConfig, frontend: Frontend, metrics: Arc<Metrics>) -> anyhow::Result<Self> {
         let tracer = config.traces.as_ref().map(Tracer::new).transpose()?;
-        let (fetcher, started) = (Fetcher::new(config.media.clone()), unix_time());
+        let (fetcher, started) = (Fetcher::new(config.media.clone(), config.memory.limit()), unix_time());
         let responses = Store::new(config.memory.clone());
         Ok(Self {
             config,
@@ -44,7 +42,6 @@ impl App {
             weights: Weights::default(),
             tracer,
             drain: Drain::default(),
-            disabled_thinking_effort: OnceLock::new(),
         })
     }
 

@@ -10,6 +10,8 @@ pub enum Kind {
     Text,
     /// Of the tool with this name. The block's text is the arguments.
     Call(String),
+    /// The same for a custom tool and its input.
+    CustomCall(String),
 }
 
 pub struct Block {
@@ -40,7 +42,7 @@ impl Blocks {
         }
         for call in delta.calls.drain(..) {
             if let Some(name) = call.name {
-                self.open(Kind::Call(name), &mut edits);
+                self.open(if call.is_custom { Kind::CustomCall(name) } else { Kind::Call(name) }, &mut edits);
             }
             self.grow(call.arguments, &mut edits);
         }

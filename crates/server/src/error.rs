@@ -5,7 +5,7 @@ use std::fmt::Display;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use sconce_engine::{Failure, Invalid, OverBudget, Refused};
+use sconce_engine::{Failure, Invalid, OverBudget, Overflow, Refused};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -17,6 +17,8 @@ pub struct ApiError {
     error: ErrorDetail,
     #[serde(skip)]
     reason: Reason,
+    #[serde(skip)]
+    pub overflow: Option<Overflow>,
 }
 
 /// Why a request was refused, as the log may have it. It goes along with the response.
@@ -67,7 +69,7 @@ impl ApiError {
                 "…",
             );
         }
-        Self { error: ErrorDetail { message, r#type, param, code: status.as_u16() }, reason }
+        Self { error: ErrorDetail { message, r#type, param, code: status.as_u16() }, reason, overflow: None }
     }
 
     /// The body is not JSON of the right form.
@@ -114,7 +116,11 @@ impl ApiError {
 
 impl From<Invalid> for ApiError {
     fn from(invalid: Invalid) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, "BadRequestError", Some(invalid.param.into()), invalid.message)
+        let Invalid { param, message, overflow } = invalid;
+        Self {
+            overflow,
+            ..Self::new(StatusCode::BAD_REQUEST, "BadRequestError", Some(param.into()), message)
+        }
     }
 }
 
@@ -137,12 +143,8 @@ impl From<Refused> for ApiError {
 impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
         match failure {
-            Failure::AllTokensBanned => {
-                Invalid { param: "allowed_token_ids", message: failure.to_string() }.into()
-            }
-            Failure::Constraint(_) => {
-                Invalid { param: "structured_outputs", message: failure.to_string() }.into()
-            }
+            Failure::AllTokensBanned => Invalid::worded("allowed_token_ids", failure.to_string()).into(),
+            Failure::Constraint(_) => Invalid::worded("structured_outputs", failure.to_string()).into(),
             Failure::Memory(over) => over.into(),
             Failure::NotFinite | Failure::Panicked | Failure::EngineStopped => Self::internal(failure),
         }

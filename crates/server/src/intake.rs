@@ -1,8 +1,9 @@
-//! A body's way to the engine: parse it, wait for its images, and prepare it. Only the wait is on the async threads.
+//! A body's way to the engine: parse it, wait for its images and documents, and prepare it. Only the wait is on the async threads.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use sconce_chat::{Attachment, Fetched};
 use sconce_engine::Charge;
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
@@ -15,44 +16,50 @@ use crate::json::Fields;
 /// Decoding takes a core, and may wait for memory on a thread that others need.
 static DECODING_TURNS: Semaphore = Semaphore::const_new(4);
 
-type Finish<T> = Box<dyn FnOnce(&App, &[Vec<u8>], &Charge) -> Result<T, ApiError> + Send>;
+type Finish<T> = Box<dyn FnOnce(&App, &[Fetched], &Charge) -> Result<T, ApiError> + Send>;
 
-/// What is left to do once the files of some URLs are there.
+/// What is left to do once the files of its attachments are there.
 pub struct Pending<T> {
-    urls: Vec<Arc<str>>,
+    attachments: Vec<Attachment>,
     finish: Finish<T>,
 }
 
 impl<T: Send + 'static> Pending<T> {
     pub fn new(
-        urls: Vec<Arc<str>>,
-        finish: impl FnOnce(&App, &[Vec<u8>], &Charge) -> Result<T, ApiError> + Send + 'static,
+        attachments: Vec<Attachment>,
+        finish: impl FnOnce(&App, &[Fetched], &Charge) -> Result<T, ApiError> + Send + 'static,
     ) -> Self {
-        Self { urls, finish: Box::new(finish) }
+        Self { attachments, finish: Box::new(finish) }
     }
 
     pub fn without_files(finish: impl FnOnce(&App, &Charge) -> Result<T, ApiError> + Send + 'static) -> Self {
         Self::new(Vec::new(), |app, _, memory| finish(app, memory))
     }
 
-    pub fn urls(&self) -> &[Arc<str>] {
-        &self.urls
-    }
-
     pub fn then<U: Send + 'static>(
         self,
         next: impl FnOnce(&App, T) -> Result<U, ApiError> + Send + 'static,
     ) -> Pending<U> {
-        Pending::new(self.urls, move |app, files, memory| next(app, (self.finish)(app, files, memory)?))
+        Pending::new(self.attachments, move |app, files, memory| {
+            next(app, (self.finish)(app, files, memory)?)
+        })
+    }
+
+    /// Leaves an error in finishing to whoever comes next.
+    pub fn settled(self) -> Pending<Result<T, ApiError>> {
+        Pending::new(self.attachments, move |app, files, memory| Ok((self.finish)(app, files, memory)))
     }
 
     pub fn all(parts: Vec<Self>) -> Pending<Vec<T>> {
-        Pending::new(parts.iter().flat_map(Self::urls).cloned().collect(), |app, mut files, memory| {
-            let finish = |part: Self| {
-                (part.finish)(app, files.split_off(..part.urls.len()).unwrap_or_default(), memory)
-            };
-            parts.into_iter().map(finish).collect()
-        })
+        Pending::new(
+            parts.iter().flat_map(|part| &part.attachments).cloned().collect(),
+            |app, mut files, memory| {
+                let finish = |part: Self| {
+                    (part.finish)(app, files.split_off(..part.attachments.len()).unwrap_or_default(), memory)
+                };
+                parts.into_iter().map(finish).collect()
+            },
+        )
     }
 }
 
@@ -78,7 +85,7 @@ impl App {
         let first = self.blocking(move |app| {
             let (fields, passing) = body.parse_charged()?;
             match translate(app, fields)? {
-                Pending { urls, finish } if urls.is_empty() => {
+                Pending { attachments, finish } if attachments.is_empty() => {
                     finish(app, &[], &body.memory).map(|done| (ControlFlow::Break(done), passing))
                 }
                 pending => Ok((ControlFlow::Continue(pending), passing)),
@@ -86,10 +93,12 @@ impl App {
         });
         let (done, passing) = match first.await? {
             (ControlFlow::Break(done), passing) => (done, passing),
-            (ControlFlow::Continue(Pending { urls, finish }), passing) => {
-                let (files, memory) = (self.fetcher.fetch(urls, &memory).await?, memory.clone());
-                let (fetched, turn) =
-                    (files.iter().map(Vec::capacity).sum::<usize>(), DECODING_TURNS.acquire().await);
+            (ControlFlow::Continue(Pending { attachments, finish }), passing) => {
+                let (files, memory) = (self.fetcher.fetch(attachments, &memory).await?, memory.clone());
+                let (fetched, turn) = (
+                    files.iter().flatten().map(Vec::capacity).sum::<usize>(),
+                    DECODING_TURNS.acquire().await,
+                );
                 let last = self.blocking(move |app| {
                     // The work goes on if the client hangs up, and so must keep its turn.
                     let _turn = turn;

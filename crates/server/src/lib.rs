@@ -24,6 +24,7 @@ mod reply_size;
 mod routes;
 mod run;
 mod traces;
+mod unsupported;
 mod vllm;
 
 pub use config::ServerConfig;
@@ -31,6 +32,5 @@ pub use cors::Cors;
 pub use listen::{Socket, Tls, serve};
 pub use media::MediaConfig;
 pub use metrics::{CacheInfo, Metrics};
-pub use openai::messages::EFFORTS;
 pub use traces::TraceConfig;
 pub use vllm::status::VERSION;

@@ -3,11 +3,12 @@
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
+use super::custom::pattern_of;
 use super::json::{JsonStyle, check_size, close};
 use super::lark::{ANY_TEXT, Lark, literal};
 use super::values::{self, check_word};
 use crate::schema::{Fuel, Schema};
-use crate::tools::{Offer, ToolFormat, function_gemma, hermes, llama_json, qwen_xml};
+use crate::tools::{Offer, ToolFormat, custom, function_gemma, hermes, llama_json, qwen_xml};
 
 pub struct Calls<'a> {
     pub offer: &'a Offer,
@@ -25,7 +26,7 @@ impl Calls<'_> {
         let (fuel, mut options) = (Fuel::default(), Vec::new());
         for tool in &self.tools {
             let name = tool["function"]["name"].as_str().unwrap_or_default();
-            let option = self.after_opening(name, &tool["function"], &fuel, lark);
+            let option = self.after_opening(name, tool, &fuel, lark);
             options.push(option.with_context(|| format!("in the tool {name:?}"))?);
         }
         let call = lark.rule(&options.join(" | "));
@@ -52,13 +53,17 @@ impl Calls<'_> {
         })
     }
 
-    fn after_opening(&self, name: &str, function: &Value, fuel: &Fuel, lark: &mut Lark) -> Result<String> {
+    fn after_opening(&self, name: &str, tool: &Value, fuel: &Fuel, lark: &mut Lark) -> Result<String> {
         check_word(name, "\n")?;
+        let function = &tool["function"];
         let strict = function["strict"] == true;
-        let root = match strict || self.follow_all_schemas {
+        let mut root = match strict || self.follow_all_schemas {
             true => arguments_schema(&function["parameters"])?,
             false => json!({ "type": "object" }),
         };
+        if tool["type"] == "custom" && !tool["grammar"].is_null() {
+            root["properties"][custom::PARAMETER]["pattern"] = pattern_of(&tool["grammar"], fuel)?.into();
+        }
         let (schema, quoted) = (Schema { root: &root, fuel }, Value::from(name));
         let mut json = || self.style.apply(root.clone(), !strict, fuel).map(|schema| lark.json(schema));
         let (before, arguments, after) = match self.offer.format {

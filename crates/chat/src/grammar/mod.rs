@@ -3,6 +3,7 @@
 
 mod calls;
 mod constraint;
+pub(crate) mod custom;
 mod deadline;
 mod follower;
 mod gbnf;

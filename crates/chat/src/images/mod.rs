@@ -7,10 +7,13 @@ mod picture;
 mod size;
 mod tiff;
 
-use sconce_engine::{Image, Invalid, Limits, TOKEN_SIDE};
+use sconce_engine::{Charge, Image, Invalid, Limits, OverBudget, TOKEN_SIDE};
 
 pub(crate) use self::picture::Picture;
 pub use self::size::PixelBounds;
+
+/// While it is decoded and turned upright, a picture is there twice in RGB.
+pub(crate) const DECODING_BYTES_PER_PIXEL: usize = 6;
 
 #[derive(Clone, Copy, Debug)]
 pub struct ImageRules {
@@ -31,14 +34,14 @@ pub struct Placed<'a> {
 
 /// `index` counts the request's images from 0.
 pub fn bad_image(index: usize, problem: impl std::fmt::Display) -> Invalid {
-    Invalid { param: "messages", message: format!("Image {} {problem:#}", index + 1) }
+    Invalid::worded("messages", format!("Image {} {problem:#}", index + 1))
 }
 
 impl ImageRules {
     /// Gives each image as many of the prompt's tokens as it takes.
     pub(crate) fn place<'a>(
         self,
-        files: &'a [Vec<u8>],
+        files: &[&'a [u8]],
         prompt: &mut Vec<u32>,
         limits: &Limits,
     ) -> Result<Vec<Placed<'a>>, Invalid> {
@@ -54,13 +57,11 @@ impl ImageRules {
         }
         let (mut placed, mut expanded, mut copied) = (Vec::new(), Vec::new(), 0);
         for (index, (file, written_at)) in files.iter().zip(marks).enumerate() {
-            let picture = Picture::open(file).map_err(|error| bad_image(index, error))?;
-            let (height, width) = picture.size();
-            let grid = self.bounds.grid(height, width).map_err(|error| bad_image(index, error))?;
+            let (picture, grid) = self.measure(file).map_err(|error| bad_image(index, error))?;
             expanded.extend(&prompt[copied..written_at]);
             let (start, tokens) = (expanded.len(), grid.0 * grid.1);
             if tokens > limits.max_model_len {
-                return Err(Invalid::too_long(limits.max_model_len, format!("at least {}", start + tokens)));
+                return Err(Invalid::too_long(limits.max_model_len, start + tokens, false));
             }
             limits.check_image_tokens(index + 1, tokens)?;
             expanded.resize(start + tokens, self.token);
@@ -69,6 +70,30 @@ impl ImageRules {
         }
         prompt.splice(..copied, expanded);
         Ok(placed)
+    }
+
+    fn measure(self, file: &[u8]) -> anyhow::Result<(Picture<'_>, (usize, usize))> {
+        let picture = Picture::open(file)?;
+        let (height, width) = picture.size();
+        Ok((picture, self.bounds.grid(height, width)?))
+    }
+
+    /// Decodes a file, to tell why no prompt could have it.
+    pub(crate) fn problem(
+        self,
+        file: &[u8],
+        limits: &Limits,
+        memory: &Charge,
+    ) -> Result<Option<String>, OverBudget> {
+        let placed = match self.measure(file) {
+            Err(error) => return Ok(Some(format!("{error:#}"))),
+            Ok((_, grid)) if grid.0 * grid.1 > limits.max_image_tokens.min(limits.max_model_len) => {
+                return Ok(Some("is too large".into()));
+            }
+            Ok((picture, grid)) => Placed { picture, written_at: 0, start: 0, grid },
+        };
+        let _loan = memory.borrow(placed.pixels().0 * DECODING_BYTES_PER_PIXEL)?;
+        Ok(placed.picture.pixels(1, 1).err().map(|error| format!("{error:#}")))
     }
 }
 

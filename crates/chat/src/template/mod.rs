@@ -1,6 +1,7 @@
 //! Renders a conversation as transformers' `apply_chat_template` does.
 
 mod builtins;
+mod effort;
 mod jinja;
 mod json;
 mod methods;
@@ -10,15 +11,18 @@ mod repair;
 #[cfg(test)]
 mod tests;
 
+use std::sync::OnceLock;
+
 use anyhow::{Context, Result};
 use sconce_engine::Invalid;
 use serde_json::{Map, Value, json};
 
+pub use self::effort::EFFORTS;
 use self::jinja::Jinja;
 use self::python::is_space;
-use self::repair::repaired;
+use self::repair::REPAIRS;
 use crate::tokenizer::named_tokens;
-use crate::{Conversation, Message, Part};
+use crate::{Conversation, Message, Part, as_function};
 
 /// Marks where an open message ends. Its space shows whether the template trims.
 const OPEN_END: &str = "SCONCE_OPEN_END ";
@@ -48,6 +52,7 @@ pub struct TemplateSettings {
 struct Template {
     jinja: Jinja,
     format: ContentFormat,
+    source: String,
     knows_developer: bool,
 }
 
@@ -58,6 +63,8 @@ pub struct ChatTemplate {
     content_format: Option<ContentFormat>,
     variables: Map<String, Value>,
     eos_token: Option<String>,
+    /// What it gets for each of [`EFFORTS`], once a request has needed that.
+    efforts: OnceLock<[&'static str; 7]>,
 }
 
 impl ChatTemplate {
@@ -83,7 +90,14 @@ impl ChatTemplate {
                 (Ok(default), Ok(for_tools)) => (Ok(default), for_tools),
                 (Err(error), _) | (_, Err(error)) => (Err(format!("{error:#}")), None),
             };
-        Self { default, for_tools, content_format: *content_format, variables, eos_token }
+        Self {
+            default,
+            for_tools,
+            content_format: *content_format,
+            variables,
+            eos_token,
+            efforts: OnceLock::new(),
+        }
     }
 
     /// Why chats cannot be rendered, if they cannot.
@@ -120,11 +134,32 @@ impl ChatTemplate {
             None => self.default.as_ref().map_err(|problem| unrenderable(problem.clone()))?,
         };
         template.render(conversation, &self.variables).or_else(|error| {
-            let repaired = repaired(&conversation.messages)
-                .map(|messages| Conversation { messages, ..conversation.clone() });
-            let rendered = repaired.and_then(|repaired| template.render(&repaired, &self.variables).ok());
+            let mut chat = conversation.clone();
+            let rendered = REPAIRS.iter().find_map(|repair| {
+                repair(&mut chat.messages).then(|| template.render(&chat, &self.variables).ok())?
+            });
             rendered.ok_or_else(|| unrenderable(format!("{error:#}")))
         })
+    }
+
+    /// The effort that the template knows and that is nearest to this one of [`EFFORTS`].
+    pub fn nearest_effort<'a>(&self, effort: &'a str) -> &'a str {
+        let (Ok(template), Some(level)) = (&self.default, EFFORTS.iter().position(|&name| name == effort))
+        else {
+            return effort;
+        };
+        let render = |effort: &str| {
+            let variables =
+                [("reasoning_effort", effort.into()), ("enable_thinking", (effort != "none").into())];
+            let chat = Conversation {
+                messages: vec![Message::new("user", ".")],
+                variables: variables.into_iter().map(|(name, value)| (name.into(), value)).collect(),
+                add_generation_prompt: true,
+                ..Conversation::default()
+            };
+            template.render(&chat, &self.variables).ok()
+        };
+        self.efforts.get_or_init(|| effort::nearest_known(&template.source, render))[level]
     }
 
     /// As the template would get it.
@@ -137,7 +172,8 @@ impl Template {
     fn new(source: &str, format: Option<ContentFormat>, variables: &Map<String, Value>) -> Result<Self> {
         let jinja = Jinja::compile(source).context("the chat template does not compile")?;
         let knows_developer = source.contains("'developer'") || source.contains("\"developer\"");
-        let mut template = Self { jinja, format: ContentFormat::Text, knows_developer };
+        let mut template =
+            Self { jinja, format: ContentFormat::Text, source: source.into(), knows_developer };
         template.format = format.unwrap_or_else(|| template.find_format(variables));
         Ok(template)
     }
@@ -170,10 +206,11 @@ impl Template {
         variables.extend(conversation.variables.clone());
         variables.insert("messages".into(), messages.collect());
         variables.insert("add_generation_prompt".into(), conversation.add_generation_prompt.into());
-        for (name, list) in [("tools", &conversation.tools), ("documents", &conversation.documents)] {
+        let tools = conversation.tools.as_ref().map(|tools| tools.iter().map(as_function).collect());
+        for (name, list) in [("tools", tools), ("documents", conversation.documents.clone())] {
             let variable = variables.entry(name).or_insert(Value::Null);
             if let Some(list) = list {
-                *variable = list.clone().into();
+                *variable = list.into();
             }
         }
 
@@ -205,6 +242,7 @@ impl Template {
         let listed_part = |part: &Part| match part {
             Part::Text(text) => json!({ "type": "text", "text": text }),
             Part::Image(_) => json!({ "type": "image" }),
+            Part::Document(_) => json!({ "type": "document" }),
         };
         let content = if listed { parts.iter().map(listed_part).collect() } else { json!(parts[0].text()) };
         let role =

@@ -148,7 +148,7 @@ impl Tokenizer {
             fewest = self.encode(&text[..text.floor_char_boundary(end)], false)?.len().saturating_sub(slack);
             end *= 2;
         }
-        if fewest > most { Err(Invalid::too_long(most, format!("at least {fewest}"))) } else { Ok(()) }
+        if fewest > most { Err(Invalid::too_long(most, fewest, false)) } else { Ok(()) }
     }
 
     /// The token as the vocabulary spells it.

@@ -1,6 +1,7 @@
 //! Tool calls: what a request offers, and the parsers that find calls in an answer as it is written.
 
 mod cursor;
+pub(crate) mod custom;
 pub(crate) mod function_gemma;
 pub(crate) mod hermes;
 mod json_call;
@@ -13,7 +14,10 @@ mod sink;
 mod tests;
 mod typed;
 
+use std::collections::HashSet;
+
 pub(crate) use self::cursor::MAX_WORD_BYTES;
+pub use self::custom::as_function;
 pub(crate) use self::offer::{Offer, Signature};
 pub(crate) use self::parser::CallParser;
 
@@ -51,6 +55,18 @@ pub enum ToolChoice {
     Auto,
     Required,
     Named(String),
+    /// As `Auto` or `Required`, but only these may be called.
+    Among {
+        names: HashSet<String>,
+        required: bool,
+    },
+}
+
+impl ToolChoice {
+    /// The answer is nothing but calls.
+    pub fn is_forced(&self) -> bool {
+        !matches!(self, Self::Auto | Self::Among { required: false, .. })
+    }
 }
 
 /// What is constrained in calls that the model chooses to make.
@@ -72,6 +88,8 @@ pub struct CallDelta {
     pub index: usize,
     /// Only in a call's first part.
     pub name: Option<String>,
-    /// A piece of a JSON object's text.
+    /// The tool is a custom one.
+    pub is_custom: bool,
+    /// A piece of a JSON object's text, or of a custom tool's input.
     pub arguments: String,
 }

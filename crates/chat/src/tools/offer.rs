@@ -1,6 +1,6 @@
 //! What a parser needs to know of a request's tools.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use serde_json::Value;
@@ -11,6 +11,8 @@ use crate::schema::{Fuel, Kinds, Schema};
 pub struct Offer {
     pub format: ToolFormat,
     pub signatures: HashMap<String, Signature>,
+    /// The names of the custom tools.
+    pub custom: HashSet<String>,
     pub parallel: bool,
     /// The answer is nothing but calls.
     pub forced: bool,
@@ -21,7 +23,7 @@ pub struct Offer {
 impl Offer {
     pub fn new<'a>(
         format: ToolFormat,
-        tools: impl IntoIterator<Item = &'a Value>,
+        tools: impl IntoIterator<Item = &'a Value> + Clone,
         usage: &ToolUse,
         constrained: bool,
     ) -> Self {
@@ -31,11 +33,13 @@ impl Offer {
             // A schema that cannot be read is no reason to refuse a call that the model makes freely.
             Some((name.to_owned(), Signature::new(Schema { root, fuel: &fuel }).unwrap_or_default()))
         };
+        let custom = tools.clone().into_iter().filter(|tool| tool["type"] == "custom");
         Self {
             format,
+            custom: custom.filter_map(|tool| Some(tool["function"]["name"].as_str()?.into())).collect(),
             signatures: tools.into_iter().filter_map(signature).collect(),
             parallel: usage.parallel && !matches!(usage.choice, ToolChoice::Named(_)),
-            forced: usage.choice != ToolChoice::Auto,
+            forced: usage.choice.is_forced(),
             constrained,
         }
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::cursor::{Cursor, Wait};
+use super::custom::InputReader;
 use super::function_gemma::FunctionGemma;
 use super::hermes::Hermes;
 use super::llama_json::LlamaJson;
@@ -24,6 +25,8 @@ pub struct CallParser {
     /// What the machine waits to see more of.
     pub(super) held: String,
     sink: Sink,
+    /// While the latest call is of a custom tool.
+    input: Option<InputReader>,
 }
 
 impl CallParser {
@@ -34,7 +37,7 @@ impl CallParser {
             ToolFormat::FunctionGemma => Box::<FunctionGemma>::default(),
             ToolFormat::LlamaJson => Box::<LlamaJson>::default(),
         };
-        Self { sink: Sink::new(&offer), offer, machine, held: String::new() }
+        Self { sink: Sink::new(&offer), offer, machine, held: String::new(), input: None }
     }
 
     pub fn push(&mut self, piece: &str, delta: &mut Delta) {
@@ -72,7 +75,13 @@ impl CallParser {
 
     fn hand_over(&mut self, delta: &mut Delta) {
         delta.text.extend(self.sink.text.drain(..));
-        for call in self.sink.calls.drain(..) {
+        for mut call in self.sink.calls.drain(..) {
+            if let Some(name) = &call.name {
+                self.input = self.offer.custom.contains(name).then(InputReader::default);
+            }
+            if let Some(input) = &mut self.input {
+                (call.arguments, call.is_custom) = (input.push(&call.arguments), true);
+            }
             match delta.calls.last_mut() {
                 Some(last) if last.index == call.index => last.arguments += &call.arguments,
                 _ => delta.calls.push(call),

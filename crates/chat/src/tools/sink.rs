@@ -38,7 +38,7 @@ impl Sink {
             self.calls.push(CallDelta {
                 index: self.begun - 1,
                 name: Some(name.into()),
-                arguments: String::new(),
+                ..CallDelta::default()
             });
         }
     }
@@ -50,7 +50,11 @@ impl Sink {
         }
         match self.calls.last_mut() {
             Some(call) => call.arguments += json,
-            None => self.calls.push(CallDelta { index: self.begun - 1, name: None, arguments: json.into() }),
+            None => self.calls.push(CallDelta {
+                index: self.begun - 1,
+                arguments: json.into(),
+                ..CallDelta::default()
+            }),
         }
     }
 

@@ -47,6 +47,9 @@ pub enum Command {
     Chat(ChatArgs),
     /// Prints a script for completions, as in: source <(sconce completions bash)
     Completions { shell: clap_complete::Shell },
+    /// Reads a PDF for the server
+    #[command(hide = true)]
+    PdfText { max_bytes: u64 },
 }
 
 #[derive(Args, Debug)]

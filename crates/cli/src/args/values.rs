@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, bail, ensure};
-use sconce_server::EFFORTS;
+use sconce_chat::EFFORTS;
 use tracing::Level;
 
 pub type Object = serde_json::Map<String, serde_json::Value>;

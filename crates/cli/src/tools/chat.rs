@@ -4,6 +4,8 @@ use std::io::{IsTerminal, Write};
 
 use anyhow::Result;
 use clap::Args;
+use rustyline::error::ReadlineError;
+use rustyline::{Behavior, Config, DefaultEditor};
 use serde_json::{Value, json};
 
 use super::client::{Client, printable};
@@ -42,19 +44,28 @@ pub async fn chat(args: ChatArgs) -> Result<()> {
             printable(&model)
         );
     }
+    // The prompt goes to the terminal even if the answers are redirected.
+    let behavior = if interactive { Behavior::PreferTerm } else { Behavior::Stdio };
+    let mut editor =
+        DefaultEditor::with_config(Config::builder().auto_add_history(true).behavior(behavior).build())?;
     loop {
-        if interactive {
-            eprint!("> ");
-        }
-        let line = tokio::select! {
-            line = tokio::task::spawn_blocking(|| std::io::stdin().lines().next()) => line?.transpose()?,
-            _ = tokio::signal::ctrl_c() => None,
+        let reading = tokio::task::spawn_blocking(move || {
+            (editor.readline(if interactive { "> " } else { "" }), editor)
+        });
+        let line;
+        (line, editor) = tokio::select! {
+            read = reading => read?,
+            _ = tokio::signal::ctrl_c(), if !interactive => return Ok(()),
         };
-        match line.as_deref().map(str::trim) {
-            None => return Ok(()),
-            Some("") => {}
-            Some("/clear") => messages.truncate(kept),
-            Some(text) => match turn(&client, &model, &mut messages, text).await {
+        let line = match line {
+            Err(ReadlineError::Interrupted) => continue,
+            Err(ReadlineError::Eof) => return Ok(()),
+            line => line?,
+        };
+        match line.trim() {
+            "" => {}
+            "/clear" => messages.truncate(kept),
+            text => match turn(&client, &model, &mut messages, text).await {
                 Err(error) if interactive => eprintln!("error: {error:#}"),
                 result => result?,
             },

@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod chat;
 mod client;
+pub mod pdf_text;
 
 pub fn run(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Runtime::new()?;

@@ -116,14 +116,15 @@ fn tensors(family: &str, config: &Map<String, Value>) -> Option<Vec<(String, Vec
         (size("hidden_size")?, size("intermediate_size")?, size("num_attention_heads")?);
     let head_dim = size("head_dim").unwrap_or(hidden / heads);
     let (width, kv_width) = (heads * head_dim, size("num_key_value_heads")? * head_dim);
+    let vocab_size = size("vocab_size")?;
     let qkv_bias = family == "Qwen2" || flag("attention_bias");
 
     let mut tensors = vec![
-        ("model.embed_tokens.weight".to_owned(), vec![VOCAB_SIZE, hidden]),
+        ("model.embed_tokens.weight".to_owned(), vec![vocab_size, hidden]),
         ("model.norm.weight".to_owned(), vec![hidden]),
     ];
     tensors.extend(
-        (!flag("tie_word_embeddings")).then(|| ("lm_head.weight".to_owned(), vec![VOCAB_SIZE, hidden])),
+        (!flag("tie_word_embeddings")).then(|| ("lm_head.weight".to_owned(), vec![vocab_size, hidden])),
     );
     let (layers, has_mtp) =
         (size("num_hidden_layers")?, family == "Qwen3_5" && size("mtp_num_hidden_layers") == Some(1));

@@ -2,6 +2,8 @@
 
 mod output;
 mod request;
+mod tools;
+mod turns;
 
 use std::sync::Arc;
 
@@ -10,9 +12,10 @@ use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
+use sconce_engine::Overflow;
 use serde_json::{Value, json};
 
-use self::output::Output;
+use self::output::{Output, check_end};
 use self::request::CountRequest;
 pub use self::request::{MessageRequest, translate};
 use crate::app::App;
@@ -49,7 +52,11 @@ fn envelope(error: &ApiError) -> Value {
         500.. => "api_error",
         _ => "invalid_request_error",
     };
-    json!({ "type": "error", "error": { "type": kind, "message": error.message() } })
+    // Claude Code compacts its history on these words, and by as much as the numbers call for.
+    let message = error.overflow.map_or(error.message().into(), |Overflow { max_model_len, tokens }| {
+        format!("prompt is too long: {tokens} tokens > {} maximum", max_model_len - 1)
+    });
+    json!({ "type": "error", "error": { "type": kind, "message": message } })
 }
 
 /// Continues a chat. With `stream`, the reply is a series of server-sent events.
@@ -76,6 +83,7 @@ pub async fn create_message(
         return Ok(event_stream(&app, narrate(run, output).map(named)));
     }
     let (deltas, usage) = (run.rest().await?, run.generation.usage());
+    deltas.iter().try_for_each(check_end)?;
     deltas.into_iter().for_each(|delta| drop(output.tell(&app, delta, usage)));
     Ok(Json(output.message(&app, usage)).into_response())
 }
@@ -95,9 +103,9 @@ pub async fn count_tokens(
     let counting = app.intake(body?, |app, fields| {
         let chat = fields.take::<CountRequest>()?.translate(app, &fields)?;
         app.check_model(chat.get("model").and_then(Value::as_str))?;
-        let chat = chat.take::<ConversationFields>()?.convert(app)?;
-        Ok(Pending::new(app.frontend.image_urls(&chat)?, move |app, files, memory| {
-            Ok(app.tokenize(|most| app.frontend.tokenize(&chat, false, files, most, memory))?.len())
+        let mut chat = chat.take::<ConversationFields>()?.convert(app, chat.take()?)?;
+        Ok(Pending::new(app.frontend.attachments(&mut chat)?, move |app, files, memory| {
+            Ok(app.tokenize(|most| app.frontend.tokenize(chat, false, files, most, memory))?.len())
         }))
     });
     let count = counting.await?;

@@ -1,7 +1,7 @@
 //! A message as it grows, and the events that tell of it.
 
-use sconce_chat::{Delta, End, StopReason, Usage};
-use serde_json::{Map, Value, json};
+use sconce_chat::{Delta, End, StopReason, ToolCall, Usage};
+use serde_json::{Value, json};
 
 use super::envelope;
 use crate::app::App;
@@ -26,7 +26,11 @@ impl Output {
             None => (None, None),
             Some(End::Calls) => (Some("tool_use"), None),
             Some(End::Stop(Some(StopReason::Text(stop)))) => (Some("stop_sequence"), Some(stop)),
-            Some(End::Length) => (Some("max_tokens"), None),
+            Some(End::Length | End::Repetition) => (Some("max_tokens"), None),
+            // The model has stopped inside a call. The client's answer to it will tell the model so.
+            Some(_) if self.blocks.0.iter().any(|block| matches!(block.kind, Kind::Call(_))) => {
+                (Some("tool_use"), None)
+            }
             Some(_) => (Some("end_turn"), None),
         };
         let mut counts =
@@ -44,6 +48,14 @@ impl Output {
     }
 }
 
+/// No `stop_reason` says that the server has cut a reply short, so that is an error. Clients try again after this one.
+pub fn check_end(delta: &Delta) -> Result<(), ApiError> {
+    match delta.end {
+        Some(End::Abort | End::Error) => Err(ApiError::unavailable("The server has aborted the reply")),
+        _ => Ok(()),
+    }
+}
+
 fn content(Block { kind, id, .. }: &Block, text: &str) -> Value {
     match kind {
         // Clients send a signature back, and nothing here checks it.
@@ -51,8 +63,8 @@ fn content(Block { kind, id, .. }: &Block, text: &str) -> Value {
             json!({ "type": "thinking", "thinking": text, "signature": if text.is_empty() { "" } else { id } })
         }
         Kind::Text => json!({ "type": "text", "text": text }),
-        Kind::Call(name) => {
-            let input: Map<String, Value> = serde_json::from_str(text).unwrap_or_default();
+        Kind::Call(name) | Kind::CustomCall(name) => {
+            let input = ToolCall::parse_arguments(text);
             json!({ "type": "tool_use", "id": format!("toolu_{id}"), "name": name, "input": input })
         }
     }
@@ -70,7 +82,9 @@ fn edit_events(index: usize, block: &Block, edit: Edit) -> Vec<Value> {
         (Edit::Grew(text), kind) => vec![grew(match kind {
             Kind::Reasoning => json!({ "type": "thinking_delta", "thinking": text }),
             Kind::Text => json!({ "type": "text_delta", "text": text }),
-            Kind::Call(_) => json!({ "type": "input_json_delta", "partial_json": text }),
+            Kind::Call(_) | Kind::CustomCall(_) => {
+                json!({ "type": "input_json_delta", "partial_json": text })
+            }
         })],
         (Edit::Closed, Kind::Reasoning) => {
             vec![grew(json!({ "type": "signature_delta", "signature": block.id })), stop()]
@@ -88,6 +102,10 @@ impl Narrator for Output {
         }
         for (index, edit) in self.blocks.push(&mut delta) {
             events.extend(edit_events(index, &self.blocks.0[index], edit));
+        }
+        if let Err(error) = check_end(&delta) {
+            events.push(envelope(&error));
+            return events;
         }
         self.end = delta.end;
         if self.end.is_some() {

@@ -1,22 +1,24 @@
-//! Gets the files that a request's image URLs stand for, under limits on time and bytes.
+//! Gets the files that a request's images and documents stand for, under limits on time and bytes.
 
+mod documents;
 mod hosts;
 
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use data_url::DataUrl;
 use futures_util::{StreamExt, TryStreamExt};
 use reqwest::redirect::Policy;
 use reqwest::{Client, Url};
-use sconce_chat::bad_image;
+use sconce_chat::{Attachment, AttachmentKind, Fetched, bad_image};
 use sconce_engine::{Charge, OverBudget, Refused};
 use tokio::task::spawn_blocking;
 
+use self::documents::Documents;
 use self::hosts::Hosts;
 use crate::body::append;
 
@@ -25,13 +27,17 @@ const MAX_REQUEST_BYTES: usize = 256 << 20;
 const MAX_REDIRECTS: usize = 5;
 /// Of one request.
 const FETCHES_AT_ONCE: usize = 16;
+/// After that, no further file is fetched that the request can do without.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Default)]
 pub struct MediaConfig {
     pub domains: Vec<String>,
     /// Canonical.
     pub folder: Option<PathBuf>,
-    /// For each image.
+    /// sconce itself, which reads PDFs in a process of their own.
+    pub program: PathBuf,
+    /// For each file.
     pub timeout: Duration,
     pub follow_redirects: bool,
 }
@@ -39,36 +45,58 @@ pub struct MediaConfig {
 pub struct Fetcher {
     config: MediaConfig,
     hosts: Hosts,
+    documents: Documents,
     /// Made for the first download, since it reads the system's certificates.
     client: OnceLock<reqwest::Result<Client>>,
 }
 
 impl Fetcher {
-    pub fn new(config: MediaConfig) -> Self {
-        Self { hosts: Hosts::new(&config.domains), config, client: OnceLock::new() }
+    pub fn new(config: MediaConfig, budget_bytes: usize) -> Self {
+        let documents = Documents::new(config.program.clone(), budget_bytes);
+        Self { hosts: Hosts::new(&config.domains), documents, config, client: OnceLock::new() }
     }
 
     /// Each file's capacity is charged to `memory`.
-    pub async fn fetch(&self, urls: Vec<Arc<str>>, memory: &Charge) -> Result<Vec<Vec<u8>>, Refused> {
-        let (total, timeout) = (&AtomicUsize::new(0), self.config.timeout);
-        let one = |(index, url)| async move {
-            let file = tokio::time::timeout(timeout, self.file(url, memory)).await;
-            let file = file.unwrap_or_else(|_| Err(anyhow!("has not arrived within {timeout:?}")));
-            let file = file.map_err(|error| match error.downcast::<OverBudget>() {
-                Ok(over) => Refused::Memory(over),
-                Err(error) => bad_image(index, error).into(),
-            })?;
-            if total.fetch_add(file.len(), Ordering::Relaxed) + file.len() > MAX_REQUEST_BYTES {
-                return Err(bad_image(
-                    index,
-                    format!("takes the request's images over {} MiB", MAX_REQUEST_BYTES >> 20),
-                )
-                .into());
+    pub async fn fetch(
+        &self,
+        attachments: Vec<Attachment>,
+        memory: &Charge,
+    ) -> Result<Vec<Fetched>, Refused> {
+        let (total, deadline, mut images) = (&AtomicUsize::new(0), Instant::now() + PATIENCE, 0);
+        let one = |Attachment { url, kind }| {
+            let index = images;
+            images += usize::from(kind != AttachmentKind::Document);
+            async move {
+                let contents = match kind != AttachmentKind::NewImage && Instant::now() > deadline {
+                    true => Err(anyhow!("has not had its turn within {PATIENCE:?}")),
+                    false => self.contents(url, kind, total, memory).await,
+                };
+                match contents.map_err(anyhow::Error::downcast::<OverBudget>) {
+                    Ok(file) => Ok(Ok(file)),
+                    Err(Ok(over)) => Err(Refused::Memory(over)),
+                    Err(Err(error)) if kind == AttachmentKind::NewImage => {
+                        Err(bad_image(index, error).into())
+                    }
+                    Err(Err(error)) => Ok(Err(format!("{error:#}"))),
+                }
             }
-            Ok(file)
         };
-        let fetches: Vec<_> = urls.into_iter().enumerate().map(one).collect();
-        futures_util::stream::iter(fetches).buffered(FETCHES_AT_ONCE).try_collect().await
+        futures_util::stream::iter(attachments).map(one).buffered(FETCHES_AT_ONCE).try_collect().await
+    }
+
+    async fn contents(
+        &self,
+        url: Arc<str>,
+        kind: AttachmentKind,
+        total: &AtomicUsize,
+        memory: &Charge,
+    ) -> Result<Vec<u8>> {
+        let timeout = self.config.timeout;
+        let file = tokio::time::timeout(timeout, self.file(url, memory)).await;
+        let file = file.unwrap_or_else(|_| Err(anyhow!("has not arrived within {timeout:?}")))?;
+        let fits = total.fetch_add(file.len(), Ordering::Relaxed) + file.len() <= MAX_REQUEST_BYTES;
+        ensure!(fits, "takes the request's files over {} MiB", MAX_REQUEST_BYTES >> 20);
+        if kind == AttachmentKind::Document { self.documents.text(file, memory).await } else { Ok(file) }
     }
 
     async fn file(&self, url: Arc<str>, memory: &Charge) -> Result<Vec<u8>> {

@@ -42,8 +42,16 @@ fn prepare(
 ) -> Result<Pending<Vec<Ready<ChatWriter>>>, ApiError> {
     let BatchRequest { messages } = fields.take()?;
     fields.remove("messages");
-    let asks = |name| fields.get(name).is_some_and(|value| value != false && value.as_f64() != Some(1.0));
-    if let Some(name) = ["stream", "tools", "use_beam_search", "n"].into_iter().find(|name| asks(name)) {
+    let asks = |name| {
+        fields.get(name).is_some_and(|value| {
+            value != false
+                && value.as_array().is_none_or(|list| !list.is_empty())
+                && value.as_f64() != Some(1.0)
+        })
+    };
+    if let Some(name) =
+        ["stream", "tools", "functions", "use_beam_search", "n"].into_iter().find(|name| asks(name))
+    {
         return Err(Invalid::new(name, "cannot be used in a batch").into());
     }
     let repeated = serde_json::json!(fields).to_string().len().saturating_mul(messages.len());

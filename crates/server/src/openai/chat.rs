@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::Response;
-use sconce_chat::{Delta, End, Generation, Input, ToolChoice};
+use sconce_chat::{Delta, End, Generation, Input, ToolChoice, Truncation};
 use sconce_engine::Invalid;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -15,7 +15,8 @@ use super::messages::ConversationFields;
 use super::options::{Options, alternatives};
 use super::reply::{Ending, Ready, Reply, Writer, check_listing, respond};
 use super::structure::StructureFields;
-use super::tool_calls::{ReplyToolCall, ToolFields};
+use super::tool_calls::{ReplyFunction, ReplyToolCall, ToolFields};
+use super::tools::{ToolLists, leave_out};
 use crate::app::App;
 use crate::body::JsonBody;
 use crate::error::ApiError;
@@ -30,6 +31,8 @@ pub struct ChatRequest {
     conversation: ConversationFields,
     #[serde(flatten)]
     own: ChatFields,
+    #[serde(flatten)]
+    lists: ToolLists,
     #[serde(flatten)]
     tools: ToolFields,
     #[serde(flatten)]
@@ -47,6 +50,16 @@ struct ChatFields {
     /// False leaves the reasoning out of the reply.
     include_reasoning: Option<bool>,
     return_prompt_text: Option<bool>,
+    /// `auto` drops the oldest messages of a chat that is too long.
+    #[schema(inline)]
+    truncation: Option<TruncationMode>,
+}
+
+#[derive(Deserialize, Serialize, ToSchema, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub enum TruncationMode {
+    Auto,
+    Disabled,
 }
 
 /// Continues a chat. With `stream`, the reply is a series of server-sent events.
@@ -70,19 +83,25 @@ pub fn prepare(
     let request = ChatRequest {
         conversation: fields.take()?,
         own: fields.take()?,
+        lists: fields.take()?,
         tools: fields.take()?,
         structure: fields.take()?,
         options: Options::take(app, fields)?,
     };
+    if fields.get("web_search_options").is_some() {
+        leave_out("web_search");
+    }
     Ok(request.prepare(app, headers)?)
 }
 
 impl ChatRequest {
     fn prepare(self, app: &App, headers: &HeaderMap) -> Result<Pending<Ready<ChatWriter>>, Invalid> {
-        let (Self { conversation, own, tools, structure, options }, limits) = (self, app.frontend.limits());
-        let mut conversation = conversation.convert(app)?;
-        let urls = app.frontend.image_urls(&conversation)?;
-        let tools = tools.convert(conversation.tools.is_some());
+        let (Self { conversation, own, lists, tools, structure, options }, limits) =
+            (self, app.frontend.limits());
+        let is_legacy = lists.is_legacy();
+        let mut conversation = conversation.convert(app, lists)?;
+        let attachments = app.frontend.attachments(&mut conversation)?;
+        let tools = tools.convert(conversation.tools.is_some(), is_legacy);
         conversation.tools.take_if(|_| tools.is_none() && app.config.exclude_tools_when_tool_choice_none);
 
         let top = alternatives(own.top_logprobs.unwrap_or_default(), "top_logprobs", limits)?;
@@ -110,6 +129,7 @@ impl ChatRequest {
             prompt: None,
             reasoning: own.include_reasoning != Some(false),
             tools: tools.as_ref().map(|tools| tools.choice.clone()),
+            is_legacy,
         };
 
         let mut request = options.convert(
@@ -121,7 +141,10 @@ impl ChatRequest {
             logprobs,
         )?;
         request.guidance.tools = tools;
-        Ok(Pending::new(urls, move |app, files, memory| {
+        if own.truncation == Some(TruncationMode::Auto) {
+            request.truncation.get_or_insert(Truncation::Messages);
+        }
+        Ok(Pending::new(attachments, move |app, files, memory| {
             let prepared = app.frontend.prepare(request, files, memory)?;
             // At about four bytes to a token.
             check_listing(&prepared, TOKEN_BYTES, |_| (writer.role.len() + writer.echo.len()) / 4)?;
@@ -167,6 +190,9 @@ struct ReplyMessage {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schema(required = false)]
     tool_calls: Vec<ReplyToolCall>,
+    /// In place of `tool_calls`, if the request has `functions`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    function_call: Option<ReplyFunction>,
 }
 
 #[derive(Default, Serialize, ToSchema)]
@@ -200,6 +226,7 @@ enum MessageDelta {
     Reasoning { reasoning: String },
     Content { content: String },
     Call { tool_calls: [ReplyToolCall; 1] },
+    Function { function_call: Option<ReplyFunction> },
 }
 
 pub struct ChatWriter {
@@ -214,6 +241,8 @@ pub struct ChatWriter {
     reasoning: bool,
     /// `None` if calls are not looked for.
     tools: Option<ToolChoice>,
+    /// The request has `functions`.
+    is_legacy: bool,
 }
 
 impl ChatWriter {
@@ -229,23 +258,31 @@ impl ChatWriter {
         if matches!(self.tools, Some(ToolChoice::Named(_))) && delta.end == Some(End::Calls) {
             delta.end = Some(End::Stop(None));
         }
+        let is_function_call = self.is_legacy && delta.end == Some(End::Calls);
+        let mut ending = Ending::new(delta.end.take());
+        if is_function_call {
+            ending.finish_reason = Some("function_call");
+        }
         ChoiceDetails {
             index: delta.choice,
             logprobs: self.naming.map(|naming| ChatLogprobs::new(&delta.logprobs, naming)),
-            ending: Ending::new(delta.end.take()),
+            ending,
             token_ids: self.token_ids.then(|| std::mem::take(&mut delta.token_ids)),
         }
     }
 
     pub fn choice(&mut self, mut delta: Delta) -> ChatChoice {
         let details = self.details(&mut delta);
-        let chose_to_call = !delta.calls.is_empty() && self.tools == Some(ToolChoice::Auto);
+        let chose_to_call =
+            !delta.calls.is_empty() && self.tools.as_ref().is_some_and(|choice| !choice.is_forced());
+        let mut tool_calls = Vec::from_iter(delta.calls.into_iter().map(ReplyToolCall::whole));
         let message = ReplyMessage {
             role: self.role.clone(),
             content: Some(delta.text).filter(|text| !text.is_empty() || !(chose_to_call || delta.unanswered)),
             reasoning: Some(delta.reasoning).filter(|reasoning| !reasoning.is_empty()),
             refusal: None,
-            tool_calls: delta.calls.into_iter().map(ReplyToolCall::whole).collect(),
+            function_call: tool_calls.pop_if(|_| self.is_legacy).and_then(|call| call.function),
+            tool_calls,
         };
         ChatChoice { message, details }
     }
@@ -280,10 +317,11 @@ impl Writer for ChatWriter {
             (!reasoning.is_empty()).then_some(MessageDelta::Reasoning { reasoning }),
             (!text.is_empty() || is_blank && shows_more).then_some(MessageDelta::Content { content: text }),
         ];
-        let calls = calls
-            .into_iter()
-            .flat_map(ReplyToolCall::parts)
-            .map(|call| MessageDelta::Call { tool_calls: [call] });
+        let is_legacy = self.is_legacy;
+        let calls = calls.into_iter().flat_map(ReplyToolCall::parts).map(|call| match is_legacy {
+            true => MessageDelta::Function { function_call: call.function },
+            false => MessageDelta::Call { tool_calls: [call] },
+        });
         let chunk = |delta| {
             let details = ChoiceDetails { index, ..ChoiceDetails::default() };
             ChatChunk { choices: [ChunkChoice { delta, details }], prompt: self.prompt.take() }

@@ -1,23 +1,20 @@
 //! The fields that make a conversation, in chat completions and in `/tokenize`.
 
-use sconce_chat::{Conversation, Message, Part, PixelBounds, ToolCall};
+use sconce_chat::{Conversation, EFFORTS, Message, Part, PixelBounds, ToolCall};
 use sconce_engine::Invalid;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
+use super::content::Content;
+use super::tools::ToolLists;
 use crate::app::App;
-use crate::error::unsupported;
-use crate::json::Fields;
 
 const MAX_MESSAGES: usize = 16_384;
-const MAX_TOOLS: usize = 2048;
 
 #[derive(Deserialize, ToSchema)]
 pub struct ConversationFields {
     messages: Vec<ChatMessage>,
-    /// Each is `{"type": "function", "function": {"name", "description", "parameters", "strict"}}`.
-    tools: Option<Vec<Value>>,
     documents: Option<Vec<Value>>,
     /// True, unless the final message is continued.
     add_generation_prompt: Option<bool>,
@@ -33,9 +30,7 @@ pub struct ConversationFields {
     mm_processor_kwargs: Option<Map<String, Value>>,
 }
 
-/// The names of [`ReasoningEffort`], in its order.
-pub const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
-
+/// In the order of [`EFFORTS`].
 #[derive(Deserialize, Serialize, ToSchema, PartialEq, Eq)]
 #[serde(rename_all = "lowercase")]
 pub enum ReasoningEffort {
@@ -45,6 +40,7 @@ pub enum ReasoningEffort {
     Medium,
     High,
     Xhigh,
+    #[serde(alias = "ultra")]
     Max,
 }
 
@@ -52,40 +48,28 @@ pub enum ReasoningEffort {
 struct ChatMessage {
     role: String,
     content: Option<Content>,
+    refusal: Option<String>,
     name: Option<String>,
     reasoning: Option<String>,
     /// Another name for `reasoning`.
     reasoning_content: Option<String>,
     tool_calls: Option<Vec<MessageToolCall>>,
+    /// The older `tool_calls`.
+    function_call: Option<CalledFunction>,
     tool_call_id: Option<String>,
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(untagged, expecting = "expected a string or a list of content parts")]
-enum Content {
-    Text(String),
-    Parts(Vec<ContentPart>),
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(untagged)]
-enum ContentPart {
-    Text(String),
-    Typed { r#type: String, text: Option<String>, refusal: Option<String>, image_url: Option<ImageUrl> },
-}
-
-/// `data:`, `http:`, `https:` or `file:`.
-#[derive(Deserialize, ToSchema)]
-#[serde(untagged)]
-enum ImageUrl {
-    Bare(String),
-    Wrapped { url: String },
 }
 
 #[derive(Deserialize, ToSchema)]
 struct MessageToolCall {
     id: Option<String>,
-    function: CalledFunction,
+    function: Option<CalledFunction>,
+    custom: Option<CalledCustomTool>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct CalledCustomTool {
+    name: String,
+    input: Option<String>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -96,7 +80,7 @@ struct CalledFunction {
 }
 
 impl ConversationFields {
-    pub fn convert(self, app: &App) -> Result<Conversation, Invalid> {
+    pub fn convert(self, app: &App, tools: ToolLists) -> Result<Conversation, Invalid> {
         if self.chat_template.is_some() && !app.config.trust_request_chat_template {
             return Err(Invalid::new(
                 "chat_template",
@@ -109,12 +93,21 @@ impl ConversationFields {
         let pixel_bounds = pixel_bounds(app, self.mm_processor_kwargs)?;
         let mut variables = self.chat_template_kwargs.unwrap_or_default();
         if let Some(effort) = self.reasoning_effort {
-            set_effort(app, EFFORTS[effort as usize], &mut variables);
+            set_effort(app, EFFORTS[effort as usize], self.chat_template.is_some(), &mut variables);
         }
         let continue_final_message = self.continue_final_message == Some(true);
+        let (tools, unlisted_tools) = tools.check()?;
+        let answered =
+            self.messages.iter().rev().skip(1).rev().rposition(|message| message.role == "assistant");
+        let messages = self
+            .messages
+            .into_iter()
+            .enumerate()
+            .map(|(index, message)| message.convert(Some(index) < answered));
         Ok(Conversation {
-            messages: self.messages.into_iter().map(ChatMessage::convert).collect::<Result<_, _>>()?,
-            tools: self.tools.map(check_tools).transpose()?,
+            messages: messages.collect::<Result<_, _>>()?,
+            tools,
+            unlisted_tools,
             documents: self.documents,
             variables,
             add_generation_prompt: self.add_generation_prompt.unwrap_or(!continue_final_message),
@@ -125,9 +118,18 @@ impl ConversationFields {
     }
 }
 
-/// Among a template's variables.
-pub fn set_effort(app: &App, effort: &str, variables: &mut Map<String, Value>) {
-    let effort = app.config.effort_map.get(effort).map_or(effort, String::as_str);
+/// Among a template's variables. The operator's map comes first, and then what the model's template knows.
+fn set_effort(app: &App, effort: &str, has_own_template: bool, variables: &mut Map<String, Value>) {
+    let must_think = variables.get("enable_thinking").is_some_and(|thinking| thinking == true);
+    let effort = match app.config.effort_map.get(effort) {
+        Some(mapped) => mapped,
+        None if has_own_template => effort,
+        None => app.frontend.template().nearest_effort(if must_think && effort == "none" {
+            "minimal"
+        } else {
+            effort
+        }),
+    };
     variables.entry("enable_thinking").or_insert((effort != "none").into());
     variables.insert("reasoning_effort".into(), effort.into());
 }
@@ -144,87 +146,45 @@ pub fn pixel_bounds(app: &App, settings: Option<Map<String, Value>>) -> Result<O
     Ok(Some(bounds))
 }
 
-/// A chat's tool, from another dialect's flat description of a function.
-pub fn function_tool(function: Value) -> Value {
-    json!({ "type": "function", "function": Fields::of(function).only("name description parameters strict") })
-}
-
-/// Tools reach the template as they were written, since the order of their keys shows in the prompt.
-pub fn check_tools(mut tools: Vec<Value>) -> Result<Vec<Value>, Invalid> {
-    if tools.is_empty() {
-        return Err(Invalid::new("tools", "must not be an empty list; leave it out instead"));
-    }
-    if tools.len() > MAX_TOOLS {
-        return Err(Invalid::new("tools", format!("may be {MAX_TOOLS} at most")));
-    }
-    for (index, tool) in tools.iter_mut().enumerate() {
-        let function = &tool["function"];
-        let fits = function["name"].is_string()
-            && matches!(function["description"], Value::Null | Value::String(_))
-            && matches!(function["parameters"], Value::Null | Value::Object(_))
-            && matches!(function["strict"], Value::Null | Value::Bool(_))
-            && tool.get("type").is_none_or(|kind| kind == "function");
-        match tool.as_object_mut() {
-            Some(tool) if fits && !tool.contains_key("type") => {
-                _ = tool.shift_insert(0, "type".into(), "function".into())
-            }
-            Some(_) if fits => {}
-            _ => {
-                let form = r#"{"type": "function", "function": {"name": string, "parameters": object}}"#;
-                return Err(Invalid::new(
-                    "tools",
-                    format!("has an entry at index {index} that is not of the form {form}"),
-                ));
-            }
-        }
-    }
-    Ok(tools)
-}
-
 impl ChatMessage {
-    fn convert(self) -> Result<Message, Invalid> {
-        let parts = match self.content {
-            None => Vec::new(),
-            Some(Content::Text(text)) => vec![Part::Text(text)],
-            Some(Content::Parts(parts)) => {
-                parts.into_iter().map(ContentPart::convert).collect::<Result<_, _>>()?
-            }
-        };
-        let tool_calls = self.tool_calls.into_iter().flatten().map(|MessageToolCall { id, function }| {
-            let arguments = match function.arguments {
-                Some(Value::Object(arguments)) => arguments,
-                Some(Value::String(text)) => serde_json::from_str(&text).unwrap_or_default(),
-                _ => Map::new(),
-            };
-            ToolCall { id, name: function.name, arguments }
+    fn convert(self, is_answered: bool) -> Result<Message, Invalid> {
+        let role = if self.role == "function" { "tool".into() } else { self.role };
+        let mut parts = self
+            .content
+            .map(|content| content.convert(is_answered || role == "tool"))
+            .transpose()?
+            .unwrap_or_default();
+        parts.extend(self.refusal.filter(|refusal| !refusal.is_empty()).map(Part::Text));
+        let older = self.function_call.map(|function| MessageToolCall {
+            id: None,
+            function: Some(function),
+            custom: None,
         });
+        let calls = self.tool_calls.into_iter().flatten().chain(older);
         Ok(Message {
-            role: self.role,
+            role,
             parts,
             name: self.name,
             reasoning: self.reasoning.or(self.reasoning_content),
-            tool_calls: tool_calls.collect(),
+            tool_calls: calls.map(MessageToolCall::convert).collect::<Result<_, _>>()?,
             tool_call_id: self.tool_call_id,
         })
     }
 }
 
-impl ContentPart {
-    fn convert(self) -> Result<Part, Invalid> {
-        let (kind, text, refusal, image_url) = match self {
-            Self::Text(text) => return Ok(Part::Text(text)),
-            Self::Typed { r#type, text, refusal, image_url } => (r#type, text, refusal, image_url),
+impl MessageToolCall {
+    fn convert(self) -> Result<ToolCall, Invalid> {
+        let (name, arguments) = match (self.custom, self.function) {
+            (Some(CalledCustomTool { name, input }), _) => {
+                (name, ToolCall::custom_arguments(input.unwrap_or_default()))
+            }
+            (_, Some(CalledFunction { name, arguments })) => match arguments.unwrap_or_default() {
+                Value::Object(arguments) => (name, arguments),
+                Value::String(text) => (name, ToolCall::parse_arguments(&text)),
+                other => (name, ToolCall::parse_arguments(&other.to_string())),
+            },
+            (None, None) => return Err(Invalid::new("messages", "have a tool call without its function")),
         };
-        let image =
-            image_url.map(|(ImageUrl::Bare(url) | ImageUrl::Wrapped { url })| Part::Image(url.into()));
-        let (part, field) = match kind.as_str() {
-            "text" | "input_text" | "output_text" => (text.map(Part::Text), "text"),
-            "refusal" => (refusal.map(Part::Text), "refusal"),
-            "image_url" | "input_image" => (image, "image_url"),
-            _ => return Err(unsupported("messages", &format!("a content part of type {kind:?}"))),
-        };
-        part.ok_or_else(|| {
-            Invalid::new("messages", format!("has a content part of type {kind:?} without its {field}"))
-        })
+        Ok(ToolCall { id: self.id, name, arguments })
     }
 }

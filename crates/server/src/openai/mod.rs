@@ -3,6 +3,7 @@
 pub mod batch;
 pub mod chat;
 pub mod completions;
+pub mod content;
 pub mod logprobs;
 pub mod messages;
 pub mod models;
@@ -11,4 +12,4 @@ pub mod reply;
 pub mod responses;
 pub mod structure;
 pub mod tool_calls;
-mod unbuilt;
+pub mod tools;

@@ -11,11 +11,11 @@ use utoipa::ToSchema;
 use super::logprobs::Naming;
 use super::reply::{Delivery, Streaming};
 use super::structure::StructureFields;
-use super::unbuilt::refuse_unbuilt;
 use crate::access::REQUEST_ID;
 use crate::app::{App, random_id};
 use crate::error::ApiError;
 use crate::json::{Fields, Int};
+use crate::unsupported;
 
 const MAX_SALT_CHARS: usize = 128;
 /// Every chunk repeats the id.
@@ -121,7 +121,7 @@ pub fn alternatives(count: Int, param: &'static str, limits: &Limits) -> Result<
 impl Options {
     /// Checks the model's name too.
     pub fn take(app: &App, fields: &Fields) -> Result<Self, ApiError> {
-        refuse_unbuilt(fields)?;
+        unsupported::refuse(fields, unsupported::OF_COMPLETIONS)?;
         let options: Self = fields.take()?;
         app.check_model(options.model.as_deref()).map(|()| options)
     }
@@ -216,7 +216,7 @@ impl Options {
         }
         let truncation = self.truncate_prompt_tokens.map(|keep| {
             let keep = (keep.0 != -1).then(|| keep.at_least(1, "truncate_prompt_tokens")).transpose()?;
-            Ok(Truncation { keep, drop_end: self.truncation_side == Some(Side::Right) })
+            Ok(Truncation::Tokens { keep, drop_end: self.truncation_side == Some(Side::Right) })
         });
         let budget = self.thinking_token_budget.filter(|budget| budget.0 != -1);
         Ok(TextRequest {

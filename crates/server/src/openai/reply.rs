@@ -151,7 +151,7 @@ impl Usage {
 
 #[derive(Default, Serialize, ToSchema)]
 pub struct Ending {
-    finish_reason: Option<&'static str>,
+    pub finish_reason: Option<&'static str>,
     /// The stop string or stop token id.
     stop_reason: Option<serde_json::Value>,
 }

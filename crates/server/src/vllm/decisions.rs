@@ -120,7 +120,7 @@ impl DecisionRequest {
                 ..Conversation::default()
             };
             let prompt =
-                app.frontend.tokenize(&chat, false, &[], app.frontend.limits().max_model_len, memory)?;
+                app.frontend.tokenize(chat, false, &[], app.frontend.limits().max_model_len, memory)?;
             app.frontend.limits().check_length(&prompt, 1)?;
             prompts.push(prompt);
             asked.push(Asked { id, form: question.r#type, options });

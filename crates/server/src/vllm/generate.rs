@@ -17,10 +17,11 @@ use crate::error::ApiError;
 use crate::intake::Pending;
 use crate::json::{Fields, Int};
 use crate::openai::logprobs::{ChatLogprobs, Naming, PromptLogprobs};
-use crate::openai::messages::{check_tools, pixel_bounds};
+use crate::openai::messages::pixel_bounds;
 use crate::openai::options::{Options, alternatives, token_ids};
 use crate::openai::reply::{Ending, Ready, Reply, Writer, respond};
 use crate::openai::tool_calls::ToolFields;
+use crate::openai::tools::ToolLists;
 
 /// `model`, `request_id`, `stream`, `stream_options`, `cache_salt` and `priority` apply too.
 #[derive(Deserialize, ToSchema)]
@@ -63,7 +64,8 @@ struct ExtraArgs {
 /// What a chat's tokens do not tell.
 #[derive(Deserialize)]
 struct ChatArgs {
-    tools: Option<Vec<Value>>,
+    #[serde(flatten)]
+    tools: ToolLists,
     begins_reasoning: bool,
     #[serde(flatten)]
     tool_use: ToolFields,
@@ -76,24 +78,21 @@ fn prepare(app: &App, fields: &Fields, headers: &HeaderMap) -> Result<Pending<Re
     let (options, own) = (Options::take(app, &params)?, params.take::<OwnParams>()?);
     let (tokens, features) =
         (token_ids(&request.token_ids, "token_ids", limits)?, request.features.unwrap_or_default());
-    let urls = app.frontend.check_image_count(features.image_urls.into_iter().map(Arc::from).collect())?;
+    let images = app.frontend.rendered_attachments(features.image_urls)?;
     let (tools, begins_reasoning, tool_use) = match own.extra_args.and_then(|args| args.chat) {
         Some(chat) => {
-            (chat.tools.map(check_tools).transpose()?, Some(chat.begins_reasoning), Some(chat.tool_use))
+            let is_legacy = chat.tools.is_legacy();
+            let (listed, unlisted) = chat.tools.check()?;
+            let tool_use = chat.tool_use.convert(listed.is_some(), is_legacy);
+            (listed.into_iter().flatten().chain(unlisted).collect(), Some(chat.begins_reasoning), tool_use)
         }
-        None => (None, None, None),
+        None => (Vec::new(), None, None),
     };
-    let tool_use = tool_use.and_then(|fields| fields.convert(tools.is_some()));
-    let input = match begins_reasoning.or((!urls.is_empty()).then_some(false)) {
+    let input = match begins_reasoning.or((!images.is_empty()).then_some(false)) {
         None => Input::Prompts(vec![Prompt::Tokens(tokens)]),
         Some(begins_reasoning) => {
             let pixel_bounds = pixel_bounds(app, features.mm_processor_kwargs)?;
-            Input::Rendered(Rendered {
-                tokens,
-                tools: tools.unwrap_or_default(),
-                begins_reasoning,
-                pixel_bounds,
-            })
+            Input::Rendered(Rendered { tokens, tools, begins_reasoning, pixel_bounds })
         }
     };
     let logprobs = own.logprobs.map(|count| alternatives(count, "logprobs", limits)).transpose()?;
@@ -108,7 +107,7 @@ fn prepare(app: &App, fields: &Fields, headers: &HeaderMap) -> Result<Pending<Re
     };
     let mut request = options.convert(app, headers, input, params.take()?, max_tokens, logprobs)?;
     request.guidance.tools = tool_use;
-    Ok(Pending::new(urls, move |app, files, memory| {
+    Ok(Pending::new(images, move |app, files, memory| {
         let prepared = app.frontend.prepare(request, files, memory)?;
         Ok((if mode == OutputMode::Text { prepared.unparsed() } else { prepared }, delivery, writer))
     }))

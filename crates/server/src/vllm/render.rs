@@ -114,11 +114,13 @@ impl Carried {
 
 fn render_chat(app: &App, fields: &Fields, headers: &HeaderMap) -> Result<Pending<Response>, ApiError> {
     let (pending, mut carried) = (chat::prepare(app, fields, headers)?, Carried::of(fields));
-    let mut chat = fields.only("tools tool_choice parallel_tool_calls");
-    let urls = Vec::from_iter(pending.urls().iter().map(|url| &**url));
-    carried.features = (!urls.is_empty())
-        .then(|| json!({ "image_urls": urls, "mm_processor_kwargs": fields.get("mm_processor_kwargs") }));
+    let mut chat =
+        fields.only("tools functions unlisted_tools tool_choice function_call parallel_tool_calls");
+    let bounds = fields.get("mm_processor_kwargs").cloned();
     Ok(pending.then(move |app, (prepared, delivery, _)| {
+        let urls = Vec::from_iter(prepared.image_urls.iter().map(|url| &**url));
+        carried.features =
+            (!urls.is_empty()).then(|| json!({ "image_urls": urls, "mm_processor_kwargs": bounds }));
         chat.set("begins_reasoning", prepared.begins_reasoning());
         carried.given.set("extra_args", json!({ "chat": chat }));
         Ok(Json(carried.render(app, &prepared, &delivery, 0)).into_response())

@@ -15,6 +15,7 @@ use crate::error::ApiError;
 use crate::intake::Pending;
 use crate::json::{Fields, Int};
 use crate::openai::messages::ConversationFields;
+use crate::openai::tools::ToolLists;
 
 /// As in vLLM, the least that the default of `--max-tokenize-tokens` is.
 const DEFAULT_MAX_TOKENS: usize = 128 << 10;
@@ -41,7 +42,9 @@ impl App {
         let most = self.max_tokenize_tokens();
         match encode(most) {
             Ok(tokens) if tokens.len() > most => Err(self.too_many_tokens("prompt").into()),
-            Err(Refused::Invalid(invalid)) if invalid.is_too_long_for(most) => {
+            Err(Refused::Invalid(invalid))
+                if invalid.overflow.is_some_and(|over| over.max_model_len == most) =>
+            {
                 Err(self.too_many_tokens("prompt").into())
             }
             other => other,
@@ -74,6 +77,8 @@ struct TokenizeRequest {
     #[serde(flatten)]
     input: TokenizeInput,
     #[serde(flatten)]
+    tools: ToolLists,
+    #[serde(flatten)]
     options: TokenizeOptions,
 }
 
@@ -82,7 +87,7 @@ impl TokenizeRequest {
         let is_chat = fields.get("prompt").is_none() && fields.get("messages").is_some();
         let input =
             if is_chat { TokenizeInput::Chat(fields.take()?) } else { TokenizeInput::Prompt(fields.take()?) };
-        Ok(Self { input, options: fields.take()? })
+        Ok(Self { input, tools: fields.take()?, options: fields.take()? })
     }
 }
 
@@ -102,7 +107,7 @@ struct Tokenized {
 )]
 pub async fn tokenize(State(app): State<Arc<App>>, body: JsonBody) -> Result<Response, ApiError> {
     app.intake(body, |app, fields| {
-        let TokenizeRequest { input, options } = TokenizeRequest::take(&fields)?;
+        let TokenizeRequest { input, tools, options } = TokenizeRequest::take(&fields)?;
         app.check_model(options.model.as_deref())?;
         let special = options.add_special_tokens.unwrap_or(matches!(input, TokenizeInput::Prompt(_)));
         let reply = move |app: &App, tokens: Vec<u32>| {
@@ -119,11 +124,11 @@ pub async fn tokenize(State(app): State<Arc<App>>, body: JsonBody) -> Result<Res
                 ))
             }),
             TokenizeInput::Chat(fields) => {
-                let chat = fields.convert(app)?;
-                Pending::new(app.frontend.image_urls(&chat)?, move |app, files, memory| {
+                let mut chat = fields.convert(app, tools)?;
+                Pending::new(app.frontend.attachments(&mut chat)?, move |app, files, memory| {
                     Ok(reply(
                         app,
-                        app.tokenize(|most| app.frontend.tokenize(&chat, special, files, most, memory))?,
+                        app.tokenize(|most| app.frontend.tokenize(chat, special, files, most, memory))?,
                     ))
                 })
             }

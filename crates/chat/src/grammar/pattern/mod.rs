@@ -13,6 +13,7 @@ use anyhow::{Context, Result};
 use regex_syntax::hir::{Dot, Hir, HirKind, Look, Repetition};
 
 use self::automaton::Automaton;
+pub use self::syntax::character;
 use self::syntax::{Ahead, look_ahead, parse, print};
 use crate::schema::Fuel;
 
@@ -55,7 +56,12 @@ pub fn intersection(patterns: &[String], fuel: &Fuel) -> Result<String> {
 
 /// The expression that matches just this text.
 pub fn exactly(text: &str) -> String {
-    format!("(?:{})", text.chars().map(syntax::character).collect::<String>())
+    format!("(?:{})", text.chars().map(character).collect::<String>())
+}
+
+/// The same expression in a form that can stand in a sequence.
+pub fn plain(expression: &str) -> Result<String> {
+    print(&parse(expression)?).context("a terminal cannot have an anchor or another assertion")
 }
 
 /// The pattern that holds for the texts that an expression matches whole.

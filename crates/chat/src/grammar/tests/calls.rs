@@ -1,6 +1,7 @@
 use serde_json::json;
 
 use super::*;
+use crate::tools::custom::as_callable;
 use crate::{End, StrictLevel, ToolChoice, ToolFormat, ToolUse};
 
 pub fn trial(tags: Tags, format: ToolFormat, choice: ToolChoice, tools: &[Value]) -> Result<Trial, Invalid> {
@@ -240,6 +241,28 @@ fn only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced() {
             assert!(
                 message.starts_with("tools cannot be enforced") && message.contains(phrase),
                 "{format:?}: {message}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_custom_tool_s_input_follows_its_grammar_in_every_format() {
+    let definition = "start: \"go\" LF item+\nitem: /[\"\\\\<é]/ | \"(\" item* \")\" LF\n%import common.LF";
+    let format = json!({ "type": "grammar", "grammar": { "syntax": "lark", "definition": definition } });
+    let tools = [as_callable(&json!({ "type": "custom", "custom": { "name": "f", "format": format } }))];
+    let mut rng = Rng::with_seed(5);
+    for (name, format) in RELEASES {
+        let trial = trial(Tags::Added, format, ToolChoice::Named("f".into()), &tools).unwrap();
+        let call = |input: &str| written(&release(name), "", &[("f".into(), json!({ "input": input }))]);
+        let good = "go\n\"(\\((é)\n)\n<)\n";
+        assert_eq!(trial.read(&trial.spell(&call(good)).expect(name)).calls[0].arguments, good);
+        trial.assert_takes(&[], &[&call("go\n("), &call("go\na")]);
+        for tokens in (0..5).filter_map(|_| trial.sample(&mut rng)) {
+            let input = trial.read(&tokens).calls.remove(0).arguments;
+            assert!(
+                input.starts_with("go\n") && input.matches('(').count() == input.matches(")\n").count(),
+                "{input:?}"
             );
         }
     }

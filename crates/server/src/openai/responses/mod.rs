@@ -1,9 +1,12 @@
 //! `/v1/responses`.
 
+mod items;
 mod output;
 mod request;
 mod store;
+mod tools;
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use axum::Json;
@@ -16,7 +19,7 @@ use sconce_chat::Pace;
 use sconce_engine::{Invalid, Order, Sampling};
 use serde_json::{Value, json};
 
-use self::output::Output;
+use self::output::{Output, Presentation};
 pub use self::request::{ResponseRequest, Translation, translate};
 pub use self::store::Store;
 use self::store::Stored;
@@ -42,18 +45,45 @@ pub async fn create_response(
 ) -> Result<Response, ApiError> {
     let (arrived, memory) = (app.arrival()?, body.memory.clone());
     let intake = app.intake(body, move |app, fields| {
-        let Translation { chat, history, settings, background } = translate(app, &fields, &memory)?;
-        Ok(chat::prepare(app, &chat, &headers)?.then(move |app, (prepared, delivery, _)| {
+        let Translation { chat, history, settings, background, callees, encrypted_reasoning } =
+            translate(app, &fields, &memory)?;
+        let streams = chat.get("stream").is_some_and(|stream| stream == true);
+        Ok(chat::prepare(app, &chat, &headers)?.settled().then(move |app, ready| {
+            let stem = random_id();
+            let mut presentation =
+                Presentation { stem: stem.clone(), callees, encrypted_reasoning, begins_reasoning: false };
+            let (prepared, delivery, _) = match ready {
+                // Codex knows that its history is too long only from such a stream.
+                Err(error) if streams && error.overflow.is_some() => {
+                    tracing::warn!("A stream has failed at its start: {:?}", error.reason().0);
+                    let response =
+                        opening(app, &format!("resp_{stem}"), settings, &app.frontend.defaults().sampling);
+                    let mut output = Output::new(response, None, presentation);
+                    let mut events = output.begin();
+                    events.push(output.fail(app, &error));
+                    return Ok(ControlFlow::Break(events));
+                }
+                ready => ready?,
+            };
             // A sender who chose the id of a stored response could replace someone else's.
-            let id = format!("resp_{}", if history.is_some() { random_id() } else { delivery.id.clone() });
+            let id = format!("resp_{}", if history.is_some() { &stem } else { &delivery.id });
             let response = opening(app, &id, settings, &prepared.request.sampling);
             let stored = history.map(|history| Stored::new(&id, &response, &history, background));
             memory.grow(stored.as_ref().map_or(0, Stored::opening_bytes))?;
-            let output = Output::new(response, stored, prepared.begins_reasoning());
-            Ok((prepared, delivery, id, output, background))
+            presentation.begins_reasoning = prepared.begins_reasoning();
+            Ok(ControlFlow::Continue((
+                prepared,
+                delivery,
+                id,
+                Output::new(response, stored, presentation),
+                background,
+            )))
         }))
     });
-    let (prepared, delivery, id, mut output, background) = intake.await?;
+    let (prepared, delivery, id, mut output, background) = match intake.await? {
+        ControlFlow::Continue(ready) => ready,
+        ControlFlow::Break(events) => return Ok(event_stream(&app, iter(events).map(named))),
+    };
     let pace = if background && delivery.streaming.is_none() { Pace::Tokens(1) } else { delivery.pace() };
     let mut run =
         Run::start(&app, prepared, Start { dialect: Dialect::Responses, pace, ..Start::whole(id, arrived) })

@@ -1,14 +1,25 @@
 //! A response as it grows, and the events that tell of it.
 
-use sconce_chat::{Delta, End, Logprob, Usage};
+use sconce_chat::{Delta, End, Logprob, ToolCall, Usage};
 use serde_json::{Value, json};
 
-use super::store::Stored;
+use super::items::REASONING_MARK;
+use super::store::{Stored, item_id};
+use super::tools::{BuiltIn, Callee, Callees};
 use crate::app::App;
 use crate::blocks::{Blocks, Edit, Kind};
 use crate::error::ApiError;
 use crate::narration::Narrator;
 use crate::openai::logprobs::{ChatLogprobs, Naming};
+
+/// What decides how a choice's blocks become items.
+pub struct Presentation {
+    /// Of the items' ids.
+    pub stem: String,
+    pub callees: Callees,
+    pub encrypted_reasoning: bool,
+    pub begins_reasoning: bool,
+}
 
 pub struct Output {
     pub response: Value,
@@ -18,11 +29,11 @@ pub struct Output {
     logprobs: Vec<Logprob>,
     logprobs_told: usize,
     events_told: usize,
-    begins_reasoning: bool,
+    presentation: Presentation,
 }
 
 impl Output {
-    pub fn new(response: Value, stored: Option<Stored>, begins_reasoning: bool) -> Self {
+    pub fn new(response: Value, stored: Option<Stored>, presentation: Presentation) -> Self {
         Self {
             response,
             stored,
@@ -30,7 +41,7 @@ impl Output {
             logprobs: Vec::new(),
             logprobs_told: 0,
             events_told: 0,
-            begins_reasoning,
+            presentation,
         }
     }
 
@@ -55,21 +66,43 @@ impl Output {
     /// Without a `status`, as it was when it was opened.
     fn item(&self, index: usize, status: Option<&str>) -> Value {
         let block = &self.blocks.0[index];
-        let (id, text) = (&block.id, if status.is_some() { &block.text } else { "" });
-        let content = Vec::from_iter(status.map(|_| self.part(index, text)));
-        let status = status.unwrap_or("in_progress");
-        match &block.kind {
+        let text = if status.is_some() { &block.text } else { "" };
+        let (id, content) = (
+            |kind| item_id(kind, &self.presentation.stem, index),
+            || Vec::from_iter(status.map(|_| self.part(index, text))),
+        );
+        let mut item = match &block.kind {
             Kind::Reasoning => {
-                json!({ "type": "reasoning", "id": format!("rs_{id}"), "status": status, "summary": [], "content": content })
+                json!({ "type": "reasoning", "id": id("rs"), "summary": [], "content": content() })
             }
             Kind::Text => {
-                json!({ "type": "message", "id": format!("msg_{id}"), "status": status, "role": "assistant", "content": content })
+                json!({ "type": "message", "id": id("msg"), "role": "assistant", "content": content() })
             }
-            Kind::Call(name) => json!({
-                "type": "function_call", "id": format!("fc_{id}"), "status": status, "call_id": format!("call_{id}"),
-                "name": name, "arguments": text,
-            }),
+            Kind::Call(name) => {
+                json!({ "type": "function_call", "id": id("fc"), "name": name, "arguments": text })
+            }
+            Kind::CustomCall(name) => {
+                json!({ "type": "custom_tool_call", "id": id("ctc"), "name": name, "input": text })
+            }
+        };
+        match &block.kind {
+            Kind::Reasoning if self.presentation.encrypted_reasoning && status.is_some() => {
+                item["encrypted_content"] = format!("{REASONING_MARK}{text}").into();
+            }
+            Kind::Call(name) | Kind::CustomCall(name) => {
+                match self.presentation.callees.get(name) {
+                    Some(Callee::Own { namespace: Some(namespace), name }) => {
+                        (item["namespace"], item["name"]) = (namespace.as_str().into(), name.as_str().into());
+                    }
+                    Some(&Callee::BuiltIn(tool)) => item = built_in_call(tool, id("tc"), text),
+                    _ => {}
+                }
+                item["call_id"] = format!("call_{}", block.id).into();
+            }
+            _ => {}
         }
+        item["status"] = status.unwrap_or("in_progress").into();
+        item
     }
 
     fn part(&self, index: usize, text: &str) -> Value {
@@ -78,7 +111,7 @@ impl Output {
             Kind::Text => {
                 json!({ "type": "output_text", "text": text, "annotations": [], "logprobs": self.logprobs_from(first) })
             }
-            Kind::Reasoning | Kind::Call(_) => json!({ "type": "reasoning_text", "text": text }),
+            _ => json!({ "type": "reasoning_text", "text": text }),
         }
     }
 
@@ -89,8 +122,9 @@ impl Output {
             Kind::Reasoning => ("reasoning_text", "text"),
             Kind::Text => ("output_text", "text"),
             Kind::Call(_) => ("function_call_arguments", "arguments"),
+            Kind::CustomCall(_) => ("custom_tool_call_input", "input"),
         };
-        let mut events = Vec::new();
+        let mut events = Vec::<(String, Value)>::new();
         match edit {
             Edit::Opened => {
                 events.push(("output_item.added".into(), json!({ "item": opened })));
@@ -118,6 +152,10 @@ impl Output {
                 }
             }
         }
+        // A built-in tool's arguments are no text, and come only with its item.
+        if opened["call_id"].is_string() && opened["name"].is_null() {
+            events.retain(|(name, _)| name.starts_with("output_item"));
+        }
         let place = |(name, mut fields): (String, Value)| {
             (fields["output_index"], fields["content_index"], fields["item_id"]) =
                 (index.into(), 0.into(), id.clone());
@@ -139,20 +177,43 @@ impl Output {
     }
 }
 
+fn built_in_call(tool: BuiltIn, id: String, arguments: &str) -> Value {
+    let mut item = json!({ "type": format!("{}_call", tool.name()), "id": id, tool.field(): ToolCall::parse_arguments(arguments) });
+    // Clients check an item's form even before its arguments have come.
+    let blanks = match tool {
+        BuiltIn::ApplyPatch => json!({ "type": "update_file", "path": "", "diff": "" }),
+        BuiltIn::LocalShell => json!({ "type": "exec", "command": [], "env": {} }),
+        BuiltIn::Shell => json!({ "commands": [] }),
+        BuiltIn::ToolSearch => {
+            item["execution"] = "client".into();
+            json!({})
+        }
+    };
+    for (key, blank) in blanks.as_object().into_iter().flatten() {
+        if item[tool.field()][key].is_null() {
+            item[tool.field()][key] = blank.clone();
+        }
+    }
+    item
+}
+
 impl Narrator for Output {
     fn tell(&mut self, app: &App, mut delta: Delta, usage: Usage) -> Vec<Value> {
         let status = match delta.end {
             Some(End::Length | End::Repetition) => "incomplete",
-            Some(End::Abort) => "cancelled",
+            Some(End::Abort | End::Error) => "cancelled",
             _ => "completed",
         };
         // The token that ends reasoning is no part of the text either.
-        let reasoned = (usage.reasoning_tokens + usize::from(self.begins_reasoning))
+        let reasoned = (usage.reasoning_tokens + usize::from(self.presentation.begins_reasoning))
             .saturating_sub(usage.completion_tokens - delta.token_ids.len());
         self.logprobs.extend(delta.logprobs.drain(..).skip(reasoned));
         let mut events = Vec::new();
         for (index, edit) in self.blocks.push(&mut delta) {
-            let is_whole = status == "completed" || index + 1 < self.blocks.0.len();
+            // The model may stop inside a call.
+            let is_call = matches!(self.blocks.0[index].kind, Kind::Call(_) | Kind::CustomCall(_));
+            let is_whole = if is_call { delta.end == Some(End::Calls) } else { status == "completed" }
+                || index + 1 < self.blocks.0.len();
             events.extend(self.edit(index, edit, if is_whole { "completed" } else { "incomplete" }));
         }
         if delta.end.is_none() {
@@ -171,7 +232,11 @@ impl Narrator for Output {
     }
 
     fn fail(&mut self, app: &App, error: &ApiError) -> Value {
-        let code = if error.status().is_client_error() { "invalid_prompt" } else { "server_error" };
+        let code = match error.overflow {
+            Some(_) => "context_length_exceeded",
+            None if error.status().is_client_error() => "invalid_prompt",
+            None => "server_error",
+        };
         self.response["error"] = json!({ "code": code, "message": error.message() });
         self.end(app, "failed", Vec::new()).remove(0)
     }

@@ -2,13 +2,17 @@
 
 use sconce_engine::{Charge, Invalid};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
+use super::items::History;
+use super::tools::{Callees, Toolbox};
 use crate::app::App;
-use crate::error::{ApiError, unsupported};
+use crate::error::ApiError;
 use crate::json::{Fields, Int, TextOr};
-use crate::openai::messages::{ReasoningEffort, function_tool};
+use crate::openai::chat::TruncationMode;
+use crate::openai::messages::ReasoningEffort;
+use crate::unsupported;
 
 /// They mean what they do in a chat.
 const SHARED: &str = "model stream temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty \
@@ -21,11 +25,12 @@ const SETTINGS: &str = "background instructions max_output_tokens max_tool_calls
 /// A chat's fields for sampling and stopping apply too.
 #[derive(Deserialize, ToSchema)]
 pub struct ResponseRequest {
-    #[schema(inline)]
-    input: TextOr<Item>,
+    /// Text, or a list of items.
+    #[schema(value_type = Option<Value>)]
+    input: Option<TextOr<Map<String, Value>>>,
     instructions: Option<String>,
     max_output_tokens: Option<Int>,
-    /// Those that are not functions are passed over.
+    /// Those that only OpenAI could run are left out.
     tools: Option<Vec<Value>>,
     tool_choice: Option<Value>,
     text: Option<TextSettings>,
@@ -36,20 +41,7 @@ pub struct ResponseRequest {
     previous_response_id: Option<String>,
     background: Option<bool>,
     #[schema(inline)]
-    truncation: Option<Truncation>,
-}
-
-/// A message, a `function_call`, a `function_call_output` or `reasoning`.
-#[derive(Deserialize, ToSchema)]
-pub struct Item {
-    r#type: Option<String>,
-    role: Option<String>,
-    content: Option<Value>,
-    summary: Option<Value>,
-    call_id: Option<String>,
-    name: Option<String>,
-    arguments: Option<String>,
-    output: Option<Value>,
+    truncation: Option<TruncationMode>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -63,61 +55,64 @@ struct ReasoningSettings {
     effort: Option<ReasoningEffort>,
 }
 
-#[derive(Deserialize, ToSchema, PartialEq, Eq)]
-#[serde(rename_all = "lowercase")]
-enum Truncation {
-    Auto,
-    Disabled,
-}
-
 pub struct Translation {
     pub chat: Fields,
-    /// The chat's messages without the instructions, if the response is to be stored.
+    /// All items of the conversation so far, if the response is to be stored.
     pub history: Option<Vec<Value>>,
     pub settings: Fields,
     pub background: bool,
+    pub callees: Callees,
+    pub encrypted_reasoning: bool,
 }
 
 pub fn translate(app: &App, fields: &Fields, memory: &Charge) -> Result<Translation, ApiError> {
     let request: ResponseRequest = fields.take()?;
-    if let Some(name) = ["prompt", "conversation"].into_iter().find(|name| fields.get(name).is_some()) {
-        return Err(unsupported(name, "something that is stored with OpenAI").into());
-    }
+    unsupported::refuse(fields, unsupported::OF_RESPONSES)?;
     let (stores, background) =
         (request.store != Some(false) && app.config.store_responses, request.background == Some(true));
     if background && !stores {
         return Err(Invalid::new("background", "needs the response to be stored").into());
     }
-    let mut messages = match &request.previous_response_id {
+    let mut items = match &request.previous_response_id {
         Some(id) => app.responses.find(id)?.history(memory)?,
         None => Vec::new(),
     };
     match request.input {
-        TextOr::Text(text) => messages.push(json!({ "role": "user", "content": text })),
-        TextOr::Parts(items) => append(&mut messages, items)?,
+        Some(TextOr::Text(text)) => items.push(json!({ "role": "user", "content": text })),
+        Some(TextOr::Parts(own)) => items.extend(app.responses.resolve(own, memory)?),
+        None if items.is_empty() => {
+            return Err(ApiError::malformed(Some("body.input".into()), "body.input: missing field `input`"));
+        }
+        None => {}
     }
-    let history = stores.then(|| messages.clone());
+    let history = stores.then(|| items.clone());
     let instructions = request.instructions.filter(|text| !text.is_empty());
-    messages.splice(..0, instructions.map(|text| json!({ "role": "system", "content": text })));
+    let mut read = History {
+        messages: Vec::from_iter(instructions.map(|text| json!({ "role": "system", "content": text }))),
+        toolbox: Toolbox::new(&request.tools.unwrap_or_default())?,
+        ..History::default()
+    };
+    items.into_iter().try_for_each(|item| read.push(item))?;
+    let History { messages, toolbox, effort, format } = read;
 
-    let functions = request.tools.into_iter().flatten().filter(|tool| tool["type"] == "function");
-    let tools = Some(Vec::from_iter(functions.map(function_tool))).filter(|tools| !tools.is_empty());
-    let tool_choice = request.tool_choice.filter(|choice| tools.is_some() || choice != "auto");
-    let tool_choice = tool_choice
-        .map(|choice| if choice["type"] == "function" { json!({ "function": choice }) } else { choice });
-    let format = request.text.and_then(|text| text.format);
-    let logprobs = request.include.iter().flatten().any(|name| name == "message.output_text.logprobs");
+    let format = format.or(request.text.and_then(|text| text.format));
+    let includes = |wanted: &str| request.include.iter().flatten().any(|name| name == wanted);
+    let logprobs = includes("message.output_text.logprobs");
+    let max_tokens =
+        request.max_output_tokens.map(|count| count.at_least(1, "max_output_tokens")).transpose()?;
     let mut chat = Fields::of(json!({
-        "messages": messages,
-        "tools": tools,
-        "tool_choice": tool_choice,
+        "tool_choice": request.tool_choice.map(|choice| toolbox.choice(choice)).transpose()?,
         "response_format": format.map(|format| json!({ "type": format["type"], "json_schema": format })),
-        "reasoning_effort": request.reasoning.and_then(|reasoning| reasoning.effort),
-        "max_tokens": request.max_output_tokens.map(|count| count.at_least(1, "max_output_tokens")).transpose()?,
+        "reasoning_effort": effort.unwrap_or(json!(request.reasoning.and_then(|reasoning| reasoning.effort))),
+        // Agents ask for more than many contexts hold.
+        "max_tokens": max_tokens.map(|count| count.min(app.frontend.limits().max_model_len)),
         "logprobs": logprobs,
         "top_logprobs": request.top_logprobs.filter(|_| logprobs),
-        "truncate_prompt_tokens": (request.truncation == Some(Truncation::Auto)).then_some(-1),
+        "truncation": request.truncation,
     }));
+    chat.set("messages", messages);
+    chat.set("tools", toolbox.listed);
+    chat.set("unlisted_tools", toolbox.unlisted);
     chat.adopt(fields, SHARED);
 
     let mut settings = Fields::of(json!({
@@ -126,60 +121,6 @@ pub fn translate(app: &App, fields: &Fields, memory: &Charge) -> Result<Translat
         "tools": [], "truncation": "disabled",
     }));
     settings.adopt(fields, SETTINGS);
-    Ok(Translation { chat, history, settings, background })
-}
-
-/// Adds items to a chat.
-pub fn append(messages: &mut Vec<Value>, items: Vec<Item>) -> Result<(), Invalid> {
-    for (index, item) in items.into_iter().enumerate() {
-        let lacks =
-            |what: &str| Invalid::new("input", format!("has an item at index {index} without {what}"));
-        match item.r#type.as_deref().unwrap_or("message") {
-            "message" if item.role.as_deref() == Some("assistant") => {
-                open_turn(messages, &["content", "tool_calls"])["content"] = item.content.unwrap_or_default();
-            }
-            "message" => {
-                let role = item.role.ok_or_else(|| lacks("a role"))?;
-                messages.push(json!({ "role": role, "content": item.content }));
-            }
-            "function_call_output" => {
-                let (id, output) =
-                    item.call_id.zip(item.output).ok_or_else(|| lacks("a call_id and an output"))?;
-                messages.push(json!({ "role": "tool", "tool_call_id": id, "content": output }));
-            }
-            "reasoning" => {
-                let text = joined(item.content).or(joined(item.summary)).unwrap_or_default();
-                open_turn(messages, &["reasoning", "content", "tool_calls"])["reasoning"] = text.into();
-            }
-            "function_call" => {
-                let function =
-                    json!({ "name": item.name.ok_or_else(|| lacks("a name"))?, "arguments": item.arguments });
-                let call = json!({ "id": item.call_id, "function": function });
-                match &mut open_turn(messages, &[])["tool_calls"] {
-                    Value::Array(calls) => calls.push(call),
-                    none => *none = json!([call]),
-                }
-            }
-            other => return Err(unsupported("input", &format!("an item of type {other:?}"))),
-        }
-    }
-    Ok(())
-}
-
-/// One turn's reasoning, text and calls are one message, in that order. So the assistant's last message goes on,
-/// unless it already has one of the fields in `closed_by`.
-fn open_turn<'a>(messages: &'a mut Vec<Value>, closed_by: &[&str]) -> &'a mut Value {
-    let is_open =
-        |last: &Value| last["role"] == "assistant" && closed_by.iter().all(|key| last.get(key).is_none());
-    if !messages.last().is_some_and(is_open) {
-        messages.push(json!({ "role": "assistant" }));
-    }
-    let last = messages.len() - 1;
-    &mut messages[last]
-}
-
-/// The text of a list of parts, if there is any.
-fn joined(parts: Option<Value>) -> Option<String> {
-    let text: String = parts?.as_array()?.iter().filter_map(|part| part["text"].as_str()).collect();
-    Some(text).filter(|text| !text.is_empty())
+    let encrypted_reasoning = includes("reasoning.encrypted_content");
+    Ok(Translation { chat, history, settings, background, callees: toolbox.callees, encrypted_reasoning })
 }

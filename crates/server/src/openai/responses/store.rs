@@ -9,10 +9,9 @@ use futures_util::stream::{iter, unfold};
 use futures_util::{Stream, StreamExt};
 use hashlink::LinkedHashMap;
 use sconce_engine::{Charge, Invalid, MemoryBudget};
-use serde_json::Value;
+use serde_json::{Map, Value};
 use tokio::sync::watch;
 
-use super::request::append;
 use crate::error::ApiError;
 
 /// Responses that have ended take this part of the memory budget at most.
@@ -29,7 +28,7 @@ const MAX_AGE: Duration = Duration::from_secs(24 * 3600);
 #[derive(Default)]
 struct Record {
     response: String,
-    /// The chat's messages before the response.
+    /// The items before the response.
     history: String,
     /// Only one in the background keeps them.
     events: Option<Vec<String>>,
@@ -70,20 +69,24 @@ impl Stored {
         drop(self.record.subscribe().wait_for(|record| record.ended).await);
     }
 
-    /// The chat's messages, with the response as the last.
+    /// The items before the response, and then its own.
     pub fn history(&self, memory: &Charge) -> Result<Vec<Value>, ApiError> {
+        let (output, record) = (self.output("previous_response_id", memory)?, self.record.borrow());
+        memory.grow(HISTORY_COPIES * record.history.len())?;
+        let mut items: Vec<Value> = serde_json::from_str(&record.history).map_err(ApiError::internal)?;
+        items.extend(output);
+        Ok(items)
+    }
+
+    fn output(&self, param: &'static str, memory: &Charge) -> Result<Vec<Value>, ApiError> {
         let record = self.record.borrow();
         if !record.ended {
-            return Err(
-                Invalid::new("previous_response_id", "names a response that is still in progress").into()
-            );
+            return Err(Invalid::new(param, "names a response that is still in progress").into());
         }
-        memory.grow(HISTORY_COPIES * (record.history.len() + record.response.len()))?;
-        let mut messages = serde_json::from_str(&record.history).map_err(ApiError::internal)?;
-        let output = serde_json::from_str::<Value>(&record.response)
-            .and_then(|mut response| serde_json::from_value(response["output"].take()));
-        append(&mut messages, output.map_err(ApiError::internal)?)?;
-        Ok(messages)
+        memory.grow(HISTORY_COPIES * record.response.len())?;
+        serde_json::from_str::<Value>(&record.response)
+            .and_then(|mut response| serde_json::from_value(response["output"].take()))
+            .map_err(ApiError::internal)
     }
 
     /// From the one with this number on, as they come. `None` if they are not kept.
@@ -181,6 +184,39 @@ impl Store {
         ended.or(entries.in_progress.get(id)).cloned().ok_or_else(|| not_found(id))
     }
 
+    /// Puts the stored item in place of each reference to one.
+    pub fn resolve(&self, items: Vec<Map<String, Value>>, memory: &Charge) -> Result<Vec<Value>, ApiError> {
+        let mut outputs = HashMap::new();
+        let resolve = |item: Map<String, Value>| {
+            let item = Value::Object(item);
+            let is_bare = item["type"].is_null() && item["role"].is_null() && item["id"].is_string();
+            if item["type"] != "item_reference" && !is_bare {
+                return Ok(item);
+            }
+            let id = item["id"]
+                .as_str()
+                .ok_or_else(|| Invalid::new("input", "has an item_reference without an id"))?;
+            let missing = || {
+                let message = format!(
+                    "No item with the id {id:?} is stored. Send the item itself, as clients do with store set to false"
+                );
+                ApiError::new(StatusCode::NOT_FOUND, "invalid_request_error", Some("input".into()), message)
+            };
+            let (response, index) = place_of_item(id).ok_or_else(missing)?;
+            if !outputs.contains_key(&response) {
+                outputs.insert(
+                    response.clone(),
+                    self.find(&response).map_err(|_| missing())?.output("input", memory)?,
+                );
+            }
+            let stored =
+                outputs[&response].get(index).filter(|stored| stored["id"] == id).ok_or_else(missing)?;
+            memory.grow(HISTORY_COPIES * stored.to_string().len())?;
+            Ok(stored.clone())
+        };
+        items.into_iter().map(resolve).collect()
+    }
+
     pub fn remove(&self, id: &str) {
         let mut entries = self.entries();
         entries.in_progress.remove(id);
@@ -207,6 +243,16 @@ impl Store {
             tracing::warn!("{} is not stored: it is over a quarter of --request-memory-bytes", stored.id);
         }
     }
+}
+
+/// An item's id is its kind, its response's `stem` and its index, so that finding it takes no table.
+pub fn item_id(kind: &str, stem: &str, index: usize) -> String {
+    format!("{kind}_{stem}_{index}")
+}
+
+fn place_of_item(id: &str) -> Option<(String, usize)> {
+    let (stem, index) = id.split_once('_')?.1.split_once('_')?;
+    Some((format!("resp_{stem}"), index.parse().ok()?))
 }
 
 fn not_found(id: &str) -> ApiError {

@@ -1,0 +1,216 @@
+//! Makes a prompt's tokens and images from a text or a chat.
+
+use sconce_engine::{Charge, Image, Invalid, Refused};
+
+use crate::attachments::Attached;
+use crate::images::{self, DECODING_BYTES_PER_PIXEL, Placed};
+use crate::truncation::drop_oldest;
+use crate::{Conversation, Fetched, Frontend, ImageRules, Message, PixelBounds, Prompt, Truncation};
+
+/// Tokenizing takes this much memory for each byte of text, and for each token.
+const TOKENIZING_BYTES: (usize, usize) = (64, 336);
+/// A text that is checked against a limit is tokenized only so many times that far.
+const TOKENS_READ_PER_TOKEN: usize = 8;
+/// A prompt's token is in the request, and in the engine with the hash of its page.
+const PROMPT_TOKEN_BYTES: usize = 12;
+
+pub(crate) struct Built {
+    pub tokens: Vec<u32>,
+    /// If it came as text, and has lost no tokens.
+    pub text: Option<String>,
+    pub images: Vec<Image>,
+    pub lasting_tokens: [Option<usize>; 2],
+}
+
+pub(crate) struct PromptBuilder<'a> {
+    pub frontend: &'a Frontend,
+    pub add_special_tokens: bool,
+    pub truncation: Option<Truncation>,
+    /// As the request has it.
+    pub max_tokens: Option<usize>,
+    pub memory: &'a Charge,
+}
+
+impl PromptBuilder<'_> {
+    pub fn plain(&self, prompt: Prompt) -> Result<Built, Refused> {
+        self.build(prompt, None, None, &[])
+    }
+
+    pub fn rendered(
+        &self,
+        mut tokens: Vec<u32>,
+        bounds: Option<PixelBounds>,
+        files: &[Fetched],
+    ) -> Result<Built, Refused> {
+        // As the template wrote them, so that each image is sure to get as many as it takes.
+        let image_token = self.frontend.image_rules().filter(|_| !files.is_empty()).map(|rules| rules.token);
+        tokens.dedup_by(|a, b| a == b && Some(*a) == image_token);
+        self.build(
+            Prompt::Tokens(tokens),
+            None,
+            bounds,
+            &Vec::from_iter(files.iter().flatten().map(Vec::as_slice)),
+        )
+    }
+
+    /// With the chat as the model gets it.
+    pub fn chat(&self, chat: Conversation, files: &[Fetched]) -> Result<(Conversation, Built), Refused> {
+        self.frontend.past_broken_images(Attached::new(chat, files), self.memory, |whole| {
+            let shortened =
+                matches!(self.truncation, Some(Truncation::Messages)).then(|| self.shortened(whole));
+            let Attached { chat, images } = shortened.as_ref().unwrap_or(whole);
+            let text = self.frontend.template().render(chat)?;
+            Ok((chat.clone(), self.build(Prompt::Text(text), Some(chat), chat.pixel_bounds, images)?))
+        })
+    }
+
+    /// It leaves room for `max_tokens` up to half of the context, or else for an eighth of it.
+    fn shortened<'a>(&self, whole: &Attached<'a>) -> Attached<'a> {
+        let max_len = self.frontend.limits().max_model_len;
+        let room = max_len - self.max_tokens.unwrap_or(max_len / 8).min(max_len / 2);
+        drop_oldest(whole.clone(), max_len / 2, |chat| {
+            match self.frontend.tokens_of(chat, self.add_special_tokens, room, self.memory) {
+                Ok(tokens) => tokens.len() <= room,
+                // Any other error comes again when the prompt is built.
+                Err(error) => !matches!(error, Refused::Invalid(Invalid { overflow: Some(_), .. })),
+            }
+        })
+    }
+
+    fn build(
+        &self,
+        prompt: Prompt,
+        chat: Option<&Conversation>,
+        bounds: Option<PixelBounds>,
+        files: &[&[u8]],
+    ) -> Result<Built, Refused> {
+        let (Self { frontend, memory, max_tokens, .. }, limits) = (self, self.frontend.limits());
+        let max_len = limits.max_model_len;
+        let (mut tokens, mut text) = match prompt {
+            Prompt::Tokens(tokens) => (tokens, None),
+            Prompt::Text(text) => {
+                let most = if matches!(self.truncation, Some(Truncation::Tokens { .. })) {
+                    usize::MAX
+                } else {
+                    max_len
+                };
+                (frontend.encode(&text, self.add_special_tokens, most, memory)?, Some(text))
+            }
+        };
+        let (written, placed) = (tokens.len(), frontend.place_images(bounds, files, &mut tokens)?);
+        let mut kept = 0..tokens.len();
+        if let Some(truncation) = self.truncation {
+            kept = truncation.kept(tokens.len(), max_len.saturating_sub(max_tokens.unwrap_or(1)).max(1));
+            text = text.filter(|_| kept.len() == tokens.len());
+            tokens = tokens[kept.clone()].to_vec();
+        }
+        // Before the next prompt is tokenized in vain.
+        limits.check_length(&tokens, max_tokens.unwrap_or(1))?;
+        let mut lasting_tokens = [None; 2];
+        if let (Some(chat), Some(text), true) = (chat, &text, frontend.engine().takes_snapshots()) {
+            let lasting = frontend.lasting_tokens(chat.clone(), text, written);
+            lasting_tokens = lasting.map(|count| Some(images::expanded(&placed, count?)));
+        }
+        let (pictures, seen): (Vec<_>, Vec<_>) = placed.iter().map(Placed::pixels).unzip();
+        let text_bytes = text.as_ref().map_or(0, String::len);
+        memory.grow(tokens.len() * PROMPT_TOKEN_BYTES + text_bytes + 3 * seen.iter().sum::<usize>())?;
+        let largest = pictures.into_iter().chain(seen).max();
+        let _loan = largest.map(|pixels| memory.borrow(pixels * DECODING_BYTES_PER_PIXEL)).transpose()?;
+        Ok(Built { images: images::decode(placed, kept)?, tokens, text, lasting_tokens })
+    }
+}
+
+impl Frontend {
+    /// A chat's tokens. One that is sure to have over `most` is refused as too long.
+    pub fn tokenize(
+        &self,
+        chat: Conversation,
+        add_special_tokens: bool,
+        files: &[Fetched],
+        most: usize,
+        memory: &Charge,
+    ) -> Result<Vec<u32>, Refused> {
+        let tokenize = |chat: &Attached| self.tokens_of(chat, add_special_tokens, most, memory);
+        self.past_broken_images(Attached::new(chat, files), memory, tokenize)
+    }
+
+    fn tokens_of(
+        &self,
+        attached: &Attached,
+        add_special_tokens: bool,
+        most: usize,
+        memory: &Charge,
+    ) -> Result<Vec<u32>, Refused> {
+        let mut tokens =
+            self.encode(&self.template().render(&attached.chat)?, add_special_tokens, most, memory)?;
+        self.place_images(attached.chat.pixel_bounds, &attached.images, &mut tokens)?;
+        Ok(tokens)
+    }
+
+    /// If `attempt` fails, it is made once more without the images in the history that cannot be decoded.
+    fn past_broken_images<T>(
+        &self,
+        mut attached: Attached,
+        memory: &Charge,
+        attempt: impl Fn(&Attached) -> Result<T, Refused>,
+    ) -> Result<T, Refused> {
+        let result = attempt(&attached);
+        if let (Err(Refused::Invalid(_)), Some(rules)) =
+            (&result, self.rules_within(attached.chat.pixel_bounds))
+            && attached.drop_broken_images(|file| rules.problem(file, self.limits(), memory))?
+        {
+            return attempt(&attached);
+        }
+        result
+    }
+
+    /// A text's tokens. One that is sure to have over `most` is refused as too long.
+    pub fn encode(
+        &self,
+        text: &str,
+        add_special_tokens: bool,
+        most: usize,
+        memory: &Charge,
+    ) -> Result<Vec<u32>, Refused> {
+        let tokens = text.len().min(most.saturating_mul(TOKENS_READ_PER_TOKEN));
+        let _loan = memory.borrow(text.len() * TOKENIZING_BYTES.0 + tokens * TOKENIZING_BYTES.1)?;
+        if most < text.len() {
+            self.tokenizer().check_length(text, most)?;
+        }
+        Ok(self.tokenizer().encode(text, add_special_tokens)?)
+    }
+
+    fn rules_within(&self, bounds: Option<PixelBounds>) -> Option<ImageRules> {
+        self.image_rules().map(|rules| ImageRules { bounds: bounds.unwrap_or(rules.bounds), ..rules })
+    }
+
+    fn place_images<'a>(
+        &self,
+        bounds: Option<PixelBounds>,
+        files: &[&'a [u8]],
+        tokens: &mut Vec<u32>,
+    ) -> Result<Vec<Placed<'a>>, Invalid> {
+        let rules = self.rules_within(bounds).filter(|_| !files.is_empty());
+        rules.map_or(Ok(Vec::new()), |rules| rules.place(files, tokens, self.limits()))
+    }
+
+    /// Of the `count` tokens of a chat's `text`, how many are left once the assistant has answered, and once the user
+    /// has spoken again. Templates rewrite reasoning at both points, so the way to know is to render those turns.
+    fn lasting_tokens(&self, mut conversation: Conversation, text: &str, count: usize) -> [Option<usize>; 2] {
+        conversation.continue_final_message = false;
+        // With reasoning, or an empty one would match the prompt of a chat that has thinking off.
+        [("assistant", Some(".".into())), ("user", None)].map(|(role, reasoning)| {
+            conversation.messages.push(Message {
+                role: role.into(),
+                parts: vec![".".into()],
+                reasoning,
+                ..Message::default()
+            });
+            let next = self.template().render(&conversation).ok()?;
+            let alike = text.bytes().zip(next.bytes()).take_while(|(now, then)| now == then).count();
+            let rewritten = self.tokenizer().encode(&text[text.floor_char_boundary(alike)..], false).ok()?;
+            // The token before the change may merge with what comes after it.
+            count.checked_sub(rewritten.len() + 1)
+        })
+    }
+}
