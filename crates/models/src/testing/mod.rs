@@ -84,7 +84,7 @@ pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<(
     let tokenizer = tokenizer(config.contains_key("vision_config"));
     for (name, contents) in [
         ("config.json", Value::Object(config)),
-        ("model.safetensors.index.json", json!({ "weight_map": weight_map })),
+        ("model.safetensors.index.json", json!({ "metadata": {}, "weight_map": weight_map })),
         ("tokenizer.json", tokenizer),
         ("tokenizer_config.json", json!({ "eos_token": "<|im_end|>", "chat_template": TEMPLATE })),
     ] {

@@ -1,6 +1,7 @@
 //! Whole models on tiny random checkpoints.
 
 mod drafts;
+mod golden;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod images;
