@@ -65,7 +65,7 @@ impl Executor for Free {
         Ok(())
     }
 
-    fn forward_and_sample(&mut self, spans: &[Span], draws: &[Draw]) -> Result<bool, Fault> {
+    fn forward_and_sample(&mut self, spans: &[Span], draws: &[SampleRequest]) -> Result<bool, Fault> {
         self.forward(spans).and_then(|()| self.sample(draws)).map(|()| true)
     }
 
@@ -73,7 +73,7 @@ impl Executor for Free {
         Ok(Vec::new())
     }
 
-    fn sample(&mut self, draws: &[Draw]) -> Result<(), Fault> {
+    fn sample(&mut self, draws: &[SampleRequest]) -> Result<(), Fault> {
         self.drawn.push_back(draws.iter().map(|draw| draw.span).collect());
         Ok(())
     }

@@ -32,7 +32,7 @@ struct Scripted {
 
 impl Scripted {
     /// The longest token that the mask allows and that continues the reply.
-    fn next_token(&mut self, draw: &Draw) -> Result<u32, Fault> {
+    fn next_token(&mut self, draw: &SampleRequest) -> Result<u32, Fault> {
         let cached = self.starts.remove(&(draw.prompt.len() + draw.output.len()));
         if draw.output.is_empty() {
             let prompt = self.tokenizer.decode(draw.prompt)?;
@@ -68,13 +68,13 @@ impl Executor for Scripted {
         self.runner.drafts()
     }
 
-    fn sample(&mut self, draws: &[Draw]) -> Result<(), Fault> {
+    fn sample(&mut self, draws: &[SampleRequest]) -> Result<(), Fault> {
         let mut masks = vec![vec![0; self.vocab_size.div_ceil(32)]; draws.len()];
         for (draw, mask) in draws.iter().zip(&mut masks) {
             let id = self.next_token(draw)?;
             mask[id as usize / 32] = 1 << (id % 32);
         }
-        let dictated = draws.iter().zip(&masks).map(|(draw, mask)| Draw {
+        let dictated = draws.iter().zip(&masks).map(|(draw, mask)| SampleRequest {
             mask: Some(mask),
             banned: Vec::new(),
             ..*draw

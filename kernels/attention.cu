@@ -5,7 +5,7 @@
 // and a block does one tile for one KV head. Where a tile has only part of its keys, it leaves a partial result
 // for `merge_partials`.
 #include "cache.cuh"
-#include "narrow.cuh"
+#include "quant.cuh"
 
 constexpr int THREADS = 128;
 
@@ -61,12 +61,12 @@ DEVICE float* partial_result(const AttentionArgs& args, int index) {
 template <int DIM> struct Running {
     float out[DIM / 8][4] = {};
     // Finite, so that a query that has seen no key yet never computes infinity minus infinity.
-    float peak[2] = {-1e30f, -1e30f};
+    float row_max[2] = {-1e30f, -1e30f};
     float total[2] = {};
 
     DEVICE void raise_peak(int half, float to) {
-        const float shrink = fast_exp2(peak[half] - to);
-        peak[half] = to;
+        const float shrink = fast_exp2(row_max[half] - to);
+        row_max[half] = to;
         total[half] *= shrink;
 #pragma unroll
         for (int i = 0; i < DIM / 8; ++i) out[i][2 * half] *= shrink, out[i][2 * half + 1] *= shrink;
@@ -79,9 +79,9 @@ template <int DIM> struct Running {
             float best = minus_infinity();
 #pragma unroll
             for (int i = 0; i < OCTETS; ++i) best = fmaxf(best, fmaxf(scores[i][2 * half], scores[i][2 * half + 1]));
-            best = fmaxf(peak[half], lanes_max<4>(best) * scale);
-            // Peaks soon settle, and rescaling costs about as many instructions as the products do.
-            if (__any_sync(ALL_LANES, best > peak[half])) raise_peak(half, best);
+            best = fmaxf(row_max[half], lanes_max<4>(best) * scale);
+            // Peaks soon settle, and rescaling costs about as many instructions as the GEMMs do.
+            if (__any_sync(ALL_LANES, best > row_max[half])) raise_peak(half, best);
 #pragma unroll
             for (int i = 0; i < 2 * OCTETS; ++i) {
                 float& score = scores[i / 2][2 * half + i % 2];
@@ -94,7 +94,7 @@ template <int DIM> struct Running {
     // `spare` has room for this lane's numbers at intervals of WARP.
     DEVICE void hand_over(float* spare) const {
 #pragma unroll
-        for (int half = 0; half < 2; ++half) spare[half * WARP] = peak[half], spare[(2 + half) * WARP] = total[half];
+        for (int half = 0; half < 2; ++half) spare[half * WARP] = row_max[half], spare[(2 + half) * WARP] = total[half];
 #pragma unroll
         for (int i = 0; i < DIM / 2; ++i) spare[(4 + i) * WARP] = out[i / 4][i % 4];
     }
@@ -103,8 +103,8 @@ template <int DIM> struct Running {
         float share[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            raise_peak(half, fmaxf(peak[half], spare[half * WARP]));
-            share[half] = fast_exp2(spare[half * WARP] - peak[half]);
+            raise_peak(half, fmaxf(row_max[half], spare[half * WARP]));
+            share[half] = fast_exp2(spare[half * WARP] - row_max[half]);
             total[half] += share[half] * spare[(2 + half) * WARP];
         }
 #pragma unroll
@@ -116,7 +116,7 @@ template <int DIM> struct Running {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const int index = first + g + 8 * half;
-            const float sum = lanes_sum<4>(total[half]), inverse = sum == 0 ? 0.0f : __fdividef(args.value_scale, sum);
+            const float sum = warp_sum<4>(total[half]), inverse = sum == 0 ? 0.0f : __fdividef(args.value_scale, sum);
             if (index >= queries.count) continue;
             if (queries.partial < 0) {
                 u32* target = reinterpret_cast<u32*>(args.out + query_offset(args, queries, index)) + t;
@@ -132,7 +132,7 @@ template <int DIM> struct Running {
                     const float2 pair = {out[i][2 * half] * inverse, out[i][2 * half + 1] * inverse};
                     if (8 * i < args.head_dim) reinterpret_cast<float2*>(target)[4 * i + t] = pair;
                 }
-                if (t == 0) target[args.head_dim] = peak[half] + __log2f(sum);
+                if (t == 0) target[args.head_dim] = row_max[half] + __log2f(sum);
             }
         }
     }
@@ -165,12 +165,12 @@ DEVICE void attend(const AttentionArgs& args) {
     const bool in_head = 8 * copy_chunk < args.head_dim;
     // FP8 lands in the first or the second of its two chunks, so that 8 lanes fall in different banks.
     const int second = FP8 ? copy_chunk / 8 % 2 : 0;
-    const auto copy = [&](u32 target, const char* source, bool wanted) {
-        if (!FP8 || args.head_dim % 16 == 0) return copy_async(target, source, wanted);
+    const auto copy = [&](u32 target, const char* source, bool logits_indices) {
+        if (!FP8 || args.head_dim % 16 == 0) return cp_async(target, source, logits_indices);
         // Such rows are aligned to only 8 bytes, and end half way through a copy.
         const bool whole = 8 * copy_chunk + 8 < args.head_dim;
-        copy_half_async(target, source, wanted);
-        copy_half_async(target + 8, source + (whole ? 8 : 0), wanted && whole);
+        copy_half_async(target, source, logits_indices);
+        copy_half_async(target + 8, source + (whole ? 8 : 0), logits_indices && whole);
     };
 
     // Slots outside the tile's keys become zeros: they may hold NaN, which a weight of 0 would not cancel.
@@ -198,16 +198,16 @@ DEVICE void attend(const AttentionArgs& args) {
     // After the barrier this stage has arrived, and the buffer of the one before it is free.
     const auto advance = [&](int stage) {
         await_copies<STAGES - 2>();
-        // The thread that fetched FP8 widens it where it is.
+        // The thread that fetched FP8 dequantizes it where it is.
 #pragma unroll 4
         for (int row = copy_row; row < (FP8 ? ROUND : 0); row += ROWS_PER_COPY) {
             const auto chunk = [&](int which) -> uint4& {
                 const u32 offset = buffer(stage) - query_buffer + place(row, copy_chunk + which);
                 return *reinterpret_cast<uint4*>(shared + offset / sizeof(float));
             };
-            const uint4 landed = chunk(second), codes = second ? uint4{landed.z, landed.w, landed.x, landed.y} : landed;
-            chunk(second) = fp8_eight<T>(codes.x, codes.y);
-            chunk(1 - second) = fp8_eight<T>(codes.z, codes.w);
+            const uint4 landed = chunk(second), qweight = second ? uint4{landed.z, landed.w, landed.x, landed.y} : landed;
+            chunk(second) = fp8_eight<T>(qweight.x, qweight.y);
+            chunk(1 - second) = fp8_eight<T>(qweight.z, qweight.w);
         }
         __syncthreads();
         fetch(stage + STAGES - 1);
@@ -217,7 +217,7 @@ DEVICE void attend(const AttentionArgs& args) {
     for (int row = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS; row < QUERIES; row += THREADS / CHUNKS) {
         const bool real = 8 * chunk < args.head_dim && row < tile.queries.count;
         const u16* source = args.queries + (real ? query_offset(args, tile.queries, row) + 8 * chunk : 0);
-        copy_async(query_buffer + place(row, chunk), source, real);
+        cp_async(query_buffer + place(row, chunk), source, real);
     }
 #pragma unroll 1
     for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage);
@@ -246,12 +246,12 @@ DEVICE void attend(const AttentionArgs& args) {
 #pragma unroll
                 for (int strip = 0; strip < STRIPS; ++strip) {
                     const int row = first_query + 16 * strip + lane % 16;
-                    queries[strip] = load_matrices(query_buffer + place(row, chunk + lane / 16));
+                    queries[strip] = ldmatrix(query_buffer + place(row, chunk + lane / 16));
                 }
 #pragma unroll
                 for (int octet = 0; octet < KEYS / 8; octet += 2) {
                     const int row = own_keys + 8 * (octet + lane / 16) + lane % 8;
-                    const uint4 keys = load_matrices(buffer(2 * round) + place(row, chunk + lane / 8 % 2));
+                    const uint4 keys = ldmatrix(buffer(2 * round) + place(row, chunk + lane / 8 % 2));
 #pragma unroll
                     for (int strip = 0; strip < STRIPS; ++strip) {
                         T::mma(scores[strip][octet], queries[strip], keys.x, keys.y);
@@ -304,13 +304,13 @@ DEVICE void attend(const AttentionArgs& args) {
     }
 
     if (KEY_WARPS > 1) {
-        constexpr int NUMBERS = (4 + DIM / 2) * WARP;
+        constexpr int ELEMENTS = (4 + DIM / 2) * WARP;
         __syncthreads();
-        if (warp > 0) running[0].hand_over(shared + (warp - 1) * NUMBERS + lane);
+        if (warp > 0) running[0].hand_over(shared + (warp - 1) * ELEMENTS + lane);
         __syncthreads();
         if (warp > 0) return;
 #pragma unroll 1
-        for (int other = 0; other < KEY_WARPS - 1; ++other) running[0].take_over(shared + other * NUMBERS + lane);
+        for (int other = 0; other < KEY_WARPS - 1; ++other) running[0].take_over(shared + other * ELEMENTS + lane);
     }
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) {
@@ -324,12 +324,12 @@ DEVICE void attend(const AttentionArgs& args) {
     template <class T> DEVICE void name##_fp8(const AttentionArgs& args) { attend<T, true, __VA_ARGS__>(args); } \
     IN_BOTH_TYPES(name, AttentionArgs, THREADS)                                                                  \
     IN_BOTH_TYPES(name##_fp8, AttentionArgs, THREADS)
-SHAPE(attend_many_64, 64, 2, 64, 1, 2)
-SHAPE(attend_many_128, 128, 2, 32, 1, 2)
-SHAPE(attend_many_256, 256, 1, 32, 1, 2)
-SHAPE(attend_few_64, 64, 1, 16, 4, 4)
-SHAPE(attend_few_128, 128, 1, 16, 4, 4)
-SHAPE(attend_few_256, 256, 1, 16, 4, 2)
+SHAPE(attn_prefill_64, 64, 2, 64, 1, 2)
+SHAPE(attn_prefill_128, 128, 2, 32, 1, 2)
+SHAPE(attn_prefill_256, 256, 1, 32, 1, 2)
+SHAPE(attn_decode_64, 64, 1, 16, 4, 4)
+SHAPE(attn_decode_128, 128, 1, 16, 4, 4)
+SHAPE(attn_decode_256, 256, 1, 16, 4, 2)
 
 // A block does one query, which has at most THREADS parts, and a thread two of its outputs.
 template <class T> DEVICE void merge_partials(const AttentionArgs& args) {
@@ -342,17 +342,17 @@ template <class T> DEVICE void merge_partials(const AttentionArgs& args) {
     };
     logs[threadIdx.x] = threadIdx.x < merge.parts ? part(threadIdx.x)[args.head_dim] : minus_infinity();
     __syncthreads();
-    float peak = minus_infinity();
+    float row_max = minus_infinity();
 #pragma unroll
-    for (int at = 0; at < THREADS; at += WARP) peak = fmaxf(peak, logs[at + threadIdx.x % WARP]);
-    peak = lanes_max(peak);
+    for (int at = 0; at < THREADS; at += WARP) row_max = fmaxf(row_max, logs[at + threadIdx.x % WARP]);
+    row_max = lanes_max(row_max);
     if (2 * threadIdx.x >= args.head_dim) return;
 
     float total = 0, low = 0, high = 0;
 #pragma unroll 8
     for (int at = 0; at < merge.parts; ++at) {
         const float2 pair = reinterpret_cast<const float2*>(part(at))[threadIdx.x];
-        const float share = fast_exp2(logs[at] - peak);
+        const float share = fast_exp2(logs[at] - row_max);
         total += share, low += share * pair.x, high += share * pair.y;
     }
     u32* target = reinterpret_cast<u32*>(args.out + query_offset(args, merge.queries, index));

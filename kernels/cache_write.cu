@@ -1,6 +1,6 @@
 // Norms and rotates queries and keys, and stores keys and values. A warp does one head of one token.
 #include "cache.cuh"
-#include "narrow.cuh"
+#include "quant.cuh"
 
 constexpr int WARPS = 8;
 constexpr int MAX_HEAD_DIM = 256;
@@ -8,10 +8,10 @@ constexpr int MAX_HEAD_DIM = 256;
 // Lanes work on pairs of neighbouring numbers.
 struct CacheWriteArgs {
     const u32* qkv;
-    const float2* rotations;
+    const float2* cos_sin;
     const float2* query_weight;  // Both are null without a norm.
     const float2* key_weight;
-    const int2* seats;  // For each row its block, and its slot in the page or -1 if the row is padding.
+    const int2* slot_mapping;  // For each row its block, and its slot in the page or -1 if the row is padding.
     u32* queries;
     u32* cache;
     int heads;
@@ -32,19 +32,19 @@ template <class T> DEVICE void cache_write(const CacheWriteArgs& args) {
     const int all_heads = args.heads + 2 * args.kv_heads, half = args.cosine_pairs;
     const u64 row = blockIdx.x;
     if (head >= all_heads) return;
-    const int2 seat = args.seats[row];
-    if (seat.y < 0) return;
+    const int2 kv_layer = args.slot_mapping[row];
+    if (kv_layer.y < 0) return;
 
     const bool is_query = head < args.heads, is_value = head >= args.heads + args.kv_heads;
     const int kv_head = head - args.heads - (is_value ? args.kv_heads : 0);
     const u64 target_row =
-        is_query ? row * args.heads + head : page_row(seat.x, args.kv_heads, kv_head, is_value) + seat.y;
+        is_query ? row * args.heads + head : page_row(kv_layer.x, args.kv_heads, kv_head, is_value) + kv_layer.y;
     u32* target = is_query ? args.queries : args.cache;
     const float fp8_scale = is_query ? 0.0f : is_value ? args.value_scale : args.key_scale;
     const int gates = args.heads * (args.query_stride - 1), place = is_query ? head * args.query_stride : head + gates;
     const u32* source = args.qkv + (row * (all_heads + gates) + place) * args.head_pairs;
     const float2* weight = is_value ? nullptr : is_query ? args.query_weight : args.key_weight;
-    const float2* rotation = args.rotations + row * 2 * half;
+    const float2* rotation = args.cos_sin + row * 2 * half;
 
     float scale = 1;
     if (weight) {
@@ -53,7 +53,7 @@ template <class T> DEVICE void cache_write(const CacheWriteArgs& args) {
             const float2 x = T::unpack(__ldg(source + pair));
             squares += x.x * x.x + x.y * x.y;
         }
-        scale = rsqrtf(lanes_sum(squares) / (2 * args.head_pairs) + (is_query ? args.query_eps : args.key_eps));
+        scale = rsqrtf(warp_sum(squares) / (2 * args.head_pairs) + (is_query ? args.query_eps : args.key_eps));
     }
     const auto normed = [&](int pair) {
         const float2 x = T::unpack(__ldg(source + pair)), w = weight ? __ldg(weight + pair) : float2{1, 1};

@@ -74,16 +74,16 @@ struct F16 {
     extern "C" __global__ __launch_bounds__(__VA_ARGS__) void name##_f16(const Args args) { name<F16>(args); }
 
 // The numbers of one 16-byte access to 16-bit data.
-struct Eight {
+struct Vec8 {
     float at[8];
 
-    template <class T> static DEVICE Eight unpack(uint4 packed) {
+    template <class T> static DEVICE Vec8 unpack(uint4 packed) {
         const float2 a = T::unpack(packed.x), b = T::unpack(packed.y);
         const float2 c = T::unpack(packed.z), d = T::unpack(packed.w);
         return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
     }
 
-    static DEVICE Eight load(const float4* wide, int index) {
+    static DEVICE Vec8 load(const float4* wide, int index) {
         const float4 a = wide[2 * index], b = wide[2 * index + 1];
         return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
     }
@@ -103,7 +103,7 @@ DEVICE float fast_exp2(float x) {
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E * x)); }
 
 // Over each group of LANES neighbouring lanes, all of which get the result.
-template <int LANES = WARP> DEVICE float lanes_sum(float x) {
+template <int LANES = WARP> DEVICE float warp_sum(float x) {
 #pragma unroll
     for (int step = LANES / 2; step > 0; step /= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
     return x;
@@ -124,17 +124,17 @@ DEVICE uint4 load_streaming(const uint4* source) {
     return data;
 }
 
-// Starts copying 16 bytes to shared memory, or zeros if they are not `wanted`.
-DEVICE void copy_async(u32 target, const void* source, bool wanted) {
+// Starts copying 16 bytes to shared memory, or zeros if they are not `logits_indices`.
+DEVICE void cp_async(u32 target, const void* source, bool logits_indices) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target),
-                 "l"(__cvta_generic_to_global(source)), "r"(wanted ? 16 : 0)
+                 "l"(__cvta_generic_to_global(source)), "r"(logits_indices ? 16 : 0)
                  : "memory");
 }
 
 // The same for 8 bytes.
-DEVICE void copy_half_async(u32 target, const void* source, bool wanted) {
+DEVICE void copy_half_async(u32 target, const void* source, bool logits_indices) {
     asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8, %2;" ::"r"(target),
-                 "l"(__cvta_generic_to_global(source)), "r"(wanted ? 8 : 0)
+                 "l"(__cvta_generic_to_global(source)), "r"(logits_indices ? 8 : 0)
                  : "memory");
 }
 
@@ -145,7 +145,7 @@ template <int STILL_PENDING> DEVICE void await_copies() {
 }
 
 // Four 8x8 matrices from shared memory. Lane 8m + r names row r of matrix m.
-DEVICE uint4 load_matrices(u32 row) {
+DEVICE uint4 ldmatrix(u32 row) {
     uint4 data;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(data.x), "=r"(data.y), "=r"(data.z), "=r"(data.w)

@@ -19,9 +19,9 @@ constexpr int HISTORIES_PER_CELL = CELL_BYTES / sizeof(History);
 
 struct DeltaArgs {
     const u16* projected;  // Each row has all queries, keys, values, output gates, strengths and decay inputs.
-    const float4* taps;    // [TAPS][channels]
-    const float* log_rates;
-    const float* decay_biases;
+    const float4* conv_weight;    // [TAPS][channels]
+    const float* a_log;
+    const float* dt_bias;
     const float4* norm_weight;
     uint2* out;
     States states;
@@ -41,11 +41,11 @@ DEVICE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z 
 DEVICE float4 operator*(float4 a, float b) { return a * float4{b, b, b, b}; }
 DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 DEVICE float4 silu(float4 x) { return x * float4{sigmoid(x.x), sigmoid(x.y), sigmoid(x.z), sigmoid(x.w)}; }
-DEVICE float head_squares(float4 x) { return lanes_sum(x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w); }
+DEVICE float head_squares(float4 x) { return warp_sum(x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w); }
 
 template <class T> struct Head {
     const DeltaArgs& args;
-    const Run run = args.states.runs[blockIdx.x];
+    const StateSpan run = args.states.runs[blockIdx.x];
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, head = blockIdx.y;
     const int channels = (2 * args.key_heads + args.value_heads) * DIM;
     const int gates = channels + args.value_heads * DIM;
@@ -96,7 +96,7 @@ template <class T> struct Head {
         float4 sum = {};
 #pragma unroll
         for (int tap = 0; tap < TAPS; ++tap) {
-            sum = sum + __ldg(args.taps + (tap * channels + channel(part)) / 4) * unpack<T>(inputs[tap]);
+            sum = sum + __ldg(args.conv_weight + (tap * channels + channel(part)) / 4) * unpack<T>(inputs[tap]);
         }
         sum = silu(sum);
         return part == 2 ? sum : sum * rsqrtf(head_squares(sum) + 1e-6f);
@@ -106,12 +106,12 @@ template <class T> struct Head {
         return T::unpack(__ldg(row(index) + gates + which * args.value_heads + head)).x;
     }
 
-    DEVICE float strength(int index) const { return sigmoid(scalar(index, 0)); }
+    DEVICE float beta(int index) const { return sigmoid(scalar(index, 0)); }
 
     DEVICE float log2_decay(int index) const {
-        const float x = scalar(index, 1) + args.decay_biases[head];
+        const float x = scalar(index, 1) + args.dt_bias[head];
         const float softplus = fmaxf(x, 0.0f) + log1pf(fast_exp2(-LOG2_E * fabsf(x)));
-        return -LOG2_E * fast_exp2(LOG2_E * args.log_rates[head]) * softplus;
+        return -LOG2_E * fast_exp2(LOG2_E * args.a_log[head]) * softplus;
     }
 
     DEVICE uint2 gate(int index) const { return input(index, channels + head * DIM + 4 * lane); }

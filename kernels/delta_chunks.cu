@@ -18,7 +18,7 @@ struct Round {
     uint4 factors[2][CHUNKS][WARP];
     float triangles[CHUNKS][CHUNK][CHUNK];
     float log2_decays[ROUND];
-    float strengths[ROUND];
+    float betas[ROUND];
     History first_history;
 
     // Runs of 8 numbers change places by row, so that the 8 rows of a matrix fall in different banks.
@@ -33,7 +33,7 @@ struct Round {
 };
 static_assert(sizeof(Round) == 60160);
 
-// 16x16 sums as the first operand of a further product.
+// 16x16 sums as the first operand of a further GEMM.
 template <class T> DEVICE uint4 operand(const float (&left)[4], const float (&right)[4]) {
     return {T::pack(left[0], left[1]), T::pack(left[2], left[3]), T::pack(right[0], right[1]),
             T::pack(right[2], right[3])};
@@ -61,7 +61,7 @@ template <class T> DEVICE void prepare(const Head<T>& own, Round& round, int beg
         }
     }
     if (const int token = threadIdx.x; token < ROUND) {
-        round.strengths[token] = token < count ? own.strength(begin + token) : 0.0f;
+        round.betas[token] = token < count ? own.beta(begin + token) : 0.0f;
         // Beyond this nothing is left of a state anyway, and a larger sum would swallow the small ones after it.
         float sum = token < count ? fmaxf(own.log2_decay(begin + token), -64.0f) : 0.0f;
 #pragma unroll
@@ -81,8 +81,8 @@ template <class T> DEVICE void make_factor(Round& round, int count) {
     float sums[2][4] = {};
 #pragma unroll
     for (int column = 0; column < DIM; column += 16) {
-        const uint4 rows = load_matrices(round.square(inverts, first, column, true));
-        const uint4 keys = load_matrices(round.square(1, first, column, false));
+        const uint4 rows = ldmatrix(round.square(inverts, first, column, true));
+        const uint4 keys = ldmatrix(round.square(1, first, column, false));
         T::mma(sums[0], rows, keys.x, keys.y);
         T::mma(sums[1], rows, keys.z, keys.w);
     }
@@ -91,18 +91,18 @@ template <class T> DEVICE void make_factor(Round& round, int count) {
         for (int e = 0; e < 8; ++e)
             visit(sums[e / 4][e % 4], lane / 4 + e % 4 / 2 * 8, e / 4 * 8 + lane % 4 * 2 + e % 2);
     };
-    const float *logs = round.log2_decays + first, *strengths = round.strengths + first;
+    const float *logs = round.log2_decays + first, *betas = round.betas + first;
     each([&](float& sum, int i, int j) { sum = j <= i ? sum * fast_exp2(logs[i] - logs[j]) : 0.0f; });
 
     if (inverts) {
         auto& triangle = round.triangles[chunk];
-        each([&](float sum, int i, int j) { triangle[i][j] = strengths[i] * sum; });
+        each([&](float sum, int i, int j) { triangle[i][j] = betas[i] * sum; });
         __syncwarp();
         // Forward substitution, with a column of the inverse in each lane.
         float column[CHUNK];
 #pragma unroll
         for (int i = 0; i < CHUNK; ++i) {
-            column[i] = i == lane ? strengths[i] : 0.0f;
+            column[i] = i == lane ? betas[i] : 0.0f;
 #pragma unroll
             for (int j = 0; j < i; ++j) column[i] -= triangle[i][j] * column[j];
         }
@@ -130,10 +130,10 @@ template <class T> DEVICE void advance(Round& round, float (&state)[DIM / 8][4],
 #pragma unroll
     for (int i = 0; i < DIM / 8; i += 2) {
         const uint4 part = operand<T>(state[i], state[i + 1]);
-        multiply(known, part, load_matrices(round.square(1, first, 8 * i, false)));
-        multiply(read, part, load_matrices(round.square(0, first, 8 * i, false)));
+        multiply(known, part, ldmatrix(round.square(1, first, 8 * i, false)));
+        multiply(read, part, ldmatrix(round.square(0, first, 8 * i, false)));
     }
-    const Eight values = Eight::unpack<T>(load_matrices_transposed(round.square(2, first, strip, false)));
+    const Vec8 values = Vec8::unpack<T>(load_matrices_transposed(round.square(2, first, strip, false)));
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
         const float left = fast_exp2(round.log2_decays[token(e)]);

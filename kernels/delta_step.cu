@@ -2,7 +2,7 @@
 #include "delta.cuh"
 
 // It stands again in crates/ops/src/plan/sizes.rs.
-constexpr int MOST_ROWS = 16;
+constexpr int MAX_ROWS = 16;
 
 // Writes the vectors of all the run's rows, and the histories of all its stops. One warp does a part.
 template <class T> DEVICE void convolve_run(const Head<T>& own, int part, float4 (*vectors)[PARTS + 1][WARP]) {
@@ -25,22 +25,22 @@ template <class T> DEVICE void convolve_run(const Head<T>& own, int part, float4
 
 template <class T> DEVICE void delta_step(const DeltaArgs& args) {
     // After a row's parts comes what it reads from the state.
-    __shared__ float4 vectors[MOST_ROWS][PARTS + 1][WARP];
-    __shared__ float2 scalars[MOST_ROWS];
+    __shared__ float4 vectors[MAX_ROWS][PARTS + 1][WARP];
+    __shared__ float2 scalars[MAX_ROWS];
     const Head<T> own{args};
     if (own.run.rows == 0) return;
     float state[DIM / 8][4] = {};
     own.load(state);
     if (own.warp < PARTS) convolve_run(own, own.warp, vectors);
     if (own.warp == PARTS && own.lane < own.run.rows) {
-        scalars[own.lane] = {own.strength(own.lane), fast_exp2(own.log2_decay(own.lane))};
+        scalars[own.lane] = {own.beta(own.lane), fast_exp2(own.log2_decay(own.lane))};
     }
     __syncthreads();
 
     const int g = own.lane / 4, t = own.lane % 4;
 #pragma unroll 1
     for (int row = 0, stop = 0; row < own.run.rows; ++row) {
-        const auto [strength, decay] = scalars[row];
+        const auto [beta, decay] = scalars[row];
         const float2 *queries = reinterpret_cast<float2*>(vectors[row][0]) + t,
                      *keys = reinterpret_cast<float2*>(vectors[row][1]) + t;
 #pragma unroll
@@ -51,15 +51,15 @@ template <class T> DEVICE void delta_step(const DeltaArgs& args) {
             for (int i = 0; i < DIM / 8; ++i) {
                 known += state[i][2 * half] * keys[4 * i].x + state[i][2 * half + 1] * keys[4 * i].y;
             }
-            const float wanted = reinterpret_cast<float*>(vectors[row][2])[value];
-            const float change = strength * (wanted - decay * lanes_sum<4>(known));
+            const float logits_indices = reinterpret_cast<float*>(vectors[row][2])[value];
+            const float change = beta * (logits_indices - decay * warp_sum<4>(known));
 #pragma unroll
             for (int i = 0; i < DIM / 8; ++i) {
                 float &low = state[i][2 * half], &high = state[i][2 * half + 1];
                 low = decay * low + keys[4 * i].x * change, high = decay * high + keys[4 * i].y * change;
                 read += low * queries[4 * i].x + high * queries[4 * i].y;
             }
-            read = lanes_sum<4>(read);
+            read = warp_sum<4>(read);
             if (t == 0) reinterpret_cast<float*>(vectors[row][PARTS])[value] = read;
         }
 #pragma unroll 1

@@ -27,22 +27,22 @@ template <class T> DEVICE void gate_heads(const HeadGateArgs& args) {
     if (column() >= args.chunks) return;
     const u64 row = blockIdx.x;
     const int gate_column = column() + (column() / args.head_chunks + 1) * args.head_chunks;
-    const Eight gate = Eight::unpack<T>(args.projected[row * args.projected_chunks + gate_column]);
-    Eight x = Eight::unpack<T>(args.x[row * args.chunks + column()]);
+    const Vec8 gate = Vec8::unpack<T>(args.projected[row * args.projected_chunks + gate_column]);
+    Vec8 x = Vec8::unpack<T>(args.x[row * args.chunks + column()]);
 #pragma unroll
     for (int i = 0; i < 8; ++i) x.at[i] *= sigmoid(gate.at[i]);
     args.out[row * args.chunks + column()] = x.pack<T>();
 }
 IN_BOTH_TYPES(gate_heads, HeadGateArgs, THREADS)
 
-struct JoinArgs {
+struct ConcatArgs {
     const uint4* left;
     const uint4* right;
     uint4* out;
     int chunks;
 };
 
-extern "C" __global__ __launch_bounds__(THREADS) void join(const JoinArgs args) {
+extern "C" __global__ __launch_bounds__(THREADS) void concat(const ConcatArgs args) {
     if (column() >= args.chunks) return;
     const u64 row = u64(blockIdx.x) * args.chunks;
     args.out[2 * row + column()] = args.left[row + column()];
@@ -55,14 +55,14 @@ struct BiasArgs {
     int chunks;
 };
 
-// What a cuBLAS product is then added to.
+// What a cuBLAS GEMM is then added to.
 template <class T> DEVICE void spread_bias(const BiasArgs& args) {
     if (column() >= args.chunks) return;
-    args.out[u64(blockIdx.x) * args.chunks + column()] = Eight::load(args.bias, column()).pack<T>();
+    args.out[u64(blockIdx.x) * args.chunks + column()] = Vec8::load(args.bias, column()).pack<T>();
 }
 IN_BOTH_TYPES(spread_bias, BiasArgs, THREADS)
 
-struct GatherArgs {
+struct EmbeddingArgs {
     const uint4* table;
     const u32* ids;
     uint4* out;
@@ -73,18 +73,18 @@ struct GatherArgs {
     u32 id_count;
 };
 
-template <class T> DEVICE void gather(const GatherArgs& args) {
+template <class T> DEVICE void embedding(const EmbeddingArgs& args) {
     const u32 id = args.ids[blockIdx.x] - args.first_id;
     if (column() >= args.chunks || id >= args.id_count) return;
     const u64 source = u64(id) * args.chunks, target = u64(blockIdx.x) * args.chunks;
-    Eight numbers = Eight::unpack<T>(args.table[source + column()]);
+    Vec8 elements = Vec8::unpack<T>(args.table[source + column()]);
 #pragma unroll
-    for (float& number : numbers.at) number *= args.scale;
-    args.out[target + column()] = numbers.pack<T>();
+    for (float& number : elements.at) number *= args.scale;
+    args.out[target + column()] = elements.pack<T>();
 }
-IN_BOTH_TYPES(gather, GatherArgs, THREADS)
+IN_BOTH_TYPES(embedding, EmbeddingArgs, THREADS)
 
-struct RotationArgs {
+struct CosSinArgs {
     const u32* positions;  // Three for each row.
     const float* frequencies;
     const u32* axes;
@@ -93,7 +93,7 @@ struct RotationArgs {
     float magnitude;
 };
 
-extern "C" __global__ __launch_bounds__(THREADS) void rotations(const RotationArgs args) {
+extern "C" __global__ __launch_bounds__(THREADS) void cos_sin(const CosSinArgs args) {
     if (column() >= args.count) return;
     // Models are trained on the angle as F32 rounds it. Whole turns come off in F64, which keeps it exact at any
     // position without the stack that sincosf would need.
@@ -113,7 +113,7 @@ struct FeedArgs {
 };
 
 // A negative token is the complement of the index of a draw that the host has not seen yet.
-extern "C" __global__ __launch_bounds__(THREADS) void feed_drawn(const FeedArgs args) {
+extern "C" __global__ __launch_bounds__(THREADS) void feed_sampled(const FeedArgs args) {
     const int row = blockIdx.x * blockDim.x + threadIdx.x;
     if (row < args.count && args.tokens[row] < 0) args.tokens[row] = args.drawn[~args.tokens[row]];
 }

@@ -1,5 +1,5 @@
 // What the kernels of one row share, blockIdx.x. The results of its two operations may also be rounded on their way
-// to a product.
+// to a GEMM.
 #pragma once
 #include "common.cuh"
 
@@ -8,10 +8,10 @@ DEVICE int column() { return blockIdx.y * blockDim.x + threadIdx.x; }
 // `partials` has a place for each warp, and serves for one sum only.
 DEVICE float block_sum(float x, float* partials) {
     const int lane = threadIdx.x % WARP;
-    x = lanes_sum(x);
+    x = warp_sum(x);
     if (lane == 0) partials[threadIdx.x / WARP] = x;
     __syncthreads();
-    return lanes_sum(lane < blockDim.x / WARP ? partials[lane] : 0.0f);
+    return warp_sum(lane < blockDim.x / WARP ? partials[lane] : 0.0f);
 }
 
 struct AddNormArgs {
@@ -30,15 +30,15 @@ constexpr int NORM_TURNS = 2;
 template <class T> DEVICE void add_norm_row(const AddNormArgs& args, uint4 (&normed)[NORM_TURNS]) {
     __shared__ float warp_squares[WARP];
     const u64 row = u64(blockIdx.x) * args.chunks;
-    Eight weighted[NORM_TURNS];
+    Vec8 weighted[NORM_TURNS];
     float squares = 0;
 #pragma unroll
     for (int turn = 0; turn < NORM_TURNS; ++turn) {
         const int chunk = turn * blockDim.x + threadIdx.x;
         if (chunk >= args.chunks) continue;
-        weighted[turn] = Eight::load(args.weight, chunk);
-        Eight sum = Eight::unpack<T>(args.x[row + chunk]);
-        const Eight residual = Eight::unpack<T>(args.residual ? args.residual[row + chunk] : uint4{});
+        weighted[turn] = Vec8::load(args.weight, chunk);
+        Vec8 sum = Vec8::unpack<T>(args.x[row + chunk]);
+        const Vec8 residual = Vec8::unpack<T>(args.residual ? args.residual[row + chunk] : uint4{});
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
             sum.at[i] += residual.at[i];
@@ -72,8 +72,8 @@ struct GateArgs {
 // Returns what it has stored.
 template <class T> DEVICE uint4 gate_chunk(const GateArgs& args, int chunk) {
     const u64 row = u64(blockIdx.x) * args.chunks;
-    const Eight gate = Eight::unpack<T>(args.gate_up[2 * row + chunk]);
-    Eight up = Eight::unpack<T>(args.gate_up[2 * row + args.chunks + chunk]);
+    const Vec8 gate = Vec8::unpack<T>(args.gate_up[2 * row + chunk]);
+    Vec8 up = Vec8::unpack<T>(args.gate_up[2 * row + args.chunks + chunk]);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
         const float x = gate.at[i], inner = x * (args.linear + args.cubic * x * x);

@@ -13,7 +13,7 @@ constexpr int NONE = -1;
 constexpr int NOT_FINITE = -1, ALL_BANNED = -2;
 
 // `mask`, `grammar`, `edits`, `listed` and `fed` are places in `words`.
-struct Job {
+struct DeviceSampleRow {
     u64 uniform;  // A fraction of 2^64.
     int row;
     int given;  // The token to score, or NONE to choose one.
@@ -29,7 +29,7 @@ struct Job {
     int alternatives;  // NONE for no scores at all.
     int listed;        // The ids of the alternatives, or NONE for the best.
     int processed;
-    int verdict;  // A place in `results`.
+    int sampled;  // A place in `results`.
     int grammar;  // Like `mask`, but raw scores reflect it too.
     float frequency;
     float presence;
@@ -51,7 +51,7 @@ struct Alternative {
 };
 
 // The alternatives follow it, in no order.
-struct Verdict {
+struct DeviceSampledToken {
     u64 total_mass;
     int token;  // Or why there is none.
     float logit;
@@ -62,7 +62,7 @@ struct Verdict {
 struct SampleArgs {
     const float* logits;
     float* work;  // A row for each block.
-    const Job* jobs;
+    const DeviceSampleRow* sample_rows;
     const u32* words;
     u32* results;
     int* drawn;
@@ -223,22 +223,22 @@ DEVICE int draw(const float* row, int vocabulary, u64 floor, float best, u64 uni
     return begin;
 }
 
-DEVICE void score(const SampleArgs& args, const Job& job, const float* row, float best, int chosen, Verdict* verdict) {
+DEVICE void score(const SampleArgs& args, const DeviceSampleRow& sample_row, const float* row, float best, int chosen, DeviceSampledToken* sampled) {
     const float own = row[chosen];
     u64 mass = 0, better = 0;
     each_token(row, args.vocabulary, [&](int, float logit) { mass += mass_of(logit, best), better += logit > own; });
     if (threadIdx.x == 0) scratch.listed = 0;
     mass = block_sums(mass).total, better = block_sums(better).total;
-    if (threadIdx.x == 0) *verdict = {mass, chosen, own, best, int(better) + 1};
+    if (threadIdx.x == 0) *sampled = {mass, chosen, own, best, int(better) + 1};
 
-    Alternative* alternatives = reinterpret_cast<Alternative*>(verdict + 1);
-    if (job.listed != NONE) {
-        for (int i = threadIdx.x; i < job.alternatives; i += THREADS) {
-            const int token = args.words[job.listed + i];
+    Alternative* alternatives = reinterpret_cast<Alternative*>(sampled + 1);
+    if (sample_row.listed != NONE) {
+        for (int i = threadIdx.x; i < sample_row.alternatives; i += THREADS) {
+            const int token = args.words[sample_row.listed + i];
             alternatives[i] = {token, row[token]};
         }
-    } else if (job.alternatives > 0) {
-        const u64 floor = cut<false>(row, args.vocabulary, 0, job.alternatives);
+    } else if (sample_row.alternatives > 0) {
+        const u64 floor = cut<false>(row, args.vocabulary, 0, sample_row.alternatives);
         each_token(row, args.vocabulary, [&](int token, float logit) {
             if (key_of(logit, token) >= floor) alternatives[atomicAdd(&scratch.listed, 1)] = {token, logit};
         });
@@ -250,38 +250,38 @@ DEVICE bool allows(const SampleArgs& args, int mask, int token) {
 }
 
 // Writes the row as the grammar leaves it. Returns its best logit.
-DEVICE float restrict_to_grammar(const SampleArgs& args, const Job& job, const float* raw, float* work) {
+DEVICE float restrict_to_grammar(const SampleArgs& args, const DeviceSampleRow& sample_row, const float* raw, float* work) {
     u64 best = 0;
     __syncthreads();
     each_token(raw, args.vocabulary, [&](int token, float logit) {
-        work[token] = logit = allows(args, job.grammar, token) ? logit : minus_infinity();
+        work[token] = logit = allows(args, sample_row.grammar, token) ? logit : minus_infinity();
         best = max(best, key_of(logit, token));
     });
     return raw[token_of(block_greatest(best))];
 }
 
 // Writes the row that the job chooses from. Returns the key of its best token.
-DEVICE u64 adjust(const SampleArgs& args, const Job& job, const float* raw, float* work) {
+DEVICE u64 adjust(const SampleArgs& args, const DeviceSampleRow& sample_row, const float* raw, float* work) {
     const auto store = [&](int token, float logit) {
-        const bool allowed = allows(args, job.grammar, token) && allows(args, job.mask, token);
-        work[token] = !allowed ? minus_infinity() : job.temperature > 0 ? logit / job.temperature : logit;
+        const bool allowed = allows(args, sample_row.grammar, token) && allows(args, sample_row.mask, token);
+        work[token] = !allowed ? minus_infinity() : sample_row.temperature > 0 ? logit / sample_row.temperature : logit;
     };
-    const int fed = job.fed == NONE ? NONE : args.words[job.fed];
+    const int fed = sample_row.fed == NONE ? NONE : args.words[sample_row.fed];
     const auto apply = [&](Edit edit) {
         const int count = edit.in_output + (edit.token == fed);
         float logit = raw[edit.token] + edit.bias;
         if ((edit.in_prompt || count) && logit > minus_infinity()) {
-            logit = fminf(fmaxf(logit > 0 ? logit / job.repetition : logit * job.repetition, -1e30f), 1e30f);
+            logit = fminf(fmaxf(logit > 0 ? logit / sample_row.repetition : logit * sample_row.repetition, -1e30f), 1e30f);
         }
-        store(edit.token, count ? logit - (job.frequency * count + job.presence) : logit);
+        store(edit.token, count ? logit - (sample_row.frequency * count + sample_row.presence) : logit);
     };
     each_token(raw, args.vocabulary, store);
     __syncthreads();
     // The token's own edit, if it has one, replaces this.
     if (fed != NONE && threadIdx.x == 0) apply({fed, 0, 0, 0});
     __syncthreads();
-    for (int i = threadIdx.x; i < job.edit_count; i += THREADS) {
-        apply(reinterpret_cast<const Edit*>(args.words + job.edits)[i]);
+    for (int i = threadIdx.x; i < sample_row.edit_count; i += THREADS) {
+        apply(reinterpret_cast<const Edit*>(args.words + sample_row.edits)[i]);
     }
     __syncthreads();
     u64 best = 0;
@@ -290,17 +290,17 @@ DEVICE u64 adjust(const SampleArgs& args, const Job& job, const float* raw, floa
 }
 
 extern "C" __global__ __launch_bounds__(THREADS) void sample(const SampleArgs args) {
-    const Job& job = args.jobs[blockIdx.x];
-    if (!job.live) return;
+    const DeviceSampleRow& sample_row = args.sample_rows[blockIdx.x];
+    if (!sample_row.live) return;
     const int vocabulary = args.vocabulary;
-    const float* raw = args.logits + u64(job.row) * vocabulary;
+    const float* raw = args.logits + u64(sample_row.row) * vocabulary;
     float* work = args.work + u64(blockIdx.x) * vocabulary;
-    Verdict* verdict = reinterpret_cast<Verdict*>(args.results + job.verdict);
+    DeviceSampledToken* sampled = reinterpret_cast<DeviceSampledToken*>(args.results + sample_row.sampled);
     const auto decide = [&](int token) {
         if (threadIdx.x != 0) return;
-        verdict->token = token;
+        sampled->token = token;
         // Even a failed draw may be fed to one more step.
-        if (job.given == NONE) args.drawn[job.drawn] = max(token, 0);
+        if (sample_row.given == NONE) args.drawn[sample_row.drawn] = max(token, 0);
     };
 
     u64 best_key = 0;
@@ -311,20 +311,20 @@ extern "C" __global__ __launch_bounds__(THREADS) void sample(const SampleArgs ar
     if (best_key == ~0ull) return decide(NOT_FINITE);
     const float raw_best = raw[token_of(best_key)];
 
-    const bool edited = job.edit_count > 0 || job.fed != NONE;
-    const bool adjusted = job.grammar != NONE || job.mask != NONE || edited || job.temperature > 0;
-    if (adjusted) best_key = adjust(args, job, raw, work);
-    int token = job.given == NONE ? token_of(best_key) : job.given;
+    const bool edited = sample_row.edit_count > 0 || sample_row.fed != NONE;
+    const bool adjusted = sample_row.grammar != NONE || sample_row.mask != NONE || edited || sample_row.temperature > 0;
+    if (adjusted) best_key = adjust(args, sample_row, raw, work);
+    int token = sample_row.given == NONE ? token_of(best_key) : sample_row.given;
     const float best = adjusted ? work[token_of(best_key)] : raw_best;
     if (best == minus_infinity()) return decide(ALL_BANNED);
 
-    if (job.temperature > 0) {
+    if (sample_row.temperature > 0) {
         // Minus zero plus zero has a greater key than it had.
-        u64 floor = min(best_key, key_of(best + job.log_min_p, ~0u));
-        if (job.top_k != NONE) floor = cut<false>(work, vocabulary, floor, job.top_k);
-        if (job.top_p < 1) floor = cut<true>(work, vocabulary, floor, 0, job.top_p, best);
-        token = draw(work, vocabulary, floor, best, job.uniform);
-        if (job.processed) {
+        u64 floor = min(best_key, key_of(best + sample_row.log_min_p, ~0u));
+        if (sample_row.top_k != NONE) floor = cut<false>(work, vocabulary, floor, sample_row.top_k);
+        if (sample_row.top_p < 1) floor = cut<true>(work, vocabulary, floor, 0, sample_row.top_p, best);
+        token = draw(work, vocabulary, floor, best, sample_row.uniform);
+        if (sample_row.processed) {
             each_token(work, vocabulary, [&](int id, float logit) {
                 if (key_of(logit, id) < floor) work[id] = minus_infinity();
             });
@@ -332,8 +332,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void sample(const SampleArgs ar
         }
     }
     decide(token);
-    if (job.alternatives == NONE) return;
-    const bool processed = adjusted && job.processed, restricted = !processed && job.grammar != NONE;
-    const float peak = processed ? best : restricted ? restrict_to_grammar(args, job, raw, work) : raw_best;
-    score(args, job, processed || restricted ? work : raw, peak, token, verdict);
+    if (sample_row.alternatives == NONE) return;
+    const bool processed = adjusted && sample_row.processed, restricted = !processed && sample_row.grammar != NONE;
+    const float row_max = processed ? best : restricted ? restrict_to_grammar(args, sample_row, raw, work) : raw_best;
+    score(args, sample_row, processed || restricted ? work : raw, row_max, token, sampled);
 }

@@ -13,7 +13,7 @@ struct ShiftArgs {
 
 // blockIdx.x is the run, and the blocks along z share out its rows.
 extern "C" __global__ __launch_bounds__(THREADS) void shift(const ShiftArgs args) {
-    const Run run = args.states.runs[blockIdx.x];
+    const StateSpan run = args.states.runs[blockIdx.x];
     const int column = blockIdx.y * THREADS + threadIdx.x;
     if (run.rows == 0 || column >= args.chunks) return;
     const auto at = [&](int row) { return u64(run.first_row + row) * args.chunks + column; };

@@ -5,11 +5,11 @@
 constexpr int CELL_BYTES = 8192;
 
 // One sequence's rows. None, if it only pads a graph's launch.
-struct Run {
+struct StateSpan {
     int first_row;
     int rows;
     int source;  // The table of the state to start from, or -1 for zeros. Tables and stops are places in `words`.
-    int stops;
+    int writes;
     int stop_count;
 };
 
@@ -20,7 +20,7 @@ struct Stop {
 };
 
 struct States {
-    const Run* runs;
+    const StateSpan* runs;
     const int* words;
     char* cache;
     u64 layer_bytes;  // Of the cache, in which a block has one page for each layer.
@@ -29,8 +29,8 @@ struct States {
     int cells_per_block;
     int first_cell;
 
-    DEVICE Stop stop(const Run& run, int index) const {
-        return reinterpret_cast<const Stop*>(words + run.stops)[index];
+    DEVICE Stop stop(const StateSpan& run, int index) const {
+        return reinterpret_cast<const Stop*>(words + run.writes)[index];
     }
 
     DEVICE char* cell(int table, u32 index) const {

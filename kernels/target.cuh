@@ -1,8 +1,8 @@
-// Where a product goes: some of the columns of a wider result.
+// Where a GEMM goes: some of the columns of a wider result.
 #pragma once
 #include "common.cuh"
 
-struct Target {
+struct GemmOut {
     void* first;
     const float* bias;  // May be null.
     int rows;

@@ -19,8 +19,8 @@ template <class T> DEVICE void add_layer_norm(const LayerNormArgs& args) {
     __shared__ float partials[2][WARP];
     const bool busy = threadIdx.x < args.chunks;
     const u64 at = u64(blockIdx.x) * args.chunks + threadIdx.x;
-    Eight sum = Eight::unpack<T>(busy ? args.x[at] : uint4{});
-    const Eight residual = Eight::unpack<T>(busy ? args.residual[at] : uint4{});
+    Vec8 sum = Vec8::unpack<T>(busy ? args.x[at] : uint4{});
+    const Vec8 residual = Vec8::unpack<T>(busy ? args.residual[at] : uint4{});
     float total = 0, squares = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) total += sum.at[i] += residual.at[i];
@@ -31,7 +31,7 @@ template <class T> DEVICE void add_layer_norm(const LayerNormArgs& args) {
     for (float& number : sum.at) number -= mean, squares += number * number;
     const float scale = rsqrtf(block_sum(busy ? squares : 0.0f, partials[1]) / (8 * args.chunks) + args.eps);
     if (!busy) return;
-    const Eight weight = Eight::load(args.weight, threadIdx.x), bias = Eight::load(args.bias, threadIdx.x);
+    const Vec8 weight = Vec8::load(args.weight, threadIdx.x), bias = Vec8::load(args.bias, threadIdx.x);
 #pragma unroll
     for (int i = 0; i < 8; ++i) sum.at[i] = sum.at[i] * scale * weight.at[i] + bias.at[i];
     args.normed[at] = sum.pack<T>();
@@ -49,16 +49,16 @@ struct GeluArgs {
 template <class T> DEVICE void gelu(const GeluArgs& args) {
     if (column() >= args.chunks) return;
     uint4& place = args.x[u64(blockIdx.x) * args.chunks + column()];
-    Eight numbers = Eight::unpack<T>(place);
+    Vec8 elements = Vec8::unpack<T>(place);
 #pragma unroll
-    for (float& x : numbers.at) {
+    for (float& x : elements.at) {
         x *= args.linear == 0 ? 0.5f + 0.5f * erff(x * 0.70710678f) : sigmoid(x * (args.linear + args.cubic * x * x));
     }
-    place = numbers.pack<T>();
+    place = elements.pack<T>();
 }
 IN_BOTH_TYPES(gelu, GeluArgs, THREADS)
 
-struct StretchArgs {
+struct InterpolateArgs {
     const float4* table;
     const u32* positions;
     uint4* out;
@@ -69,20 +69,20 @@ struct StretchArgs {
     float step_across;
 };
 
-template <class T> DEVICE void stretch(const StretchArgs& args) {
+template <class T> DEVICE void interpolate(const InterpolateArgs& args) {
     if (column() >= args.chunks) return;
     const float y = __fmul_rn(args.positions[3 * blockIdx.x + 1], args.step_down);
     const float x = __fmul_rn(args.positions[3 * blockIdx.x + 2], args.step_across);
-    Eight sum = {};
+    Vec8 sum = {};
 #pragma unroll
     for (int corner = 0; corner < 4; ++corner) {
         const float down = floorf(y) + corner / 2, across = floorf(x) + corner % 2, last = args.side - 1;
         const int row = int(fminf(down, last)) * args.side + int(fminf(across, last));
-        const Eight numbers = Eight::load(args.table, row * args.chunks + column());
+        const Vec8 elements = Vec8::load(args.table, row * args.chunks + column());
         const float share = (1 - fabsf(y - down)) * (1 - fabsf(x - across));
 #pragma unroll
-        for (int i = 0; i < 8; ++i) sum.at[i] += share * numbers.at[i];
+        for (int i = 0; i < 8; ++i) sum.at[i] += share * elements.at[i];
     }
     args.out[u64(blockIdx.x) * args.chunks + column()] = sum.pack<T>();
 }
-IN_BOTH_TYPES(stretch, StretchArgs, THREADS)
+IN_BOTH_TYPES(interpolate, InterpolateArgs, THREADS)

@@ -35,7 +35,7 @@ impl Executor for Faulty {
         self.runner.cache_layout()
     }
 
-    fn pulse(&self) -> Pulse {
+    fn heartbeat(&self) -> Heartbeat {
         let (began, lively) = (Instant::now(), self.lively);
         Box::new(move || if lively { began.elapsed().as_micros() as u64 } else { 0 })
     }
@@ -55,7 +55,7 @@ impl Executor for Faulty {
         self.runner.drafts()
     }
 
-    fn sample(&mut self, draws: &[Draw]) -> Result<(), Fault> {
+    fn sample(&mut self, draws: &[SampleRequest]) -> Result<(), Fault> {
         self.runner.sample(draws)
     }
 

@@ -35,7 +35,7 @@ class Model:
     head_dim: int = 128
     # Qwen3.5's key and value heads, in three layers of every four.
     delta_heads: tuple[int, int] | None = None
-    # The release whose quantisation it has.
+    # The release whose quantization it has.
     release: str | None = None
     # The traffic's lengths: the long prompt, and each stream's prompt and output.
     tokens: tuple[int, int, int] = (4096, 550, 250)

@@ -59,11 +59,11 @@ def record(work: Callable[[], object]) -> list[Event]:
 def steady(events: list[Event], samplings: int) -> list[Event]:
     """The events of these many samplings, soon after the last prefill, while every stream still runs.
 
-    >>> names = ["attend_many_64", "sample"] + ["gemm", "sample"] * 5
+    >>> names = ["attn_prefill_64", "sample"] + ["gemm", "sample"] * 5
     >>> [event.start for event in steady([Event(at, at + 1, 1, name) for at, name in enumerate(names)], 2)]
     [6, 7, 8, 9]
     """
-    last_prefill = max((index for index, event in enumerate(events) if event.name.startswith("attend_many")), default=0)
+    last_prefill = max((index for index, event in enumerate(events) if event.name.startswith("attn_prefill")), default=0)
     ends = [index + 1 for index, event in enumerate(events) if event.name == "sample" and index > last_prefill]
     return events[ends[2] : ends[2 + samplings]]
 

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::harness::*;
-use crate::quantised::on_cpu;
+use crate::quantized::on_cpu;
 
 fn edit(folder: &TempDir, file: &str, changes: Value) {
     let path = folder.path().join(file);

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::harness::*;
-use crate::quantised::twins;
+use crate::quantized::twins;
 
 const ANYWHERE: &str = "--device auto --kv-cache-memory-bytes 4M --max-num-seqs 2";
 

@@ -1,6 +1,6 @@
 //! The files in `configs/`, each on a tiny checkpoint of its model's kind and under its kind of traffic.
 
-use sconce_models::testing::{Exporter, quantise};
+use sconce_models::testing::{Exporter, quantize};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -29,7 +29,7 @@ fn hybrid(exporter: Exporter) -> TempDir {
     let folder = seeing_checkpoint(
         json!({ "hidden_size": 128, "intermediate_size": 128, "mtp_num_hidden_layers": 1 }),
     );
-    quantise(folder.path(), tempfile::tempdir().unwrap().path(), exporter).unwrap();
+    quantize(folder.path(), tempfile::tempdir().unwrap().path(), exporter).unwrap();
     folder
 }
 

@@ -4,7 +4,7 @@ use sconce_models::testing::Exporter;
 use serde_json::{Value, json};
 
 use crate::harness::*;
-use crate::quantised::{logprobs, mean_error, on_cpu, twins, wide_checkpoint};
+use crate::quantized::{logprobs, mean_error, on_cpu, twins, wide_checkpoint};
 
 /// Small, so that tests can share a card.
 pub const ON_GPU: &str = "--device cuda --kv-cache-memory-bytes 4M --max-num-seqs 20";
@@ -76,7 +76,7 @@ fn what_a_gpu_cannot_serve_is_refused_with_the_remedy() {
 }
 
 #[test]
-fn quantised_checkpoints_give_the_numbers_of_their_twins() {
+fn quantized_checkpoints_give_the_numbers_of_their_twins() {
     for exporter in Exporter::ALL {
         let [folder, twin] = twins(exporter);
         let flags = format!("{ON_GPU} --dtype half --kv-cache-dtype float16 --linear-backend marlin");
@@ -87,7 +87,7 @@ fn quantised_checkpoints_give_the_numbers_of_their_twins() {
 }
 
 #[test]
-fn quantising_on_load_and_an_fp8_cache_agree_with_the_cpu() {
+fn quantizing_on_load_and_an_fp8_cache_agree_with_the_cpu() {
     let (folder, narrow) = (wide_checkpoint(), "-q fp8 --kv-cache-dtype fp8");
     let server = Server::start(&mut command(
         folder.path(),

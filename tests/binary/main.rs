@@ -22,7 +22,7 @@ mod isolation;
 mod network;
 mod operating;
 mod overload;
-mod quantised;
+mod quantized;
 mod scoring;
 #[cfg(feature = "cuda")]
 mod simulated;

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use sconce_engine::{Engine, Event, EventKind, Failure, Finish, Invalid, Request, Scores, Search, Token};
+use sconce_engine::{
+    Engine, Event, EventKind, Failure, Finish, Invalid, Request, Search, Token, TokenLogprobs,
+};
 
 const MAX_WIDTH: usize = 64;
 
@@ -22,7 +24,7 @@ struct Beam {
 }
 
 /// The scores of every token that a beam has had, each with the place of the one before it.
-type Trail = Vec<(Option<usize>, Scores)>;
+type Trail = Vec<(Option<usize>, TokenLogprobs)>;
 
 impl BeamSearch {
     /// The request's `n` is the width.
@@ -114,7 +116,7 @@ impl BeamSearch {
                     let (output, last) = ([&beam.output[..], &[id]].concat(), Some(trail.len()));
                     trail.push((
                         beam.last,
-                        Scores { logprob: best[rank].1, rank: rank as u32 + 1, alternatives },
+                        TokenLogprobs { logprob: best[rank].1, rank: rank as u32 + 1, alternatives },
                     ));
                     if finish.is_some() { &mut ended } else { &mut longer }.push(Beam {
                         output,

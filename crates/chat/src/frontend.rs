@@ -127,7 +127,7 @@ impl Frontend {
         let builder = PromptBuilder { frontend: self, add_special_tokens, truncation, max_tokens, memory };
         let (mut texts, mut image_urls) = (Vec::new(), Vec::new());
         let mut add = |spec: &mut RequestSpec, built: Built| {
-            (spec.images, spec.lasting_tokens) = (built.images, built.lasting_tokens);
+            (spec.images, spec.stable_prefixes) = (built.images, built.stable_prefixes);
             spec.prompts.push(built.tokens);
             texts.push(built.text);
         };

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use sconce_engine::{Grammar, Invalid};
 use serde_json::Value;
 
-use crate::grammar::{Calls, Guide, Vocabulary, compile};
+use crate::grammar::{Calls, GrammarState, Vocabulary, compile};
 use crate::output::Reading;
 use crate::reasoning::{self, Phase, left_open};
 use crate::tools::Offer;
@@ -122,7 +122,7 @@ impl Planner {
         let phase = Phase::reasoning(call_ends_reasoning);
         let guide = |vocabulary| -> Arc<dyn Grammar> {
             let phase = if waits { phase } else { Phase::Answer };
-            Arc::new(Guide::new(vocabulary, matcher, phase, budget, rules.skip_special_tokens))
+            Arc::new(GrammarState::new(vocabulary, matcher, phase, budget, rules.skip_special_tokens))
         };
         let reasoning = Some(phase).filter(|_| reasons && tools.is_some());
         let shows_tags = vocabulary.is_some() || reasoning.is_some() || offer.is_some();

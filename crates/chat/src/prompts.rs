@@ -19,7 +19,7 @@ pub(crate) struct Built {
     /// If it came as text, and has lost no tokens.
     pub text: Option<String>,
     pub images: Vec<Image>,
-    pub lasting_tokens: [Option<usize>; 2],
+    pub stable_prefixes: [Option<usize>; 2],
 }
 
 pub(crate) struct PromptBuilder<'a> {
@@ -106,17 +106,17 @@ impl PromptBuilder<'_> {
         }
         // Before the next prompt is tokenized in vain.
         limits.check_length(&tokens, max_tokens.unwrap_or(1))?;
-        let mut lasting_tokens = [None; 2];
+        let mut stable_prefixes = [None; 2];
         if let (Some(chat), Some(text), true) = (chat, &text, frontend.engine().takes_snapshots()) {
-            let lasting = frontend.lasting_tokens(chat.clone(), text, written);
-            lasting_tokens = lasting.map(|count| Some(images::expanded(&placed, count?)));
+            let lasting = frontend.stable_prefixes(chat.clone(), text, written);
+            stable_prefixes = lasting.map(|count| Some(images::expanded(&placed, count?)));
         }
         let (pictures, seen): (Vec<_>, Vec<_>) = placed.iter().map(Placed::pixels).unzip();
         let text_bytes = text.as_ref().map_or(0, String::len);
         memory.grow(tokens.len() * PROMPT_TOKEN_BYTES + text_bytes + 3 * seen.iter().sum::<usize>())?;
         let largest = pictures.into_iter().chain(seen).max();
         let _loan = largest.map(|pixels| memory.borrow(pixels * DECODING_BYTES_PER_PIXEL)).transpose()?;
-        Ok(Built { images: images::decode(placed, kept)?, tokens, text, lasting_tokens })
+        Ok(Built { images: images::decode(placed, kept)?, tokens, text, stable_prefixes })
     }
 }
 
@@ -196,7 +196,12 @@ impl Frontend {
 
     /// Of the `count` tokens of a chat's `text`, how many are left once the assistant has answered, and once the user
     /// has spoken again. Templates rewrite reasoning at both points, so the way to know is to render those turns.
-    fn lasting_tokens(&self, mut conversation: Conversation, text: &str, count: usize) -> [Option<usize>; 2] {
+    fn stable_prefixes(
+        &self,
+        mut conversation: Conversation,
+        text: &str,
+        count: usize,
+    ) -> [Option<usize>; 2] {
         conversation.continue_final_message = false;
         // With reasoning, or an empty one would match the prompt of a chat that has thinking off.
         [("assistant", Some(".".into())), ("user", None)].map(|(role, reasoning)| {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result};
-use sconce_engine::Pulse;
+use sconce_engine::Heartbeat;
 use sconce_models::Model;
 use sconce_ops::{Backend, Cpu, Isa, Precision};
 
@@ -12,7 +12,7 @@ use crate::args::ServeArgs;
 use crate::args::values::Device as Wish;
 use crate::cpu_plan;
 use crate::environment::Environment;
-use crate::fit::{Fit, Fitting};
+use crate::fit::{Fitting, MemoryPlan};
 
 pub enum Device {
     Cpu {
@@ -41,11 +41,11 @@ impl Backends {
     }
 
     /// A step on a GPU is short, but on a CPU it may take any time.
-    pub fn pulse(&self) -> Pulse {
+    pub fn heartbeat(&self) -> Heartbeat {
         match self {
             Self::Cpu(cpu) => {
                 let cpu = cpu.clone();
-                Box::new(move || cpu.pulse())
+                Box::new(move || cpu.heartbeat())
             }
             #[cfg(feature = "cuda")]
             Self::Gpu(_) => Box::new(|| 0),
@@ -113,7 +113,7 @@ impl Device {
     }
 
     /// Plans the memory, and logs the plan.
-    pub fn fit(self, fitting: Fitting) -> Result<(Fit, Backends)> {
+    pub fn fit(self, fitting: Fitting) -> Result<(MemoryPlan, Backends)> {
         let precisions = self.precisions(fitting.model, fitting.args)?;
         match self {
             Self::Cpu { cpu, .. } => Ok((cpu_plan::fit(&cpu, precisions.1, fitting)?, Backends::Cpu(cpu))),

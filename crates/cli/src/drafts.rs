@@ -1,7 +1,7 @@
 //! What drafts cost on a device, by arithmetic alone. The figures err towards drafting less.
 
 use sconce_engine::{Costs, Method, Speculation};
-use sconce_models::Reading;
+use sconce_models::WeightTraffic;
 
 use crate::args::Drafting;
 
@@ -16,27 +16,27 @@ const GPU_IDLE_BYTES: f64 = 8e8;
 const PASS_IDLE_SHARE: f64 = 0.125;
 
 /// Times, as the bytes that would be read in them.
-pub struct Pace {
+pub struct CostModel {
     /// For one row.
     arithmetic: f64,
     /// For an empty step.
     idle: f64,
 }
 
-impl Pace {
-    pub fn of_cpu(reading: Reading) -> Self {
-        Self { arithmetic: reading.bytes / CPU_FREE_ROWS, idle: CPU_IDLE_BYTES }
+impl CostModel {
+    pub fn of_cpu(traffic: WeightTraffic) -> Self {
+        Self { arithmetic: traffic.bytes / CPU_FREE_ROWS, idle: CPU_IDLE_BYTES }
     }
 
-    pub fn of_gpu(reading: Reading) -> Self {
-        Self { arithmetic: 2.0 * reading.numbers / GPU_OPERATIONS_PER_BYTE, idle: GPU_IDLE_BYTES }
+    pub fn of_gpu(traffic: WeightTraffic) -> Self {
+        Self { arithmetic: 2.0 * traffic.elements / GPU_OPERATIONS_PER_BYTE, idle: GPU_IDLE_BYTES }
     }
 
-    pub fn costs(self, reading: Reading, state_bytes: usize) -> Costs {
+    pub fn costs(self, traffic: WeightTraffic, state_bytes: usize) -> Costs {
         let Self { arithmetic, idle } = self;
-        let pass = if reading.draft_bytes > 0.0 { reading.draft_bytes + PASS_IDLE_SHARE * idle } else { 0.0 };
+        let pass = if traffic.draft_bytes > 0.0 { traffic.draft_bytes + PASS_IDLE_SHARE * idle } else { 0.0 };
         let [arithmetic, row, pass] =
-            [arithmetic, state_bytes as f64, pass].map(|bytes| (bytes / (reading.bytes + idle)) as f32);
+            [arithmetic, state_bytes as f64, pass].map(|bytes| (bytes / (traffic.bytes + idle)) as f32);
         Costs { arithmetic, row, pass }
     }
 }
@@ -44,8 +44,8 @@ impl Pace {
 pub fn speculation(drafting: &Drafting, costs: Costs) -> Speculation {
     let Drafting { method, tokens, backs_off, ref ignored } = *drafting;
     let source = match method {
-        Method::Head => "the MTP head".into(),
-        Method::Lookup { shortest, .. } => format!("earlier matches of {shortest} tokens or more"),
+        Method::Mtp => "the MTP head".into(),
+        Method::Ngram { shortest, .. } => format!("earlier matches of {shortest} tokens or more"),
     };
     let when = if backs_off { "where they are likely to pay" } else { "whether or not they pay" };
     tracing::info!("Speculative decoding: up to {tokens} drafts a step from {source}, {when}");

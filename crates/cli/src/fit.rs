@@ -4,13 +4,13 @@ use std::num::NonZeroUsize;
 
 use anyhow::Result;
 use sconce_engine::Costs;
-use sconce_models::{Model, Reading};
+use sconce_models::{Model, WeightTraffic};
 use sconce_ops::{Footprint, PAGE_TOKENS, Precision};
 
 use crate::args::{self, ServeArgs};
-use crate::drafts::Pace;
+use crate::drafts::CostModel;
 use crate::environment::Environment;
-use crate::memory::{self, Memory, Plan, Sizes, gib};
+use crate::memory::{self, CachePlan, Memory, Sizes, gib};
 
 /// How much goes into one step, and whether steps overlap.
 #[derive(Clone, Copy)]
@@ -31,9 +31,9 @@ impl Steps {
     }
 }
 
-pub struct Fit {
+pub struct MemoryPlan {
     pub cache: Precision,
-    pub plan: Plan,
+    pub plan: CachePlan,
     pub steps: Steps,
     pub costs: Costs,
 }
@@ -57,7 +57,7 @@ impl Fitting<'_> {
         weight_bytes: usize,
         footprint: Footprint,
         steps: Steps,
-    ) -> Result<Plan> {
+    ) -> Result<CachePlan> {
         let sizes = Sizes {
             memory,
             weight_bytes,
@@ -71,18 +71,18 @@ impl Fitting<'_> {
         memory::plan(&self.args.engine, self.environment, &sizes)
     }
 
-    /// Holds the model to the plan, and returns what its steps then cost. Unquantised weights are `dense`.
+    /// Holds the model to the plan, and returns what its steps then cost. Unquantized weights are `dense`.
     pub fn settle(
         self,
-        plan: &Plan,
+        plan: &CachePlan,
         footprint: Footprint,
         dense: Precision,
-        pace: fn(Reading) -> Pace,
+        cost_model: fn(WeightTraffic) -> CostModel,
     ) -> Costs {
         log_state(footprint);
         settle_draft_copy(self.model, plan);
-        let reading = self.model.reading(dense);
-        pace(reading).costs(reading, footprint.state_blocks * footprint.block_bytes)
+        let traffic = self.model.traffic(dense);
+        cost_model(traffic).costs(traffic, footprint.state_blocks * footprint.block_bytes)
     }
 }
 
@@ -95,7 +95,7 @@ fn log_state(Footprint { block_bytes, state_blocks }: Footprint) {
     }
 }
 
-fn settle_draft_copy(model: &mut Model, plan: &Plan) {
+fn settle_draft_copy(model: &mut Model, plan: &CachePlan) {
     match model.draft_copy_bytes() {
         0 => {}
         bytes if plan.holds_copy => {

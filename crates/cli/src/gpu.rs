@@ -9,7 +9,7 @@ use sconce_ops::cuda::{self, Capacity, Cuda, Gpu, GraphUse, Needs, Paths, Tested
 
 use crate::args::values::Device as Wish;
 use crate::device::Backends;
-use crate::fit::{Fit, Fitting};
+use crate::fit::{Fitting, MemoryPlan};
 use crate::{doctor, gpu_plan};
 
 /// What an integrated GPU leaves to the system and to the server's requests.
@@ -57,9 +57,9 @@ pub fn fit(
     gpu: Gpu,
     precisions @ (precision, cache): (Precision, Precision),
     fitting: Fitting,
-) -> Result<(Fit, Backends)> {
+) -> Result<(MemoryPlan, Backends)> {
     let Fitting { args, environment, ref model, .. } = fitting;
-    let tower = model.annex(precision).map(|(_, shape)| shape);
+    let tower = model.encoder_workspace(precision).map(|(_, shape)| shape);
     let needs = Needs {
         precision,
         caches: [model.cache_shape(cache)].into_iter().chain(tower).collect(),
@@ -93,9 +93,14 @@ fn self_test(gpu: &Gpu, needs: &Needs) -> Result<Paths> {
     for &format in &needs.formats {
         match (format.name(), paths.native(format)) {
             (name, Some(path)) => {
-                tracing::info!("{name}: steps of over 64 tokens may round activations, for {}", path.name())
+                tracing::info!(
+                    "{name}: steps of over 64 tokens may quantize activations, for {}",
+                    path.name()
+                )
             }
-            (name, None) => tracing::info!("{name}: weights are widened, and activations are not rounded"),
+            (name, None) => {
+                tracing::info!("{name}: weights are dequantized, and activations are not quantized")
+            }
         }
     }
     Ok(paths)

@@ -3,11 +3,11 @@
 use anyhow::{Result, bail, ensure};
 use sconce_models::{Model, Offloaded};
 use sconce_ops::Precision;
-use sconce_ops::plan::{Capacity, Card, Paths, footprint};
+use sconce_ops::plan::{Capacity, DeviceInfo, Paths, footprint};
 
 use crate::args::ServeArgs;
-use crate::drafts::Pace;
-use crate::fit::{Fit, Fitting, Steps};
+use crate::drafts::CostModel;
+use crate::fit::{Fitting, MemoryPlan, Steps};
 use crate::images;
 use crate::memory::{Memory, gib};
 
@@ -21,13 +21,13 @@ const LARGE_CARD_BYTES: usize = 70 << 30;
 const CONTEXT_BYTES: usize = 512 << 20;
 
 /// For an H100 with this much memory, which nothing else uses. Other cards differ by a few MiB.
-pub fn fit_stated(total_bytes: usize, fitting: Fitting) -> Result<Fit> {
+pub fn fit_stated(total_bytes: usize, fitting: Fitting) -> Result<MemoryPlan> {
     tracing::info!(
         "Planning for a GPU of {}, of which its context takes {}",
         gib(total_bytes),
         gib(CONTEXT_BYTES)
     );
-    let card = Card {
+    let card = DeviceInfo {
         name: String::new(),
         capability: 90,
         multiprocessors: 132,
@@ -42,10 +42,10 @@ pub fn fit_stated(total_bytes: usize, fitting: Fitting) -> Result<Fit> {
 }
 
 pub fn fit(
-    card: &Card,
+    card: &DeviceInfo,
     (precision, cache): (Precision, Precision),
     fitting: Fitting,
-) -> Result<(Fit, Capacity)> {
+) -> Result<(MemoryPlan, Capacity)> {
     let (length, args) = (fitting.length()?, fitting.args);
     let offloaded = offload(fitting.model, args.loading.cpu_offload_gb, precision);
     let model = &*fitting.model;
@@ -61,19 +61,21 @@ pub fn fit(
         drafts: fitting.drafts,
         length,
         vocabulary: model.vocab_size(),
-        numbers_per_row: model.numbers_per_row(),
+        elements_per_row: model.elements_per_row(),
         graphs: has_graphs(args),
-        quantised_inputs: model.quantised_inputs(),
+        quantized_inputs: model.quantized_inputs(),
         paths: Paths::default(),
     };
 
     let shape = model.cache_shape(cache);
     let (buffers, footprint) = (capacity.working_bytes(card, &shape)?, footprint(&shape)?);
     let reserve = DRIVER_RESERVE_BYTES + if capacity.graphs { GRAPH_RESERVE_BYTES } else { 0 };
-    let annex =
-        model.annex(precision).map_or(Ok(0), |(annex, shape)| capacity.annex_bytes(card, annex, &shape))?;
-    images::log_room(model, annex);
-    let working = buffers.saturating_add(reserve + annex);
+    let encoder_workspace =
+        model.encoder_workspace(precision).map_or(Ok(0), |(encoder_workspace, shape)| {
+            capacity.encoder_workspace_bytes(card, encoder_workspace, &shape)
+        })?;
+    images::log_room(model, encoder_workspace);
+    let working = buffers.saturating_add(reserve + encoder_workspace);
     let memory = Memory::Gpu { total: card.total_bytes, free: card.free_bytes, working };
     // An integrated GPU's memory is the host's, so offloading frees none.
     let weight_bytes = model.weight_bytes(precision) - if card.integrated { 0 } else { offloaded };
@@ -89,8 +91,8 @@ pub fn fit(
         gib(plan.blocks * footprint.block_bytes),
         cache.name(),
     );
-    let costs = fitting.settle(&plan, footprint, precision, Pace::of_gpu);
-    Ok((Fit { cache, plan, steps, costs }, capacity))
+    let costs = fitting.settle(&plan, footprint, precision, CostModel::of_gpu);
+    Ok((MemoryPlan { cache, plan, steps, costs }, capacity))
 }
 
 pub fn has_graphs(args: &ServeArgs) -> bool {
@@ -111,7 +113,7 @@ fn offload(model: &mut Model, budget: usize, precision: Precision) -> usize {
     embedding + tower + layers
 }
 
-/// Of the activations and of the weights that are not quantised, and of the cache.
+/// Of the activations and of the weights that are not quantized, and of the cache.
 pub fn precisions(model: &Model, args: &ServeArgs) -> Result<(Precision, Precision)> {
     let narrowed = if model.precision() == Precision::F16 && !model.overflows_f16() {
         Precision::F16

@@ -36,7 +36,7 @@ pub fn resolve(
         if let Some(Length::Tokens(length)) = args.engine.max_model_len { length } else { usize::MAX };
     Ok(Some((
         bounds,
-        ImageRoom { tokens: bounds.most_tokens().min(length), cache_bytes: media.mm_processor_cache_gb },
+        ImageRoom { tokens: bounds.max_tokens().min(length), cache_bytes: media.mm_processor_cache_gb },
     )))
 }
 

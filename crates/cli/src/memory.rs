@@ -34,7 +34,7 @@ pub struct Sizes<'a> {
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Plan {
+pub struct CachePlan {
     pub blocks: usize,
     pub max_model_len: usize,
     /// As vLLM counts them: the full-length sequences that fit, fractions included, times their length.
@@ -74,7 +74,7 @@ pub fn wanted_length(args: &args::Engine, environment: &Environment, model_len: 
 /// The cache's bytes, and the setting that would change them.
 type Allowance = (usize, &'static str);
 
-pub fn plan(args: &args::Engine, environment: &Environment, sizes: &Sizes) -> Result<Plan> {
+pub fn plan(args: &args::Engine, environment: &Environment, sizes: &Sizes) -> Result<CachePlan> {
     let Sizes { memory, weight_bytes, block_bytes, groups, length, step_tokens, drafts, copy_bytes } = *sizes;
     let (mut layout, countable) =
         (CacheLayout { groups: groups.to_vec(), blocks: 0 }, length.min(u32::MAX as usize));
@@ -124,7 +124,7 @@ pub fn plan(args: &args::Engine, environment: &Environment, sizes: &Sizes) -> Re
     }
     let tokens = layout.blocks * fits / layout.blocks_for(fits, step_tokens);
     let longest = layout.longest_sequence(u32::MAX as usize, step_tokens);
-    Ok(Plan { blocks: layout.blocks, max_model_len: fits, tokens, longest, utilization, holds_copy })
+    Ok(CachePlan { blocks: layout.blocks, max_model_len: fits, tokens, longest, utilization, holds_copy })
 }
 
 /// A host's cache is taken as it fills, so one that is too large may still do.

@@ -6,9 +6,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use sconce_engine::{CacheLayout, Change, Draw, Executor, Fault, Image, Outcome, Pulse, Span, Unchanged};
+use sconce_engine::{
+    CacheLayout, CommandError, Executor, Fault, Heartbeat, Image, Outcome, SampleRequest, Span, WorkerCommand,
+};
 use sconce_models::{Checkpoint, HubOptions, Model, Runner, Shards, TensorStore};
-use sconce_ops::{Noise, Precision};
+use sconce_ops::{DummyWeights, Precision};
 
 use crate::device::Backends;
 
@@ -18,22 +20,22 @@ pub struct Source {
     pub shards: Option<Shards>,
 }
 
-pub struct Recipe {
+pub struct LoadPlan {
     pub model: Model,
     pub backends: Backends,
     pub cache: Precision,
     pub blocks: usize,
 }
 
-impl Recipe {
+impl LoadPlan {
     fn with_store<T>(&self, source: &Source, work: impl FnOnce(&dyn TensorStore) -> Result<T>) -> Result<T> {
         match &source.shards {
             Some(shards) => work(shards),
-            None => work(&Noise::new(self.model.precision())),
+            None => work(&DummyWeights::new(self.model.precision())),
         }
     }
 
-    /// Not rehearsed.
+    /// Not warmed up.
     pub fn load(&self, source: &Source, with_cache: bool) -> Result<Runner> {
         if let Some(file) = source.shards.as_ref().and_then(Shards::overwritten) {
             bail!("{} has been overwritten since it was checked. Reload the weights", file.display());
@@ -50,8 +52,8 @@ impl Recipe {
     }
 }
 
-pub struct Resident {
-    recipe: Recipe,
+pub struct Worker {
+    load_plan: LoadPlan,
     source: Source,
     layout: CacheLayout,
     runner: Option<Runner>,
@@ -61,10 +63,18 @@ pub struct Resident {
     staged: Option<Source>,
 }
 
-impl Resident {
-    pub fn new(recipe: Recipe, source: Source, runner: Runner) -> Self {
+impl Worker {
+    pub fn new(load_plan: LoadPlan, source: Source, runner: Runner) -> Self {
         let layout = runner.cache_layout().clone();
-        Self { recipe, source, layout, runner: Some(runner), has_cache: true, discarded: false, staged: None }
+        Self {
+            load_plan,
+            source,
+            layout,
+            runner: Some(runner),
+            has_cache: true,
+            discarded: false,
+            staged: None,
+        }
     }
 
     fn runner(&mut self) -> Result<&mut Runner> {
@@ -77,13 +87,13 @@ impl Resident {
 
     fn unload(&mut self) -> Result<()> {
         self.runner = None;
-        self.recipe.backends.settle()
+        self.load_plan.backends.settle()
     }
 
     fn load(&self, source: &Source) -> Result<Runner> {
-        let mut runner = self.recipe.load(source, self.has_cache)?;
+        let mut runner = self.load_plan.load(source, self.has_cache)?;
         if self.has_cache {
-            runner.rehearse()?;
+            runner.warm_up()?;
         }
         Ok(runner)
     }
@@ -99,16 +109,16 @@ impl Resident {
 
     fn restore_weights(&mut self) -> Result<()> {
         if self.discarded && self.overwritten() {
-            self.source = self.recipe.open(self.source.checkpoint.clone())?;
+            self.source = self.load_plan.open(self.source.checkpoint.clone())?;
         }
         self.runner = Some(self.load(&self.source)?);
         Ok(())
     }
 
     fn restore_cache(&mut self) -> Result<()> {
-        let (shape, blocks) = (self.recipe.model.cache_shape(self.recipe.cache), self.recipe.blocks);
+        let (shape, blocks) = (self.load_plan.model.cache_shape(self.load_plan.cache), self.load_plan.blocks);
         self.runner()?.resize_cache(&shape, blocks)?;
-        self.runner()?.rehearse()?;
+        self.runner()?.warm_up()?;
         self.has_cache = true;
         Ok(())
     }
@@ -122,13 +132,13 @@ impl Resident {
             }
             Some(folder) => bail!("{folder:?} is not a folder on the server"),
         };
-        self.staged = Some(self.recipe.open(checkpoint)?);
+        self.staged = Some(self.load_plan.open(checkpoint)?);
         Ok(())
     }
 
     /// A device seldom has room for two models, so the old one goes first, and comes back if the new one fails.
-    fn commit(&mut self) -> Result<(), Unchanged> {
-        let broken = |error: anyhow::Error| Unchanged::Broken(format!("{error:#}").into());
+    fn commit(&mut self) -> Result<(), CommandError> {
+        let broken = |error: anyhow::Error| CommandError::Broken(format!("{error:#}").into());
         let staged = self.staged.take().context("no weights have been named").map_err(refused)?;
         if self.runner.is_some() {
             self.unload().map_err(broken)?;
@@ -148,11 +158,11 @@ impl Resident {
     }
 }
 
-fn refused(error: anyhow::Error) -> Unchanged {
-    Unchanged::Refused(format!("{error:#}"))
+fn refused(error: anyhow::Error) -> CommandError {
+    CommandError::Refused(format!("{error:#}"))
 }
 
-impl Executor for Resident {
+impl Executor for Worker {
     fn cache_layout(&self) -> &CacheLayout {
         &self.layout
     }
@@ -165,21 +175,21 @@ impl Executor for Resident {
         self.runner()?.encode(image, step_tokens)
     }
 
-    fn pulse(&self) -> Pulse {
-        self.recipe.backends.pulse()
+    fn heartbeat(&self) -> Heartbeat {
+        self.load_plan.backends.heartbeat()
     }
 
     fn drop_images(&mut self) {
         self.runner.iter_mut().for_each(Runner::drop_images);
     }
 
-    fn change(&mut self, change: Change) -> Result<(), Unchanged> {
+    fn change(&mut self, change: WorkerCommand) -> Result<(), CommandError> {
         match change {
-            Change::Release { discard } => self.release(discard),
-            Change::RestoreWeights => self.restore_weights(),
-            Change::RestoreCache => self.restore_cache(),
-            Change::Stage(folder) => self.stage(folder),
-            Change::Commit => return self.commit(),
+            WorkerCommand::Release { discard } => self.release(discard),
+            WorkerCommand::RestoreWeights => self.restore_weights(),
+            WorkerCommand::RestoreCache => self.restore_cache(),
+            WorkerCommand::Stage(folder) => self.stage(folder),
+            WorkerCommand::Commit => return self.commit(),
         }
         .map_err(refused)
     }
@@ -188,7 +198,7 @@ impl Executor for Resident {
         self.runner()?.forward(spans)
     }
 
-    fn forward_and_sample(&mut self, spans: &[Span], draws: &[Draw]) -> Result<bool, Fault> {
+    fn forward_and_sample(&mut self, spans: &[Span], draws: &[SampleRequest]) -> Result<bool, Fault> {
         self.runner()?.forward_and_sample(spans, draws)
     }
 
@@ -196,7 +206,7 @@ impl Executor for Resident {
         self.runner()?.drafts()
     }
 
-    fn sample(&mut self, draws: &[Draw]) -> Result<(), Fault> {
+    fn sample(&mut self, draws: &[SampleRequest]) -> Result<(), Fault> {
         self.runner()?.sample(draws)
     }
 

@@ -9,13 +9,13 @@ use sconce_engine::{Engine, EngineConfig, Limits, Method, Speculation};
 use sconce_models::{Checkpoint, Model, NotDownloaded, Options, Shards};
 use sconce_server::{CacheInfo, Metrics, ServerConfig, Socket};
 
-use crate::args::values::Quantisation;
+use crate::args::values::Quantization;
 use crate::args::{self, Drafting, LoadFormat, Object, Policy, ServeArgs};
 use crate::device::Device;
 use crate::environment::Environment;
-use crate::fit::{Fit, Fitting, Steps};
-use crate::memory::Plan;
-use crate::resident::{Recipe, Resident, Source};
+use crate::fit::{Fitting, MemoryPlan, Steps};
+use crate::memory::CachePlan;
+use crate::resident::{LoadPlan, Source, Worker};
 use crate::server_config::server_config;
 use crate::{drafts, files, gpu_plan, images, memory, text};
 
@@ -50,10 +50,10 @@ pub fn serve(args: ServeArgs, mut environment: Environment) -> Result<()> {
     }
     let (frontend, metrics) = loaded?;
     // More threads that tokenize would only take the cores from the model and from the probes.
-    let most_blocking = std::thread::available_parallelism().map_or(1, usize::from).max(16);
+    let max_blocking = std::thread::available_parallelism().map_or(1, usize::from).max(16);
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .enable_all()
-        .max_blocking_threads(most_blocking)
+        .max_blocking_threads(max_blocking)
         .build()?;
     let result = runtime.block_on(sconce_server::serve(socket, config, frontend, metrics));
     // Not waiting for a long prompt that is still being tokenized.
@@ -94,7 +94,7 @@ fn dry_run(name: String, args: &ServeArgs, environment: &Environment) -> Result<
 
     let drafts = drafts.map_or(0, |drafting| drafting.tokens);
     let fitting = Fitting { model: &mut model, drafts, args, environment };
-    let Fit { plan, cache, .. } = match args.dry_run_gpu {
+    let MemoryPlan { plan, cache, .. } = match args.dry_run_gpu {
         Some(bytes) => gpu_plan::fit_stated(bytes, fitting)?,
         None => open_device(args, environment)?.fit(fitting)?.0,
     };
@@ -115,7 +115,7 @@ fn dry_run(name: String, args: &ServeArgs, environment: &Environment) -> Result<
     text::tokenizer(&tokenizer_file).map(drop)
 }
 
-fn limits(model: &Model, plan: &Plan, args: &ServeArgs, environment: &Environment) -> Limits {
+fn limits(model: &Model, plan: &CachePlan, args: &ServeArgs, environment: &Environment) -> Limits {
     Limits {
         vocab_size: model.vocab_size(),
         max_model_len: plan.max_model_len,
@@ -125,7 +125,7 @@ fn limits(model: &Model, plan: &Plan, args: &ServeArgs, environment: &Environmen
     }
 }
 
-fn log_plan(kind: &str, plan: &Plan) {
+fn log_plan(kind: &str, plan: &CachePlan) {
     let (tokens, length) = (plan.tokens, plan.max_model_len);
     tracing::info!("{kind} KV cache size: {tokens} tokens");
     tracing::info!(
@@ -146,13 +146,13 @@ fn declare(checkpoint: &Checkpoint, drafting: Option<&Drafting>, args: &ServeArg
     let config = files::model_config(checkpoint, loading)?;
     let (bounds, images) = images::resolve(checkpoint, &config, args)?.unzip();
     let (to_fp8, mtp) = (
-        loading.quantization == Some(Quantisation::Fp8),
-        drafting.is_some_and(|drafting| drafting.method == Method::Head),
+        loading.quantization == Some(Quantization::Fp8),
+        drafting.is_some_and(|drafting| drafting.method == Method::Mtp),
     );
     let model = Model::declare(&config, Options { images, to_fp8, mtp })?;
     ensure!(
-        model.is_stored_quantised() || loading.quantization != Some(Quantisation::Stored),
-        "the checkpoint is not quantised, and only --quantization fp8 quantises one as it loads"
+        model.is_stored_quantized() || loading.quantization != Some(Quantization::Stored),
+        "the checkpoint is not quantized, and only --quantization fp8 quantizes one as it loads"
     );
     Ok(Declared { config, model, bounds })
 }
@@ -171,7 +171,7 @@ fn load(
     {
         checkpoint.confirm()?;
     }
-    // A quantised or tied checkpoint's size depends on its tensors, so its download comes before the memory plan.
+    // A quantized or tied checkpoint's size depends on its tensors, so its download comes before the memory plan.
     let (mut text_files, mut shards) = (None, None);
     if model.needs_inspection() && loading.load_format != LoadFormat::Dummy {
         device.precisions(&model, args)?;
@@ -181,9 +181,9 @@ fn load(
     }
 
     let kind = device.kind();
-    let most_drafts = drafting.map(|drafting| drafting.tokens);
-    let (Fit { cache: precision, plan, steps, costs }, backends) =
-        device.fit(Fitting { model: &mut model, drafts: most_drafts.unwrap_or(0), args, environment })?;
+    let max_drafts = drafting.map(|drafting| drafting.tokens);
+    let (MemoryPlan { cache: precision, plan, steps, costs }, backends) =
+        device.fit(Fitting { model: &mut model, drafts: max_drafts.unwrap_or(0), args, environment })?;
     args.engine.check_skipped_layers(precision)?;
     let speculation = drafting.map(|drafting| drafts::speculation(drafting, costs));
     let length = plan.max_model_len;
@@ -200,18 +200,18 @@ fn load(
 
     // Beside the tokenizer, which takes as long as small weights do, and whose faults need not wait for large ones.
     let load_format = loading.load_format;
-    let recipe = Recipe { model, backends, cache: precision, blocks: plan.blocks };
+    let load_plan = LoadPlan { model, backends, cache: precision, blocks: plan.blocks };
     let presumed = checkpoint.clone();
     let weights = std::thread::spawn(move || {
         let shards = match load_format {
             LoadFormat::Dummy => None,
             LoadFormat::Auto | LoadFormat::Safetensors => {
-                Some(shards.map_or_else(|| Shards::open(&checkpoint, &recipe.model), Ok)?)
+                Some(shards.map_or_else(|| Shards::open(&checkpoint, &load_plan.model), Ok)?)
             }
         };
         let source = Source { checkpoint, shards };
-        let (mut runner, read) = (recipe.load(&source, true)?, began.elapsed());
-        runner.rehearse().map(|()| (Resident::new(recipe, source, runner), read))
+        let (mut runner, read) = (load_plan.load(&source, true)?, began.elapsed());
+        runner.warm_up().map(|()| (Worker::new(load_plan, source, runner), read))
     });
     let tokenizer = text::tokenizer(&tokenizer_file)?;
     let (runner, read) = weights.join().map_err(|_| anyhow!("loading the weights has panicked"))??;
@@ -234,7 +234,7 @@ fn load(
         prefix_caching: engine.prefix_caching,
         memory_utilization: plan.utilization,
     };
-    let metrics = Arc::new(Metrics::new(&server.served_names[0], length, &cache, most_drafts)?);
+    let metrics = Arc::new(Metrics::new(&server.served_names[0], length, &cache, max_drafts)?);
     let engine = Engine::start(engine, limits, Box::new(runner), metrics.clone())
         .map_err(anyhow::Error::from_boxed)?;
     Ok((Frontend::new(engine, tokenizer, template, defaults, parsers, images), metrics))

@@ -70,7 +70,7 @@ pub(crate) fn allows(mask: &[u32], token: u32) -> bool {
 }
 
 /// Keeps a constraint in step with its sequence. It leaves the sequence for as long as it works.
-pub(crate) struct Guide {
+pub(crate) struct GrammarState {
     grammar: Arc<dyn Grammar>,
     constraint: Option<Box<dyn Constraint>>,
     /// How many tokens of the output it has been told of.
@@ -88,7 +88,7 @@ pub(crate) struct Guide {
     status: Arc<Mutex<Status>>,
 }
 
-impl Guide {
+impl GrammarState {
     pub fn new(grammar: Arc<dyn Grammar>) -> Self {
         let (unseen, drafts, assumed, took, status) = Default::default();
         Self {

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use crate::Fault;
 
 #[derive(Clone, Debug)]
-pub enum Order {
-    /// Requests that arrive wait for [`Order::Resume`].
+pub enum Control {
+    /// Requests that arrive wait for [`Control::Resume`].
     Pause {
         mode: PauseMode,
         clear_cache: bool,
@@ -45,7 +45,7 @@ pub enum PauseMode {
 
 /// The state that orders have left the engine in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Condition {
+pub struct EngineState {
     pub paused: bool,
     /// The level, if it sleeps.
     pub sleep: Option<u8>,
@@ -53,7 +53,7 @@ pub struct Condition {
     pub lacks_cache: bool,
 }
 
-impl Condition {
+impl EngineState {
     pub(crate) fn is_stopped(self) -> bool {
         self.paused || self.sleep.is_some()
     }
@@ -61,7 +61,7 @@ impl Condition {
 
 /// An executor's part in an order. No step is under way, and but for staging, nothing in the cache is needed.
 #[derive(Clone, Debug)]
-pub enum Change {
+pub enum WorkerCommand {
     /// With `discard`, the weights that come back need not be the same.
     Release {
         discard: bool,
@@ -72,9 +72,9 @@ pub enum Change {
     Commit,
 }
 
-/// Why a [`Change`] has not been made.
+/// Why a [`WorkerCommand`] has not been made.
 #[derive(Debug)]
-pub enum Unchanged {
+pub enum CommandError {
     /// All is as it was.
     Refused(String),
     /// No whole model is left.

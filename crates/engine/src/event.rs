@@ -21,7 +21,7 @@ pub enum EventKind {
     Preempted,
     /// Scores of the prompt's next tokens, from its second on. They come to each prompt's first choice, and
     /// before any of that prompt's choices advances.
-    PromptScores(Vec<Scores>),
+    PromptScores(Vec<TokenLogprobs>),
     /// `token` is `None` only if no output was asked for, or on [`Finish::Abort`].
     Advanced {
         token: Option<Token>,
@@ -34,12 +34,12 @@ pub enum EventKind {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Token {
     pub id: u32,
-    pub scores: Option<Scores>,
+    pub scores: Option<TokenLogprobs>,
 }
 
 /// How the model rated a token and its alternatives.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Scores {
+pub struct TokenLogprobs {
     pub logprob: f32,
     /// 1 for the best token.
     pub rank: u32,

@@ -6,7 +6,10 @@
 //! If its draws can do without those tokens, the first two calls may be one, which comes before collect N.
 //! A step with drafts overlaps no other, since the next one starts where its drafts stop being right.
 
-use crate::{CacheLayout, Change, Failure, Image, Pulse, Sampling, Scores, Snapshot, Token, Unchanged};
+use crate::{
+    CacheLayout, CommandError, Failure, Heartbeat, Image, Sampling, Snapshot, Token, TokenLogprobs,
+    WorkerCommand,
+};
 
 /// A failure of the device or of the model as a whole, after which nothing can be served.
 pub type Fault = Box<dyn std::error::Error + Send + Sync>;
@@ -26,15 +29,15 @@ pub trait Executor: Send {
     }
 
     /// If it never changes, a step has to end within the watchdog's patience.
-    fn pulse(&self) -> Pulse {
+    fn heartbeat(&self) -> Heartbeat {
         Box::new(|| 0)
     }
 
     /// Forgets all that it [knows](Self::knows).
     fn drop_images(&mut self) {}
 
-    fn change(&mut self, change: Change) -> Result<(), Unchanged> {
-        Err(Unchanged::Refused(format!("this model cannot do {change:?}")))
+    fn change(&mut self, change: WorkerCommand) -> Result<(), CommandError> {
+        Err(CommandError::Refused(format!("this model cannot do {change:?}")))
     }
 
     /// Starts one flat, ragged batch. A span may read pages that an earlier span of the same step writes.
@@ -42,7 +45,7 @@ pub trait Executor: Send {
 
     /// [`Self::forward`], and [`Self::sample`] too if it returns true. Where a span has a `drawn` row, that token is
     /// missing from the end of its draw's `output`.
-    fn forward_and_sample(&mut self, spans: &[Span], _draws: &[Draw]) -> Result<bool, Fault> {
+    fn forward_and_sample(&mut self, spans: &[Span], _draws: &[SampleRequest]) -> Result<bool, Fault> {
         self.forward(spans).map(|()| false)
     }
 
@@ -51,7 +54,7 @@ pub trait Executor: Send {
     fn drafts(&mut self) -> Result<Vec<(usize, u32)>, Fault>;
 
     /// Starts choosing tokens from the latest forward pass.
-    fn sample(&mut self, draws: &[Draw]) -> Result<(), Fault>;
+    fn sample(&mut self, draws: &[SampleRequest]) -> Result<(), Fault>;
 
     /// Waits for the earliest step that is sampled and not collected.
     fn collect(&mut self) -> Result<Outcome, Fault>;
@@ -70,7 +73,7 @@ pub struct Span<'a> {
     /// Rows that follow those.
     pub drafts: Drafts<'a>,
     /// With a recurrent state, where to keep it as it is before each draft.
-    pub fallbacks: &'a [Vec<u32>],
+    pub draft_states: &'a [Vec<u32>],
     /// The sequence's blocks in each group of the cache layout.
     pub tables: &'a [Vec<u32>],
     /// The snapshot to take the recurrent state from, if the sequence's own blocks do not have it yet.
@@ -86,14 +89,14 @@ pub struct Span<'a> {
 pub enum Drafts<'a> {
     Given(&'a [u32]),
     /// The model's head is to make this many, after a span of one token.
-    FromHead(usize),
+    Mtp(usize),
 }
 
 impl Drafts<'_> {
     pub fn count(self) -> usize {
         match self {
             Self::Given(tokens) => tokens.len(),
-            Self::FromHead(count) => count,
+            Self::Mtp(count) => count,
         }
     }
 }
@@ -113,7 +116,7 @@ pub struct Scoring<'a> {
 }
 
 #[derive(Debug)]
-pub struct Draw<'a> {
+pub struct SampleRequest<'a> {
     pub span: usize,
     /// How many drafts come before it. `output` ends with them.
     pub drafts: usize,
@@ -130,6 +133,6 @@ pub struct Draw<'a> {
 /// A step's results, each with the index of its span. Tokens are in the order of their draws.
 #[derive(Debug, Default)]
 pub struct Outcome {
-    pub prompt_scores: Vec<(usize, Vec<Scores>)>,
+    pub prompt_scores: Vec<(usize, Vec<TokenLogprobs>)>,
     pub tokens: Vec<(usize, Result<Token, Failure>)>,
 }

@@ -7,13 +7,13 @@ use std::time::Duration;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{oneshot, watch};
 
-use crate::queue::{Queue, Ticket};
+use crate::queue::{Queue, QueuePermit};
 use crate::scheduler::Key;
 use crate::step_loop::{Command, StepLoop};
-use crate::watchdog::{Beats, Listeners};
+use crate::watchdog::{HeartbeatWatch, Listeners};
 use crate::{
-    Condition, EngineConfig, Event, Executor, Failure, Fault, Limits, Observer, Order, Pulse, QueueFull,
-    QueueLimits, Request,
+    Control, EngineConfig, EngineState, Event, Executor, Failure, Fault, Heartbeat, Limits, Observer,
+    QueueFull, QueueLimits, Request,
 };
 
 pub struct Engine {
@@ -23,11 +23,11 @@ pub struct Engine {
     max_num_seqs: usize,
     takes_snapshots: bool,
     limits: Limits,
-    condition: watch::Receiver<Condition>,
+    condition: watch::Receiver<EngineState>,
     queue: Arc<Queue>,
     listeners: Arc<Listeners>,
-    beats: Arc<Beats>,
-    pulse: Pulse,
+    beats: Arc<HeartbeatWatch>,
+    heartbeat: Heartbeat,
 }
 
 impl Engine {
@@ -47,7 +47,7 @@ impl Engine {
         }
         let takes_snapshots = config.prefix_caching && layout.state_blocks() > 0;
         let (commands, mut inbox) = unbounded_channel();
-        let (pulse, beats) = (executor.pulse(), Arc::<Beats>::default());
+        let (heartbeat, beats) = (executor.heartbeat(), Arc::<HeartbeatWatch>::default());
         let mut step_loop = StepLoop::new(config, executor, observer);
         let (condition, beating) = (step_loop.condition(), beats.clone());
         std::thread::Builder::new().name("engine".into()).spawn(move || {
@@ -68,11 +68,11 @@ impl Engine {
             queue: Arc::default(),
             listeners: Arc::default(),
             beats,
-            pulse,
+            heartbeat,
         })
     }
 
-    /// Whether it has any use for a request's `lasting_tokens`.
+    /// Whether it has any use for a request's `stable_prefixes`.
     pub fn takes_snapshots(&self) -> bool {
         self.takes_snapshots
     }
@@ -97,7 +97,7 @@ impl Engine {
         let (sender, receiver) = unbounded_channel();
         let (commands, listeners, choices) =
             (self.commands.clone(), self.listeners.clone(), request.choices());
-        let ticket = Ticket::new(&self.queue, choices, request.prompts.iter().map(Vec::len).sum());
+        let ticket = QueuePermit::new(&self.queue, choices, request.prompts.iter().map(Vec::len).sum());
         // If the engine has stopped, the sender is dropped here, and the events end at once.
         if listeners.add(key.request, &sender) {
             let _ = commands.send(Command::Add(key, request, sender, ticket));
@@ -106,13 +106,13 @@ impl Engine {
     }
 
     /// Returns how many requests it has aborted, or why it is refused. It is carried out even if this is dropped.
-    pub async fn order(&self, order: Order) -> Result<Result<usize, String>, Failure> {
+    pub async fn order(&self, order: Control) -> Result<Result<usize, String>, Failure> {
         let (reply, result) = oneshot::channel();
-        let _ = self.commands.send(Command::Order(order, reply));
+        let _ = self.commands.send(Command::Control(order, reply));
         result.await.map_err(|_| Failure::EngineStopped)
     }
 
-    pub fn condition(&self) -> Condition {
+    pub fn condition(&self) -> EngineState {
         *self.condition.borrow()
     }
 
@@ -124,7 +124,7 @@ impl Engine {
     pub async fn watch(&self, patience: Duration) {
         tokio::select! {
             () = self.commands.closed() => {}
-            () = self.beats.stalled(&self.pulse, patience) => {
+            () = self.beats.stalled(&self.heartbeat, patience) => {
                 tracing::error!("The engine has stopped: a step has made no progress for {patience:?}");
                 self.listeners.give_up();
             }

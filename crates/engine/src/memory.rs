@@ -19,9 +19,9 @@ pub enum OverBudget {
     #[error(
         "The request needs {} MiB of host memory or more, and --request-memory-bytes allows one {} MiB. Ask for fewer \
          choices, logprobs or tokens, or send less",
-        needed.div_ceil(1 << 20), most >> 20
+        needed.div_ceil(1 << 20), max >> 20
     )]
-    TooLarge { needed: usize, most: usize },
+    TooLarge { needed: usize, max: usize },
     #[error("Other requests hold the host memory that --request-memory-bytes allows. Try again later")]
     Busy,
 }
@@ -96,11 +96,11 @@ impl Charge {
     /// be in use for it to have it.
     pub fn check(&self, bytes: usize) -> Result<usize, OverBudget> {
         let (limit, needed) = (self.0.budget.limit(), self.0.bytes.load(Relaxed).saturating_add(bytes));
-        let most = limit - limit / HEADROOM_DIVISOR;
-        if needed > most {
-            return Err(OverBudget::TooLarge { needed, most });
+        let max = limit - limit / HEADROOM_DIVISOR;
+        if needed > max {
+            return Err(OverBudget::TooLarge { needed, max });
         }
-        Ok(limit - bytes - needed.saturating_mul(HEADROOM_FACTOR).min(limit - most))
+        Ok(limit - bytes - needed.saturating_mul(HEADROOM_FACTOR).min(limit - max))
     }
 
     pub fn grow(&self, bytes: usize) -> Result<(), OverBudget> {
@@ -169,10 +169,10 @@ mod tests {
     fn large_requests_leave_room_for_small_ones_and_all_comes_back() {
         let budget = MemoryBudget::new(800);
         let [large, medium, small] = [0; 3].map(|_| budget.charge());
-        assert_eq!(large.grow(usize::MAX), Err(OverBudget::TooLarge { needed: usize::MAX, most: 700 }));
+        assert_eq!(large.grow(usize::MAX), Err(OverBudget::TooLarge { needed: usize::MAX, max: 700 }));
         assert_eq!(
             [large.grow(700), large.grow(1)],
-            [Ok(()), Err(OverBudget::TooLarge { needed: 701, most: 700 })]
+            [Ok(()), Err(OverBudget::TooLarge { needed: 701, max: 700 })]
         );
         assert_eq!([medium.grow(21), small.grow(20)], [Err(OverBudget::Busy), Ok(())]);
         large.shrink(100);

@@ -180,12 +180,12 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..20_000 {
             let output = Vec::from_iter((0..rng.usize(..14)).map(|_| rng.u32(..2)));
-            let (least, most, min_count) = (rng.usize(..4), rng.usize(3..7), rng.usize(2..4));
+            let (min, max, min_count) = (rng.usize(..4), rng.usize(3..7), rng.usize(2..4));
             let repeats = |size| {
                 size <= output.len() && output.ends_with(&output[output.len() - size..].repeat(min_count))
             };
-            let rule = Repetition { min_pattern_size: least, max_pattern_size: most, min_count };
-            assert_eq!(rule.ends(&output), (least.max(1)..=most).any(repeats), "{rule:?} {output:?}");
+            let rule = Repetition { min_pattern_size: min, max_pattern_size: max, min_count };
+            assert_eq!(rule.ends(&output), (min.max(1)..=max).any(repeats), "{rule:?} {output:?}");
         }
     }
 

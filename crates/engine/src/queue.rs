@@ -45,13 +45,13 @@ impl Queue {
 
 /// A share of the counts, until it is dropped.
 #[derive(Default)]
-pub(crate) struct Ticket {
+pub(crate) struct QueuePermit {
     queue: Arc<Queue>,
     requests: usize,
     tokens: usize,
 }
 
-impl Ticket {
+impl QueuePermit {
     pub fn new(queue: &Arc<Queue>, requests: usize, tokens: usize) -> Self {
         queue.requests.fetch_add(requests, Relaxed);
         queue.tokens.fetch_add(tokens, Relaxed);
@@ -66,7 +66,7 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for QueuePermit {
     fn drop(&mut self) {
         self.queue.requests.fetch_sub(self.requests, Relaxed);
         self.queue.tokens.fetch_sub(self.tokens, Relaxed);

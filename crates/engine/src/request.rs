@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::{Charge, Grammar, Image, OverBudget, Sampling, Search, Stopping};
 
 /// Below this, dividing by the temperature would overflow.
-const LEAST_TEMPERATURE: f32 = 0.01;
+const MIN_TEMPERATURE: f32 = 0.01;
 const MAX_BIAS: f32 = 100.0;
 /// Of bad words, and of ids to report.
 const MAX_LISTED: usize = 128;
@@ -91,7 +91,7 @@ pub struct RequestSpec {
     /// Cached prefixes are shared only under the same salt.
     pub cache_salt: Option<String>,
     /// Of a chat's prompt, how many tokens its later turns will begin with. A template may rewrite the rest.
-    pub lasting_tokens: [Option<usize>; 2],
+    pub stable_prefixes: [Option<usize>; 2],
 }
 
 #[derive(Clone, Debug)]
@@ -130,7 +130,7 @@ impl Request {
 
         let RequestSpec { sampling, stopping, .. } = &mut spec;
         if sampling.temperature > 0.0 {
-            sampling.temperature = sampling.temperature.max(LEAST_TEMPERATURE);
+            sampling.temperature = sampling.temperature.max(MIN_TEMPERATURE);
         }
         sampling.logit_bias.iter_mut().for_each(|(_, bias)| *bias = bias.clamp(-MAX_BIAS, MAX_BIAS));
         sampling.logit_bias.sort_by_key(|&(token, _)| token);
@@ -205,11 +205,11 @@ impl Limits {
         if prompts == 0 {
             return Err(Invalid::new("prompt", "must not be an empty list"));
         }
-        let most = self.max_choices / prompts;
-        if !(1..=most).contains(&n) {
+        let max = self.max_choices / prompts;
+        if !(1..=max).contains(&n) {
             return Err(Invalid::new(
                 "n",
-                format!("must be from 1 to {most} for {prompts} prompt(s), got {n}"),
+                format!("must be from 1 to {max} for {prompts} prompt(s), got {n}"),
             ));
         }
         Ok(())
@@ -239,10 +239,10 @@ impl Limits {
     }
 
     pub fn check_image_tokens(&self, number: usize, tokens: usize) -> Result<(), Invalid> {
-        let most = self.max_image_tokens;
-        if tokens > most {
+        let max = self.max_image_tokens;
+        if tokens > max {
             let problem =
-                format!("{number} takes {tokens} tokens, and this server has room for images of {most}");
+                format!("{number} takes {tokens} tokens, and this server has room for images of {max}");
             return Err(Invalid::new("image", problem));
         }
         Ok(())
@@ -291,7 +291,7 @@ fn check_range(
 
 impl Sampling {
     pub fn check(&self, limits: &Limits) -> Result<(), Invalid> {
-        let above_zero = |most: f32| (Bound::Excluded(0.0), Bound::Included(most));
+        let above_zero = |max: f32| (Bound::Excluded(0.0), Bound::Included(max));
         check_range("temperature", self.temperature, 0.0..=2.0, "from 0 to 2")?;
         check_range("top_p", self.top_p, above_zero(1.0), "above 0 and at most 1")?;
         check_range("min_p", self.min_p, 0.0..=1.0, "from 0 to 1")?;

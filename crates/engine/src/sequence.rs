@@ -6,12 +6,14 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::cache::{Arrival, Holding};
-use crate::constraint::{Guide, Supervisor};
+use crate::cache::{Arrival, BlockTables};
+use crate::constraint::{GrammarState, Supervisor};
 use crate::params::{banned_after, uniform};
-use crate::queue::Ticket;
+use crate::queue::QueuePermit;
 use crate::speculation::{Source, Speculator};
-use crate::{Drafts, Draw, Event, EventKind, Failure, Finish, PAGE_TOKENS, Request, Scoring, Span, Token};
+use crate::{
+    Drafts, Event, EventKind, Failure, Finish, PAGE_TOKENS, Request, SampleRequest, Scoring, Span, Token,
+};
 
 /// A sequence with slow masks has them made before it is planned, until so many in a row have been quick.
 const QUICK_MASKS: usize = 64;
@@ -57,10 +59,10 @@ pub(crate) struct Sequence {
     scored: usize,
     pub latest_draw: usize,
     /// Until it starts.
-    ticket: Option<Ticket>,
-    pub holding: Holding,
+    ticket: Option<QueuePermit>,
+    pub block_tables: BlockTables,
     /// Unless it is at work.
-    guide: Option<Box<Guide>>,
+    guide: Option<Box<GrammarState>>,
     supervisor: Option<Supervisor>,
     /// How many of [`QUICK_MASKS`] are still to come.
     masks_ahead: usize,
@@ -69,10 +71,10 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(origin: Arc<Origin>, choice: usize, holding: Holding, ticket: Ticket) -> Self {
-        let guide = origin.request.grammar.clone().map(|grammar| Box::new(Guide::new(grammar)));
+    pub fn new(origin: Arc<Origin>, choice: usize, block_tables: BlockTables, ticket: QueuePermit) -> Self {
+        let guide = origin.request.grammar.clone().map(|grammar| Box::new(GrammarState::new(grammar)));
         Self {
-            supervisor: guide.as_deref().map(Guide::supervisor),
+            supervisor: guide.as_deref().map(GrammarState::supervisor),
             guide,
             masks_ahead: 0,
             origin,
@@ -85,7 +87,7 @@ impl Sequence {
             scored: 0,
             latest_draw: 0,
             ticket: Some(ticket),
-            holding,
+            block_tables,
         }
     }
 
@@ -117,7 +119,7 @@ impl Sequence {
     }
 
     /// Gets ready to be admitted; copying the prompt only now keeps a long queue small.
-    pub fn materialise(&mut self) -> (Arrival<'_>, &mut Holding) {
+    pub fn materialise(&mut self) -> (Arrival<'_>, &mut BlockTables) {
         if self.tokens.is_empty() {
             // With room for output, or the first token would move a long prompt.
             self.tokens.reserve(self.prompt().len() + self.max_tokens().min(self.prompt().len()));
@@ -127,9 +129,9 @@ impl Sequence {
         let reusable = self.unscored().next().unwrap_or(self.tokens.len() - 1);
         let repeated = self.prompt().len() - 1;
         let lasting =
-            self.request().lasting_tokens.into_iter().flatten().map(|lasting| lasting.min(repeated));
+            self.request().stable_prefixes.into_iter().flatten().map(|lasting| lasting.min(repeated));
         let shared_lengths = lasting.chain([repeated]).collect();
-        (Arrival { tokens: &self.tokens, reusable, shared_lengths }, &mut self.holding)
+        (Arrival { tokens: &self.tokens, reusable, shared_lengths }, &mut self.block_tables)
     }
 
     /// How far the sequence is computed once its gap is closed and these drafts hold, if that is in its output.
@@ -166,8 +168,8 @@ impl Sequence {
     }
 
     /// The tokens that are both known and computed, and the holding whose pages they fill.
-    pub fn settled(&mut self) -> (&[u32], &mut Holding) {
-        (&self.tokens[..self.computed.min(self.tokens.len())], &mut self.holding)
+    pub fn settled(&mut self) -> (&[u32], &mut BlockTables) {
+        (&self.tokens[..self.computed.min(self.tokens.len())], &mut self.block_tables)
     }
 
     pub fn draws(&self, work: &Work) -> bool {
@@ -209,11 +211,11 @@ impl Sequence {
             tokens: &self.tokens[work.tokens.start..work.tokens.end.min(known)],
             images: &self.request().images,
             drawn: (work.tokens.end > known).then_some(self.latest_draw),
-            drafts: if from_head { Drafts::FromHead(work.drafts.len()) } else { Drafts::Given(&work.drafts) },
-            fallbacks: self.holding.fallbacks(),
-            tables: self.holding.tables(),
-            source: self.holding.source(),
-            snapshots: self.holding.snapshots(),
+            drafts: if from_head { Drafts::Mtp(work.drafts.len()) } else { Drafts::Given(&work.drafts) },
+            draft_states: self.block_tables.draft_states(),
+            tables: self.block_tables.tables(),
+            source: self.block_tables.source(),
+            snapshots: self.block_tables.snapshots(),
             draws: self.draws(work),
             scoring,
         }
@@ -225,14 +227,14 @@ impl Sequence {
     }
 
     /// Hands out the guide, which is to make the masks of the next draws.
-    pub fn send_guide(&mut self) -> Option<Box<Guide>> {
+    pub fn send_guide(&mut self) -> Option<Box<GrammarState>> {
         let mut guide = self.guide.take()?;
         let (output, drafts) = self.output().split_at(self.output().len() - self.assumed);
         guide.tell(output, drafts);
         Some(guide)
     }
 
-    pub fn return_guide(&mut self, mut guide: Box<Guide>) {
+    pub fn return_guide(&mut self, mut guide: Box<GrammarState>) {
         if self.has_slow_masks() {
             self.masks_ahead = if guide.took < QUICK_MASK { self.masks_ahead - 1 } else { QUICK_MASKS };
             // Those that were late may be for drafts too.
@@ -267,7 +269,7 @@ impl Sequence {
     }
 
     /// One after the output, and one after each draft that may hold.
-    pub fn draws_of(&self, span: usize, work: &Work) -> impl Iterator<Item = Draw<'_>> {
+    pub fn draws_of(&self, span: usize, work: &Work) -> impl Iterator<Item = SampleRequest<'_>> {
         let unseen = usize::from(work.tokens.end > self.tokens.len());
         let (request, masks) =
             (self.request(), self.guide.as_ref().and_then(|guide| guide.masks.as_ref().ok()));
@@ -275,7 +277,7 @@ impl Sequence {
             let output = &self.output()[..self.output().len() - self.assumed + drafts];
             let mask = masks.and_then(|masks| masks[drafts].as_deref());
             let position = output.len() + unseen;
-            Draw {
+            SampleRequest {
                 span,
                 drafts,
                 sampling: &request.sampling,

@@ -11,13 +11,13 @@ use tokio::sync::mpsc::{UnboundedSender, WeakUnboundedSender};
 use crate::{Event, EventKind, Failure};
 
 /// Changes while a long step is getting on.
-pub type Pulse = Box<dyn Fn() -> u64 + Send + Sync>;
+pub type Heartbeat = Box<dyn Fn() -> u64 + Send + Sync>;
 
 /// Odd during a step.
 #[derive(Default)]
-pub(crate) struct Beats(AtomicU64);
+pub(crate) struct HeartbeatWatch(AtomicU64);
 
-impl Beats {
+impl HeartbeatWatch {
     pub fn during<T>(&self, step: impl FnOnce() -> T) -> T {
         self.0.fetch_add(1, Relaxed);
         let result = step();
@@ -26,11 +26,11 @@ impl Beats {
     }
 
     /// Completes when a step has shown no sign of life for this long.
-    pub async fn stalled(&self, pulse: &Pulse, patience: Duration) {
+    pub async fn stalled(&self, heartbeat: &Heartbeat, patience: Duration) {
         let (mut seen, mut since) = ((0, 0), Instant::now());
         while seen.0 % 2 == 0 || since.elapsed() < patience {
             tokio::time::sleep(patience.div_f32(8.0).min(Duration::from_secs(1))).await;
-            let now = (self.0.load(Relaxed), pulse());
+            let now = (self.0.load(Relaxed), heartbeat());
             if now != seen {
                 (seen, since) = (now, Instant::now());
             }

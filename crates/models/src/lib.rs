@@ -11,7 +11,7 @@ mod images;
 mod layers;
 mod manifest;
 mod model;
-mod quantisation;
+mod quantization;
 mod rope;
 mod runner;
 #[cfg(feature = "testing")]
@@ -23,6 +23,6 @@ pub use checkpoint::{
     Checkpoint, HubOptions, HubSettings, NotDownloaded, Shards, TensorStore, read_json, read_text,
 };
 pub use config::{WITHOUT_OVERRIDES, merge_json};
-pub use manifest::Reading;
+pub use manifest::WeightTraffic;
 pub use model::{ImageRoom, Model, Offloaded, Options};
 pub use runner::Runner;

@@ -5,14 +5,14 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
 use sconce_engine::{CacheGroup, CacheLayout};
-use sconce_ops::{Annex, Backend, CacheShape, Footprint, Format, Precision};
+use sconce_ops::{Backend, CacheShape, EncoderWorkspace, Footprint, Format, Precision};
 
-use crate::architectures::{self, Blueprint, MERGE};
+use crate::architectures::{self, MERGE, ModelSpec};
 use crate::config::{self, Config, WITHOUT_OVERRIDES};
 use crate::images::Encoder;
 use crate::layers::AttentionConfig;
-use crate::manifest::{Manifest, Reading};
-use crate::quantisation::Scheme;
+use crate::manifest::{Manifest, WeightTraffic};
+use crate::quantization::Scheme;
 use crate::weights::{MTP, Role, Weights};
 use crate::{Runner, Shards, TensorStore, unread};
 
@@ -20,7 +20,7 @@ const MTP_LAYERS: &str = "mtp_num_hidden_layers";
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
-    /// Quantise a checkpoint that is not quantised.
+    /// Quantize a checkpoint that is not quantized.
     pub to_fp8: bool,
     /// Load the head that drafts.
     pub mtp: bool,
@@ -39,7 +39,7 @@ pub struct ImageRoom {
 pub struct Model {
     architecture: &'static str,
     precision: Precision,
-    blueprint: Blueprint,
+    spec: ModelSpec,
     manifest: Manifest,
     images: ImageRoom,
     origin: (Config, Options),
@@ -69,16 +69,16 @@ impl Model {
         }
         let ((architecture, build), scheme) = (architectures::find(config)?, Scheme::read(config)?);
         let declared = RefCell::default();
-        let blueprint = build(config, &Weights::root(&declared))?;
+        let spec = build(config, &Weights::root(&declared))?;
         let manifest = Manifest::new(declared.into_inner(), scheme, to_fp8);
         ensure!(
             !mtp || manifest.has_modules_under(MTP),
             "this {architecture} has no MTP head to draft with. The method \"ngram\" needs none"
         );
-        let mut images = images.filter(|_| blueprint.tower.is_some()).unwrap_or_default();
-        images.tokens = images.tokens.min(blueprint.max_len);
+        let mut images = images.filter(|_| spec.tower.is_some()).unwrap_or_default();
+        images.tokens = images.tokens.min(spec.max_len);
         let precision = config::precision(config);
-        Ok(Self { architecture, precision, blueprint, manifest, images, origin, missing_cache_scale: None })
+        Ok(Self { architecture, precision, spec, manifest, images, origin, missing_cache_scale: None })
     }
 
     /// Another of the same plan, for these weights, which have to fit it.
@@ -92,14 +92,14 @@ impl Model {
         twin.check_tensors(store)?;
         ensure!(
             twin.manifest.has_formats_of(&self.manifest),
-            "the weights are not quantised as the served ones are"
+            "the weights are not quantized as the served ones are"
         );
         Ok(twin)
     }
 
     /// The token whose place an image's take, if the model has a tower.
     pub fn image_token(&self) -> Option<u32> {
-        self.blueprint.tower.as_ref().map(|tower| tower.image_token)
+        self.spec.tower.as_ref().map(|tower| tower.image_token)
     }
 
     /// Of the largest image, or 0.
@@ -108,17 +108,20 @@ impl Model {
     }
 
     /// What the tower needs for that image, with activations of this type.
-    pub fn annex(&self, precision: Precision) -> Option<(Annex, CacheShape)> {
-        let (tower, rows) = (self.blueprint.tower.as_ref()?, MERGE * MERGE * self.images.tokens);
-        Some((Annex { rows, numbers_per_row: tower.numbers_per_row() }, tower.cache_shape(precision)))
+    pub fn encoder_workspace(&self, precision: Precision) -> Option<(EncoderWorkspace, CacheShape)> {
+        let (tower, rows) = (self.spec.tower.as_ref()?, MERGE * MERGE * self.images.tokens);
+        Some((
+            EncoderWorkspace { rows, elements_per_row: tower.elements_per_row() },
+            tower.cache_shape(precision),
+        ))
     }
 
     /// If so, its size is only an estimate until it has been inspected.
     pub fn needs_inspection(&self) -> bool {
-        self.is_stored_quantised() || self.manifest.tied_embedding().is_some()
+        self.is_stored_quantized() || self.manifest.tied_embedding().is_some()
     }
 
-    pub fn is_stored_quantised(&self) -> bool {
+    pub fn is_stored_quantized(&self) -> bool {
         self.manifest.scheme().is_some()
     }
 
@@ -156,7 +159,7 @@ impl Model {
 
     /// What the checkpoint's own config would read, the user's overrides have left out on purpose.
     fn check_all_are_read(&self, shards: &Shards) -> Result<()> {
-        let mut names = unread::significant(shards.unused(), self.blueprint.tower.is_some());
+        let mut names = unread::significant(shards.unused(), self.spec.tower.is_some());
         let (config, options) = &self.origin;
         if let Some(own) =
             config.get(WITHOUT_OVERRIDES).and_then(|own| own.as_object()).filter(|_| !names.is_empty())
@@ -178,9 +181,9 @@ impl Model {
         self.manifest.formats()
     }
 
-    /// The most inputs of any quantised weight, or 0.
-    pub fn quantised_inputs(&self) -> usize {
-        self.manifest.quantised_inputs()
+    /// The most inputs of any quantized weight, or 0.
+    pub fn quantized_inputs(&self) -> usize {
+        self.manifest.quantized_inputs()
     }
 
     /// Whether the checkpoint was made for a narrow cache, and is not known to lack its scales.
@@ -230,15 +233,15 @@ impl Model {
     }
 
     pub fn vocab_size(&self) -> usize {
-        self.blueprint.vocab_size
+        self.spec.vocab_size
     }
 
     /// The longest context that the model is made for.
     pub fn max_len(&self) -> usize {
-        self.blueprint.max_len
+        self.spec.max_len
     }
 
-    /// Offloaded ones included. `dense` is the type of those that are not quantised.
+    /// Offloaded ones included. `dense` is the type of those that are not quantized.
     pub fn weight_bytes(&self, dense: Precision) -> usize {
         self.manifest.bytes(dense)
     }
@@ -256,8 +259,8 @@ impl Model {
         self.manifest.drop_draft_copy();
     }
 
-    pub fn reading(&self, dense: Precision) -> Reading {
-        self.manifest.reading(dense)
+    pub fn traffic(&self, dense: Precision) -> WeightTraffic {
+        self.manifest.traffic(dense)
     }
 
     pub(crate) fn has_modules_under(&self, prefix: &str) -> bool {
@@ -265,22 +268,22 @@ impl Model {
     }
 
     /// The 16-bit numbers that a forward pass may hold for each row.
-    pub fn numbers_per_row(&self) -> usize {
-        self.blueprint.numbers_per_row
+    pub fn elements_per_row(&self) -> usize {
+        self.spec.elements_per_row
     }
 
     pub fn overflows_f16(&self) -> bool {
-        self.blueprint.overflows_f16
+        self.spec.overflows_f16
     }
 
     /// The state, if there is one, comes last.
     pub fn cache_groups(&self, footprint: Footprint) -> Vec<CacheGroup> {
-        let state = self.blueprint.delta.map(|_| CacheGroup::State(footprint.state_blocks));
-        self.blueprint.cache.groups.iter().copied().chain(state).collect()
+        let state = self.spec.delta.map(|_| CacheGroup::State(footprint.state_blocks));
+        self.spec.cache.groups.iter().copied().chain(state).collect()
     }
 
     pub fn cache_shape(&self, precision: Precision) -> CacheShape {
-        let Blueprint { attention, delta, ref cache, .. } = self.blueprint;
+        let ModelSpec { attention, delta, ref cache, .. } = self.spec;
         let AttentionConfig { heads, kv_heads, head_dim, gated, .. } = attention;
         let window =
             |group: &CacheGroup| if let CacheGroup::Window(window) = *group { Some(window) } else { None };
@@ -318,16 +321,21 @@ impl Model {
         }
         let shape = self.cache_shape(cache);
         let layout = CacheLayout { groups: self.cache_groups(backend.footprint(&shape)?), blocks };
-        let stepper = backend.stepper(&shape, blocks).context("cannot make the KV cache")?;
+        let device_runner = backend.device_runner(&shape, blocks).context("cannot make the KV cache")?;
         let has_mtp = self.has_modules_under(MTP);
-        let annex = self.annex(backend.precision()).map(|(annex, _)| backend.annex(annex));
-        self.manifest.load(store, [backend.as_ref(), annex.as_deref().unwrap_or(backend.as_ref())], cache)?;
+        let encoder_workspace = self
+            .encoder_workspace(backend.precision())
+            .map(|(encoder_workspace, _)| backend.encoder_workspace(encoder_workspace));
+        self.manifest.load(
+            store,
+            [backend.as_ref(), encoder_workspace.as_deref().unwrap_or(backend.as_ref())],
+            cache,
+        )?;
         let ImageRoom { tokens, cache_bytes } = self.images;
-        let encoder = self
-            .blueprint
-            .tower
-            .zip(annex)
-            .map(|(tower, annex)| Encoder::new(tower, annex, tokens, cache_bytes));
-        Ok(Runner::new(self.blueprint.network, backend, stepper, encoder.transpose()?, layout, has_mtp))
+        let encoder =
+            self.spec.tower.zip(encoder_workspace).map(|(tower, encoder_workspace)| {
+                Encoder::new(tower, encoder_workspace, tokens, cache_bytes)
+            });
+        Ok(Runner::new(self.spec.network, backend, device_runner, encoder.transpose()?, layout, has_mtp))
     }
 }

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use anyhow::{Result, ensure};
 use regex::RegexSet;
 
-const MOST_NAMED: usize = 6;
+const MAX_NAMED: usize = 6;
 
 /// Tensors whose absence changes no result.
 static DISPENSABLE: LazyLock<RegexSet> = LazyLock::new(|| {
@@ -29,8 +29,8 @@ pub fn significant(unused: impl IntoIterator<Item = String>, sees: bool) -> Vec<
 }
 
 pub fn listed(names: &[String]) -> String {
-    let named = names[..names.len().min(MOST_NAMED)].join(", ");
-    match names.len().saturating_sub(MOST_NAMED) {
+    let named = names[..names.len().min(MAX_NAMED)].join(", ");
+    match names.len().saturating_sub(MAX_NAMED) {
         0 => named,
         more => format!("{named} and {more} more"),
     }

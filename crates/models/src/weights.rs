@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::sync::{Arc, OnceLock};
 
 use candle_core::Tensor;
-use sconce_ops::Matrix;
+use sconce_ops::LinearWeight;
 
 /// The modules of the head for drafts begin so.
 pub const MTP: &str = "mtp.";
@@ -36,7 +36,7 @@ impl<T> Slot<T> {
     }
 }
 
-pub type MatrixSlot = Slot<Box<dyn Matrix>>;
+pub type MatrixSlot = Slot<Box<dyn LinearWeight>>;
 
 /// Makes a vector on the host, from the F32 rows of a tensor's last dimension.
 pub type Prepare = fn(Tensor) -> candle_core::Result<Tensor>;
@@ -49,7 +49,7 @@ pub enum Role {
     Embedding,
     /// Both of those.
     TiedEmbedding,
-    /// Only images read these two. The first runs in an annex of the back end.
+    /// Only images read these two. The first runs in an encoder workspace of the back end.
     Tower,
     Merger,
 }
@@ -61,7 +61,7 @@ impl Role {
 }
 
 /// The weights of several modules, stacked.
-pub struct Stack {
+pub struct MergedLinear {
     /// Each with its rows.
     pub modules: Vec<(String, usize)>,
     pub columns: usize,
@@ -86,7 +86,7 @@ pub struct Scale {
 
 #[derive(Default)]
 pub struct Declared {
-    pub stacks: Vec<Stack>,
+    pub stacks: Vec<MergedLinear>,
     pub vectors: Vec<Vector>,
     pub scales: Vec<Scale>,
     /// The index of the stack that drafts come from, and where a narrower copy of it goes if one is made.
@@ -112,7 +112,7 @@ impl<'a> Weights<'a> {
     pub fn matrix(&self, modules: &[(&str, usize)], columns: &[usize], role: Role) -> MatrixSlot {
         let (slot, modules) =
             (Slot::empty(), modules.iter().map(|&(module, rows)| (self.prefix.clone() + module, rows)));
-        self.declared.borrow_mut().stacks.push(Stack {
+        self.declared.borrow_mut().stacks.push(MergedLinear {
             modules: modules.collect(),
             columns: columns.iter().product(),
             stored_columns: columns.to_vec(),

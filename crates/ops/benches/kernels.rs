@@ -48,14 +48,15 @@ fn linear(
     if cases.is_empty() {
         return Ok(());
     }
-    let bytes =
-        outputs * format.map_or(2 * inputs, |format| format.code_bytes(inputs) + format.scale_bytes(inputs));
+    let bytes = outputs
+        * format.map_or(2 * inputs, |format| format.qweight_bytes(inputs) + format.scale_bytes(inputs));
     let (dense, narrow) = (
-        Noise::new(Precision::Bf16).shaped(shape),
-        format.map(|format| QuantisedNoise::new(format, shape, false)),
+        DummyWeights::new(Precision::Bf16).shaped(shape),
+        format.map(|format| QuantizedNoise::new(format, shape, false)),
     );
-    let part = narrow.as_ref().map_or(Part::Dense(&dense), |narrow| Part::Quantised(narrow));
-    let weights = (0..WORKING_SET / bytes).map(|_| cpu.matrix(&[part], 0)).collect::<Result<Vec<_>>>()?;
+    let part = narrow.as_ref().map_or(Shard::Dense(&dense), |narrow| Shard::Quantized(narrow));
+    let weights =
+        (0..WORKING_SET / bytes).map(|_| cpu.linear_weight(&[part], 0)).collect::<Result<Vec<_>>>()?;
     for rows in cases {
         let (x, layers) = (ones(rows, inputs)?, weights.len().div_ceil(rows.div_ceil(16)));
         report(&label(rows), layers, 2 * rows * outputs * inputs, bytes, |layer| {
@@ -76,25 +77,27 @@ fn attention((cpu, set): (&Cpu, &str), heads: usize, kv_heads: usize, head_dim: 
     let (layers, precision) = (WORKING_SET / bytes, Precision::Bf16);
     let table: Vec<u32> = (0..(CONTEXT / PAGE_TOKENS) as u32).collect();
     let shape = CacheShape::plain(layers, heads, kv_heads, head_dim, precision);
-    let (mut stepper, seat) = (cpu.stepper(&shape, table.len())?, |layer| Seat::new(0, layer));
+    let (mut device_runner, kv_layer) =
+        (cpu.device_runner(&shape, table.len())?, |layer| KvLayer::new(0, layer));
     let last = |rows| Batch {
-        tokens: vec![Fed::Known(0); rows],
+        tokens: vec![InputToken::Known(0); rows],
         groups: vec![vec![Span { start: CONTEXT - rows, rows, table: &table }]],
-        wanted: vec![0],
+        logits_indices: vec![0],
         ..Batch::default()
     };
-    let (qkv, rotations) = (ones(CONTEXT, (heads + 2 * kv_heads) * head_dim)?, ones(CONTEXT, head_dim)?);
+    let (qkv, cos_sin) = (ones(CONTEXT, (heads + 2 * kv_heads) * head_dim)?, ones(CONTEXT, head_dim)?);
     for layer in 0..layers {
-        stepper
-            .forward(&last(CONTEXT), &mut |inputs| inputs.cache.write(seat(layer), &qkv, None, &rotations))?;
+        device_runner.forward(&last(CONTEXT), &mut |inputs| {
+            inputs.cache.write(kv_layer(layer), &qkv, None, &cos_sin)
+        })?;
     }
     for rows in cases {
         let (layers, flops) =
             (layers.div_ceil(rows.div_ceil(16)), 4 * rows * (CONTEXT - rows / 2) * heads * head_dim);
-        stepper.forward(&last(rows), &mut |inputs| {
+        device_runner.forward(&last(rows), &mut |inputs| {
             let queries = ones(rows, heads * head_dim)?;
             report(&label(rows), layers, flops, bytes, |layer| {
-                inputs.cache.attend(seat(layer), &queries, 0.1)
+                inputs.cache.attend(kv_layer(layer), &queries, 0.1)
             })?;
             Ok(queries.into())
         })?;

@@ -16,7 +16,7 @@ use self::toolkit::{Version, find, run};
 const CARDS: [u32; 3] = [80, 89, 90];
 const BLACKWELL_CARDS: [u32; 2] = [100, 120];
 /// The files with FP8 instructions, which start at sm_89.
-const FROM_SM_89: [&str; 2] = ["fp8_linear.cu", "rounding.cu"];
+const FROM_SM_89: [&str; 2] = ["fp8_gemm.cu", "quantize.cu"];
 /// Its cuBLASLt is the first with all the scale modes.
 const OLDEST_TOOLKIT: Version = Version(12, 9, 0);
 /// What candle and cudarc tell the linker to link.

@@ -17,9 +17,9 @@ impl Version {
     }
 
     pub fn parse(text: &str) -> Option<Self> {
-        let mut numbers =
+        let mut elements =
             text.split_once(", V")?.1.split(['.', '\n']).map(|number| number.trim().parse().ok());
-        Some(Self(numbers.next()??, numbers.next()??, numbers.next()??))
+        Some(Self(elements.next()??, elements.next()??, elements.next()??))
     }
 
     /// From CUDA 12.8 until 13.2 Update 2, nested divergent branches can leave stale values in registers.

@@ -74,7 +74,7 @@ pub struct Footprint {
 
 /// Where one layer keeps its keys and values.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Seat {
+pub struct KvLayer {
     pub group: usize,
     /// The layer's place within the group's blocks.
     pub layer: usize,
@@ -84,7 +84,7 @@ pub struct Seat {
     pub skips_first: bool,
 }
 
-impl Seat {
+impl KvLayer {
     pub const fn new(group: usize, layer: usize) -> Self {
         Self { group, layer, scales: [1.0; 2], skips_first: false }
     }
@@ -142,13 +142,19 @@ pub struct QkNorm<'a> {
 pub trait KvCache {
     /// Splits rows of queries, keys and values; norms and rotates the first two; stores the last two; and
     /// returns the queries.
-    fn write(&mut self, seat: Seat, qkv: &Tensor, norm: Option<QkNorm>, rotations: &Tensor) -> Result<Rows>;
+    fn write(
+        &mut self,
+        kv_layer: KvLayer,
+        qkv: &Tensor,
+        norm: Option<QkNorm>,
+        cos_sin: &Tensor,
+    ) -> Result<Rows>;
 
-    /// Attention of each row over its sequence's stored keys, within the window of the seat's group.
-    fn attend(&self, seat: Seat, queries: &Tensor, scale: f32) -> Result<Rows>;
+    /// Attention of each row over its sequence's stored keys, within the window of the layer's group.
+    fn attend(&self, kv_layer: KvLayer, queries: &Tensor, scale: f32) -> Result<Rows>;
 
     /// Takes the batch through this layer of the gated delta net, from and to the states that its runs name.
-    fn recur(&mut self, layer: usize, projected: &Tensor, weights: DeltaWeights) -> Result<Rows>;
+    fn gated_delta_rule(&mut self, layer: usize, projected: &Tensor, weights: DeltaWeights) -> Result<Rows>;
 
     /// For each row the one before it in its sequence. A state carries the latest, which starts as zeros.
     fn shift(&mut self, x: &Tensor) -> Result<Rows>;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor};
 
-use crate::{CacheShape, Footprint, Part, Precision, Rope, Rounding, Rows, Stepper};
+use crate::{ActQuant, CacheShape, DeviceRunner, Footprint, Precision, Rope, Rows, Shard};
 
 /// A stored row-major matrix that is read a few rows at a time, so that loading never holds a second copy.
 pub trait RowSource: Sync {
@@ -14,8 +14,8 @@ pub trait RowSource: Sync {
     /// Fills `bytes` with exactly these rows.
     fn read(&self, rows: Range<usize>, bytes: &mut [u8]) -> std::io::Result<()>;
 
-    /// These rows in host memory, widened to F32.
-    fn widened(&self, rows: Range<usize>) -> Result<Tensor> {
+    /// These rows in host memory, dequantized to F32.
+    fn upcast(&self, rows: Range<usize>) -> Result<Tensor> {
         let (shape, precision) = ([rows.len(), self.shape().1], self.precision());
         let mut bytes = vec![0; shape[0] * shape[1] * precision.bytes()];
         self.read(rows, &mut bytes)?;
@@ -24,20 +24,20 @@ pub trait RowSource: Sync {
 }
 
 /// A weight `[outputs, inputs]`, laid out for its device.
-pub trait Matrix: Send + Sync {
+pub trait LinearWeight: Send + Sync {
     /// `x · Wᵀ + bias` for `x` of `[rows, inputs]`.
     fn linear(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Rows>;
 
-    /// `x · Wᵀ` in F32, for at most [`Stepper::logit_rows`] rows.
+    /// `x · Wᵀ` in F32, for at most [`DeviceRunner::logit_rows`] rows.
     fn logits(&self, x: &Tensor) -> Result<Rows> {
         self.linear(x, None)
     }
 
     /// The weight's rows at the U32 indices `ids`, times `scale`: an embedding.
-    fn gather(&self, ids: &Tensor, scale: f32) -> Result<Rows>;
+    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Rows>;
 
     /// How [`Self::linear`] will round these many rows, if at all.
-    fn rounding(&self, _rows: usize) -> Option<Rounding> {
+    fn act_quant(&self, _rows: usize) -> Option<ActQuant> {
         None
     }
 }
@@ -50,12 +50,12 @@ pub struct Norm<'a> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Activation {
+pub enum ActFn {
     Silu,
     GeluTanh,
 }
 
-impl Activation {
+impl ActFn {
     /// Both are `x · sigmoid(linear · x + cubic · x³)`. Returns `linear` and `cubic`.
     pub(crate) fn coefficients(self) -> (f32, f32) {
         match self {
@@ -73,10 +73,10 @@ pub enum Gelu {
 
 /// What a second network, which takes one sequence at a time, needs of a device.
 #[derive(Clone, Copy, Debug)]
-pub struct Annex {
+pub struct EncoderWorkspace {
     pub rows: usize,
     /// The activations that it holds for each of them.
-    pub numbers_per_row: usize,
+    pub elements_per_row: usize,
 }
 
 /// One device's operations. Activations are contiguous `[rows, width]` tensors with one row per token. Biases and
@@ -91,16 +91,16 @@ pub trait Backend: Send + Sync {
     }
 
     /// The same device, with working memory of its own.
-    fn annex(&self, annex: Annex) -> Box<dyn Backend>;
+    fn encoder_workspace(&self, encoder_workspace: EncoderWorkspace) -> Box<dyn Backend>;
 
-    /// Stacks `parts` into one weight, so that one product serves several projections. A device with memory of its own
+    /// Stacks `parts` into one weight, so that one GEMM serves several projections. A device with memory of its own
     /// leaves about the first `offloaded_rows` in the host's.
-    fn matrix(&self, parts: &[Part], offloaded_rows: usize) -> Result<Box<dyn Matrix>>;
+    fn linear_weight(&self, parts: &[Shard], offloaded_rows: usize) -> Result<Box<dyn LinearWeight>>;
 
     fn footprint(&self, shape: &CacheShape) -> Result<Footprint>;
 
     /// Makes a cache of these many blocks, and what runs steps over it.
-    fn stepper(&self, shape: &CacheShape, blocks: usize) -> Result<Box<dyn Stepper>>;
+    fn device_runner(&self, shape: &CacheShape, blocks: usize) -> Result<Box<dyn DeviceRunner>>;
 
     /// Returns `norm(x + residual)` and `x + residual`.
     fn add_norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Rows, Rows)>;
@@ -119,10 +119,10 @@ pub trait Backend: Send + Sync {
 
     /// Stretches an F32 `table` of `[side, side, width]` bilinearly over a grid of this height and width, corner to
     /// corner. Returns what lies at each of the `positions`.
-    fn stretch(&self, table: &Tensor, grid: (usize, usize), positions: &Tensor) -> Result<Rows>;
+    fn interpolate(&self, table: &Tensor, grid: (usize, usize), positions: &Tensor) -> Result<Rows>;
 
     /// `activation(gate) · up`, where each row is `gate` followed by `up`.
-    fn gated_activation(&self, gate_up: &Tensor, activation: Activation) -> Result<Rows>;
+    fn gated_activation(&self, gate_up: &Tensor, activation: ActFn) -> Result<Rows>;
 
     /// [`Self::add_norm`] whose first result goes straight to `next`, which may then find it rounded already.
     fn add_norm_for(
@@ -130,7 +130,7 @@ pub trait Backend: Send + Sync {
         x: &Tensor,
         residual: Option<&Tensor>,
         norm: Norm,
-        _next: &dyn Matrix,
+        _next: &dyn LinearWeight,
     ) -> Result<(Rows, Rows)> {
         self.add_norm(x, residual, norm)
     }
@@ -139,8 +139,8 @@ pub trait Backend: Send + Sync {
     fn gated_activation_for(
         &self,
         gate_up: &Tensor,
-        activation: Activation,
-        _next: &dyn Matrix,
+        activation: ActFn,
+        _next: &dyn LinearWeight,
     ) -> Result<Rows> {
         self.gated_activation(gate_up, activation)
     }
@@ -149,10 +149,10 @@ pub trait Backend: Send + Sync {
     fn gate_heads(&self, x: &Tensor, projected: &Tensor, head_dim: usize) -> Result<Rows>;
 
     /// For each of the `positions`, the F32 cosines and then the sines of its rotation.
-    fn rotations(&self, rope: &Rope, positions: &Tensor) -> Result<Rows>;
+    fn cos_sin(&self, rope: &Rope, positions: &Tensor) -> Result<Rows>;
 
     /// Each row of `left`, followed by that of `right`. They have one shape.
-    fn join(&self, left: &Tensor, right: &Tensor) -> Result<Rows> {
+    fn concat(&self, left: &Tensor, right: &Tensor) -> Result<Rows> {
         Ok(Tensor::cat(&[left, right], 1)?.contiguous()?.into())
     }
 
@@ -176,8 +176,8 @@ pub trait Backend: Send + Sync {
     }
 }
 
-/// For [`Backend::stretch`]: the table's lines from one line of the grid to the next, down and across.
-pub(crate) fn stretch_steps(table: &Tensor, (height, width): (usize, usize)) -> Result<[f32; 2]> {
+/// For [`Backend::interpolate`]: the table's lines from one line of the grid to the next, down and across.
+pub(crate) fn interpolation_steps(table: &Tensor, (height, width): (usize, usize)) -> Result<[f32; 2]> {
     let (side, across, _) = table.dims3()?;
     if side != across || side == 0 {
         candle_core::bail!("stretch: {table:?} is not square");

@@ -52,10 +52,8 @@ impl DeltaShape {
         let fits = |shape: &Self| {
             layer < shape.layers
                 && projected.dims().get(1) == Some(&shape.projected_width())
-                && weights.taps.dims() == [DELTA_TAPS * shape.channels()]
-                && [weights.log_rates, weights.decay_biases]
-                    .iter()
-                    .all(|each| each.dims() == [shape.value_heads])
+                && weights.conv_weight.dims() == [DELTA_TAPS * shape.channels()]
+                && [weights.a_log, weights.dt_bias].iter().all(|each| each.dims() == [shape.value_heads])
                 && weights.norm.weight.dims() == [shape.value_dim]
         };
         match shape.filter(fits) {
@@ -69,27 +67,27 @@ impl DeltaShape {
 #[derive(Clone, Copy)]
 pub struct DeltaWeights<'a> {
     /// All channels of the oldest tap first.
-    pub taps: &'a Tensor,
+    pub conv_weight: &'a Tensor,
     /// A head's state shrinks by `exp(-exp(log_rate) · softplus(decay input + bias))` at each token.
-    pub log_rates: &'a Tensor,
-    pub decay_biases: &'a Tensor,
+    pub a_log: &'a Tensor,
+    pub dt_bias: &'a Tensor,
     pub norm: Norm<'a>,
 }
 
 /// One sequence's rows in a ragged batch, and the blocks of its states. No run reads or writes a block that another
 /// writes.
 #[derive(Clone, Debug)]
-pub struct Run<'a> {
+pub struct StateSpan<'a> {
     /// The state to start from, or `None` for zeros.
     pub source: Option<&'a [u32]>,
     /// After these many rows, the state is written to these blocks. The last is at the run's end, and only it may
     /// be the source too.
-    pub stops: Vec<(usize, &'a [u32])>,
+    pub writes: Vec<(usize, &'a [u32])>,
 }
 
-impl Run<'_> {
+impl StateSpan<'_> {
     pub(crate) fn rows(&self) -> usize {
-        self.stops.last().map_or(0, |stop| stop.0)
+        self.writes.last().map_or(0, |stop| stop.0)
     }
 
     /// Kernels follow these numbers blindly.
@@ -98,9 +96,9 @@ impl Run<'_> {
             table.len() == state_blocks && table.iter().all(|&block| (block as usize) < blocks)
         };
         let sound = |run: &Self| {
-            run.stops.first().is_some_and(|stop| stop.0 > 0)
-                && run.stops.is_sorted_by_key(|stop| stop.0)
-                && run.stops.iter().map(|stop| stop.1).chain(run.source).all(whole)
+            run.writes.first().is_some_and(|stop| stop.0 > 0)
+                && run.writes.is_sorted_by_key(|stop| stop.0)
+                && run.writes.iter().map(|stop| stop.1).chain(run.source).all(whole)
         };
         if !runs.iter().all(sound) || runs.iter().map(Self::rows).sum::<usize>() != rows {
             bail!("the runs do not fit {rows} rows and states of {state_blocks} blocks");

@@ -3,13 +3,13 @@
 use candle_core::{Device, Result, Tensor};
 
 use crate::{
-    Batch, CacheShape, DeltaWeights, Fed, Inputs, KvCache, Network, Pick, PickResults, QkNorm, Report, Rows,
-    Run, Scores, Seat, Span, Stepper,
+    Batch, CacheShape, DeltaWeights, DeviceRunner, InputToken, Inputs, KvCache, KvLayer, LogprobsSpec,
+    Network, QkNorm, Rows, SampleResults, SampleRow, Span, StateSpan, TokenLogprobs,
 };
 
 /// Where an attention layer keeps a batch's keys and values.
 #[derive(Clone, Copy, Debug)]
-pub struct Site<'a> {
+pub struct HostKvLayer<'a> {
     /// The layer's place within a block.
     pub layer: usize,
     /// What the stored keys and values have been divided by.
@@ -19,7 +19,7 @@ pub struct Site<'a> {
     pub spans: &'a [Span<'a>],
 }
 
-impl Site<'_> {
+impl HostKvLayer<'_> {
     /// Each row's block, and its slot in the page.
     pub fn slots(&self) -> impl Iterator<Item = (usize, usize)> {
         self.spans.iter().flat_map(Span::slots)
@@ -28,40 +28,51 @@ impl Site<'_> {
 
 /// [`KvCache`] for any batch.
 pub trait HostCache: Send {
-    fn write(&mut self, site: Site, qkv: &Tensor, norm: Option<QkNorm>, rotations: &Tensor)
-    -> Result<Tensor>;
+    fn write(
+        &mut self,
+        kv_layer: HostKvLayer,
+        qkv: &Tensor,
+        norm: Option<QkNorm>,
+        cos_sin: &Tensor,
+    ) -> Result<Tensor>;
 
-    fn attend(&self, site: Site, queries: &Tensor, scale: f32, window: Option<usize>) -> Result<Tensor>;
+    fn attend(
+        &self,
+        kv_layer: HostKvLayer,
+        queries: &Tensor,
+        scale: f32,
+        window: Option<usize>,
+    ) -> Result<Tensor>;
 
-    fn recur(
+    fn gated_delta_rule(
         &mut self,
         layer: usize,
-        runs: &[Run],
+        runs: &[StateSpan],
         projected: &Tensor,
         weights: DeltaWeights,
     ) -> Result<Tensor>;
 
-    fn shift(&mut self, runs: &[Run], x: &Tensor) -> Result<Tensor>;
+    fn shift(&mut self, runs: &[StateSpan], x: &Tensor) -> Result<Tensor>;
 }
 
-/// [`Stepper`]'s sampling, with the results at once.
+/// [`DeviceRunner`]'s sampling, with the results at once.
 pub trait HostSampler: Send {
-    fn sample(&self, logits: &Tensor, picks: &[Pick]) -> Result<PickResults>;
+    fn sample(&self, logits: &Tensor, picks: &[SampleRow]) -> Result<SampleResults>;
 
-    fn score(&self, logits: &Tensor, tokens: &[u32], report: &Report) -> Result<Vec<Scores>>;
+    fn score(&self, logits: &Tensor, tokens: &[u32], report: &LogprobsSpec) -> Result<Vec<TokenLogprobs>>;
 }
 
-pub struct HostStepper<S> {
+pub struct HostRunner<S> {
     sampler: S,
     cache: Box<dyn HostCache>,
     shape: CacheShape,
-    picked: PickResults,
-    /// The tokens of the latest picks, which outlast their collection.
+    picked: SampleResults,
+    /// The tokens of the latest sample rows, which outlast their collection.
     drawn: Vec<u32>,
 }
 
-impl<S: HostSampler + 'static> HostStepper<S> {
-    pub fn boxed(sampler: S, cache: Box<dyn HostCache>, shape: &CacheShape) -> Box<dyn Stepper> {
+impl<S: HostSampler + 'static> HostRunner<S> {
+    pub fn boxed(sampler: S, cache: Box<dyn HostCache>, shape: &CacheShape) -> Box<dyn DeviceRunner> {
         Box::new(Self { sampler, cache, shape: shape.clone(), picked: Vec::new(), drawn: Vec::new() })
     }
 }
@@ -73,27 +84,36 @@ struct BatchCache<'a> {
 }
 
 impl<'a> BatchCache<'a> {
-    fn site(&self, seat: Seat) -> Site<'a> {
-        Site {
-            layer: seat.layer,
-            scales: seat.scales_in(self.shape.precision),
-            first_key: seat.skips_first.into(),
-            spans: &self.batch.groups[seat.group],
+    fn kv_layer(&self, kv_layer: KvLayer) -> HostKvLayer<'a> {
+        HostKvLayer {
+            layer: kv_layer.layer,
+            scales: kv_layer.scales_in(self.shape.precision),
+            first_key: kv_layer.skips_first.into(),
+            spans: &self.batch.groups[kv_layer.group],
         }
     }
 }
 
 impl KvCache for BatchCache<'_> {
-    fn write(&mut self, seat: Seat, qkv: &Tensor, norm: Option<QkNorm>, rotations: &Tensor) -> Result<Rows> {
-        Ok(self.cache.write(self.site(seat), qkv, norm, rotations)?.into())
+    fn write(
+        &mut self,
+        kv_layer: KvLayer,
+        qkv: &Tensor,
+        norm: Option<QkNorm>,
+        cos_sin: &Tensor,
+    ) -> Result<Rows> {
+        Ok(self.cache.write(self.kv_layer(kv_layer), qkv, norm, cos_sin)?.into())
     }
 
-    fn attend(&self, seat: Seat, queries: &Tensor, scale: f32) -> Result<Rows> {
-        Ok(self.cache.attend(self.site(seat), queries, scale, self.shape.windows[seat.group])?.into())
+    fn attend(&self, kv_layer: KvLayer, queries: &Tensor, scale: f32) -> Result<Rows> {
+        Ok(self
+            .cache
+            .attend(self.kv_layer(kv_layer), queries, scale, self.shape.windows[kv_layer.group])?
+            .into())
     }
 
-    fn recur(&mut self, layer: usize, projected: &Tensor, weights: DeltaWeights) -> Result<Rows> {
-        Ok(self.cache.recur(layer, &self.batch.runs, projected, weights)?.into())
+    fn gated_delta_rule(&mut self, layer: usize, projected: &Tensor, weights: DeltaWeights) -> Result<Rows> {
+        Ok(self.cache.gated_delta_rule(layer, &self.batch.runs, projected, weights)?.into())
     }
 
     fn shift(&mut self, x: &Tensor) -> Result<Rows> {
@@ -101,37 +121,42 @@ impl KvCache for BatchCache<'_> {
     }
 }
 
-impl<S: HostSampler> Stepper for HostStepper<S> {
+impl<S: HostSampler> DeviceRunner for HostRunner<S> {
     fn logit_rows(&self) -> usize {
         64
     }
 
     fn forward(&mut self, batch: &Batch, network: Network) -> Result<Rows> {
         let tokens = batch.tokens.iter().map(|fed| match *fed {
-            Fed::Known(token) => token,
-            Fed::Drawn(pick) => self.drawn[pick],
+            InputToken::Known(token) => token,
+            InputToken::OnDevice(pick) => self.drawn[pick],
         });
         network(Inputs {
             tokens: Tensor::from_iter(tokens, &Device::Cpu)?,
             positions: batch.positions_on_host()?,
-            wanted: Tensor::new(batch.wanted.as_slice(), &Device::Cpu)?,
+            logits_indices: Tensor::new(batch.logits_indices.as_slice(), &Device::Cpu)?,
             cache: &mut BatchCache { cache: self.cache.as_mut(), shape: &self.shape, batch },
         })
     }
 
-    fn sample(&mut self, logits: &Tensor, picks: &[Pick]) -> Result<()> {
+    fn sample(&mut self, logits: &Tensor, picks: &[SampleRow]) -> Result<()> {
         self.picked.extend(self.sampler.sample(logits, picks)?);
-        // A failed pick may be fed to one more step, whose result is dropped.
+        // A failed sample row may be fed to one more step, whose result is dropped.
         self.drawn =
             self.picked.iter().map(|result| result.as_ref().map_or(0, |picked| picked.token)).collect();
         Ok(())
     }
 
-    fn collect(&mut self) -> Result<PickResults> {
+    fn collect(&mut self) -> Result<SampleResults> {
         Ok(std::mem::take(&mut self.picked))
     }
 
-    fn score(&mut self, logits: &Tensor, tokens: &[u32], report: &Report) -> Result<Vec<Scores>> {
+    fn score(
+        &mut self,
+        logits: &Tensor,
+        tokens: &[u32],
+        report: &LogprobsSpec,
+    ) -> Result<Vec<TokenLogprobs>> {
         self.sampler.score(logits, tokens, report)
     }
 }

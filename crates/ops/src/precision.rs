@@ -29,9 +29,9 @@ impl Precision {
         self.dtype().size_in_bytes()
     }
 
-    /// Rounds `numbers` into `bytes`, as a checkpoint would hold them.
-    pub(crate) fn encode(self, numbers: impl IntoIterator<Item = f32>, bytes: &mut [u8]) {
-        for (number, bytes) in numbers.into_iter().zip(bytes.chunks_exact_mut(self.bytes())) {
+    /// Rounds `elements` into `bytes`, as a checkpoint would hold them.
+    pub(crate) fn encode(self, elements: impl IntoIterator<Item = f32>, bytes: &mut [u8]) {
+        for (number, bytes) in elements.into_iter().zip(bytes.chunks_exact_mut(self.bytes())) {
             match self {
                 Self::Fp8 => bytes[0] = fp8_code(number),
                 Self::Bf16 => bytes.copy_from_slice(&bf16::from_f32(number).to_le_bytes()),

@@ -1,7 +1,7 @@
-//! What to do with a row of logits. The fields of [`Pick`] stand in the order in which they apply.
+//! What to do with a row of logits. The fields of [`SampleRow`] stand in the order in which they apply.
 
 #[derive(Clone, Copy, Debug)]
-pub struct Pick<'a> {
+pub struct SampleRow<'a> {
     pub row: usize,
     /// A bit for each token that a grammar allows; missing words ban. Unlike the rest, it shapes raw scores too.
     pub grammar: Option<&'a [u32]>,
@@ -14,11 +14,11 @@ pub struct Pick<'a> {
     pub filters: Option<Filters>,
     /// In `[0, 1)`: where the draw falls in the cumulative distribution, taken in the order of token ids.
     pub uniform: f64,
-    pub report: Option<Report<'a>>,
+    pub report: Option<LogprobsSpec<'a>>,
 }
 
 /// Takes the likeliest token of the first row as it is, and reports nothing.
-pub const GREEDY: Pick = Pick {
+pub const GREEDY: SampleRow = SampleRow {
     row: 0,
     grammar: None,
     allowed: None,
@@ -65,7 +65,7 @@ pub struct Filters {
 
 /// Which scores to return beside a token.
 #[derive(Clone, Copy, Debug)]
-pub struct Report<'a> {
+pub struct LogprobsSpec<'a> {
     /// How many of the best tokens to list.
     pub top: usize,
     /// Tokens to list in their place.
@@ -77,7 +77,7 @@ pub struct Report<'a> {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Scores {
+pub struct TokenLogprobs {
     pub score: f32,
     /// 1 for the best token.
     pub rank: u32,
@@ -85,17 +85,17 @@ pub struct Scores {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Picked {
+pub struct SampledToken {
     pub token: u32,
-    pub scores: Option<Scores>,
+    pub scores: Option<TokenLogprobs>,
 }
 
-/// One for each pick, in their order.
-pub type PickResults = Vec<Result<Picked, Unpickable>>;
+/// One for each sample row, in their order.
+pub type SampleResults = Vec<Result<SampledToken, SampleError>>;
 
 /// Why one row gave no token. Other rows are not affected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unpickable {
+pub enum SampleError {
     NotFinite,
     AllBanned,
 }

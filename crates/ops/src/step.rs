@@ -3,14 +3,16 @@
 
 use candle_core::{Device, Result, Tensor};
 
-use crate::{KvCache, Pick, PickResults, Position, Report, Rows, Run, Scores, Span};
+use crate::{
+    KvCache, LogprobsSpec, Position, Rows, SampleResults, SampleRow, Span, StateSpan, TokenLogprobs,
+};
 
 /// A row's token.
 #[derive(Clone, Copy, Debug)]
-pub enum Fed {
+pub enum InputToken {
     Known(u32),
-    /// What one of the latest picks gave, counted as `collect` returns them. The host need not have seen it.
-    Drawn(usize),
+    /// What one of the latest sample rows gave, counted as `collect` returns them. The host need not have seen it.
+    OnDevice(usize),
 }
 
 /// Which of a model's networks a batch is for.
@@ -25,15 +27,15 @@ pub enum Stage {
 #[derive(Debug, Default)]
 pub struct Batch<'a> {
     pub stage: Stage,
-    pub tokens: Vec<Fed>,
+    pub tokens: Vec<InputToken>,
     /// One for each row, or none if each row's is its index in its sequence.
     pub positions: Vec<Position>,
     /// The same spans, with their tables in each group of the cache.
     pub groups: Vec<Vec<Span<'a>>>,
     /// The same again, if the model has a recurrent state.
-    pub runs: Vec<Run<'a>>,
+    pub runs: Vec<StateSpan<'a>>,
     /// The rows whose final hidden states are needed: at least one, and at most as many as there are rows.
-    pub wanted: Vec<u32>,
+    pub logits_indices: Vec<u32>,
 }
 
 impl Batch<'_> {
@@ -54,7 +56,7 @@ pub struct Inputs<'a> {
     pub tokens: Tensor,
     /// `[rows, 3]`.
     pub positions: Tensor,
-    pub wanted: Tensor,
+    pub logits_indices: Tensor,
 }
 
 /// A model's forward pass. Which operations it calls may depend on nothing but the lengths of its inputs, because
@@ -64,44 +66,45 @@ pub type Network<'a> = &'a mut dyn FnMut(Inputs) -> Result<Rows>;
 /// From final hidden states to logits, on the same terms.
 pub type Head<'a> = &'a dyn Fn(&Tensor) -> Result<Rows>;
 
-/// What a recording has made of a batch.
+/// What a captured graph has made of a batch.
 pub enum Replayed {
-    /// Of the wanted rows, and perhaps of padding.
+    /// Of the logits rows, and perhaps of padding.
     Logits(Rows),
-    /// It has also made the picks, for [`Stepper::collect_replayed`].
+    /// It has also made the sample rows, for [`DeviceRunner::collect_replayed`].
     Picks,
 }
 
-pub trait Stepper: Send {
+pub trait DeviceRunner: Send {
     /// The most rows of logits to make at a time, so that their memory does not grow with a prompt or a batch.
     fn logit_rows(&self) -> usize;
 
-    /// Does all that would otherwise happen on a first request. If the logits need rehearsing too, it returns
+    /// Does all that would otherwise happen on a first request. If the logits need warming up too, it returns
     /// hidden states to make them from.
-    fn rehearse(&mut self, _stage: Stage, _network: Network, _head: Head) -> Result<Option<Rows>> {
+    fn warm_up(&mut self, _stage: Stage, _network: Network, _head: Head) -> Result<Option<Rows>> {
         Ok(None)
     }
 
-    /// Stands in for the rehearsed network and head if it can, and perhaps for sampling too. Where a pick's row is fed
+    /// Stands in for the warmed up network and head if it can, and perhaps for sampling too. Where a sample row's row is fed
     /// a drawn token, that is taken to follow its penalties' output.
-    fn replay(&mut self, _batch: &Batch, _picks: Option<&[Pick]>) -> Result<Option<Replayed>> {
+    fn replay(&mut self, _batch: &Batch, _picks: Option<&[SampleRow]>) -> Result<Option<Replayed>> {
         Ok(None)
     }
 
-    /// The picks of the earliest replay that is not collected. There may be two such.
-    fn collect_replayed(&mut self) -> Result<PickResults> {
+    /// The sample rows of the earliest replay that is not collected. There may be two such.
+    fn collect_replayed(&mut self) -> Result<SampleResults> {
         candle_core::bail!("nothing was replayed")
     }
 
     /// Drop the result before the next call.
     fn forward(&mut self, batch: &Batch, network: Network) -> Result<Rows>;
 
-    /// Starts choosing a token for each pick from its row of the F32 `logits`. A step may call it several times.
-    fn sample(&mut self, logits: &Tensor, picks: &[Pick]) -> Result<()>;
+    /// Starts choosing a token for each sample row from its row of the F32 `logits`. A step may call it several times.
+    fn sample(&mut self, logits: &Tensor, picks: &[SampleRow]) -> Result<()>;
 
-    /// The results of all picks since the last call.
-    fn collect(&mut self) -> Result<PickResults>;
+    /// The results of all sample rows since the last call.
+    fn collect(&mut self) -> Result<SampleResults>;
 
     /// How each row of `logits` rates the token of the same index. The score of a row that has NaN is NaN.
-    fn score(&mut self, logits: &Tensor, tokens: &[u32], report: &Report) -> Result<Vec<Scores>>;
+    fn score(&mut self, logits: &Tensor, tokens: &[u32], report: &LogprobsSpec)
+    -> Result<Vec<TokenLogprobs>>;
 }

@@ -3,22 +3,24 @@
 
 use candle_core::Tensor;
 use sconce_ops::Precision::{Bf16, F16, F32, Fp8};
-use sconce_ops::trials::*;
+use sconce_ops::selftest::*;
 use sconce_ops::*;
 
 #[cfg(not(feature = "cuda"))]
-fn subjects() -> Vec<(String, Subject)> {
+fn subjects() -> Vec<(String, TestBackend)> {
     let form = |isa: Isa, threads| {
-        (format!("{} x{threads}", isa.name()), Subject::Cpu(Cpu::new(isa, threads).unwrap()))
+        (format!("{} x{threads}", isa.name()), TestBackend::Cpu(Cpu::new(isa, threads).unwrap()))
     };
     Isa::available().into_iter().flat_map(|isa| [form(isa, 1), form(isa, 3)]).collect()
 }
 
 #[cfg(feature = "cuda")]
-fn subjects() -> Vec<(String, Subject)> {
+fn subjects() -> Vec<(String, TestBackend)> {
     let gpu = cuda::Gpu::open(0).unwrap();
     [Bf16, F16]
-        .map(|precision| (precision.name().into(), Subject::Gpu(gpu.clone(), precision, Default::default())))
+        .map(|precision| {
+            (precision.name().into(), TestBackend::Gpu(gpu.clone(), precision, Default::default()))
+        })
         .into()
 }
 
@@ -35,7 +37,7 @@ fn agree(case: &dyn Case) {
 #[cfg(not(feature = "cuda"))]
 fn cpu_bits(case: &dyn Case, isa: Isa, threads: usize) -> Vec<u32> {
     let cpu = Cpu::new(isa, threads).unwrap();
-    Trial::run(case, &cpu, None).unwrap().numbers.into_iter().map(f32::to_bits).collect()
+    TestRun::run(case, &cpu, None).unwrap().elements.into_iter().map(f32::to_bits).collect()
 }
 
 #[test]
@@ -56,8 +58,11 @@ fn each_kernel_s_work_can_be_done_without_it() {
         offloaded_rows: 128,
         rows: &[1, 2, 8, 9, 30],
     };
-    let narrow =
-        Format::ALL.map(|format| Narrow { dense_outputs: 8, inputs: 288, ..Narrow::unrounded(format) });
+    let narrow = Format::ALL.map(|format| QuantLinear {
+        dense_outputs: 8,
+        inputs: 288,
+        ..QuantLinear::unrounded(format)
+    });
     let long = Attention { context: &[1100, 0], steps: &[&[40, 3], &[1, 1], &[4, 20]], ..Attention::PLAIN };
     let windowed = Attention { window: Some(40), ..Attention::PLAIN };
     let cases: [(&[_], Vec<&dyn Case>); 4] = [
@@ -68,7 +73,7 @@ fn each_kernel_s_work_can_be_done_without_it() {
     ];
     for (paths, cases) in cases {
         for (path, case) in paths.iter().flat_map(|path| cases.iter().map(move |case| (path, case))) {
-            let subject = Subject::Gpu(gpu.clone(), F16, cuda::Paths::default().without(*path).unwrap());
+            let subject = TestBackend::Gpu(gpu.clone(), F16, cuda::Paths::default().without(*path).unwrap());
             let finding = judge(*case, &subject).unwrap();
             assert!(finding.passed(), "{case:?} without {path:?}: {finding:?}");
         }
@@ -100,15 +105,15 @@ fn linear_with_real_widths_and_an_odd_vocabulary() {
 #[test]
 fn a_row_s_product_is_bit_identical_however_its_batch_cuts_a_long_weight() {
     use candle_core::{Device, Tensor};
-    use sconce_ops::{Backend, Noise, Part, QuantisedNoise};
+    use sconce_ops::{Backend, DummyWeights, QuantizedNoise, Shard};
 
     let (shape, mut rng) = ((70, 2224), fastrand::Rng::with_seed(1));
     let x = Tensor::from_iter((0..100 * shape.1).map(|_| rng.f32() - 0.5), &Device::Cpu).unwrap();
-    let (x, dense) = (x.reshape((100, shape.1)).unwrap(), Noise::new(Bf16).shaped(shape));
-    let narrow = Format::ALL.map(|format| QuantisedNoise::new(format, shape, false));
-    for part in narrow.iter().map(|narrow| Part::Quantised(narrow)).chain([Part::Dense(&dense)]) {
+    let (x, dense) = (x.reshape((100, shape.1)).unwrap(), DummyWeights::new(Bf16).shaped(shape));
+    let narrow = Format::ALL.map(|format| QuantizedNoise::new(format, shape, false));
+    for part in narrow.iter().map(|narrow| Shard::Quantized(narrow)).chain([Shard::Dense(&dense)]) {
         for isa in Isa::available() {
-            let weight = Cpu::new(isa, 2).unwrap().matrix(&[part], 0).unwrap();
+            let weight = Cpu::new(isa, 2).unwrap().linear_weight(&[part], 0).unwrap();
             let product =
                 |rows| weight.linear(&x.narrow(0, 0, rows).unwrap(), None).unwrap().to_vec2::<f32>().unwrap();
             let all = product(100);
@@ -131,12 +136,12 @@ fn a_weight_is_whole_when_it_takes_several_slices_to_load() {
 }
 
 #[test]
-fn quantised_weights_with_ragged_edges_mixed_parts_and_offloaded_rows() {
+fn quantized_weights_with_ragged_edges_mixed_parts_and_offloaded_rows() {
     let rows = &[1, 2, 8, 9, 16, 18, 32, 33, 64, 65, 130, 257];
     for format in Format::ALL {
-        let plain = Narrow { rows, inputs: 288, ..Narrow::unrounded(format) };
-        agree(&Narrow { outputs: [50, 133], dense_outputs: 9, ..plain });
-        agree(&Narrow { outputs: [256, 8], offloaded_rows: 130, inputs: 32, ..plain });
+        let plain = QuantLinear { rows, inputs: 288, ..QuantLinear::unrounded(format) };
+        agree(&QuantLinear { outputs: [50, 133], dense_outputs: 9, ..plain });
+        agree(&QuantLinear { outputs: [256, 8], offloaded_rows: 130, inputs: 32, ..plain });
     }
 }
 
@@ -144,15 +149,15 @@ fn quantised_weights_with_ragged_edges_mixed_parts_and_offloaded_rows() {
 const REAL_INPUTS: [usize; 3] = [5120, 6144, 17408];
 
 #[test]
-fn quantised_weights_with_real_widths() {
+fn quantized_weights_with_real_widths() {
     for (format, inputs) in
         Format::ALL.into_iter().flat_map(|format| REAL_INPUTS.map(|inputs| (format, inputs)))
     {
-        agree(&Narrow {
+        agree(&QuantLinear {
             outputs: [128, 128],
             inputs,
             rows: &[3, 16, 20, 40, 257],
-            ..Narrow::unrounded(format)
+            ..QuantLinear::unrounded(format)
         });
     }
 }
@@ -162,14 +167,19 @@ fn quantised_weights_with_real_widths() {
 fn every_narrow_arithmetic_that_the_card_has() {
     let gpu = cuda::Gpu::open(0).unwrap();
     for format in Format::ALL {
-        let small = Narrow::rounded(format);
-        let ragged =
-            Narrow { outputs: [128, 48], inputs: 128, offloaded_rows: 128, rows: &[67, 128, 1030], ..small };
-        let real =
-            REAL_INPUTS.map(|inputs| (Bf16, Narrow { outputs: [128, 128], inputs, rows: &[66], ..small }));
+        let small = QuantLinear::rounded(format);
+        let ragged = QuantLinear {
+            outputs: [128, 48],
+            inputs: 128,
+            offloaded_rows: 128,
+            rows: &[67, 128, 1030],
+            ..small
+        };
+        let real = REAL_INPUTS
+            .map(|inputs| (Bf16, QuantLinear { outputs: [128, 128], inputs, rows: &[66], ..small }));
         for path in cuda::Native::possible(&gpu.card, format) {
             for (precision, case) in [(F16, small), (F16, ragged)].into_iter().chain(real) {
-                let subject = Subject::Gpu(gpu.clone(), precision, cuda::Paths::only(format, path));
+                let subject = TestBackend::Gpu(gpu.clone(), precision, cuda::Paths::only(format, path));
                 let finding = judge(&case, &subject).unwrap();
                 assert!(finding.passed(), "{case:?} by {path:?}: {finding:?}");
             }
@@ -308,9 +318,9 @@ fn sampling_with_every_setting() {
     }
 }
 
-/// Runs `check` on each stepper, the reference's included, with these rows of logits.
-fn with_logits(rows: Vec<Vec<f32>>, picks: usize, check: impl Fn(&mut dyn Stepper, &Tensor)) {
-    let room = Room { rows: picks, vocabulary: rows[0].len(), ..Room::LEAST };
+/// Runs `check` on each device runner, the reference's included, with these rows of logits.
+fn with_logits(rows: Vec<Vec<f32>>, picks: usize, check: impl Fn(&mut dyn DeviceRunner, &Tensor)) {
+    let room = TestLimits { rows: picks, vocabulary: rows[0].len(), ..TestLimits::MIN };
     let backends = subjects().into_iter().map(|(_, subject)| subject.backend(room).unwrap());
     for backend in backends.chain([Box::new(Reference) as _]) {
         let logits = Tensor::new(rows.clone(), backend.device()).unwrap();
@@ -318,19 +328,27 @@ fn with_logits(rows: Vec<Vec<f32>>, picks: usize, check: impl Fn(&mut dyn Steppe
     }
 }
 
-const LOGITS: Report = Report { top: usize::MAX, tokens: None, processed: false, normalised: false };
+const LOGITS: LogprobsSpec =
+    LogprobsSpec { top: usize::MAX, tokens: None, processed: false, normalised: false };
 
 #[test]
 fn a_row_without_a_token_fails_alone() {
-    let picks =
-        [GREEDY, Pick { row: 1, allowed: Some(&[2]), banned: &[2], ..GREEDY }, Pick { row: 1, ..GREEDY }];
-    let expected =
-        [Err(Unpickable::NotFinite), Err(Unpickable::AllBanned), Ok(Picked { token: 1, scores: None })];
+    let picks = [
+        GREEDY,
+        SampleRow { row: 1, allowed: Some(&[2]), banned: &[2], ..GREEDY },
+        SampleRow { row: 1, ..GREEDY },
+    ];
+    let expected = [
+        Err(SampleError::NotFinite),
+        Err(SampleError::AllBanned),
+        Ok(SampledToken { token: 1, scores: None }),
+    ];
     for spoilt in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
-        with_logits(vec![vec![0.0, spoilt, 1.0], vec![0.0, 2.0, 1.0]], 3, |stepper, logits| {
-            stepper.sample(logits, &picks).unwrap();
-            assert_eq!(stepper.collect().unwrap(), expected);
-            let scores = stepper.score(logits, &[0, 0], &Report { normalised: true, ..LOGITS }).unwrap();
+        with_logits(vec![vec![0.0, spoilt, 1.0], vec![0.0, 2.0, 1.0]], 3, |device_runner, logits| {
+            device_runner.sample(logits, &picks).unwrap();
+            assert_eq!(device_runner.collect().unwrap(), expected);
+            let scores =
+                device_runner.score(logits, &[0, 0], &LogprobsSpec { normalised: true, ..LOGITS }).unwrap();
             assert!((scores[0].score.is_nan() || !spoilt.is_nan()) && scores[1].rank == 3, "{scores:?}");
         });
     }
@@ -339,34 +357,40 @@ fn a_row_without_a_token_fails_alone() {
 #[test]
 fn the_best_token_passes_every_filter_even_as_minus_zero() {
     let filters = Filters { temperature: 2.0, min_p: 1.0, top_k: Some(1), top_p: 1e-30 };
-    with_logits(vec![vec![-3.0, -0.0, -1.0], vec![-1e30, -1e30, f32::MIN_POSITIVE]], 4, |stepper, logits| {
-        let pick = |row, uniform| Pick { row, filters: Some(filters), uniform, ..GREEDY };
-        stepper
-            .sample(logits, &[pick(0, 0.0), pick(0, 1.0 - f64::EPSILON), pick(1, 0.0), pick(1, 0.5)])
-            .unwrap();
-        assert_eq!(
-            Vec::from_iter(stepper.collect().unwrap().into_iter().map(|picked| picked.unwrap().token)),
-            [1, 1, 2, 2]
-        );
-    });
+    with_logits(
+        vec![vec![-3.0, -0.0, -1.0], vec![-1e30, -1e30, f32::MIN_POSITIVE]],
+        4,
+        |device_runner, logits| {
+            let pick = |row, uniform| SampleRow { row, filters: Some(filters), uniform, ..GREEDY };
+            device_runner
+                .sample(logits, &[pick(0, 0.0), pick(0, 1.0 - f64::EPSILON), pick(1, 0.0), pick(1, 0.5)])
+                .unwrap();
+            assert_eq!(
+                Vec::from_iter(
+                    device_runner.collect().unwrap().into_iter().map(|picked| picked.unwrap().token)
+                ),
+                [1, 1, 2, 2]
+            );
+        },
+    );
 }
 
 #[test]
 fn picks_that_each_name_the_whole_vocabulary_all_get_their_answers() {
     const VOCABULARY: u32 = 20_000;
     let everything: Vec<u32> = (0..VOCABULARY).collect();
-    let pick = |banned| Pick {
+    let pick = |banned| SampleRow {
         allowed: Some(&everything),
         banned,
         penalties: Penalties { prompt: &everything, repetition: 2.0, ..GREEDY.penalties },
         report: Some(LOGITS),
         ..GREEDY
     };
-    let picks: Vec<Pick> = (0..6).map(|banned| pick(&everything[..banned])).collect();
+    let picks: Vec<SampleRow> = (0..6).map(|banned| pick(&everything[..banned])).collect();
     let falling: Vec<(u32, f32)> = everything.iter().map(|&token| (token, -(token as f32))).collect();
-    with_logits(vec![falling.iter().map(|entry| entry.1).collect()], 6, |stepper, logits| {
-        stepper.sample(logits, &picks).unwrap();
-        let results = stepper.collect().unwrap().into_iter().map(Result::unwrap);
+    with_logits(vec![falling.iter().map(|entry| entry.1).collect()], 6, |device_runner, logits| {
+        device_runner.sample(logits, &picks).unwrap();
+        let results = device_runner.collect().unwrap().into_iter().map(Result::unwrap);
         let (tokens, scores): (Vec<u32>, Vec<_>) =
             results.map(|picked| (picked.token, picked.scores.unwrap())).unzip();
         assert_eq!(tokens, [0, 1, 2, 3, 4, 5]);

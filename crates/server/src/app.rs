@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use sconce_chat::Frontend;
-use sconce_engine::Order;
+use sconce_engine::Control;
 
 use crate::error::ApiError;
 use crate::listen::Drain;
@@ -74,7 +74,7 @@ impl App {
     }
 
     /// Returns how many requests it has aborted.
-    pub async fn order(&self, order: Order) -> Result<usize, ApiError> {
+    pub async fn order(&self, order: Control) -> Result<usize, ApiError> {
         self.frontend.engine().order(order).await?.map_err(ApiError::refused)
     }
 

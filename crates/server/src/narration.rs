@@ -14,18 +14,18 @@ use crate::error::ApiError;
 use crate::run::Run;
 
 /// Tells one choice in events that are named by their `type`.
-pub trait Narrator: Send + 'static {
+pub trait EventWriter: Send + 'static {
     fn tell(&mut self, app: &App, delta: Delta, usage: Usage) -> Vec<Value>;
     fn fail(&mut self, app: &App, error: &ApiError) -> Value;
 }
 
-pub fn narrate(run: Run, narrator: impl Narrator) -> impl Stream<Item = Value> + Send {
-    let batches = unfold((run, narrator), |(mut run, mut narrator)| async move {
+pub fn narrate(run: Run, writer: impl EventWriter) -> impl Stream<Item = Value> + Send {
+    let batches = unfold((run, writer), |(mut run, mut writer)| async move {
         let events = match run.next().await.transpose()? {
-            Ok(delta) => narrator.tell(&run.app, delta, run.generation.usage()),
-            Err(error) => vec![narrator.fail(&run.app, &error)],
+            Ok(delta) => writer.tell(&run.app, delta, run.generation.usage()),
+            Err(error) => vec![writer.fail(&run.app, &error)],
         };
-        Some((iter(events), (run, narrator)))
+        Some((iter(events), (run, writer)))
     });
     batches.flatten()
 }

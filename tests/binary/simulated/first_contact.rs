@@ -11,7 +11,7 @@ use crate::drafts::MTP;
 use crate::gpu::{ON_GPU, mixed_traffic};
 use crate::harness::*;
 use crate::images::{RED, SMALL, data_url, scores, seeing_checkpoint};
-use crate::quantised::{logprobs, mean_error, on_cpu, twins};
+use crate::quantized::{logprobs, mean_error, on_cpu, twins};
 
 #[track_caller]
 fn assert_says(text: &str, phrases: &[&str]) {
@@ -124,19 +124,19 @@ fn prefill_and_decode(server: &Server) -> Vec<f64> {
 
 #[test]
 fn a_wrong_kernel_gives_way_to_another_and_is_named() {
-    let (hybrid, [quantised, _]) = (checkpoint_of("Qwen3_5"), twins(Exporter::Fp8Blocks));
+    let (hybrid, [quantized, _]) = (checkpoint_of("Qwen3_5"), twins(Exporter::Fp8Blocks));
     let of_hybrid = [
-        ("few_rows", "few_rows"),
+        ("gemv", "gemv"),
         ("cublasGemmEx", "cuBLAS's GEMM"),
-        ("attend_few", "attend_few"),
-        ("attend_many", "attend_many"),
+        ("attn_decode", "attn_decode"),
+        ("attn_prefill", "attn_prefill"),
         ("merge_partials", "merge_partials"),
         ("delta_step", "delta_step"),
         ("delta_chunks", "delta_chunks"),
         ("cuGraphLaunch", "CUDA graph"),
     ];
     for (folder, faults) in
-        [(hybrid, &of_hybrid[..]), (quantised, &[("fp8_rows", "fp8_rows"), ("widen", "widen")])]
+        [(hybrid, &of_hybrid[..]), (quantized, &[("fp8_gemv", "fp8_gemv"), ("dequantize", "widen")])]
     {
         let expected = prefill_and_decode(&Server::start(&mut command(folder.path(), "--dtype float32")));
         for (broken, name) in faults {
@@ -165,7 +165,7 @@ fn a_wrong_kernel_with_nothing_to_fall_back_on_stops_the_server() {
         ("add_norm", "norms"),
         ("cache_write", "cache and attention"),
         ("sample", "sampling"),
-        ("few_rows,cublasGemmEx", "linear"),
+        ("gemv,cublasGemmEx", "linear"),
         ("attend", "attention"),
     ] {
         let message = refusal(command(folder.path(), ON_GPU).env("GPU_SIM_BROKEN", broken));
@@ -176,7 +176,7 @@ fn a_wrong_kernel_with_nothing_to_fall_back_on_stops_the_server() {
 #[test]
 fn a_fault_that_ends_the_context_stops_the_server_with_its_cause() {
     let [folder, _] = twins(Exporter::Fp8Blocks);
-    for (faulting, phrase) in [("few_rows", "linear"), ("cublasLtMatmul", "--linear-backend marlin")] {
+    for (faulting, phrase) in [("gemv", "linear"), ("cublasLtMatmul", "--linear-backend marlin")] {
         let mut command = command(folder.path(), ON_GPU);
         let message = refusal(command.env("GPU_SIM_CARD", "sm_90").env("GPU_SIM_FAULTING", faulting));
         assert_says(&message, &[phrase, "illegal memory access", "sconce doctor --json"]);
@@ -184,7 +184,7 @@ fn a_fault_that_ends_the_context_stops_the_server_with_its_cause() {
 }
 
 #[test]
-fn a_shape_that_cublaslt_has_no_algorithm_for_is_widened_and_named_once() {
+fn a_shape_that_cublaslt_has_no_algorithm_for_is_dequantized_and_named_once() {
     let [folder, twin] = twins(Exporter::Fp8Blocks);
     let mut command = command(folder.path(), &format!("{ON_GPU} --kv-cache-dtype bfloat16"));
     let mut traced =

@@ -13,7 +13,7 @@ use crate::drafts::{MTP, NGRAM, with_head};
 use crate::gpu::{ON_GPU, mixed_traffic};
 use crate::harness::*;
 use crate::images::{RED, SMALL, data_url, scores, seeing_checkpoint};
-use crate::quantised::{logprobs, mean_error, on_cpu, twins};
+use crate::quantized::{logprobs, mean_error, on_cpu, twins};
 
 struct Traced {
     server: Server,
@@ -83,7 +83,7 @@ fn nothing_is_compiled_and_serving_loads_and_allocates_nothing() {
 
         mixed_traffic(&traced.server);
         let serving = traced.calls();
-        assert!(!serving.with("attend_many").is_empty() && !serving.with("cublasGemmEx").is_empty());
+        assert!(!serving.with("attn_prefill").is_empty() && !serving.with("cublasGemmEx").is_empty());
         for call in ["cuModule", "Alloc", "Free", "cuGraphInstantiate", "cuStreamSynchronize"] {
             assert_eq!(serving.with(call), [""; 0], "{flags}");
         }
@@ -104,7 +104,7 @@ fn an_image_allocates_nothing_and_gives_the_numbers_of_the_cpu() {
         traced.calls();
         let (got, calls) = (first(&traced.server), traced.calls());
         assert!((got - expected).abs() < 0.02, "{flags}: {got} for {expected}");
-        assert!(calls.with("Alloc").is_empty() && calls.with("stretch").len() == 1, "{flags}");
+        assert!(calls.with("Alloc").is_empty() && calls.with("interpolate").len() == 1, "{flags}");
     }
 }
 
@@ -202,8 +202,7 @@ fn kernels_that_stream_load_16_bytes_at_a_time_and_banks_seldom_conflict() {
         let share = if kernel == "sample" || kernel.starts_with("delta_chunks") { 0.05 } else { 0.0 };
         assert!(*conflicts <= share * totals[&(kernel, "turns")], "{kernel}: {conflicts}");
     }
-    for kernel in
-        ["few_rows", "fp8_rows_8", "fp4_rows_8", "attend_few_128", "attend_few_64_fp8", "delta_step"]
+    for kernel in ["gemv", "fp8_gemv_8", "fp4_gemv_8", "attn_decode_128", "attn_decode_64_fp8", "delta_step"]
     {
         let total = |name| totals[&(format!("{kernel}_bf16").as_str(), name)];
         assert!(total("wide") > 0.9 * total("loaded"), "{kernel}");
@@ -282,17 +281,17 @@ fn weights_pass_through_a_few_pinned_buffers() {
 fn each_card_takes_its_own_arithmetic_once_that_has_passed_its_self_test() {
     use Exporter::{CompressedChannel, CompressedNvfp4, Fp8Blocks, ModelOptMixed};
 
-    let (own, library, widened) = ("fp8_linear", "cublasLtMatmul", "");
+    let (own, library, dequantized) = ("fp8_gemm", "cublasLtMatmul", "");
     for (card, exporter, cublaslt, kernel, logged) in [
-        ("sm_80", Fp8Blocks, None, widened, "weights are widened"),
+        ("sm_80", Fp8Blocks, None, dequantized, "weights are dequantized"),
         ("sm_89", Fp8Blocks, None, own, "for sconce's kernel"),
         ("sm_90", Fp8Blocks, None, library, "for cuBLASLt"),
         ("sm_90", CompressedChannel, None, library, "for cuBLASLt"),
-        ("sm_90", CompressedNvfp4, None, widened, "weights are widened"),
+        ("sm_90", CompressedNvfp4, None, dequantized, "weights are dequantized"),
         ("sm_120", CompressedNvfp4, None, library, "for cuBLASLt"),
         ("sm_120", ModelOptMixed, None, own, "for sconce's kernel"),
-        ("sm_90", Fp8Blocks, Some("miscomputes"), widened, "without cuBLASLt, whose self-test is off by"),
-        ("sm_120", CompressedNvfp4, Some("refuses"), widened, "cuBLASLt has no algorithm"),
+        ("sm_90", Fp8Blocks, Some("miscomputes"), dequantized, "without cuBLASLt, whose self-test is off by"),
+        ("sm_120", CompressedNvfp4, Some("refuses"), dequantized, "cuBLASLt has no algorithm"),
     ] {
         let [folder, twin] = twins(exporter);
         let mut command = command(folder.path(), &format!("{ON_GPU} --kv-cache-dtype bfloat16"));
@@ -306,10 +305,10 @@ fn each_card_takes_its_own_arithmetic_once_that_has_passed_its_self_test() {
         for each in [own, library] {
             assert_eq!(!calls.with(each).is_empty(), each == kernel, "{each} for {label}");
         }
-        assert_eq!(!calls.with("add_norm_rounded").is_empty(), kernel != widened, "{label}");
+        assert_eq!(!calls.with("add_norm_quant").is_empty(), kernel != dequantized, "{label}");
         assert_eq!(calls.with("Alloc"), [""; 0], "{label}");
         // Rounding to FP4 loses much of a random model, but a wrong scale would lose all.
-        let limit = if kernel == widened {
+        let limit = if kernel == dequantized {
             0.06
         } else if exporter == CompressedNvfp4 {
             1.0

@@ -13,7 +13,7 @@ use crate::reasoning::{CALL, CLOSE, Phase};
 /// How many tokens can be rolled back: more than a round of drafts has.
 const REMEMBERED: usize = 64;
 
-pub struct Guide {
+pub struct GrammarState {
     rules: Arc<Rules>,
     phase: Phase,
 }
@@ -30,7 +30,7 @@ struct Rules {
     call_tokens: Vec<u32>,
 }
 
-impl Guide {
+impl GrammarState {
     /// Output begins in `phase`. If a call can end reasoning there, the matcher has to accept one.
     pub fn new(
         vocabulary: Arc<Vocabulary>,
@@ -48,13 +48,13 @@ impl Guide {
     }
 }
 
-impl std::fmt::Debug for Guide {
+impl std::fmt::Debug for GrammarState {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         formatter.debug_struct("Guide").field("phase", &self.phase).finish_non_exhaustive()
     }
 }
 
-impl Grammar for Guide {
+impl Grammar for GrammarState {
     fn start(&self) -> Box<dyn Constraint> {
         Box::new(Progress {
             rules: self.rules.clone(),

@@ -29,7 +29,7 @@ use sconce_engine::Invalid;
 use serde_json::Value;
 
 pub(crate) use self::calls::Calls;
-pub(crate) use self::constraint::Guide;
+pub(crate) use self::constraint::GrammarState;
 pub(crate) use self::deadline::deep_thread;
 pub use self::json::JsonStyle;
 use self::lark::{Lark, literal};

@@ -70,7 +70,7 @@ impl PixelBounds {
     }
 
     /// Of any image. Rounding can take a thin one past the bounds.
-    pub fn most_tokens(self) -> usize {
+    pub fn max_tokens(self) -> usize {
         let [least, most] = [self.least, self.most].map(|pixels| f64::from(pixels) / TOKEN_PIXELS);
         let enlarged = ((least * MOST_ASPECT).sqrt() + 1.0) * ((least / MOST_ASPECT).sqrt() + 1.0);
         most.max((most * MOST_ASPECT).sqrt()).max(enlarged) as usize
@@ -96,7 +96,7 @@ mod tests {
             assert_eq!(bounds.grid(sides.0, sides.1).unwrap(), grid, "{sides:?}");
         }
         assert!([(2, 401), (401, 2), (0, 0)].iter().all(|sides| bounds.grid(sides.0, sides.1).is_err()));
-        assert_eq!([bounds, PixelBounds::default()].map(PixelBounds::most_tokens), [1024, 16384]);
+        assert_eq!([bounds, PixelBounds::default()].map(PixelBounds::max_tokens), [1024, 16384]);
     }
 
     #[test]
@@ -108,7 +108,7 @@ mod tests {
                 (PixelBounds { least: spread(22.0), most: spread(25.0) }, spread(14.0), spread(14.0));
             if let Ok((rows, columns)) = bounds.grid(height, width) {
                 assert!(
-                    (1..=bounds.most_tokens()).contains(&(rows * columns)),
+                    (1..=bounds.max_tokens()).contains(&(rows * columns)),
                     "{height} by {width} in {bounds:?}"
                 );
             }

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use sconce_engine::{Finish, Scores, Token};
+use sconce_engine::{Finish, Token, TokenLogprobs};
 
 use super::detokenizer::Detokenizer;
 use super::stop::StopScanner;
@@ -25,10 +25,10 @@ pub struct Reading {
 
 /// Gives tokens and their alternatives the text that they have where they stand. Special tokens always show.
 #[derive(Default)]
-pub struct Speller(Detokenizer);
+pub struct LogprobDecoder(Detokenizer);
 
-impl Speller {
-    pub fn logprob(&mut self, tokenizer: &Tokenizer, id: u32, scores: Option<&Scores>) -> Logprob {
+impl LogprobDecoder {
+    pub fn logprob(&mut self, tokenizer: &Tokenizer, id: u32, scores: Option<&TokenLogprobs>) -> Logprob {
         let candidate =
             |&(id, logprob): &(u32, f32)| Candidate { id, text: self.0.peek(tokenizer.bytes(id)), logprob };
         let alternatives = scores.iter().flat_map(|scores| &scores.alternatives).map(candidate).collect();
@@ -46,7 +46,7 @@ pub struct Pipeline {
     splitter: Option<Splitter>,
     scanner: StopScanner,
     parser: Option<CallParser>,
-    speller: Speller,
+    decoder: LogprobDecoder,
 }
 
 impl Pipeline {
@@ -56,7 +56,7 @@ impl Pipeline {
             splitter: reading.reasoning.map(Splitter::new),
             scanner: StopScanner::default(),
             parser: reading.offer.clone().map(CallParser::new),
-            speller: Speller::default(),
+            decoder: LogprobDecoder::default(),
         }
     }
 
@@ -75,7 +75,7 @@ impl Pipeline {
         let mut piece = String::new();
         if let Some(Token { id, scores }) = token {
             delta.token_ids.push(id);
-            delta.logprobs.extend(scores.map(|scores| self.speller.logprob(tokenizer, id, Some(&scores))));
+            delta.logprobs.extend(scores.map(|scores| self.decoder.logprob(tokenizer, id, Some(&scores))));
             let stops = matches!(finish, Some(Finish::Eos | Finish::StopToken(_)));
             let skipped = rules.skip_special_tokens
                 && tokenizer.is_special(id)

@@ -4,9 +4,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
-use sconce_engine::{Event, EventKind, Events, Failure, Finish, Request, Scores};
+use sconce_engine::{Event, EventKind, Events, Failure, Finish, Request, TokenLogprobs};
 
-use super::choice::{Pipeline, Reading, Speller};
+use super::choice::{LogprobDecoder, Pipeline, Reading};
 use super::{ChoiceRecord, Delta, End, Logprob, Pace, Recorder, Usage};
 use crate::Tokenizer;
 
@@ -26,7 +26,7 @@ pub struct Generation {
     recorder: Arc<dyn Recorder>,
     choices: Vec<Choice>,
     unfinished: usize,
-    prompt_scores: Vec<Vec<Scores>>,
+    prompt_scores: Vec<Vec<TokenLogprobs>>,
 }
 
 impl Generation {
@@ -144,9 +144,9 @@ impl Generation {
     /// logprob and rank are 0.
     pub fn prompt_logprobs(&self, choice: usize) -> Vec<Logprob> {
         let scores = [None].into_iter().chain(self.prompt_scores[choice / self.request.n].iter().map(Some));
-        let mut speller = Speller::default();
+        let mut decoder = LogprobDecoder::default();
         let tokens = self.request.prompt_of(choice).iter().zip(scores);
-        tokens.map(|(&id, scores)| speller.logprob(&self.tokenizer, id, scores)).collect()
+        tokens.map(|(&id, scores)| decoder.logprob(&self.tokenizer, id, scores)).collect()
     }
 
     pub fn records(&self) -> impl Iterator<Item = &ChoiceRecord> {

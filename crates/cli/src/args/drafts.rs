@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use sconce_engine::{MOST_DRAFTS, Method};
+use sconce_engine::{MAX_DRAFTS, Method};
 use serde_json::Value;
 
 use super::values::{Object, json_object};
@@ -55,7 +55,7 @@ fn read(mut config: Object, model: &str) -> Result<Drafting> {
         };
         config.shift_remove(key).map(check).transpose()
     };
-    let tokens = count("num_speculative_tokens", MOST_DRAFTS)?;
+    let tokens = count("num_speculative_tokens", MAX_DRAFTS)?;
     let (least, most) =
         (count("prompt_lookup_min", LONGEST_LOOKUP)?, count("prompt_lookup_max", LONGEST_LOOKUP)?);
     let shortest = least.or(most).unwrap_or(DEFAULT_LOOKUP);
@@ -67,12 +67,12 @@ fn read(mut config: Object, model: &str) -> Result<Drafting> {
 
     // Older scripts name the method as the model.
     let (other, lookup) =
-        (config.shift_remove("model").filter(|other| other != model), Method::Lookup { shortest, longest });
+        (config.shift_remove("model").filter(|other| other != model), Method::Ngram { shortest, longest });
     let method =
         config.shift_remove("method").or(other.clone()).context("it needs a method: mtp or ngram")?;
     let method = match method.as_str().unwrap_or_default() {
         "ngram" | "[ngram]" | "ngram_gpu" => lookup,
-        name if other.is_none() && (name == "mtp" || name.ends_with("_mtp")) => Method::Head,
+        name if other.is_none() && (name == "mtp" || name.ends_with("_mtp")) => Method::Mtp,
         _ => bail!(
             "drafting with {} is not supported. Use the method mtp, with the model's own head, or ngram",
             other.unwrap_or(method)
@@ -82,7 +82,7 @@ fn read(mut config: Object, model: &str) -> Result<Drafting> {
     Ok(Drafting {
         method,
         tokens: tokens
-            .or((method == Method::Head).then_some(1))
+            .or((method == Method::Mtp).then_some(1))
             .context("ngram needs num_speculative_tokens")?,
         backs_off: backs_off
             .as_bool()
@@ -102,10 +102,10 @@ mod tests {
 
     #[test]
     fn each_spelling_gives_its_method() {
-        let lookup = |shortest, longest| Method::Lookup { shortest, longest };
+        let lookup = |shortest, longest| Method::Ngram { shortest, longest };
         for (flags, method, tokens) in [
-            (r#"-sc {"method":"mtp","num_speculative_tokens":3,"model":"m"}"#, Method::Head, 3),
-            ("-sc.method qwen3_next_mtp", Method::Head, 1),
+            (r#"-sc {"method":"mtp","num_speculative_tokens":3,"model":"m"}"#, Method::Mtp, 3),
+            ("-sc.method qwen3_next_mtp", Method::Mtp, 1),
             ("--spec-method ngram --spec-tokens 4", lookup(5, 5), 4),
             (
                 r#"-sc {"model":"[ngram]","num_speculative_tokens":2.0,"prompt_lookup_max":3}"#,

@@ -61,7 +61,7 @@ pub const REFUSED: [(&str, &str); 23] = [
          device-ids+ headless",
     ),
     ("LoRA adapters", "enable-lora lora-modules+ default-mm-loras= enable-lora-embedding-modules"),
-    ("quantising by a recipe", "quantization-config="),
+    ("quantizing by a recipe", "quantization-config="),
     ("offloading layers in groups, or the KV cache", "offload-group-size=0 kv-offloading-size=0"),
     ("drafting with another model", "spec-model="),
     ("tools that the server runs", "tool-server="),

@@ -13,8 +13,8 @@ use super::logs::Logs;
 use super::media::Media;
 use super::parsing::Parsing;
 use super::values::{
-    Device, Length, Object, Quantisation, card_size, count, effort_map, fraction, gibibytes, json_object,
-    length, limit, positive_limit, quantisation, size,
+    Device, Length, Object, Quantization, card_size, count, effort_map, fraction, gibibytes, json_object,
+    length, limit, positive_limit, quantization, size,
 };
 
 #[derive(Args, Debug)]
@@ -63,9 +63,9 @@ pub struct Loading {
     /// On a GPU, the type of weights, activations and KV cache. On the CPU, only of the cache
     #[arg(long, default_value = "auto")]
     pub dtype: Dtype,
-    /// `fp8` quantises a 16-bit checkpoint as it loads. A quantised one is served as it is
-    #[arg(long, value_name = "METHOD", value_parser = quantisation)]
-    pub quantization: Option<Quantisation>,
+    /// `fp8` quantizes a 16-bit checkpoint as it loads. A quantized one is served as it is
+    #[arg(long, value_name = "METHOD", value_parser = quantization)]
+    pub quantization: Option<Quantization>,
     /// On a GPU, `marlin` never rounds activations to FP8 or FP4. Other names change nothing
     #[arg(long, value_name = "NAME")]
     pub linear_backend: Option<String>,

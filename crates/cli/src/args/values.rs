@@ -153,7 +153,7 @@ pub fn gibibytes(text: &str) -> Result<usize> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Quantisation {
+pub enum Quantization {
     /// Whatever the checkpoint has, if anything.
     Auto,
     Fp8,
@@ -161,11 +161,11 @@ pub enum Quantisation {
     Stored,
 }
 
-pub fn quantisation(text: &str) -> Result<Quantisation> {
+pub fn quantization(text: &str) -> Result<Quantization> {
     match text {
-        "" | "auto" | "none" | "None" => Ok(Quantisation::Auto),
-        "fp8" => Ok(Quantisation::Fp8),
-        "compressed-tensors" | "modelopt" | "modelopt_fp4" | "modelopt_mixed" => Ok(Quantisation::Stored),
+        "" | "auto" | "none" | "None" => Ok(Quantization::Auto),
+        "fp8" => Ok(Quantization::Fp8),
+        "compressed-tensors" | "modelopt" | "modelopt_fp4" | "modelopt_mixed" => Ok(Quantization::Stored),
         _ => bail!("only fp8, compressed-tensors and modelopt are supported"),
     }
 }

@@ -1,7 +1,7 @@
 //! The doctor's tests and timings on a GPU.
 
 use sconce_ops::cuda::{self, Ceilings, Gpu, Native, Needs, Paths, Tested};
-use sconce_ops::trials::{self, Narrow, Subject};
+use sconce_ops::selftest::{self, QuantLinear, TestBackend};
 use sconce_ops::{Format, Precision};
 
 use super::report::{Report, Speed, Test, Timing};
@@ -23,13 +23,13 @@ pub fn note_libraries(report: &mut Report) {
 }
 
 fn test_kernels(gpu: &Gpu, precision: Precision, tests: &mut Vec<Test>) {
-    let subject = |paths| Subject::Gpu(gpu.clone(), precision, paths);
+    let subject = |paths| TestBackend::Gpu(gpu.clone(), precision, paths);
     tests.extend(
-        trials::self_tests().iter().map(|case| test(case.as_ref(), &subject(Paths::default()), precision)),
+        selftest::self_tests().iter().map(|case| test(case.as_ref(), &subject(Paths::default()), precision)),
     );
     for format in Format::ALL {
         for path in Native::possible(&gpu.card, format) {
-            let test = test(&Narrow::rounded(format), &subject(Paths::only(format, path)), precision);
+            let test = test(&QuantLinear::rounded(format), &subject(Paths::only(format, path)), precision);
             tests.push(Test { name: format!("{}, {}", test.name, path.name()), ..test });
         }
     }

@@ -8,7 +8,7 @@ use std::io::Write;
 
 use anyhow::{Result, bail};
 use sconce_ops::Precision;
-use sconce_ops::trials::{self, Case, Subject};
+use sconce_ops::selftest::{self, Case, TestBackend};
 
 use self::report::{Report, Test};
 use crate::args::DoctorArgs;
@@ -46,9 +46,9 @@ pub fn doctor(args: &DoctorArgs, environment: &Environment) -> Result<()> {
 fn examine(device: Device, report: &mut Report) {
     match device {
         Device::Cpu { cpu, .. } => {
-            let subject = Subject::Cpu(cpu);
+            let subject = TestBackend::Cpu(cpu);
             report.tests.extend(
-                trials::self_tests().iter().map(|case| test(case.as_ref(), &subject, Precision::F32)),
+                selftest::self_tests().iter().map(|case| test(case.as_ref(), &subject, Precision::F32)),
             );
         }
         #[cfg(feature = "cuda")]
@@ -56,8 +56,8 @@ fn examine(device: Device, report: &mut Report) {
     }
 }
 
-fn test(case: &dyn Case, subject: &Subject, precision: Precision) -> Test {
-    let (passed, result) = match trials::judge(case, subject) {
+fn test(case: &dyn Case, subject: &TestBackend, precision: Precision) -> Test {
+    let (passed, result) = match selftest::judge(case, subject) {
         Ok(finding) => {
             (finding.passed(), format!("error {:.1e}, limit {:.1e}", finding.error, finding.limit))
         }

@@ -3,29 +3,29 @@
 
 use std::ops::Range;
 
-use super::{Cache, CacheGroup, Holding};
+use super::{BlockTables, Cache, CacheGroup};
 
 impl Cache {
     /// Gets the blocks for as many of these drafts, which follow one token, as there is room for. Returns how many.
-    pub fn reserve_drafts(&mut self, holding: &mut Holding, drafts: Range<usize>) -> usize {
+    pub fn reserve_drafts(&mut self, block_tables: &mut BlockTables, drafts: Range<usize>) -> usize {
         let size = self.layout.state_blocks();
         for (count, end) in (drafts.start + 1..=drafts.end).enumerate() {
-            if !self.reserve(holding, drafts.start - 1..end) || self.pool.available() < size {
+            if !self.reserve(block_tables, drafts.start - 1..end) || self.pool.available() < size {
                 return count;
             }
-            holding
-                .fallbacks
+            block_tables
+                .draft_states
                 .extend((size > 0).then(|| (0..size).filter_map(|_| self.pool.allocate()).collect()));
         }
         drafts.len()
     }
 
     /// Makes the state the one after the drafts that are `kept`.
-    pub fn settle_drafts(&mut self, holding: &mut Holding, kept: usize) {
+    pub fn settle_drafts(&mut self, block_tables: &mut BlockTables, kept: usize) {
         let group = self.layout.groups.iter().position(|group| matches!(group, CacheGroup::State(_)));
-        if let (Some(group), Some(fallback)) = (group, holding.fallbacks.get_mut(kept)) {
-            std::mem::swap(&mut holding.tables[group], fallback);
+        if let (Some(group), Some(fallback)) = (group, block_tables.draft_states.get_mut(kept)) {
+            std::mem::swap(&mut block_tables.tables[group], fallback);
         }
-        holding.fallbacks.drain(..).flatten().for_each(|block| self.pool.release(block));
+        block_tables.draft_states.drain(..).flatten().for_each(|block| self.pool.release(block));
     }
 }

@@ -10,7 +10,7 @@ pub type ImageHashes = Arc<[(usize, [u8; 32])]>;
 
 /// Who may share a sequence's pages.
 #[derive(Clone, Copy)]
-pub enum Audience<'a> {
+pub enum CacheScope<'a> {
     /// Every request with the same salt, or with none.
     Salted(Option<&'a str>),
     /// Only the choices of the request with this number.
@@ -24,13 +24,13 @@ pub struct HashChain {
 }
 
 impl HashChain {
-    pub fn new(audience: Audience, images: ImageHashes) -> Self {
+    pub fn new(cache_scope: CacheScope, images: ImageHashes) -> Self {
         // Each kind of root has a key of its own, so no salt can pose as a page or as a request.
-        let root = match audience {
-            Audience::Salted(salt) => {
+        let root = match cache_scope {
+            CacheScope::Salted(salt) => {
                 blake3::derive_key("sconce cache salt", salt.unwrap_or_default().as_bytes())
             }
-            Audience::Request(number) => blake3::derive_key("sconce private pages", &number.to_le_bytes()),
+            CacheScope::Request(number) => blake3::derive_key("sconce private pages", &number.to_le_bytes()),
         };
         Self { root, images, pages: Vec::new() }
     }

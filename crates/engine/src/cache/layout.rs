@@ -58,10 +58,10 @@ impl CacheLayout {
 
     /// The longest sequence that fits, up to `limit`.
     pub fn longest_sequence(&self, limit: usize, chunk: usize) -> usize {
-        let (mut fits, mut most) = (0, limit);
-        while fits < most {
-            let middle = fits + (most - fits).div_ceil(2);
-            if self.blocks_for(middle, chunk) <= self.blocks { fits = middle } else { most = middle - 1 }
+        let (mut fits, mut max) = (0, limit);
+        while fits < max {
+            let middle = fits + (max - fits).div_ceil(2);
+            if self.blocks_for(middle, chunk) <= self.blocks { fits = middle } else { max = middle - 1 }
         }
         fits
     }

@@ -18,7 +18,7 @@ mod snapshots;
 use std::collections::HashSet;
 use std::ops::Range;
 
-pub(crate) use self::hash::Audience;
+pub(crate) use self::hash::CacheScope;
 use self::hash::{HashChain, ImageHashes, PageHash};
 pub use self::layout::{CacheGroup, CacheLayout, PAGE_TOKENS};
 use self::pool::{Key, Pool};
@@ -29,7 +29,7 @@ use self::snapshots::{Snapshots, page_start};
 const RELEASED: u32 = u32::MAX;
 
 /// One sequence's blocks.
-pub(crate) struct Holding {
+pub(crate) struct BlockTables {
     /// For each group, the block of each page or of each part of the state. Empty while the sequence waits.
     tables: Vec<Vec<u32>>,
     published_pages: usize,
@@ -37,17 +37,17 @@ pub(crate) struct Holding {
     chain: Option<HashChain>,
     snapshots: Snapshots,
     /// During a step with drafts, the state before each.
-    fallbacks: Vec<Vec<u32>>,
+    draft_states: Vec<Vec<u32>>,
 }
 
-impl Holding {
-    pub fn new(audience: Option<Audience>, images: &ImageHashes) -> Self {
+impl BlockTables {
+    pub fn new(cache_scope: Option<CacheScope>, images: &ImageHashes) -> Self {
         Self {
             tables: Vec::new(),
             published_pages: 0,
-            chain: audience.map(|audience| HashChain::new(audience, images.clone())),
+            chain: cache_scope.map(|cache_scope| HashChain::new(cache_scope, images.clone())),
             snapshots: Snapshots::default(),
-            fallbacks: Vec::new(),
+            draft_states: Vec::new(),
         }
     }
 
@@ -55,8 +55,8 @@ impl Holding {
         &self.tables
     }
 
-    pub fn fallbacks(&self) -> &[Vec<u32>] {
-        &self.fallbacks
+    pub fn draft_states(&self) -> &[Vec<u32>] {
+        &self.draft_states
     }
 
     pub fn source(&self) -> Option<&[u32]> {
@@ -106,10 +106,10 @@ impl Cache {
 
     /// Starts a sequence on the longest cached beginning of its tokens, and returns that length. Holds nothing, and
     /// returns `None`, unless the rest fits too, in steps of `chunk`; or if the next step would find more.
-    pub fn admit(&mut self, holding: &mut Holding, arrival: Arrival, chunk: usize) -> Option<usize> {
+    pub fn admit(&mut self, block_tables: &mut BlockTables, arrival: Arrival, chunk: usize) -> Option<usize> {
         let Arrival { tokens, reusable, shared_lengths } = arrival;
         let hashes =
-            holding.chain.as_mut().map_or(Vec::new(), |chain| chain.of(&tokens[..reusable]).to_vec());
+            block_tables.chain.as_mut().map_or(Vec::new(), |chain| chain.of(&tokens[..reusable]).to_vec());
         let with_pages = self.cached_pages(&hashes);
         let mut pages =
             with_pages.iter().copied().rfind(|&pages| self.has_snapshot(hashes[pages - 1])).unwrap_or(0);
@@ -117,8 +117,8 @@ impl Cache {
             return None;
         }
         let (needed, alone) = (self.layout.blocks_for(tokens.len(), chunk), self.usage() == 0.0);
-        while self.hold(holding, &hashes[..pages]) + self.pool.available() < needed {
-            self.release(holding);
+        while self.hold(block_tables, &hashes[..pages]) + self.pool.available() < needed {
+            self.release(block_tables);
             // A snapshot takes room beside the state that starts from it, and no wait would make more.
             if !alone || std::mem::take(&mut pages) == 0 {
                 return None;
@@ -127,16 +127,16 @@ impl Cache {
         if self.layout.state_blocks() > 0 {
             // Where a sequence leaves what others have computed, the next one is likely to leave too.
             let fork = with_pages.last().map(|pages| pages * PAGE_TOKENS);
-            holding.snapshots.marks = shared_lengths.into_iter().map(page_start).chain(fork).collect();
-            holding.snapshots.fork = fork;
+            block_tables.snapshots.marks = shared_lengths.into_iter().map(page_start).chain(fork).collect();
+            block_tables.snapshots.fork = fork;
             // Those who share a fork, or a whole prompt, seldom come alone.
             if let Some(&hash) =
                 hashes[..pages].last().filter(|hash| pages == hashes.len() || self.forks.contains(*hash))
             {
-                self.anchor_at(hash, &mut holding.snapshots.anchor);
+                self.pin_snapshot(hash, &mut block_tables.snapshots.pinned);
             }
             for &mark in
-                holding.snapshots.marks.iter().filter(|&&mark| (1..=pages * PAGE_TOKENS).contains(&mark))
+                block_tables.snapshots.marks.iter().filter(|&&mark| (1..=pages * PAGE_TOKENS).contains(&mark))
             {
                 self.touch_snapshot(hashes[mark / PAGE_TOKENS - 1]);
             }
@@ -145,20 +145,20 @@ impl Cache {
     }
 
     /// Holds all that the token after these pages reads. Returns how many of those blocks are pages.
-    fn hold(&mut self, holding: &mut Holding, hashes: &[PageHash]) -> usize {
+    fn hold(&mut self, block_tables: &mut BlockTables, hashes: &[PageHash]) -> usize {
         let (found, mut held) = (hashes.len() * PAGE_TOKENS, 0);
         for (index, group) in self.layout.groups.iter().enumerate() {
             let first = group.entries(found..found).start;
             let hashes = if matches!(group, CacheGroup::State(_)) { &[] } else { &hashes[first..] };
             let shared = hashes.iter().filter_map(|&hash| self.pool.share(&Key::Page(index, hash)));
-            holding.tables.push(std::iter::repeat_n(RELEASED, first).chain(shared).collect());
+            block_tables.tables.push(std::iter::repeat_n(RELEASED, first).chain(shared).collect());
             held += hashes.len();
         }
         if let Some(&last) = hashes.last() {
-            holding.snapshots.source =
+            block_tables.snapshots.source =
                 self.snapshot_keys(last).filter_map(|key| self.pool.share(&key)).collect();
         }
-        holding.published_pages = hashes.len();
+        block_tables.published_pages = hashes.len();
         held
     }
 
@@ -182,9 +182,9 @@ impl Cache {
     }
 
     /// Gets the blocks with which to compute `tokens`, or says that there are too few.
-    pub fn reserve(&mut self, holding: &mut Holding, tokens: Range<usize>) -> bool {
+    pub fn reserve(&mut self, block_tables: &mut BlockTables, tokens: Range<usize>) -> bool {
         let mut missing = 0;
-        for (group, table) in self.layout.groups.iter().zip(&mut holding.tables) {
+        for (group, table) in self.layout.groups.iter().zip(&mut block_tables.tables) {
             let entries = group.entries(tokens.clone());
             for block in table[..entries.start].iter_mut().rev().take_while(|block| **block != RELEASED) {
                 self.pool.release(std::mem::replace(block, RELEASED));
@@ -195,7 +195,7 @@ impl Cache {
         if missing > self.pool.available() {
             return false;
         }
-        for (group, table) in self.layout.groups.iter().zip(&mut holding.tables) {
+        for (group, table) in self.layout.groups.iter().zip(&mut block_tables.tables) {
             let wanted = group.entries(tokens.clone()).end.saturating_sub(table.len());
             table.extend((0..wanted).filter_map(|_| self.pool.allocate()));
         }
@@ -203,30 +203,30 @@ impl Cache {
     }
 
     /// Offers the full pages of `computed` to other sequences.
-    pub fn publish(&mut self, holding: &mut Holding, computed: &[u32]) {
-        let Some(chain) = &mut holding.chain else { return };
-        for (page, &hash) in chain.of(computed).iter().enumerate().skip(holding.published_pages) {
-            for (index, (group, table)) in self.layout.groups.iter().zip(&holding.tables).enumerate() {
+    pub fn publish(&mut self, block_tables: &mut BlockTables, computed: &[u32]) {
+        let Some(chain) = &mut block_tables.chain else { return };
+        for (page, &hash) in chain.of(computed).iter().enumerate().skip(block_tables.published_pages) {
+            for (index, (group, table)) in self.layout.groups.iter().zip(&block_tables.tables).enumerate() {
                 if !matches!(group, CacheGroup::State(_)) && table[page] != RELEASED {
                     self.pool.publish(table[page], Key::Page(index, hash));
                 }
             }
-            holding.published_pages = page + 1;
+            block_tables.published_pages = page + 1;
         }
     }
 
     /// Last pages first, so that beginnings, which are shared more, are evicted last.
-    pub fn release(&mut self, holding: &mut Holding) {
-        self.settle_snapshots(holding, &[]);
-        self.settle_drafts(holding, 0);
-        holding.snapshots.anchor.drain(..).for_each(|block| self.pool.release(block));
-        for entry in (0..holding.tables.iter().map(Vec::len).max().unwrap_or(0)).rev() {
-            for &block in holding.tables.iter().filter_map(|table| table.get(entry)) {
+    pub fn release(&mut self, block_tables: &mut BlockTables) {
+        self.settle_snapshots(block_tables, &[]);
+        self.settle_drafts(block_tables, 0);
+        block_tables.snapshots.pinned.drain(..).for_each(|block| self.pool.release(block));
+        for entry in (0..block_tables.tables.iter().map(Vec::len).max().unwrap_or(0)).rev() {
+            for &block in block_tables.tables.iter().filter_map(|table| table.get(entry)) {
                 if block != RELEASED {
                     self.pool.release(block);
                 }
             }
         }
-        holding.tables.clear();
+        block_tables.tables.clear();
     }
 }

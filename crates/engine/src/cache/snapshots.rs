@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use super::hash::PageHash;
 use super::pool::Key;
-use super::{Cache, Holding, PAGE_TOKENS};
+use super::{BlockTables, Cache, PAGE_TOKENS};
 
 /// Asks a step to keep the state as it is after the first `at` tokens of the sequence.
 #[derive(Clone, Debug)]
@@ -34,7 +34,7 @@ pub(super) struct Snapshots {
     /// The mark where it leaves what others have computed.
     pub fork: Option<usize>,
     /// The snapshot that it keeps for those who share its beginning.
-    pub anchor: Vec<u32>,
+    pub pinned: Vec<u32>,
     rolling: Option<PageHash>,
 }
 
@@ -51,20 +51,20 @@ impl Cache {
         self.snapshot_keys(hash).all(|key| self.pool.contains(&key))
     }
 
-    /// Holds a snapshot, if it is there, in place of any that `anchor` holds.
-    pub(super) fn anchor_at(&mut self, hash: PageHash, anchor: &mut Vec<u32>) {
+    /// Holds a snapshot, if it is there, in place of any that `pinned` holds.
+    pub(super) fn pin_snapshot(&mut self, hash: PageHash, pinned: &mut Vec<u32>) {
         if self.has_snapshot(hash) {
             let blocks = self.snapshot_keys(hash).filter_map(|key| self.pool.share(&key)).collect();
-            std::mem::replace(anchor, blocks).into_iter().for_each(|block| self.pool.release(block));
+            std::mem::replace(pinned, blocks).into_iter().for_each(|block| self.pool.release(block));
         }
     }
 
     /// Lets go of the sequence's anchor if nothing else holds it. Returns whether it did.
-    pub fn drop_lone_anchor(&mut self, holding: &mut Holding) -> bool {
-        let anchor = &mut holding.snapshots.anchor;
-        let lone = anchor.first().is_some_and(|&block| self.pool.holders(block) == 1);
+    pub fn unpin_lone_snapshot(&mut self, block_tables: &mut BlockTables) -> bool {
+        let pinned = &mut block_tables.snapshots.pinned;
+        let lone = pinned.first().is_some_and(|&block| self.pool.holders(block) == 1);
         if lone {
-            anchor.drain(..).for_each(|block| self.pool.release(block));
+            pinned.drain(..).for_each(|block| self.pool.release(block));
         }
         lone
     }
@@ -80,13 +80,15 @@ impl Cache {
     /// any token, so `reply_end`, how far it has come, moves one snapshot along with it.
     pub fn want_snapshots(
         &mut self,
-        holding: &mut Holding,
+        block_tables: &mut BlockTables,
         known: &[u32],
         step: Range<usize>,
         reply_end: Option<usize>,
     ) {
-        let Some(chain) = holding.chain.as_mut().filter(|_| self.layout.state_blocks() > 0) else { return };
-        let marked = holding.snapshots.marks.iter().map(|&at| (at, false));
+        let Some(chain) = block_tables.chain.as_mut().filter(|_| self.layout.state_blocks() > 0) else {
+            return;
+        };
+        let marked = block_tables.snapshots.marks.iter().map(|&at| (at, false));
         let mut wanted: Vec<_> = marked.chain(reply_end.map(|end| (page_start(end), true))).collect();
         wanted.retain(|&(at, _)| step.start < at && at <= step.end);
         wanted.sort_unstable();
@@ -94,15 +96,16 @@ impl Cache {
         for (at, rolling) in wanted {
             let hash = chain.of(known).get(at / PAGE_TOKENS - 1);
             if hash.is_none_or(|&hash| !self.touch_snapshot(hash) && self.coming.insert(hash)) {
-                holding.snapshots.written.push(Snapshot { at, blocks: Vec::new(), rolling });
+                block_tables.snapshots.written.push(Snapshot { at, blocks: Vec::new(), rolling });
             }
         }
     }
 
     /// Gives those snapshots their blocks, or drops them. It comes when all of the step's sequences have theirs.
     /// Those past the `certain` tokens depend on drafts.
-    pub fn grant_snapshots(&mut self, holding: &mut Holding, certain: usize) {
-        let (Snapshots { written, rolling, .. }, size) = (&mut holding.snapshots, self.layout.state_blocks());
+    pub fn grant_snapshots(&mut self, block_tables: &mut BlockTables, certain: usize) {
+        let (Snapshots { written, rolling, .. }, size) =
+            (&mut block_tables.snapshots, self.layout.state_blocks());
         written.retain_mut(|snapshot| {
             if self.pool.available() < size {
                 return false;
@@ -116,11 +119,11 @@ impl Cache {
     }
 
     /// Once no more is planned for the sequence's latest step: offers what it writes, and lets go of what it reads.
-    pub fn settle_snapshots(&mut self, holding: &mut Holding, computed: &[u32]) {
-        let snapshots = &mut holding.snapshots;
+    pub fn settle_snapshots(&mut self, block_tables: &mut BlockTables, computed: &[u32]) {
+        let snapshots = &mut block_tables.snapshots;
         snapshots.source.drain(..).for_each(|block| self.pool.release(block));
         for Snapshot { at, blocks, rolling } in snapshots.written.drain(..) {
-            let chain = holding.chain.as_mut();
+            let chain = block_tables.chain.as_mut();
             if let Some(&hash) = chain.and_then(|chain| chain.of(computed).get(at / PAGE_TOKENS - 1)) {
                 self.snapshot_keys(hash).zip(&blocks).for_each(|(key, &block)| self.pool.publish(block, key));
                 if rolling && let Some(earlier) = snapshots.rolling.replace(hash) {
@@ -129,7 +132,7 @@ impl Cache {
                 if snapshots.fork == Some(at) {
                     let known = std::mem::take(&mut self.forks).into_iter();
                     self.forks = known.filter(|&fork| self.has_snapshot(fork)).chain([hash]).collect();
-                    self.anchor_at(hash, &mut snapshots.anchor);
+                    self.pin_snapshot(hash, &mut snapshots.pinned);
                 }
             }
             blocks.into_iter().for_each(|block| self.pool.release(block));

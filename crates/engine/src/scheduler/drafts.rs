@@ -17,7 +17,7 @@ impl Scheduler {
         // A head runs before the step, and so cannot start from what the step is to compute or restore.
         let decoding = plan.work.iter_mut().filter_map(|(key, work)| {
             let sequence = &self.running[key];
-            let decodes = work.closes && work.tokens.len() == 1 && sequence.holding.source().is_none();
+            let decodes = work.closes && work.tokens.len() == 1 && sequence.block_tables.source().is_none();
             Some(((*key, work), sequence.drafting().filter(|_| decodes)?))
         });
         let (work, sources): (Vec<_>, Vec<_>) = decoding.unzip();
@@ -25,10 +25,10 @@ impl Scheduler {
             let count = count.min(self.config.max_num_batched_tokens - plan.stats.tokens);
             let Some(sequence) = self.running.get_mut(&key).filter(|_| count > 0) else { continue };
             let start = work.tokens.end;
-            let count = self.cache.reserve_drafts(&mut sequence.holding, start..start + count);
+            let count = self.cache.reserve_drafts(&mut sequence.block_tables, start..start + count);
             let reply_end = sequence.reply_end(count).filter(|_| self.config.prefix_caching);
-            let (settled, holding) = sequence.settled();
-            self.cache.want_snapshots(holding, settled, start..start + count, reply_end);
+            let (settled, block_tables) = sequence.settled();
+            self.cache.want_snapshots(block_tables, settled, start..start + count, reply_end);
             work.drafts = sequence.drafts(count);
             if !speculator.uses_head() {
                 sequence.assume(&work.drafts);

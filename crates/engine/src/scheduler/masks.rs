@@ -7,11 +7,11 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use super::{Key, Plan, Scheduler};
-use crate::constraint::Guide;
+use crate::constraint::GrammarState;
 use crate::sequence::Work;
 use crate::{EventKind, Failure, StepStats};
 
-pub(crate) type Job = (Key, Box<Guide>);
+pub(crate) type Job = (Key, Box<GrammarState>);
 
 impl Scheduler {
     /// Those of the sequences that draw and lack their masks. All their earlier tokens have to be known.

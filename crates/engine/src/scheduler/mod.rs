@@ -18,14 +18,14 @@ use tokio::sync::mpsc::UnboundedSender;
 
 pub(crate) use self::masks::Job;
 use self::waiting::Waiting;
-use crate::cache::{Audience, Cache, Holding};
+use crate::cache::{BlockTables, Cache, CacheScope};
 use crate::params::mix;
-use crate::queue::Ticket;
+use crate::queue::QueuePermit;
 use crate::sequence::{Origin, Sequence, Work};
 use crate::speculation::Speculator;
 use crate::{
-    CacheLayout, Draw, Event, EventKind, Failure, Finish, Image, Load, Observer, Outcome, Request, Search,
-    Span, Speculation, StepStats,
+    CacheLayout, Event, EventKind, Failure, Finish, Image, Load, Observer, Outcome, Request, SampleRequest,
+    Search, Span, Speculation, StepStats,
 };
 
 /// A request's choices share its prompt, so this many of them are kept together however many others wait.
@@ -134,13 +134,13 @@ impl Scheduler {
         first: Key,
         request: Arc<Request>,
         events: UnboundedSender<Event>,
-        mut ticket: Ticket,
+        mut ticket: QueuePermit,
     ) {
         let seed = request.sampling.seed.unwrap_or(mix(mix(0, self.config.seed), first.request));
         let search = request.search().map(|(search, _)| self.note_search(search, first.request));
-        let audience = match self.config.prefix_caching {
-            true => Some(Audience::Salted(request.cache_salt.as_deref())),
-            false => search.or((request.n > 1).then_some(first.request)).map(Audience::Request),
+        let cache_scope = match self.config.prefix_caching {
+            true => Some(CacheScope::Salted(request.cache_salt.as_deref())),
+            false => search.or((request.n > 1).then_some(first.request)).map(CacheScope::Request),
         };
         let images = request.images.iter().map(|image| (image.start, *image.hash())).collect();
         let origin = Arc::new(Origin { request: request.clone(), seed, events });
@@ -149,7 +149,7 @@ impl Scheduler {
             let sequence = Sequence::new(
                 origin.clone(),
                 choice,
-                Holding::new(audience, &images),
+                BlockTables::new(cache_scope, &images),
                 ticket.split_off(tokens),
             );
             match &mut self.held {
@@ -174,10 +174,10 @@ impl Scheduler {
     }
 
     fn vacate(&mut self, sequence: &mut Sequence) {
-        let (settled, holding) = sequence.settled();
-        self.cache.publish(holding, settled);
-        self.cache.settle_snapshots(holding, settled);
-        self.cache.release(holding);
+        let (settled, block_tables) = sequence.settled();
+        self.cache.publish(block_tables, settled);
+        self.cache.settle_snapshots(block_tables, settled);
+        self.cache.release(block_tables);
     }
 
     /// There can be drafts only if `all_known`, with no step in flight.
@@ -185,8 +185,8 @@ impl Scheduler {
         let (mut plan, now) = (Plan::default(), Instant::now());
         self.cache.begin_step();
         for sequence in self.running.values_mut() {
-            let (settled, holding) = sequence.settled();
-            self.cache.settle_snapshots(holding, settled);
+            let (settled, block_tables) = sequence.settled();
+            self.cache.settle_snapshots(block_tables, settled);
         }
         let mut order = self.order();
         if let Some((_, key)) = order.pop_back_if(|&mut (round, key)| round > 0 && self.must_yield(key)) {
@@ -201,7 +201,7 @@ impl Scheduler {
                 if !self
                     .running
                     .values_mut()
-                    .any(|sequence| self.cache.drop_lone_anchor(&mut sequence.holding))
+                    .any(|sequence| self.cache.unpin_lone_snapshot(&mut sequence.block_tables))
                 {
                     // Victims come from the end of the order, so none of them is in the plan yet.
                     let victim = order.pop_back().map_or(key, |(_, last)| last);
@@ -224,7 +224,7 @@ impl Scheduler {
         }
         for sequence in self.running.values_mut() {
             let certain = sequence.gap().start;
-            self.cache.grant_snapshots(&mut sequence.holding, certain);
+            self.cache.grant_snapshots(&mut sequence.block_tables, certain);
         }
         plan
     }
@@ -269,14 +269,14 @@ impl Scheduler {
         }
         let (step, reply_end) =
             (gap.start..gap.start + count, sequence.reply_end(0).filter(|_| self.config.prefix_caching));
-        if !self.cache.reserve(&mut sequence.holding, step.clone()) {
+        if !self.cache.reserve(&mut sequence.block_tables, step.clone()) {
             return false;
         }
         plan.work.push((key, sequence.plan(count)));
         plan.stats.tokens += count;
-        let (settled, holding) = sequence.settled();
-        self.cache.publish(holding, settled);
-        self.cache.want_snapshots(holding, settled, step, reply_end);
+        let (settled, block_tables) = sequence.settled();
+        self.cache.publish(block_tables, settled);
+        self.cache.want_snapshots(block_tables, settled, step, reply_end);
         true
     }
 
@@ -299,8 +299,8 @@ impl Scheduler {
         if plan.encodes.is_some() && !next.request().images.is_empty() {
             return None;
         }
-        let (arrival, holding) = next.materialise();
-        let found = self.cache.admit(holding, arrival, self.config.max_num_batched_tokens);
+        let (arrival, block_tables) = next.materialise();
+        let found = self.cache.admit(block_tables, arrival, self.config.max_num_batched_tokens);
         self.lacked_blocks = found.is_none();
         let (found, mut sequence) = (found?, self.waiting.start(&key, self.share)?);
         if let Some(length) = sequence.resume_at(found, now).filter(|_| self.config.prefix_caching) {
@@ -316,14 +316,14 @@ impl Scheduler {
     }
 
     /// Whether the plan only decodes, with draws that can be described before the step in flight is collected.
-    pub fn foresees_draws(&self, plan: &Plan) -> bool {
+    pub fn samples_in_graph(&self, plan: &Plan) -> bool {
         !plan.awaits_drafts
             && plan.work.iter().all(|(_, work)| work.tokens.len() == 1)
             && self.running.values().all(|sequence| sequence.is_foreseeable())
     }
 
     /// Leaves out sequences that the step before has ended since the plan was made.
-    pub fn draws(&self, plan: &Plan) -> Vec<Draw<'_>> {
+    pub fn draws(&self, plan: &Plan) -> Vec<SampleRequest<'_>> {
         let mut draws = Vec::with_capacity(plan.work.len());
         for (span, (key, work)) in plan.work.iter().enumerate() {
             if let Some(sequence) = self.running.get(key).filter(|sequence| sequence.draws(work)) {
@@ -361,7 +361,7 @@ impl Scheduler {
             if let Some(sequence) = sequence.or_else(|| self.parked.get_mut(key)) {
                 let taken = sequence.take_draws(&mut draws, &work.drafts, self.speculator.as_mut(), now);
                 if !work.drafts.is_empty() {
-                    self.cache.settle_drafts(&mut sequence.holding, taken.accepted);
+                    self.cache.settle_drafts(&mut sequence.block_tables, taken.accepted);
                     observer.drafts(work.drafts.len(), taken.accepted);
                 }
                 if taken.ended {

@@ -64,17 +64,17 @@ impl Waiting {
 
     /// The sequence to start next, and how many of its request are `running`.
     pub fn next(&self, running: &Sequences, share: usize) -> Option<(Key, usize)> {
-        let (priority, mut least) = (self.turns.first()?.priority, None);
+        let (priority, mut min) = (self.turns.first()?.priority, None);
         for turn in self.turns.iter().take_while(|turn| turn.priority == priority) {
             let count = running.range(turn.first_key().of_request()).count();
-            if least.is_none_or(|(_, fewest)| count < fewest) {
-                least = Some((turn.first_key(), count));
+            if min.is_none_or(|(_, fewest)| count < fewest) {
+                min = Some((turn.first_key(), count));
             }
             if count < share {
                 break;
             }
         }
-        let (request, count) = least?;
+        let (request, count) = min?;
         Some((*self.sequences.range(request.of_request()).next()?.0, count))
     }
 

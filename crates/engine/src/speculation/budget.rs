@@ -16,15 +16,19 @@ impl Costs {
         (self.arithmetic * rows as f32).hypot(1.0) + self.row * rows as f32
     }
 
-    /// Each sequence's drafts, within its `room`. `odds` are those of a sequence's draft if the ones before it hold.
-    pub(super) fn share_out(&self, room: Vec<usize>, odds: impl Fn(usize, usize) -> f32) -> Vec<usize> {
+    /// Each sequence's drafts, within its `room`. `acceptance_rate` are those of a sequence's draft if the ones before it hold.
+    pub(super) fn share_out(
+        &self,
+        room: Vec<usize>,
+        acceptance_rate: impl Fn(usize, usize) -> f32,
+    ) -> Vec<usize> {
         let (mut counts, mut rows, mut tokens) = (vec![0; room.len()], room.len(), room.len() as f32);
         let (plain_rate, mut deepest) = (tokens / self.of_rows(rows), 0);
         // The sequences that have all drafts so far, with the odds that all of those hold.
         let mut open: Vec<(usize, f32)> = (0..room.len()).map(|sequence| (sequence, 1.0)).collect();
         for depth in 1..=room.iter().copied().max().unwrap_or(0) {
             open.retain(|&(sequence, _)| room[sequence] >= depth);
-            open.iter_mut().for_each(|(sequence, gain)| *gain *= odds(*sequence, depth - 1));
+            open.iter_mut().for_each(|(sequence, gain)| *gain *= acceptance_rate(*sequence, depth - 1));
             open.sort_by(|a, b| b.1.total_cmp(&a.1));
             open.retain(|&(sequence, gain)| {
                 let pays = (tokens + gain) / self.of_rows(rows + 1) > tokens / self.of_rows(rows);
@@ -50,8 +54,10 @@ mod tests {
 
     #[test]
     fn drafts_shrink_as_the_odds_fall_and_the_batch_grows() {
-        let drafts = |sequences, odds| COSTS.share_out(vec![3; sequences], |_, _| odds).iter().sum::<usize>();
-        assert_eq!([0.7, 0.15, 0.05].map(|odds| drafts(1, odds)), [3, 2, 0]);
+        let drafts = |sequences, acceptance_rate| {
+            COSTS.share_out(vec![3; sequences], |_, _| acceptance_rate).iter().sum::<usize>()
+        };
+        assert_eq!([0.7, 0.15, 0.05].map(|acceptance_rate| drafts(1, acceptance_rate)), [3, 2, 0]);
         assert_eq!([8, 32, 256].map(|sequences| drafts(sequences, 0.7) / sequences), [3, 2, 0]);
     }
 
@@ -61,13 +67,14 @@ mod tests {
         for _ in 0..2000 {
             let costs =
                 Costs { arithmetic: rng.f32().powi(4), row: rng.f32().powi(4), pass: rng.f32() / 2.0 };
-            let (room, odds): (Vec<_>, Vec<_>) =
+            let (room, acceptance_rate): (Vec<_>, Vec<_>) =
                 (0..rng.usize(1..40)).map(|_| (rng.usize(..6), rng.f32())).unzip();
-            let counts = costs.share_out(room.clone(), |sequence, _| odds[sequence]);
+            let counts = costs.share_out(room.clone(), |sequence, _| acceptance_rate[sequence]);
             assert!(counts.iter().zip(&room).all(|(count, room)| count <= room));
-            let expected =
-                |(&count, odds): (&usize, &f32)| (0..=count as i32).map(|j| odds.powi(j)).sum::<f32>();
-            let tokens: f32 = counts.iter().zip(&odds).map(expected).sum();
+            let expected = |(&count, acceptance_rate): (&usize, &f32)| {
+                (0..=count as i32).map(|j| acceptance_rate.powi(j)).sum::<f32>()
+            };
+            let tokens: f32 = counts.iter().zip(&acceptance_rate).map(expected).sum();
             let passes = costs.pass * *counts.iter().max().unwrap() as f32;
             let time = costs.of_rows(room.len() + counts.iter().sum::<usize>()) + passes;
             assert!(tokens / time >= 0.9999 * room.len() as f32 / costs.of_rows(room.len()));

@@ -8,7 +8,7 @@ use crate::params::mix;
 /// A longer match says no more about the next token.
 pub const LONG_MATCH: usize = 16;
 /// Of a common phrase, only these many of the latest places are compared.
-const MOST_PLACES: usize = 32;
+const MAX_PLACES: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Match {
@@ -45,7 +45,7 @@ impl Lookup {
             self.earlier.push(self.latest.insert(hash, end as u32).unwrap_or(0));
         }
         let before = |&end: &usize| self.earlier.get(end).map(|&end| end as usize).filter(|&end| end > 0);
-        let places = std::iter::successors(before(&tokens.len()), before).take(MOST_PLACES);
+        let places = std::iter::successors(before(&tokens.len()), before).take(MAX_PLACES);
         // A copy under way comes first, however common its phrase.
         let followed = self.found.map(|found| found.end + 1).filter(|&end| end < tokens.len());
         let matches = followed.into_iter().chain(places).map(|end| {

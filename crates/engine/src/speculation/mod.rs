@@ -15,7 +15,7 @@ use self::lookup::{LONG_MATCH, Lookup};
 use crate::PAGE_TOKENS;
 
 /// So that a round crosses one page boundary at most.
-pub const MOST_DRAFTS: usize = PAGE_TOKENS - 1;
+pub const MAX_DRAFTS: usize = PAGE_TOKENS - 1;
 /// About how many trials the odds remember.
 const MEMORY: f32 = 32.0;
 const HEAD_PRIOR: f32 = 0.8;
@@ -35,16 +35,16 @@ pub struct Speculation {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
     /// The model's own head. The model must have a recurrent state.
-    Head,
+    Mtp,
     /// What followed the longest earlier match of the latest tokens, which is sought up to the `longest` or further.
-    Lookup { shortest: usize, longest: usize },
+    Ngram { shortest: usize, longest: usize },
 }
 
 /// What one sequence's drafts come from.
 pub(crate) enum Source {
     /// The odds that a draft is right if those before it are.
-    Head(f32),
-    Lookup(Lookup),
+    Mtp(f32),
+    Ngram(Lookup),
 }
 
 /// Knows how well drafts have done, and so how many are worth checking.
@@ -56,8 +56,8 @@ pub(crate) struct Speculator {
     lookup_odds: [f32; LONG_MATCH + 1],
 }
 
-fn learn(odds: &mut f32, right: bool) {
-    *odds += (f32::from(right) - *odds) / MEMORY;
+fn learn(acceptance_rate: &mut f32, right: bool) {
+    *acceptance_rate += (f32::from(right) - *acceptance_rate) / MEMORY;
 }
 
 impl Speculator {
@@ -67,28 +67,28 @@ impl Speculator {
     }
 
     pub fn uses_head(&self) -> bool {
-        self.settings.method == Method::Head
+        self.settings.method == Method::Mtp
     }
 
     /// Learns from the last of a sequence's `tokens`, which has just been drawn, where there may have been a draft.
     pub fn follow(&mut self, source: &mut Option<Source>, tokens: &[u32], draft: Option<u32>) {
         let source = source.get_or_insert_with(|| match self.settings.method {
-            Method::Head => Source::Head(self.head_odds),
-            Method::Lookup { shortest, longest } => Source::Lookup(Lookup::new(shortest, longest)),
+            Method::Mtp => Source::Mtp(self.head_odds),
+            Method::Ngram { shortest, longest } => Source::Ngram(Lookup::new(shortest, longest)),
         });
         let last = tokens.last();
         match source {
-            Source::Head(odds) => {
-                for odds in [odds, &mut self.head_odds] {
+            Source::Mtp(acceptance_rate) => {
+                for acceptance_rate in [acceptance_rate, &mut self.head_odds] {
                     match draft {
-                        Some(draft) => learn(odds, Some(&draft) == last),
-                        None if *odds < HEAD_PRIOR => *odds += RECOVERY,
+                        Some(draft) => learn(acceptance_rate, Some(&draft) == last),
+                        None if *acceptance_rate < HEAD_PRIOR => *acceptance_rate += RECOVERY,
                         None => {}
                     }
                 }
             }
             // A lookup costs nothing, so it is judged whether or not it was checked.
-            Source::Lookup(lookup) => {
+            Source::Ngram(lookup) => {
                 if let Some(found) = lookup.found() {
                     learn(&mut self.lookup_odds[found.length.min(LONG_MATCH)], tokens.get(found.end) == last);
                 }
@@ -100,18 +100,18 @@ impl Speculator {
     /// How many drafts each sequence that decodes is to have, given its source and the most that it has room for.
     pub fn share_out(&self, sequences: &[(&Source, usize)]) -> Vec<usize> {
         let room = sequences.iter().map(|&(source, room)| match source {
-            Source::Lookup(lookup) if lookup.found().is_none() => 0,
+            Source::Ngram(lookup) if lookup.found().is_none() => 0,
             _ => room.min(self.settings.tokens),
         });
-        let odds = |sequence: usize, draft: usize| match sequences[sequence].0 {
-            Source::Head(odds) => *odds,
-            Source::Lookup(lookup) => {
+        let acceptance_rate = |sequence: usize, draft: usize| match sequences[sequence].0 {
+            Source::Mtp(acceptance_rate) => *acceptance_rate,
+            Source::Ngram(lookup) => {
                 lookup.found().map_or(0.0, |found| self.lookup_odds[(found.length + draft).min(LONG_MATCH)])
             }
         };
         let room = room.collect();
         match self.settings.costs {
-            Some(costs) => costs.share_out(room, odds),
+            Some(costs) => costs.share_out(room, acceptance_rate),
             None => room,
         }
     }
@@ -121,8 +121,8 @@ impl Source {
     /// A head's are zeros, until the executor has made them.
     pub fn drafts(&self, tokens: &[u32], count: usize) -> Vec<u32> {
         match self {
-            Self::Head(_) => vec![0; count],
-            Self::Lookup(lookup) => {
+            Self::Mtp(_) => vec![0; count],
+            Self::Ngram(lookup) => {
                 let following = lookup.found().map_or(&[][..], |found| &tokens[found.end..]);
                 following.iter().copied().cycle().take(count).collect()
             }

@@ -12,7 +12,7 @@ use crate::scheduler::{Job, Key, Plan, Scheduler};
 use crate::{Executor, Fault};
 
 /// A mask takes tens of microseconds, so these serve the largest batch within a step.
-const MOST_THREADS_FOR_A_STEP: usize = 8;
+const MAX_THREADS_FOR_A_STEP: usize = 8;
 /// A large batch of ordinary masks is not late.
 const TIME_PER_MASK: Duration = Duration::from_micros(50);
 const TIME_PER_REQUEST: Duration = Duration::from_millis(1);
@@ -51,7 +51,7 @@ impl Masker {
     }
 
     /// Returns the jobs that no thread has begun yet.
-    fn start(&mut self, jobs: Vec<Job>, most_threads: usize) -> Result<Jobs, Fault> {
+    fn start(&mut self, jobs: Vec<Job>, max_threads: usize) -> Result<Jobs, Fault> {
         let (runtime, cores) = match &mut self.threads {
             Some(threads) => threads,
             none => none.insert((
@@ -60,7 +60,7 @@ impl Masker {
             )),
         };
         let (threads, jobs) =
-            (most_threads.min(*cores).min(jobs.len()), Arc::new(Mutex::new(jobs.into_iter())));
+            (max_threads.min(*cores).min(jobs.len()), Arc::new(Mutex::new(jobs.into_iter())));
         for (jobs, done) in std::iter::repeat_n((jobs.clone(), self.sender.clone()), threads) {
             runtime.spawn_blocking(move || {
                 while let Some(mut job) = take(&jobs) {
@@ -92,7 +92,7 @@ impl StepLoop {
             return meanwhile(self.executor.as_mut(), &self.scheduler);
         }
         let mut due: HashSet<Key> = jobs.iter().map(|job| job.0).collect();
-        let jobs = self.masker.start(jobs, MOST_THREADS_FOR_A_STEP)?;
+        let jobs = self.masker.start(jobs, MAX_THREADS_FOR_A_STEP)?;
         meanwhile(self.executor.as_mut(), &self.scheduler)?;
         self.await_masks(&mut due, &HashSet::new());
 

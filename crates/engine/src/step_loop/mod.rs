@@ -11,18 +11,18 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::sync::{oneshot, watch};
 
 use self::masks::Masker;
-use crate::queue::Ticket;
+use crate::queue::QueuePermit;
 use crate::scheduler::{Key, Plan, Scheduler};
-use crate::watchdog::Beats;
-use crate::{Condition, EngineConfig, Event, Executor, Fault, Image, Observer, Order, Request};
+use crate::watchdog::HeartbeatWatch;
+use crate::{Control, EngineConfig, EngineState, Event, Executor, Fault, Image, Observer, Request};
 
 /// How many requests an order has aborted, or why it is refused.
 pub(crate) type Reply = oneshot::Sender<Result<usize, String>>;
 
 pub(crate) enum Command {
-    Add(Key, Arc<Request>, UnboundedSender<Event>, Ticket),
+    Add(Key, Arc<Request>, UnboundedSender<Event>, QueuePermit),
     Abort(Key, Range<usize>),
-    Order(Order, Reply),
+    Control(Control, Reply),
 }
 
 pub(crate) struct StepLoop {
@@ -34,10 +34,10 @@ pub(crate) struct StepLoop {
     in_flight: Option<Plan>,
     /// After the scheduler, which cancels its threads' work as it is dropped.
     pub masker: Masker,
-    condition: Condition,
-    published: watch::Sender<Condition>,
+    condition: EngineState,
+    published: watch::Sender<EngineState>,
     /// Orders that wait for the requests in flight.
-    deferred: Vec<(Order, Reply)>,
+    deferred: Vec<(Control, Reply)>,
     /// The cache has been asked to wake, and waits for the weights.
     owes_cache: bool,
 }
@@ -52,19 +52,23 @@ impl StepLoop {
             overlap: config.overlap,
             in_flight: None,
             masker: Masker::new(),
-            condition: Condition::default(),
+            condition: EngineState::default(),
             published: watch::Sender::default(),
             deferred: Vec::new(),
             owes_cache: false,
         }
     }
 
-    pub fn condition(&self) -> watch::Receiver<Condition> {
+    pub fn condition(&self) -> watch::Receiver<EngineState> {
         self.published.subscribe()
     }
 
     /// Runs until every handle is gone, or the executor faults.
-    pub fn run(&mut self, commands: &mut UnboundedReceiver<Command>, beats: &Beats) -> Result<(), Fault> {
+    pub fn run(
+        &mut self,
+        commands: &mut UnboundedReceiver<Command>,
+        beats: &HeartbeatWatch,
+    ) -> Result<(), Fault> {
         loop {
             match commands.try_recv() {
                 Ok(command) => self.obey(command)?,
@@ -85,7 +89,7 @@ impl StepLoop {
                 self.scheduler.add(key, request, events, ticket);
             }
             Command::Abort(key, choices) => self.scheduler.remove(key, choices),
-            Command::Order(order, reply) => self.take_order(order, reply)?,
+            Command::Control(order, reply) => self.take_order(order, reply)?,
         }
         Ok(())
     }
@@ -137,7 +141,7 @@ impl StepLoop {
 
     /// Also collects the step before, as late as this one allows.
     fn launch(&mut self, plan: &mut Plan) -> Result<(), Fault> {
-        if self.scheduler.foresees_draws(plan) {
+        if self.scheduler.samples_in_graph(plan) {
             if self.executor.forward_and_sample(&self.scheduler.spans(plan), &self.scheduler.draws(plan))? {
                 self.scheduler.note_draws(plan);
                 return self.collect();

@@ -105,7 +105,7 @@ fn output_that_is_not_read_ends_at_the_memory_budget() {
     let mut client = bench.add(request);
     bench.finish();
     let events = client.drain().remove(0);
-    let failure = Failure::Memory(OverBudget::TooLarge { needed: 80, most: 70 });
+    let failure = Failure::Memory(OverBudget::TooLarge { needed: 80, max: 70 });
     assert_eq!((output(&events).0.len(), events.last()), (7, Some(&EventKind::Failed(failure))));
     drop(client);
     assert_eq!(budget.used(), 0);

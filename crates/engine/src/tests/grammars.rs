@@ -128,7 +128,7 @@ fn impatient(config: EngineConfig, groups: &[CacheGroup]) -> Bench {
 
 #[test]
 fn a_mask_that_hangs_holds_up_no_other_sequence_and_changes_no_output() {
-    let lookup = Speculation { method: Method::Lookup { shortest: 1, longest: 3 }, tokens: 3, costs: None };
+    let lookup = Speculation { method: Method::Ngram { shortest: 1, longest: 3 }, tokens: 3, costs: None };
     for (overlap, speculation, groups) in
         [(false, None, &[Full][..]), (true, None, &HYBRID), (true, Some(lookup), &HYBRID)]
     {

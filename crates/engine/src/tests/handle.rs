@@ -20,7 +20,7 @@ impl Executor for Gated {
         self.0.drafts()
     }
 
-    fn sample(&mut self, draws: &[Draw]) -> Result<(), Fault> {
+    fn sample(&mut self, draws: &[SampleRequest]) -> Result<(), Fault> {
         self.0.sample(draws)
     }
 

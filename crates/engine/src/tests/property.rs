@@ -48,7 +48,7 @@ fn random_spec(rng: &mut Rng) -> RequestSpec {
         prompt_logprobs: (rng.u8(..4) == 0).then_some(0),
         priority: rng.i64(-1..2),
         cache_salt: (rng.u8(..6) == 0).then(|| "salt".into()),
-        lasting_tokens: [0; 2].map(|_| rng.bool().then(|| rng.usize(..200))),
+        stable_prefixes: [0; 2].map(|_| rng.bool().then(|| rng.usize(..200))),
     }
 }
 
@@ -104,10 +104,10 @@ fn every_request_ends_with_its_own_output_and_no_block_leaks() {
         let layout = CacheLayout { groups: LAYOUTS[rng.usize(..LAYOUTS.len())].to_vec(), blocks: 0 };
         let speculation = rng.bool().then(|| Speculation {
             method: match rng.bool() && layout.state_blocks() > 0 {
-                true => Method::Head,
-                false => Method::Lookup { shortest: rng.usize(1..3), longest: 3 },
+                true => Method::Mtp,
+                false => Method::Ngram { shortest: rng.usize(1..3), longest: 3 },
             },
-            tokens: [1, 3, MOST_DRAFTS][rng.usize(..3)],
+            tokens: [1, 3, MAX_DRAFTS][rng.usize(..3)],
             costs: rng.bool().then_some(Costs { arithmetic: 0.2, row: 0.02, pass: 0.1 }),
         });
         let config = EngineConfig {
@@ -118,8 +118,8 @@ fn every_request_ends_with_its_own_output_and_no_block_leaks() {
             overlap: rng.bool(),
             ..CONFIG
         };
-        let least = layout.blocks_for(LIMITS.max_model_len, config.max_num_batched_tokens);
-        let mut bench = Bench::new(config, &layout.groups, least + [0, 3, 12, 100][rng.usize(..4)]);
+        let min = layout.blocks_for(LIMITS.max_model_len, config.max_num_batched_tokens);
+        let mut bench = Bench::new(config, &layout.groups, min + [0, 3, 12, 100][rng.usize(..4)]);
 
         // Then a mask is late if its thread is.
         if seed % 4 == 0 {

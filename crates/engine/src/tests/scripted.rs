@@ -24,8 +24,8 @@ pub fn next_token(digest: u64, last: u32, uniform: f64, mask: Option<&[u32]>) ->
     (first..).map(|id| id % VOCABULARY).find(|&id| mask.is_none_or(|mask| allows(mask, id))).unwrap()
 }
 
-pub fn scores(digest: u64, token: u32) -> Scores {
-    Scores { logprob: digest as f32, rank: token, alternatives: Vec::new() }
+pub fn scores(digest: u64, token: u32) -> TokenLogprobs {
+    TokenLogprobs { logprob: digest as f32, rank: token, alternatives: Vec::new() }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -75,7 +75,7 @@ impl Scripted {
                 assert!((span.start + 1..=span.start + span.rows()).contains(&snapshot.at));
                 assert!(snapshot.blocks.iter().all(|block| written.insert(block)));
             }
-            assert!(span.fallbacks.iter().flatten().all(|block| written.insert(block)));
+            assert!(span.draft_states.iter().flatten().all(|block| written.insert(block)));
             for (group, table) in self.layout.groups.iter().zip(span.tables) {
                 match group {
                     CacheGroup::State(_) => assert!(table.iter().all(|block| written.insert(block))),
@@ -149,7 +149,7 @@ impl Executor for Scripted {
             let mut digests = Vec::from_iter(befores);
             let drafts = match span.drafts {
                 Drafts::Given(drafts) => drafts.to_vec(),
-                Drafts::FromHead(count) => {
+                Drafts::Mtp(count) => {
                     assert!(count == 0 || (span.tokens.len() == 1 && span.source.is_none()));
                     let drafts = (1..=count as u32).map(|ahead| (span.tokens[0] + ahead) % VOCABULARY);
                     self.drafts.extend(drafts.clone().map(|draft| (index, draft)));
@@ -168,7 +168,7 @@ impl Executor for Scripted {
                         let kept = span.snapshots.iter().filter(|snapshot| snapshot.at == position + 1);
                         let fallback =
                             (position + 1).checked_sub(certain).filter(|&draft| draft < drafts.len());
-                        let fallback = fallback.into_iter().flat_map(|draft| &span.fallbacks[draft]);
+                        let fallback = fallback.into_iter().flat_map(|draft| &span.draft_states[draft]);
                         for &block in kept.flat_map(|snapshot| &snapshot.blocks).chain(table).chain(fallback)
                         {
                             self.arena[block as usize] = [slot; PAGE_TOKENS];
@@ -196,18 +196,18 @@ impl Executor for Scripted {
     }
 
     /// Takes two in three, so that each kind of step follows each.
-    fn forward_and_sample(&mut self, spans: &[Span], draws: &[Draw]) -> Result<bool, Fault> {
+    fn forward_and_sample(&mut self, spans: &[Span], draws: &[SampleRequest]) -> Result<bool, Fault> {
         self.forward(spans)?;
         self.steps += 1;
         if self.steps.is_multiple_of(3) {
             return Ok(false);
         }
-        let output = |draw: &Draw| {
+        let output = |draw: &SampleRequest| {
             Vec::from_iter(draw.output.iter().copied().chain(spans[draw.span].drawn.map(|at| self.drawn[at])))
         };
         let outputs: Vec<_> = draws.iter().map(output).collect();
         let draws = draws.iter().zip(&outputs);
-        self.sample(&Vec::from_iter(draws.map(|(draw, output)| Draw {
+        self.sample(&Vec::from_iter(draws.map(|(draw, output)| SampleRequest {
             output,
             banned: draw.banned.clone(),
             ..*draw
@@ -219,7 +219,7 @@ impl Executor for Scripted {
         Ok(std::mem::take(&mut self.drafts))
     }
 
-    fn sample(&mut self, draws: &[Draw]) -> Result<(), Fault> {
+    fn sample(&mut self, draws: &[SampleRequest]) -> Result<(), Fault> {
         let (digests, mut outcome) = std::mem::take(&mut self.forwarded);
         self.drawn.clear();
         for draw in draws {

@@ -38,9 +38,9 @@ fn a_shared_beginning_outlasts_a_cache_that_is_always_full() {
 
 #[test]
 fn the_next_turn_resumes_where_the_template_stops_keeping_the_prompt() {
-    for (lasting_tokens, cached) in [([None; 2], 0), ([Some(108), Some(50)], 48)] {
+    for (stable_prefixes, cached) in [([None; 2], 0), ([Some(108), Some(50)], 48)] {
         let mut bench = Bench::new(CONFIG, &HYBRID, 100);
-        cached_tokens(&mut bench, RequestSpec { lasting_tokens, ..forked(1) });
+        cached_tokens(&mut bench, RequestSpec { stable_prefixes, ..forked(1) });
         assert_eq!(cached_tokens(&mut bench, spec((0..50).chain([9; 30]), 1)), cached);
     }
 }

@@ -128,7 +128,7 @@ fn apply<const N: usize>(
     match ty {
         Type::F32 if it.flag("ftz") => it.compute(move |inputs| flush(element(Type::F32, inputs.map(flush)))),
         Type::F32 => it.compute(move |inputs| element(Type::F32, inputs)),
-        // Dequantising is made of these, so they have a closure of their own, which vectorises.
+        // Dequantizing is made of these, so they have a closure of their own, which vectorises.
         _ if ty == (Type { paired: true, ..Type::BF16 }) => it.compute(move |inputs: [u64; N]| {
             element(Type::BF16, inputs) | element(Type::BF16, inputs.map(|input| input >> 16)) << 16
         }),

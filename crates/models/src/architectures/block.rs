@@ -51,17 +51,17 @@ impl Block {
         &self,
         pass: &mut Pass,
         (mut x, mut residual): (Rows, Option<Rows>),
-        rotations: &[Rows],
+        cos_sin: &[Rows],
         only_wanted: bool,
     ) -> Result<(Rows, Rows)> {
         let mut sum;
         (x, sum) = self.mixer_norm.forward_for(pass, &x, residual.take().as_deref(), self.mixer.input())?;
         x = match &self.mixer {
-            Mixer::Attention(attention, rope) => attention.forward(pass, &x, &rotations[*rope])?,
+            Mixer::Attention(attention, rope) => attention.forward(pass, &x, &cos_sin[*rope])?,
             Mixer::Delta(delta) => delta.forward(pass, &x)?,
         };
         if only_wanted {
-            (x, sum) = (pass.wanted(&x)?, pass.wanted(&sum)?);
+            (x, sum) = (pass.logits_indices(&x)?, pass.logits_indices(&sum)?);
         }
         x = self.finish(0, pass, x)?;
         (x, sum) = self.mlp_norm.forward_for(pass, &x, Some(&sum), &self.mlp.gate_up)?;
@@ -70,10 +70,10 @@ impl Block {
     }
 
     /// Only as much as fills the cache of an attention block.
-    pub fn store(&self, pass: &mut Pass, x: &Tensor, rotations: &[Rows]) -> Result<()> {
+    pub fn store(&self, pass: &mut Pass, x: &Tensor, cos_sin: &[Rows]) -> Result<()> {
         let Mixer::Attention(attention, rope) = &self.mixer else { bail!("the block has no keys to store") };
         let x = self.mixer_norm.forward_for(pass, x, None, &attention.qkv)?.0;
-        attention.store(pass, &x, &rotations[*rope]).map(drop)
+        attention.store(pass, &x, &cos_sin[*rope]).map(drop)
     }
 
     fn finish(&self, half: usize, pass: &Pass, result: Rows) -> Result<Rows> {

@@ -7,7 +7,7 @@ use sconce_ops::{Rope, Rows, Stage};
 use super::block::{Block, Mixer};
 use super::design::{Design, Mixing, Sizes};
 use super::mtp::Mtp;
-use super::{Architecture, Blueprint};
+use super::{Architecture, ModelSpec};
 use crate::cache_plan::CachePlan;
 use crate::layers::{Attention, DeltaNet, Linear, Pass, RmsNorm};
 use crate::weights::{HEAD, MTP, MatrixSlot, Role, Weights};
@@ -23,7 +23,7 @@ struct Decoder {
     drafter: Option<(Mtp, MatrixSlot)>,
 }
 
-pub fn build(sizes: &Sizes, design: Design, weights: &Weights) -> Result<Blueprint> {
+pub fn build(sizes: &Sizes, design: Design, weights: &Weights) -> Result<ModelSpec> {
     let Design { root, ref layers, attention, ref ropes, max_len, norm, tied, gemma, .. } = design;
     let (vocab_size, inner) = (sizes.vocab_size.get() as usize, sizes.intermediate_size.get() as usize);
     let (hidden, model) = (attention.hidden, weights.at(root));
@@ -52,7 +52,7 @@ pub fn build(sizes: &Sizes, design: Design, weights: &Weights) -> Result<Bluepri
             Mixing::Attention { rope, .. } => {
                 attending += 1;
                 Mixer::Attention(
-                    Attention::new(&layer.at("self_attn"), attention, cache.seats[attending - 1]),
+                    Attention::new(&layer.at("self_attn"), attention, cache.slot_mapping[attending - 1]),
                     rope,
                 )
             }
@@ -69,18 +69,22 @@ pub fn build(sizes: &Sizes, design: Design, weights: &Weights) -> Result<Bluepri
 
     // Four of the hidden size are a norm's inputs and results. A head for drafts holds one more, and two joined.
     // Rotations are F32.
-    let rotations: usize = ropes.iter().map(|rope| 4 * rope.frequencies.len()).sum();
+    let cos_sin: usize = ropes.iter().map(|rope| 4 * rope.frequencies.len()).sum();
     let recurrent = delta.map_or(0, |shape| shape.projected_width() + shape.value_width());
-    let numbers_per_row =
-        if drafts { 7 } else { 4 } * hidden + attention.numbers_per_row() + recurrent + 3 * inner + rotations;
+    let elements_per_row =
+        if drafts { 7 } else { 4 } * hidden + attention.elements_per_row() + recurrent + 3 * inner + cos_sin;
     let (blocks, final_norm) = (blocks.collect(), RmsNorm::new(&model, "norm", hidden, norm));
     let head = match tied {
         true => embedding.clone(),
         false => Linear::table(weights, HEAD, (vocab_size, hidden), Role::Head),
     };
     let drafter = drafts.then(|| {
-        let mtp =
-            Mtp::new(&weights.at(MTP.trim_end_matches('.')), &design, inner, cache.seats[windows.len() - 1]);
+        let mtp = Mtp::new(
+            &weights.at(MTP.trim_end_matches('.')),
+            &design,
+            inner,
+            cache.slot_mapping[windows.len() - 1],
+        );
         (mtp, weights.draft_copy())
     });
     let network = Box::new(Decoder {
@@ -92,7 +96,7 @@ pub fn build(sizes: &Sizes, design: Design, weights: &Weights) -> Result<Bluepri
         head,
         drafter,
     });
-    Ok(Blueprint {
+    Ok(ModelSpec {
         network,
         vocab_size,
         max_len,
@@ -101,14 +105,14 @@ pub fn build(sizes: &Sizes, design: Design, weights: &Weights) -> Result<Bluepri
         overflows_f16: gemma,
         tower: None,
         cache,
-        numbers_per_row,
+        elements_per_row,
     })
 }
 
 impl Architecture for Decoder {
     fn forward(&self, stage: Stage, pass: &mut Pass) -> candle_core::Result<Rows> {
-        let rotations = self.ropes.iter().map(|rope| pass.backend.rotations(rope, &pass.inputs.positions));
-        let rotations = rotations.collect::<candle_core::Result<Vec<_>>>()?;
+        let cos_sin = self.ropes.iter().map(|rope| pass.backend.cos_sin(rope, &pass.inputs.positions));
+        let cos_sin = cos_sin.collect::<candle_core::Result<Vec<_>>>()?;
         // The model was trained with the scale rounded like its activations.
         let scale = pass.backend.precision().round(self.embedding_scale);
         let embed = |pass: &Pass| pass.embed(&self.embedding, scale);
@@ -116,19 +120,19 @@ impl Architecture for Decoder {
             let Some((mtp, _)) = &self.drafter else {
                 candle_core::bail!("the model has no head for drafts")
             };
-            return mtp.draft(pass, embed(pass)?, &rotations);
+            return mtp.draft(pass, embed(pass)?, &cos_sin);
         }
 
         let (mut x, mut residual) = (embed(pass)?, None);
         for (index, block) in self.blocks.iter().enumerate() {
             let only_wanted = index + 1 == self.blocks.len() && self.drafter.is_none();
-            let (result, sum) = block.forward(pass, (x, residual), &rotations, only_wanted)?;
+            let (result, sum) = block.forward(pass, (x, residual), &cos_sin, only_wanted)?;
             (x, residual) = (result, Some(sum));
         }
         x = self.norm.forward(pass, &x, residual.take().as_deref())?.0;
         let Some((mtp, _)) = &self.drafter else { return Ok(x) };
-        mtp.follow(pass, embed(pass)?, &x, &rotations)?;
-        pass.wanted(&x)
+        mtp.follow(pass, embed(pass)?, &x, &cos_sin)?;
+        pass.logits_indices(&x)
     }
 
     fn logits(&self, stage: Stage, hidden: &Tensor) -> candle_core::Result<Rows> {

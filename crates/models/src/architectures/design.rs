@@ -3,7 +3,7 @@
 use std::num::{NonZeroU16, NonZeroU32};
 
 use anyhow::{Result, bail, ensure};
-use sconce_ops::{Activation, DeltaShape, Rope};
+use sconce_ops::{ActFn, DeltaShape, Rope};
 use serde::Deserialize;
 
 use super::defaults::{self, Defaults};
@@ -78,10 +78,10 @@ impl Sizes {
     }
 }
 
-pub fn activation(key: &str, name: &str) -> Result<Activation> {
+pub fn activation(key: &str, name: &str) -> Result<ActFn> {
     match name {
-        "silu" | "swish" => Ok(Activation::Silu),
-        "gelu_pytorch_tanh" | "gelu_new" => Ok(Activation::GeluTanh),
+        "silu" | "swish" => Ok(ActFn::Silu),
+        "gelu_pytorch_tanh" | "gelu_new" => Ok(ActFn::GeluTanh),
         other => bail!("config.json: {key} {other:?} is not supported; silu and gelu_pytorch_tanh are"),
     }
 }
@@ -104,7 +104,7 @@ pub struct Design {
     pub ropes: Vec<Rope>,
     pub max_len: usize,
     pub norm: NormConfig,
-    pub activation: Activation,
+    pub activation: ActFn,
     pub mlp_bias: bool,
     pub tied: bool,
     /// Gemma scales its embeddings by the root of the hidden size, and norms the result of each half of a block.

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::design::{self, Design, LayerType, Mixing, Sizes};
-use super::{Blueprint, decoder, defaults};
+use super::{ModelSpec, decoder, defaults};
 use crate::config::{self, Config};
 use crate::layers::AttentionConfig;
 use crate::rope::RopeConfig;
@@ -24,7 +24,7 @@ struct GemmaConfig {
     sliding_window_pattern: Option<NonZeroUsize>,
 }
 
-pub fn build(json: &Config, weights: &Weights) -> Result<Blueprint> {
+pub fn build(json: &Config, weights: &Weights) -> Result<ModelSpec> {
     let (sizes, config): (Sizes, GemmaConfig) = (Sizes::read(json, defaults::GEMMA3)?, config::parse(json)?);
     for key in UNSUPPORTED {
         let off = matches!(json.get(key), None | Some(Value::Null | Value::Bool(false)));

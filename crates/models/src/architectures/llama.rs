@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde::Deserialize;
 
 use super::design::{self, Design, LayerType, Mixing, Sizes};
-use super::{Blueprint, decoder, defaults};
+use super::{ModelSpec, decoder, defaults};
 use crate::config::{self, Config};
 use crate::layers::AttentionConfig;
 use crate::rope::RopeConfig;
@@ -33,7 +33,7 @@ fn default_window() -> Option<usize> {
     Some(4096)
 }
 
-pub fn build(family: Family, json: &Config, weights: &Weights) -> Result<Blueprint> {
+pub fn build(family: Family, json: &Config, weights: &Weights) -> Result<ModelSpec> {
     let defaults = match family {
         Family::Llama => defaults::LLAMA,
         Family::Mistral => defaults::MISTRAL,

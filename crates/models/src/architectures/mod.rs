@@ -16,7 +16,7 @@ use sconce_ops::{DeltaShape, Rows, Stage};
 use serde_json::Value;
 
 use self::llama::Family;
-pub use self::tower::{FRAMES, MERGE, PATCH, PATCH_NUMBERS, Tower};
+pub use self::tower::{FRAMES, MERGE, PATCH, PATCH_ELEMENTS, Tower};
 use crate::cache_plan::CachePlan;
 use crate::config::Config;
 use crate::layers::{AttentionConfig, Pass};
@@ -31,7 +31,7 @@ pub trait Architecture: Send {
 }
 
 /// An architecture, and what the rest of the server has to know of it.
-pub struct Blueprint {
+pub struct ModelSpec {
     pub network: Box<dyn Architecture>,
     pub vocab_size: usize,
     pub max_len: usize,
@@ -43,10 +43,10 @@ pub struct Blueprint {
     pub cache: CachePlan,
     /// An upper bound on the memory of a pass, in 16-bit numbers for each row: for each width, the most results
     /// of that width that are alive at once. A GPU refuses to start with less than the pass takes.
-    pub numbers_per_row: usize,
+    pub elements_per_row: usize,
 }
 
-type Build = fn(&Config, &Weights) -> Result<Blueprint>;
+type Build = fn(&Config, &Weights) -> Result<ModelSpec>;
 
 /// The class name, the `model_type`, and how to build it.
 const KNOWN: [(&str, &str, Build); 7] = [

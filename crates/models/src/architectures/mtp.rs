@@ -6,7 +6,7 @@
 //! Only the keys within an image are a step off in time and in height, which cannot change a result.
 
 use candle_core::{Result, Tensor};
-use sconce_ops::{Rows, Seat};
+use sconce_ops::{KvLayer, Rows};
 
 use super::block::{Block, Mixer};
 use super::design::Design;
@@ -22,11 +22,14 @@ pub struct Mtp {
 }
 
 impl Mtp {
-    pub fn new(weights: &Weights, design: &Design, inner: usize, seat: Seat) -> Self {
+    pub fn new(weights: &Weights, design: &Design, inner: usize, kv_layer: KvLayer) -> Self {
         let (hidden, layer) = (design.attention.hidden, weights.at("layers.0"));
         let named = |name| RmsNorm::new(weights, name, hidden, design.norm);
-        let attention =
-            Attention::new(&layer.at("self_attn"), design.attention, Seat { skips_first: true, ..seat });
+        let attention = Attention::new(
+            &layer.at("self_attn"),
+            design.attention,
+            KvLayer { skips_first: true, ..kv_layer },
+        );
         Self {
             embedding_norm: named("pre_fc_norm_embedding"),
             hidden_norm: named("pre_fc_norm_hidden"),
@@ -40,22 +43,22 @@ impl Mtp {
         let normed = |norm: &RmsNorm, x: Rows| norm.forward(pass, &x, None).map(|results| results.0);
         let (embedded, earlier) =
             (normed(&self.embedding_norm, embedded)?, normed(&self.hidden_norm, earlier)?);
-        self.joiner.forward(&*pass.backend.join(&embedded, &earlier)?)
+        self.joiner.forward(&*pass.backend.concat(&embedded, &earlier)?)
     }
 
     /// Fills the head's cache from the main model's rows, in place of whatever drafts have left there.
-    pub fn follow(&self, pass: &mut Pass, embedded: Rows, hidden: &Tensor, rotations: &[Rows]) -> Result<()> {
+    pub fn follow(&self, pass: &mut Pass, embedded: Rows, hidden: &Tensor, cos_sin: &[Rows]) -> Result<()> {
         let earlier = pass.inputs.cache.shift(hidden)?;
         let x = self.input(pass, embedded, earlier)?;
-        self.block.store(pass, &x, rotations)
+        self.block.store(pass, &x, cos_sin)
     }
 
     /// For one row of each sequence. Its result is also what the sequence's next draft starts from.
-    pub fn draft(&self, pass: &mut Pass, embedded: Rows, rotations: &[Rows]) -> Result<Rows> {
+    pub fn draft(&self, pass: &mut Pass, embedded: Rows, cos_sin: &[Rows]) -> Result<Rows> {
         // The first shift only fetches, and the second only keeps.
         let earlier = pass.inputs.cache.shift(&embedded)?;
         let x = self.input(pass, embedded, earlier)?;
-        let (x, sum) = self.block.forward(pass, (x, None), rotations, false)?;
+        let (x, sum) = self.block.forward(pass, (x, None), cos_sin, false)?;
         let result = self.norm.forward(pass, &x, Some(&sum))?.0;
         pass.inputs.cache.shift(&result)?;
         Ok(result)

@@ -3,12 +3,12 @@
 use std::num::{NonZeroU16, NonZeroUsize};
 
 use anyhow::{Result, ensure};
-use sconce_ops::{Activation, DELTA_TAPS, DeltaShape};
+use sconce_ops::{ActFn, DELTA_TAPS, DeltaShape};
 use serde::Deserialize;
 
 use super::design::{Design, LayerType, Mixing, Sizes};
 use super::tower::{Tower, TowerConfig};
-use super::{Blueprint, decoder, defaults};
+use super::{ModelSpec, decoder, defaults};
 use crate::config::{self, Config};
 use crate::layers::AttentionConfig;
 use crate::rope::RopeConfig;
@@ -41,7 +41,7 @@ impl QwenConfig {
             "config.json: {value_heads} linear value heads cannot share {key_heads} key heads evenly"
         );
         ensure!(
-            self.linear_conv_kernel_dim.is_none_or(|taps| taps == DELTA_TAPS),
+            self.linear_conv_kernel_dim.is_none_or(|conv_weight| conv_weight == DELTA_TAPS),
             "config.json: linear_conv_kernel_dim must be {DELTA_TAPS}"
         );
         for (key, name) in [("hidden_act", &self.hidden_act), ("output_gate_type", &self.output_gate_type)] {
@@ -59,7 +59,7 @@ impl QwenConfig {
     }
 }
 
-pub fn build(json: &Config, weights: &Weights) -> Result<Blueprint> {
+pub fn build(json: &Config, weights: &Weights) -> Result<ModelSpec> {
     let (sizes, config): (Sizes, QwenConfig) =
         (Sizes::read(json, defaults::QWEN3_5)?, config::parse(&defaults::with_qwen3_5_parts(json))?);
     let (biased, norm) = (sizes.attention_bias == Some(true), sizes.norm(true));
@@ -83,7 +83,7 @@ pub fn build(json: &Config, weights: &Weights) -> Result<Blueprint> {
         ropes: vec![rope.interleaved(rope.build(attention.head_dim, sizes.positions())?)],
         max_len: rope.max_len(sizes.positions()),
         norm,
-        activation: Activation::Silu,
+        activation: ActFn::Silu,
         mlp_bias: false,
         tied: sizes.tie_word_embeddings == Some(true),
         gemma: false,
@@ -91,20 +91,20 @@ pub fn build(json: &Config, weights: &Weights) -> Result<Blueprint> {
     decoder::build(&sizes, design, weights)
 }
 
-pub fn build_with_tower(json: &Config, weights: &Weights) -> Result<Blueprint> {
+pub fn build_with_tower(json: &Config, weights: &Weights) -> Result<ModelSpec> {
     #[derive(Deserialize)]
-    struct Sight {
+    struct Vision {
         vision_config: Option<TowerConfig>,
         image_token_id: u32,
     }
 
-    let blueprint = build(json, weights)?;
-    let Sight { vision_config: Some(config), image_token_id } =
+    let spec = build(json, weights)?;
+    let Vision { vision_config: Some(config), image_token_id } =
         config::parse(&defaults::with_qwen3_5_parts(json))?
     else {
-        return Ok(blueprint);
+        return Ok(spec);
     };
-    let tower = Tower::new(&config, image_token_id, blueprint.attention.hidden, weights)?;
-    let numbers_per_row = blueprint.numbers_per_row + tower.merger_numbers_per_row();
-    Ok(Blueprint { tower: Some(tower), numbers_per_row, ..blueprint })
+    let tower = Tower::new(&config, image_token_id, spec.attention.hidden, weights)?;
+    let elements_per_row = spec.elements_per_row + tower.merger_elements_per_row();
+    Ok(ModelSpec { tower: Some(tower), elements_per_row, ..spec })
 }

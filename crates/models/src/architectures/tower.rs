@@ -6,7 +6,7 @@ use std::ops::Range;
 use anyhow::ensure;
 use candle_core::{Result, Tensor};
 use sconce_engine::TOKEN_SIDE;
-use sconce_ops::{Backend, CacheShape, Gelu, Norm, Precision, Rope, Rows, Seat};
+use sconce_ops::{Backend, CacheShape, Gelu, KvLayer, Norm, Precision, Rope, Rows};
 use serde::Deserialize;
 
 use crate::layers::{Linear, Pass};
@@ -17,10 +17,10 @@ pub const PATCH: usize = 16;
 pub const MERGE: usize = TOKEN_SIDE / PATCH;
 /// In a patch. A still image fills all of them.
 pub const FRAMES: usize = 2;
-pub const PATCH_NUMBERS: usize = 3 * FRAMES * PATCH * PATCH;
+pub const PATCH_ELEMENTS: usize = 3 * FRAMES * PATCH * PATCH;
 const EPS: f32 = 1e-6;
 /// The layers take turns in a cache of one.
-const SEAT: Seat = Seat::new(0, 0);
+const KV_LAYER: KvLayer = KvLayer::new(0, 0);
 
 #[derive(Deserialize)]
 pub struct TowerConfig {
@@ -145,12 +145,12 @@ impl Tower {
     }
 
     /// For each patch: itself, a norm's inputs and results, the projection, the MLP, and rotations in F32.
-    pub fn numbers_per_row(&self) -> usize {
-        PATCH_NUMBERS + (4 + 3) * self.width + self.inner + 4 * self.rope.frequencies.len()
+    pub fn elements_per_row(&self) -> usize {
+        PATCH_ELEMENTS + (4 + 3) * self.width + self.inner + 4 * self.rope.frequencies.len()
     }
 
     /// What the merger adds to the language model's.
-    pub fn merger_numbers_per_row(&self) -> usize {
+    pub fn merger_elements_per_row(&self) -> usize {
         MERGE * MERGE * self.width
     }
 
@@ -163,7 +163,7 @@ impl Tower {
         let (backend, (table, side)) = (pass.backend, &self.positions);
         let embedded = self.patches.forward(&*backend.upload(patches)?)?;
         let table = table.get()?.reshape((*side, *side, self.width))?;
-        Ok((embedded, backend.stretch(&table, grid, &pass.inputs.positions)?))
+        Ok((embedded, backend.interpolate(&table, grid, &pass.inputs.positions)?))
     }
 
     pub fn forward(
@@ -173,11 +173,11 @@ impl Tower {
         layers: Range<usize>,
     ) -> Result<(Rows, Rows)> {
         let backend = pass.backend;
-        let rotations = backend.rotations(&self.rope, &pass.inputs.positions)?;
+        let cos_sin = backend.cos_sin(&self.rope, &pass.inputs.positions)?;
         for Block { norms, qkv, output, mlp: [up, down] } in &self.blocks[layers] {
             let (mut x, sum) = norms[0].forward(pass, stream)?;
-            x = pass.inputs.cache.write(SEAT, &*qkv.forward(&x)?, None, &rotations)?;
-            x = pass.inputs.cache.attend(SEAT, &x, ((self.width / self.heads) as f32).powf(-0.5))?;
+            x = pass.inputs.cache.write(KV_LAYER, &*qkv.forward(&x)?, None, &cos_sin)?;
+            x = pass.inputs.cache.attend(KV_LAYER, &x, ((self.width / self.heads) as f32).powf(-0.5))?;
             x = output.forward(&x)?;
             let (x, sum) = norms[1].forward(pass, (x, sum))?;
             stream = (down.forward(&*backend.gelu(up.forward(&x)?, Gelu::Tanh)?)?, sum);

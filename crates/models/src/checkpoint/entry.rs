@@ -84,22 +84,22 @@ impl<'a> Entry<'a> {
             Dtype::F16 => Precision::F16,
             Dtype::F32 => Precision::F32,
             other => bail!(
-                "{self} is stored as {other:?}, where BF16, F16 or F32 is expected. If the checkpoint is quantised, \
+                "{self} is stored as {other:?}, where BF16, F16 or F32 is expected. If the checkpoint is quantized, \
                  check that config.json has its quantization_config"
             ),
         };
         Ok(Floats { entry: self, precision })
     }
 
-    pub fn numbers(&self) -> Result<Vec<f32>> {
+    pub fn elements(&self) -> Result<Vec<f32>> {
         let floats = self.clone().floats()?;
-        Ok(floats.widened(0..floats.shape().0)?.flatten_all()?.to_vec1()?)
+        Ok(floats.upcast(0..floats.shape().0)?.flatten_all()?.to_vec1()?)
     }
 
     /// One number that can be divided by.
     pub fn scale(&self) -> Result<f32> {
         ensure!(self.len() == 1, "{self} has shape {:?}, but has to be one number", self.shape());
-        let scale = self.numbers()?[0];
+        let scale = self.elements()?[0];
         ensure!(scale.is_normal() && scale > 0.0, "{self} is {scale}, but a scale has to be above 0");
         Ok(scale)
     }

@@ -12,7 +12,7 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
-use sconce_ops::{Quantised, RowSource};
+use sconce_ops::{Quantized, RowSource};
 use serde_json::{Map, Value};
 
 pub use self::entry::Entry;
@@ -20,7 +20,7 @@ use self::flattened::Flattened;
 use self::hub::Hub;
 pub use self::hub::{HubOptions, HubSettings, NotDownloaded};
 pub use self::shards::Shards;
-use crate::quantisation::Setting;
+use crate::quantization::Setting;
 
 /// As many as huggingface_hub downloads at once.
 const PARALLEL_DOWNLOADS: usize = 8;
@@ -41,13 +41,13 @@ pub trait TensorStore {
         Ok(Box::new(Flattened { source: self.tensor(name, shape)?, joined }))
     }
 
-    /// A linear layer of this shape, if it is quantised. `setting` is what the config says of it.
-    fn quantised(
+    /// A linear layer of this shape, if it is quantized. `setting` is what the config says of it.
+    fn quantized(
         &self,
         module: &str,
         shape: (usize, usize),
         setting: Option<Setting>,
-    ) -> Result<Option<Box<dyn Quantised + '_>>>;
+    ) -> Result<Option<Box<dyn Quantized + '_>>>;
 
     /// A single positive number, if there is such a tensor.
     fn scale(&self, name: &str) -> Result<Option<f32>>;
@@ -71,18 +71,18 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// `name` is a folder or a hub id. From the hub, `anchor` is fetched first, and fixes the commit. A cached
+    /// `name` is a folder or a hub id. From the hub, `pinned` is fetched first, and fixes the commit. A cached
     /// copy opens at once, so ask for its [`Self::successor`] before relying on what was read.
-    pub fn open(name: &str, anchor: &str, options: &HubOptions) -> Result<Self> {
+    pub fn open(name: &str, pinned: &str, options: &HubOptions) -> Result<Self> {
         let path = Path::new(name);
         let place = if path.is_dir() {
             Place::Folder(path.to_owned())
         } else if path.exists() {
-            bail!("{name} is a file. Give the folder that holds {anchor}, or a hub id");
+            bail!("{name} is a file. Give the folder that holds {pinned}, or a hub id");
         } else if name.starts_with(['/', '.', '~']) || name.matches('/').count() > 1 || name.ends_with('/') {
             bail!("the folder {name} does not exist. Check the path, or give a hub id such as owner/name");
         } else {
-            Place::Hub(Hub::open(name, anchor, options)?)
+            Place::Hub(Hub::open(name, pinned, options)?)
         };
         Ok(Self { name: name.to_owned(), place, failures: Mutex::default() })
     }

@@ -11,12 +11,12 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, bail, ensure};
 
 use safetensors::tensor::Metadata;
-use sconce_ops::{Quantised, RowSource};
+use sconce_ops::{Quantized, RowSource};
 use serde::Deserialize;
 
 use super::{Checkpoint, Entry, TensorStore, is_inside, read_text};
 use crate::Model;
-use crate::quantisation::{self, Setting};
+use crate::quantization::{self, Setting};
 use crate::weights::{HEAD, MTP, TOWER};
 
 const SINGLE: &str = "model.safetensors";
@@ -169,13 +169,13 @@ impl TensorStore for Shards {
         Ok(Box::new(self.entry(name)?.shaped(shape)?.floats()?))
     }
 
-    fn quantised(
+    fn quantized(
         &self,
         module: &str,
         shape: (usize, usize),
         setting: Option<Setting>,
-    ) -> Result<Option<Box<dyn Quantised + '_>>> {
-        quantisation::find(self, module, shape, setting.is_none_or(|setting| setting.rounds))
+    ) -> Result<Option<Box<dyn Quantized + '_>>> {
+        quantization::find(self, module, shape, setting.is_none_or(|setting| setting.quantizes_activations))
     }
 
     fn scale(&self, name: &str) -> Result<Option<f32>> {

@@ -6,7 +6,7 @@ mod positions;
 use candle_core::{Result, Tensor, bail};
 use hashlink::LinkedHashMap;
 use sconce_engine::{Image, Span, TOKEN_SIDE};
-use sconce_ops::{Backend, Batch, Fed, PAGE_TOKENS, Rows, Stepper};
+use sconce_ops::{Backend, Batch, DeviceRunner, InputToken, PAGE_TOKENS, Rows};
 
 pub use self::positions::positions;
 use crate::architectures::{MERGE, Tower};
@@ -29,12 +29,12 @@ struct Partial {
 pub struct Encoder {
     tower: Tower,
     backend: Box<dyn Backend>,
-    stepper: Box<dyn Stepper>,
-    most_tokens: usize,
+    device_runner: Box<dyn DeviceRunner>,
+    max_tokens: usize,
     /// By their images' hashes, from the one that was used longest ago.
     kept: LinkedHashMap<[u8; 32], Tensor>,
     kept_bytes: usize,
-    most_bytes: usize,
+    max_bytes: usize,
     partial: Option<Partial>,
     /// The image that was encoded last, until a step has taken its last row.
     unused: Option<[u8; 32]>,
@@ -44,22 +44,17 @@ pub struct Encoder {
 pub type Merging<'a> = (&'a dyn Backend, usize);
 
 impl Encoder {
-    pub fn new(
-        tower: Tower,
-        backend: Box<dyn Backend>,
-        most_tokens: usize,
-        most_bytes: usize,
-    ) -> Result<Self> {
-        let pages = (MERGE * MERGE * most_tokens).div_ceil(PAGE_TOKENS);
-        let stepper = backend.stepper(&tower.cache_shape(backend.precision()), pages)?;
+    pub fn new(tower: Tower, backend: Box<dyn Backend>, max_tokens: usize, max_bytes: usize) -> Result<Self> {
+        let pages = (MERGE * MERGE * max_tokens).div_ceil(PAGE_TOKENS);
+        let device_runner = backend.device_runner(&tower.cache_shape(backend.precision()), pages)?;
         Ok(Self {
             tower,
             backend,
-            stepper,
-            most_tokens,
+            device_runner,
+            max_tokens,
             kept: LinkedHashMap::new(),
             kept_bytes: 0,
-            most_bytes,
+            max_bytes,
             partial: None,
             unused: None,
         })
@@ -75,8 +70,8 @@ impl Encoder {
     }
 
     /// Makes the device take all the memory that images need.
-    pub fn rehearse(&mut self, merging: Merging) -> Result<()> {
-        let tokens = self.most_tokens.min(16);
+    pub fn warm_up(&mut self, merging: Merging) -> Result<()> {
+        let tokens = self.max_tokens.min(16);
         let black = Image::new(0, (1, tokens), vec![0; 3 * TOKEN_SIDE * TOKEN_SIDE * tokens].into());
         let black = black.map_err(candle_core::Error::wrap)?;
         // In the smallest slices, which hold the most between them.
@@ -104,7 +99,7 @@ impl Encoder {
         }
         // An image that a later step is sure to need stays, however small the cache.
         unfinished.extend(&self.unused);
-        while self.kept_bytes > self.most_bytes
+        while self.kept_bytes > self.max_bytes
             && let Some(oldest) = self.kept.keys().find(|hash| !unfinished.contains(hash)).copied()
         {
             self.kept_bytes -= self.kept.remove(&oldest).as_ref().map_or(0, bytes);
@@ -127,9 +122,9 @@ impl Encoder {
         &mut self,
         image: &Image,
         step_tokens: usize,
-        (main, most_rows): Merging,
+        (main, max_rows): Merging,
     ) -> Result<Option<Tensor>> {
-        let Self { tower, backend, stepper, partial, .. } = self;
+        let Self { tower, backend, device_runner, partial, .. } = self;
         let (hash, positions) = (*image.hash(), patches::order(image));
         let (first, mut stream) = match partial.take().filter(|partial| partial.hash == hash) {
             Some(Partial { layers, stream, .. }) => (layers, Some(stream)),
@@ -139,14 +134,14 @@ impl Encoder {
         let last = tower.depth().min(first + (step_tokens.saturating_mul(PATCHES_PER_TOKEN) / rows).max(1));
         let table = Vec::from_iter(0..rows.div_ceil(PAGE_TOKENS) as u32);
         let batch = Batch {
-            tokens: vec![Fed::Known(0); rows],
+            tokens: vec![InputToken::Known(0); rows],
             positions,
             groups: vec![vec![sconce_ops::Span { start: 0, rows, table: &table }]],
-            wanted: vec![0],
+            logits_indices: vec![0],
             ..Batch::default()
         };
         let mut residual = None;
-        let seen = stepper.forward(&batch, &mut |inputs| {
+        let seen = device_runner.forward(&batch, &mut |inputs| {
             let pass = &mut Pass::new(backend.as_ref(), inputs, &[]);
             let begun = stream.take().map_or_else(
                 || {
@@ -166,7 +161,7 @@ impl Encoder {
             *partial = Some(Partial { hash, layers: last, stream: (seen, residual) });
             return Ok(None);
         }
-        let step = MERGE * MERGE * most_rows;
+        let step = MERGE * MERGE * max_rows;
         let merge =
             |first| main.download(&*tower.merge(main, &seen.narrow(0, first, step.min(rows - first))?)?);
         Tensor::cat(&(0..rows).step_by(step).map(merge).collect::<Result<Vec<_>>>()?, 0).map(Some)

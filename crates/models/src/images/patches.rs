@@ -5,7 +5,7 @@ use half::{bf16, f16};
 use sconce_engine::{Image, TOKEN_SIDE};
 use sconce_ops::{Position, Precision};
 
-use crate::architectures::{FRAMES, MERGE, PATCH, PATCH_NUMBERS};
+use crate::architectures::{FRAMES, MERGE, PATCH, PATCH_ELEMENTS};
 
 /// Each patch's row and column, token by token.
 pub fn order(image: &Image) -> Vec<Position> {
@@ -30,15 +30,15 @@ pub fn cut(image: &Image, order: &[Position], precision: Precision) -> Result<Te
 fn cut_as<T: WithDType>(image: &Image, order: &[Position]) -> Result<Tensor> {
     let levels: [T; 256] = std::array::from_fn(|level| T::from_f64(level as f64 / 127.5 - 1.0));
     let (width, (pixels, _)) = (image.grid().1 * TOKEN_SIDE, image.pixels().as_chunks::<3>());
-    let mut numbers = Vec::with_capacity(order.len() * PATCH_NUMBERS);
+    let mut elements = Vec::with_capacity(order.len() * PATCH_ELEMENTS);
     for &[_, row, column] in order {
         for channel in 0..3 {
             for line in row as usize * PATCH..(row as usize + 1) * PATCH {
                 let line = &pixels[line * width + column as usize * PATCH..][..PATCH];
-                numbers.extend(line.iter().map(|pixel| levels[usize::from(pixel[channel])]));
+                elements.extend(line.iter().map(|pixel| levels[usize::from(pixel[channel])]));
             }
-            (1..FRAMES).for_each(|_| numbers.extend_from_within(numbers.len() - PATCH * PATCH..));
+            (1..FRAMES).for_each(|_| elements.extend_from_within(elements.len() - PATCH * PATCH..));
         }
     }
-    Tensor::from_vec(numbers, (order.len(), PATCH_NUMBERS), &Device::Cpu)
+    Tensor::from_vec(elements, (order.len(), PATCH_ELEMENTS), &Device::Cpu)
 }

@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use candle_core::{Result, Tensor};
-use sconce_ops::{QkNorm, Rows, Seat};
+use sconce_ops::{KvLayer, QkNorm, Rows};
 
 use super::{Linear, NormConfig, Pass, RmsNorm};
 use crate::weights::{Slot, Weights};
@@ -45,7 +45,7 @@ impl AttentionConfig {
 
     /// What a row takes between the layer's input and its output: the projection, the queries and their results,
     /// and with gates those and the gated results.
-    pub fn numbers_per_row(&self) -> usize {
+    pub fn elements_per_row(&self) -> usize {
         ((if self.gated { 5 } else { 3 }) * self.heads + 2 * self.kv_heads) * self.head_dim
     }
 }
@@ -59,11 +59,11 @@ pub struct Attention {
     gate_dim: Option<usize>,
     /// Of keys and of values, for an FP8 cache.
     cache_scales: [Slot<f32>; 2],
-    seat: Seat,
+    kv_layer: KvLayer,
 }
 
 impl Attention {
-    pub fn new(weights: &Weights, config: AttentionConfig, seat: Seat) -> Self {
+    pub fn new(weights: &Weights, config: AttentionConfig, kv_layer: KvLayer) -> Self {
         let (width, kv_width) = (config.heads * config.head_dim, config.kv_heads * config.head_dim);
         let projections =
             [("q_proj", width << usize::from(config.gated)), ("k_proj", kv_width), ("v_proj", kv_width)];
@@ -80,28 +80,28 @@ impl Attention {
             ]
             .map(|names| weights.scale(&names)),
             gate_dim: config.gated.then_some(config.head_dim),
-            seat,
+            kv_layer,
         }
     }
 
-    fn seat(&self) -> Result<Seat> {
-        Ok(Seat { scales: [*self.cache_scales[0].get()?, *self.cache_scales[1].get()?], ..self.seat })
+    fn kv_layer(&self) -> Result<KvLayer> {
+        Ok(KvLayer { scales: [*self.cache_scales[0].get()?, *self.cache_scales[1].get()?], ..self.kv_layer })
     }
 
     /// Fills the cache. Returns the projection, and the queries.
-    pub fn store(&self, pass: &mut Pass, x: &Tensor, rotations: &Tensor) -> Result<(Rows, Rows)> {
+    pub fn store(&self, pass: &mut Pass, x: &Tensor, cos_sin: &Tensor) -> Result<(Rows, Rows)> {
         let norm = match &self.norms {
             Some([query, key]) => Some(QkNorm { query: query.parameters()?, key: key.parameters()? }),
             None => None,
         };
         let projected = self.qkv.forward(x)?;
-        let queries = pass.inputs.cache.write(self.seat()?, &projected, norm, rotations)?;
+        let queries = pass.inputs.cache.write(self.kv_layer()?, &projected, norm, cos_sin)?;
         Ok((projected, queries))
     }
 
-    pub fn forward(&self, pass: &mut Pass, x: &Tensor, rotations: &Tensor) -> Result<Rows> {
-        let (projected, queries) = self.store(pass, x, rotations)?;
-        let mut results = pass.inputs.cache.attend(self.seat()?, &queries, self.scale)?;
+    pub fn forward(&self, pass: &mut Pass, x: &Tensor, cos_sin: &Tensor) -> Result<Rows> {
+        let (projected, queries) = self.store(pass, x, cos_sin)?;
+        let mut results = pass.inputs.cache.attend(self.kv_layer()?, &queries, self.scale)?;
         if let Some(head_dim) = self.gate_dim {
             results = pass.backend.gate_heads(&results, &projected, head_dim)?;
         }

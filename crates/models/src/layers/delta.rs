@@ -8,9 +8,9 @@ use crate::weights::{Slot, Weights};
 
 pub struct DeltaNet {
     pub input: Linear,
-    taps: Slot<Tensor>,
-    log_rates: Slot<Tensor>,
-    decay_biases: Slot<Tensor>,
+    conv_weight: Slot<Tensor>,
+    a_log: Slot<Tensor>,
+    dt_bias: Slot<Tensor>,
     norm: RmsNorm,
     output: Linear,
     /// Among the recurrent layers.
@@ -24,9 +24,10 @@ impl DeltaNet {
             [("in_proj_qkv", channels), ("in_proj_z", width), ("in_proj_b", heads), ("in_proj_a", heads)];
         Self {
             input: Linear::new(weights, &projections, hidden, false),
-            taps: weights.vector("conv1d.weight", &[channels, 1, DELTA_TAPS], |taps| taps.t()),
-            log_rates: weights.vector("A_log", &[heads], Ok),
-            decay_biases: weights.vector("dt_bias", &[heads], Ok),
+            conv_weight: weights
+                .vector("conv1d.weight", &[channels, 1, DELTA_TAPS], |conv_weight| conv_weight.t()),
+            a_log: weights.vector("A_log", &[heads], Ok),
+            dt_bias: weights.vector("dt_bias", &[heads], Ok),
             norm: RmsNorm::new(weights, "norm", shape.value_dim, NormConfig { eps, zero_centred: false }),
             output: Linear::new(weights, &[("out_proj", hidden)], width, false),
             index,
@@ -35,11 +36,15 @@ impl DeltaNet {
 
     pub fn forward(&self, pass: &mut Pass, x: &Tensor) -> Result<Rows> {
         let weights = DeltaWeights {
-            taps: self.taps.get()?,
-            log_rates: self.log_rates.get()?,
-            decay_biases: self.decay_biases.get()?,
+            conv_weight: self.conv_weight.get()?,
+            a_log: self.a_log.get()?,
+            dt_bias: self.dt_bias.get()?,
             norm: self.norm.parameters()?,
         };
-        self.output.forward(&*pass.inputs.cache.recur(self.index, &*self.input.forward(x)?, weights)?)
+        self.output.forward(&*pass.inputs.cache.gated_delta_rule(
+            self.index,
+            &*self.input.forward(x)?,
+            weights,
+        )?)
     }
 }

@@ -4,7 +4,7 @@ mod attention;
 mod delta;
 
 use candle_core::{Result, Tensor};
-use sconce_ops::{Activation, Backend, Inputs, Norm, Rows};
+use sconce_ops::{ActFn, Backend, Inputs, Norm, Rows};
 
 pub use self::attention::{Attention, AttentionConfig};
 pub use self::delta::DeltaNet;
@@ -24,12 +24,12 @@ impl<'a> Pass<'a> {
         inputs: Inputs<'b>,
         features: &'a [(usize, Tensor)],
     ) -> Self {
-        let Inputs { cache, tokens, positions, wanted } = inputs;
-        Self { backend, inputs: Inputs { cache, tokens, positions, wanted }, features }
+        let Inputs { cache, tokens, positions, logits_indices } = inputs;
+        Self { backend, inputs: Inputs { cache, tokens, positions, logits_indices }, features }
     }
 
     pub fn embed(&self, table: &Linear, scale: f32) -> Result<Rows> {
-        let mut x = table.weight.get()?.gather(&self.inputs.tokens, scale)?;
+        let mut x = table.weight.get()?.embedding(&self.inputs.tokens, scale)?;
         for (first, rows) in self.features {
             self.backend.overwrite(&mut x, *first, rows)?;
         }
@@ -37,8 +37,8 @@ impl<'a> Pass<'a> {
     }
 
     /// The rows of `x` whose results are needed.
-    pub fn wanted(&self, x: &Tensor) -> Result<Rows> {
-        self.backend.select(x, &self.inputs.wanted)
+    pub fn logits_indices(&self, x: &Tensor) -> Result<Rows> {
+        self.backend.select(x, &self.inputs.logits_indices)
     }
 }
 
@@ -49,7 +49,7 @@ pub struct Linear {
 }
 
 impl Linear {
-    /// Joins `modules`, each with its number of outputs, into one product.
+    /// Joins `modules`, each with its number of outputs, into one GEMM.
     pub fn new(weights: &Weights, modules: &[(&str, usize)], inputs: usize, biased: bool) -> Self {
         Self {
             weight: weights.matrix(modules, &[inputs], Role::Projection),
@@ -120,11 +120,11 @@ impl RmsNorm {
 pub struct Mlp {
     pub gate_up: Linear,
     down: Linear,
-    activation: Activation,
+    activation: ActFn,
 }
 
 impl Mlp {
-    pub fn new(weights: &Weights, hidden: usize, inner: usize, biased: bool, activation: Activation) -> Self {
+    pub fn new(weights: &Weights, hidden: usize, inner: usize, biased: bool, activation: ActFn) -> Self {
         Self {
             gate_up: Linear::new(weights, &[("gate_proj", inner), ("up_proj", inner)], hidden, biased),
             down: Linear::new(weights, &[("down_proj", hidden)], inner, biased),

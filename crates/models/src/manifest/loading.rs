@@ -3,23 +3,23 @@
 use anyhow::{Context, Result, bail};
 use candle_core::Tensor;
 use indicatif::{ProgressBar, ProgressStyle};
-use sconce_ops::{Backend, Part, Precision, Quantised, RowSource};
+use sconce_ops::{Backend, Precision, Quantized, RowSource, Shard};
 
 use super::Manifest;
-use crate::quantisation::{Fp4Copy, Online};
-use crate::weights::{HEAD, MTP, Role, Scale, Stack};
+use crate::quantization::{Fp4Copy, Online};
+use crate::weights::{HEAD, MTP, MergedLinear, Role, Scale};
 use crate::{Shards, TensorStore};
 
 enum Source<'a> {
     Dense(Box<dyn RowSource + 'a>),
-    Quantised(Box<dyn Quantised + 'a>),
+    Quantized(Box<dyn Quantized + 'a>),
 }
 
 impl Source<'_> {
-    fn part(&self) -> Part<'_> {
+    fn part(&self) -> Shard<'_> {
         match self {
-            Self::Dense(source) => Part::Dense(source.as_ref()),
-            Self::Quantised(source) => Part::Quantised(source.as_ref()),
+            Self::Dense(source) => Shard::Dense(source.as_ref()),
+            Self::Quantized(source) => Shard::Quantized(source.as_ref()),
         }
     }
 }
@@ -49,12 +49,12 @@ impl Manifest {
     }
 
     fn find<'a>(&self, store: &'a dyn TensorStore) -> Result<Found<'a>> {
-        let source = |stack: &Stack, module: &str, rows: usize| {
-            if self.may_be_quantised(stack).is_some()
+        let source = |stack: &MergedLinear, module: &str, rows: usize| {
+            if self.may_be_quantized(stack).is_some()
                 && let Some(source) =
-                    store.quantised(module, (rows, stack.columns), self.setting(stack, module))?
+                    store.quantized(module, (rows, stack.columns), self.setting(stack, module))?
             {
-                return Ok(Source::Quantised(source));
+                return Ok(Source::Quantized(source));
             }
             // Of two tied tensors, a checkpoint may have kept either.
             let is_stored = |module: &str| {
@@ -71,7 +71,7 @@ impl Manifest {
                 source => source?,
             };
             Ok(if self.goes_online(stack, rows) {
-                Source::Quantised(Box::new(Online::new(source)))
+                Source::Quantized(Box::new(Online::new(source)))
             } else {
                 Source::Dense(source)
             })
@@ -92,7 +92,7 @@ impl Manifest {
     pub fn load(
         self,
         store: &dyn TensorStore,
-        [backend, annex]: [&dyn Backend; 2],
+        [backend, encoder_workspace]: [&dyn Backend; 2],
         cache: Precision,
     ) -> Result<()> {
         let found = self.find(store)?;
@@ -107,33 +107,35 @@ impl Manifest {
         }
         for (vector, parts) in self.declared.vectors.iter().zip(&found.vectors) {
             let prepared =
-                parts.iter().map(|part| (vector.prepare)(part.widened(0..part.shape().0)?)?.flatten_all());
+                parts.iter().map(|part| (vector.prepare)(part.upcast(0..part.shape().0)?)?.flatten_all());
             let joined = prepared
                 .collect::<Result<Vec<_>, _>>()
                 .and_then(|parts| Tensor::cat(&parts, 0)?.to_device(backend.device()));
             vector.slot.fill(joined.with_context(|| format!("cannot load {}", vector.parts[0].0))?);
         }
-        let numbers =
-            |stack: &Stack| stack.modules.iter().map(|module| (module.1 * stack.columns) as u64).sum::<u64>();
-        let bar = ProgressBar::new(self.declared.stacks.iter().map(numbers).sum());
+        let elements = |stack: &MergedLinear| {
+            stack.modules.iter().map(|module| (module.1 * stack.columns) as u64).sum::<u64>()
+        };
+        let bar = ProgressBar::new(self.declared.stacks.iter().map(elements).sum());
         bar.set_style(ProgressStyle::with_template("Loading weights {wide_bar} {percent}% {eta}")?);
         for (index, (stack, mut sources)) in self.declared.stacks.iter().zip(found.stacks).enumerate() {
             let offloaded = self.offloaded_rows[index];
-            let owner = if stack.role == Role::Tower { annex } else { backend };
-            let matrix = owner.matrix(&sources.iter().map(Source::part).collect::<Vec<_>>(), offloaded);
+            let owner = if stack.role == Role::Tower { encoder_workspace } else { backend };
+            let matrix =
+                owner.linear_weight(&sources.iter().map(Source::part).collect::<Vec<_>>(), offloaded);
             stack.slot.fill(matrix.with_context(|| format!("cannot load {}", stack.modules[0].0))?);
             if let Some((.., slot)) = self.draft_copy().filter(|copy| copy.0 == index) {
-                let copy: Box<dyn Quantised> = match sources.remove(0) {
+                let copy: Box<dyn Quantized> = match sources.remove(0) {
                     Source::Dense(head) => Box::new(Online::new(head)),
-                    Source::Quantised(head) => Box::new(Fp4Copy::new(head)?),
+                    Source::Quantized(head) => Box::new(Fp4Copy::new(head)?),
                 };
                 slot.fill(
                     backend
-                        .matrix(&[Part::Quantised(copy.as_ref())], 0)
+                        .linear_weight(&[Shard::Quantized(copy.as_ref())], 0)
                         .context("cannot copy the head for drafts")?,
                 );
             }
-            bar.inc(numbers(stack));
+            bar.inc(elements(stack));
         }
         Ok(())
     }

@@ -6,16 +6,16 @@ use std::collections::BTreeSet;
 
 use sconce_ops::{FP4_GROUP, Format, Precision, SCALE_BLOCK};
 
-use crate::quantisation::{Scheme, Setting};
-use crate::weights::{Declared, MTP, MatrixSlot, Role, Stack};
+use crate::quantization::{Scheme, Setting};
+use crate::weights::{Declared, MTP, MatrixSlot, MergedLinear, Role};
 
 /// Smaller layers, such as those that steer the delta net's decay, save nothing in FP8 and suffer most from it.
-const LEAST_ONLINE_ROWS: usize = 64;
+const MIN_ONLINE_ROWS: usize = 64;
 
 /// The weights that a step reads, from which the cost of drafts is estimated.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Reading {
-    pub numbers: f64,
+pub struct WeightTraffic {
+    pub elements: f64,
     pub bytes: f64,
     /// In one pass of the head for drafts. The other two are of the main model.
     pub draft_bytes: f64,
@@ -35,7 +35,7 @@ pub struct Manifest {
 
 fn row_bytes(format: Option<Format>, columns: usize, dense: Precision) -> usize {
     format.map_or(columns.saturating_mul(dense.bytes()), |format| {
-        format.code_bytes(columns) + format.scale_bytes(columns)
+        format.qweight_bytes(columns) + format.scale_bytes(columns)
     })
 }
 
@@ -50,7 +50,7 @@ impl Manifest {
             offloaded_rows,
             copies_head: true,
         };
-        let formats = |stack: &Stack| {
+        let formats = |stack: &MergedLinear| {
             let format = |(module, rows): &(String, usize)| match manifest.goes_online(stack, *rows) {
                 true => Some(Format::Fp8Rows),
                 false => manifest.setting(stack, module).map(|setting| setting.format),
@@ -75,23 +75,23 @@ impl Manifest {
         self.scheme.as_ref()
     }
 
-    fn goes_online(&self, stack: &Stack, rows: usize) -> bool {
+    fn goes_online(&self, stack: &MergedLinear, rows: usize) -> bool {
         self.online
             && stack.role == Role::Projection
-            && rows >= LEAST_ONLINE_ROWS
+            && rows >= MIN_ONLINE_ROWS
             && stack.columns.is_multiple_of(16)
     }
 
-    fn may_be_quantised(&self, stack: &Stack) -> Option<&Scheme> {
+    fn may_be_quantized(&self, stack: &MergedLinear) -> Option<&Scheme> {
         self.scheme.as_ref().filter(|_| matches!(stack.role, Role::Projection | Role::Head))
     }
 
-    fn setting(&self, stack: &Stack, module: &str) -> Option<Setting> {
-        self.may_be_quantised(stack)?.of(module)
+    fn setting(&self, stack: &MergedLinear, module: &str) -> Option<Setting> {
+        self.may_be_quantized(stack)?.of(module)
     }
 
     /// Each module's stack, by its index, and its rows and format.
-    fn modules(&self) -> impl Iterator<Item = (usize, &Stack, usize, Option<Format>)> {
+    fn modules(&self) -> impl Iterator<Item = (usize, &MergedLinear, usize, Option<Format>)> {
         self.declared.stacks.iter().zip(&self.formats).enumerate().flat_map(|(index, (stack, formats))| {
             stack.modules.iter().zip(formats).map(move |(module, &format)| (index, stack, module.1, format))
         })
@@ -116,7 +116,7 @@ impl Manifest {
     /// 0 if there is to be none. [`Self::bytes`] leaves it out.
     pub fn draft_copy_bytes(&self) -> usize {
         self.draft_copy().map_or(0, |(index, format, _)| {
-            let Stack { modules, columns, .. } = &self.declared.stacks[index];
+            let MergedLinear { modules, columns, .. } = &self.declared.stacks[index];
             modules[0].1.saturating_mul(row_bytes(Some(format), *columns, Precision::Bf16))
         })
     }
@@ -154,8 +154,9 @@ impl Manifest {
             || vectors.any(|(name, _)| short(name) == tensor)
     }
 
-    pub fn reading(&self, dense: Precision) -> Reading {
-        let mut reading = Reading { draft_bytes: self.draft_copy_bytes() as f64, ..Reading::default() };
+    pub fn traffic(&self, dense: Precision) -> WeightTraffic {
+        let mut traffic =
+            WeightTraffic { draft_bytes: self.draft_copy_bytes() as f64, ..WeightTraffic::default() };
         for (_, stack, rows, format) in
             self.modules().filter(|(_, stack, ..)| stack.role != Role::Embedding && !stack.role.sees())
         {
@@ -168,18 +169,18 @@ impl Manifest {
                     && self.declared.draft_copy.is_some()
                     && self.draft_copy().is_none())
             {
-                reading.draft_bytes += bytes;
+                traffic.draft_bytes += bytes;
             }
             if !drafts {
-                reading.bytes += bytes;
-                reading.numbers += rows as f64 * stack.columns as f64;
+                traffic.bytes += bytes;
+                traffic.elements += rows as f64 * stack.columns as f64;
             }
         }
-        reading
+        traffic
     }
 
-    /// The most inputs of any quantised weight, or 0.
-    pub fn quantised_inputs(&self) -> usize {
+    /// The most inputs of any quantized weight, or 0.
+    pub fn quantized_inputs(&self) -> usize {
         self.modules()
             .filter(|(.., format)| format.is_some())
             .map(|(_, stack, ..)| stack.columns)
@@ -188,7 +189,7 @@ impl Manifest {
             .unwrap_or(0)
     }
 
-    /// Offloaded ones included. `dense` is the type of those that are not quantised.
+    /// Offloaded ones included. `dense` is the type of those that are not quantized.
     pub fn bytes(&self, dense: Precision) -> usize {
         let matrices = self
             .modules()
@@ -206,7 +207,7 @@ impl Manifest {
             roles.iter().flat_map(|role| self.modules().filter(|(_, stack, ..)| stack.role == *role));
         for (index, stack, rows, format) in modules {
             let each =
-                format.map_or(stack.columns * dense.bytes(), |format| format.code_bytes(stack.columns));
+                format.map_or(stack.columns * dense.bytes(), |format| format.qweight_bytes(stack.columns));
             // A part of a module ends where a block of scales does.
             let taken = if left / each >= rows { rows } else { left / each / SCALE_BLOCK * SCALE_BLOCK };
             (offloaded[index], left) = (offloaded[index] + taken, left - taken * each);

@@ -1,12 +1,12 @@
 //! From the engine's terms to those of the operations, and back.
 
-use sconce_engine::{CacheGroup, CacheLayout, Draw, Scores, Span};
-use sconce_ops::{self as ops, Batch, Filters, Penalties, Pick, Report, Run};
+use sconce_engine::{CacheGroup, CacheLayout, SampleRequest, Span, TokenLogprobs};
+use sconce_ops::{self as ops, Batch, Filters, LogprobsSpec, Penalties, SampleRow, StateSpan};
 
 use crate::images::positions;
 
-pub fn best(top: usize) -> Report<'static> {
-    Report { top, tokens: None, processed: false, normalised: true }
+pub fn best(top: usize) -> LogprobsSpec<'static> {
+    LogprobsSpec { top, tokens: None, processed: false, normalised: true }
 }
 
 /// Gives the batch its positions, and its share in each group of the cache. `rows` are a span's start and count.
@@ -15,7 +15,7 @@ pub fn place<'a>(
     batch: &mut Batch<'a>,
     spans: impl Iterator<Item = &'a Span<'a>> + Clone,
     rows: impl Fn(&Span) -> (usize, usize),
-    run: impl Fn(&'a Span<'a>, &'a [u32]) -> Run<'a>,
+    run: impl Fn(&'a Span<'a>, &'a [u32]) -> StateSpan<'a>,
 ) {
     if spans.clone().any(|span| !span.images.is_empty()) {
         for (span, (start, count)) in spans.clone().map(|span| (span, rows(span))) {
@@ -36,17 +36,17 @@ pub fn place<'a>(
     }
 }
 
-pub fn run<'a>(span: &'a Span, own: &'a [u32]) -> Run<'a> {
+pub fn run<'a>(span: &'a Span, own: &'a [u32]) -> StateSpan<'a> {
     let snapshots = span.snapshots.iter().map(|snapshot| (snapshot.at - span.start, &snapshot.blocks[..]));
-    let fallbacks = (span.rows() - span.drafts.count()..).zip(span.fallbacks.iter().map(Vec::as_slice));
-    let mut stops: Vec<_> = snapshots.chain(fallbacks).chain([(span.rows(), own)]).collect();
-    stops.sort_by_key(|stop| stop.0);
-    Run { source: span.source.or((span.start > 0).then_some(own)), stops }
+    let draft_states = (span.rows() - span.drafts.count()..).zip(span.draft_states.iter().map(Vec::as_slice));
+    let mut writes: Vec<_> = snapshots.chain(draft_states).chain([(span.rows(), own)]).collect();
+    writes.sort_by_key(|stop| stop.0);
+    StateSpan { source: span.source.or((span.start > 0).then_some(own)), writes }
 }
 
-pub fn pick<'a>(row: usize, draw: &'a Draw) -> Pick<'a> {
+pub fn pick<'a>(row: usize, draw: &'a SampleRequest) -> SampleRow<'a> {
     let sampling = draw.sampling;
-    Pick {
+    SampleRow {
         row,
         grammar: draw.mask,
         allowed: sampling.allowed_token_ids.as_deref(),
@@ -66,7 +66,7 @@ pub fn pick<'a>(row: usize, draw: &'a Draw) -> Pick<'a> {
             top_p: sampling.top_p,
         }),
         uniform: draw.uniform,
-        report: sampling.logprobs.as_ref().map(|logprobs| Report {
+        report: sampling.logprobs.as_ref().map(|logprobs| LogprobsSpec {
             top: logprobs.top,
             tokens: logprobs.token_ids.as_deref(),
             processed: logprobs.mode.processed,
@@ -75,6 +75,6 @@ pub fn pick<'a>(row: usize, draw: &'a Draw) -> Pick<'a> {
     }
 }
 
-pub fn engine_scores(scores: ops::Scores) -> Scores {
-    Scores { logprob: scores.score, rank: scores.rank, alternatives: scores.alternatives }
+pub fn engine_scores(scores: ops::TokenLogprobs) -> TokenLogprobs {
+    TokenLogprobs { logprob: scores.score, rank: scores.rank, alternatives: scores.alternatives }
 }

@@ -1,7 +1,7 @@
 //! Tiny random checkpoints in the real layouts, for tests. The tensors are listed here on their own, not taken
 //! from the architectures, so that a wrong name there is caught.
 
-mod quantised;
+mod quantized;
 mod release;
 mod tower;
 
@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
 use serde_json::{Map, Value, json};
 
-pub use self::quantised::{Exporter, quantise};
+pub use self::quantized::{Exporter, quantize};
 pub use self::release::write_release;
 pub use self::tower::{IMAGE_TOKEN, with_tower};
 use crate::merge_json;
@@ -68,15 +68,15 @@ pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<(
             }
             _ => (0.0, 1.0),
         };
-        let mut numbers =
+        let mut elements =
             (0..shape.iter().product()).map(|_| mean + (rng.f32() - 0.5) * spread).collect::<Vec<f32>>();
         if name == head && config.contains_key("mtp_num_hidden_layers") {
-            numbers[..LIKELY_TOKENS * shape[1]].iter_mut().for_each(|number| *number *= 3.0);
-            numbers[LIKELY_TOKENS * shape[1]..].iter_mut().for_each(|number| *number *= 0.05);
+            elements[..LIKELY_TOKENS * shape[1]].iter_mut().for_each(|number| *number *= 3.0);
+            elements[LIKELY_TOKENS * shape[1]..].iter_mut().for_each(|number| *number *= 0.05);
         }
         weight_map.insert(name.clone(), format!("shard-{}.safetensors", index % 2).into());
         shards[index % 2]
-            .insert(name, Tensor::from_vec(numbers, shape, &Device::Cpu)?.to_dtype(DType::BF16)?);
+            .insert(name, Tensor::from_vec(elements, shape, &Device::Cpu)?.to_dtype(DType::BF16)?);
     }
     for (index, shard) in shards.iter().enumerate() {
         candle_core::safetensors::save(shard, folder.join(format!("shard-{index}.safetensors")))?;

@@ -28,9 +28,9 @@ pub fn write_release(folder: &Path, name: &str) -> Result<usize> {
 
     let (mut header, mut end, mut scalar_bytes) = (Map::new(), 0, 0);
     for (name, dtype, shape) in &tensors {
-        let (start, numbers) = (end, shape.iter().product::<usize>());
-        end += numbers * dtype.bitsize() / 8;
-        scalar_bytes = if numbers == 1 { end } else { scalar_bytes };
+        let (start, elements) = (end, shape.iter().product::<usize>());
+        end += elements * dtype.bitsize() / 8;
+        scalar_bytes = if elements == 1 { end } else { scalar_bytes };
         header.insert(name.clone(), json!({ "dtype": dtype, "shape": shape, "data_offsets": [start, end] }));
     }
     let header = Value::Object(header).to_string();

@@ -1,7 +1,7 @@
 //! Every family against the logprobs that transformers gives for the same seeded checkpoint.
 //! `scripts/golden.py` makes `golden.json`.
 
-use sconce_models::testing::{Exporter, quantise, with_tower};
+use sconce_models::testing::{Exporter, quantize, with_tower};
 
 use super::*;
 use crate::images::pictured;
@@ -27,7 +27,7 @@ fn cases() -> Vec<Case> {
             plain(name, "Qwen3_5", json!({ "hidden_size": 128, "intermediate_size": 256 })),
             tempfile::tempdir().unwrap(),
         );
-        quantise(case.folder.path(), twin.path(), exporter).unwrap();
+        quantize(case.folder.path(), twin.path(), exporter).unwrap();
         Case { twin: Some(twin), ..case }
     };
     let yarn = json!({ "rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128 });

@@ -53,15 +53,15 @@ fn on_gpu(folder: &Path, setup: &Setup) -> (Engine, GraphUse, Arc<Tally>) {
         drafts: setup.config.speculation.map_or(0, |drafts| drafts.tokens),
         length: LIMITS.max_model_len,
         vocabulary: VOCAB_SIZE,
-        numbers_per_row: model.numbers_per_row(),
+        elements_per_row: model.elements_per_row(),
         graphs: setup.graphs,
-        quantised_inputs: model.quantised_inputs(),
+        quantized_inputs: model.quantized_inputs(),
         paths: Default::default(),
     };
     let graph_use = GraphUse::default();
     let cuda = Cuda::counted(Gpu::open(0).unwrap(), setup.precision, capacity, graph_use.clone()).unwrap();
     let mut runner = model.load(&shards, Box::new(cuda), setup.precision, setup.blocks).unwrap();
-    runner.rehearse().unwrap();
+    runner.warm_up().unwrap();
     (
         Engine::start(setup.config, LIMITS, Box::new(runner), turn.clone()).unwrap(),
         graph_use,
@@ -143,12 +143,10 @@ fn windows_chunks_shared_prefixes_and_preemption() {
 
 #[test]
 fn drafts_from_the_head_and_from_lookups() {
-    let lookup = Method::Lookup { shortest: 1, longest: 4 };
-    for (family, method, tokens, graphs) in [
-        ("Qwen3_5", Method::Head, 3, true),
-        ("Qwen3_5", Method::Head, 2, false),
-        ("Gemma3", lookup, 13, true),
-    ] {
+    let lookup = Method::Ngram { shortest: 1, longest: 4 };
+    for (family, method, tokens, graphs) in
+        [("Qwen3_5", Method::Mtp, 3, true), ("Qwen3_5", Method::Mtp, 2, false), ("Gemma3", lookup, 13, true)]
+    {
         let config = EngineConfig { overlap: true, prefix_caching: true, ..drafting(method, tokens) };
         let folder = checkpoint(family, json!({ "mtp_num_hidden_layers": 1 }));
         agrees_with_the_cpu(folder.path(), Setup { graphs, config, ..PLAIN });
@@ -159,11 +157,15 @@ fn drafts_from_the_head_and_from_lookups() {
 fn a_round_of_drafts_is_all_graphs() {
     let folder = checkpoint("Qwen3_5", json!({ "mtp_num_hidden_layers": 1 }));
     let (engine, graph_use, tally) =
-        on_gpu(folder.path(), &Setup { config: drafting(Method::Head, 3), ..PLAIN });
+        on_gpu(folder.path(), &Setup { config: drafting(Method::Mtp, 3), ..PLAIN });
     generate(&engine, &[spec(vec![1, 2], 30, Sampling { temperature: 0.0, ..Sampling::default() })]);
-    let (rounds, steps) = (tally.take(&engine).iter().filter(|step| step.0 == 3).count(), graph_use.take());
+    let (quantizes_activations, steps) =
+        (tally.take(&engine).iter().filter(|step| step.0 == 3).count(), graph_use.take());
     assert!(steps.keys().all(|(_, graph)| graph.is_some()));
-    assert_eq!((steps[&(4, Some(4))], steps[&(1, Some(1))] >= 3 * rounds as u64), (rounds as u64, true));
+    assert_eq!(
+        (steps[&(4, Some(4))], steps[&(1, Some(1))] >= 3 * quantizes_activations as u64),
+        (quantizes_activations as u64, true)
+    );
 }
 
 #[test]

@@ -9,7 +9,7 @@ pub fn edit_config(folder: &Path, changes: Value) {
 }
 
 /// Of a random prompt of this length.
-pub fn prompt_scores(folder: &Path, cache: Precision, length: usize) -> Vec<Scores> {
+pub fn prompt_scores(folder: &Path, cache: Precision, length: usize) -> Vec<TokenLogprobs> {
     let engine = start(load(folder, cpu(1), cache, 60).unwrap(), CONFIG);
     let request =
         RequestSpec { prompt_logprobs: Some(0), ..spec(random_tokens(1, length), 0, Sampling::default()) };
@@ -156,7 +156,7 @@ fn dummy_weights_need_only_the_config() {
     for precision in [Precision::Bf16, Precision::F16, Precision::F32] {
         let runner = Model::declare(&config, Options::default())
             .unwrap()
-            .load(&Noise::new(precision), cpu(2), precision, 30)
+            .load(&DummyWeights::new(precision), cpu(2), precision, 30)
             .unwrap();
         assert_eq!(
             generate(&start(runner, CONFIG), &[spec(vec![1, 2], 4, Sampling::default())])[0].choices[0].len(),

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use sconce_engine::*;
 use sconce_models::testing::{VOCAB_SIZE, write_checkpoint};
 use sconce_models::*;
-use sconce_ops::{Backend, Cpu, Isa, Noise, Precision};
+use sconce_ops::{Backend, Cpu, DummyWeights, Isa, Precision};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -54,7 +54,7 @@ fn cpu(threads: usize) -> Box<dyn Backend> {
 
 fn options(config: EngineConfig) -> Options {
     Options {
-        mtp: config.speculation.is_some_and(|drafts| drafts.method == Method::Head),
+        mtp: config.speculation.is_some_and(|drafts| drafts.method == Method::Mtp),
         images: Some(IMAGES),
         to_fp8: false,
     }
@@ -88,7 +88,7 @@ fn spec(prompt: Vec<u32>, max_tokens: usize, sampling: Sampling) -> RequestSpec 
 
 #[derive(Default)]
 struct Reply {
-    prompt_scores: Vec<Scores>,
+    prompt_scores: Vec<TokenLogprobs>,
     choices: Vec<Vec<Token>>,
     cached_tokens: usize,
     preemptions: usize,

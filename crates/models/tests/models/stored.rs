@@ -9,7 +9,7 @@ use super::*;
 const HEAD: &str = "lm_head.weight";
 const EMBEDDING: &str = "model.embed_tokens.weight";
 
-fn scores_and_bytes(folder: &TempDir) -> (Vec<Scores>, usize) {
+fn scores_and_bytes(folder: &TempDir) -> (Vec<TokenLogprobs>, usize) {
     let (mut model, shards) = open(folder.path(), Options::default()).unwrap();
     model.inspect(&shards).unwrap();
     (prompt_scores(folder.path(), Precision::F32, 9), model.weight_bytes(Precision::Bf16))

@@ -12,7 +12,7 @@ use super::cache::{MAX_HEAD_DIM, PagedCache};
 use super::memory::Output;
 use super::simd::{Element, GROUP, HALF, Kernel, MAX_ROWS, Simd, accumulate, with_rows};
 use super::{Floats, math};
-use crate::host::Site;
+use crate::host::HostKvLayer;
 use crate::{PAGE_TOKENS, Span};
 
 const SEGMENT: usize = 256;
@@ -75,39 +75,39 @@ struct Call<'a, E> {
 
 pub fn attend<E: Element>(
     cache: &PagedCache<E>,
-    site: Site,
+    kv_layer: HostKvLayer,
     queries: &Tensor,
     scale: f32,
     window: Option<usize>,
 ) -> Result<Tensor> {
     let (cpu, (rows, width)) = (&cache.cpu, queries.dims2()?);
     let kv_width = cache.shape.kv_heads * cache.shape.head_dim;
-    if !width.is_multiple_of(kv_width) || rows != site.spans.iter().map(|span| span.rows).sum::<usize>() {
+    if !width.is_multiple_of(kv_width) || rows != kv_layer.spans.iter().map(|span| span.rows).sum::<usize>() {
         bail!("attend: {:?} does not fit the batch or {:?}", queries.shape(), cache.shape);
     }
     let (queries, window) = (&*Floats::of(queries)?, window.unwrap_or(usize::MAX));
-    let (scale, value_scale) = (scale * site.scales[0], site.scales[1]);
+    let (scale, value_scale) = (scale * kv_layer.scales[0], kv_layer.scales[1]);
     let call = &Call {
         cache,
-        layer: site.layer,
+        layer: kv_layer.layer,
         queries,
         group: width / kv_width,
         scale,
         value_scale,
         window,
-        first_key: site.first_key,
+        first_key: kv_layer.first_key,
     };
-    let (tiles, out) = (call.tiles(site.spans), Output::new(rows * width));
+    let (tiles, out) = (call.tiles(kv_layer.spans), Output::new(rows * width));
 
-    if tiles.len() >= TILES_PER_THREAD * cpu.team.threads() {
-        cpu.team.run(tiles.len(), &|index| {
+    if tiles.len() >= TILES_PER_THREAD * cpu.pool.threads() {
+        cpu.pool.run(tiles.len(), &|index| {
             let tile = &tiles[index];
             call.finish(tile, &cpu.isa.run(Segments { call, tile, segments: call.segments(tile) }), &out);
         });
     } else {
         let tasks: Vec<_> =
             tiles.iter().flat_map(|tile| call.segments(tile).map(move |at| (tile, at))).collect();
-        let partials = cpu.team.map(tasks.len(), |index| {
+        let partials = cpu.pool.map(tasks.len(), |index| {
             let (tile, at) = tasks[index];
             cpu.isa.run(Segments { call, tile, segments: at..at + 1 })
         });

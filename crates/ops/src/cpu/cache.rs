@@ -11,8 +11,8 @@ use candle_core::{Result, Tensor, bail};
 use super::memory::Region;
 use super::simd::{Element, GROUP, HALF};
 use super::{Cpu, Floats, attention, delta, math};
-use crate::host::{HostCache, Site};
-use crate::{CacheShape, DeltaShape, DeltaWeights, Norm, PAGE_TOKENS, QkNorm, Run};
+use crate::host::{HostCache, HostKvLayer};
+use crate::{CacheShape, DeltaShape, DeltaWeights, Norm, PAGE_TOKENS, QkNorm, StateSpan};
 
 pub const MAX_HEAD_DIM: usize = 256;
 const _: () = assert!(PAGE_TOKENS == HALF, "a page's tokens fill the lanes of half a group");
@@ -62,7 +62,7 @@ impl<E: Element> PagedCache<E> {
     unsafe fn store(
         &self,
         (block, slot): (usize, usize),
-        Site { layer, scales, .. }: Site,
+        HostKvLayer { layer, scales, .. }: HostKvLayer,
         head: usize,
         key: &[f32],
         value: &[f32],
@@ -106,18 +106,18 @@ fn borrow<'a>(norm: Option<Norm<'a>>) -> Result<Option<(Floats<'a>, f32)>> {
 impl<E: Element> HostCache for PagedCache<E> {
     fn write(
         &mut self,
-        site: Site,
+        kv_layer: HostKvLayer,
         qkv: &Tensor,
         norm: Option<QkNorm>,
-        rotations: &Tensor,
+        cos_sin: &Tensor,
     ) -> Result<Tensor> {
         let (slots, (rows, width), turned) =
-            (site.slots().collect::<Vec<_>>(), qkv.dims2()?, rotations.dim(1)?);
+            (kv_layer.slots().collect::<Vec<_>>(), qkv.dims2()?, cos_sin.dim(1)?);
         let (dim, kv_width) = (self.shape.head_dim, self.shape.kv_heads * self.shape.head_dim);
         if rows != slots.len() || width != self.shape.projected_width() || turned > dim {
             bail!("write: {:?} does not fit the batch or {:?}", qkv.shape(), self.shape);
         }
-        let (qkv, rotations) = (&*Floats::of(qkv)?, &*Floats::of(rotations)?);
+        let (qkv, cos_sin) = (&*Floats::of(qkv)?, &*Floats::of(cos_sin)?);
         let norms = [borrow(norm.map(|norm| norm.query))?, borrow(norm.map(|norm| norm.key))?];
         let [query_norm, key_norm] =
             norms.each_ref().map(|norm| norm.as_ref().map(|(weight, eps)| (&**weight, *eps)));
@@ -127,7 +127,7 @@ impl<E: Element> HostCache for PagedCache<E> {
             |row, [out]| {
                 let (queries, rest) = qkv[row * width..][..width].split_at(width - 2 * kv_width);
                 let (keys, values) = rest.split_at(kv_width);
-                let rotation = &rotations[row * turned..][..turned];
+                let rotation = &cos_sin[row * turned..][..turned];
                 for (query, out) in
                     queries.chunks_exact(self.shape.query_stride()).zip(out.chunks_exact_mut(dim))
                 {
@@ -137,33 +137,39 @@ impl<E: Element> HostCache for PagedCache<E> {
                 for (head, (key, value)) in keys.chunks_exact(dim).zip(values.chunks_exact(dim)).enumerate() {
                     norm_and_rotate(key, key_norm, rotation, rotated);
                     // SAFETY: we hold the cache exclusively, and no two rows of a batch have the same slot.
-                    unsafe { self.store(slots[row], site, head, rotated, value) };
+                    unsafe { self.store(slots[row], kv_layer, head, rotated, value) };
                 }
             },
         )?;
         Ok(queries)
     }
 
-    fn attend(&self, site: Site, queries: &Tensor, scale: f32, window: Option<usize>) -> Result<Tensor> {
-        attention::attend(self, site, queries, scale, window)
+    fn attend(
+        &self,
+        kv_layer: HostKvLayer,
+        queries: &Tensor,
+        scale: f32,
+        window: Option<usize>,
+    ) -> Result<Tensor> {
+        attention::attend(self, kv_layer, queries, scale, window)
     }
 
-    fn recur(
+    fn gated_delta_rule(
         &mut self,
         layer: usize,
-        runs: &[Run],
+        runs: &[StateSpan],
         projected: &Tensor,
         weights: DeltaWeights,
     ) -> Result<Tensor> {
         let shape = DeltaShape::checked(self.shape.delta, layer, projected, weights)?;
         let cells = delta::Cells::new(shape, block_bytes(&self.shape))?;
-        Run::check(runs, projected.dim(0)?, cells.blocks(), self.blocks)?;
-        delta::recur(&self.cpu, &mut self.arena, cells.of_layer(layer), runs, projected, weights)
+        StateSpan::check(runs, projected.dim(0)?, cells.blocks(), self.blocks)?;
+        delta::gated_delta_rule(&self.cpu, &mut self.arena, cells.of_layer(layer), runs, projected, weights)
     }
 
-    fn shift(&mut self, runs: &[Run], x: &Tensor) -> Result<Tensor> {
+    fn shift(&mut self, runs: &[StateSpan], x: &Tensor) -> Result<Tensor> {
         let cells = delta::Cells::new(DeltaShape::carrying(self.shape.delta, x)?, block_bytes(&self.shape))?;
-        Run::check(runs, x.dim(0)?, cells.blocks(), self.blocks)?;
+        StateSpan::check(runs, x.dim(0)?, cells.blocks(), self.blocks)?;
         delta::shift(&mut self.arena, cells, runs, x)
     }
 }

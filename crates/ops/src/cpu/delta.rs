@@ -9,7 +9,7 @@ use candle_core::{Result, Tensor, bail};
 use super::memory::{Output, Region};
 use super::simd::{HALF, Kernel, Simd};
 use super::{Cpu, Floats, math};
-use crate::{DELTA_TAPS, DeltaShape, DeltaWeights, Run};
+use crate::{DELTA_TAPS, DeltaShape, DeltaWeights, StateSpan};
 
 const STRIP: usize = HALF;
 const HISTORY: usize = DELTA_TAPS - 1;
@@ -69,11 +69,12 @@ impl Cells {
 }
 
 /// The runs have been checked against the arena, and `x` against the cells.
-pub fn shift(arena: &mut Region, cells: Cells, runs: &[Run], x: &Tensor) -> Result<Tensor> {
-    let (cells, width, numbers) = (cells.of_layer(cells.shape.layers), cells.shape.carried, &*Floats::of(x)?);
-    let mut out = Vec::with_capacity(numbers.len());
+pub fn shift(arena: &mut Region, cells: Cells, runs: &[StateSpan], x: &Tensor) -> Result<Tensor> {
+    let (cells, width, elements) =
+        (cells.of_layer(cells.shape.layers), cells.shape.carried, &*Floats::of(x)?);
+    let mut out = Vec::with_capacity(elements.len());
     for run in runs {
-        let (first, rows) = (out.len(), &numbers[out.len()..][..run.rows() * width]);
+        let (first, rows) = (out.len(), &elements[out.len()..][..run.rows() * width]);
         out.resize(first + width, 0.0);
         if let Some(table) = run.source {
             for (cell, part) in out[first..].chunks_mut(cells.len).enumerate() {
@@ -81,7 +82,7 @@ pub fn shift(arena: &mut Region, cells: Cells, runs: &[Run], x: &Tensor) -> Resu
             }
         }
         out.extend(&rows[..rows.len() - width]);
-        for &(end, table) in &run.stops {
+        for &(end, table) in &run.writes {
             for (cell, part) in rows[(end - 1) * width..end * width].chunks(cells.len).enumerate() {
                 let place = arena.start::<f32>().wrapping_add(cells.offset(table, cell));
                 // SAFETY: the cell is in the arena, which we hold exclusively.
@@ -96,17 +97,17 @@ pub fn shift(arena: &mut Region, cells: Cells, runs: &[Run], x: &Tensor) -> Resu
 struct Call<'a> {
     arena: &'a Region,
     cells: Cells,
-    runs: &'a [Run<'a>],
+    runs: &'a [StateSpan<'a>],
     first_rows: Vec<usize>,
     projected: &'a [f32],
     histories: Vec<Vec<f32>>,
 }
 
-pub fn recur(
+pub fn gated_delta_rule(
     cpu: &Cpu,
     arena: &mut Region,
     cells: Cells,
-    runs: &[Run],
+    runs: &[StateSpan],
     projected: &Tensor,
     weights: DeltaWeights,
 ) -> Result<Tensor> {
@@ -115,33 +116,31 @@ pub fn recur(
         runs.iter().scan(0, |next, run| Some(std::mem::replace(next, *next + run.rows()))).collect();
     let mut call =
         Call { arena, cells, runs, first_rows, projected: &Floats::of(projected)?, histories: Vec::new() };
-    call.histories = cpu.team.map(runs.len(), |run| call.first_history(&runs[run]));
+    call.histories = cpu.pool.map(runs.len(), |run| call.first_history(&runs[run]));
 
-    let vectors = [weights.taps, weights.log_rates, weights.decay_biases].map(Floats::of);
-    let [taps, log_rates, decay_biases] = vectors;
-    let (taps, log_rates, decay_biases) = (&*taps?, &*log_rates?, &*decay_biases?);
+    let vectors = [weights.conv_weight, weights.a_log, weights.dt_bias].map(Floats::of);
+    let [conv_weight, a_log, dt_bias] = vectors;
+    let (conv_weight, a_log, dt_bias) = (&*conv_weight?, &*a_log?, &*dt_bias?);
     let [mixed] = cpu.by_rows(
         (rows, shape.channels() + 2 * shape.value_heads),
         #[inline(always)]
         |row, [out]| {
             let (mixed, scalars) = out.split_at_mut(shape.channels());
-            call.convolve(row, taps, mixed);
-            let (strengths, decays) =
+            call.convolve(row, conv_weight, mixed);
+            let (betas, decays) =
                 call.row(row)[shape.channels() + shape.value_width()..].split_at(shape.value_heads);
             for (head, scalars) in scalars.chunks_exact_mut(2).enumerate() {
-                let x = decays[head] + decay_biases[head];
+                let x = decays[head] + dt_bias[head];
                 let softplus = x.max(0.0) + (-x.abs()).exp().ln_1p();
-                scalars.copy_from_slice(&[
-                    math::sigmoid(strengths[head]),
-                    math::exp(-log_rates[head].exp() * softplus),
-                ]);
+                scalars
+                    .copy_from_slice(&[math::sigmoid(betas[head]), math::exp(-a_log[head].exp() * softplus)]);
             }
         },
     )?;
 
     let (mixed, read, tasks) =
         (&*Floats::of(&mixed)?, Output::new(rows * shape.value_width()), shape.value_heads + 1);
-    cpu.team.run(runs.len() * tasks, &|task| match (task / tasks, task % tasks) {
+    cpu.pool.run(runs.len() * tasks, &|task| match (task / tasks, task % tasks) {
         (run, 0) => call.keep_histories(run),
         (run, head) => cpu.isa.run(Head { call: &call, run, head: head - 1, mixed, read: &read }),
     });
@@ -175,7 +174,7 @@ impl Call<'_> {
         self.arena.start::<f32>().wrapping_add(self.cells.offset(table, cell))
     }
 
-    fn first_history(&self, run: &Run) -> Vec<f32> {
+    fn first_history(&self, run: &StateSpan) -> Vec<f32> {
         let mut history = vec![0.0; HISTORY * self.cells.shape.channels()];
         if let Some(table) = run.source {
             for (part, cell) in history.chunks_mut(self.cells.len).zip(self.cells.strips..) {
@@ -196,7 +195,7 @@ impl Call<'_> {
     }
 
     fn keep_histories(&self, run: usize) {
-        for &(rows, table) in &self.runs[run].stops {
+        for &(rows, table) in &self.runs[run].writes {
             let history = std::array::from_fn::<_, HISTORY, _>(|age| self.input(run, rows + age)).concat();
             for (part, cell) in history.chunks(self.cells.len).zip(self.cells.strips..) {
                 // SAFETY: the cell is in the arena, and only this task of this run writes it.
@@ -207,10 +206,10 @@ impl Call<'_> {
 
     /// `mixed` starts as zeros, and ends as the token's queries, keys and values.
     #[inline(always)]
-    fn convolve(&self, row: usize, taps: &[f32], mixed: &mut [f32]) {
+    fn convolve(&self, row: usize, conv_weight: &[f32], mixed: &mut [f32]) {
         let DeltaShape { key_heads, key_dim, .. } = self.cells.shape;
         let run = self.first_rows.partition_point(|&first| first <= row) - 1;
-        for (tap, weights) in taps.chunks_exact(mixed.len()).enumerate() {
+        for (tap, weights) in conv_weight.chunks_exact(mixed.len()).enumerate() {
             for ((sum, weight), x) in
                 mixed.iter_mut().zip(weights).zip(self.input(run, row - self.first_rows[run] + tap))
             {
@@ -255,7 +254,7 @@ impl Kernel for Head<'_> {
 
         for column in (head * shape.value_dim..(head + 1) * shape.value_dim).step_by(STRIP) {
             let cell = |table: &[u32]| call.cell(table, column / STRIP);
-            let (state, mut done) = (cell(run.stops[run.stops.len() - 1].1), 0);
+            let (state, mut done) = (cell(run.writes[run.writes.len() - 1].1), 0);
             // SAFETY: the cells are in the arena, only this task writes them, and none writes the source unless it
             // is this state. The caller vouches for the processor.
             unsafe {
@@ -265,13 +264,13 @@ impl Kernel for Head<'_> {
                     None => state.write_bytes(0, len),
                 }
                 let mut known = sweep::<S, false>(state, 1.0, [0.0; STRIP], [key(0); 3])[1];
-                for &(end, table) in &run.stops {
+                for &(end, table) in &run.writes {
                     for index in done..end {
                         let scalars = &row(index)[shape.channels() + 2 * head..];
-                        let (strength, decay) = (scalars[0], scalars[1]);
+                        let (beta, decay) = (scalars[0], scalars[1]);
                         let values = &row(index)[2 * shape.key_heads * shape.key_dim + column..][..STRIP];
                         for (known, value) in known.iter_mut().zip(values) {
-                            *known = strength * (value - decay * *known);
+                            *known = beta * (value - decay * *known);
                         }
                         let read;
                         [read, known] =

@@ -1,4 +1,4 @@
-//! The matrix product. One kernel serves one row and thousands, which threads share out in bands and panels.
+//! The matrix GEMM. One kernel serves one row and thousands, which threads share out in bands and panels.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -6,10 +6,10 @@ use std::ops::Range;
 use candle_core::{Device, Result, Tensor, bail};
 
 use super::Floats;
-use super::codes::Code;
+use super::gemm::{Product, ROWS_PER_BAND, Scratch};
 use super::memory::Output;
 use super::pack::{Packed, RUN};
-use super::product::{Product, ROWS_PER_BAND, Scratch};
+use super::qweight::Code;
 use super::shares::{Shares, share};
 use super::simd::GROUP;
 
@@ -47,8 +47,8 @@ pub fn linear<C: Code>(weight: &Packed<C>, x: &Tensor, bias: Option<&Tensor>) ->
     let tiles = Vec::from_iter((0..count).map(|tile| share(rows, count, tile)));
 
     let (panels, bands) = (weight.outputs.div_ceil(GROUP), rows.div_ceil(ROWS_PER_BAND));
-    let shares = Shares::new(bands * panels, cpu.team.threads());
-    cpu.team.run(shares.count(), &|task| {
+    let shares = Shares::new(bands * panels, cpu.pool.threads());
+    cpu.pool.run(shares.count(), &|task| {
         OWN.with_borrow_mut(|(copy, scratch)| {
             let mut copied = None;
             for piece in shares.claims(task) {

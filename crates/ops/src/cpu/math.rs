@@ -3,7 +3,7 @@
 const LANES: usize = 16;
 
 /// `eˣ` to about one unit in the last place. It is exactly 0 below -80, which keeps subnormal numbers, and
-/// their slowness, out of later products.
+/// their slowness, out of later GEMMs.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
     exp_by(x, false)

@@ -6,19 +6,19 @@
 
 mod attention;
 mod cache;
-mod codes;
 mod delta;
+mod gemm;
 mod linear;
 mod math;
 mod memory;
+mod merged;
 mod pack;
-mod product;
+mod pool;
+mod qweight;
 mod rowwise;
 mod sampling;
 mod shares;
 mod simd;
-mod stack;
-mod team;
 mod vision;
 
 use std::ops::{Deref, Range};
@@ -29,29 +29,29 @@ use half::{bf16, f16};
 
 use self::cache::PagedCache;
 use self::memory::{Output, Slabs};
+use self::pool::ThreadPool;
 use self::shares::Shares;
 use self::simd::E4m3;
 pub use self::simd::Isa;
-use self::team::Team;
-use crate::host::{HostCache, HostSampler, HostStepper};
+use crate::host::{HostCache, HostRunner, HostSampler};
 use crate::{
-    Activation, Annex, Backend, CacheShape, Footprint, Gelu, Matrix, Norm, Part, Pick, PickResults,
-    Precision, Report, Rope, Rows, Scores, Stepper,
+    ActFn, Backend, CacheShape, DeviceRunner, EncoderWorkspace, Footprint, Gelu, LinearWeight, LogprobsSpec,
+    Norm, Precision, Rope, Rows, SampleResults, SampleRow, Shard, TokenLogprobs,
 };
 
 /// The fewest numbers that are worth handing to another thread.
-const NUMBERS_PER_TASK: usize = 8192;
+const ELEMENTS_PER_TASK: usize = 8192;
 
 #[derive(Clone)]
 pub struct Cpu {
     isa: Isa,
-    team: Arc<Team>,
+    pool: Arc<ThreadPool>,
     slabs: Arc<Slabs>,
 }
 
 impl Cpu {
     pub fn new(isa: Isa, threads: usize) -> std::io::Result<Self> {
-        Ok(Self { isa, team: Arc::new(Team::new(threads)?), slabs: Arc::default() })
+        Ok(Self { isa, pool: Arc::new(ThreadPool::new(threads)?), slabs: Arc::default() })
     }
 
     /// The same threads, with memory that is freed apart from this one's.
@@ -60,8 +60,8 @@ impl Cpu {
     }
 
     /// It keeps changing for as long as work goes on.
-    pub fn pulse(&self) -> u64 {
-        self.team.pulse()
+    pub fn heartbeat(&self) -> u64 {
+        self.pool.heartbeat()
     }
 
     /// Makes `N` tensors of `[rows, width]` on all threads. `fill` gets a row's index, and that row of each.
@@ -71,10 +71,10 @@ impl Cpu {
         fill: impl Fn(usize, [&mut [f32]; N]) + Sync,
     ) -> Result<[Tensor; N]> {
         let outputs: [Output; N] = std::array::from_fn(|_| Output::new(rows * width));
-        // As in a product, so that each thread meets the rows that it has in its cache.
-        let rows_per_piece = NUMBERS_PER_TASK.div_ceil(width);
-        let shares = Shares::new(rows.div_ceil(rows_per_piece), self.team.threads());
-        self.team.run(shares.count(), &|task| {
+        // As in a GEMM, so that each thread meets the rows that it has in its cache.
+        let rows_per_piece = ELEMENTS_PER_TASK.div_ceil(width);
+        let shares = Shares::new(rows.div_ceil(rows_per_piece), self.pool.threads());
+        self.pool.run(shares.count(), &|task| {
             for piece in shares.claims(task) {
                 self.isa.run(
                     #[inline(always)]
@@ -119,7 +119,7 @@ impl Deref for Floats<'_> {
 
     fn deref(&self) -> &[f32] {
         match &*self.storage {
-            Storage::Cpu(CpuStorage::F32(numbers)) => &numbers[self.range.clone()],
+            Storage::Cpu(CpuStorage::F32(elements)) => &elements[self.range.clone()],
             _ => unreachable!("`Floats::of` checked the storage"),
         }
     }
@@ -130,12 +130,12 @@ impl Backend for Cpu {
         &Device::Cpu
     }
 
-    fn annex(&self, _annex: Annex) -> Box<dyn Backend> {
+    fn encoder_workspace(&self, _encoder_workspace: EncoderWorkspace) -> Box<dyn Backend> {
         Box::new(self.clone())
     }
 
-    fn matrix(&self, parts: &[Part], _offloaded_rows: usize) -> Result<Box<dyn Matrix>> {
-        stack::matrix(self, parts)
+    fn linear_weight(&self, parts: &[Shard], _offloaded_rows: usize) -> Result<Box<dyn LinearWeight>> {
+        merged::matrix(self, parts)
     }
 
     fn footprint(&self, shape: &CacheShape) -> Result<Footprint> {
@@ -144,14 +144,14 @@ impl Backend for Cpu {
         Ok(Footprint { block_bytes, state_blocks: cells.map_or(0, |cells| cells.blocks()) })
     }
 
-    fn stepper(&self, shape: &CacheShape, blocks: usize) -> Result<Box<dyn Stepper>> {
+    fn device_runner(&self, shape: &CacheShape, blocks: usize) -> Result<Box<dyn DeviceRunner>> {
         let cache: Box<dyn HostCache> = match shape.precision {
             Precision::Fp8 => Box::new(PagedCache::<E4m3>::new(self, shape, blocks)?),
             Precision::Bf16 => Box::new(PagedCache::<bf16>::new(self, shape, blocks)?),
             Precision::F16 => Box::new(PagedCache::<f16>::new(self, shape, blocks)?),
             Precision::F32 => Box::new(PagedCache::<f32>::new(self, shape, blocks)?),
         };
-        Ok(HostStepper::boxed(self.clone(), cache, shape))
+        Ok(HostRunner::boxed(self.clone(), cache, shape))
     }
 
     fn add_norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Rows, Rows)> {
@@ -174,11 +174,11 @@ impl Backend for Cpu {
         Ok(vision::gelu(self, &x, form)?.into())
     }
 
-    fn stretch(&self, table: &Tensor, grid: (usize, usize), positions: &Tensor) -> Result<Rows> {
-        Ok(vision::stretch(self, table, grid, positions)?.into())
+    fn interpolate(&self, table: &Tensor, grid: (usize, usize), positions: &Tensor) -> Result<Rows> {
+        Ok(vision::interpolate(self, table, grid, positions)?.into())
     }
 
-    fn gated_activation(&self, gate_up: &Tensor, activation: Activation) -> Result<Rows> {
+    fn gated_activation(&self, gate_up: &Tensor, activation: ActFn) -> Result<Rows> {
         Ok(rowwise::gated_activation(self, gate_up, activation)?.into())
     }
 
@@ -186,15 +186,15 @@ impl Backend for Cpu {
         Ok(rowwise::gate_heads(self, x, projected, head_dim)?.into())
     }
 
-    fn rotations(&self, rope: &Rope, positions: &Tensor) -> Result<Rows> {
-        Ok(rowwise::rotations(self, rope, positions)?.into())
+    fn cos_sin(&self, rope: &Rope, positions: &Tensor) -> Result<Rows> {
+        Ok(rowwise::cos_sin(self, rope, positions)?.into())
     }
 }
 
 impl HostSampler for Cpu {
-    fn sample(&self, logits: &Tensor, picks: &[Pick]) -> Result<PickResults> {
+    fn sample(&self, logits: &Tensor, picks: &[SampleRow]) -> Result<SampleResults> {
         let (width, logits) = (logits.dim(1)?, &*Floats::of(logits)?);
-        Ok(self.team.map(picks.len(), |index| {
+        Ok(self.pool.map(picks.len(), |index| {
             let pick = &picks[index];
             self.isa.run(
                 #[inline(always)]
@@ -203,9 +203,9 @@ impl HostSampler for Cpu {
         }))
     }
 
-    fn score(&self, logits: &Tensor, tokens: &[u32], report: &Report) -> Result<Vec<Scores>> {
+    fn score(&self, logits: &Tensor, tokens: &[u32], report: &LogprobsSpec) -> Result<Vec<TokenLogprobs>> {
         let (width, logits) = (logits.dim(1)?, &*Floats::of(logits)?);
-        Ok(self.team.map(tokens.len(), |row| {
+        Ok(self.pool.map(tokens.len(), |row| {
             self.isa.run(
                 #[inline(always)]
                 || sampling::score(&logits[row * width..][..width], tokens[row], report),

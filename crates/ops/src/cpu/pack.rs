@@ -1,6 +1,6 @@
 //! The layout of a weight in memory.
 //!
-//! A panel is 32 output channels. It holds one group per input, so a product reads it front to back with the
+//! A panel is 32 output channels. It holds one group per input, so a GEMM reads it front to back with the
 //! channels in the vector lanes, and no sum ever crosses lanes. The runs of all panels are dealt in turn to a few
 //! planes: a core gets up to half as much again from several streams of memory as from one.
 
@@ -10,11 +10,11 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor, bail};
 
-use super::codes::Code;
 use super::memory::Region;
+use super::qweight::Code;
 use super::simd::{Element, GROUP, Kernel, Simd};
 use super::{Cpu, linear};
-use crate::{Matrix, Rows};
+use crate::{LinearWeight, Rows};
 
 /// A panel is padded with zeros to a whole number of runs of this many inputs.
 pub const RUN: usize = 16;
@@ -50,7 +50,7 @@ impl<C: Code> Packed<C> {
             std::slice::from_raw_parts_mut(start, C::RUN_LEN)
         };
         let fill = |panel: usize| fill(panel, (panel * runs..(panel + 1) * runs).map(run).collect());
-        cpu.team.map(count, fill).into_iter().collect::<io::Result<()>>()?;
+        cpu.pool.map(count, fill).into_iter().collect::<io::Result<()>>()?;
         let (cpu, scales) = (cpu.clone(), Vec::new());
         Ok(Self { cpu, outputs, inputs, runs, scales, scale_shift: 0, planes, plane_len, code: PhantomData })
     }
@@ -149,15 +149,15 @@ impl<E: Element> Kernel for Transpose<'_, E> {
     }
 }
 
-impl<C: Code> Matrix for Packed<C> {
+impl<C: Code> LinearWeight for Packed<C> {
     fn linear(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Rows> {
         Ok(linear::linear(self, x, bias)?.into())
     }
 
-    fn gather(&self, ids: &Tensor, scale: f32) -> Result<Rows> {
+    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Rows> {
         let ids = ids.to_vec1::<u32>()?;
         if C::SHORTFALL.is_some() {
-            bail!("an embedding cannot be quantised");
+            bail!("an embedding cannot be quantized");
         }
         if let Some(id) = ids.iter().find(|&&id| id as usize >= self.outputs) {
             bail!("there is no row {id} among {}", self.outputs);

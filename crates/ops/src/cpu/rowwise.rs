@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor, bail};
 
 use super::{Cpu, Floats, math};
-use crate::{Activation, Norm, Rope};
+use crate::{ActFn, Norm, Rope};
 
 pub fn add_norm(cpu: &Cpu, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Tensor, Tensor)> {
     let shape @ (_, width) = x.dims2()?;
@@ -29,7 +29,7 @@ pub fn add_norm(cpu: &Cpu, x: &Tensor, residual: Option<&Tensor>, norm: Norm) ->
     Ok((normed, sum))
 }
 
-pub fn gated_activation(cpu: &Cpu, gate_up: &Tensor, activation: Activation) -> Result<Tensor> {
+pub fn gated_activation(cpu: &Cpu, gate_up: &Tensor, activation: ActFn) -> Result<Tensor> {
     let (linear, cubic) = activation.coefficients();
     let (rows, both) = gate_up.dims2()?;
     let gate_up = &*Floats::of(gate_up)?;
@@ -67,7 +67,7 @@ pub fn gate_heads(cpu: &Cpu, x: &Tensor, projected: &Tensor, head_dim: usize) ->
     Ok(out)
 }
 
-pub fn rotations(cpu: &Cpu, rope: &Rope, positions: &Tensor) -> Result<Tensor> {
+pub fn cos_sin(cpu: &Cpu, rope: &Rope, positions: &Tensor) -> Result<Tensor> {
     let (positions, half) = (positions.to_vec2::<u32>()?, rope.frequencies.len());
     let [out] = cpu.by_rows((positions.len(), 2 * half), |row, [out]| {
         for (index, frequency) in rope.frequencies.iter().enumerate() {

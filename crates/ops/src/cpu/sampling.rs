@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::cmp::Ordering;
 
 use super::math;
-use crate::{Filters, Penalties, Pick, Picked, Report, Scores, Unpickable};
+use crate::{Filters, LogprobsSpec, Penalties, SampleError, SampleRow, SampledToken, TokenLogprobs};
 
 const BANNED: f32 = f32::NEG_INFINITY;
 /// Weights are summed in F32 within a run of this length, and in F64 across runs.
@@ -17,9 +17,9 @@ fn best_first(a: &Candidate, b: &Candidate) -> Ordering {
 }
 
 #[inline(always)]
-pub fn sample(raw: &[f32], pick: &Pick) -> Result<Picked, Unpickable> {
+pub fn sample(raw: &[f32], pick: &SampleRow) -> Result<SampledToken, SampleError> {
     if !math::all_finite(raw) {
-        return Err(Unpickable::NotFinite);
+        return Err(SampleError::NotFinite);
     }
     let masked = pick.grammar.map(|mask| masked(raw, mask));
     let raw = masked.as_deref().unwrap_or(raw);
@@ -29,7 +29,7 @@ pub fn sample(raw: &[f32], pick: &Pick) -> Result<Picked, Unpickable> {
     }
     let max = math::max(&logits);
     if max == BANNED {
-        return Err(Unpickable::AllBanned);
+        return Err(SampleError::AllBanned);
     }
     let token = match pick.filters {
         None => position(&logits, max),
@@ -38,13 +38,16 @@ pub fn sample(raw: &[f32], pick: &Pick) -> Result<Picked, Unpickable> {
             draw(&weights(&logits, max / filters.temperature), pick.uniform)
         }
     };
-    let token = token.ok_or(Unpickable::NotFinite)? as u32;
-    let Some(report) = &pick.report else { return Ok(Picked { token, scores: None }) };
-    Ok(Picked { token, scores: Some(score(if report.processed { &logits } else { raw }, token, report)) })
+    let token = token.ok_or(SampleError::NotFinite)? as u32;
+    let Some(report) = &pick.report else { return Ok(SampledToken { token, scores: None }) };
+    Ok(SampledToken {
+        token,
+        scores: Some(score(if report.processed { &logits } else { raw }, token, report)),
+    })
 }
 
 #[inline(always)]
-pub fn score(logits: &[f32], token: u32, report: &Report) -> Scores {
+pub fn score(logits: &[f32], token: u32, report: &LogprobsSpec) -> TokenLogprobs {
     let (mut max, mut log_sum) = (0.0, 0.0);
     if report.normalised {
         max = math::max(logits);
@@ -57,7 +60,7 @@ pub fn score(logits: &[f32], token: u32, report: &Report) -> Scores {
     };
     let own = logits[token as usize];
     let rank = 1 + logits.iter().map(|&logit| u32::from(logit > own)).sum::<u32>();
-    Scores { score: scored(token).1, rank, alternatives }
+    TokenLogprobs { score: scored(token).1, rank, alternatives }
 }
 
 fn masked(raw: &[f32], mask: &[u32]) -> Vec<f32> {
@@ -73,14 +76,14 @@ fn masked(raw: &[f32], mask: &[u32]) -> Vec<f32> {
 }
 
 #[inline(always)]
-fn position(logits: &[f32], wanted: f32) -> Option<usize> {
+fn position(logits: &[f32], logits_indices: f32) -> Option<usize> {
     let run = logits
         .chunks(RUN)
-        .position(|run| run.iter().fold(false, |found, &logit| found | (logit == wanted)))?;
-    Some(run * RUN + logits[run * RUN..].iter().position(|&logit| logit == wanted)?)
+        .position(|run| run.iter().fold(false, |found, &logit| found | (logit == logits_indices)))?;
+    Some(run * RUN + logits[run * RUN..].iter().position(|&logit| logit == logits_indices)?)
 }
 
-fn restricted<'a>(raw: &'a [f32], pick: &Pick) -> Cow<'a, [f32]> {
+fn restricted<'a>(raw: &'a [f32], pick: &SampleRow) -> Cow<'a, [f32]> {
     if pick.allowed.is_none() && pick.banned.is_empty() && pick.bias.is_empty() {
         return raw.into();
     }
@@ -118,10 +121,10 @@ fn penalise(logits: &mut [f32], penalties: Penalties) {
 #[inline(always)]
 fn filter(logits: &mut [f32], max: f32, filters: Filters) {
     let max = max / filters.temperature;
-    let least = max + filters.min_p.ln();
+    let min = max + filters.min_p.ln();
     for logit in logits.iter_mut() {
         let scaled = *logit / filters.temperature;
-        *logit = if scaled < least { BANNED } else { scaled };
+        *logit = if scaled < min { BANNED } else { scaled };
     }
     if let Some(&last) =
         filters.top_k.filter(|&k| k < logits.len()).map(|k| best(logits, k)).unwrap_or_default().last()
@@ -179,10 +182,10 @@ fn nucleus_edge(logits: &[f32], weights: &[f32], max: f32, top_p: f32) -> Option
 
     let mut masses = [0.0; BINS];
     live().for_each(|(token, logit)| masses[bin(logit)] += weight(token));
-    let mut wanted = f64::from(top_p) * masses.iter().sum::<f64>();
+    let mut logits_indices = f64::from(top_p) * masses.iter().sum::<f64>();
     let mut reaches = |mass: f64| {
-        let enough = mass >= wanted;
-        wanted -= if enough { 0.0 } else { mass };
+        let enough = mass >= logits_indices;
+        logits_indices -= if enough { 0.0 } else { mass };
         enough
     };
     let edge_bin = masses.into_iter().position(&mut reaches)?;

@@ -3,8 +3,8 @@
 use candle_core::{Result, Tensor, bail};
 
 use super::{Cpu, Floats, math};
-use crate::backend::stretch_steps;
-use crate::{Activation, Gelu, Norm};
+use crate::backend::interpolation_steps;
+use crate::{ActFn, Gelu, Norm};
 
 pub fn add_layer_norm(
     cpu: &Cpu,
@@ -41,7 +41,7 @@ pub fn gelu(cpu: &Cpu, x: &Tensor, form: Gelu) -> Result<Tensor> {
     if form == Gelu::Erf {
         return x.gelu_erf();
     }
-    let ((linear, cubic), shape @ (_, width)) = (Activation::GeluTanh.coefficients(), x.dims2()?);
+    let ((linear, cubic), shape @ (_, width)) = (ActFn::GeluTanh.coefficients(), x.dims2()?);
     let x = &*Floats::of(x)?;
     let [out] = cpu.by_rows(
         shape,
@@ -55,8 +55,8 @@ pub fn gelu(cpu: &Cpu, x: &Tensor, form: Gelu) -> Result<Tensor> {
     Ok(out)
 }
 
-pub fn stretch(cpu: &Cpu, table: &Tensor, grid: (usize, usize), positions: &Tensor) -> Result<Tensor> {
-    let (steps, (side, _, width)) = (stretch_steps(table, grid)?, table.dims3()?);
+pub fn interpolate(cpu: &Cpu, table: &Tensor, grid: (usize, usize), positions: &Tensor) -> Result<Tensor> {
+    let (steps, (side, _, width)) = (interpolation_steps(table, grid)?, table.dims3()?);
     let (table, positions) = (&*Floats::of(table)?, positions.to_vec2::<u32>()?);
     let [out] = cpu.by_rows(
         (positions.len(), width),

@@ -10,7 +10,7 @@ use super::staging::{GroupLayout, Layout, Section};
 use super::{Cuda, delta, rowwise};
 use crate::plan::Path;
 use crate::plan::tiles::Tiler;
-use crate::{CacheShape, DeltaWeights, KvCache, Precision, QkNorm, Rows, Seat};
+use crate::{CacheShape, DeltaWeights, KvCache, KvLayer, Precision, QkNorm, Rows};
 
 const HEADS_PER_WRITING_BLOCK: usize = 8;
 const ATTENTION_THREADS: usize = 128;
@@ -36,7 +36,7 @@ impl Pages {
         Ok(Self {
             shape: shape.clone(),
             arena: Buffer::new(device, DType::U8, blocks.saturating_mul(shape.block_bytes()))?,
-            partials: Buffer::new(device, DType::F32, tiler.partial_numbers())?,
+            partials: Buffer::new(device, DType::F32, tiler.partial_elements())?,
             size: tiler.size,
         })
     }
@@ -51,27 +51,33 @@ pub struct BatchCache<'a> {
 }
 
 impl BatchCache<'_> {
-    /// The seat's part of the batch and the address of its layer, if `x` has rows of this width.
-    fn locate(&self, seat: Seat, x: &Tensor, width: usize) -> Result<(&GroupLayout, u64)> {
+    /// The layer's part of the batch and the address of its layer, if `x` has rows of this width.
+    fn locate(&self, kv_layer: KvLayer, x: &Tensor, width: usize) -> Result<(&GroupLayout, u64)> {
         let Pages { shape, arena, .. } = self.pages;
-        match self.layout.groups.get(seat.group) {
-            Some(group) if seat.layer < shape.layers && x.dims() == [group.seats.count, width] => {
-                Ok((group, arena.at(arena.tensor.elem_count() / shape.layers * seat.layer)))
+        match self.layout.groups.get(kv_layer.group) {
+            Some(group) if kv_layer.layer < shape.layers && x.dims() == [group.slot_mapping.count, width] => {
+                Ok((group, arena.at(arena.tensor.elem_count() / shape.layers * kv_layer.layer)))
             }
-            _ => bail!("{x:?} at {seat:?} does not fit the batch or {shape:?}"),
+            _ => bail!("{x:?} at {kv_layer:?} does not fit the batch or {shape:?}"),
         }
     }
 }
 
 impl KvCache for BatchCache<'_> {
-    fn write(&mut self, seat: Seat, qkv: &Tensor, norm: Option<QkNorm>, rotations: &Tensor) -> Result<Rows> {
+    fn write(
+        &mut self,
+        kv_layer: KvLayer,
+        qkv: &Tensor,
+        norm: Option<QkNorm>,
+        cos_sin: &Tensor,
+    ) -> Result<Rows> {
         #[repr(C)]
         struct Args {
             qkv: u64,
-            rotations: u64,
+            cos_sin: u64,
             query_weight: u64,
             key_weight: u64,
-            seats: u64,
+            slot_mapping: u64,
             queries: u64,
             cache: u64,
             heads: i32,
@@ -85,20 +91,18 @@ impl KvCache for BatchCache<'_> {
         }
 
         let CacheShape { heads, kv_heads, head_dim, .. } = self.pages.shape;
-        let (group, cache) = self.locate(seat, qkv, self.pages.shape.projected_width())?;
-        let (rows, rotated) = rotations.dims2()?;
-        if rows != group.seats.count || rotated > head_dim || !rotated.is_multiple_of(4) {
-            bail!(
-                "write: {rotations:?} must have a multiple of 4, up to {head_dim}, for each row of {qkv:?}"
-            );
+        let (group, cache) = self.locate(kv_layer, qkv, self.pages.shape.projected_width())?;
+        let (rows, rotated) = cos_sin.dims2()?;
+        if rows != group.slot_mapping.count || rotated > head_dim || !rotated.is_multiple_of(4) {
+            bail!("write: {cos_sin:?} must have a multiple of 4, up to {head_dim}, for each row of {qkv:?}");
         }
         let (result, queries) = self.cuda.output(rows, heads * head_dim)?;
         let args = Args {
             qkv: self.cuda.input(qkv)?,
-            rotations: address(rotations, DType::F32)?,
+            cos_sin: address(cos_sin, DType::F32)?,
             query_weight: norm.map_or(Ok(0), |norm| rowwise::vector(norm.query.weight, head_dim))?,
             key_weight: norm.map_or(Ok(0), |norm| rowwise::vector(norm.key.weight, head_dim))?,
-            seats: self.staged.at(group.seats.at),
+            slot_mapping: self.staged.at(group.slot_mapping.at),
             queries,
             cache,
             heads: heads as i32,
@@ -108,7 +112,7 @@ impl KvCache for BatchCache<'_> {
             cosine_pairs: rotated as i32 / 4,
             query_eps: norm.map_or(0.0, |norm| norm.query.eps),
             key_eps: norm.map_or(0.0, |norm| norm.key.eps),
-            fp8_scales: if self.pages.shape.precision == Precision::Fp8 { seat.scales } else { [0.0; 2] },
+            fp8_scales: if self.pages.shape.precision == Precision::Fp8 { kv_layer.scales } else { [0.0; 2] },
         };
         let grid = [rows, (heads + 2 * kv_heads).div_ceil(HEADS_PER_WRITING_BLOCK), 1];
         // SAFETY: the tensors have been checked against the shape, and the batch's blocks as it was staged.
@@ -116,15 +120,15 @@ impl KvCache for BatchCache<'_> {
         Ok(result)
     }
 
-    fn recur(&mut self, layer: usize, projected: &Tensor, weights: DeltaWeights) -> Result<Rows> {
-        delta::recur(self, layer, projected, weights)
+    fn gated_delta_rule(&mut self, layer: usize, projected: &Tensor, weights: DeltaWeights) -> Result<Rows> {
+        delta::gated_delta_rule(self, layer, projected, weights)
     }
 
     fn shift(&mut self, x: &Tensor) -> Result<Rows> {
         delta::shift(self, x)
     }
 
-    fn attend(&self, seat: Seat, queries: &Tensor, scale: f32) -> Result<Rows> {
+    fn attend(&self, kv_layer: KvLayer, queries: &Tensor, scale: f32) -> Result<Rows> {
         #[repr(C)]
         struct Args {
             queries: u64,
@@ -143,11 +147,11 @@ impl KvCache for BatchCache<'_> {
         }
 
         let CacheShape { heads, kv_heads, head_dim, precision, ref windows, .. } = self.pages.shape;
-        let (group, cache) = self.locate(seat, queries, heads * head_dim)?;
-        let (result, out) = self.cuda.output(group.seats.count, heads * head_dim)?;
+        let (group, cache) = self.locate(kv_layer, queries, heads * head_dim)?;
+        let (result, out) = self.cuda.output(group.slot_mapping.count, heads * head_dim)?;
         let [few, many] =
             &self.cuda.kernels.attend[usize::from(precision == Precision::Fp8)][self.pages.size];
-        let [key_scale, value_scale] = seat.scales_in(precision);
+        let [key_scale, value_scale] = kv_layer.scales_in(precision);
         let (merge, paths) = (&self.cuda.kernels.merge_partials, self.cuda.capacity.paths);
         let few = if paths.uses(Path::DecodeAttention) { few } else { many };
         let merges =
@@ -165,10 +169,10 @@ impl KvCache for BatchCache<'_> {
                 kv_heads: kv_heads as i32,
                 group: (heads / kv_heads) as i32,
                 head_dim: head_dim as i32,
-                window: windows[seat.group].and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
+                window: windows[kv_layer.group].and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
                 scale: scale * key_scale * std::f32::consts::LOG2_E,
                 value_scale,
-                first_key: seat.skips_first.into(),
+                first_key: kv_layer.skips_first.into(),
             };
             if work.count > 0 {
                 // SAFETY: the tiles were cut for this shape and batch, and for the room in `partials`.

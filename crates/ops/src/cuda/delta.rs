@@ -8,7 +8,7 @@ use super::memory::address;
 use super::rowwise::chunks;
 use super::staging::Section;
 use crate::plan::{CELL_BYTES, Capacity, DELTA_STEP_ROWS, Path, cells_per_layer, page_bytes};
-use crate::{DeltaShape, DeltaWeights, Rows, Run};
+use crate::{DeltaShape, DeltaWeights, Rows, StateSpan};
 
 /// The shared memory of `delta_chunks`.
 pub const ROUND_BYTES: usize = 60160;
@@ -16,21 +16,21 @@ const THREADS: usize = 256;
 /// How many blocks share out the rows of a long run that is shifted.
 const SHIFTING_BLOCKS: usize = 64;
 
-/// The twin of the kernel's `Run`.
+/// The twin of the kernel's `StateSpan`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Work {
     first_row: i32,
     rows: i32,
     source: i32,
-    stops: i32,
+    writes: i32,
     stop_count: i32,
 }
 
 /// The runs of a token and its drafts, and the longer ones. Their tables and stops are appended to `words`.
 ///
 /// Without `delta_chunks`, each longer one is cut into pieces that `delta_step` takes one after another.
-pub fn describe(runs: &[Run], capacity: &Capacity, words: &mut Vec<u32>) -> [Vec<Work>; 2] {
+pub fn describe(runs: &[StateSpan], capacity: &Capacity, words: &mut Vec<u32>) -> [Vec<Work>; 2] {
     let (mut work, mut first_row) = ([Vec::new(), Vec::new()], 0);
     let (few, whole) = (DELTA_STEP_ROWS.min(1 + capacity.drafts), capacity.paths.uses(Path::DeltaChunks));
     let mut append = |part: &[u32]| {
@@ -38,15 +38,15 @@ pub fn describe(runs: &[Run], capacity: &Capacity, words: &mut Vec<u32>) -> [Vec
         (words.len() - part.len()) as u32
     };
     for run in runs {
-        let stops: Vec<[u32; 2]> =
-            run.stops.iter().map(|&(rows, table)| [rows as u32, append(table)]).collect();
-        let (Some(&(_, own)), Some(&[rows, own_at])) = (run.stops.last(), stops.last()) else { continue };
+        let writes: Vec<[u32; 2]> =
+            run.writes.iter().map(|&(rows, table)| [rows as u32, append(table)]).collect();
+        let (Some(&(_, own)), Some(&[rows, own_at])) = (run.writes.last(), writes.last()) else { continue };
         let mut source = run.source.map(|table| if table == own { own_at } else { append(table) });
         let piece = if whole { rows.max(1) } else { DELTA_STEP_ROWS as u32 };
         for begin in (0..rows).step_by(piece as usize) {
             let end = rows.min(begin + piece);
-            let within = stops.iter().filter(|stop| (begin + 1..=end).contains(&stop[0]));
-            let stops: Vec<u32> = within
+            let within = writes.iter().filter(|stop| (begin + 1..=end).contains(&stop[0]));
+            let writes: Vec<u32> = within
                 .chain((end < rows).then_some(&[end, own_at]))
                 .flat_map(|&[at, table]| [at - begin, table])
                 .collect();
@@ -54,8 +54,8 @@ pub fn describe(runs: &[Run], capacity: &Capacity, words: &mut Vec<u32>) -> [Vec
                 first_row: first_row + begin as i32,
                 rows: (end - begin) as i32,
                 source: source.replace(own_at).map_or(-1, |at| at as i32),
-                stops: append(&stops) as i32,
-                stop_count: stops.len() as i32 / 2,
+                writes: append(&writes) as i32,
+                stop_count: writes.len() as i32 / 2,
             });
         }
         first_row += rows as i32;
@@ -132,13 +132,18 @@ pub fn shift(cache: &BatchCache, x: &Tensor) -> Result<Rows> {
     Ok(result)
 }
 
-pub fn recur(cache: &BatchCache, layer: usize, projected: &Tensor, weights: DeltaWeights) -> Result<Rows> {
+pub fn gated_delta_rule(
+    cache: &BatchCache,
+    layer: usize,
+    projected: &Tensor,
+    weights: DeltaWeights,
+) -> Result<Rows> {
     #[repr(C)]
     struct Args {
         projected: u64,
-        taps: u64,
-        log_rates: u64,
-        decay_biases: u64,
+        conv_weight: u64,
+        a_log: u64,
+        dt_bias: u64,
         norm_weight: u64,
         out: u64,
         states: States,
@@ -158,9 +163,9 @@ pub fn recur(cache: &BatchCache, layer: usize, projected: &Tensor, weights: Delt
         let kernel = if chunked { &cuda.kernels.delta_chunks } else { &cuda.kernels.delta_step };
         let args = Args {
             projected: cuda.input(projected)?,
-            taps: address(weights.taps, DType::F32)?,
-            log_rates: address(weights.log_rates, DType::F32)?,
-            decay_biases: address(weights.decay_biases, DType::F32)?,
+            conv_weight: address(weights.conv_weight, DType::F32)?,
+            a_log: address(weights.a_log, DType::F32)?,
+            dt_bias: address(weights.dt_bias, DType::F32)?,
             norm_weight: address(weights.norm.weight, DType::F32)?,
             out,
             states: States::new(cache, runs, delta, layer),

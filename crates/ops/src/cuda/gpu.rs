@@ -14,11 +14,11 @@ use super::loader::{Libraries, libraries};
 use super::memory::Buffer;
 use super::{BUILD, lock};
 use crate::Precision;
-use crate::plan::{BLAS_WORKSPACE_BYTES, Card};
+use crate::plan::{BLAS_WORKSPACE_BYTES, DeviceInfo};
 
 #[derive(Clone)]
 pub struct Gpu {
-    pub card: Card,
+    pub card: DeviceInfo,
     pub libraries: &'static Libraries,
     pub(super) device: Device,
     pub(super) stream: Arc<CudaStream>,
@@ -34,7 +34,7 @@ impl Gpu {
         let libraries = libraries().map_err(Error::msg)?;
         // First, since cuBLAS does not start on a card that it is too new for, and does not say why.
         let context = CudaContext::new(index).w()?;
-        let Card { name, capability, .. } = describe(&context).w()?;
+        let DeviceInfo { name, capability, .. } = describe(&context).w()?;
         BUILD.check(&name, capability, libraries.driver)?;
 
         let device = Device::new_cuda_with_stream(index)?;
@@ -75,11 +75,11 @@ impl Gpu {
     }
 }
 
-fn describe(context: &CudaContext) -> std::result::Result<Card, DriverError> {
+fn describe(context: &CudaContext) -> std::result::Result<DeviceInfo, DriverError> {
     let size = |attribute| context.attribute(attribute).map(|value| value as usize);
     let ((major, minor), (free_bytes, total_bytes)) =
         (context.compute_capability()?, context.mem_get_info()?);
-    Ok(Card {
+    Ok(DeviceInfo {
         name: context.name()?,
         capability: 10 * major + minor,
         multiprocessors: size(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,

@@ -9,7 +9,7 @@ use candle_core::cuda::cudarc::nvrtc::Ptx;
 use candle_core::{Error, Result};
 
 use super::Gpu;
-use super::linear::{FP8_SHARED_BYTES, NARROW_FEW_ROWS, narrow_shared_bytes};
+use super::linear::{FP8_SHARED_BYTES, QUANT_GEMM_ROWS, quant_gemm_shared_bytes};
 use crate::Precision;
 use crate::plan::tiles::{Form, HEAD_SIZES};
 
@@ -44,31 +44,31 @@ impl Kernel {
 }
 
 /// Those that need sm_89.
-pub struct Rounders {
-    pub round_rows: Kernel,
+pub struct QuantKernels {
+    pub quantize_rows: Kernel,
     pub add_norm: Kernel,
     pub gated_activation: Kernel,
-    pub fp8_linear: Kernel,
+    pub fp8_gemm: Kernel,
 }
 
 pub struct Kernels {
     pub add_norm: Kernel,
     pub gated_activation: Kernel,
     pub gate_heads: Kernel,
-    pub join: Kernel,
+    pub concat: Kernel,
     pub spread_bias: Kernel,
-    pub gather: Kernel,
-    pub rotations: Kernel,
-    pub feed_drawn: Kernel,
+    pub embedding: Kernel,
+    pub cos_sin: Kernel,
+    pub feed_sampled: Kernel,
     pub add_layer_norm: Kernel,
     pub gelu: Kernel,
-    pub stretch: Kernel,
-    pub few_rows: Kernel,
-    /// For FP8 and for FP4, with room for each of [`NARROW_FEW_ROWS`].
-    pub narrow_rows: [Vec<Kernel>; 2],
+    pub interpolate: Kernel,
+    pub gemv: Kernel,
+    /// For FP8 and for FP4, with room for each of [`QUANT_GEMM_ROWS`].
+    pub quant_gemm: [Vec<Kernel>; 2],
     pub add_partials: Kernel,
-    pub widen: Kernel,
-    rounders: Option<Rounders>,
+    pub dequantize: Kernel,
+    quant_kernels: Option<QuantKernels>,
     pub cache_write: Kernel,
     /// For a 16-bit cache and an FP8 one, and for each of [`HEAD_SIZES`], in the order of [`Form::both`].
     pub attend: [Vec<[Kernel; 2]>; 2],
@@ -80,8 +80,8 @@ pub struct Kernels {
 }
 
 impl Kernels {
-    pub fn rounders(&self) -> Result<&Rounders> {
-        self.rounders.as_ref().ok_or_else(|| Error::msg("this card has no FP8 instructions"))
+    pub fn quant_kernels(&self) -> Result<&QuantKernels> {
+        self.quant_kernels.as_ref().ok_or_else(|| Error::msg("this card has no FP8 instructions"))
     }
 
     pub fn load(gpu: &Gpu, precision: Precision) -> Result<Self> {
@@ -99,27 +99,26 @@ impl Kernels {
         let untyped = |module, name: &str| Kernel::new(gpu, module, name.to_owned(), 0);
         let (rowwise, attention) = (module!("rowwise"), module!("attention"));
         let (delta_step, delta_chunks) = (module!("delta_step"), module!("delta_chunks"));
-        let (linear, cache_write, sampling) =
-            (module!("linear"), module!("cache_write"), module!("sampling"));
-        let (narrow, shift, vision) = (module!("narrow_linear"), module!("shift"), module!("vision"));
-        let narrow_rows = |bits: usize| {
+        let (linear, cache_write, sampling) = (module!("gemv"), module!("cache_write"), module!("sampling"));
+        let (narrow, shift, vision) = (module!("quant_gemm"), module!("shift"), module!("vision"));
+        let quant_gemm = |bits: usize| {
             let kernel = |rows| {
                 Kernel::new(
                     gpu,
                     narrow,
-                    format!("fp{bits}_rows_{rows}_{suffix}"),
-                    narrow_shared_bytes(bits == 4, rows),
+                    format!("fp{bits}_gemv_{rows}_{suffix}"),
+                    quant_gemm_shared_bytes(bits == 4, rows),
                 )
             };
-            NARROW_FEW_ROWS.into_iter().map(kernel).collect::<Result<_>>()
+            QUANT_GEMM_ROWS.into_iter().map(kernel).collect::<Result<_>>()
         };
-        let rounders = || -> Result<Rounders> {
-            let (rounding, fp8) = (module!("rounding"), module!("fp8_linear"));
-            Ok(Rounders {
-                round_rows: typed(rounding, "round_rows")?,
-                add_norm: typed(rounding, "add_norm_rounded")?,
-                gated_activation: typed(rounding, "gated_activation_rounded")?,
-                fp8_linear: Kernel::new(gpu, fp8, format!("fp8_linear_{suffix}"), FP8_SHARED_BYTES)?,
+        let quant_kernels = || -> Result<QuantKernels> {
+            let (act_quant, fp8) = (module!("quantize"), module!("fp8_gemm"));
+            Ok(QuantKernels {
+                quantize_rows: typed(act_quant, "quantize_rows")?,
+                add_norm: typed(act_quant, "add_norm_quant")?,
+                gated_activation: typed(act_quant, "gated_activation_quant")?,
+                fp8_gemm: Kernel::new(gpu, fp8, format!("fp8_gemm_{suffix}"), FP8_SHARED_BYTES)?,
             })
         };
         let attend = |size: usize, cache: &str| {
@@ -127,7 +126,7 @@ impl Kernels {
                 Kernel::new(
                     gpu,
                     attention,
-                    format!("attend_{}_{size}{cache}_{suffix}", form.name),
+                    format!("attn_{}_{size}{cache}_{suffix}", form.name),
                     form.shared_bytes,
                 )
             });
@@ -139,18 +138,18 @@ impl Kernels {
             gated_activation: typed(rowwise, "gated_activation")?,
             spread_bias: typed(rowwise, "spread_bias")?,
             gate_heads: typed(rowwise, "gate_heads")?,
-            join: untyped(rowwise, "join")?,
-            gather: typed(rowwise, "gather")?,
-            rotations: untyped(rowwise, "rotations")?,
-            feed_drawn: untyped(rowwise, "feed_drawn")?,
+            concat: untyped(rowwise, "concat")?,
+            embedding: typed(rowwise, "embedding")?,
+            cos_sin: untyped(rowwise, "cos_sin")?,
+            feed_sampled: untyped(rowwise, "feed_sampled")?,
             add_layer_norm: typed(vision, "add_layer_norm")?,
             gelu: typed(vision, "gelu")?,
-            stretch: typed(vision, "stretch")?,
-            few_rows: typed(linear, "few_rows")?,
-            narrow_rows: [narrow_rows(8)?, narrow_rows(4)?],
+            interpolate: typed(vision, "interpolate")?,
+            gemv: typed(linear, "gemv")?,
+            quant_gemm: [quant_gemm(8)?, quant_gemm(4)?],
             add_partials: typed(narrow, "add_partials")?,
-            widen: typed(narrow, "widen")?,
-            rounders: (gpu.card.capability >= 89).then(rounders).transpose()?,
+            dequantize: typed(narrow, "dequantize")?,
+            quant_kernels: (gpu.card.capability >= 89).then(quant_kernels).transpose()?,
             cache_write: typed(cache_write, "cache_write")?,
             attend: [attend("")?, attend("_fp8")?],
             merge_partials: typed(attention, "merge_partials")?,
@@ -173,10 +172,10 @@ mod tests {
     fn no_kernel_spills_or_has_a_stack_on_any_card() {
         let report = include_str!(concat!(env!("OUT_DIR"), "/ptxas.log"));
         let kernels: Vec<&str> = report.split("Compiling entry function").skip(1).collect();
-        assert!(kernels.iter().any(|kernel| kernel.contains("'attend_many_256_bf16' for 'sm_90'")));
+        assert!(kernels.iter().any(|kernel| kernel.contains("'attn_prefill_256_bf16' for 'sm_90'")));
         // Those cards imitate its instruction, and run it only for `sconce doctor`.
         let serves = |kernel: &&str| {
-            !(kernel.contains("'fp8_linear") && (kernel.contains("'sm_90'") || kernel.contains("'sm_100'")))
+            !(kernel.contains("'fp8_gemm") && (kernel.contains("'sm_90'") || kernel.contains("'sm_100'")))
         };
         for kernel in kernels.into_iter().filter(serves) {
             assert!(

@@ -2,27 +2,27 @@
 //!
 //! candle only holds the memory; none of its kernels is ever loaded. All work goes to one stream, whose order is
 //! what makes it safe to reuse a buffer while the device is still behind. Every buffer is sized from a
-//! [`Capacity`], and exists once the model has been rehearsed, so a step allocates nothing.
+//! [`Capacity`], and exists once the model has been warmed up, so a step allocates nothing.
 #![allow(unsafe_code)]
 
 mod build;
 mod cache;
 mod delta;
-mod foreseen;
+mod device_runner;
 mod gpu;
 mod graph;
-mod jobs;
+mod graph_sampler;
 mod kernels;
 mod linear;
 mod loader;
 mod memory;
 mod pool;
 mod rowwise;
+mod sample_rows;
 mod sampler;
 mod self_test;
 mod speed;
 mod staging;
-mod stepper;
 mod upload;
 mod vision;
 
@@ -32,6 +32,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use candle_core::{Device, Result, Tensor, bail};
 
 pub use self::build::BUILD;
+pub use self::device_runner::GraphUse;
 pub use self::gpu::Gpu;
 use self::kernels::Kernels;
 use self::linear::Scratch;
@@ -39,11 +40,10 @@ pub use self::loader::{Libraries, Unavailable, libraries};
 use self::pool::Pool;
 pub use self::self_test::{Needs, Tested, self_test};
 pub use self::speed::{Ceilings, Speed, measure};
-pub use self::stepper::GraphUse;
-pub use crate::plan::{Capacity, Card, Native, Path, Paths, footprint};
+pub use crate::plan::{Capacity, DeviceInfo, Native, Path, Paths, footprint};
 use crate::{
-    Activation, Annex, Backend, CacheShape, Footprint, Gelu, Matrix, Norm, Part, Precision, Rope, Rows,
-    Stepper,
+    ActFn, Backend, CacheShape, DeviceRunner, EncoderWorkspace, Footprint, Gelu, LinearWeight, Norm,
+    Precision, Rope, Rows, Shard,
 };
 
 #[derive(Clone)]
@@ -57,7 +57,7 @@ pub struct Shared {
     kernels: Arc<Kernels>,
     pool: Pool,
     uploader: Arc<upload::Uploader>,
-    /// If there are quantised weights.
+    /// If there are quantized weights.
     scratch: Option<Scratch>,
     /// Each rope's frequencies and axes on the device.
     ropes: Mutex<Vec<(Rope, Tensor, Tensor)>>,
@@ -83,7 +83,7 @@ impl Cuda {
         }
         Ok(Self(Arc::new(Shared {
             kernels: gpu.kernels(precision)?,
-            scratch: (capacity.quantised_inputs > 0).then(|| Scratch::new(&gpu, &capacity)).transpose()?,
+            scratch: (capacity.quantized_inputs > 0).then(|| Scratch::new(&gpu, &capacity)).transpose()?,
             pool: Pool::new(gpu.device.clone(), capacity.pool_bytes()),
             uploader: Arc::default(),
             ropes: Mutex::default(),
@@ -100,7 +100,7 @@ impl Cuda {
     }
 
     fn scratch(&self) -> Result<&Scratch> {
-        self.scratch.as_ref().ok_or_else(|| candle_core::Error::msg("the plan has no quantised weights"))
+        self.scratch.as_ref().ok_or_else(|| candle_core::Error::msg("the plan has no quantized weights"))
     }
 
     /// The address of activations.
@@ -123,8 +123,8 @@ impl Backend for Cuda {
         self.precision
     }
 
-    fn annex(&self, annex: Annex) -> Box<dyn Backend> {
-        let capacity = self.capacity.annex(annex);
+    fn encoder_workspace(&self, encoder_workspace: EncoderWorkspace) -> Box<dyn Backend> {
+        let capacity = self.capacity.encoder_workspace(encoder_workspace);
         Box::new(Self(Arc::new(Shared {
             gpu: self.gpu.clone(),
             precision: self.precision,
@@ -138,7 +138,7 @@ impl Backend for Cuda {
         })))
     }
 
-    fn matrix(&self, parts: &[Part], offloaded_rows: usize) -> Result<Box<dyn Matrix>> {
+    fn linear_weight(&self, parts: &[Shard], offloaded_rows: usize) -> Result<Box<dyn LinearWeight>> {
         Ok(Box::new(linear::Weight::new(self, parts, offloaded_rows)?))
     }
 
@@ -146,8 +146,8 @@ impl Backend for Cuda {
         footprint(shape)
     }
 
-    fn stepper(&self, shape: &CacheShape, blocks: usize) -> Result<Box<dyn Stepper>> {
-        Ok(Box::new(stepper::GpuStepper::new(self, shape, blocks)?))
+    fn device_runner(&self, shape: &CacheShape, blocks: usize) -> Result<Box<dyn DeviceRunner>> {
+        Ok(Box::new(device_runner::GpuRunner::new(self, shape, blocks)?))
     }
 
     fn add_norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Rows, Rows)> {
@@ -159,9 +159,9 @@ impl Backend for Cuda {
         x: &Tensor,
         residual: Option<&Tensor>,
         norm: Norm,
-        next: &dyn Matrix,
+        next: &dyn LinearWeight,
     ) -> Result<(Rows, Rows)> {
-        rowwise::add_norm(self, x, residual, norm, next.rounding(x.dim(0)?))
+        rowwise::add_norm(self, x, residual, norm, next.act_quant(x.dim(0)?))
     }
 
     fn add_layer_norm(
@@ -178,39 +178,39 @@ impl Backend for Cuda {
         vision::gelu(self, x, form)
     }
 
-    fn stretch(&self, table: &Tensor, grid: (usize, usize), positions: &Tensor) -> Result<Rows> {
-        vision::stretch(self, table, grid, positions)
+    fn interpolate(&self, table: &Tensor, grid: (usize, usize), positions: &Tensor) -> Result<Rows> {
+        vision::interpolate(self, table, grid, positions)
     }
 
-    fn gated_activation(&self, gate_up: &Tensor, activation: Activation) -> Result<Rows> {
+    fn gated_activation(&self, gate_up: &Tensor, activation: ActFn) -> Result<Rows> {
         rowwise::gated_activation(self, gate_up, activation, None)
     }
 
     fn gated_activation_for(
         &self,
         gate_up: &Tensor,
-        activation: Activation,
-        next: &dyn Matrix,
+        activation: ActFn,
+        next: &dyn LinearWeight,
     ) -> Result<Rows> {
-        rowwise::gated_activation(self, gate_up, activation, next.rounding(gate_up.dim(0)?))
+        rowwise::gated_activation(self, gate_up, activation, next.act_quant(gate_up.dim(0)?))
     }
 
     fn gate_heads(&self, x: &Tensor, projected: &Tensor, head_dim: usize) -> Result<Rows> {
         rowwise::gate_heads(self, x, projected, head_dim)
     }
 
-    fn rotations(&self, rope: &Rope, positions: &Tensor) -> Result<Rows> {
-        rowwise::rotations(self, rope, positions)
+    fn cos_sin(&self, rope: &Rope, positions: &Tensor) -> Result<Rows> {
+        rowwise::cos_sin(self, rope, positions)
     }
 
-    fn join(&self, left: &Tensor, right: &Tensor) -> Result<Rows> {
-        rowwise::join(self, left, right)
+    fn concat(&self, left: &Tensor, right: &Tensor) -> Result<Rows> {
+        rowwise::concat(self, left, right)
     }
 
     fn select(&self, x: &Tensor, rows: &Tensor) -> Result<Rows> {
         let (count, width) = x.dims2()?;
         // SAFETY: the tensor has those rows.
-        unsafe { rowwise::gather(self, &[(self.input(x)?, 0..count)], width, rows, 1.0) }
+        unsafe { rowwise::embedding(self, &[(self.input(x)?, 0..count)], width, rows, 1.0) }
     }
 
     fn upload(&self, host: &Tensor) -> Result<Rows> {

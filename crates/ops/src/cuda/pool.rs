@@ -1,7 +1,7 @@
 //! Memory for the results of operations.
 //!
 //! A buffer is always big enough for the largest batch, whatever the batch at hand. So every step borrows the same
-//! buffers in the same order: one rehearsal makes them all, and a graph can keep their addresses.
+//! buffers in the same order: one warm-up makes them all, and a graph can keep their addresses.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -61,11 +61,11 @@ impl Pool {
     }
 
     /// Returns unwritten rows, and their address.
-    pub fn lend(&self, dtype: DType, shape: (usize, usize), most_rows: usize) -> Result<(Rows, u64)> {
-        if !(1..=most_rows).contains(&shape.0) {
-            bail!("an operation has {} rows, and the plan is for 1 to {most_rows}", shape.0);
+    pub fn lend(&self, dtype: DType, shape: (usize, usize), max_rows: usize) -> Result<(Rows, u64)> {
+        if !(1..=max_rows).contains(&shape.0) {
+            bail!("an operation has {} rows, and the plan is for 1 to {max_rows}", shape.0);
         }
-        let (len, mut slots) = (most_rows * shape.1, lock(&self.slots));
+        let (len, mut slots) = (max_rows * shape.1, lock(&self.slots));
         loop {
             for slot in slots.iter() {
                 let tensor = &slot.buffer.tensor;

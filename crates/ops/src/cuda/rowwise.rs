@@ -6,10 +6,10 @@ use candle_core::{DType, Result, Tensor, bail};
 
 use super::memory::address;
 use super::{Cuda, lock};
-use crate::{Activation, Norm, Rope, Rounding, Rows};
+use crate::{ActFn, ActQuant, Norm, Rope, Rows};
 
 pub const THREADS: usize = 256;
-pub const MOST_NORM_THREADS: usize = 1024;
+pub const MAX_NORM_THREADS: usize = 1024;
 
 /// A row's length in 16-byte accesses.
 pub fn chunks(width: usize) -> Result<usize> {
@@ -43,7 +43,7 @@ pub fn add_norm(
     x: &Tensor,
     residual: Option<&Tensor>,
     norm: Norm,
-    rounding: Option<Rounding>,
+    act_quant: Option<ActQuant>,
 ) -> Result<(Rows, Rows)> {
     #[repr(C)]
     struct Args {
@@ -58,8 +58,8 @@ pub fn add_norm(
 
     let (rows, width) = x.dims2()?;
     let chunks = chunks(width)?;
-    if chunks > 2 * MOST_NORM_THREADS {
-        bail!("on a GPU the hidden size may be at most {}, not {width}", 16 * MOST_NORM_THREADS);
+    if chunks > 2 * MAX_NORM_THREADS {
+        bail!("on a GPU the hidden size may be at most {}, not {width}", 16 * MAX_NORM_THREADS);
     }
     if residual.is_some_and(|residual| residual.shape() != x.shape()) {
         bail!("add_norm: the residual does not fit {x:?}");
@@ -74,13 +74,17 @@ pub fn add_norm(
         chunks: chunks as i32,
         eps: norm.eps,
     };
-    let threads = chunks.next_multiple_of(32).min(MOST_NORM_THREADS);
+    let threads = chunks.next_multiple_of(32).min(MAX_NORM_THREADS);
     // SAFETY: all four tensors are `[rows, width]`, and the weight has that width.
     unsafe {
-        match rounding {
-            Some(rounding) => {
-                cuda.scratch()?.round(cuda, |kernels| &kernels.add_norm, (args, threads), &normed.0, rounding)
-            }
+        match act_quant {
+            Some(act_quant) => cuda.scratch()?.round(
+                cuda,
+                |kernels| &kernels.add_norm,
+                (args, threads),
+                &normed.0,
+                act_quant,
+            ),
             None => cuda.kernels.add_norm.launch([rows, 1, 1], threads, args),
         }
     }?;
@@ -90,8 +94,8 @@ pub fn add_norm(
 pub fn gated_activation(
     cuda: &Cuda,
     gate_up: &Tensor,
-    activation: Activation,
-    rounding: Option<Rounding>,
+    activation: ActFn,
+    act_quant: Option<ActQuant>,
 ) -> Result<Rows> {
     #[repr(C)]
     struct Args {
@@ -108,10 +112,14 @@ pub fn gated_activation(
     let args = Args { gate_up: cuda.input(gate_up)?, out, chunks: chunks as i32, linear, cubic };
     // SAFETY: the input's rows have twice the chunks of the output's.
     unsafe {
-        match rounding {
-            Some(rounding) => {
-                cuda.scratch()?.round(cuda, |kernels| &kernels.gated_activation, (args, 0), &result, rounding)
-            }
+        match act_quant {
+            Some(act_quant) => cuda.scratch()?.round(
+                cuda,
+                |kernels| &kernels.gated_activation,
+                (args, 0),
+                &result,
+                act_quant,
+            ),
             None => cuda.kernels.gated_activation.launch(grid(rows, chunks), THREADS, args),
         }
     }?;
@@ -147,7 +155,7 @@ pub fn gate_heads(cuda: &Cuda, x: &Tensor, projected: &Tensor, head_dim: usize) 
     Ok(result)
 }
 
-pub fn join(cuda: &Cuda, left: &Tensor, right: &Tensor) -> Result<Rows> {
+pub fn concat(cuda: &Cuda, left: &Tensor, right: &Tensor) -> Result<Rows> {
     #[repr(C)]
     struct Args {
         left: u64,
@@ -158,12 +166,12 @@ pub fn join(cuda: &Cuda, left: &Tensor, right: &Tensor) -> Result<Rows> {
 
     let (rows, width) = left.dims2()?;
     if right.shape() != left.shape() {
-        bail!("join: {right:?} does not fit {left:?}");
+        bail!("concat: {right:?} does not fit {left:?}");
     }
     let (chunks, (result, out)) = (chunks(width)?, cuda.output(rows, 2 * width)?);
     let args = Args { left: cuda.input(left)?, right: cuda.input(right)?, out, chunks: chunks as i32 };
     // SAFETY: the output's rows have twice the chunks of each input's.
-    unsafe { cuda.kernels.join.launch(grid(rows, chunks), THREADS, args) }?;
+    unsafe { cuda.kernels.concat.launch(grid(rows, chunks), THREADS, args) }?;
     Ok(result)
 }
 
@@ -185,7 +193,7 @@ pub fn spread_bias(cuda: &Cuda, bias: &Tensor, out: &Tensor) -> Result<()> {
 
 /// # Safety
 /// Each table is at its address, with a row of this width for each of its ids.
-pub unsafe fn gather(
+pub unsafe fn embedding(
     cuda: &Cuda,
     tables: &[(u64, Range<usize>)],
     width: usize,
@@ -209,12 +217,12 @@ pub unsafe fn gather(
         let (first_id, id_count) = (own.start as u32, own.len() as u32);
         let args = Args { table: *table, ids, out, chunks: chunks as i32, scale, first_id, id_count };
         // SAFETY: by the caller's promise, and the output has a row for each id.
-        unsafe { cuda.kernels.gather.launch(grid(rows, chunks), THREADS, args) }?;
+        unsafe { cuda.kernels.embedding.launch(grid(rows, chunks), THREADS, args) }?;
     }
     Ok(result)
 }
 
-pub fn rotations(cuda: &Cuda, rope: &Rope, positions: &Tensor) -> Result<Rows> {
+pub fn cos_sin(cuda: &Cuda, rope: &Rope, positions: &Tensor) -> Result<Rows> {
     #[repr(C)]
     struct Args {
         positions: u64,
@@ -249,7 +257,7 @@ pub fn rotations(cuda: &Cuda, rope: &Rope, positions: &Tensor) -> Result<Rows> {
         magnitude: rope.magnitude,
     };
     // SAFETY: the output has two numbers for each position and frequency.
-    unsafe { cuda.kernels.rotations.launch(grid(rows, count), THREADS, args) }?;
+    unsafe { cuda.kernels.cos_sin.launch(grid(rows, count), THREADS, args) }?;
     Ok(result)
 }
 
@@ -257,7 +265,7 @@ pub fn rotations(cuda: &Cuda, rope: &Rope, positions: &Tensor) -> Result<Rows> {
 ///
 /// # Safety
 /// Those tokens must name places that `drawn` has.
-pub unsafe fn feed_drawn(cuda: &Cuda, tokens: &Tensor, drawn: u64) -> Result<()> {
+pub unsafe fn feed_sampled(cuda: &Cuda, tokens: &Tensor, drawn: u64) -> Result<()> {
     #[repr(C)]
     struct Args {
         tokens: u64,
@@ -268,5 +276,5 @@ pub unsafe fn feed_drawn(cuda: &Cuda, tokens: &Tensor, drawn: u64) -> Result<()>
     let count = tokens.dims1()?;
     let args = Args { tokens: address(tokens, DType::U32)?, drawn, count: count as i32 };
     // SAFETY: it stays within `count` tokens, and the caller vouches for the rest.
-    unsafe { cuda.kernels.feed_drawn.launch([count.div_ceil(THREADS), 1, 1], THREADS, args) }
+    unsafe { cuda.kernels.feed_sampled.launch([count.div_ceil(THREADS), 1, 1], THREADS, args) }
 }

@@ -6,8 +6,8 @@ use candle_core::{Result, bail};
 
 use super::Gpu;
 use crate::plan::{Native, Path, Paths};
-use crate::trials::{
-    self, Attention, Case, Decode, Delta, Linear, Narrow, Rowwise, Sampling, Subject, Vision,
+use crate::selftest::{
+    self, Attention, Case, Decode, Delta, Linear, QuantLinear, Rowwise, Sampling, TestBackend, Vision,
 };
 use crate::{CacheShape, DeltaShape, Format, Precision};
 
@@ -21,9 +21,9 @@ pub struct Needs {
     /// Its own, and its vision tower's.
     pub caches: Vec<CacheShape>,
     pub formats: BTreeSet<Format>,
-    /// Of the copy of the head that drafts come from, whose activations are never quantised.
+    /// Of the copy of the head that drafts come from, whose activations are never quantized.
     pub draft_format: Option<Format>,
-    /// Whether activations may be quantised too.
+    /// Whether activations may be quantized too.
     pub native: bool,
     pub offloads: bool,
     pub graphs: bool,
@@ -64,7 +64,8 @@ impl Needs {
         for format in BTreeSet::from_iter(self.formats.iter().copied().chain(self.draft_format)) {
             // FP4 needs more inputs before its sums are split.
             let inputs = if format == Format::Nvfp4 { 2080 } else { 1056 };
-            let case = Narrow { inputs, outputs: [128, 8], offloaded_rows, ..Narrow::unrounded(format) };
+            let case =
+                QuantLinear { inputs, outputs: [128, 8], offloaded_rows, ..QuantLinear::unrounded(format) };
             cases.push((Box::new(case), &[Path::QuantizedGemm, Path::Dequantize]));
         }
         for shape in &self.caches {
@@ -136,7 +137,7 @@ pub fn self_test(gpu: &Gpu, needs: &Needs) -> Result<Tested> {
 
 impl Tested {
     fn adopt_native(&mut self, gpu: &Gpu, precision: Precision, format: Format) -> Result<()> {
-        let case = Narrow { outputs: [128, 128], rows: &[65, 66], ..Narrow::rounded(format) };
+        let case = QuantLinear { outputs: [128, 128], rows: &[65, 66], ..QuantLinear::rounded(format) };
         for path in
             Native::possible(&gpu.card, format).into_iter().filter(|path| path.is_worthwhile(&gpu.card))
         {
@@ -152,7 +153,7 @@ impl Tested {
                 break;
             };
             self.warnings.push(format!(
-                "Serving {} without {}, whose self-test {how}: weights are widened",
+                "Serving {} without {}, whose self-test {how}: weights are dequantized",
                 format.name(),
                 path.name()
             ));
@@ -164,7 +165,7 @@ impl Tested {
 /// How the case fails, if it does. The error is a fault after which the driver refuses all work.
 fn failure(gpu: &Gpu, precision: Precision, mut paths: Paths, case: &dyn Case) -> Result<Option<String>> {
     paths.strict = true;
-    let how = match trials::judge(case, &Subject::Gpu(gpu.clone(), precision, paths)) {
+    let how = match selftest::judge(case, &TestBackend::Gpu(gpu.clone(), precision, paths)) {
         Ok(finding) if finding.error <= finding.limit + MARGIN => return Ok(None),
         Ok(finding) => format!("is off by {:.1e}", finding.error),
         Err(error) => format!("has failed ({error})"),

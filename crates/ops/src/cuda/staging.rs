@@ -3,10 +3,10 @@
 use bytemuck::Pod;
 use candle_core::{Result, bail};
 
-use super::jobs::Job;
+use super::sample_rows::DeviceSampleRow;
 use super::{Capacity, delta};
 use crate::plan::tiles::Tiler;
-use crate::{Batch, CacheShape, Fed, Run, Span};
+use crate::{Batch, CacheShape, InputToken, Span, StateSpan};
 
 /// A list in the words.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,7 +17,7 @@ pub struct Section {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GroupLayout {
-    pub seats: Section,
+    pub slot_mapping: Section,
     pub tiles: [Section; 2],
     pub merges: Section,
     /// The most queries in any merge.
@@ -28,12 +28,12 @@ pub struct GroupLayout {
 pub struct Layout {
     pub tokens: Section,
     pub positions: Section,
-    pub wanted: Section,
+    pub logits_indices: Section,
     pub groups: Vec<GroupLayout>,
     /// Those of a token and its drafts, and the longer ones.
     pub runs: [Section; 2],
-    /// Room for a graph's picks, all padding until they are filled in.
-    pub jobs: Section,
+    /// Room for a graph's sample rows, all padding until they are filled in.
+    pub sample_rows: Section,
     /// They come last, so that their length moves nothing else.
     pub tables: usize,
 }
@@ -59,24 +59,25 @@ impl Stager {
         self.check(batch)?;
         self.words.clear();
         let tokens = batch.tokens.iter().map(|fed| match *fed {
-            Fed::Known(token) => token,
-            Fed::Drawn(pick) => !(pick as u32),
+            InputToken::Known(token) => token,
+            InputToken::OnDevice(pick) => !(pick as u32),
         });
         let tokens = self.push(tokens, padded, 0);
         let positions = self.push(batch.positions(), padded, [0; 3]);
-        let wanted = self.push(batch.wanted.iter().copied(), padded, 0);
+        let logits_indices = self.push(batch.logits_indices.iter().copied(), padded, 0);
 
         let (mut groups, mut tables) = (Vec::new(), Vec::new());
         for group in 0..self.windows.len() {
             let spans = batch.groups.get(group).map_or(&[][..], Vec::as_slice);
-            let seats = spans.iter().flat_map(Span::slots).map(|(block, slot)| [block as i32, slot as i32]);
+            let slot_mapping =
+                spans.iter().flat_map(Span::slots).map(|(block, slot)| [block as i32, slot as i32]);
             let work = self.tiler.cut(spans, self.windows[group], &mut tables);
-            let ([few, many], most) = (work.tiles, padded.map(|rows| self.tiler.most(0, rows)));
+            let ([few, many], max) = (work.tiles, padded.map(|rows| self.tiler.max(0, rows)));
             let deepest = work.merges.iter().map(|merge| merge.queries.count as usize).max().unwrap_or(0);
             groups.push(GroupLayout {
-                seats: self.push(seats, padded, [0, -1]),
-                tiles: [self.push_work(few, most.map(|most| most.0)), self.push_work(many, None)],
-                merges: self.push_work(work.merges, most.map(|most| most.1)),
+                slot_mapping: self.push(slot_mapping, padded, [0, -1]),
+                tiles: [self.push_work(few, max.map(|max| max.0)), self.push_work(many, None)],
+                merges: self.push_work(work.merges, max.map(|max| max.1)),
                 merged_queries: if padded.is_some() {
                     (self.tiler.group * (1 + self.capacity.drafts)).min(16)
                 } else {
@@ -92,9 +93,16 @@ impl Stager {
             self.push_work(decoding, padded.filter(|_| self.state_blocks > 0)),
             self.push_work(longer, None),
         ];
-        let jobs = self.push_work(Vec::<Job>::new(), padded);
-        let layout =
-            Layout { tokens, positions, wanted, groups, runs, jobs, tables: self.push([], None, 0).at };
+        let sample_rows = self.push_work(Vec::<DeviceSampleRow>::new(), padded);
+        let layout = Layout {
+            tokens,
+            positions,
+            logits_indices,
+            groups,
+            runs,
+            sample_rows,
+            tables: self.push([], None, 0).at,
+        };
         self.words.extend(tables);
         Ok(layout)
     }
@@ -102,20 +110,21 @@ impl Stager {
     /// Kernels follow these indices blindly.
     fn check(&self, batch: &Batch) -> Result<()> {
         let rows = batch.tokens.len();
-        let known = |fed: &Fed| match *fed {
-            Fed::Known(token) => (token as usize) < self.capacity.vocabulary,
-            Fed::Drawn(pick) => pick < self.capacity.rows,
+        let known = |fed: &InputToken| match *fed {
+            InputToken::Known(token) => (token as usize) < self.capacity.vocabulary,
+            InputToken::OnDevice(pick) => pick < self.capacity.rows,
         };
         let covers = |spans: &Vec<Span>| spans.iter().map(|span| span.rows).sum::<usize>() == rows;
-        let wanted = batch.wanted.len() <= rows && batch.wanted.iter().all(|&row| (row as usize) < rows);
+        let logits_indices = batch.logits_indices.len() <= rows
+            && batch.logits_indices.iter().all(|&row| (row as usize) < rows);
         let placed = [0, rows].contains(&batch.positions.len());
-        if !(wanted && placed && batch.tokens.iter().all(known) && batch.groups.iter().all(covers)) {
+        if !(logits_indices && placed && batch.tokens.iter().all(known) && batch.groups.iter().all(covers)) {
             bail!(
                 "a batch of {rows} rows has a token, a position, a span or a wanted row that does not fit it"
             );
         }
         if self.state_blocks > 0 || !batch.runs.is_empty() {
-            Run::check(&batch.runs, rows, self.state_blocks, self.blocks)?;
+            StateSpan::check(&batch.runs, rows, self.state_blocks, self.blocks)?;
         }
         Ok(())
     }

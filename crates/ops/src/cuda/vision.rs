@@ -6,10 +6,10 @@ use candle_core::{DType, Device, Result, Storage, Tensor, bail};
 
 use super::Cuda;
 use super::memory::address;
-use super::rowwise::MOST_NORM_THREADS;
+use super::rowwise::MAX_NORM_THREADS;
 use super::rowwise::{THREADS, chunks, grid, position_count, vector};
-use crate::backend::stretch_steps;
-use crate::{Activation, Gelu, Norm, Rows};
+use crate::backend::interpolation_steps;
+use crate::{ActFn, Gelu, Norm, Rows};
 
 pub fn add_layer_norm(
     cuda: &Cuda,
@@ -32,10 +32,10 @@ pub fn add_layer_norm(
 
     let (rows, width) = x.dims2()?;
     let chunks = chunks(width)?;
-    if chunks > MOST_NORM_THREADS || residual.shape() != x.shape() {
+    if chunks > MAX_NORM_THREADS || residual.shape() != x.shape() {
         bail!(
             "add_layer_norm: {x:?} is wider than {}, or the residual does not fit it",
-            8 * MOST_NORM_THREADS
+            8 * MAX_NORM_THREADS
         );
     }
     let (normed, sum) = (cuda.output(rows, width)?, cuda.output(rows, width)?);
@@ -63,14 +63,14 @@ pub fn gelu(cuda: &Cuda, x: Rows, form: Gelu) -> Result<Rows> {
     }
 
     let (rows, chunks) = (x.dim(0)?, chunks(x.dims2()?.1)?);
-    let coefficients = if form == Gelu::Tanh { Activation::GeluTanh.coefficients().into() } else { [0.0; 2] };
+    let coefficients = if form == Gelu::Tanh { ActFn::GeluTanh.coefficients().into() } else { [0.0; 2] };
     let args = Args { x: cuda.input(&x)?, chunks: chunks as i32, coefficients };
     // SAFETY: it stays within `x`, which the caller has given up.
     unsafe { cuda.kernels.gelu.launch(grid(rows, chunks), THREADS, args) }?;
     Ok(x)
 }
 
-pub fn stretch(cuda: &Cuda, table: &Tensor, size: (usize, usize), positions: &Tensor) -> Result<Rows> {
+pub fn interpolate(cuda: &Cuda, table: &Tensor, size: (usize, usize), positions: &Tensor) -> Result<Rows> {
     #[repr(C)]
     struct Args {
         table: u64,
@@ -89,10 +89,10 @@ pub fn stretch(cuda: &Cuda, table: &Tensor, size: (usize, usize), positions: &Te
         out,
         chunks: chunks as i32,
         side: side as i32,
-        steps: stretch_steps(table, size)?,
+        steps: interpolation_steps(table, size)?,
     };
     // SAFETY: the table is square, and the kernel keeps within it whatever the positions are.
-    unsafe { cuda.kernels.stretch.launch(grid(rows, chunks), THREADS, args) }?;
+    unsafe { cuda.kernels.interpolate.launch(grid(rows, chunks), THREADS, args) }?;
     Ok(result)
 }
 
@@ -104,12 +104,12 @@ pub fn overwrite(cuda: &Cuda, x: &Tensor, first: usize, host: &Tensor) -> Result
     else {
         bail!("overwrite: {host:?} does not fit {x:?}");
     };
-    let numbers: &[u16] = match host.dtype() {
+    let elements: &[u16] = match host.dtype() {
         DType::BF16 => bytemuck::cast_slice(storage.as_slice::<half::bf16>()?),
         _ => bytemuck::cast_slice(storage.as_slice::<half::f16>()?),
     };
     // SAFETY: the target has as many numbers, and the driver is done with pageable memory when the call returns.
-    unsafe { result::memcpy_htod_async(cuda.input(&target)?, &numbers[start..end], cuda.gpu.bound()?) }.w()
+    unsafe { result::memcpy_htod_async(cuda.input(&target)?, &elements[start..end], cuda.gpu.bound()?) }.w()
 }
 
 pub fn download(cuda: &Cuda, x: &Tensor) -> Result<Tensor> {

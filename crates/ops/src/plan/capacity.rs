@@ -4,12 +4,12 @@ use candle_core::{Result, bail};
 
 use super::sizes::{BLAS_WORKSPACE_BYTES, CUBLASLT_ROWS, sampler_words, scratch_bytes, staged_words};
 use super::tiles::Tiler;
-use super::{Card, Path, Paths};
-use crate::{Annex, CacheShape, PAGE_TOKENS, Stage};
+use super::{DeviceInfo, Path, Paths};
+use crate::{CacheShape, EncoderWorkspace, PAGE_TOKENS, Stage};
 
 /// Above this a step takes far longer than its launches, which overlap with the step before.
-const MOST_GRAPH_ROWS: usize = 256;
-const MOST_LOGIT_ROWS: usize = 256;
+const MAX_GRAPH_ROWS: usize = 256;
+const MAX_LOGIT_ROWS: usize = 256;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
@@ -21,16 +21,16 @@ pub struct Capacity {
     pub length: usize,
     pub vocabulary: usize,
     /// The 16-bit numbers that a forward pass holds for each row, where results of one width take turns.
-    pub numbers_per_row: usize,
+    pub elements_per_row: usize,
     pub graphs: bool,
-    /// The most inputs of any quantised weight, or 0.
-    pub quantised_inputs: usize,
+    /// The most inputs of any quantized weight, or 0.
+    pub quantized_inputs: usize,
     pub paths: Paths,
 }
 
 impl Capacity {
     /// All device memory but the weights and the cache. It refuses a shape that the kernels do not have.
-    pub fn working_bytes(&self, card: &Card, shape: &CacheShape) -> Result<usize> {
+    pub fn working_bytes(&self, card: &DeviceInfo, shape: &CacheShape) -> Result<usize> {
         let tiler = Tiler::new(card, shape, self)?;
         // Kernels count positions and places in a step's inputs in 32 bits.
         let staged = staged_words(self, &tiler, shape)?;
@@ -42,27 +42,36 @@ impl Capacity {
                 self.rows
             );
         }
-        let words = staged + tiler.partial_numbers() + sampler_words(self);
+        let words = staged + tiler.partial_elements() + sampler_words(self);
         let others = [self.pool_bytes(), 4 * words, BLAS_WORKSPACE_BYTES];
         Ok(scratch_bytes(self).into_iter().chain(others).fold(0, usize::saturating_add))
     }
 
-    /// All that an annex takes beside its weights. It shares cuBLAS's workspace.
-    pub fn annex_bytes(&self, card: &Card, annex: Annex, shape: &CacheShape) -> Result<usize> {
-        let cache = annex.rows.div_ceil(PAGE_TOKENS) * shape.block_bytes();
-        Ok(self.annex(annex).working_bytes(card, shape)? - BLAS_WORKSPACE_BYTES + cache)
+    /// All that an encoder workspace takes beside its weights. It shares cuBLAS's workspace.
+    pub fn encoder_workspace_bytes(
+        &self,
+        card: &DeviceInfo,
+        encoder_workspace: EncoderWorkspace,
+        shape: &CacheShape,
+    ) -> Result<usize> {
+        let cache = encoder_workspace.rows.div_ceil(PAGE_TOKENS) * shape.block_bytes();
+        Ok(self.encoder_workspace(encoder_workspace).working_bytes(card, shape)? - BLAS_WORKSPACE_BYTES
+            + cache)
     }
 
-    pub(crate) fn annex(&self, Annex { rows, numbers_per_row }: Annex) -> Self {
+    pub(crate) fn encoder_workspace(
+        &self,
+        EncoderWorkspace { rows, elements_per_row }: EncoderWorkspace,
+    ) -> Self {
         Self {
             rows,
             sequences: 1,
             drafts: 0,
             length: rows,
             vocabulary: 1,
-            numbers_per_row,
+            elements_per_row,
             graphs: false,
-            quantised_inputs: 0,
+            quantized_inputs: 0,
             paths: self.paths,
         }
     }
@@ -73,13 +82,13 @@ impl Capacity {
 
     /// Logits exist twice: as the model gives them, and as they are drawn from.
     pub(crate) fn pool_bytes(&self) -> usize {
-        let activations = self.padded_rows().saturating_mul(self.numbers_per_row).saturating_mul(2);
+        let activations = self.padded_rows().saturating_mul(self.elements_per_row).saturating_mul(2);
         activations.saturating_add(2 * self.logit_rows() * self.vocabulary * 4)
     }
 
     /// Enough for a whole batch to share one reading of the weights, and for prompts to be scored briskly.
     pub(crate) fn logit_rows(&self) -> usize {
-        self.decoding_rows().clamp(16, MOST_LOGIT_ROWS).min(self.rows)
+        self.decoding_rows().clamp(16, MAX_LOGIT_ROWS).min(self.rows)
     }
 
     fn decoding_rows(&self) -> usize {
@@ -88,14 +97,14 @@ impl Capacity {
 
     /// The batch sizes that have a graph, rising. A batch is padded to the next.
     pub(crate) fn graph_rows(&self, stage: Stage) -> Vec<usize> {
-        let most = match stage {
+        let max = match stage {
             Stage::Main => self.decoding_rows(),
             Stage::Draft => self.sequences,
         };
-        let most = most.min(self.rows).min(MOST_GRAPH_ROWS);
+        let max = max.min(self.rows).min(MAX_GRAPH_ROWS);
         let next = |&rows: &usize| {
             let step = if rows < 8 { rows } else { (rows + 1).next_power_of_two().max(64) / 8 };
-            (rows < most).then(|| most.min(rows + step))
+            (rows < max).then(|| max.min(rows + step))
         };
         std::iter::successors((self.graphs && self.paths.uses(Path::Graphs)).then_some(1), next).collect()
     }
@@ -113,7 +122,7 @@ mod tests {
                 sequences,
                 graphs,
                 drafts: 0,
-                ..crate::trials::Room::LEAST.capacity(Paths::default())
+                ..crate::selftest::TestLimits::MIN.capacity(Paths::default())
             }
             .graph_rows(Stage::Main)
         };

@@ -13,7 +13,7 @@ pub use self::sizes::footprint;
 pub(crate) use self::sizes::*;
 
 #[derive(Clone, Debug)]
-pub struct Card {
+pub struct DeviceInfo {
     pub name: String,
     /// 90 for sm_90.
     pub capability: i32,

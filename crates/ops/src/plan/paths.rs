@@ -2,10 +2,10 @@
 
 use crate::Format;
 
-/// A card's own arithmetic for a quantised format.
+/// A card's own arithmetic for a quantized format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Native {
-    /// `fp8_linear.cu`
+    /// `fp8_gemm.cu`
     Own,
     Library,
 }
@@ -38,20 +38,22 @@ impl Path {
     /// Its name, and what happens without it.
     pub fn describe(self) -> (&'static str, &'static str) {
         match self {
-            Self::Gemv => ("the GEMV kernel few_rows", "cuBLAS does GEMMs of every size"),
+            Self::Gemv => ("the GEMV kernel gemv", "cuBLAS does GEMMs of every size"),
             Self::Cublas => {
                 ("cuBLAS's GEMM", "sconce's kernels take a few rows at a time, which is far slower")
             }
             Self::QuantizedGemm => (
-                "the quantised GEMM kernels fp8_rows and fp4_rows",
-                "every step dequantises its weights for cuBLAS",
+                "the quantized GEMM kernels fp8_gemv and fp4_gemv",
+                "every step dequantizes its weights for cuBLAS",
             ),
-            Self::Dequantize => ("the dequantising kernel widen", "quantised GEMMs take 64 rows at a time"),
+            Self::Dequantize => {
+                ("the dequantizing kernel dequantize", "quantized GEMMs take 64 rows at a time")
+            }
             Self::DecodeAttention => {
-                ("the decode kernel attend_few", "the prefill kernel does all attention")
+                ("the decode kernel attn_decode", "the prefill kernel does all attention")
             }
             Self::PrefillAttention => {
-                ("the prefill kernel attend_many", "the decode kernel does all attention")
+                ("the prefill kernel attn_prefill", "the decode kernel does all attention")
             }
             Self::SplitKv => ("split-KV attention (merge_partials)", "long contexts are not split"),
             Self::DeltaStep => ("the decode kernel delta_step", "the chunked kernel decodes too"),

@@ -45,14 +45,14 @@ pub fn footprint(shape: &CacheShape) -> Result<Footprint> {
     })
 }
 
-/// For the verdicts of a graph's picks: 256 rows with 125 alternatives each.
-pub(crate) const FORESEEN_VERDICT_WORDS: usize = 1 << 16;
+/// For the results of a graph's sample rows: 256 rows with 125 alternatives each.
+pub(crate) const GRAPH_SAMPLED_WORDS: usize = 1 << 16;
 
-/// Of a step's inputs, with its picks.
+/// Of a step's inputs, with its sample rows.
 pub(crate) fn staged_words(capacity: &Capacity, tiler: &Tiler, shape: &CacheShape) -> Result<usize> {
     let rows = capacity.rows.min(u32::MAX as usize);
     let work = [0, 1]
-        .map(|form| tiler.most(form, rows))
+        .map(|form| tiler.max(form, rows))
         .map(|(tiles, merges)| (tiles * size_of::<Tile>() + merges * size_of::<Merge>()) / 4);
     let group = |window: &Option<usize>| {
         let tokens =
@@ -76,27 +76,27 @@ pub(crate) fn staged_words(capacity: &Capacity, tiler: &Tiler, shape: &CacheShap
         .windows
         .iter()
         .map(group)
-        .fold(5 * rows + runs + pieces + order_words(capacity) + 32, usize::saturating_add))
+        .fold(5 * rows + runs + pieces + packed_words(capacity) + 32, usize::saturating_add))
 }
 
 /// Room for the largest order, with words to spare.
-pub(crate) fn order_words(capacity: &Capacity) -> usize {
+pub(crate) fn packed_words(capacity: &Capacity) -> usize {
     5 * capacity.vocabulary + (1 << 16)
 }
 
-/// Room for a verdict that lists the whole vocabulary, with words to spare.
-pub(crate) fn verdict_words(capacity: &Capacity) -> usize {
+/// Room for a result that lists the whole vocabulary, with words to spare.
+pub(crate) fn sampled_words(capacity: &Capacity) -> usize {
     2 * capacity.vocabulary + (1 << 16)
 }
 
 pub(super) fn sampler_words(capacity: &Capacity) -> usize {
-    order_words(capacity) + verdict_words(capacity) + FORESEEN_VERDICT_WORDS + capacity.rows
+    packed_words(capacity) + sampled_words(capacity) + GRAPH_SAMPLED_WORDS + capacity.rows
 }
 
-/// Of the buffers that quantised weights need: for a widened slab, and for the codes and the scales of rounded
+/// Of the buffers that quantized weights need: for a dequantized slab, and for the codes and the scales of rounded
 /// activations. A slab of 5,120 rows is as much as cuBLAS needs to run at full speed.
 pub(crate) fn scratch_bytes(capacity: &Capacity) -> [usize; 3] {
-    let (inputs, rows) = (capacity.quantised_inputs, capacity.rows.next_multiple_of(SCALE_BLOCK));
+    let (inputs, rows) = (capacity.quantized_inputs, capacity.rows.next_multiple_of(SCALE_BLOCK));
     let wide = (2 * inputs * 5120).min(192 << 20).max(2 * inputs * SCALE_BLOCK);
     [wide, rows.saturating_mul(inputs), rows.saturating_mul(inputs) / FP4_GROUP]
 }

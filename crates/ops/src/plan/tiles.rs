@@ -4,13 +4,13 @@
 use bytemuck::{Pod, Zeroable};
 use candle_core::{Result, bail};
 
-use super::{Capacity, Card, Path, Paths};
+use super::{Capacity, DeviceInfo, Path, Paths};
 use crate::{CacheShape, PAGE_TOKENS, Span};
 
 /// A head of another size is padded to the next.
 pub const HEAD_SIZES: [usize; 3] = [64, 128, 256];
 /// What one block of `merge_partials` takes.
-const MOST_PARTS: usize = 128;
+const MAX_PARTS: usize = 128;
 /// Every kernel's round of keys divides it.
 const KEY_STEP: usize = 64;
 /// What the driver takes of shared memory for each block.
@@ -23,16 +23,16 @@ pub struct Form {
     pub queries: usize,
     pub shared_bytes: usize,
     /// How many blocks the registers of a multiprocessor hold.
-    most_blocks: usize,
+    max_blocks: usize,
     /// A part with fewer keys would cost more to merge than it saves.
-    least_keys: usize,
+    min_keys: usize,
 }
 
 impl Form {
     /// For a few queries, whose warps share out the keys, and for many.
     pub fn both(size: usize) -> [Self; 2] {
         // As the `SHAPE` lines of `attention.cu` have them. Keys in shared memory are stages times a round.
-        let (queries, few_keys, many_keys, most_blocks) = match size {
+        let (queries, few_keys, many_keys, max_blocks) = match size {
             64 => (128, 4 * 64, 2 * 64, 4),
             128 => (128, 4 * 64, 2 * 32, 4),
             _ => (64, 2 * 64, 2 * 32, 2),
@@ -40,18 +40,18 @@ impl Form {
         let bytes = |rows: usize| 2 * size * rows;
         [
             Self {
-                name: "few",
+                name: "decode",
                 queries: 16,
                 shared_bytes: bytes(16 + few_keys),
-                most_blocks,
-                least_keys: 128,
+                max_blocks,
+                min_keys: 128,
             },
             Self {
-                name: "many",
+                name: "prefill",
                 queries,
                 shared_bytes: bytes(queries + many_keys),
-                most_blocks: 2,
-                least_keys: 512,
+                max_blocks: 2,
+                min_keys: 512,
             },
         ]
     }
@@ -108,7 +108,7 @@ pub struct Tiler {
     forms: [Form; 2],
     /// How many tiles of each form the card runs at once.
     room: [usize; 2],
-    numbers_per_partial: usize,
+    elements_per_partial: usize,
     /// A span of a token and its drafts takes the form for few queries, which is all that a graph has.
     decoding_rows: usize,
     causal: bool,
@@ -116,7 +116,7 @@ pub struct Tiler {
 }
 
 impl Tiler {
-    pub fn new(card: &Card, shape: &CacheShape, capacity: &Capacity) -> Result<Self> {
+    pub fn new(card: &DeviceInfo, shape: &CacheShape, capacity: &Capacity) -> Result<Self> {
         let head_dim = shape.head_dim;
         let Some(size) = HEAD_SIZES.iter().position(|&size| size >= head_dim && head_dim.is_multiple_of(8))
         else {
@@ -127,15 +127,15 @@ impl Tiler {
         let forms = Form::both(HEAD_SIZES[size]);
         let room = forms.map(|form| {
             let blocks = card.shared_bytes_per_multiprocessor / (form.shared_bytes + RESERVED_SHARED_BYTES);
-            (blocks.min(form.most_blocks) * card.multiprocessors / shape.kv_heads).max(1)
+            (blocks.min(form.max_blocks) * card.multiprocessors / shape.kv_heads).max(1)
         });
-        let (group, numbers_per_partial) = (shape.heads / shape.kv_heads, shape.kv_heads * (head_dim + 2));
+        let (group, elements_per_partial) = (shape.heads / shape.kv_heads, shape.kv_heads * (head_dim + 2));
         Ok(Self {
             size,
             group,
             forms,
             room,
-            numbers_per_partial,
+            elements_per_partial,
             decoding_rows: 1 + capacity.drafts,
             causal: shape.causal,
             paths: capacity.paths,
@@ -143,13 +143,13 @@ impl Tiler {
     }
 
     /// The F32 numbers that partial results can take.
-    pub fn partial_numbers(&self) -> usize {
+    pub fn partial_elements(&self) -> usize {
         (self.room[0] * self.forms[0].queries + self.room[1] * self.forms[1].queries)
-            * self.numbers_per_partial
+            * self.elements_per_partial
     }
 
     /// The most tiles of one form, and merges of them, that a batch of these many rows can have.
-    pub fn most(&self, form: usize, rows: usize) -> (usize, usize) {
+    pub fn max(&self, form: usize, rows: usize) -> (usize, usize) {
         let whole = rows * self.group.div_ceil(self.forms[form].queries);
         (whole + self.room[form], whole.min(self.room[form] / 2))
     }
@@ -191,11 +191,11 @@ impl Tiler {
     /// No part is shorter than a fair share of all the keys, so there are no more parts than `room`.
     fn split(&self, form: usize, tiles: &[Tile], partials: &mut i32, merges: &mut Vec<Merge>) -> Vec<Tile> {
         let all_keys: usize = tiles.iter().map(Tile::keys).sum();
-        let share = all_keys.div_ceil(self.room[form]).max(self.forms[form].least_keys);
+        let share = all_keys.div_ceil(self.room[form]).max(self.forms[form].min_keys);
         let mut parts = Vec::with_capacity(tiles.len());
         for tile in tiles {
             let step =
-                tile.keys().div_ceil((tile.keys() / share).clamp(1, MOST_PARTS)).next_multiple_of(KEY_STEP);
+                tile.keys().div_ceil((tile.keys() / share).clamp(1, MAX_PARTS)).next_multiple_of(KEY_STEP);
             if step >= tile.keys() || !self.paths.uses(Path::SplitKv) {
                 parts.push(*tile);
                 continue;
@@ -231,13 +231,13 @@ mod tests {
                 group,
                 forms: Form::both(128),
                 room,
-                numbers_per_partial: 1,
+                elements_per_partial: 1,
                 decoding_rows: rng.usize(1..9),
                 causal: true,
                 paths: Paths::default(),
             };
-            let mut below = |most_bits: usize| {
-                let bits = rng.usize(..=most_bits);
+            let mut below = |max_bits: usize| {
+                let bits = rng.usize(..=max_bits);
                 rng.usize(..1 << bits)
             };
             let spans: Vec<Span> = (0..=below(4))
@@ -251,7 +251,7 @@ mod tests {
             let mut seen = vec![0; positions.len() * group];
             for Tile { queries, key_begin, key_end, .. } in work.tiles.iter().flatten() {
                 assert!(
-                    (queries.partial + queries.count) as usize <= tiler.partial_numbers()
+                    (queries.partial + queries.count) as usize <= tiler.partial_elements()
                         || queries.partial < 0
                 );
                 for query in queries.begin..queries.begin + queries.count {
@@ -265,10 +265,10 @@ mod tests {
             for (index, seen) in seen.into_iter().enumerate() {
                 assert_eq!(seen, positions[index / group] + 1 - earliest(positions[index / group]));
             }
-            let most = [0, 1].map(|form| tiler.most(form, positions.len()));
-            assert!(work.tiles[0].len() <= most[0].0 && work.tiles[1].len() <= most[1].0);
-            assert!(work.merges.len() <= most[0].1 + if work.tiles[1].is_empty() { 0 } else { most[1].1 });
-            assert!(work.merges.iter().all(|merge| (2..=MOST_PARTS as i32).contains(&merge.parts)));
+            let max = [0, 1].map(|form| tiler.max(form, positions.len()));
+            assert!(work.tiles[0].len() <= max[0].0 && work.tiles[1].len() <= max[1].0);
+            assert!(work.merges.len() <= max[0].1 + if work.tiles[1].is_empty() { 0 } else { max[1].1 });
+            assert!(work.merges.iter().all(|merge| (2..=MAX_PARTS as i32).contains(&merge.parts)));
         }
     }
 }

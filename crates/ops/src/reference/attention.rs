@@ -6,8 +6,8 @@ use candle_core::{D, Result, Tensor};
 
 use super::delta::States;
 use super::rms_norm;
-use crate::host::{HostCache, Site};
-use crate::{CacheShape, DeltaShape, DeltaWeights, PAGE_TOKENS, QkNorm, Run};
+use crate::host::{HostCache, HostKvLayer};
+use crate::{CacheShape, DeltaShape, DeltaWeights, PAGE_TOKENS, QkNorm, StateSpan};
 
 pub struct SlotMap {
     shape: CacheShape,
@@ -23,10 +23,10 @@ impl SlotMap {
 }
 
 /// `heads` is `[rows, heads, head_dim]`.
-fn rotate(heads: &Tensor, rotations: &Tensor) -> Result<Tensor> {
-    let half = rotations.dim(1)? / 2;
+fn rotate(heads: &Tensor, cos_sin: &Tensor) -> Result<Tensor> {
+    let half = cos_sin.dim(1)? / 2;
     let (cos, sin) =
-        (rotations.narrow(1, 0, half)?.unsqueeze(1)?, rotations.narrow(1, half, half)?.unsqueeze(1)?);
+        (cos_sin.narrow(1, 0, half)?.unsqueeze(1)?, cos_sin.narrow(1, half, half)?.unsqueeze(1)?);
     let (a, b) = (heads.narrow(2, 0, half)?, heads.narrow(2, half, half)?);
     let mut parts = vec![
         (a.broadcast_mul(&cos)? - b.broadcast_mul(&sin)?)?,
@@ -41,10 +41,10 @@ fn rotate(heads: &Tensor, rotations: &Tensor) -> Result<Tensor> {
 impl HostCache for SlotMap {
     fn write(
         &mut self,
-        site: Site,
+        kv_layer: HostKvLayer,
         qkv: &Tensor,
         norm: Option<QkNorm>,
-        rotations: &Tensor,
+        cos_sin: &Tensor,
     ) -> Result<Tensor> {
         let CacheShape { heads, kv_heads, head_dim, precision, .. } = self.shape;
         let all = qkv.reshape((qkv.dim(0)?, (), head_dim))?;
@@ -56,24 +56,30 @@ impl HostCache for SlotMap {
             (queries, keys) = (rms_norm(&queries, norm.query)?, rms_norm(&keys, norm.key)?);
         }
         let stored = |tensor: Tensor, scale: f32| {
-            let numbers = tensor.flatten_all()?.to_vec1::<f32>()?.into_iter();
-            Tensor::from_iter(numbers.map(|x| precision.round(x / scale) * scale), tensor.device())?
+            let elements = tensor.flatten_all()?.to_vec1::<f32>()?.into_iter();
+            Tensor::from_iter(elements.map(|x| precision.round(x / scale) * scale), tensor.device())?
                 .reshape(tensor.shape())
         };
-        let keys = stored(rotate(&keys, rotations)?, site.scales[0])?;
-        let values = stored(all.narrow(1, first_key + kv_heads, kv_heads)?, site.scales[1])?;
-        for (row, (block, slot)) in site.slots().enumerate() {
-            self.slots.insert((site.layer, block, slot), (keys.get(row)?, values.get(row)?));
+        let keys = stored(rotate(&keys, cos_sin)?, kv_layer.scales[0])?;
+        let values = stored(all.narrow(1, first_key + kv_heads, kv_heads)?, kv_layer.scales[1])?;
+        for (row, (block, slot)) in kv_layer.slots().enumerate() {
+            self.slots.insert((kv_layer.layer, block, slot), (keys.get(row)?, values.get(row)?));
         }
-        rotate(&queries, rotations)?.flatten_from(1)?.contiguous()
+        rotate(&queries, cos_sin)?.flatten_from(1)?.contiguous()
     }
 
-    fn attend(&self, site: Site, queries: &Tensor, scale: f32, window: Option<usize>) -> Result<Tensor> {
+    fn attend(
+        &self,
+        kv_layer: HostKvLayer,
+        queries: &Tensor,
+        scale: f32,
+        window: Option<usize>,
+    ) -> Result<Tensor> {
         let mut rows = Vec::new();
-        for span in site.spans {
-            let earliest = |end: usize| end.saturating_sub(window.unwrap_or(end)).max(site.first_key);
+        for span in kv_layer.spans {
+            let earliest = |end: usize| end.saturating_sub(window.unwrap_or(end)).max(kv_layer.first_key);
             let (first, last) = (earliest(span.start + 1), span.start + span.rows);
-            let slot = |at: usize| (site.layer, span.table[at / PAGE_TOKENS] as usize, at % PAGE_TOKENS);
+            let slot = |at: usize| (kv_layer.layer, span.table[at / PAGE_TOKENS] as usize, at % PAGE_TOKENS);
             let (keys, values): (Vec<_>, Vec<_>) =
                 (first..last).map(|at| self.slots[&slot(at)].clone()).unzip();
             let stacked = |tokens: &[Tensor]| Tensor::stack(tokens, 0)?.transpose(0, 1)?.contiguous();
@@ -93,18 +99,18 @@ impl HostCache for SlotMap {
         Tensor::stack(&rows, 0)
     }
 
-    fn recur(
+    fn gated_delta_rule(
         &mut self,
         layer: usize,
-        runs: &[Run],
+        runs: &[StateSpan],
         projected: &Tensor,
         weights: DeltaWeights,
     ) -> Result<Tensor> {
         let shape = DeltaShape::checked(self.shape.delta, layer, projected, weights)?;
-        self.states.recur(shape, layer, runs, projected, weights)
+        self.states.gated_delta_rule(shape, layer, runs, projected, weights)
     }
 
-    fn shift(&mut self, runs: &[Run], x: &Tensor) -> Result<Tensor> {
+    fn shift(&mut self, runs: &[StateSpan], x: &Tensor) -> Result<Tensor> {
         self.states.shift(runs, x)
     }
 }

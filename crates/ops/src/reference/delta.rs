@@ -6,11 +6,11 @@ use candle_core::{D, DType, Device, Result, Tensor};
 use candle_nn::ops::sigmoid;
 
 use super::rms_norm;
-use crate::{DELTA_TAPS, DeltaShape, DeltaWeights, Run};
+use crate::{DELTA_TAPS, DeltaShape, DeltaWeights, StateSpan};
 
 #[derive(Clone)]
 struct State {
-    /// The latest inputs of the convolution, `[taps - 1, channels]`.
+    /// The latest inputs of the convolution, `[conv_weight - 1, channels]`.
     history: Tensor,
     /// `[value_heads, key_dim, value_dim]`
     memory: Tensor,
@@ -24,7 +24,7 @@ pub struct States {
 }
 
 impl States {
-    pub fn shift(&mut self, runs: &[Run], x: &Tensor) -> Result<Tensor> {
+    pub fn shift(&mut self, runs: &[StateSpan], x: &Tensor) -> Result<Tensor> {
         let mut rows = Vec::new();
         for run in runs {
             let (zeros, first) = (x.get(0)?.zeros_like()?, rows.len());
@@ -32,18 +32,18 @@ impl States {
             for row in first..first + run.rows() - 1 {
                 rows.push(x.get(row)?);
             }
-            for &(end, table) in &run.stops {
+            for &(end, table) in &run.writes {
                 self.carried.insert(table[0], x.get(first + end - 1)?);
             }
         }
         Tensor::stack(&rows, 0)
     }
 
-    pub fn recur(
+    pub fn gated_delta_rule(
         &mut self,
         shape: DeltaShape,
         layer: usize,
-        runs: &[Run],
+        runs: &[StateSpan],
         projected: &Tensor,
         weights: DeltaWeights,
     ) -> Result<Tensor> {
@@ -59,7 +59,7 @@ impl States {
         for run in runs {
             let mut state = run.source.map_or(&zeros, |table| &self.layers[&(layer, table[0])]).clone();
             let first = rows.len();
-            for &(end, table) in &run.stops {
+            for &(end, table) in &run.writes {
                 for row in rows.len()..first + end {
                     rows.push(token(shape, &mut state, &projected.get(row)?, weights)?);
                 }
@@ -75,7 +75,7 @@ fn token(shape: DeltaShape, state: &mut State, row: &Tensor, weights: DeltaWeigh
     let (channels, key_width, value_width) = (shape.channels(), key_heads * key_dim, shape.value_width());
     let inputs = Tensor::cat(&[&state.history, &row.narrow(0, 0, channels)?.unsqueeze(0)?], 0)?;
     state.history = inputs.narrow(0, 1, DELTA_TAPS - 1)?;
-    let mixed = (inputs * weights.taps.reshape((DELTA_TAPS, channels))?)?.sum(0)?.silu()?;
+    let mixed = (inputs * weights.conv_weight.reshape((DELTA_TAPS, channels))?)?.sum(0)?.silu()?;
 
     let key_head_of = Tensor::from_iter(
         (0..value_heads).map(|head| (head * key_heads / value_heads) as u32),
@@ -91,12 +91,12 @@ fn token(shape: DeltaShape, state: &mut State, row: &Tensor, weights: DeltaWeigh
     let value = mixed.narrow(0, 2 * key_width, value_width)?.reshape((value_heads, 1, value_dim))?;
 
     let scalars = |index: usize| row.narrow(0, channels + value_width + index * value_heads, value_heads);
-    let strength = sigmoid(&scalars(0)?)?.reshape((value_heads, 1, 1))?;
-    let softplus = ((scalars(1)? + weights.decay_biases)?.to_dtype(DType::F64)?.exp()? + 1.0)?.log()?;
-    let decay = (weights.log_rates.exp()? * softplus.to_dtype(DType::F32)?)?.neg()?.exp()?;
+    let beta = sigmoid(&scalars(0)?)?.reshape((value_heads, 1, 1))?;
+    let softplus = ((scalars(1)? + weights.dt_bias)?.to_dtype(DType::F64)?.exp()? + 1.0)?.log()?;
+    let decay = (weights.a_log.exp()? * softplus.to_dtype(DType::F32)?)?.neg()?.exp()?;
 
     let memory = state.memory.broadcast_mul(&decay.reshape((value_heads, 1, 1))?)?;
-    let change = (value - key.matmul(&memory)?)?.broadcast_mul(&strength)?;
+    let change = (value - key.matmul(&memory)?)?.broadcast_mul(&beta)?;
     state.memory = (memory + key.t()?.broadcast_mul(&change)?)?;
     rms_norm(&query.matmul(&state.memory)?, weights.norm)?.flatten_all()?
         * row.narrow(0, channels, value_width)?.silu()?

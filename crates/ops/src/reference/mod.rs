@@ -6,23 +6,24 @@ mod sampling;
 
 use candle_core::{D, DType, Device, Result, Tensor};
 
-use crate::backend::stretch_steps;
-use crate::host::HostStepper;
+use crate::backend::interpolation_steps;
+use crate::host::HostRunner;
 use crate::{
-    Activation, Annex, Backend, CacheShape, Footprint, Gelu, Matrix, Norm, Part, Rope, Rows, Stepper,
+    ActFn, Backend, CacheShape, DeviceRunner, EncoderWorkspace, Footprint, Gelu, LinearWeight, Norm, Rope,
+    Rows, Shard,
 };
 
 pub struct Reference;
 
-struct Widened(Tensor);
+struct Dequantized(Tensor);
 
-impl Matrix for Widened {
+impl LinearWeight for Dequantized {
     fn linear(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Rows> {
         let product = x.matmul(&self.0.t()?)?;
         Ok(bias.map_or(Ok(product.clone()), |bias| product.broadcast_add(bias))?.into())
     }
 
-    fn gather(&self, ids: &Tensor, scale: f32) -> Result<Rows> {
+    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Rows> {
         Ok((self.0.index_select(ids, 0)? * f64::from(scale))?.into())
     }
 }
@@ -37,21 +38,21 @@ impl Backend for Reference {
         &Device::Cpu
     }
 
-    fn annex(&self, _annex: Annex) -> Box<dyn Backend> {
+    fn encoder_workspace(&self, _encoder_workspace: EncoderWorkspace) -> Box<dyn Backend> {
         Box::new(Self)
     }
 
-    fn matrix(&self, parts: &[Part], _offloaded_rows: usize) -> Result<Box<dyn Matrix>> {
-        let parts = parts.iter().map(|part| part.widened()).collect::<Result<Vec<_>>>()?;
-        Ok(Box::new(Widened(Tensor::cat(&parts, 0)?)))
+    fn linear_weight(&self, parts: &[Shard], _offloaded_rows: usize) -> Result<Box<dyn LinearWeight>> {
+        let parts = parts.iter().map(|part| part.upcast()).collect::<Result<Vec<_>>>()?;
+        Ok(Box::new(Dequantized(Tensor::cat(&parts, 0)?)))
     }
 
     fn footprint(&self, shape: &CacheShape) -> Result<Footprint> {
         Ok(Footprint { block_bytes: shape.block_bytes(), state_blocks: shape.delta.is_some().into() })
     }
 
-    fn stepper(&self, shape: &CacheShape, _blocks: usize) -> Result<Box<dyn Stepper>> {
-        Ok(HostStepper::boxed(Self, Box::new(attention::SlotMap::new(shape.clone())), shape))
+    fn device_runner(&self, shape: &CacheShape, _blocks: usize) -> Result<Box<dyn DeviceRunner>> {
+        Ok(HostRunner::boxed(Self, Box::new(attention::SlotMap::new(shape.clone())), shape))
     }
 
     fn add_norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Rows, Rows)> {
@@ -75,9 +76,9 @@ impl Backend for Reference {
         Ok(if form == Gelu::Tanh { x.gelu() } else { x.gelu_erf() }?.into())
     }
 
-    fn stretch(&self, table: &Tensor, grid: (usize, usize), positions: &Tensor) -> Result<Rows> {
+    fn interpolate(&self, table: &Tensor, grid: (usize, usize), positions: &Tensor) -> Result<Rows> {
         let lines = Tensor::arange(0.0, table.dim(0)? as f32, self.device())?;
-        let steps = stretch_steps(table, grid)?;
+        let steps = interpolation_steps(table, grid)?;
         // Each line of the table counts by how near it is.
         let shares = |axis: usize| {
             let at = (positions.narrow(1, 1 + axis, 1)?.to_dtype(DType::F32)? * f64::from(steps[axis]))?;
@@ -87,11 +88,11 @@ impl Backend for Reference {
         Ok(shares.flatten_from(1)?.matmul(&table.flatten_to(1)?)?.into())
     }
 
-    fn gated_activation(&self, gate_up: &Tensor, activation: Activation) -> Result<Rows> {
+    fn gated_activation(&self, gate_up: &Tensor, activation: ActFn) -> Result<Rows> {
         let halves = gate_up.chunk(2, 1)?;
         let gate = match activation {
-            Activation::Silu => halves[0].silu()?,
-            Activation::GeluTanh => halves[0].gelu()?,
+            ActFn::Silu => halves[0].silu()?,
+            ActFn::GeluTanh => halves[0].gelu()?,
         };
         Ok((gate * &halves[1])?.into())
     }
@@ -102,7 +103,7 @@ impl Backend for Reference {
         Ok((x * candle_nn::ops::sigmoid(&gates.reshape((rows, width))?)?)?.into())
     }
 
-    fn rotations(&self, rope: &Rope, positions: &Tensor) -> Result<Rows> {
+    fn cos_sin(&self, rope: &Rope, positions: &Tensor) -> Result<Rows> {
         let frequencies = Tensor::new(rope.frequencies.as_slice(), self.device())?;
         let along = positions.index_select(&Tensor::new(rope.axes.as_slice(), self.device())?, 1)?;
         let angles = along.to_dtype(DType::F32)?.broadcast_mul(&frequencies)?;

@@ -4,15 +4,20 @@ use candle_core::Tensor;
 
 use super::Reference;
 use crate::host::HostSampler;
-use crate::{Filters, Pick, PickResults, Picked, Report, Scores, Unpickable};
+use crate::{Filters, LogprobsSpec, SampleError, SampleResults, SampleRow, SampledToken, TokenLogprobs};
 
 impl HostSampler for Reference {
-    fn sample(&self, logits: &Tensor, picks: &[Pick]) -> candle_core::Result<PickResults> {
+    fn sample(&self, logits: &Tensor, picks: &[SampleRow]) -> candle_core::Result<SampleResults> {
         let rows = logits.to_vec2::<f32>()?;
         Ok(picks.iter().map(|pick| sample(&rows[pick.row], pick)).collect())
     }
 
-    fn score(&self, logits: &Tensor, tokens: &[u32], report: &Report) -> candle_core::Result<Vec<Scores>> {
+    fn score(
+        &self,
+        logits: &Tensor,
+        tokens: &[u32],
+        report: &LogprobsSpec,
+    ) -> candle_core::Result<Vec<TokenLogprobs>> {
         let rows = logits.to_vec2::<f32>()?;
         Ok(rows.iter().zip(tokens).map(|(row, &token)| score(row, token, report)).collect())
     }
@@ -30,7 +35,7 @@ fn log_softmax(logits: &[f32]) -> Vec<f64> {
     logits.iter().map(|&logit| f64::from(logit) - max - log_sum).collect()
 }
 
-fn adjusted(mut logit: f32, token: u32, pick: &Pick) -> f32 {
+fn adjusted(mut logit: f32, token: u32, pick: &SampleRow) -> f32 {
     if pick.allowed.is_some_and(|allowed| !allowed.contains(&token)) || pick.banned.contains(&token) {
         return f32::NEG_INFINITY;
     }
@@ -46,9 +51,9 @@ fn adjusted(mut logit: f32, token: u32, pick: &Pick) -> f32 {
 fn filter(logits: &mut [f32], filters: Filters) {
     logits.iter_mut().for_each(|logit| *logit /= filters.temperature);
     let order = best_first(logits);
-    let least = logits[order[0]] + filters.min_p.ln();
+    let min = logits[order[0]] + filters.min_p.ln();
     for (rank, &token) in order.iter().enumerate() {
-        if logits[token] < least || filters.top_k.is_some_and(|k| rank >= k) {
+        if logits[token] < min || filters.top_k.is_some_and(|k| rank >= k) {
             logits[token] = f32::NEG_INFINITY;
         }
     }
@@ -63,9 +68,9 @@ fn filter(logits: &mut [f32], filters: Filters) {
     }
 }
 
-fn sample(raw: &[f32], pick: &Pick) -> Result<Picked, Unpickable> {
+fn sample(raw: &[f32], pick: &SampleRow) -> Result<SampledToken, SampleError> {
     if raw.iter().any(|logit| !logit.is_finite()) {
-        return Err(Unpickable::NotFinite);
+        return Err(SampleError::NotFinite);
     }
     let allows = |id: usize| {
         pick.grammar.is_none_or(|mask| mask.get(id / 32).is_some_and(|word| word & 1 << (id % 32) != 0))
@@ -76,7 +81,7 @@ fn sample(raw: &[f32], pick: &Pick) -> Result<Picked, Unpickable> {
         raw.iter().zip(0..).map(|(&logit, token)| adjusted(logit, token, pick)).collect();
     let mut token = best_first(&logits)[0];
     if logits[token] == f32::NEG_INFINITY {
-        return Err(Unpickable::AllBanned);
+        return Err(SampleError::AllBanned);
     }
     if let Some(filters) = pick.filters {
         filter(&mut logits, filters);
@@ -90,17 +95,17 @@ fn sample(raw: &[f32], pick: &Pick) -> Result<Picked, Unpickable> {
     let token = token as u32;
     let scores =
         pick.report.map(|report| score(if report.processed { &logits } else { raw }, token, &report));
-    Ok(Picked { token, scores })
+    Ok(SampledToken { token, scores })
 }
 
-fn score(logits: &[f32], token: u32, report: &Report) -> Scores {
+fn score(logits: &[f32], token: u32, report: &LogprobsSpec) -> TokenLogprobs {
     let logprobs = log_softmax(logits);
     let value = |id: u32| if report.normalised { logprobs[id as usize] as f32 } else { logits[id as usize] };
     let listed = match report.tokens {
         Some(tokens) => tokens.to_vec(),
         None => best_first(logits).into_iter().take(report.top).map(|id| id as u32).collect(),
     };
-    Scores {
+    TokenLogprobs {
         score: value(token),
         rank: 1 + logits.iter().filter(|&&logit| logit > logits[token as usize]).count() as u32,
         alternatives: listed.into_iter().map(|id| (id, value(id))).collect(),

@@ -22,7 +22,7 @@ use crate::app::App;
 use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::intake::Pending;
-use crate::narration::{Narrator, event_stream, named, narrate};
+use crate::narration::{EventWriter, event_stream, named, narrate};
 use crate::openai::chat;
 use crate::openai::messages::ConversationFields;
 use crate::run::{Run, Start};

@@ -7,7 +7,7 @@ use super::envelope;
 use crate::app::App;
 use crate::blocks::{Block, Blocks, Edit, Kind};
 use crate::error::ApiError;
-use crate::narration::Narrator;
+use crate::narration::EventWriter;
 
 pub struct Output {
     id: String,
@@ -93,7 +93,7 @@ fn edit_events(index: usize, block: &Block, edit: Edit) -> Vec<Value> {
     }
 }
 
-impl Narrator for Output {
+impl EventWriter for Output {
     fn tell(&mut self, app: &App, mut delta: Delta, usage: Usage) -> Vec<Value> {
         let mut events = Vec::new();
         if delta.first {

@@ -18,7 +18,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 use hyper_util::service::TowerToHyperService;
 use sconce_chat::Frontend;
-use sconce_engine::Order;
+use sconce_engine::Control;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_io_timeout::TimeoutWriter;
@@ -99,7 +99,7 @@ async fn drain(listener: Listener, connections: GracefulShutdown, app: &Arc<App>
     };
     drop(listener);
     let closing = async {
-        if !finished && let Ok(aborted) = app.order(Order::Abort(None)).await {
+        if !finished && let Ok(aborted) = app.order(Control::Abort(None)).await {
             tracing::warn!("Aborted {aborted} request(s) that have outlasted --shutdown-timeout");
         }
         connections.shutdown().await;

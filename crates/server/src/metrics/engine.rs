@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use prometheus::{Gauge, Histogram, IntCounter, Result};
-use sconce_engine::{Condition, Load, Observer, StepStats};
+use sconce_engine::{EngineState, Load, Observer, StepStats};
 
 use super::Metrics;
 use super::series::Series;
@@ -99,7 +99,7 @@ impl Observer for Metrics {
         self.engine.cache_usage.set(load.cache_usage);
     }
 
-    fn condition(&self, condition: Condition) {
+    fn condition(&self, condition: EngineState) {
         let state = [None, Some(1), Some(2)].map(|level| condition.sleep == level);
         self.engine.sleep.iter().zip(state).for_each(|(gauge, holds)| gauge.set(f64::from(holds)));
     }

@@ -198,7 +198,7 @@ impl Options {
             prompt_logprobs: self.prompt_logprobs(limits)?,
             priority: self.priority(headers)?,
             cache_salt: self.cache_salt.map(check_salt).transpose()?,
-            lasting_tokens: [None; 2],
+            stable_prefixes: [None; 2],
         };
         let stop = match self.stop {
             Some(Stop::One(stop)) => vec![stop],

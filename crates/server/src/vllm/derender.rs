@@ -11,7 +11,7 @@ use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
 use sconce_chat::{Pace, Prepared, Usage};
-use sconce_engine::{Event, EventKind, Finish, Invalid, Scores, Token};
+use sconce_engine::{Event, EventKind, Finish, Invalid, Token, TokenLogprobs};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
@@ -88,7 +88,7 @@ impl GeneratedChoice {
             };
             let alternatives =
                 entry["top_logprobs"].as_array().into_iter().flatten().filter_map(alternative).collect();
-            Some(Scores { logprob: entry["logprob"].as_f64()? as f32, rank: 1, alternatives })
+            Some(TokenLogprobs { logprob: entry["logprob"].as_f64()? as f32, rank: 1, alternatives })
         };
         let ids = self.token_ids.iter().flatten().enumerate();
         let mut tokens = Vec::from_iter(ids.map(|(index, &id)| Some(Token { id, scores: scores(index) })));

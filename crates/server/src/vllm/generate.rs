@@ -6,7 +6,7 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use sconce_chat::{Delta, End, Generation, Input, Prompt, Rendered};
-use sconce_engine::Order;
+use sconce_engine::Control;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
@@ -203,5 +203,5 @@ pub async fn abort_generations(State(app): State<Arc<App>>, body: JsonBody) -> R
         return Err(ApiError::new(StatusCode::FORBIDDEN, "PermissionDeniedError", None, message));
     }
     let AbortGenerations { request_ids } = app.read(body).await?;
-    app.order(Order::Abort(Some(request_ids))).await.map(drop)
+    app.order(Control::Abort(Some(request_ids))).await.map(drop)
 }

@@ -1,4 +1,4 @@
-//! The formats that weights and the cache are stored in, and how a group of each is widened.
+//! The formats that weights and the cache are stored in, and how a group of each is dequantized.
 
 use half::{bf16, f16};
 

@@ -14,7 +14,7 @@ use half::{bf16, f16};
 
 pub use self::element::{E4m3, Element};
 use crate::FP4_VALUES;
-use crate::narrow::fp8_as_f16;
+use crate::quant::fp8_as_f16;
 
 /// Numbers are stored in groups of 32, which load as two halves of 16 lanes.
 pub const GROUP: usize = 32;
@@ -60,9 +60,9 @@ pub trait Simd: Sized {
         let mut wide = [[0.0; HALF]; 2];
         // SAFETY: as above.
         unsafe {
-            for (lane, &codes) in std::slice::from_raw_parts(from, Self::LANES).iter().enumerate() {
-                let codes = usize::from(codes);
-                (wide[0][lane], wide[1][lane]) = (FP4_VALUES[codes & 15], FP4_VALUES[codes >> 4]);
+            for (lane, &qweight) in std::slice::from_raw_parts(from, Self::LANES).iter().enumerate() {
+                let qweight = usize::from(qweight);
+                (wide[0][lane], wide[1][lane]) = (FP4_VALUES[qweight & 15], FP4_VALUES[qweight >> 4]);
             }
             [Self::load_f32(wide[0].as_ptr()), Self::load_f32(wide[1].as_ptr())]
         }
@@ -80,7 +80,7 @@ pub trait Simd: Sized {
     unsafe fn prefetch(_address: *const u8) {}
 }
 
-/// The step that every product is made of: `sums[r] += x[r · stride] · columns` for each row `r`.
+/// The step that every GEMM is made of: `sums[r] += x[r · stride] · columns` for each row `r`.
 ///
 /// # Safety
 /// The processor has `S`, and `x` is valid at each of those offsets.
@@ -183,7 +183,7 @@ impl Isa {
         self.name
     }
 
-    /// The most rows in one tile of a product.
+    /// The most rows in one tile of a GEMM.
     pub(crate) fn rows(self) -> usize {
         self.rows
     }

@@ -75,9 +75,12 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     unsafe fn load_fp4_pairs(from: *const u8) -> [__m512; 2] {
-        let (codes, values) =
+        let (qweight, values) =
             (_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())), _mm512_loadu_ps(FP4_VALUES.as_ptr()));
-        [_mm512_permutexvar_ps(codes, values), _mm512_permutexvar_ps(_mm512_srli_epi32::<4>(codes), values)]
+        [
+            _mm512_permutexvar_ps(qweight, values),
+            _mm512_permutexvar_ps(_mm512_srli_epi32::<4>(qweight), values),
+        ]
     }
 
     #[inline(always)]

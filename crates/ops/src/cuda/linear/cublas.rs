@@ -5,7 +5,7 @@ use candle_core::Result;
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::cublas::{result::gemm_ex, sys as blas};
 
-use super::Target;
+use super::GemmOut;
 use crate::Precision;
 use crate::cuda::Cuda;
 
@@ -17,7 +17,7 @@ pub(super) unsafe fn gemm(
     shape: (usize, usize),
     alpha: f32,
     x: u64,
-    target: Target,
+    target: GemmOut,
 ) -> Result<()> {
     use blas::cudaDataType_t::{CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
 

@@ -11,7 +11,7 @@ use candle_core::cuda::cudarc::cublaslt::sys::{
 };
 use candle_core::{Error, Result, bail};
 
-use super::Target;
+use super::GemmOut;
 use crate::cuda::{Cuda, lock};
 use crate::plan::{BLAS_WORKSPACE_BYTES, CUBLASLT_ROWS};
 use crate::{Format, Precision};
@@ -82,7 +82,7 @@ impl CublasLt {
     /// # Safety
     /// The addresses are of a weight of this shape and of an `x` with the target's rows, with scales in the library's
     /// layouts. `x` and the target have room for rows up to a multiple of [`CUBLASLT_ROWS`].
-    pub(super) unsafe fn multiply(&self, cuda: &Cuda, gemm: ScaledGemm, target: Target) -> Result<bool> {
+    pub(super) unsafe fn multiply(&self, cuda: &Cuda, gemm: ScaledGemm, target: GemmOut) -> Result<bool> {
         let (weight, weight_scale) = match gemm.format {
             Format::Fp8Rows => (Type::CUDA_R_8F_E4M3, Scale::CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F),
             Format::Fp8Blocks => (Type::CUDA_R_8F_E4M3, Scale::CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F),

@@ -1,12 +1,12 @@
-//! Weights and their products. A weight is a list of row-major segments, each of one format and in one kind of
+//! Weights and their GEMMs. A weight is a list of row-major segments, each of one format and in one kind of
 //! memory, and each writes its own columns of the result.
 
 mod cublas;
 mod cublas_lt;
 mod dense;
-mod narrow;
 mod native;
 mod paths;
+mod quant;
 
 use std::ops::Range;
 
@@ -14,17 +14,17 @@ use candle_core::{DType, Result, Tensor, bail};
 
 pub use self::cublas_lt::CublasLt;
 use self::dense::Dense;
-use self::narrow::Narrow;
-pub use self::narrow::{FEW_ROWS as NARROW_FEW_ROWS, shared_bytes as narrow_shared_bytes};
 pub use self::native::{FP8_SHARED_BYTES, Scratch};
+use self::quant::QuantLinear;
+pub use self::quant::{GEMV_ROWS as QUANT_GEMM_ROWS, shared_bytes as quant_gemm_shared_bytes};
 use super::{Cuda, rowwise};
 use crate::plan::{Native, Path};
-use crate::{Format, Matrix, Part, Rounding, Rows, SCALE_BLOCK};
+use crate::{ActQuant, Format, LinearWeight, Rows, SCALE_BLOCK, Shard};
 
-/// The twin of the kernels' `Target`.
+/// The twin of the kernels' `GemmOut`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Target {
+struct GemmOut {
     first: u64,
     bias: u64,
     rows: i32,
@@ -33,7 +33,7 @@ struct Target {
     unused: i32,
 }
 
-impl Target {
+impl GemmOut {
     /// From this row and column on.
     fn at(self, row: usize, column: usize) -> Self {
         let bytes = (row * self.stride as usize + column) * if self.is_f32 == 1 { 4 } else { 2 };
@@ -42,17 +42,17 @@ impl Target {
     }
 
     /// In groups of at most these many rows, each with the number of its first.
-    fn groups(self, most: usize) -> impl Iterator<Item = (usize, Self)> {
+    fn groups(self, max: usize) -> impl Iterator<Item = (usize, Self)> {
         let rows = self.rows as usize;
         (0..rows)
-            .step_by(most)
-            .map(move |first| (first, Self { rows: most.min(rows - first) as i32, ..self.at(first, 0) }))
+            .step_by(max)
+            .map(move |first| (first, Self { rows: max.min(rows - first) as i32, ..self.at(first, 0) }))
     }
 }
 
 /// Some rows of a stored part.
 struct Piece<'a> {
-    part: Part<'a>,
+    part: Shard<'a>,
     rows: Range<usize>,
     on_host: bool,
 }
@@ -63,8 +63,8 @@ impl Piece<'_> {
         let whole_blocks = self.rows.len().is_multiple_of(SCALE_BLOCK);
         Ok(self.on_host == next.on_host
             && match (self.part, next.part) {
-                (Part::Dense(_), Part::Dense(_)) => true,
-                (Part::Quantised(a), Part::Quantised(b)) => {
+                (Shard::Dense(_), Shard::Dense(_)) => true,
+                (Shard::Quantized(a), Shard::Quantized(b)) => {
                     (a.format(), a.activation_scale()?) == (b.format(), b.activation_scale()?)
                         && (whole_blocks || a.format() == Format::Fp8Rows)
                         && (a.format() != Format::Nvfp4 || a.scales()? == b.scales()?)
@@ -80,7 +80,7 @@ fn read_pieces(
     pieces: &[Piece],
     rows: Range<usize>,
     bytes: &mut [u8],
-    read: impl Fn(Part, Range<usize>, &mut [u8]) -> Result<()>,
+    read: impl Fn(Shard, Range<usize>, &mut [u8]) -> Result<()>,
 ) -> Result<()> {
     let (width, mut first) = (bytes.len() / rows.len(), 0);
     for piece in pieces {
@@ -96,7 +96,7 @@ fn read_pieces(
 
 enum Segment {
     Dense(Dense),
-    Narrow(Narrow),
+    QuantLinear(QuantLinear),
 }
 
 pub struct Weight {
@@ -108,7 +108,7 @@ pub struct Weight {
 }
 
 impl Weight {
-    pub fn new(cuda: &Cuda, parts: &[Part], offloaded_rows: usize) -> Result<Self> {
+    pub fn new(cuda: &Cuda, parts: &[Shard], offloaded_rows: usize) -> Result<Self> {
         let inputs = parts.first().map_or(0, |part| part.shape().1);
         rowwise::chunks(inputs)?;
         if inputs == 0 || parts.iter().any(|part| part.shape().1 != inputs) {
@@ -134,10 +134,10 @@ impl Weight {
         for pieces in runs {
             let shape = (pieces.iter().map(|piece| piece.rows.len()).sum(), inputs);
             let segment = match pieces[0].part {
-                Part::Dense(_) => Segment::Dense(Dense::new(cuda, &pieces, shape)?),
-                Part::Quantised(source) => {
+                Shard::Dense(_) => Segment::Dense(Dense::new(cuda, &pieces, shape)?),
+                Shard::Quantized(source) => {
                     let aligned = first % 8 == 0 && outputs % 8 == 0;
-                    Segment::Narrow(Narrow::new(cuda, source, &pieces, shape, aligned)?)
+                    Segment::QuantLinear(QuantLinear::new(cuda, source, &pieces, shape, aligned)?)
                 }
             };
             segments.push((first, segment));
@@ -146,13 +146,13 @@ impl Weight {
         Ok(Self { cuda: cuda.clone(), segments, outputs, inputs })
     }
 
-    fn multiply(&self, x: &Tensor, bias: Option<&Tensor>, dtype: DType, most_rows: usize) -> Result<Rows> {
+    fn multiply(&self, x: &Tensor, bias: Option<&Tensor>, dtype: DType, max_rows: usize) -> Result<Rows> {
         let (cuda, (rows, inputs)) = (&self.cuda, x.dims2()?);
         if inputs != self.inputs {
             bail!("linear: {x:?} does not fit a weight of {:?}", (self.outputs, self.inputs));
         }
-        let (out, first) = cuda.pool.lend(dtype, (rows, self.outputs), most_rows)?;
-        let target = Target {
+        let (out, first) = cuda.pool.lend(dtype, (rows, self.outputs), max_rows)?;
+        let target = GemmOut {
             first,
             bias: bias.map_or(Ok(0), |bias| rowwise::vector(bias, self.outputs))?,
             rows: rows as i32,
@@ -160,10 +160,10 @@ impl Weight {
             is_f32: (dtype == DType::F32).into(),
             unused: 0,
         };
-        // The libraries add their product to it, and our own kernels write over it.
+        // The libraries add their GEMM to it, and our own kernels write over it.
         let paths = cuda.capacity.paths;
         let by_library =
-            rows > dense::FEW_ROWS || !paths.uses(Path::Gemv) || !paths.uses(Path::QuantizedGemm);
+            rows > dense::GEMV_ROWS || !paths.uses(Path::Gemv) || !paths.uses(Path::QuantizedGemm);
         if let Some(bias) = bias.filter(|_| by_library) {
             rowwise::spread_bias(cuda, bias, &out)?;
         }
@@ -172,7 +172,7 @@ impl Weight {
             unsafe {
                 match segment {
                     Segment::Dense(dense) => dense.multiply(cuda, cuda.input(x)?, target.at(0, *first)),
-                    Segment::Narrow(narrow) => narrow.multiply(cuda, x, target.at(0, *first)),
+                    Segment::QuantLinear(narrow) => narrow.multiply(cuda, x, target.at(0, *first)),
                 }
             }?;
         }
@@ -180,7 +180,7 @@ impl Weight {
     }
 }
 
-impl Matrix for Weight {
+impl LinearWeight for Weight {
     fn linear(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Rows> {
         self.multiply(x, bias, self.cuda.precision.dtype(), self.cuda.capacity.padded_rows())
     }
@@ -189,19 +189,19 @@ impl Matrix for Weight {
         self.multiply(x, None, DType::F32, self.cuda.capacity.logit_rows())
     }
 
-    fn gather(&self, ids: &Tensor, scale: f32) -> Result<Rows> {
+    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Rows> {
         let table = |(first, segment): &(usize, Segment)| match segment {
-            Segment::Dense(dense) => Ok((dense.numbers.address, *first..first + dense.outputs)),
-            Segment::Narrow(_) => bail!("an embedding cannot be quantised"),
+            Segment::Dense(dense) => Ok((dense.elements.address, *first..first + dense.outputs)),
+            Segment::QuantLinear(_) => bail!("an embedding cannot be quantized"),
         };
         let tables = self.segments.iter().map(table).collect::<Result<Vec<_>>>()?;
         // SAFETY: each segment has those rows.
-        unsafe { rowwise::gather(&self.cuda, &tables, self.inputs, ids, scale) }
+        unsafe { rowwise::embedding(&self.cuda, &tables, self.inputs, ids, scale) }
     }
 
-    fn rounding(&self, rows: usize) -> Option<Rounding> {
+    fn act_quant(&self, rows: usize) -> Option<ActQuant> {
         self.segments.iter().find_map(|(_, segment)| match segment {
-            Segment::Narrow(narrow) => narrow.native(rows).map(|(_, rounding)| rounding),
+            Segment::QuantLinear(narrow) => narrow.native(rows).map(|(_, act_quant)| act_quant),
             Segment::Dense(_) => None,
         })
     }

@@ -23,7 +23,7 @@ pub fn of_cublas() -> Vec<PathBuf> {
     [PathBuf::new()].into_iter().chain(folders.filter(|folder| folder.is_dir())).collect()
 }
 
-/// With `--system-site-packages`, pip counts what that Python has as installed.
+/// With `--system-kv_layer-packages`, pip counts what that Python has as installed.
 fn base_of_virtual_environment(prefix: &Path) -> Option<PathBuf> {
     let settings = fs::read_to_string(prefix.join("pyvenv.cfg")).ok()?;
     Some(Path::new(settings.lines().find_map(|line| line.strip_prefix("home = "))?).parent()?.to_owned())
@@ -40,6 +40,6 @@ fn of_wheels(prefix: &Path) -> Vec<PathBuf> {
     let packages = [format!("nvidia/cu{}/lib", BUILD.cuda.0), "nvidia/cublas/lib".into()];
     sites
         .chain([prefix.to_owned()])
-        .flat_map(|site| packages.each_ref().map(|name| site.join(name)))
+        .flat_map(|kv_layer| packages.each_ref().map(|name| kv_layer.join(name)))
         .collect()
 }

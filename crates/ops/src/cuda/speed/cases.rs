@@ -4,10 +4,11 @@ use candle_core::{Device, Result, Tensor};
 
 use super::{Bench, Sizes, Speed};
 use crate::{
-    Activation, Backend, Batch, CacheShape, DELTA_TAPS, DeltaShape, DeltaWeights, Fed, Filters, Format, Norm,
-    PAGE_TOKENS, Part, Penalties, Pick, Precision, QuantisedNoise, Rope, Rows, Run, Seat, Span,
+    ActFn, Backend, Batch, CacheShape, DELTA_TAPS, DeltaShape, DeltaWeights, Filters, Format, InputToken,
+    KvLayer, Norm, PAGE_TOKENS, Penalties, Precision, QuantizedNoise, Rope, Rows, SampleRow, Shard, Span,
+    StateSpan,
 };
-use crate::{GREEDY, trials};
+use crate::{GREEDY, selftest};
 
 const HEAD_DIM: usize = 128;
 const STREAMS: usize = 32;
@@ -35,12 +36,12 @@ impl Bench {
     }
 
     /// At the shapes of Qwen3.5-27B, with BF16 beside them. Many rows include the rounding of their activations.
-    pub fn quantised(&self) -> Result<Vec<Speed>> {
-        let (Sizes { quantised: [hidden, inner], prompt, .. }, mut speeds) = (self.sizes, Vec::new());
+    pub fn quantized(&self) -> Result<Vec<Speed>> {
+        let (Sizes { quantized: [hidden, inner], prompt, .. }, mut speeds) = (self.sizes, Vec::new());
         let mixed = (hidden * 6 / 5).next_multiple_of(128).min(inner);
         let formats = [
             ("linear", None),
-            ("linear_fp8_rows", Some(Format::Fp8Rows)),
+            ("linear_fp8_gemv", Some(Format::Fp8Rows)),
             ("linear_fp8_blocks", Some(Format::Fp8Blocks)),
             ("linear_nvfp4", Some(Format::Nvfp4)),
         ];
@@ -50,12 +51,14 @@ impl Bench {
             let all_rows = self.activations(prompt, inputs)?;
             for (kernel, format) in formats {
                 let bytes = outputs
-                    * format
-                        .map_or(2 * inputs, |format| format.code_bytes(inputs) + format.scale_bytes(inputs));
+                    * format.map_or(2 * inputs, |format| {
+                        format.qweight_bytes(inputs) + format.scale_bytes(inputs)
+                    });
                 let weight = |_| match format {
-                    Some(format) => self
-                        .cuda
-                        .matrix(&[Part::Quantised(&QuantisedNoise::new(format, (outputs, inputs), true))], 0),
+                    Some(format) => self.cuda.linear_weight(
+                        &[Shard::Quantized(&QuantizedNoise::new(format, (outputs, inputs), true))],
+                        0,
+                    ),
                     None => self.weight(outputs, inputs),
                 };
                 let weights = (0..self.copies(bytes)).map(weight).collect::<Result<Vec<_>>>()?;
@@ -89,14 +92,14 @@ impl Bench {
                 self.seconds(1, |_| call())
                     .map(|seconds| speeds.push(Speed { kernel, shape, seconds, bytes, flops: 0 }))
             };
-            time("embedding", hidden, 4, &|| table.gather(&ids, 1.0))?;
+            time("embedding", hidden, 4, &|| table.embedding(&ids, 1.0))?;
             time("add_norm", hidden, 8, &|| {
                 Ok(cuda.add_norm(&x, Some(&residual), Norm { weight: &weight, eps: 1e-6 })?.0)
             })?;
-            time("gated_activation", inner, 6, &|| cuda.gated_activation(&gate_up, Activation::Silu))?;
+            time("gated_activation", inner, 6, &|| cuda.gated_activation(&gate_up, ActFn::Silu))?;
             time("gate_heads", hidden, 6, &|| cuda.gate_heads(&x, &gate_up, HEAD_DIM))?;
             let positions = Tensor::from_iter(0..3 * rows as u32, cuda.device())?.reshape((rows, 3))?;
-            time("rotations", HEAD_DIM, 4, &|| cuda.rotations(&rope(), &positions))?;
+            time("rotations", HEAD_DIM, 4, &|| cuda.cos_sin(&rope(), &positions))?;
         }
         Ok(speeds)
     }
@@ -112,8 +115,8 @@ impl Bench {
             let shape = CacheShape::plain(layers, heads, kv_heads, HEAD_DIM, precision);
             let mut blocks: Vec<u32> = (0..(sequences * keys / PAGE_TOKENS) as u32).collect();
             fastrand::Rng::with_seed(0).shuffle(&mut blocks);
-            let mut stepper = self.cuda.stepper(&shape, blocks.len())?;
-            let (seat, tables) = (|layer| Seat::new(0, layer), blocks.chunks(keys / PAGE_TOKENS));
+            let mut device_runner = self.cuda.device_runner(&shape, blocks.len())?;
+            let (kv_layer, tables) = (|layer| KvLayer::new(0, layer), blocks.chunks(keys / PAGE_TOKENS));
 
             let filling = tables.clone().flat_map(|table| {
                 (0..keys)
@@ -126,20 +129,20 @@ impl Bench {
                 let count = spans.iter().map(|span| span.rows).sum();
                 let qkv = self.activations(count, width)?;
                 let batch = Batch {
-                    tokens: vec![Fed::Known(0); count],
+                    tokens: vec![InputToken::Known(0); count],
                     groups: vec![spans],
-                    wanted: vec![0],
+                    logits_indices: vec![0],
                     ..Batch::default()
                 };
-                stepper.forward(&batch, &mut |inputs| {
-                    let rotations = self.cuda.rotations(&rope(), &inputs.positions)?;
-                    let mut write = |layer| inputs.cache.write(seat(layer), &qkv, None, &rotations);
+                device_runner.forward(&batch, &mut |inputs| {
+                    let cos_sin = self.cuda.cos_sin(&rope(), &inputs.positions)?;
+                    let mut write = |layer| inputs.cache.write(kv_layer(layer), &qkv, None, &cos_sin);
                     let queries = write(0)?;
                     (1..layers).try_for_each(|layer| write(layer).map(drop))?;
                     if is_timed {
                         seconds[0] = self.seconds(layers, write)?;
-                        seconds[1] =
-                            self.seconds(layers, |layer| inputs.cache.attend(seat(layer), &queries, 0.1))?;
+                        seconds[1] = self
+                            .seconds(layers, |layer| inputs.cache.attend(kv_layer(layer), &queries, 0.1))?;
                     }
                     Ok(queries)
                 })?;
@@ -185,23 +188,29 @@ impl Bench {
             let shape = CacheShape { windows: Vec::new(), delta: Some(delta), ..plain };
             let size = self.cuda.footprint(&shape)?.state_blocks;
             let blocks: Vec<u32> = (0..(sequences * size) as u32).collect();
-            let (mut stepper, count) = (self.cuda.stepper(&shape, blocks.len())?, sequences * rows);
+            let (mut device_runner, count) =
+                (self.cuda.device_runner(&shape, blocks.len())?, sequences * rows);
 
             let vector = |len| Tensor::new(vec![0.5f32; len], self.cuda.device());
             let (scalars, projected) =
                 (&vector(value_heads)?, self.activations(count, delta.projected_width())?);
             let norm = Norm { weight: &vector(HEAD_DIM)?, eps: 1e-6 };
-            let taps = &vector(DELTA_TAPS * delta.channels())?;
-            let weights = DeltaWeights { taps, log_rates: scalars, decay_biases: scalars, norm };
+            let conv_weight = &vector(DELTA_TAPS * delta.channels())?;
+            let weights = DeltaWeights { conv_weight, a_log: scalars, dt_bias: scalars, norm };
             let mut seconds = 0.0;
             // The first pass only fills the states.
             for resumes in [false, true] {
-                let run = |table| Run { source: resumes.then_some(table), stops: vec![(rows, table)] };
+                let run = |table| StateSpan { source: resumes.then_some(table), writes: vec![(rows, table)] };
                 let runs = blocks.chunks(size).map(run).collect();
-                let batch =
-                    Batch { tokens: vec![Fed::Known(0); count], runs, wanted: vec![0], ..Batch::default() };
-                stepper.forward(&batch, &mut |inputs| {
-                    seconds = self.seconds(layers, |layer| inputs.cache.recur(layer, &projected, weights))?;
+                let batch = Batch {
+                    tokens: vec![InputToken::Known(0); count],
+                    runs,
+                    logits_indices: vec![0],
+                    ..Batch::default()
+                };
+                device_runner.forward(&batch, &mut |inputs| {
+                    seconds = self
+                        .seconds(layers, |layer| inputs.cache.gated_delta_rule(layer, &projected, weights))?;
                     Ok(projected.clone().into())
                 })?;
             }
@@ -228,17 +237,18 @@ impl Bench {
         let logits = Tensor::from_iter((0..STREAMS * vocabulary).map(bell), &Device::Cpu)?;
         let logits = logits.reshape((STREAMS, vocabulary))?.to_device(self.cuda.device())?;
         let history: Vec<u32> = (0..800).map(|_| rng.u32(..vocabulary as u32)).collect();
-        let filtered = Pick {
+        let filtered = SampleRow {
             penalties: Penalties { prompt: &history, repetition: 1.05, ..GREEDY.penalties },
             filters: Some(Filters { temperature: 0.7, min_p: 0.0, top_k: Some(20), top_p: 0.8 }),
             uniform: 0.5,
             ..GREEDY
         };
-        let mut stepper = trials::sampler(&self.cuda)?;
-        let time = |(kernel, pick): (&'static str, Pick)| {
-            let picks: Vec<Pick> = (0..STREAMS).map(|row| Pick { row, ..pick }).collect();
-            let seconds =
-                self.median(|| stepper.sample(&logits, &picks).and_then(|()| stepper.collect().map(drop)))?;
+        let mut device_runner = selftest::sampler(&self.cuda)?;
+        let time = |(kernel, pick): (&'static str, SampleRow)| {
+            let picks: Vec<SampleRow> = (0..STREAMS).map(|row| SampleRow { row, ..pick }).collect();
+            let seconds = self.median(|| {
+                device_runner.sample(&logits, &picks).and_then(|()| device_runner.collect().map(drop))
+            })?;
             let shape = vec![("rows", STREAMS), ("vocabulary", vocabulary)];
             Ok(Speed { kernel, shape, seconds, bytes: 4 * STREAMS * vocabulary, flops: 0 })
         };

@@ -11,8 +11,8 @@ use candle_core::{DType, Result, Tensor};
 use super::graph::Graph;
 use super::memory::Buffer;
 use super::{Cuda, Gpu, Paths};
-use crate::trials::Room;
-use crate::{Backend, Matrix, Noise, Part, Precision, RowSource};
+use crate::selftest::TestLimits;
+use crate::{Backend, DummyWeights, LinearWeight, Precision, RowSource, Shard};
 
 /// Each time is the median of these many replays.
 const REPLAYS: usize = 5;
@@ -21,7 +21,7 @@ const REPLAYS: usize = 5;
 pub struct Ceilings {
     /// Of a copy, counting what it reads and what it writes.
     pub bytes_per_second: f64,
-    /// Of a large cuBLAS product.
+    /// Of a large cuBLAS GEMM.
     pub flops_per_second: f64,
 }
 
@@ -50,11 +50,11 @@ struct Sizes {
     /// Of keys and of values.
     delta_heads: [usize; 2],
     inner: usize,
-    /// The hidden and inner sizes for quantised weights.
-    quantised: [usize; 2],
+    /// The hidden and inner sizes for quantized weights.
+    quantized: [usize; 2],
     vocabulary: usize,
     prompt: usize,
-    /// The side of the ceiling's product.
+    /// The side of the ceiling's GEMM.
     square: usize,
     /// Calls in one replay.
     calls: usize,
@@ -67,7 +67,7 @@ const QWEN_7B: Sizes = Sizes {
     kv_heads: 4,
     delta_heads: [16, 48],
     inner: 18944,
-    quantised: [5120, 17408],
+    quantized: [5120, 17408],
     vocabulary: 152_064,
     prompt: 4096,
     square: 8192,
@@ -79,7 +79,7 @@ const TOY: Sizes = Sizes {
     kv_heads: 1,
     delta_heads: [2, 4],
     inner: 256,
-    quantised: [128, 128],
+    quantized: [128, 128],
     vocabulary: 512,
     prompt: 64,
     // Enough that a real card's time is not all latency.
@@ -95,7 +95,7 @@ pub fn measure(gpu: &Gpu, paths: Paths) -> Result<(Ceilings, Vec<Speed>)> {
     let sizes = if capable { QWEN_7B } else { TOY };
     let (ceilings, mut speeds) = (Bench::new(gpu, sizes, paths)?.ceilings()?, Vec::new());
     for family in
-        [Bench::linear, Bench::quantised, Bench::rowwise, Bench::attention, Bench::delta, Bench::sampling]
+        [Bench::linear, Bench::quantized, Bench::rowwise, Bench::attention, Bench::delta, Bench::sampling]
     {
         speeds.extend(family(&Bench::new(gpu, sizes, paths)?)?);
     }
@@ -105,24 +105,24 @@ pub fn measure(gpu: &Gpu, paths: Paths) -> Result<(Ceilings, Vec<Speed>)> {
 struct Bench {
     cuda: Cuda,
     sizes: Sizes,
-    noise: Noise,
+    noise: DummyWeights,
 }
 
 impl Bench {
     fn new(gpu: &Gpu, sizes: Sizes, paths: Paths) -> Result<Self> {
-        let room = Room {
+        let room = TestLimits {
             rows: sizes.prompt,
             length: 8 * sizes.prompt,
             vocabulary: sizes.vocabulary,
-            quantised_inputs: sizes.quantised[1],
+            quantized_inputs: sizes.quantized[1],
             graphs: false,
         };
         let cuda = Cuda::new(gpu.clone(), Precision::Bf16, room.capacity(paths))?;
-        Ok(Self { cuda, sizes, noise: Noise::new(Precision::Bf16) })
+        Ok(Self { cuda, sizes, noise: DummyWeights::new(Precision::Bf16) })
     }
 
-    fn weight(&self, outputs: usize, inputs: usize) -> Result<Box<dyn Matrix>> {
-        self.cuda.matrix(&[Part::Dense(&self.noise.shaped((outputs, inputs)))], 0)
+    fn weight(&self, outputs: usize, inputs: usize) -> Result<Box<dyn LinearWeight>> {
+        self.cuda.linear_weight(&[Shard::Dense(&self.noise.shaped((outputs, inputs)))], 0)
     }
 
     /// Random, since zeros draw less power and so run faster.

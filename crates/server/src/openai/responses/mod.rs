@@ -16,7 +16,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use futures_util::stream::iter;
 use sconce_chat::Pace;
-use sconce_engine::{Invalid, Order, Sampling};
+use sconce_engine::{Control, Invalid, Sampling};
 use serde_json::{Value, json};
 
 use self::output::{Output, Presentation};
@@ -29,7 +29,7 @@ use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::json::Fields;
 use crate::metrics::Dialect;
-use crate::narration::{Narrator, event_stream, named, narrate};
+use crate::narration::{EventWriter, event_stream, named, narrate};
 use crate::params::{Params, PathId};
 use crate::run::{Run, Start};
 
@@ -166,7 +166,7 @@ pub async fn delete_response(
     let stored = app.responses.find(&id)?;
     app.responses.remove(&id);
     if !stored.has_ended() {
-        app.order(Order::Abort(Some(vec![id.clone()]))).await?;
+        app.order(Control::Abort(Some(vec![id.clone()]))).await?;
     }
     Ok(Json(json!({ "id": id, "object": "response", "deleted": true })))
 }
@@ -181,7 +181,7 @@ pub async fn cancel_response(State(app): State<Arc<App>>, PathId(id): PathId) ->
     if stored.has_ended() {
         return Err(ApiError::refused(format!("The response {id} has ended, and cannot be cancelled")));
     }
-    app.order(Order::Abort(Some(vec![id]))).await?;
+    app.order(Control::Abort(Some(vec![id]))).await?;
     stored.ended().await;
     show(&app, &stored, None)
 }

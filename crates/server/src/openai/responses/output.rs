@@ -9,7 +9,7 @@ use super::tools::{BuiltIn, Callee, Callees};
 use crate::app::App;
 use crate::blocks::{Blocks, Edit, Kind};
 use crate::error::ApiError;
-use crate::narration::Narrator;
+use crate::narration::EventWriter;
 use crate::openai::logprobs::{ChatLogprobs, Naming};
 
 /// What decides how a choice's blocks become items.
@@ -197,7 +197,7 @@ fn built_in_call(tool: BuiltIn, id: String, arguments: &str) -> Value {
     item
 }
 
-impl Narrator for Output {
+impl EventWriter for Output {
     fn tell(&mut self, app: &App, mut delta: Delta, usage: Usage) -> Vec<Value> {
         let status = match delta.end {
             Some(End::Length | End::Repetition) => "incomplete",

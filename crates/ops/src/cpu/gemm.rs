@@ -1,0 +1,263 @@
+//! A band of rows times one panel of a weight. Each output is summed input by input, however the work is cut.
+
+use std::ops::Range;
+
+use super::memory::{CACHE_LINE, Output};
+use super::pack::{PLANES, Packed, RUN, Runs};
+use super::qweight::{Code, Plain, Staging, times};
+use super::simd::{Element, GROUP, HALF, Kernel, Simd, accumulate, with_rows};
+
+/// Rows that pass over a panel while it is in cache. They should fit in the second-level cache themselves.
+pub const ROWS_PER_BAND: usize = 96;
+/// Tiles take turns over a piece of a panel, which stays in the second-level cache beside the piece after it.
+const RUNS_PER_PIECE: usize = 64;
+/// The same for a piece that is dequantized first, and stays in the first-level cache.
+const RUNS_PER_WIDE_PIECE: usize = 8;
+/// How far ahead a lone pass prefetches.
+const RUNS_AHEAD: usize = 8;
+/// Of the inner loop, which the compiler would not unroll.
+const INPUTS_PER_TURN: usize = 4;
+/// Vectors in half a group, at most.
+const MAX_VECTORS: usize = 4;
+
+#[repr(C, align(64))]
+#[derive(Clone, Copy, bytemuck::Zeroable)]
+pub struct Scratch {
+    sums: [[f32; GROUP]; ROWS_PER_BAND],
+    wide: [[f32; RUN * GROUP]; RUNS_PER_WIDE_PIECE],
+}
+
+pub struct Product<'a, C> {
+    pub weight: &'a Packed<C>,
+    pub panel: usize,
+    pub tiles: &'a [Range<usize>],
+    /// The tiles' rows, interleaved run by run.
+    pub band: &'a [[f32; RUN]],
+    pub bias: Option<&'a [f32]>,
+    pub out: &'a Output,
+    pub scratch: &'a mut Scratch,
+}
+
+impl<C: Code> Kernel for Product<'_, C> {
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self) {
+        let Self { weight, panel, tiles, band, bias, out, scratch: Scratch { sums, wide } } = self;
+        let passes: usize = tiles.iter().map(|tile| passes::<S>(tile.len())).sum();
+        // Scaling a weight anew for each tile would take half as long as the tile's GEMMs.
+        let widens = C::SHORTFALL.is_some() && tiles.len() > 1;
+        let piece_len = match passes {
+            1 => weight.runs,
+            _ if widens => RUNS_PER_WIDE_PIECE,
+            _ => weight.runs.div_ceil(weight.runs.div_ceil(RUNS_PER_PIECE)),
+        };
+        for first in (0..weight.runs).step_by(piece_len) {
+            let piece = weight.piece(panel, first..weight.runs.min(first + piece_len));
+            let is_last = first + piece_len >= weight.runs;
+            let mut prefetch = Prefetch::new::<C>(if passes == 1 { RUNS_AHEAD } else { piece_len }, passes);
+            // SAFETY: the caller vouches for `S`, and a piece that is dequantized is no longer than its room.
+            let upcast = if widens { Some(unsafe { widen::<S, C>(&piece, wide) }) } else { None };
+            for tile in tiles {
+                let row = tile.start - tiles[0].start;
+                let x = &band[row * weight.runs + first * tile.len()..][..piece.len() * tile.len()];
+                let sums = &mut sums[row..][..tile.len()];
+                // SAFETY: the caller vouches for `S`, and these rows of this panel belong to this task alone.
+                unsafe {
+                    for row in tile.clone().filter(|_| is_last) {
+                        let results = out.address(row * weight.outputs + panel * GROUP);
+                        S::prefetch(results);
+                        S::prefetch(results.wrapping_add(CACHE_LINE));
+                    }
+                    let work = Tile { x, prefetch: &mut prefetch, totals: sums, resumes: first > 0 };
+                    with_rows!(S, tile.len(), ROWS => match &upcast {
+                        Some(wide) => S::apart(Passes::<_, ROWS>(work, wide)),
+                        None => S::apart(Passes::<C, ROWS>(work, &piece)),
+                    });
+                    if is_last {
+                        store(sums, bias, out, weight.outputs, (tile.start, panel * GROUP));
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Adds the bias to a tile's sums, which begin at this row and channel of the result, and writes them there.
+///
+/// # Safety
+/// Nothing else writes these rows of these channels.
+#[inline(always)]
+unsafe fn store(
+    sums: &mut [[f32; GROUP]],
+    bias: Option<&[f32]>,
+    out: &Output,
+    outputs: usize,
+    (first_row, channel): (usize, usize),
+) {
+    for (row, sums) in (first_row..).zip(sums) {
+        if let Some(bias) = bias {
+            sums.iter_mut().zip(&bias[channel..]).for_each(|(sum, bias)| *sum += bias);
+        }
+        // SAFETY: by the caller's promise.
+        let write = |sums: &[f32]| unsafe { out.write(row * outputs + channel, sums) };
+        // Two calls, so that the usual one has a constant length.
+        if channel + GROUP <= outputs { write(sums) } else { write(&sums[..outputs - channel]) }
+    }
+}
+
+/// All passes over a piece share the fetching of the next, so that memory is busy while they compute. With each run,
+/// a pass asks for the next few lines of that run's plane.
+#[derive(Clone, Copy, Default)]
+struct Prefetch {
+    /// In each plane, the bytes from the piece's start to where the next pass begins.
+    ahead: usize,
+    bytes_per_run: usize,
+}
+
+impl Prefetch {
+    #[inline(always)]
+    fn new<C: Code>(runs_ahead: usize, passes: usize) -> Self {
+        let bytes_per_run = C::RUN_BYTES.div_ceil(passes).next_multiple_of(CACHE_LINE);
+        Self { ahead: runs_ahead.div_ceil(PLANES) * C::RUN_BYTES, bytes_per_run }
+    }
+
+    /// That of one pass over these many runs.
+    #[inline(always)]
+    fn take_share(&mut self, runs: usize) -> Self {
+        let ahead = self.ahead + runs.div_ceil(PLANES) * self.bytes_per_run;
+        std::mem::replace(self, Self { ahead, ..*self })
+    }
+
+    /// # Safety
+    /// The processor has `S`.
+    #[inline(always)]
+    unsafe fn ask<S: Simd, C: Code>(self, piece: &Runs<C>, run: usize) {
+        let plane = piece.at(run).cast::<u8>().wrapping_sub(run / PLANES * C::RUN_BYTES);
+        let mut line = plane.wrapping_add(self.ahead + run / PLANES * self.bytes_per_run);
+        let end = line.wrapping_add(self.bytes_per_run);
+        while line < end {
+            // SAFETY: by the caller's promise.
+            unsafe { S::prefetch(line) };
+            line = line.wrapping_add(CACHE_LINE);
+        }
+    }
+}
+
+/// Narrow vectors take a panel in several passes, unless there are so few rows that all its sums fit at once.
+#[inline(always)]
+fn passes<S: Simd>(rows: usize) -> usize {
+    if rows * HALF <= S::ROWS * S::LANES { 1 } else { HALF / S::LANES }
+}
+
+/// What a run's weights for the channels `lane..` and `HALF + lane..` are scaled by.
+///
+/// # Safety
+/// The processor has `S`, `run` is one of the piece's, and `lane + S::LANES <= HALF`.
+#[inline(always)]
+unsafe fn factors<S: Simd, C: Code>(piece: &Runs<C>, run: usize, lane: usize) -> [S::Vector; 2] {
+    // SAFETY: by the caller's promise.
+    unsafe {
+        match C::SHORTFALL {
+            Some(_) => C::refine::<S>(piece.at(run), lane, f32::load::<S>(piece.scales(run).as_ptr(), lane)),
+            None => [S::splat(1.0); 2],
+        }
+    }
+}
+
+/// # Safety
+/// The processor has `S`, and the piece has at most as many runs as there is room for.
+#[inline(always)]
+unsafe fn widen<'a, S: Simd, C: Code>(
+    piece: &Runs<C>,
+    room: &'a mut [[f32; RUN * GROUP]; RUNS_PER_WIDE_PIECE],
+) -> Runs<'a, Plain<f32>> {
+    let mut staged = Staging::EMPTY;
+    for run in 0..piece.len() {
+        // SAFETY: the run is one of the piece's.
+        unsafe { C::stage::<S>(piece.at(run), &mut staged) };
+        let wide = room[run % PLANES * (RUNS_PER_WIDE_PIECE / PLANES) + run / PLANES].as_mut_ptr();
+        for lane in (0..HALF).step_by(S::LANES) {
+            // SAFETY: by the caller's promise, and the stores stay within a run.
+            unsafe {
+                let factors = factors::<S, C>(piece, run, lane);
+                for input in 0..RUN {
+                    let [low, high] = times::<S>(C::load::<S>(piece.at(run), &staged, input, lane), factors);
+                    S::store(wide.add(input * GROUP + lane), low);
+                    S::store(wide.add(input * GROUP + HALF + lane), high);
+                }
+            }
+        }
+    }
+    Runs::unscaled(room.as_flattened(), piece.len())
+}
+
+struct Tile<'a> {
+    /// Interleaved rows, as long as the piece.
+    x: &'a [[f32; RUN]],
+    prefetch: &'a mut Prefetch,
+    totals: &'a mut [[f32; GROUP]],
+    /// Whether the totals have those of earlier pieces.
+    resumes: bool,
+}
+
+/// A tile of `ROWS` rows times a piece.
+struct Passes<'a, C: Code, const ROWS: usize>(Tile<'a>, &'a Runs<'a, C>);
+
+impl<C: Code, const ROWS: usize> Kernel for Passes<'_, C, ROWS> {
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self) {
+        let Self(Tile { x, prefetch, totals, resumes }, piece) = self;
+        let (piece, mut staged) = (&piece.clone(), Staging::EMPTY);
+        assert!(totals.len() == ROWS && x.len() == ROWS * piece.len());
+        let (vectors, x) = (HALF / S::LANES / passes::<S>(ROWS), x.as_flattened().as_ptr());
+        let totals = totals.as_flattened_mut().as_mut_ptr();
+        for pass in 0..passes::<S>(ROWS) {
+            let lane = |vector: usize| (pass + vector) * S::LANES;
+            // SAFETY: loads stay within `x` and whole runs of the piece, and stores within a row of `totals`.
+            unsafe {
+                let mut sums = [[[S::splat(0.0); 2]; ROWS]; MAX_VECTORS];
+                if resumes {
+                    for (vector, sums) in sums[..vectors].iter_mut().enumerate() {
+                        for (row, sum) in sums.iter_mut().enumerate() {
+                            *sum = f32::load::<S>(totals.add(row * GROUP), lane(vector));
+                        }
+                    }
+                }
+                // The hardware fetches plain streams faster when it is left alone.
+                let coming = if ROWS == 1 && C::SHORTFALL.is_none() {
+                    Prefetch::default()
+                } else {
+                    prefetch.take_share(piece.len())
+                };
+                for run in 0..piece.len() {
+                    let (qweight, mut scales) = (piece.at(run), [[S::splat(1.0); 2]; MAX_VECTORS]);
+                    coming.ask::<S, C>(piece, run);
+                    C::stage::<S>(qweight, &mut staged);
+                    for (vector, scales) in scales[..vectors].iter_mut().enumerate() {
+                        *scales = factors::<S, C>(piece, run, lane(vector));
+                    }
+                    for turn in 0..RUN / INPUTS_PER_TURN {
+                        for input in (0..INPUTS_PER_TURN).map(|at| turn * INPUTS_PER_TURN + at) {
+                            for (vector, sums) in sums[..vectors].iter_mut().enumerate() {
+                                let mut columns = C::load::<S>(qweight, &staged, input, lane(vector));
+                                if C::SHORTFALL.is_some() {
+                                    columns = times::<S>(columns, scales[vector]);
+                                }
+                                accumulate::<S, ROWS>(sums, x.add(run * ROWS * RUN + input), RUN, columns);
+                            }
+                        }
+                    }
+                }
+                for (vector, sums) in sums[..vectors].iter().enumerate() {
+                    for (row, sum) in sums.iter().enumerate() {
+                        S::store(totals.add(row * GROUP + lane(vector)), sum[0]);
+                        S::store(totals.add(row * GROUP + HALF + lane(vector)), sum[1]);
+                    }
+                }
+            }
+        }
+    }
+}

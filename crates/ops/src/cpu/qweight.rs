@@ -1,0 +1,153 @@
+//! How a run of a panel is stored, and how it is dequantized.
+
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+
+use half::f16;
+
+use super::pack::RUN;
+use super::simd::{E4m3, Element, GROUP, HALF, Simd};
+use crate::quant::fp8_as_f16;
+
+/// Room for a run that is half way to F32.
+#[repr(align(64))]
+pub struct Staging(MaybeUninit<[[f16; GROUP]; RUN]>);
+
+impl Staging {
+    pub const EMPTY: Self = Self(MaybeUninit::uninit());
+}
+
+pub trait Code: Clone + Send + Sync {
+    type Unit: bytemuck::Pod + Send + Sync;
+    const RUN_LEN: usize;
+    const RUN_BYTES: usize = Self::RUN_LEN * size_of::<Self::Unit>();
+    /// What the scales of a panel have to make up for, or `None` if it has no scales.
+    const SHORTFALL: Option<f32> = None;
+
+    /// Comes before the loads of a run.
+    ///
+    /// # Safety
+    /// `run` points at a whole run.
+    #[inline(always)]
+    unsafe fn stage<S: Simd>(_run: *const Self::Unit, _room: &mut Staging) {}
+
+    /// One input's weights for the channels `lane..` and `HALF + lane..`.
+    ///
+    /// # Safety
+    /// The processor has `S`, `run` points at a whole run that is `staged`, `input < RUN` and `lane + S::LANES <= HALF`.
+    unsafe fn load<S: Simd>(
+        run: *const Self::Unit,
+        staged: &Staging,
+        input: usize,
+        lane: usize,
+    ) -> [S::Vector; 2];
+
+    /// Those channels' `scales` from the panel, times any that the run has itself.
+    ///
+    /// # Safety
+    /// As for [`Self::load`].
+    #[inline(always)]
+    unsafe fn refine<S: Simd>(
+        _run: *const Self::Unit,
+        _lane: usize,
+        scales: [S::Vector; 2],
+    ) -> [S::Vector; 2] {
+        scales
+    }
+
+    /// An unscaled weight, for an embedding.
+    fn number(_run: &[Self::Unit], _input: usize, _channel: usize) -> Option<f32> {
+        None
+    }
+}
+
+/// # Safety
+/// The processor has `S`.
+#[inline(always)]
+pub unsafe fn times<S: Simd>(a: [S::Vector; 2], b: [S::Vector; 2]) -> [S::Vector; 2] {
+    // SAFETY: by the caller's promise.
+    unsafe { [S::mul_add(a[0], b[0], S::splat(0.0)), S::mul_add(a[1], b[1], S::splat(0.0))] }
+}
+
+#[derive(Clone)]
+pub struct Plain<E>(PhantomData<E>);
+
+impl<E: Element> Code for Plain<E> {
+    type Unit = E;
+    const RUN_LEN: usize = RUN * GROUP;
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(run: *const E, _: &Staging, input: usize, lane: usize) -> [S::Vector; 2] {
+        // SAFETY: the run has a group for each input.
+        unsafe { E::load::<S>(run.add(input * GROUP), lane) }
+    }
+
+    fn number(run: &[E], input: usize, channel: usize) -> Option<f32> {
+        Some(run[input * GROUP + E::place(channel)].widen())
+    }
+}
+
+#[derive(Clone)]
+pub struct Fp8;
+
+impl Code for Fp8 {
+    type Unit = E4m3;
+    const RUN_LEN: usize = RUN * GROUP;
+    const SHORTFALL: Option<f32> = Some(256.0);
+
+    /// Narrow vectors would move the bits of half a vector at a time. Here they move whole ones.
+    #[inline(always)]
+    unsafe fn stage<S: Simd>(run: *const E4m3, room: &mut Staging) {
+        if S::LANES < HALF {
+            let halves = room.0.as_mut_ptr().cast::<[f16; HALF]>();
+            for input in 0..RUN {
+                // SAFETY: the run and the room have a group for each input.
+                unsafe {
+                    let pairs = run.add(input * GROUP).cast::<[u16; HALF]>().read_unaligned();
+                    let mut wide = [[f16::ZERO; HALF]; 2];
+                    for lane in 0..HALF {
+                        let [even, odd] = pairs[lane].to_ne_bytes();
+                        (wide[0][lane], wide[1][lane]) = (fp8_as_f16(even), fp8_as_f16(odd));
+                    }
+                    halves.add(2 * input).write(wide[0]);
+                    halves.add(2 * input + 1).write(wide[1]);
+                }
+            }
+            // Or the compiler would keep them in registers, and cut those in halves again.
+            std::hint::black_box(room);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(run: *const E4m3, staged: &Staging, input: usize, lane: usize) -> [S::Vector; 2] {
+        // SAFETY: both have a group for each input.
+        unsafe {
+            match S::LANES < HALF {
+                true => f16::load::<S>(staged.0.as_ptr().cast::<f16>().add(input * GROUP), lane),
+                false => S::load_fp8_pairs(run.add(input * GROUP + 2 * lane).cast()),
+            }
+        }
+    }
+}
+
+/// A run is one scale group. A byte has a channel of each half, and the FP8 scales follow the last input.
+#[derive(Clone)]
+pub struct Fp4;
+
+impl Code for Fp4 {
+    type Unit = u8;
+    const RUN_LEN: usize = RUN * HALF + GROUP;
+    const SHORTFALL: Option<f32> = Some(256.0);
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(run: *const u8, _: &Staging, input: usize, lane: usize) -> [S::Vector; 2] {
+        // SAFETY: the run has half a group of bytes for each input.
+        unsafe { S::load_fp4_pairs(run.add(input * HALF + lane)) }
+    }
+
+    #[inline(always)]
+    unsafe fn refine<S: Simd>(run: *const u8, lane: usize, scales: [S::Vector; 2]) -> [S::Vector; 2] {
+        // SAFETY: the run ends with a group of scales.
+        unsafe { times::<S>(S::load_fp8_pairs(run.add(RUN * HALF + 2 * lane)), scales) }
+    }
+}

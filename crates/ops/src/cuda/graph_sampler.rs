@@ -1,0 +1,110 @@
+//! Picks that are known before their step starts. They go up with its inputs, and its graph makes them.
+
+use std::collections::VecDeque;
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use super::Cuda;
+use super::memory::{Buffer, Pinned};
+use super::sample_rows::{JOB_WORDS, OutputRange, Packer, Task};
+use super::sampler::{Places, launch};
+use super::staging::{Layout, Section};
+use crate::plan::GRAPH_SAMPLED_WORDS;
+use crate::{Batch, InputToken, SampleResults, SampleRow};
+
+pub struct GraphSampler {
+    cuda: Cuda,
+    packer: Packer,
+    sampled_tokens: Buffer,
+    /// A step's results may come back before those of the step before it have been read.
+    spare: Vec<Pinned>,
+    unread: VecDeque<(Pinned, Vec<OutputRange>)>,
+}
+
+impl GraphSampler {
+    pub fn new(cuda: &Cuda) -> Result<Self> {
+        let inbox = || Pinned::new(&cuda.gpu, GRAPH_SAMPLED_WORDS);
+        Ok(Self {
+            cuda: cuda.clone(),
+            packer: Packer::new(cuda.capacity.vocabulary),
+            sampled_tokens: Buffer::new(&cuda.gpu.device, DType::U32, GRAPH_SAMPLED_WORDS)?,
+            spare: vec![inbox()?, inbox()?],
+            unread: VecDeque::new(),
+        })
+    }
+
+    /// Adds the sample rows to a staged batch, unless they need more than `room` words in all, or too many for their results.
+    pub fn stage(
+        &mut self,
+        batch: &Batch,
+        picks: &[SampleRow],
+        layout: &Layout,
+        words: &mut Vec<u32>,
+        room: usize,
+    ) -> Result<Option<Vec<OutputRange>>> {
+        let (without, mut sampled_words) = (words.len(), 0);
+        let (mut sample_rows, mut output_ranges) =
+            (Vec::with_capacity(picks.len()), Vec::with_capacity(picks.len()));
+        for (drawn, pick) in picks.iter().enumerate() {
+            let mut order = self.packer.order(Task::Choose(pick, drawn), batch.logits_indices.len())?;
+            if words.len() + order.words.len() > room
+                || sampled_words + order.sampled_words() > GRAPH_SAMPLED_WORDS
+                || drawn == layout.sample_rows.count
+            {
+                words.truncate(without);
+                return Ok(None);
+            }
+            let row = batch.logits_indices[pick.row] as usize;
+            if pick.penalties.apply() && matches!(batch.tokens[row], InputToken::OnDevice(_)) {
+                order.also_penalise(layout.tokens.at + row);
+            }
+            let (sample_row, output_range) = order.place(words.len(), sampled_words);
+            sample_rows.push(sample_row);
+            output_ranges.push(output_range);
+            words.extend(&order.words);
+            sampled_words += order.sampled_words();
+        }
+        words[layout.sample_rows.at..][..sample_rows.len() * JOB_WORDS]
+            .copy_from_slice(bytemuck::cast_slice(&sample_rows));
+        Ok(Some(output_ranges))
+    }
+
+    /// With a block for each job that there may be.
+    pub fn launch(
+        &self,
+        logits: &Tensor,
+        staged: &Buffer,
+        sample_rows: Section,
+        drawn: &Buffer,
+    ) -> Result<()> {
+        let places = Places {
+            sample_rows: staged.at(sample_rows.at),
+            words: staged.address,
+            results: self.sampled_tokens.address,
+            drawn: drawn.address,
+        };
+        // SAFETY: a job is padding, or `stage` has had it checked and has found room for it.
+        unsafe { launch(&self.cuda, logits, sample_rows.count, places) }
+    }
+
+    pub fn fetch(&mut self, output_ranges: Vec<OutputRange>) -> Result<()> {
+        let Some(mut inbox) = self.spare.pop() else {
+            bail!("a third step has begun before the first is collected")
+        };
+        if let Some(last) = output_ranges.last() {
+            inbox.fetch(0..last.end(), &self.sampled_tokens)?;
+        }
+        self.unread.push_back((inbox, output_ranges));
+        Ok(())
+    }
+
+    pub fn collect(&mut self) -> Result<SampleResults> {
+        let Some((mut inbox, output_ranges)) = self.unread.pop_front() else {
+            bail!("no replay has made picks")
+        };
+        let sampled_tokens = inbox.settled()?;
+        let results = output_ranges.iter().map(|output_range| output_range.read(sampled_tokens)).collect();
+        self.spare.push(inbox);
+        Ok(results)
+    }
+}

@@ -1,0 +1,285 @@
+//! Picks as `sampling.cu` takes them, and its results as results. The structs are twins of those there.
+
+use bytemuck::{Pod, Zeroable};
+use candle_core::{Result, bail};
+
+use crate::{LogprobsSpec, Penalties, SampleError, SampleRow, SampledToken, TokenLogprobs};
+
+const NONE: i32 = -1;
+const NOT_FINITE: i32 = -1;
+/// The mass of the best token.
+const UNIT_MASS: f64 = (1u64 << 40) as f64;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct DeviceSampleRow {
+    uniform: [u32; 2],
+    row: i32,
+    given: i32,
+    drawn: i32,
+    mask: i32,
+    edits: i32,
+    edit_count: i32,
+    repetition: f32,
+    temperature: f32,
+    log_min_p: f32,
+    top_k: i32,
+    top_p: f32,
+    alternatives: i32,
+    listed: i32,
+    processed: i32,
+    sampled: i32,
+    grammar: i32,
+    frequency: f32,
+    presence: f32,
+    fed: i32,
+    live: i32,
+}
+
+pub const JOB_WORDS: usize = size_of::<DeviceSampleRow>() / 4;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Edit {
+    token: u32,
+    bias: f32,
+    in_prompt: u32,
+    in_output: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct DeviceSampledToken {
+    total_mass: [u32; 2],
+    token: i32,
+    logit: f32,
+    best: f32,
+    rank: u32,
+}
+
+const SAMPLED_WORDS: usize = size_of::<DeviceSampledToken>() / 4;
+
+impl DeviceSampleRow {
+    fn sampled_words(&self) -> usize {
+        SAMPLED_WORDS + 2 * self.alternatives.max(0) as usize
+    }
+}
+
+/// What the kernel is to do with a row.
+#[derive(Clone, Copy)]
+pub enum Task<'a> {
+    /// Choose, and keep the token at this place on the device.
+    Choose(&'a SampleRow<'a>, usize),
+    Score {
+        row: usize,
+        token: u32,
+        report: &'a LogprobsSpec<'a>,
+    },
+}
+
+/// One job, whose places count from the start of its own `words` and of its own result.
+pub struct PackedArgs {
+    sample_row: DeviceSampleRow,
+    pub words: Vec<u32>,
+    normalised: bool,
+}
+
+impl PackedArgs {
+    pub fn sampled_words(&self) -> usize {
+        self.sample_row.sampled_words()
+    }
+
+    /// Counts the token at this final place as output too.
+    pub fn also_penalise(&mut self, place: usize) {
+        self.sample_row.fed = place as i32;
+    }
+
+    /// The job once its words and its result have these places, and the way to read that result.
+    pub fn place(&self, words: usize, sampled: usize) -> (DeviceSampleRow, OutputRange) {
+        let moved = |place: i32| if place == NONE { NONE } else { place + words as i32 };
+        let DeviceSampleRow { mask, grammar, edits, listed, .. } = self.sample_row;
+        let sample_row = DeviceSampleRow {
+            mask: moved(mask),
+            grammar: moved(grammar),
+            edits: moved(edits),
+            listed: moved(listed),
+            sampled: sampled as i32,
+            ..self.sample_row
+        };
+        (sample_row, OutputRange { sample_row, normalised: self.normalised })
+    }
+
+    fn append(&mut self, words: &[u32]) -> i32 {
+        self.words.extend(words);
+        (self.words.len() - words.len()) as i32
+    }
+}
+
+pub struct OutputRange {
+    sample_row: DeviceSampleRow,
+    normalised: bool,
+}
+
+impl OutputRange {
+    /// Of its result.
+    pub fn end(&self) -> usize {
+        self.sample_row.sampled as usize + self.sample_row.sampled_words()
+    }
+
+    pub fn read(&self, results: &[u32]) -> std::result::Result<SampledToken, SampleError> {
+        let (sampled, rest) = results[self.sample_row.sampled as usize..].split_at(SAMPLED_WORDS);
+        let DeviceSampledToken { total_mass: [low, high], token, logit, best, rank } =
+            bytemuck::cast_slice(sampled)[0];
+        let token = match token {
+            0.. => token as u32,
+            NOT_FINITE => return Err(SampleError::NotFinite),
+            _ => return Err(SampleError::AllBanned),
+        };
+        let scores = usize::try_from(self.sample_row.alternatives).ok().map(|count| {
+            let log_sum = ((u64::from(high) << 32 | u64::from(low)) as f64 / UNIT_MASS).ln();
+            let score = |logit: f32| {
+                if self.normalised { (f64::from(logit) - f64::from(best) - log_sum) as f32 } else { logit }
+            };
+            let pairs = rest.as_chunks().0[..count].iter();
+            let mut alternatives: Vec<_> =
+                pairs.map(|&[token, logit]| (token, f32::from_bits(logit))).collect();
+            if self.sample_row.listed == NONE {
+                alternatives.sort_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
+            }
+            alternatives.iter_mut().for_each(|(_, logit)| *logit = score(*logit));
+            TokenLogprobs { score: score(logit), rank, alternatives }
+        });
+        Ok(SampledToken { token, scores })
+    }
+}
+
+/// Turns tasks into orders.
+pub struct Packer {
+    /// For each token, its place in `edits`, if the edit there is for that token. So it needs no clearing.
+    places: Vec<u32>,
+    edits: Vec<Edit>,
+}
+
+impl Packer {
+    pub fn new(vocabulary: usize) -> Self {
+        Self { places: vec![0; vocabulary], edits: Vec::new() }
+    }
+
+    /// An order has at most five words for each token of the vocabulary, and a few for those that a report lists.
+    pub fn order(&mut self, task: Task, rows: usize) -> Result<PackedArgs> {
+        let sample_row = DeviceSampleRow {
+            given: NONE,
+            mask: NONE,
+            grammar: NONE,
+            top_k: NONE,
+            alternatives: NONE,
+            listed: NONE,
+            fed: NONE,
+            live: 1,
+            ..DeviceSampleRow::zeroed()
+        };
+        let mut order = PackedArgs { sample_row, words: Vec::new(), normalised: false };
+        let (row, report) = match task {
+            Task::Choose(pick, drawn) => {
+                order.sample_row.drawn = drawn as i32;
+                self.describe(pick, &mut order)?;
+                (pick.row, pick.report.as_ref())
+            }
+            Task::Score { row, token, report } => {
+                order.sample_row.given = self.known(token)? as i32;
+                (row, Some(report))
+            }
+        };
+        if row >= rows {
+            bail!("there is no row {row} among {rows} of logits");
+        }
+        order.sample_row.row = row as i32;
+        if let Some(report) = report {
+            (order.sample_row.processed, order.normalised) = (report.processed.into(), report.normalised);
+            order.sample_row.alternatives =
+                report.tokens.map_or(report.top.min(self.places.len()), <[u32]>::len) as i32;
+            if let Some(tokens) = report.tokens {
+                tokens.iter().try_for_each(|&token| self.known(token).map(drop))?;
+                order.sample_row.listed = order.append(tokens);
+            }
+        }
+        Ok(order)
+    }
+
+    fn describe(&mut self, pick: &SampleRow, order: &mut PackedArgs) -> Result<()> {
+        if let Some(filters) = pick.filters {
+            let uniform = (pick.uniform * 2f64.powi(64)) as u64;
+            order.sample_row = DeviceSampleRow {
+                uniform: [uniform as u32, (uniform >> 32) as u32],
+                temperature: filters.temperature,
+                log_min_p: filters.min_p.ln(),
+                top_k: filters.top_k.filter(|&k| k < self.places.len()).map_or(NONE, |k| k.max(1) as i32),
+                top_p: filters.top_p,
+                ..order.sample_row
+            };
+        }
+        let mask_words = self.places.len().div_ceil(32);
+        if let Some(grammar) = pick.grammar {
+            order.sample_row.grammar = order.append(grammar);
+            order.words.resize(order.sample_row.grammar as usize + mask_words, 0);
+        }
+        if let Some(allowed) = pick.allowed {
+            let mut mask = vec![0; mask_words];
+            for &token in allowed {
+                mask[self.known(token)? / 32] |= 1 << (token % 32);
+            }
+            order.sample_row.mask = order.append(&mask);
+        }
+        self.gather_edits(pick)?;
+        let Penalties { repetition, frequency, presence, .. } = pick.penalties;
+        order.sample_row = DeviceSampleRow {
+            repetition,
+            frequency,
+            presence,
+            edit_count: self.edits.len() as i32,
+            ..order.sample_row
+        };
+        order.sample_row.edits = order.append(bytemuck::cast_slice(&self.edits));
+        Ok(())
+    }
+
+    /// One edit for each token, so that the kernel needs no atomics and a long history makes no long upload.
+    fn gather_edits(&mut self, pick: &SampleRow) -> Result<()> {
+        let penalties = pick.penalties;
+        self.edits.clear();
+        if penalties.apply() {
+            for &token in penalties.output {
+                self.edit(token)?.in_output += 1;
+            }
+        }
+        if penalties.repetition != 1.0 {
+            for &token in penalties.prompt {
+                self.edit(token)?.in_prompt = 1;
+            }
+        }
+        for &(token, bias) in pick.bias {
+            self.edit(token)?.bias += bias;
+        }
+        for &token in pick.banned {
+            self.edit(token)?.bias = f32::NEG_INFINITY;
+        }
+        Ok(())
+    }
+
+    fn edit(&mut self, token: u32) -> Result<&mut Edit> {
+        let index = self.known(token)?;
+        let place = &mut self.places[index];
+        if self.edits.get(*place as usize).is_none_or(|edit| edit.token != token) {
+            *place = self.edits.len() as u32;
+            self.edits.push(Edit { token, ..Edit::zeroed() });
+        }
+        Ok(&mut self.edits[*place as usize])
+    }
+
+    fn known(&self, token: u32) -> Result<usize> {
+        if token as usize >= self.places.len() {
+            bail!("there is no token {token} among {}", self.places.len());
+        }
+        Ok(token as usize)
+    }
+}

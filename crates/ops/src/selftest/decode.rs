@@ -1,0 +1,84 @@
+//! A case for whole decode steps, each of which is fed the tokens that the one before has sampled.
+
+use candle_core::Result;
+
+use super::linear::Stored;
+use super::{Case, TestLimits, TestRun};
+use crate::{Batch, CacheShape, GREEDY, InputToken, Inputs, Replayed, SampleRow, Shard, Span, Stage};
+
+const VOCABULARY: usize = 64;
+/// More than a GPU's own GEMV takes, so that a graph holds a call of cuBLAS.
+const ROWS: usize = 12;
+
+/// The model's next token is always 7 further on, by a margin that no rounding can upset.
+#[derive(Clone, Copy, Debug)]
+pub struct Decode {
+    pub graphs: bool,
+}
+
+impl Case for Decode {
+    fn name(&self) -> String {
+        format!("decode steps{}", if self.graphs { " in CUDA graphs" } else { "" })
+    }
+
+    fn room(&self) -> TestLimits {
+        TestLimits { rows: ROWS, vocabulary: VOCABULARY, graphs: self.graphs, ..TestLimits::MIN }
+    }
+
+    fn limit(&self) -> f32 {
+        0.0
+    }
+
+    fn run(&self, test: &mut TestRun) -> Result<()> {
+        let backend = test.backend;
+        let shifted_identity = |shift: usize| {
+            let is_one = |index: usize| (index % VOCABULARY + shift) % VOCABULARY == index / VOCABULARY;
+            let elements = (0..VOCABULARY * VOCABULARY).map(|index| f32::from(is_one(index))).collect();
+            backend.linear_weight(
+                &[Shard::Dense(&Stored { precision: test.precision, width: VOCABULARY, elements })],
+                0,
+            )
+        };
+        let (embedding, head) = (shifted_identity(0)?, shifted_identity(7)?);
+        let network = &mut |inputs: Inputs| {
+            backend.select(&*embedding.embedding(&inputs.tokens, 1.0)?, &inputs.logits_indices)
+        };
+        let mut device_runner =
+            backend.device_runner(&CacheShape::plain(1, 1, 1, 8, backend.precision()), ROWS)?;
+        device_runner.warm_up(Stage::Main, network, &|hidden| head.logits(hidden))?;
+
+        let blocks: Vec<u32> = (0..ROWS as u32).collect();
+        for (step, rows) in [ROWS, ROWS, 3].into_iter().enumerate() {
+            let token = |row| {
+                if step == 0 {
+                    InputToken::Known(5 * row as u32)
+                } else {
+                    InputToken::OnDevice(ROWS - 1 - row)
+                }
+            };
+            let batch = Batch {
+                tokens: (0..rows).map(token).collect(),
+                groups: vec![
+                    blocks[..rows].chunks(1).map(|table| Span { start: 0, rows: 1, table }).collect(),
+                ],
+                logits_indices: blocks[..rows].to_vec(),
+                ..Batch::default()
+            };
+            let picks: Vec<SampleRow> = (0..rows).map(|row| SampleRow { row, ..GREEDY }).collect();
+            let logits = match device_runner.replay(&batch, Some(&picks))? {
+                Some(Replayed::Picks) => None,
+                Some(Replayed::Logits(logits)) => Some(logits),
+                None => Some(head.logits(&*device_runner.forward(&batch, network)?)?),
+            };
+            let results = match logits {
+                Some(logits) => device_runner.sample(&logits, &picks).and_then(|()| device_runner.collect()),
+                None => device_runner.collect_replayed(),
+            }?;
+            let tokens = results
+                .iter()
+                .map(|result| result.as_ref().map_or(usize::MAX, |picked| picked.token as usize));
+            test.exact.extend(tokens);
+        }
+        Ok(())
+    }
+}

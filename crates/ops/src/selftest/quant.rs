@@ -1,0 +1,215 @@
+//! A case for GEMMs with FP8 and FP4 weights.
+
+use std::io;
+use std::ops::Range;
+
+use candle_core::{Result, Tensor, bail};
+use fastrand::Rng;
+
+use super::{Case, TestLimits, TestRun, on_host};
+use crate::{
+    ActFn, ActQuant, DummyWeights, FP4_GROUP, FP4_VALUES, FP8_MAX, Format, LinearWeight, Norm, Quantized,
+    Rows, SCALE_BLOCK, Shard, fp8_code, fp8_value,
+};
+
+/// The most that a GPU's norm takes.
+const WIDEST_NORM: usize = 16384;
+/// Of NVFP4 activations.
+const GLOBAL_SCALE: f32 = 300.0;
+
+struct Stored {
+    format: Format,
+    shape: (usize, usize),
+    qweight: Vec<u8>,
+    group_scales: Vec<u8>,
+    scales: Vec<f32>,
+}
+
+impl Stored {
+    /// With every code but NaN, and scales that keep a GEMM near 1.
+    fn new(rng: &mut Rng, format: Format, shape @ (rows, inputs): (usize, usize)) -> Self {
+        let mut code = |max: u8| rng.u8(..=max) | rng.u8(..) & 0x80;
+        let max = if format == Format::Nvfp4 { 0x7f } else { 0x7e };
+        let qweight = (0..rows * format.qweight_bytes(inputs)).map(|_| code(max)).collect();
+        let group_scales = (0..rows * inputs / FP4_GROUP).map(|_| code(0x7e) & 0x7f).collect();
+        let count = format.scale_count(shape);
+        let typical = if format == Format::Nvfp4 { 300.0 } else { 100.0 };
+        let scales = (0..count).map(|_| (0.5 + rng.f32()) / typical / (inputs as f32).sqrt()).collect();
+        Self { format, shape, qweight, group_scales, scales }
+    }
+}
+
+impl Quantized for Stored {
+    fn format(&self) -> Format {
+        self.format
+    }
+
+    fn shape(&self) -> (usize, usize) {
+        self.shape
+    }
+
+    fn read_qweight(&self, rows: Range<usize>, bytes: &mut [u8]) -> io::Result<()> {
+        bytes.copy_from_slice(&self.qweight[rows.start * bytes.len() / rows.len()..][..bytes.len()]);
+        Ok(())
+    }
+
+    fn read_group_scales(&self, rows: Range<usize>, bytes: &mut [u8]) -> io::Result<()> {
+        bytes.copy_from_slice(&self.group_scales[rows.start * bytes.len() / rows.len()..][..bytes.len()]);
+        Ok(())
+    }
+
+    fn scales(&self) -> io::Result<Vec<f32>> {
+        Ok(self.scales.clone())
+    }
+
+    fn activation_scale(&self) -> io::Result<Option<f32>> {
+        Ok(Some(if self.format == Format::Nvfp4 { GLOBAL_SCALE } else { 1.0 }))
+    }
+}
+
+/// What is left of activations once they are rounded.
+fn rounded(x: &Tensor, ActQuant { format, global_scale }: ActQuant) -> Result<Tensor> {
+    let span = match format {
+        Format::Fp8Rows => x.dim(1)?,
+        Format::Fp8Blocks => SCALE_BLOCK,
+        Format::Nvfp4 => FP4_GROUP,
+    };
+    let mut elements = x.flatten_all()?.to_vec1::<f32>()?;
+    for group in elements.chunks_mut(span) {
+        let max = group.iter().fold(0f32, |max, x| max.max(x.abs()));
+        let scale = match format {
+            Format::Nvfp4 => fp8_value(fp8_code(global_scale * max / 6.0)),
+            _ => max / FP8_MAX,
+        };
+        for x in group {
+            *x = match format {
+                _ if scale == 0.0 => 0.0,
+                Format::Nvfp4 => {
+                    let size = (*x * global_scale / scale).abs();
+                    // The even codes come first, to win ties.
+                    let nearest = [0, 2, 4, 6, 1, 3, 5, 7].map(|code| FP4_VALUES[code]).into_iter();
+                    let nearest = nearest.min_by(|a, b| (a - size).abs().total_cmp(&(b - size).abs()));
+                    nearest.unwrap_or_default().copysign(*x) * scale / global_scale
+                }
+                _ => fp8_value(fp8_code(*x / scale)) * scale,
+            };
+        }
+    }
+    Tensor::from_vec(elements, x.shape(), x.device())
+}
+
+/// A weight of two quantized parts, with a bias where the rows are even.
+#[derive(Clone, Copy, Debug)]
+pub struct QuantLinear {
+    pub format: Format,
+    pub outputs: [usize; 2],
+    /// Of a 16-bit part that follows them.
+    pub dense_outputs: usize,
+    pub inputs: usize,
+    pub offloaded_rows: usize,
+    pub rows: &'static [usize],
+    /// Whether the subject is to round the activations.
+    pub quantizes_activations: bool,
+}
+
+impl QuantLinear {
+    pub const fn unrounded(format: Format) -> Self {
+        let rows = &[1, 10, 17, 64, 258];
+        Self {
+            format,
+            outputs: [128, 40],
+            dense_outputs: 0,
+            inputs: 1184,
+            offloaded_rows: 0,
+            rows,
+            quantizes_activations: false,
+        }
+    }
+
+    pub const fn rounded(format: Format) -> Self {
+        Self {
+            outputs: [256, 128],
+            inputs: 640,
+            rows: &[65, 130],
+            quantizes_activations: true,
+            ..Self::unrounded(format)
+        }
+    }
+}
+
+impl Case for QuantLinear {
+    fn name(&self) -> String {
+        format!(
+            "{}, {} activations",
+            self.format.name(),
+            if self.quantizes_activations { "rounded" } else { "wide" }
+        )
+    }
+
+    fn room(&self) -> TestLimits {
+        let rows = self.rows.iter().copied().fold(1, usize::max);
+        TestLimits { rows, quantized_inputs: self.inputs, ..TestLimits::MIN }
+    }
+
+    /// Tensor cores keep only about 14 bits of a running sum of FP8 GEMMs.
+    fn limit(&self) -> f32 {
+        if self.quantizes_activations { 2e-3 } else { 2e-5 }
+    }
+
+    /// The result. FP8 that is dequantized in memory is rounded too, by errors that add up at random to about 0.35 of
+    /// one rounding, which makes 2 in the worst of many sums.
+    fn roundings(&self) -> f32 {
+        if self.quantizes_activations || self.format == Format::Nvfp4 { 1.0 } else { 3.0 }
+    }
+
+    fn run(&self, test: &mut TestRun) -> Result<()> {
+        let backend = test.backend;
+        let stored = self.outputs.map(|rows| Stored::new(&mut test.rng, self.format, (rows, self.inputs)));
+        let dense = DummyWeights::new(test.precision).shaped((self.dense_outputs, self.inputs));
+        let parts = stored.iter().map(|part| Shard::Quantized(part));
+        let parts: Vec<Shard> =
+            parts.chain((self.dense_outputs > 0).then_some(Shard::Dense(&dense))).collect();
+        let matrix = backend.linear_weight(&parts, self.offloaded_rows)?;
+        let bias = test.random_vector(self.outputs[0] + self.outputs[1] + self.dense_outputs)?;
+        let global_scale = stored[0].activation_scale()?.unwrap_or(1.0);
+
+        for &rows in self.rows {
+            // Zeros have no scale to speak of.
+            let kept = (0..rows).map(|row| f32::from(row != 5));
+            let mut x = test.random(&[rows, self.inputs], 1.0)?;
+            x = x.broadcast_mul(&Tensor::from_iter(kept, x.device())?.unsqueeze(1)?)?;
+            if self.quantizes_activations && test.is_reference {
+                x = rounded(&x, ActQuant { format: self.format, global_scale })?;
+            }
+            let x = test.activations(&x)?;
+            test.keep(&*matrix.linear(&x, rows.is_multiple_of(2).then_some(&bias))?)?;
+            if rows <= 32 {
+                test.keep(&*matrix.logits(&x)?)?;
+            }
+
+            // The reference draws these too, to stay in step.
+            let norm = Norm { weight: &test.random_vector(self.inputs)?, eps: 1e-6 };
+            let gate_up = test.random_activations(&[rows, 2 * self.inputs], 2.0)?;
+            if self.quantizes_activations && !test.is_reference {
+                let matrix = matrix.as_ref();
+                if self.inputs <= WIDEST_NORM {
+                    let (normed, _) = backend.add_norm_for(&x, Some(&x), norm, matrix)?;
+                    check_fused(test, matrix, "a norm", normed)?;
+                }
+                let gated = backend.gated_activation_for(&gate_up, ActFn::Silu, matrix)?;
+                check_fused(test, matrix, "an activation", gated)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Rounding on the way out of an operation must be the same as rounding what it has `made` afterwards.
+fn check_fused(test: &TestRun, matrix: &dyn LinearWeight, operation: &str, made: Rows) -> Result<()> {
+    let fused = on_host(&*matrix.linear(&made, None)?)?;
+    let apart = on_host(&*matrix.linear(&test.activations(&on_host(&made)?)?, None)?)?;
+    if fused.to_vec2::<f32>()? != apart.to_vec2::<f32>()? {
+        bail!("rounding inside {operation} gives another product");
+    }
+    Ok(())
+}

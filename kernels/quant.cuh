@@ -1,0 +1,93 @@
+// The number formats that are narrower than 16 bits, with only the instructions of sm_80.
+//
+// FP8 is E4M3 without infinity, and FP4 is E2M1. Either becomes a wider float by moving its bits to that float's
+// places, which makes it too small by a power of two, subnormal numbers included.
+#pragma once
+#include "common.cuh"
+
+constexpr float FP8_MAX = 448;
+constexpr float FP4_MAX = 6;
+
+DEVICE float fp8_value(u32 code) { return __uint_as_float((code & 0x80) << 24 | (code & 0x7f) << 20) * 0x1p120f; }
+DEVICE float fp4_value(u32 code) { return __uint_as_float((code & 8) << 28 | (code & 7) << 22) * 0x1p126f; }
+
+// The nearest, or the even one of two, up to the largest.
+DEVICE u32 fp8_code(float x) {
+    const float size = fminf(fabsf(x), FP8_MAX);
+    const u32 bits = __float_as_uint(size);
+    const u32 normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+    return (__float_as_uint(x) >> 24 & 0x80) | (size < 0x1p-6f ? __float2uint_rn(size * 0x1p9f) : normal);
+}
+
+DEVICE u32 fp4_code(float x) {
+    const float size = fabsf(x);
+    return (__float_as_uint(x) >> 28 & 8) | ((size > 0.25f) + (size >= 0.75f) + (size > 1.25f) + (size >= 1.75f) +
+                                             (size > 2.5f) + (size >= 3.5f) + (size > 5.0f));
+}
+
+DEVICE u32 permute(u32 low, u32 high, u32 selectors) {
+    u32 bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+    return bytes;
+}
+
+// 2^exponent, twice.
+template <class T> DEVICE constexpr u32 powers_of_two(int exponent) {
+    return (T::BIAS + exponent) * 0x10001 << T::MANTISSA;
+}
+
+// Two of the four FP8 numbers in `qweight`. Filling the byte above each with its sign lets one shift place both.
+template <class T> DEVICE u32 fp8_pair(u32 qweight, int low, int high) {
+    constexpr int SHIFT = T::MANTISSA - 3;
+    const u32 spread = permute(qweight, 0, (low * 0x11 + 0x80) | (high * 0x11 + 0x80) << 8);
+    return T::multiply(spread << SHIFT & (0x8000 | 0x7f << SHIFT) * 0x10001u, powers_of_two<T>(T::BIAS - 7));
+}
+
+template <class T> DEVICE uint4 fp8_eight(u32 low, u32 high) {
+    return {fp8_pair<T>(low, 0, 1), fp8_pair<T>(low, 2, 3), fp8_pair<T>(high, 0, 1), fp8_pair<T>(high, 2, 3)};
+}
+
+// The scale's own factor is as large as the type allows, which leaves `fp4_eight` this much too small.
+constexpr float FP4_SHORTFALL = 256;
+
+template <class T> DEVICE u32 fp4_factor(u32 scales, int index) {
+    return T::multiply(fp8_pair<T>(scales, index, index), powers_of_two<T>(T::BIAS - 9));
+}
+
+// Eight FP4 numbers times their scale, which is exact. Pair i has numbers i and i + 4.
+template <class T> DEVICE uint4 fp4_eight(u32 qweight, u32 factor) {
+    const auto pair = [&](int i) {
+        const u32 top = qweight << (12 - 4 * i);
+        return T::multiply((top & 0x80008000u) | (top & 0x70007000u) >> (13 - T::MANTISSA), factor);
+    };
+    return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+// Where the scales of FP4 groups lie, for cuBLASLt's sake: in tiles of 128 rows by 4 groups. The 16 bytes at this
+// index have those 4 groups of the rows r, r + 32, r + 64 and r + 96 of a tile.
+DEVICE u64 scale_tile_row(int row, int group, int groups) {
+    return (u64(row / 128) * ((groups + 3) / 4) + group / 4) * 32 + row % 32;
+}
+
+DEVICE u64 scale_byte(int row, int group, int groups) {
+    return scale_tile_row(row, group, groups) * 16 + row % 128 / 32 * 4 + group % 4;
+}
+
+// A row-major FP8 or FP4 matrix.
+struct QuantWeight {
+    const uint4* qweight;
+    const uint4* group_scales;  // Only FP4 has them.
+    // One for each row; or, if `scale_stride` is not 0, for each block of 128x128, with that many to a row of blocks.
+    const float* scales;
+    int scale_stride;
+    int outputs;
+    int chunks;  // A row's length in 16-byte accesses.
+    int unused;
+
+    DEVICE float row_scale(int row) const { return scale_stride ? 1.0f : __ldg(scales + row); }
+
+    // For an FP8 matrix.
+    DEVICE float block_scale(int row, int chunk) const {
+        return scale_stride ? __ldg(scales + row / 128 * scale_stride + chunk / 8) : 1.0f;
+    }
+};
