@@ -1,10 +1,14 @@
 //! With the `cuda` feature, compiles `kernels/`, which is a link so that the package has it too.
 //!
 //! Each file becomes one PTX module, and that same PTX becomes machine code for each card: what the simulator
-//! interprets is the source of everything that ships.
+//! interprets is the source of everything that ships. A file's folder names its target: `sm89` is for that card and all
+//! later ones, and one such as `sm90a` is for that card alone.
 
+#[path = "../src/abi/mod.rs"]
+mod abi;
 mod toolkit;
 
+use std::cmp::Ordering;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -15,8 +19,6 @@ use self::toolkit::{Version, find, run};
 /// Machine code also runs on the later cards of its major version. Any other card compiles the PTX.
 const CARDS: [u32; 3] = [80, 89, 90];
 const BLACKWELL_CARDS: [u32; 2] = [100, 120];
-/// The files with FP8 instructions, which start at sm_89.
-const FROM_SM_89: [&str; 2] = ["fp8_gemm.cu", "quantize.cu"];
 /// Its cuBLASLt is the first with all the scale modes.
 const OLDEST_TOOLKIT: Version = Version(12, 9, 0);
 /// What candle and cudarc tell the linker to link.
@@ -38,15 +40,18 @@ fn main() {
     }
 
     let assemblers = assemblers();
-    let entries = fs::read_dir("kernels").expect("the kernels are in the repository").flatten();
-    let sources = entries.map(|entry| entry.path()).filter(|path| path.extension() == Some(OsStr::new("cu")));
+    fs::write(out.join("abi.cuh"), abi::header()).expect("OUT_DIR is writable");
+    let sources = sources();
     let reports: String = thread::scope(|scope| {
         let (out, assemblers) = (&out, &assemblers);
         let jobs: Vec<_> =
-            sources.map(|source| scope.spawn(move || compile(&source, out, assemblers))).collect();
+            sources.iter().map(|source| scope.spawn(move || compile(source, out, assemblers))).collect();
         jobs.into_iter().map(|job| job.join().expect("a kernel did not compile")).collect()
     });
     fs::write(out.join("ptxas.log"), reports).expect("OUT_DIR is writable");
+
+    let modules: String = sources.iter().map(|source| source.entry(&out)).collect();
+    fs::write(out.join("modules.rs"), format!("&[{modules}]")).expect("OUT_DIR is writable");
 
     // Empty linker scripts hide the real libraries from the linker: `cuda::loader` defines their functions.
     for library in LIBRARIES {
@@ -87,25 +92,72 @@ fn cublas_folder(nvcc: &Path, version: Version) -> Option<PathBuf> {
     folders.find(|folder| folder.join(format!("libcublas.so.{}", version.0)).exists())
 }
 
+struct Source {
+    file: PathBuf,
+    /// As nvcc spells it after `sm_`.
+    target: String,
+    capability: u32,
+}
+
+fn sources() -> Vec<Source> {
+    let list = |folder: &Path| fs::read_dir(folder).expect("the kernels are in the repository").flatten();
+    let files = list(Path::new("kernels"))
+        .filter(|entry| entry.path().is_dir())
+        .flat_map(|folder| list(&folder.path()));
+    let source = |file: PathBuf| {
+        let target = file.parent()?.file_name()?.to_str()?.strip_prefix("sm")?.to_owned();
+        let capability = target.trim_end_matches('a').parse().ok()?;
+        (file.extension() == Some(OsStr::new("cu"))).then_some(Source { file, target, capability })
+    };
+    files.filter_map(|entry| source(entry.path())).collect()
+}
+
+impl Source {
+    fn name(&self) -> String {
+        self.file.file_stem().unwrap_or_default().to_string_lossy().into()
+    }
+
+    fn is_specific(&self) -> bool {
+        self.target.ends_with('a')
+    }
+
+    fn output(&self, out: &Path, extension: &str) -> PathBuf {
+        out.join(format!("{}.sm{}.{extension}", self.name(), self.target))
+    }
+
+    /// In `cuda::kernels`' list.
+    fn entry(&self, out: &Path) -> String {
+        let (name, capability, is_specific, image) =
+            (self.name(), self.capability, self.is_specific(), self.output(out, "fatbin"));
+        format!(
+            "Module {{ name: {name:?}, capability: {capability}, is_specific: {is_specific}, image: include_bytes!({image:?}) }},"
+        )
+    }
+}
+
 /// Writes the file's fatbin, and returns what ptxas reports of registers and spills.
-fn compile(source: &Path, out: &Path, assemblers: &[(u32, PathBuf)]) -> String {
-    let product =
-        |extension: &str| out.join(source.file_name().unwrap_or_default()).with_extension(extension);
-    let (ptx, oldest) =
-        (product("ptx"), if FROM_SM_89.iter().any(|name| source.ends_with(name)) { 89 } else { 80 });
+fn compile(source: &Source, out: &Path, assemblers: &[(u32, PathBuf)]) -> String {
+    let (ptx, target) = (source.output(out, "ptx"), &source.target);
     run(Command::new(find("nvcc"))
-        .args(["-std=c++17", "-O3", &format!("-arch=compute_{oldest}"), "-ptx", "-o"])
-        .args([&ptx, source]));
+        .args(["-std=c++17", "-O3", &format!("-arch=compute_{target}"), "-Ikernels/common", "-I"])
+        .arg(out)
+        .args(["-ptx", "-o"])
+        .args([&ptx, &source.file]));
 
     let mut pack = Command::new(find("fatbinary"));
-    pack.args([&format!("--create={}", product("fatbin").display()), "--compress=false"]);
+    pack.args([&format!("--create={}", source.output(out, "fatbin").display()), "--compress=false"]);
     let mut report = String::new();
-    for (card, ptxas) in assemblers.iter().filter(|(card, _)| *card >= oldest) {
-        let cubin = product(&format!("{card}.cubin"));
+    for (card, ptxas) in assemblers {
+        let card = match card.cmp(&source.capability) {
+            Ordering::Equal => target.clone(),
+            Ordering::Greater if !source.is_specific() => card.to_string(),
+            _ => continue,
+        };
+        let cubin = source.output(out, &format!("{card}.cubin"));
         report +=
             &run(Command::new(ptxas).args(["-v", &format!("-arch=sm_{card}"), "-o"]).args([&cubin, &ptx]));
         pack.arg(format!("--image3=kind=elf,sm={card},file={}", cubin.display()));
     }
-    run(pack.arg(format!("--image3=kind=ptx,sm={oldest},file={}", ptx.display())));
+    run(pack.arg(format!("--image3=kind=ptx,sm={target},file={}", ptx.display())));
     report
 }

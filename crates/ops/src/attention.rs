@@ -2,10 +2,8 @@
 
 use candle_core::{Result, Tensor};
 
+pub use crate::abi::PAGE_TOKENS;
 use crate::{DeltaShape, DeltaWeights, Norm, Precision, Rows};
-
-/// Tokens in a page of the cache.
-pub const PAGE_TOKENS: usize = 16;
 
 /// A model's attention, as far as the cache depends on it. One block holds a page of keys and values for each of
 /// `layers` layers.

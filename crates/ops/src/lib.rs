@@ -3,6 +3,7 @@
 //! [`Backend`] names them. [`Reference`] spells each one out in plain candle operations; [`Cpu`] and `cuda::Cuda`
 //! are the fast forms, which [`selftest`] hold to the reference.
 
+mod abi;
 mod attention;
 mod backend;
 mod cpu;

@@ -8,6 +8,7 @@ use candle_core::{DType, Result, Tensor, bail};
 use super::memory::{Buffer, address};
 use super::staging::{GroupLayout, Layout, Section};
 use super::{Cuda, delta, rowwise};
+use crate::abi::{AttentionArgs, CacheWriteArgs};
 use crate::plan::Path;
 use crate::plan::tiles::Tiler;
 use crate::{CacheShape, DeltaWeights, KvCache, KvLayer, Precision, QkNorm, Rows};
@@ -71,25 +72,6 @@ impl KvCache for BatchCache<'_> {
         norm: Option<QkNorm>,
         cos_sin: &Tensor,
     ) -> Result<Rows> {
-        #[repr(C)]
-        struct Args {
-            qkv: u64,
-            cos_sin: u64,
-            query_weight: u64,
-            key_weight: u64,
-            slot_mapping: u64,
-            queries: u64,
-            cache: u64,
-            heads: i32,
-            kv_heads: i32,
-            head_pairs: i32,
-            query_stride: i32,
-            cosine_pairs: i32,
-            query_eps: f32,
-            key_eps: f32,
-            fp8_scales: [f32; 2],
-        }
-
         let CacheShape { heads, kv_heads, head_dim, .. } = self.pages.shape;
         let (group, cache) = self.locate(kv_layer, qkv, self.pages.shape.projected_width())?;
         let (rows, rotated) = cos_sin.dims2()?;
@@ -97,7 +79,9 @@ impl KvCache for BatchCache<'_> {
             bail!("write: {cos_sin:?} must have a multiple of 4, up to {head_dim}, for each row of {qkv:?}");
         }
         let (result, queries) = self.cuda.output(rows, heads * head_dim)?;
-        let args = Args {
+        let [key_scale, value_scale] =
+            if self.pages.shape.precision == Precision::Fp8 { kv_layer.scales } else { [0.0; 2] };
+        let args = CacheWriteArgs {
             qkv: self.cuda.input(qkv)?,
             cos_sin: address(cos_sin, DType::F32)?,
             query_weight: norm.map_or(Ok(0), |norm| rowwise::vector(norm.query.weight, head_dim))?,
@@ -112,7 +96,9 @@ impl KvCache for BatchCache<'_> {
             cosine_pairs: rotated as i32 / 4,
             query_eps: norm.map_or(0.0, |norm| norm.query.eps),
             key_eps: norm.map_or(0.0, |norm| norm.key.eps),
-            fp8_scales: if self.pages.shape.precision == Precision::Fp8 { kv_layer.scales } else { [0.0; 2] },
+            key_scale,
+            value_scale,
+            page_rows: (2 * kv_heads * crate::PAGE_TOKENS) as i32,
         };
         let grid = [rows, (heads + 2 * kv_heads).div_ceil(HEADS_PER_WRITING_BLOCK), 1];
         // SAFETY: the tensors have been checked against the shape, and the batch's blocks as it was staged.
@@ -129,23 +115,6 @@ impl KvCache for BatchCache<'_> {
     }
 
     fn attend(&self, kv_layer: KvLayer, queries: &Tensor, scale: f32) -> Result<Rows> {
-        #[repr(C)]
-        struct Args {
-            queries: u64,
-            cache: u64,
-            work: u64,
-            tables: u64,
-            out: u64,
-            partials: u64,
-            kv_heads: i32,
-            group: i32,
-            head_dim: i32,
-            window: i32,
-            scale: f32,
-            value_scale: f32,
-            first_key: i32,
-        }
-
         let CacheShape { heads, kv_heads, head_dim, precision, ref windows, .. } = self.pages.shape;
         let (group, cache) = self.locate(kv_layer, queries, heads * head_dim)?;
         let (result, out) = self.cuda.output(group.slot_mapping.count, heads * head_dim)?;
@@ -159,7 +128,7 @@ impl KvCache for BatchCache<'_> {
         for (kernel, work, depth) in
             [(many, group.tiles[1], 1), (few, group.tiles[0], 1), (merge, merges, group.merged_queries)]
         {
-            let args = Args {
+            let args = AttentionArgs {
                 queries: self.cuda.input(queries)?,
                 cache,
                 work: self.staged.at(work.at),
@@ -173,6 +142,7 @@ impl KvCache for BatchCache<'_> {
                 scale: scale * key_scale * std::f32::consts::LOG2_E,
                 value_scale,
                 first_key: kv_layer.skips_first.into(),
+                page_rows: (2 * kv_heads * crate::PAGE_TOKENS) as i32,
             };
             if work.count > 0 {
                 // SAFETY: the tiles were cut for this shape and batch, and for the room in `partials`.

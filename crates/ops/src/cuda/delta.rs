@@ -1,36 +1,23 @@
 //! The gated delta net of `delta.cuh`, and the shift of rows. `states.cuh` says how a state lies in the cache.
 
-use bytemuck::{Pod, Zeroable};
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::cache::BatchCache;
 use super::memory::address;
 use super::rowwise::chunks;
 use super::staging::Section;
-use crate::plan::{CELL_BYTES, Capacity, DELTA_STEP_ROWS, Path, cells_per_layer, page_bytes};
+use crate::abi::{CELL_BYTES, DELTA_STEP_ROWS, DeltaArgs, ShiftArgs, StateSpan as DeviceSpan, States};
+use crate::plan::{Capacity, Path, cells_per_layer, page_bytes};
 use crate::{DeltaShape, DeltaWeights, Rows, StateSpan};
 
-/// The shared memory of `delta_chunks`.
-pub const ROUND_BYTES: usize = 60160;
 const THREADS: usize = 256;
 /// How many blocks share out the rows of a long run that is shifted.
 const SHIFTING_BLOCKS: usize = 64;
 
-/// The twin of the kernel's `StateSpan`.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Work {
-    first_row: i32,
-    rows: i32,
-    source: i32,
-    writes: i32,
-    stop_count: i32,
-}
-
 /// The runs of a token and its drafts, and the longer ones. Their tables and stops are appended to `words`.
 ///
 /// Without `delta_chunks`, each longer one is cut into pieces that `delta_step` takes one after another.
-pub fn describe(runs: &[StateSpan], capacity: &Capacity, words: &mut Vec<u32>) -> [Vec<Work>; 2] {
+pub fn describe(runs: &[StateSpan], capacity: &Capacity, words: &mut Vec<u32>) -> [Vec<DeviceSpan>; 2] {
     let (mut work, mut first_row) = ([Vec::new(), Vec::new()], 0);
     let (few, whole) = (DELTA_STEP_ROWS.min(1 + capacity.drafts), capacity.paths.uses(Path::DeltaChunks));
     let mut append = |part: &[u32]| {
@@ -50,7 +37,7 @@ pub fn describe(runs: &[StateSpan], capacity: &Capacity, words: &mut Vec<u32>) -
                 .chain((end < rows).then_some(&[end, own_at]))
                 .flat_map(|&[at, table]| [at - begin, table])
                 .collect();
-            work[usize::from(run.rows() > few)].push(Work {
+            work[usize::from(run.rows() > few)].push(DeviceSpan {
                 first_row: first_row + begin as i32,
                 rows: (end - begin) as i32,
                 source: source.replace(own_at).map_or(-1, |at| at as i32),
@@ -71,22 +58,9 @@ pub fn describe(runs: &[StateSpan], capacity: &Capacity, words: &mut Vec<u32>) -
 fn launches(cache: &BatchCache) -> impl Iterator<Item = (Section, bool)> {
     let ([short, long], whole) = (cache.layout.runs, cache.cuda.capacity.paths.uses(Path::DeltaChunks));
     let count = if whole { long.count.max(1) } else { 1 };
-    let at = move |index: usize| long.at + index * size_of::<Work>() / 4;
+    let at = move |index: usize| long.at + index * size_of::<DeviceSpan>() / 4;
     let longer = (0..long.count).step_by(count).map(move |index| (Section { at: at(index), count }, whole));
     longer.chain((short.count > 0).then_some((short, false)))
-}
-
-/// The twin of the kernels' struct.
-#[repr(C)]
-struct States {
-    runs: u64,
-    words: u64,
-    cache: u64,
-    layer_bytes: u64,
-    page_bytes: i32,
-    cells_per_page: i32,
-    cells_per_block: i32,
-    first_cell: i32,
 }
 
 impl States {
@@ -108,14 +82,6 @@ impl States {
 }
 
 pub fn shift(cache: &BatchCache, x: &Tensor) -> Result<Rows> {
-    #[repr(C)]
-    struct Args {
-        x: u64,
-        out: u64,
-        states: States,
-        chunks: i32,
-    }
-
     let BatchCache { cuda, pages, layout, .. } = *cache;
     let delta = DeltaShape::carrying(pages.shape.delta, x)?;
     if x.dim(0)? != layout.tokens.count {
@@ -125,7 +91,7 @@ pub fn shift(cache: &BatchCache, x: &Tensor) -> Result<Rows> {
     for (runs, long) in launches(cache) {
         let depth = if long { SHIFTING_BLOCKS } else { 1 };
         let states = States::new(cache, runs, delta, delta.layers);
-        let args = Args { x: cuda.input(x)?, out, states, chunks: chunks as i32 };
+        let args = ShiftArgs { x: cuda.input(x)?, out, states, chunks: chunks as i32 };
         // SAFETY: `x` has been checked against the shape, and the runs as the batch was staged.
         unsafe { cuda.kernels.shift.launch([runs.count, chunks.div_ceil(THREADS), depth], THREADS, args) }?;
     }
@@ -138,20 +104,6 @@ pub fn gated_delta_rule(
     projected: &Tensor,
     weights: DeltaWeights,
 ) -> Result<Rows> {
-    #[repr(C)]
-    struct Args {
-        projected: u64,
-        conv_weight: u64,
-        a_log: u64,
-        dt_bias: u64,
-        norm_weight: u64,
-        out: u64,
-        states: States,
-        key_heads: i32,
-        value_heads: i32,
-        eps: f32,
-    }
-
     let BatchCache { cuda, pages, layout, .. } = *cache;
     let delta = DeltaShape::checked(pages.shape.delta, layer, projected, weights)?;
     if projected.dim(0)? != layout.tokens.count {
@@ -161,7 +113,7 @@ pub fn gated_delta_rule(
     for (runs, long) in launches(cache) {
         let chunked = long || !cuda.capacity.paths.uses(Path::DeltaStep);
         let kernel = if chunked { &cuda.kernels.delta_chunks } else { &cuda.kernels.delta_step };
-        let args = Args {
+        let args = DeltaArgs {
             projected: cuda.input(projected)?,
             conv_weight: address(weights.conv_weight, DType::F32)?,
             a_log: address(weights.a_log, DType::F32)?,

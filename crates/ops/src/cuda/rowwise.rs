@@ -6,6 +6,10 @@ use candle_core::{DType, Result, Tensor, bail};
 
 use super::memory::address;
 use super::{Cuda, lock};
+use crate::abi::{
+    AddNormArgs, AddNormQuantArgs, BiasArgs, ConcatArgs, CosSinArgs, EmbeddingArgs, FeedArgs, GateArgs,
+    GateQuantArgs, HeadGateArgs,
+};
 use crate::{ActFn, ActQuant, Norm, Rope, Rows};
 
 pub const THREADS: usize = 256;
@@ -45,17 +49,6 @@ pub fn add_norm(
     norm: Norm,
     act_quant: Option<ActQuant>,
 ) -> Result<(Rows, Rows)> {
-    #[repr(C)]
-    struct Args {
-        x: u64,
-        residual: u64,
-        weight: u64,
-        normed: u64,
-        sum: u64,
-        chunks: i32,
-        eps: f32,
-    }
-
     let (rows, width) = x.dims2()?;
     let chunks = chunks(width)?;
     if chunks > 2 * MAX_NORM_THREADS {
@@ -65,7 +58,7 @@ pub fn add_norm(
         bail!("add_norm: the residual does not fit {x:?}");
     }
     let (normed, sum) = (cuda.output(rows, width)?, cuda.output(rows, width)?);
-    let args = Args {
+    let args = AddNormArgs {
         x: cuda.input(x)?,
         residual: residual.map_or(Ok(0), |residual| cuda.input(residual))?,
         weight: vector(norm.weight, width)?,
@@ -78,10 +71,10 @@ pub fn add_norm(
     // SAFETY: all four tensors are `[rows, width]`, and the weight has that width.
     unsafe {
         match act_quant {
-            Some(act_quant) => cuda.scratch()?.round(
+            Some(act_quant) => cuda.scratch()?.quantize(
                 cuda,
                 |kernels| &kernels.add_norm,
-                (args, threads),
+                (|to| AddNormQuantArgs { source: args, to }, threads),
                 &normed.0,
                 act_quant,
             ),
@@ -97,26 +90,17 @@ pub fn gated_activation(
     activation: ActFn,
     act_quant: Option<ActQuant>,
 ) -> Result<Rows> {
-    #[repr(C)]
-    struct Args {
-        gate_up: u64,
-        out: u64,
-        chunks: i32,
-        linear: f32,
-        cubic: f32,
-    }
-
     let (rows, both) = gate_up.dims2()?;
     let (chunks, (linear, cubic)) = (chunks(both / 2)?, activation.coefficients());
     let (result, out) = cuda.output(rows, both / 2)?;
-    let args = Args { gate_up: cuda.input(gate_up)?, out, chunks: chunks as i32, linear, cubic };
+    let args = GateArgs { gate_up: cuda.input(gate_up)?, out, chunks: chunks as i32, linear, cubic };
     // SAFETY: the input's rows have twice the chunks of the output's.
     unsafe {
         match act_quant {
-            Some(act_quant) => cuda.scratch()?.round(
+            Some(act_quant) => cuda.scratch()?.quantize(
                 cuda,
                 |kernels| &kernels.gated_activation,
-                (args, 0),
+                (|to| GateQuantArgs { source: args, to }, 0),
                 &result,
                 act_quant,
             ),
@@ -127,22 +111,12 @@ pub fn gated_activation(
 }
 
 pub fn gate_heads(cuda: &Cuda, x: &Tensor, projected: &Tensor, head_dim: usize) -> Result<Rows> {
-    #[repr(C)]
-    struct Args {
-        x: u64,
-        projected: u64,
-        out: u64,
-        chunks: i32,
-        projected_chunks: i32,
-        head_chunks: i32,
-    }
-
     let ((rows, width), stride) = (x.dims2()?, projected.dim(1)?);
     if projected.dim(0)? != rows || stride < 2 * width || !width.is_multiple_of(head_dim) {
         bail!("gate_heads: {projected:?} has no gates for {x:?}");
     }
     let (result, out) = cuda.output(rows, width)?;
-    let args = Args {
+    let args = HeadGateArgs {
         x: cuda.input(x)?,
         projected: cuda.input(projected)?,
         out,
@@ -156,20 +130,12 @@ pub fn gate_heads(cuda: &Cuda, x: &Tensor, projected: &Tensor, head_dim: usize) 
 }
 
 pub fn concat(cuda: &Cuda, left: &Tensor, right: &Tensor) -> Result<Rows> {
-    #[repr(C)]
-    struct Args {
-        left: u64,
-        right: u64,
-        out: u64,
-        chunks: i32,
-    }
-
     let (rows, width) = left.dims2()?;
     if right.shape() != left.shape() {
         bail!("concat: {right:?} does not fit {left:?}");
     }
     let (chunks, (result, out)) = (chunks(width)?, cuda.output(rows, 2 * width)?);
-    let args = Args { left: cuda.input(left)?, right: cuda.input(right)?, out, chunks: chunks as i32 };
+    let args = ConcatArgs { left: cuda.input(left)?, right: cuda.input(right)?, out, chunks: chunks as i32 };
     // SAFETY: the output's rows have twice the chunks of each input's.
     unsafe { cuda.kernels.concat.launch(grid(rows, chunks), THREADS, args) }?;
     Ok(result)
@@ -177,16 +143,9 @@ pub fn concat(cuda: &Cuda, left: &Tensor, right: &Tensor) -> Result<Rows> {
 
 /// Writes `bias` to every row of `out`.
 pub fn spread_bias(cuda: &Cuda, bias: &Tensor, out: &Tensor) -> Result<()> {
-    #[repr(C)]
-    struct Args {
-        bias: u64,
-        out: u64,
-        chunks: i32,
-    }
-
     let (rows, width) = out.dims2()?;
     let chunks = chunks(width)?;
-    let args = Args { bias: vector(bias, width)?, out: cuda.input(out)?, chunks: chunks as i32 };
+    let args = BiasArgs { bias: vector(bias, width)?, out: cuda.input(out)?, chunks: chunks as i32 };
     // SAFETY: the bias is as long as a row.
     unsafe { cuda.kernels.spread_bias.launch(grid(rows, chunks), THREADS, args) }
 }
@@ -200,22 +159,12 @@ pub unsafe fn embedding(
     ids: &Tensor,
     scale: f32,
 ) -> Result<Rows> {
-    #[repr(C)]
-    struct Args {
-        table: u64,
-        ids: u64,
-        out: u64,
-        chunks: i32,
-        scale: f32,
-        first_id: u32,
-        id_count: u32,
-    }
-
     let (rows, chunks, ids) = (ids.dims1()?, chunks(width)?, address(ids, DType::U32)?);
     let (result, out) = cuda.output(rows, width)?;
     for (table, own) in tables {
         let (first_id, id_count) = (own.start as u32, own.len() as u32);
-        let args = Args { table: *table, ids, out, chunks: chunks as i32, scale, first_id, id_count };
+        let args =
+            EmbeddingArgs { table: *table, ids, out, chunks: chunks as i32, scale, first_id, id_count };
         // SAFETY: by the caller's promise, and the output has a row for each id.
         unsafe { cuda.kernels.embedding.launch(grid(rows, chunks), THREADS, args) }?;
     }
@@ -223,16 +172,6 @@ pub unsafe fn embedding(
 }
 
 pub fn cos_sin(cuda: &Cuda, rope: &Rope, positions: &Tensor) -> Result<Rows> {
-    #[repr(C)]
-    struct Args {
-        positions: u64,
-        frequencies: u64,
-        axes: u64,
-        out: u64,
-        count: i32,
-        magnitude: f32,
-    }
-
     let mut ropes = lock(&cuda.ropes);
     let index = ropes.iter().position(|known| known.0 == *rope).unwrap_or(ropes.len());
     if index == ropes.len() {
@@ -248,7 +187,7 @@ pub fn cos_sin(cuda: &Cuda, rope: &Rope, positions: &Tensor) -> Result<Rows> {
     }
     let (rows, count) = (position_count(positions)?, rope.frequencies.len());
     let (result, out) = cuda.pool.lend(DType::F32, (rows, 2 * count), cuda.capacity.rows)?;
-    let args = Args {
+    let args = CosSinArgs {
         positions: address(positions, DType::U32)?,
         frequencies: vector(&ropes[index].1, count)?,
         axes: address(&ropes[index].2, DType::U32)?,
@@ -266,15 +205,8 @@ pub fn cos_sin(cuda: &Cuda, rope: &Rope, positions: &Tensor) -> Result<Rows> {
 /// # Safety
 /// Those tokens must name places that `drawn` has.
 pub unsafe fn feed_sampled(cuda: &Cuda, tokens: &Tensor, drawn: u64) -> Result<()> {
-    #[repr(C)]
-    struct Args {
-        tokens: u64,
-        drawn: u64,
-        count: i32,
-    }
-
     let count = tokens.dims1()?;
-    let args = Args { tokens: address(tokens, DType::U32)?, drawn, count: count as i32 };
+    let args = FeedArgs { tokens: address(tokens, DType::U32)?, drawn, count: count as i32 };
     // SAFETY: it stays within `count` tokens, and the caller vouches for the rest.
     unsafe { cuda.kernels.feed_sampled.launch([count.div_ceil(THREADS), 1, 1], THREADS, args) }
 }

@@ -1,8 +1,9 @@
 //! Picks as `sampling.cu` takes them, and its results as results. The structs are twins of those there.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use candle_core::{Result, bail};
 
+use crate::abi::{DeviceSampleRow, DeviceSampledToken, Edit};
 use crate::{LogprobsSpec, Penalties, SampleError, SampleRow, SampledToken, TokenLogprobs};
 
 const NONE: i32 = -1;
@@ -10,52 +11,7 @@ const NOT_FINITE: i32 = -1;
 /// The mass of the best token.
 const UNIT_MASS: f64 = (1u64 << 40) as f64;
 
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct DeviceSampleRow {
-    uniform: [u32; 2],
-    row: i32,
-    given: i32,
-    drawn: i32,
-    mask: i32,
-    edits: i32,
-    edit_count: i32,
-    repetition: f32,
-    temperature: f32,
-    log_min_p: f32,
-    top_k: i32,
-    top_p: f32,
-    alternatives: i32,
-    listed: i32,
-    processed: i32,
-    sampled: i32,
-    grammar: i32,
-    frequency: f32,
-    presence: f32,
-    fed: i32,
-    live: i32,
-}
-
 pub const JOB_WORDS: usize = size_of::<DeviceSampleRow>() / 4;
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Edit {
-    token: u32,
-    bias: f32,
-    in_prompt: u32,
-    in_output: u32,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct DeviceSampledToken {
-    total_mass: [u32; 2],
-    token: i32,
-    logit: f32,
-    best: f32,
-    rank: u32,
-}
 
 const SAMPLED_WORDS: usize = size_of::<DeviceSampledToken>() / 4;
 

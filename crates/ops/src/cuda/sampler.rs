@@ -5,7 +5,8 @@ use candle_core::{DType, Result, Tensor, bail};
 
 use super::Cuda;
 use super::memory::{Buffer, Pinned, address};
-use super::sample_rows::{DeviceSampleRow, JOB_WORDS, OutputRange, Packer, Task};
+use super::sample_rows::{JOB_WORDS, OutputRange, Packer, Task};
+use crate::abi::{DeviceSampleRow, SampleArgs};
 use crate::plan::{packed_words, sampled_words};
 use crate::{LogprobsSpec, SampleResults, SampleRow, TokenLogprobs};
 
@@ -161,7 +162,6 @@ impl Sampler {
 }
 
 /// The addresses that the kernel takes beside its rows.
-#[repr(C)]
 pub struct Places {
     pub sample_rows: u64,
     pub words: u64,
@@ -172,20 +172,21 @@ pub struct Places {
 /// # Safety
 /// There are `count` jobs, and all that they name is within `logits` and the buffers at these `places`.
 pub unsafe fn launch(cuda: &Cuda, logits: &Tensor, count: usize, places: Places) -> Result<()> {
-    #[repr(C)]
-    struct Args {
-        logits: u64,
-        work: u64,
-        places: Places,
-        vocabulary: i32,
-    }
-
     let vocabulary = cuda.capacity.vocabulary;
     if logits.dim(1)? != vocabulary {
         bail!("{logits:?} does not fit a vocabulary of {vocabulary}");
     }
     let (_loan, work) = cuda.pool.lend(DType::F32, (count, vocabulary), cuda.capacity.logit_rows())?;
-    let args = Args { logits: address(logits, DType::F32)?, work, places, vocabulary: vocabulary as i32 };
+    let Places { sample_rows, words, results, drawn } = places;
+    let args = SampleArgs {
+        logits: address(logits, DType::F32)?,
+        work,
+        sample_rows,
+        words,
+        results,
+        drawn,
+        vocabulary: vocabulary as i32,
+    };
     // SAFETY: each block has a row of `work`, and the caller vouches for the rest.
     unsafe { cuda.kernels.sample.launch([count, 1, 1], THREADS, args) }
 }

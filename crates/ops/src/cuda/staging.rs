@@ -3,8 +3,8 @@
 use bytemuck::Pod;
 use candle_core::{Result, bail};
 
-use super::sample_rows::DeviceSampleRow;
 use super::{Capacity, delta};
+use crate::abi::DeviceSampleRow;
 use crate::plan::tiles::Tiler;
 use crate::{Batch, CacheShape, InputToken, Span, StateSpan};
 

@@ -8,6 +8,7 @@ use super::Cuda;
 use super::memory::address;
 use super::rowwise::MAX_NORM_THREADS;
 use super::rowwise::{THREADS, chunks, grid, position_count, vector};
+use crate::abi::{GeluArgs, InterpolateArgs, LayerNormArgs};
 use crate::backend::interpolation_steps;
 use crate::{ActFn, Gelu, Norm, Rows};
 
@@ -18,18 +19,6 @@ pub fn add_layer_norm(
     norm: Norm,
     bias: &Tensor,
 ) -> Result<(Rows, Rows)> {
-    #[repr(C)]
-    struct Args {
-        x: u64,
-        residual: u64,
-        weight: u64,
-        bias: u64,
-        normed: u64,
-        sum: u64,
-        chunks: i32,
-        eps: f32,
-    }
-
     let (rows, width) = x.dims2()?;
     let chunks = chunks(width)?;
     if chunks > MAX_NORM_THREADS || residual.shape() != x.shape() {
@@ -39,7 +28,7 @@ pub fn add_layer_norm(
         );
     }
     let (normed, sum) = (cuda.output(rows, width)?, cuda.output(rows, width)?);
-    let args = Args {
+    let args = LayerNormArgs {
         x: cuda.input(x)?,
         residual: cuda.input(residual)?,
         weight: vector(norm.weight, width)?,
@@ -55,41 +44,26 @@ pub fn add_layer_norm(
 }
 
 pub fn gelu(cuda: &Cuda, x: Rows, form: Gelu) -> Result<Rows> {
-    #[repr(C)]
-    struct Args {
-        x: u64,
-        chunks: i32,
-        coefficients: [f32; 2],
-    }
-
     let (rows, chunks) = (x.dim(0)?, chunks(x.dims2()?.1)?);
-    let coefficients = if form == Gelu::Tanh { ActFn::GeluTanh.coefficients().into() } else { [0.0; 2] };
-    let args = Args { x: cuda.input(&x)?, chunks: chunks as i32, coefficients };
+    let [linear, cubic] = if form == Gelu::Tanh { ActFn::GeluTanh.coefficients().into() } else { [0.0; 2] };
+    let args = GeluArgs { x: cuda.input(&x)?, chunks: chunks as i32, linear, cubic };
     // SAFETY: it stays within `x`, which the caller has given up.
     unsafe { cuda.kernels.gelu.launch(grid(rows, chunks), THREADS, args) }?;
     Ok(x)
 }
 
 pub fn interpolate(cuda: &Cuda, table: &Tensor, size: (usize, usize), positions: &Tensor) -> Result<Rows> {
-    #[repr(C)]
-    struct Args {
-        table: u64,
-        positions: u64,
-        out: u64,
-        chunks: i32,
-        side: i32,
-        steps: [f32; 2],
-    }
-
     let (rows, (side, _, width)) = (position_count(positions)?, table.dims3()?);
     let (chunks, (result, out)) = (chunks(width)?, cuda.output(rows, width)?);
-    let args = Args {
+    let [step_down, step_across] = interpolation_steps(table, size)?;
+    let args = InterpolateArgs {
         table: address(table, DType::F32)?,
         positions: address(positions, DType::U32)?,
         out,
         chunks: chunks as i32,
         side: side as i32,
-        steps: interpolation_steps(table, size)?,
+        step_down,
+        step_across,
     };
     // SAFETY: the table is square, and the kernel keeps within it whatever the positions are.
     unsafe { cuda.kernels.interpolate.launch(grid(rows, chunks), THREADS, args) }?;

@@ -2,40 +2,35 @@
 
 use candle_core::{Result, bail};
 
-use super::tiles::{Merge, Tile, Tiler};
+use super::tiles::Tiler;
 use super::{Capacity, Path};
+use crate::abi::{CELL_BYTES, DELTA_DIM, DELTA_STEP_ROWS, HISTORIES_PER_CELL, Merge, Tile};
 use crate::{CacheShape, DeltaShape, FP4_GROUP, Footprint, PAGE_TOKENS, SCALE_BLOCK};
 
 /// What NVIDIA recommends from Hopper on. Without its own, cuBLAS would allocate inside a graph.
 pub(crate) const BLAS_WORKSPACE_BYTES: usize = 32 << 20;
 /// Rows are padded to a multiple of it. cuBLASLt's manual asks for 4, but its block scales are known to need 8.
 pub(crate) const CUBLASLT_ROWS: usize = 8;
-/// Of a recurrent head. This and the next two stand again in `delta.cuh` and `states.cuh`, which explain them.
-const DIM: usize = 128;
-pub(crate) const CELL_BYTES: usize = 16 * DIM * 4;
-const HISTORIES_PER_CELL: usize = 3;
-/// The most that a run has in `delta_step.cu`.
-pub(crate) const DELTA_STEP_ROWS: usize = 16;
 
 pub(crate) fn page_bytes(shape: &CacheShape) -> usize {
     shape.block_bytes() / shape.layers
 }
 
 pub(crate) fn cells_per_layer(delta: DeltaShape) -> usize {
-    delta.value_heads * DIM / 16 + delta.value_heads.div_ceil(HISTORIES_PER_CELL)
+    delta.value_heads * DELTA_DIM / 16 + delta.value_heads.div_ceil(HISTORIES_PER_CELL)
 }
 
 pub fn footprint(shape: &CacheShape) -> Result<Footprint> {
     let block_bytes = shape.block_bytes();
     let Some(delta) = shape.delta else { return Ok(Footprint { block_bytes, state_blocks: 0 }) };
     let cells_per_block = page_bytes(shape) / CELL_BYTES * shape.layers;
-    if (delta.key_dim, delta.value_dim) != (DIM, DIM)
+    if (delta.key_dim, delta.value_dim) != (DELTA_DIM, DELTA_DIM)
         || !delta.value_heads.is_multiple_of(4)
         || cells_per_block == 0
     {
         bail!(
-            "on a GPU, linear attention needs heads of {DIM}, a multiple of 4 value heads, and full attention with \
-             keys at least {DIM} wide, or twice that for an FP8 cache. Pass --device cpu"
+            "on a GPU, linear attention needs heads of {DELTA_DIM}, a multiple of 4 value heads, and full attention with \
+             keys at least {DELTA_DIM} wide, or twice that for an FP8 cache. Pass --device cpu"
         );
     }
     Ok(Footprint {

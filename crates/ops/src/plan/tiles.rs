@@ -1,10 +1,10 @@
 //! Cuts a batch's attention into tiles for `attention.cu`, so that every multiprocessor has work however few and
 //! long the sequences are.
 
-use bytemuck::{Pod, Zeroable};
 use candle_core::{Result, bail};
 
 use super::{Capacity, DeviceInfo, Path, Paths};
+use crate::abi::{Merge, Queries, Tile};
 use crate::{CacheShape, PAGE_TOKENS, Span};
 
 /// A head of another size is padded to the next.
@@ -57,26 +57,6 @@ impl Form {
     }
 }
 
-/// This and the next two are the twins of the kernel's structs, which explain them.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Queries {
-    first_row: i32,
-    begin: i32,
-    pub count: i32,
-    partial: i32,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Tile {
-    queries: Queries,
-    position: i32,
-    table: i32,
-    key_begin: i32,
-    key_end: i32,
-}
-
 impl Tile {
     fn origin(&self) -> usize {
         self.key_begin as usize / PAGE_TOKENS * PAGE_TOKENS
@@ -85,13 +65,6 @@ impl Tile {
     fn keys(&self) -> usize {
         self.key_end as usize - self.origin()
     }
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Merge {
-    pub queries: Queries,
-    parts: i32,
 }
 
 #[derive(Default)]

@@ -4,6 +4,7 @@ use candle_core::Result;
 
 use super::{GemmOut, Piece, cublas, read_pieces};
 use crate::Shard;
+use crate::abi::GemvArgs;
 use crate::cuda::Cuda;
 use crate::cuda::upload::{Load, Resident};
 use crate::plan::Path;
@@ -42,15 +43,6 @@ impl Dense {
     /// # Safety
     /// `x` has the target's rows and this segment's inputs, and the target has room for its outputs.
     pub(super) unsafe fn multiply(&self, cuda: &Cuda, x: u64, target: GemmOut) -> Result<()> {
-        #[repr(C)]
-        struct Args {
-            target: GemmOut,
-            x: u64,
-            weight: u64,
-            outputs: i32,
-            chunks: i32,
-        }
-
         let (weight, paths) = (self.elements.address, cuda.capacity.paths);
         if paths.uses(Path::Cublas) && (target.rows as usize > GEMV_ROWS || !paths.uses(Path::Gemv)) {
             // SAFETY: by the caller's promise.
@@ -59,7 +51,7 @@ impl Dense {
         target.groups(GEMV_ROWS).try_for_each(|(first, target)| {
             let x = x + (2 * first * self.inputs) as u64;
             let args =
-                Args { target, x, weight, outputs: self.outputs as i32, chunks: self.inputs as i32 / 8 };
+                GemvArgs { target, x, weight, outputs: self.outputs as i32, chunks: self.inputs as i32 / 8 };
             // SAFETY: by the caller's promise. Each group of rows is part of them.
             unsafe {
                 cuda.kernels.gemv.launch([self.outputs.div_ceil(OUTPUTS_PER_BLOCK), 1, 1], THREADS, args)

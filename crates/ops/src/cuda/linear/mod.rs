@@ -14,24 +14,13 @@ use candle_core::{DType, Result, Tensor, bail};
 
 pub use self::cublas_lt::CublasLt;
 use self::dense::Dense;
-pub use self::native::{FP8_SHARED_BYTES, Scratch};
+pub use self::native::Scratch;
 use self::quant::QuantLinear;
 pub use self::quant::{GEMV_ROWS as QUANT_GEMM_ROWS, shared_bytes as quant_gemm_shared_bytes};
 use super::{Cuda, rowwise};
+use crate::abi::GemmOut;
 use crate::plan::{Native, Path};
 use crate::{ActQuant, Format, LinearWeight, Rows, SCALE_BLOCK, Shard};
-
-/// The twin of the kernels' `GemmOut`.
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct GemmOut {
-    first: u64,
-    bias: u64,
-    rows: i32,
-    stride: i32,
-    is_f32: i32,
-    unused: i32,
-}
 
 impl GemmOut {
     /// From this row and column on.

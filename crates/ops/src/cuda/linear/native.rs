@@ -7,16 +7,15 @@ use candle_core::cuda::cudarc::driver::result::memset_d8_async;
 use candle_core::{DType, Result, Tensor, TensorId};
 
 use super::cublas_lt::ScaledGemm;
-use super::quant::{Layout, QuantLinear};
+use super::quant::QuantLinear;
 use super::{GemmOut, Native};
+use crate::abi::{ActQuantOut, Fp8Args, QuantizeArgs};
 use crate::cuda::kernels::{Kernel, QuantKernels};
 use crate::cuda::memory::Buffer;
 use crate::cuda::{Capacity, Cuda, Gpu, lock};
 use crate::plan::CUBLASLT_ROWS;
 use crate::{ActQuant, FP4_GROUP, Format, SCALE_BLOCK};
 
-/// Of `fp8_gemm.cu`.
-pub const FP8_SHARED_BYTES: usize = 96 << 10;
 /// How many tiles of rows its blocks go through together.
 const BAND: usize = 8;
 /// The rows and the outputs that a block of `fp8_gemm.cu` makes.
@@ -39,17 +38,6 @@ pub struct Scratch {
     rounded: Mutex<Option<(TensorId, ActQuant)>>,
 }
 
-/// The twin of the kernel's `ActQuant`.
-#[repr(C)]
-struct Destination {
-    values: u64,
-    scales: u64,
-    span: i32,
-    padded_rows: i32,
-    global_scale: f32,
-    chunks: i32,
-}
-
 impl Scratch {
     pub fn new(gpu: &Gpu, capacity: &Capacity) -> Result<Self> {
         let [wide, values, scales] =
@@ -62,25 +50,19 @@ impl Scratch {
     /// # Safety
     /// `source` is the twin of that kernel's, and makes a tensor of the shape of `result`. Some quantized weight has
     /// asked for this rounding of it.
-    pub unsafe fn round<S>(
+    pub unsafe fn quantize<A>(
         &self,
         cuda: &Cuda,
-        kernel: fn(&QuantKernels) -> &Kernel,
-        (source, threads): (S, usize),
+        kernel: fn(&QuantKernels) -> &Kernel<A>,
+        (args, threads): (impl FnOnce(ActQuantOut) -> A, usize),
         result: &Tensor,
         act_quant: ActQuant,
     ) -> Result<()> {
-        #[repr(C)]
-        struct Args<S> {
-            source: S,
-            to: Destination,
-        }
-
         let (rows, width) = result.dims2()?;
         if rows > cuda.capacity.rows || width > cuda.capacity.quantized_inputs || !takes_width(width) {
             candle_core::bail!("{result:?} does not fit the room for rounded activations");
         }
-        let to = Destination {
+        let to = ActQuantOut {
             values: self.values.address,
             scales: self.scales.address,
             span: act_quant.format as i32,
@@ -98,7 +80,7 @@ impl Scratch {
         *lock(&self.rounded) = Some((result.id(), act_quant));
         let threads = threads.max((width / 8).div_ceil(TURNS).next_multiple_of(32));
         // SAFETY: by the caller's promise, and the buffers have room for these rows.
-        unsafe { kernel(cuda.kernels.quant_kernels()?).launch([rows, 1, 1], threads, Args { source, to }) }
+        unsafe { kernel(cuda.kernels.quant_kernels()?).launch([rows, 1, 1], threads, args(to)) }
     }
 }
 
@@ -114,21 +96,19 @@ pub(super) unsafe fn multiply(
     x: &Tensor,
     target: GemmOut,
 ) -> Result<bool> {
-    #[repr(C)]
-    struct Args {
-        weight: Layout,
-        target: GemmOut,
-        x: u64,
-        x_scales: u64,
-        x_scale_stride: i32,
-    }
-
     let (scratch, &QuantLinear { layout, format, shape, .. }) = (cuda.scratch()?, weight);
     let (rows, values, scales) = (target.rows as usize, scratch.values.address, scratch.scales.address);
     // SAFETY: by the caller's promise, and the scratch holds `x` once it has been rounded.
     unsafe {
         if *lock(&scratch.rounded) != Some((x.id(), act_quant)) {
-            scratch.round(cuda, |kernels| &kernels.quantize_rows, (cuda.input(x)?, 0), x, act_quant)?;
+            let source = cuda.input(x)?;
+            scratch.quantize(
+                cuda,
+                |kernels| &kernels.quantize_rows,
+                (|to| QuantizeArgs { source, to }, 0),
+                x,
+                act_quant,
+            )?;
         }
         if path == Native::Library {
             let (weight, alpha) = match format {
@@ -143,7 +123,7 @@ pub(super) unsafe fn multiply(
         let x_scale_stride =
             if format == Format::Fp8Blocks { rows.next_multiple_of(CUBLASLT_ROWS) as i32 } else { 0 };
         let (args, tiles) = (
-            Args { weight: layout, target, x: values, x_scales: scales, x_scale_stride },
+            Fp8Args { weight: layout, target, x: values, x_scales: scales, x_scale_stride },
             rows.div_ceil(TILE),
         );
         let grid = [BAND.min(tiles), shape.0.div_ceil(TILE), tiles.div_ceil(BAND)];

@@ -4,6 +4,7 @@
 use candle_core::{Result, Tensor, bail};
 
 use super::{GemmOut, Native, Path, Piece, cublas, native, read_pieces};
+use crate::abi::{DequantizeArgs, QuantGemmArgs, QuantWeight};
 use crate::cuda::Cuda;
 use crate::cuda::upload::{Load, Resident};
 use crate::quant::scale_at;
@@ -24,21 +25,8 @@ pub fn shared_bytes(fp4: bool, rows: usize) -> usize {
     if rows <= 16 { 0 } else { 2 * rows * if fp4 { 512 } else { 256 } }
 }
 
-/// The twin of the kernels' `QuantWeight`.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct Layout {
-    pub qweight: u64,
-    pub group_scales: u64,
-    pub scales: u64,
-    scale_stride: i32,
-    outputs: i32,
-    chunks: i32,
-    unused: i32,
-}
-
 pub struct QuantLinear {
-    pub layout: Layout,
+    pub layout: QuantWeight,
     pub format: Format,
     pub shape: (usize, usize),
     /// The scale of a whole NVFP4 weight.
@@ -106,7 +94,7 @@ impl QuantLinear {
         let fits = aligned && outputs.is_multiple_of(multiple) && native::takes_width(inputs);
         let act_quant =
             source.activation_scale()?.filter(|_| fits).map(|global_scale| ActQuant { format, global_scale });
-        let layout = Layout {
+        let layout = QuantWeight {
             qweight: qweight.address,
             group_scales: group_scales.as_ref().map_or(0, |scales| scales.address),
             scales: on_device.address,
@@ -152,16 +140,6 @@ impl QuantLinear {
     /// # Safety
     /// As for [`Self::multiply`].
     unsafe fn gemv(&self, cuda: &Cuda, x: u64, target: GemmOut) -> Result<()> {
-        #[repr(C)]
-        #[derive(Clone, Copy)]
-        struct Args {
-            weight: Layout,
-            target: GemmOut,
-            x: u64,
-            partials: u64,
-            splits: i32,
-        }
-
         let (rows, outputs) = (target.rows as usize, self.shape.0);
         let form = GEMV_ROWS.partition_point(|&max| max < rows);
         let kernel = &cuda.kernels.quant_gemm[usize::from(self.format == Format::Nvfp4)][form];
@@ -170,8 +148,13 @@ impl QuantLinear {
         let max_splits =
             (self.layout.chunks as usize / 32).min(scratch.wide.tensor.elem_count() / (4 * rows * outputs));
         let splits = (2 * cuda.gpu.card.multiprocessors / blocks).min(max_splits).max(1);
-        let args =
-            Args { weight: self.layout, target, x, partials: scratch.wide.address, splits: splits as i32 };
+        let args = QuantGemmArgs {
+            weight: self.layout,
+            target,
+            x,
+            partials: scratch.wide.address,
+            splits: splits as i32,
+        };
         // SAFETY: by the caller's promise, and the scratch has room for the partial sums.
         unsafe {
             if GEMV_ROWS[form] <= 16 {
@@ -190,21 +173,13 @@ impl QuantLinear {
     /// # Safety
     /// As for [`Self::multiply`].
     unsafe fn upcast(&self, cuda: &Cuda, x: u64, target: GemmOut) -> Result<()> {
-        #[repr(C)]
-        struct Args {
-            weight: Layout,
-            out: u64,
-            first_row: i32,
-            octets: i32,
-        }
-
         let ((outputs, inputs), wide) = (self.shape, &cuda.scratch()?.wide);
         let max = wide.tensor.elem_count() / (2 * inputs) / SCALE_BLOCK * SCALE_BLOCK;
         let slab = outputs.div_ceil(outputs.div_ceil(max)).next_multiple_of(SCALE_BLOCK);
         let alpha = if self.format == Format::Nvfp4 { self.global_scale } else { 1.0 };
         for first in (0..outputs).step_by(slab) {
             let (count, octets) = (slab.min(outputs - first), inputs / 8);
-            let args = Args {
+            let args = DequantizeArgs {
                 weight: self.layout,
                 out: wide.address,
                 first_row: first as i32,

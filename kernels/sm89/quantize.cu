@@ -8,16 +8,6 @@ constexpr int TURNS = 4;
 // What one scale covers, in the order of `Format` in crates/ops/src/narrow.rs.
 enum Span { FP8_ROW, FP8_128, FP4_16 };
 
-struct ActQuant {
-    void* values;
-    // For FP8 they are F32: [rows], or [width / 128][padded_rows]. For FP4 they are FP8, in tiles.
-    void* scales;
-    Span span;
-    int padded_rows;
-    float global_scale;
-    int chunks;
-};
-
 DEVICE u32 fp8_codes(float low, float high) {
     u16 values;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(values) : "f"(high), "f"(low));
@@ -32,7 +22,7 @@ DEVICE float largest(const Vec8& x) {
 }
 
 // Thread i has the chunks i, i + blockDim.x and so on, and zeros past the row's end.
-template <class T, int COUNT> DEVICE void round_row(const ActQuant& to, const uint4 (&own)[COUNT]) {
+template <class T, int COUNT> DEVICE void round_row(const ActQuantOut& to, const uint4 (&own)[COUNT]) {
     __shared__ float warp_most[WARP];
     const int row = blockIdx.x, lane = threadIdx.x % WARP;
     float row_most = 0;
@@ -73,12 +63,7 @@ template <class T, int COUNT> DEVICE void round_row(const ActQuant& to, const ui
     }
 }
 
-template <class Source> struct WithQuant {
-    Source source;
-    ActQuant to;
-};
-
-template <class T, class Make> DEVICE void round_made(const ActQuant& to, Make make) {
+template <class T, class Make> DEVICE void quantize_made(const ActQuantOut& to, Make make) {
     uint4 own[TURNS];
 #pragma unroll
     for (int turn = 0; turn < TURNS; ++turn) {
@@ -88,19 +73,19 @@ template <class T, class Make> DEVICE void round_made(const ActQuant& to, Make m
     round_row<T>(to, own);
 }
 
-template <class T> DEVICE void quantize_rows(const WithQuant<const uint4*>& args) {
-    round_made<T>(args.to, [&](int chunk) { return args.source[u64(blockIdx.x) * args.to.chunks + chunk]; });
+template <class T> DEVICE void quantize_rows(const QuantizeArgs& args) {
+    quantize_made<T>(args.to, [&](int chunk) { return args.source[u64(blockIdx.x) * args.to.chunks + chunk]; });
 }
-IN_BOTH_TYPES(quantize_rows, WithQuant<const uint4*>, 1024)
+IN_BOTH_TYPES(quantize_rows, QuantizeArgs, 1024)
 
-template <class T> DEVICE void gated_activation_quant(const WithQuant<GateArgs>& args) {
-    round_made<T>(args.to, [&](int chunk) { return gate_chunk<T>(args.source, chunk); });
+template <class T> DEVICE void gated_activation_quant(const GateQuantArgs& args) {
+    quantize_made<T>(args.to, [&](int chunk) { return gate_chunk<T>(args.source, chunk); });
 }
-IN_BOTH_TYPES(gated_activation_quant, WithQuant<GateArgs>, 1024)
+IN_BOTH_TYPES(gated_activation_quant, GateQuantArgs, 1024)
 
-template <class T> DEVICE void add_norm_quant(const WithQuant<AddNormArgs>& args) {
+template <class T> DEVICE void add_norm_quant(const AddNormQuantArgs& args) {
     uint4 normed[NORM_TURNS] = {};
     add_norm_row<T>(args.source, normed);
     round_row<T>(args.to, normed);
 }
-IN_BOTH_TYPES(add_norm_quant, WithQuant<AddNormArgs>, 1024)
+IN_BOTH_TYPES(add_norm_quant, AddNormQuantArgs, 1024)

@@ -14,16 +14,6 @@ DEVICE float block_sum(float x, float* partials) {
     return warp_sum(lane < blockDim.x / WARP ? partials[lane] : 0.0f);
 }
 
-struct AddNormArgs {
-    const uint4* x;
-    const uint4* residual;  // May be null.
-    const float4* weight;
-    uint4* normed;
-    uint4* sum;
-    int chunks;
-    float eps;
-};
-
 constexpr int NORM_TURNS = 2;
 
 // A block holds the whole row in registers, so that it is read once. `normed` gets what this thread has stored.
@@ -59,15 +49,6 @@ template <class T> DEVICE void add_norm_row(const AddNormArgs& args, uint4 (&nor
         args.normed[row + chunk] = normed[turn] = weighted[turn].pack<T>();
     }
 }
-
-struct GateArgs {
-    const uint4* gate_up;
-    uint4* out;
-    int chunks;
-    // Both activations are x * sigmoid(linear * x + cubic * x^3).
-    float linear;
-    float cubic;
-};
 
 // Returns what it has stored.
 template <class T> DEVICE uint4 gate_chunk(const GateArgs& args, int chunk) {

@@ -12,61 +12,9 @@ constexpr int ID_SHIFT = 64 - 5 * DIGIT_BITS;
 constexpr int NONE = -1;
 constexpr int NOT_FINITE = -1, ALL_BANNED = -2;
 
-// `mask`, `grammar`, `edits`, `listed` and `fed` are places in `words`.
-struct DeviceSampleRow {
-    u64 uniform;  // A fraction of 2^64.
-    int row;
-    int given;  // The token to score, or NONE to choose one.
-    int drawn;  // Where to keep the choice for the next step.
-    int mask;   // A bit for each allowed token, or NONE.
-    int edits;
-    int edit_count;
-    float repetition;
-    float temperature;  // 0 is greedy.
-    float log_min_p;
-    int top_k;  // Or NONE.
-    float top_p;
-    int alternatives;  // NONE for no scores at all.
-    int listed;        // The ids of the alternatives, or NONE for the best.
-    int processed;
-    int sampled;  // A place in `results`.
-    int grammar;  // Like `mask`, but raw scores reflect it too.
-    float frequency;
-    float presence;
-    int fed;   // The output's last token, if the edits were made without it. Or NONE.
-    int live;  // 0 in padding.
-};
-
-// No token has more than one.
-struct Edit {
-    int token;
-    float bias;
-    int in_prompt;
-    int in_output;  // How often.
-};
-
 struct Alternative {
     int token;
     float logit;
-};
-
-// The alternatives follow it, in no order.
-struct DeviceSampledToken {
-    u64 total_mass;
-    int token;  // Or why there is none.
-    float logit;
-    float best;
-    int rank;
-};
-
-struct SampleArgs {
-    const float* logits;
-    float* work;  // A row for each block.
-    const DeviceSampleRow* sample_rows;
-    const u32* words;
-    u32* results;
-    int* drawn;
-    int vocabulary;
 };
 
 struct Scratch {
@@ -229,7 +177,7 @@ DEVICE void score(const SampleArgs& args, const DeviceSampleRow& sample_row, con
     each_token(row, args.vocabulary, [&](int, float logit) { mass += mass_of(logit, best), better += logit > own; });
     if (threadIdx.x == 0) scratch.listed = 0;
     mass = block_sums(mass).total, better = block_sums(better).total;
-    if (threadIdx.x == 0) *sampled = {mass, chosen, own, best, int(better) + 1};
+    if (threadIdx.x == 0) *sampled = {mass, chosen, own, best, u32(better) + 1};
 
     Alternative* alternatives = reinterpret_cast<Alternative*>(sampled + 1);
     if (sample_row.listed != NONE) {
@@ -266,7 +214,7 @@ DEVICE u64 adjust(const SampleArgs& args, const DeviceSampleRow& sample_row, con
         const bool allowed = allows(args, sample_row.grammar, token) && allows(args, sample_row.mask, token);
         work[token] = !allowed ? minus_infinity() : sample_row.temperature > 0 ? logit / sample_row.temperature : logit;
     };
-    const int fed = sample_row.fed == NONE ? NONE : args.words[sample_row.fed];
+    const int fed = sample_row.fed == NONE ? NONE : int(args.words[sample_row.fed]);
     const auto apply = [&](Edit edit) {
         const int count = edit.in_output + (edit.token == fed);
         float logit = raw[edit.token] + edit.bias;
@@ -278,7 +226,7 @@ DEVICE u64 adjust(const SampleArgs& args, const DeviceSampleRow& sample_row, con
     each_token(raw, args.vocabulary, store);
     __syncthreads();
     // The token's own edit, if it has one, replaces this.
-    if (fed != NONE && threadIdx.x == 0) apply({fed, 0, 0, 0});
+    if (fed != NONE && threadIdx.x == 0) apply({u32(fed), 0, 0, 0});
     __syncthreads();
     for (int i = threadIdx.x; i < sample_row.edit_count; i += THREADS) {
         apply(reinterpret_cast<const Edit*>(args.words + sample_row.edits)[i]);

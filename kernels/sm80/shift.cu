@@ -4,13 +4,6 @@
 constexpr int THREADS = 256;
 constexpr int CELL_CHUNKS = CELL_BYTES / sizeof(uint4);
 
-struct ShiftArgs {
-    const uint4* x;
-    uint4* out;
-    States states;
-    int chunks;
-};
-
 // blockIdx.x is the run, and the blocks along z share out its rows.
 extern "C" __global__ __launch_bounds__(THREADS) void shift(const ShiftArgs args) {
     const StateSpan run = args.states.runs[blockIdx.x];
@@ -21,11 +14,11 @@ extern "C" __global__ __launch_bounds__(THREADS) void shift(const ShiftArgs args
     if (blockIdx.z > 0) return;
 
     const auto carried = [&](int table) {
-        return reinterpret_cast<uint4*>(args.states.cell(table, column / CELL_CHUNKS)) + column % CELL_CHUNKS;
+        return reinterpret_cast<uint4*>(cell_of(args.states, table, column / CELL_CHUNKS)) + column % CELL_CHUNKS;
     };
     args.out[at(0)] = run.source < 0 ? uint4{} : *carried(run.source);
     for (int index = 0; index < run.stop_count; ++index) {
-        const Stop stop = args.states.stop(run, index);
+        const Stop stop = stop_of(args.states, run, index);
         *carried(stop.table) = args.x[at(stop.rows - 1)];
     }
 }

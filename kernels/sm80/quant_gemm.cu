@@ -10,14 +10,6 @@
 constexpr int LOADS = 2;
 constexpr int TURN_CHUNKS = 4 * LOADS;
 
-struct QuantGemmArgs {
-    QuantWeight weight;
-    GemmOut target;
-    const uint4* x;
-    float* partials;  // [splits][rows][outputs]
-    int splits;
-};
-
 // OCTETS is how many times 8 rows of x there are room for.
 template <class T, bool FP4, int OCTETS> struct Strip {
     // How many accesses to x go with one to W.
@@ -52,7 +44,7 @@ template <class T, bool FP4, int OCTETS> struct Strip {
                 turn.group_scales[load] =
                     __ldg(weight.group_scales + scale_tile_row(output(0, g), 2 * chunk, 2 * weight.chunks));
         }
-        if (!FP4) turn.block_scale = weight.block_scale(output(0, 0), begin);
+        if (!FP4) turn.block_scale = block_scale_of(weight, output(0, 0), begin);
         return turn;
     }
 
@@ -135,7 +127,7 @@ template <class T, bool FP4, int OCTETS> DEVICE void by_inputs(const QuantGemmAr
         float sum = 0;
 #pragma unroll
         for (int i = 0; i < WARPS; ++i) sum += warp_sums[i][row][place(row, lane)];
-        args.target.store<T>(row, output, sum * args.weight.row_scale(output));
+        store_sum<T>(args.target, row, output, sum * row_scale_of(args.weight, output));
     }
 }
 
@@ -181,8 +173,8 @@ template <class T, bool FP4, int OCTETS> DEVICE void by_outputs(const QuantGemmA
     own.each([&](int row, int quarter, float sum) {
         const int output = own.output(quarter, own.g);
         if (row >= args.target.rows || output >= args.weight.outputs) return;
-        sum *= args.weight.row_scale(output);
-        if (args.splits == 1) return args.target.store<T>(row, output, sum);
+        sum *= row_scale_of(args.weight, output);
+        if (args.splits == 1) return store_sum<T>(args.target, row, output, sum);
         args.partials[(blockIdx.y * args.target.rows + row) * args.weight.outputs + output] = sum;
     });
 }
@@ -207,16 +199,9 @@ template <class T> DEVICE void add_partials(const QuantGemmArgs& args) {
     for (int split = 0; split < args.splits; ++split) {
         sum += __ldg(args.partials + (split * args.target.rows + row) * args.weight.outputs + output);
     }
-    args.target.store<T>(row, output, sum);
+    store_sum<T>(args.target, row, output, sum);
 }
 IN_BOTH_TYPES(add_partials, QuantGemmArgs, 256)
-
-struct DequantizeArgs {
-    QuantWeight weight;
-    uint4* out;
-    int first_row;
-    int octets;  // In a row.
-};
 
 // Writes rows of a weight in 16 bits, for cuBLAS to multiply many rows of x by. FP4 leaves its global scale
 // to that GEMM, and so stays exact.
@@ -234,7 +219,7 @@ template <class T> DEVICE void dequantize(const DequantizeArgs& args) {
         for (int i = 0; i < 8; ++i) wide.at[i] = fp4_value(qweight >> 4 * i) * scale;
     } else {
         const uint2 qweight = reinterpret_cast<const uint2*>(weight.qweight)[index];
-        const float scale = weight.row_scale(row) * weight.block_scale(row, octet / 2);
+        const float scale = row_scale_of(weight, row) * block_scale_of(weight, row, octet / 2);
 #pragma unroll
         for (int i = 0; i < 8; ++i) wide.at[i] = fp8_value((i < 4 ? qweight.x : qweight.y) >> 8 * (i % 4)) * scale;
     }

@@ -7,14 +7,6 @@ constexpr int ROWS = 8;
 // Loads that a lane starts for each of its two rows of W before it uses any.
 constexpr int LOADS = 4;
 
-struct GemvArgs {
-    GemmOut target;
-    const uint4* x;
-    const uint4* weight;
-    int outputs;
-    int chunks;  // Inputs, in 16-byte accesses.
-};
-
 // A block makes 16 outputs, and its warps share out the inputs. W is the 16x16 operand of `mma`, and goes from
 // memory straight to registers: a sum does not mind the order of its terms, so a lane takes 8 neighbouring
 // inputs, of both W and x, in place of the scattered ones that the instruction assigns to it.
@@ -55,7 +47,7 @@ template <class T> DEVICE void gemv(const GemvArgs& args) {
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < WARPS; ++i) sum += warp_sums[i][place(row, output - first)];
-    args.target.store<T>(row, output, sum);
+    store_sum<T>(args.target, row, output, sum);
 }
 // Left to aim for full occupancy, ptxas saves registers by putting each load just before its use.
 IN_BOTH_TYPES(gemv, GemvArgs, WARPS* WARP, 3)

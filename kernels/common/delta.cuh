@@ -7,7 +7,7 @@
 #include "states.cuh"
 
 constexpr int THREADS = 256;
-constexpr int DIM = 128;
+constexpr int DIM = DELTA_DIM;
 constexpr int TAPS = 4;
 constexpr int PARTS = 3;  // Queries, keys and values.
 constexpr int STRIPS = DIM / 16;
@@ -15,20 +15,7 @@ constexpr int STRIPS = DIM / 16;
 // A layer's state has a cell for each strip, and then one for the histories of every three heads.
 static_assert(CELL_BYTES == 16 * DIM * sizeof(float), "a strip fills a cell");
 using History = uint2[PARTS][TAPS - 1][WARP];
-constexpr int HISTORIES_PER_CELL = CELL_BYTES / sizeof(History);
-
-struct DeltaArgs {
-    const u16* projected;  // Each row has all queries, keys, values, output gates, strengths and decay inputs.
-    const float4* conv_weight;    // [TAPS][channels]
-    const float* a_log;
-    const float* dt_bias;
-    const float4* norm_weight;
-    uint2* out;
-    States states;
-    int key_heads;
-    int value_heads;
-    float eps;
-};
+static_assert(HISTORIES_PER_CELL == CELL_BYTES / sizeof(History));
 
 // A lane's share of a head: 4 neighbouring channels.
 template <class T> DEVICE float4 unpack(uint2 packed) {
@@ -51,11 +38,11 @@ template <class T> struct Head {
     const int gates = channels + args.value_heads * DIM;
 
     DEVICE const u16* row(int index) const {
-        return args.projected + u64(run.first_row + index) * (gates + 2 * args.value_heads);
+        return args.projected + u64(run.first_row + index) * ((gates + 2 * args.value_heads + 7) / 8 * 8);
     }
 
-    DEVICE Stop stop(int index) const { return args.states.stop(run, index); }
-    DEVICE char* cell(int table, u32 index) const { return args.states.cell(table, index); }
+    DEVICE Stop stop(int index) const { return stop_of(args.states, run, index); }
+    DEVICE char* cell(int table, u32 index) const { return cell_of(args.states, table, index); }
 
     DEVICE History& history(int table) const {
         char* start = cell(table, args.value_heads * STRIPS + head / HISTORIES_PER_CELL);

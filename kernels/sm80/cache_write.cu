@@ -5,27 +5,6 @@
 constexpr int WARPS = 8;
 constexpr int MAX_HEAD_DIM = 256;
 
-// Lanes work on pairs of neighbouring numbers.
-struct CacheWriteArgs {
-    const u32* qkv;
-    const float2* cos_sin;
-    const float2* query_weight;  // Both are null without a norm.
-    const float2* key_weight;
-    const int2* slot_mapping;  // For each row its block, and its slot in the page or -1 if the row is padding.
-    u32* queries;
-    u32* cache;
-    int heads;
-    int kv_heads;
-    int head_pairs;
-    int query_stride;  // In heads: 2 where a gate follows each query.
-    int cosine_pairs;
-    float query_eps;
-    float key_eps;
-    // What an FP8 cache holds is divided by these. They are 0 for a 16-bit one.
-    float key_scale;
-    float value_scale;
-};
-
 template <class T> DEVICE void cache_write(const CacheWriteArgs& args) {
     constexpr int TURNS = MAX_HEAD_DIM / 2 / WARP;
     const int lane = threadIdx.x % WARP, head = blockIdx.y * WARPS + threadIdx.x / WARP;
@@ -38,7 +17,7 @@ template <class T> DEVICE void cache_write(const CacheWriteArgs& args) {
     const bool is_query = head < args.heads, is_value = head >= args.heads + args.kv_heads;
     const int kv_head = head - args.heads - (is_value ? args.kv_heads : 0);
     const u64 target_row =
-        is_query ? row * args.heads + head : page_row(kv_layer.x, args.kv_heads, kv_head, is_value) + kv_layer.y;
+        is_query ? row * args.heads + head : page_row(kv_layer.x, args.page_rows, kv_head, is_value) + kv_layer.y;
     u32* target = is_query ? args.queries : args.cache;
     const float fp8_scale = is_query ? 0.0f : is_value ? args.value_scale : args.key_scale;
     const int gates = args.heads * (args.query_stride - 1), place = is_query ? head * args.query_stride : head + gates;

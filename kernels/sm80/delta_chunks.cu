@@ -10,7 +10,6 @@ constexpr int CHUNKS = 4;
 constexpr int ROUND = CHUNKS * CHUNK;
 constexpr int ROWS_PER_WARP = ROUND * WARP / THREADS;
 
-// Its size stands again in crates/ops/src/cuda/delta.rs.
 struct Round {
     // What the tokens read takes the place of their values.
     u16 tiles[PARTS][ROUND * DIM];
@@ -31,7 +30,7 @@ struct Round {
         return __cvta_generic_to_shared(at(part, row, column));
     }
 };
-static_assert(sizeof(Round) == 60160);
+static_assert(sizeof(Round) == DELTA_CHUNKS_SHARED_BYTES);
 
 // 16x16 sums as the first operand of a further GEMM.
 template <class T> DEVICE uint4 operand(const float (&left)[4], const float (&right)[4]) {

@@ -14,15 +14,6 @@ template <class T> DEVICE void gated_activation(const GateArgs& args) {
 }
 IN_BOTH_TYPES(gated_activation, GateArgs, THREADS)
 
-struct HeadGateArgs {
-    const uint4* x;
-    const uint4* projected;  // Each head's gate follows its query.
-    uint4* out;
-    int chunks;
-    int projected_chunks;
-    int head_chunks;
-};
-
 template <class T> DEVICE void gate_heads(const HeadGateArgs& args) {
     if (column() >= args.chunks) return;
     const u64 row = blockIdx.x;
@@ -35,13 +26,6 @@ template <class T> DEVICE void gate_heads(const HeadGateArgs& args) {
 }
 IN_BOTH_TYPES(gate_heads, HeadGateArgs, THREADS)
 
-struct ConcatArgs {
-    const uint4* left;
-    const uint4* right;
-    uint4* out;
-    int chunks;
-};
-
 extern "C" __global__ __launch_bounds__(THREADS) void concat(const ConcatArgs args) {
     if (column() >= args.chunks) return;
     const u64 row = u64(blockIdx.x) * args.chunks;
@@ -49,29 +33,12 @@ extern "C" __global__ __launch_bounds__(THREADS) void concat(const ConcatArgs ar
     args.out[2 * row + args.chunks + column()] = args.right[row + column()];
 }
 
-struct BiasArgs {
-    const float4* bias;
-    uint4* out;
-    int chunks;
-};
-
 // What a cuBLAS GEMM is then added to.
 template <class T> DEVICE void spread_bias(const BiasArgs& args) {
     if (column() >= args.chunks) return;
     args.out[u64(blockIdx.x) * args.chunks + column()] = Vec8::load(args.bias, column()).pack<T>();
 }
 IN_BOTH_TYPES(spread_bias, BiasArgs, THREADS)
-
-struct EmbeddingArgs {
-    const uint4* table;
-    const u32* ids;
-    uint4* out;
-    int chunks;
-    float scale;
-    // The ids that this table has. Another launch does the others.
-    u32 first_id;
-    u32 id_count;
-};
 
 template <class T> DEVICE void embedding(const EmbeddingArgs& args) {
     const u32 id = args.ids[blockIdx.x] - args.first_id;
@@ -83,15 +50,6 @@ template <class T> DEVICE void embedding(const EmbeddingArgs& args) {
     args.out[target + column()] = elements.pack<T>();
 }
 IN_BOTH_TYPES(embedding, EmbeddingArgs, THREADS)
-
-struct CosSinArgs {
-    const u32* positions;  // Three for each row.
-    const float* frequencies;
-    const u32* axes;
-    float* out;
-    int count;
-    float magnitude;
-};
 
 extern "C" __global__ __launch_bounds__(THREADS) void cos_sin(const CosSinArgs args) {
     if (column() >= args.count) return;
@@ -105,12 +63,6 @@ extern "C" __global__ __launch_bounds__(THREADS) void cos_sin(const CosSinArgs a
     row[column()] = cosine * args.magnitude;
     row[args.count + column()] = sine * args.magnitude;
 }
-
-struct FeedArgs {
-    int* tokens;
-    const int* drawn;
-    int count;
-};
 
 // A negative token is the complement of the index of a draw that the host has not seen yet.
 extern "C" __global__ __launch_bounds__(THREADS) void feed_sampled(const FeedArgs args) {

@@ -9,16 +9,9 @@
 constexpr int THREADS = 256;
 constexpr int TILE = 128;
 constexpr int CHUNKS = TILE / 16;
-// 96 KiB in all. That size stands again in crates/ops/src/cuda/linear/native.rs.
+// Of 32 KiB each.
 constexpr int STAGES = 3;
-
-struct Fp8Args {
-    QuantWeight weight;
-    GemmOut target;
-    const uint4* x;
-    const float* x_scales;
-    int x_scale_stride;  // From one step's to the next, or 0 if a row has one.
-};
+static_assert((STAGES * 32 << 10) == FP8_GEMM_SHARED_BYTES);
 
 DEVICE void mma_fp8(float (&sums)[4], uint4 a, u32 b_low, u32 b_high) {
     asm volatile(
@@ -66,7 +59,7 @@ template <class T> DEVICE void fp8_gemm(const Fp8Args& args) {
         __syncthreads();
         fetch(step + STAGES - 1);
         float scales[8], sums[4][4][4] = {};
-        const float block_scale = weight.block_scale(first_output, step * CHUNKS);
+        const float block_scale = block_scale_of(weight, first_output, step * CHUNKS);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
             const int row = min(first_row + own_rows + 8 * i + g, args.target.rows - 1);
@@ -102,7 +95,7 @@ template <class T> DEVICE void fp8_gemm(const Fp8Args& args) {
     for (int octet = 0; octet < 4; ++octet) {
         const int output = first_output + own_outputs + 8 * octet + lane % 4 * 2;
         if (output >= weight.outputs) return;
-        const float2 scale = {weight.row_scale(output), weight.row_scale(output + 1)};
+        const float2 scale = {row_scale_of(weight, output), row_scale_of(weight, output + 1)};
         const float2 bias =
             args.target.bias ? __ldg(reinterpret_cast<const float2*>(args.target.bias + output)) : float2{};
 #pragma unroll

@@ -1,8 +1,7 @@
 // The gated delta net token by token, for runs of one row and its drafts.
 #include "delta.cuh"
 
-// It stands again in crates/ops/src/plan/sizes.rs.
-constexpr int MAX_ROWS = 16;
+constexpr int MAX_ROWS = DELTA_STEP_ROWS;
 
 // Writes the vectors of all the run's rows, and the histories of all its stops. One warp does a part.
 template <class T> DEVICE void convolve_run(const Head<T>& own, int part, float4 (*vectors)[PARTS + 1][WARP]) {

@@ -73,21 +73,11 @@ DEVICE u64 scale_byte(int row, int group, int groups) {
     return scale_tile_row(row, group, groups) * 16 + row % 128 / 32 * 4 + group % 4;
 }
 
-// A row-major FP8 or FP4 matrix.
-struct QuantWeight {
-    const uint4* qweight;
-    const uint4* group_scales;  // Only FP4 has them.
-    // One for each row; or, if `scale_stride` is not 0, for each block of 128x128, with that many to a row of blocks.
-    const float* scales;
-    int scale_stride;
-    int outputs;
-    int chunks;  // A row's length in 16-byte accesses.
-    int unused;
+DEVICE float row_scale_of(const QuantWeight& weight, int row) {
+    return weight.scale_stride ? 1.0f : __ldg(weight.scales + row);
+}
 
-    DEVICE float row_scale(int row) const { return scale_stride ? 1.0f : __ldg(scales + row); }
-
-    // For an FP8 matrix.
-    DEVICE float block_scale(int row, int chunk) const {
-        return scale_stride ? __ldg(scales + row / 128 * scale_stride + chunk / 8) : 1.0f;
-    }
-};
+// For an FP8 matrix.
+DEVICE float block_scale_of(const QuantWeight& weight, int row, int chunk) {
+    return weight.scale_stride ? __ldg(weight.scales + row / 128 * weight.scale_stride + chunk / 8) : 1.0f;
+}

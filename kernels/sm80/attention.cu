@@ -9,43 +9,6 @@
 
 constexpr int THREADS = 128;
 
-// Consecutive queries of one sequence. None at all, if they only pad a graph's launch.
-struct Queries {
-    int first_row;  // The row in the batch of the token that query 0 belongs to.
-    int begin;
-    int count;
-    int partial;  // Where their partial results begin, or -1.
-};
-
-struct Tile {
-    Queries queries;
-    int position;  // Of the token at first_row.
-    int table;     // Where the sequence's page 0 is, or would be, in `tables`.
-    int key_begin;
-    int key_end;
-};
-
-struct Merge {
-    Queries queries;
-    int parts;
-};
-
-struct AttentionArgs {
-    const u16* queries;
-    const char* cache;
-    const void* work;  // Tiles, or merges.
-    const u32* tables;
-    u16* out;
-    float* partials;
-    int kv_heads;
-    int group;
-    int head_dim;
-    int window;
-    float scale;  // Times log2(e), and the scale of FP8 keys.
-    float value_scale;
-    int first_key;  // No query sees those before it.
-};
-
 // Where a query, and its result, is in the batch.
 DEVICE u64 query_offset(const AttentionArgs& args, const Queries& queries, int index) {
     const u32 query = queries.begin + index, token = query / args.group, member = query % args.group;
@@ -181,7 +144,7 @@ DEVICE void attend(const AttentionArgs& args) {
                 const int own_slot = copy_row % PAGE_TOKENS, page = first + copy_row - own_slot;
                 const u32 page_key = origin + stage / 2 * ROUND + page;
                 const int entry = tile.table + min(page_key, tile.key_end - 1) / PAGE_TOKENS;
-                const u64 row = page_row(__ldg(args.tables + entry), args.kv_heads, blockIdx.y, stage % 2);
+                const u64 row = page_row(__ldg(args.tables + entry), args.page_rows, blockIdx.y, stage % 2);
                 const char* source =
                     args.cache + ((row + own_slot) * args.head_dim + (in_head ? 8 * copy_chunk : 0)) * STORED;
 #pragma unroll

@@ -1,17 +1,18 @@
 // The two 16-bit types, and the instructions that C++ has no words for. All of it exists from sm_80 on.
 //
-// Every kernel takes one struct by value. Its twin in crates/ops/src/cuda has the same fields in the same order.
+// Every kernel takes one struct by value. Those are declared in crates/ops/src/abi.
 #pragma once
 
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
+#include "abi.cuh"
+
 #define DEVICE __device__ __forceinline__
 
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffffu;
-constexpr int PAGE_TOKENS = 16;
 constexpr float LOG2_E = 1.4426950408889634f;
 
 #define MMA_16x8x16(type)                                                          \

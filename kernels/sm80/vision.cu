@@ -3,17 +3,6 @@
 
 constexpr int THREADS = 256;
 
-struct LayerNormArgs {
-    const uint4* x;
-    const uint4* residual;
-    const float4* weight;
-    const float4* bias;
-    uint4* normed;
-    uint4* sum;
-    int chunks;
-    float eps;
-};
-
 // A block has a thread for each chunk.
 template <class T> DEVICE void add_layer_norm(const LayerNormArgs& args) {
     __shared__ float partials[2][WARP];
@@ -38,14 +27,6 @@ template <class T> DEVICE void add_layer_norm(const LayerNormArgs& args) {
 }
 IN_BOTH_TYPES(add_layer_norm, LayerNormArgs, 1024)
 
-struct GeluArgs {
-    uint4* x;
-    int chunks;
-    // The form with tanh is x * sigmoid(linear * x + cubic * x^3). They are 0 for the one with erf.
-    float linear;
-    float cubic;
-};
-
 template <class T> DEVICE void gelu(const GeluArgs& args) {
     if (column() >= args.chunks) return;
     uint4& place = args.x[u64(blockIdx.x) * args.chunks + column()];
@@ -57,17 +38,6 @@ template <class T> DEVICE void gelu(const GeluArgs& args) {
     place = elements.pack<T>();
 }
 IN_BOTH_TYPES(gelu, GeluArgs, THREADS)
-
-struct InterpolateArgs {
-    const float4* table;
-    const u32* positions;
-    uint4* out;
-    int chunks;
-    int side;
-    // The table's rows from one line of the grid to the next.
-    float step_down;
-    float step_across;
-};
 
 template <class T> DEVICE void interpolate(const InterpolateArgs& args) {
     if (column() >= args.chunks) return;

@@ -1,0 +1,401 @@
+//! The one source of what the host and the kernels share. The build writes it out as `abi.cuh`.
+//!
+//! A pointer names its C++ type, and is a device address on this side.
+#![allow(dead_code, reason = "only `cuda` uses most of it, and only the build the header")]
+
+#[macro_use]
+mod macros;
+
+use bytemuck::{Pod, Zeroable};
+
+/// A `u64` among words, which have only half its alignment.
+pub type U64 = [u32; 2];
+
+kernel_abi! {
+    /// Tokens in a page of the cache.
+    const PAGE_TOKENS = 16;
+    /// Of a recurrent head.
+    const DELTA_DIM = 128;
+    /// A recurrent state is cut into cells of 16 rows of one head.
+    const CELL_BYTES = 16 * DELTA_DIM * 4;
+    const HISTORIES_PER_CELL = 3;
+    /// The most that a span has in `delta_step`.
+    const DELTA_STEP_ROWS = 16;
+    const DELTA_CHUNKS_SHARED_BYTES = 60160;
+    const FP8_GEMM_SHARED_BYTES = 96 << 10;
+    ;
+
+    struct GemmOut {
+        first: *mut void,
+        /// May be null.
+        bias: *const float,
+        rows: i32,
+        stride: i32,
+        is_f32: i32,
+        unused: i32,
+    }
+
+    /// A row-major FP8 or FP4 matrix.
+    struct QuantWeight {
+        qweight: *const uint4,
+        /// Only FP4 has them.
+        group_scales: *const uint4,
+        /// One for each row; or, if `scale_stride` is not 0, for each block of 128x128, with that many to a row of blocks.
+        scales: *const float,
+        scale_stride: i32,
+        outputs: i32,
+        /// A row's length in 16-byte accesses.
+        chunks: i32,
+        unused: i32,
+    }
+
+    struct GemvArgs {
+        target: GemmOut,
+        x: *const uint4,
+        weight: *const uint4,
+        outputs: i32,
+        /// Inputs, in 16-byte accesses.
+        chunks: i32,
+    }
+
+    struct QuantGemmArgs {
+        weight: QuantWeight,
+        target: GemmOut,
+        x: *const uint4,
+        /// `[splits][rows][outputs]`
+        partials: *mut float,
+        splits: i32,
+    }
+
+    struct DequantizeArgs {
+        weight: QuantWeight,
+        out: *mut uint4,
+        first_row: i32,
+        /// In a row.
+        octets: i32,
+    }
+
+    struct Fp8Args {
+        weight: QuantWeight,
+        target: GemmOut,
+        x: *const uint4,
+        x_scales: *const float,
+        /// From one step's to the next, or 0 if a row has one.
+        x_scale_stride: i32,
+    }
+
+    struct AddNormArgs {
+        x: *const uint4,
+        /// May be null.
+        residual: *const uint4,
+        weight: *const float4,
+        normed: *mut uint4,
+        sum: *mut uint4,
+        chunks: i32,
+        eps: f32,
+    }
+
+    struct GateArgs {
+        gate_up: *const uint4,
+        out: *mut uint4,
+        chunks: i32,
+        /// Both activations are x * sigmoid(linear * x + cubic * x^3).
+        linear: f32,
+        cubic: f32,
+    }
+
+    struct HeadGateArgs {
+        x: *const uint4,
+        /// Each head's gate follows its query.
+        projected: *const uint4,
+        out: *mut uint4,
+        chunks: i32,
+        projected_chunks: i32,
+        head_chunks: i32,
+    }
+
+    struct ConcatArgs {
+        left: *const uint4,
+        right: *const uint4,
+        out: *mut uint4,
+        chunks: i32,
+    }
+
+    struct BiasArgs {
+        bias: *const float4,
+        out: *mut uint4,
+        chunks: i32,
+    }
+
+    struct EmbeddingArgs {
+        table: *const uint4,
+        ids: *const u32,
+        out: *mut uint4,
+        chunks: i32,
+        scale: f32,
+        /// The ids that this table has. Another launch does the others.
+        first_id: u32,
+        id_count: u32,
+    }
+
+    struct CosSinArgs {
+        /// Three for each row.
+        positions: *const u32,
+        frequencies: *const float,
+        axes: *const u32,
+        out: *mut float,
+        count: i32,
+        magnitude: f32,
+    }
+
+    struct FeedArgs {
+        tokens: *mut int,
+        drawn: *const int,
+        count: i32,
+    }
+
+    struct ActQuantOut {
+        values: *mut void,
+        /// For FP8 they are F32: `[rows]`, or `[width / 128][padded_rows]`. For FP4 they are FP8, in tiles.
+        scales: *mut void,
+        /// A `Format`, as a number.
+        span: i32,
+        padded_rows: i32,
+        global_scale: f32,
+        chunks: i32,
+    }
+
+    struct QuantizeArgs {
+        source: *const uint4,
+        to: ActQuantOut,
+    }
+
+    struct AddNormQuantArgs {
+        source: AddNormArgs,
+        to: ActQuantOut,
+    }
+
+    struct GateQuantArgs {
+        source: GateArgs,
+        to: ActQuantOut,
+    }
+
+    struct LayerNormArgs {
+        x: *const uint4,
+        residual: *const uint4,
+        weight: *const float4,
+        bias: *const float4,
+        normed: *mut uint4,
+        sum: *mut uint4,
+        chunks: i32,
+        eps: f32,
+    }
+
+    struct GeluArgs {
+        x: *mut uint4,
+        chunks: i32,
+        /// The form with tanh is x * sigmoid(linear * x + cubic * x^3). They are 0 for the one with erf.
+        linear: f32,
+        cubic: f32,
+    }
+
+    struct InterpolateArgs {
+        table: *const float4,
+        positions: *const u32,
+        out: *mut uint4,
+        chunks: i32,
+        side: i32,
+        /// The table's rows from one line of the grid to the next.
+        step_down: f32,
+        step_across: f32,
+    }
+
+    /// Consecutive queries of one sequence. None at all, if they only pad a graph's launch.
+    #[derive(Debug, Pod, Zeroable)]
+    struct Queries {
+        /// The row in the batch of the token that query 0 belongs to.
+        first_row: i32,
+        begin: i32,
+        count: i32,
+        /// Where their partial results begin, or -1.
+        partial: i32,
+    }
+
+    #[derive(Debug, Pod, Zeroable)]
+    struct Tile {
+        queries: Queries,
+        /// Of the token at first_row.
+        position: i32,
+        /// Where the sequence's page 0 is, or would be, in `tables`.
+        table: i32,
+        key_begin: i32,
+        key_end: i32,
+    }
+
+    #[derive(Debug, Pod, Zeroable)]
+    struct Merge {
+        queries: Queries,
+        parts: i32,
+    }
+
+    struct AttentionArgs {
+        queries: *const u16,
+        cache: *const char,
+        /// Tiles, or merges.
+        work: *const void,
+        tables: *const u32,
+        out: *mut u16,
+        partials: *mut float,
+        kv_heads: i32,
+        group: i32,
+        head_dim: i32,
+        window: i32,
+        /// Times log2(e), and the scale of FP8 keys.
+        scale: f32,
+        value_scale: f32,
+        /// No query sees those before it.
+        first_key: i32,
+        /// From one block's page to the next, in rows of `head_dim`.
+        page_rows: i32,
+    }
+
+    /// Lanes work on pairs of neighbouring numbers.
+    struct CacheWriteArgs {
+        qkv: *const u32,
+        cos_sin: *const float2,
+        /// Both are null without a norm.
+        query_weight: *const float2,
+        key_weight: *const float2,
+        /// For each row its block, and its slot in the page or -1 if the row is padding.
+        slot_mapping: *const int2,
+        queries: *mut u32,
+        cache: *mut u32,
+        heads: i32,
+        kv_heads: i32,
+        head_pairs: i32,
+        /// In heads: 2 where a gate follows each query.
+        query_stride: i32,
+        cosine_pairs: i32,
+        query_eps: f32,
+        key_eps: f32,
+        /// What an FP8 cache holds is divided by these. They are 0 for a 16-bit one.
+        key_scale: f32,
+        value_scale: f32,
+        page_rows: i32,
+    }
+
+    /// One sequence's rows. None, if it only pads a graph's launch.
+    #[derive(Debug, Pod, Zeroable)]
+    struct StateSpan {
+        first_row: i32,
+        rows: i32,
+        /// The table of the state to start from, or -1 for zeros. Tables and stops are places in `words`.
+        source: i32,
+        writes: i32,
+        stop_count: i32,
+    }
+
+    struct States {
+        runs: *const StateSpan,
+        words: *const int,
+        cache: *mut char,
+        /// Of the cache, in which a block has one page for each layer.
+        layer_bytes: u64,
+        page_bytes: i32,
+        cells_per_page: i32,
+        cells_per_block: i32,
+        first_cell: i32,
+    }
+
+    struct DeltaArgs {
+        /// Each row has all queries, keys, values, output gates, strengths and decay inputs.
+        projected: *const u16,
+        /// `[TAPS][channels]`
+        conv_weight: *const float4,
+        a_log: *const float,
+        dt_bias: *const float,
+        norm_weight: *const float4,
+        out: *mut uint2,
+        states: States,
+        key_heads: i32,
+        value_heads: i32,
+        eps: f32,
+    }
+
+    struct ShiftArgs {
+        x: *const uint4,
+        out: *mut uint4,
+        states: States,
+        chunks: i32,
+    }
+
+    /// `mask`, `grammar`, `edits`, `listed` and `fed` are places in `words`.
+    #[derive(Debug, Pod, Zeroable)]
+    struct DeviceSampleRow {
+        /// A fraction of 2^64.
+        uniform: U64,
+        row: i32,
+        /// The token to score, or NONE to choose one.
+        given: i32,
+        /// Where to keep the choice for the next step.
+        drawn: i32,
+        /// A bit for each allowed token, or NONE.
+        mask: i32,
+        edits: i32,
+        edit_count: i32,
+        repetition: f32,
+        /// 0 is greedy.
+        temperature: f32,
+        log_min_p: f32,
+        /// Or NONE.
+        top_k: i32,
+        top_p: f32,
+        /// NONE for no scores at all.
+        alternatives: i32,
+        /// The ids of the alternatives, or NONE for the best.
+        listed: i32,
+        processed: i32,
+        /// A place in `results`.
+        sampled: i32,
+        /// Like `mask`, but raw scores reflect it too.
+        grammar: i32,
+        frequency: f32,
+        presence: f32,
+        /// The output's last token, if the edits were made without it. Or NONE.
+        fed: i32,
+        /// 0 in padding.
+        live: i32,
+    }
+
+    /// No token has more than one.
+    #[derive(Debug, Pod, Zeroable)]
+    struct Edit {
+        token: u32,
+        bias: f32,
+        in_prompt: u32,
+        /// How often.
+        in_output: u32,
+    }
+
+    /// The alternatives follow it, in no order.
+    #[derive(Debug, Pod, Zeroable)]
+    struct DeviceSampledToken {
+        total_mass: U64,
+        /// Or why there is none.
+        token: i32,
+        logit: f32,
+        best: f32,
+        rank: u32,
+    }
+
+    struct SampleArgs {
+        logits: *const float,
+        /// A row for each block.
+        work: *mut float,
+        sample_rows: *const DeviceSampleRow,
+        words: *const u32,
+        results: *mut u32,
+        drawn: *mut int,
+        vocabulary: i32,
+    }
+}
