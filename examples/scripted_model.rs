@@ -14,9 +14,10 @@ use sconce_chat::{
 };
 use sconce_engine::*;
 use sconce_models::testing::write_checkpoint;
-use sconce_models::{Checkpoint, Model, Runner, Shards, read_json};
+use sconce_models::{Checkpoint, Model, Shards, read_json};
 use sconce_ops::{Cpu, Isa, Precision};
 use sconce_server::{CacheInfo, Metrics, ServerConfig, Socket};
+use sconce_worker::Runner;
 use serde_json::json;
 
 const EOS: &str = "<|im_end|>";
@@ -98,7 +99,7 @@ fn runner(vocab_size: usize, max_model_len: usize) -> Result<Runner, Fault> {
     let checkpoint = Checkpoint::open(&folder.path().to_string_lossy(), "", &Default::default())?;
     let model = Model::declare(&read_json(&folder.path().join("config.json"))?, Default::default())?;
     let (shards, cpu) = (Shards::open(&checkpoint, &model)?, Cpu::new(Isa::available()[0], 1)?);
-    Ok(model.load(&shards, Box::new(cpu), Precision::F32, 2 * max_model_len / PAGE_TOKENS)?)
+    Ok(Runner::load(model, &shards, Box::new(cpu), Precision::F32, 2 * max_model_len / PAGE_TOKENS)?)
 }
 
 #[tokio::main]

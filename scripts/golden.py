@@ -15,7 +15,7 @@ import torch
 import transformers
 
 ROOT = Path(__file__).resolve().parent.parent
-GOLDEN = ROOT / "crates/models/tests/models/golden.json"
+GOLDEN = ROOT / "crates/worker/tests/models/golden.json"
 MODEL_TYPES = {"Gemma3": "gemma3_text", "Qwen3_5": "qwen3_5_text", "Qwen3Moe": "qwen3_moe"}
 PATCH, MERGE, FRAMES = 16, 2, 2
 

@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 use sconce_chat::{Frontend, Pace, Prompt, Recorder, TextRequest};
 use sconce_engine::*;
 use sconce_models::testing::{VOCAB_SIZE, write_checkpoint};
-use sconce_models::{Checkpoint, Model, Runner, Shards, read_json};
+use sconce_models::{Checkpoint, Model, Shards, read_json};
 use sconce_ops::{Cpu, Isa, Precision};
+use sconce_worker::Runner;
 use serde_json::json;
 
 use self::in_process::{client, health};
@@ -72,7 +73,7 @@ fn frontend(never: Receiver<()>, lively: bool) -> Frontend {
         Model::declare(&read_json(&folder.path().join("config.json")).unwrap(), Default::default()).unwrap();
     let (shards, cpu) =
         (Shards::open(&checkpoint, &model).unwrap(), Cpu::new(Isa::available()[0], 1).unwrap());
-    let runner = model.load(&shards, Box::new(cpu), Precision::F32, 200).unwrap();
+    let runner = Runner::load(model, &shards, Box::new(cpu), Precision::F32, 200).unwrap();
     let config = EngineConfig {
         max_num_seqs: 2,
         max_num_batched_tokens: 64,

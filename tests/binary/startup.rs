@@ -152,8 +152,9 @@ fn a_new_rope_base_wins_wherever_the_config_has_its_own() {
 fn a_shard_with_only_tensors_that_are_never_loaded_is_not_needed() {
     let folder = checkpoint();
     let path = folder.path().join("model.safetensors.index.json");
-    let index =
-        std::fs::read_to_string(&path).unwrap().replace(":{", r#":{"mtp.fc.weight":"absent.safetensors","#);
+    let index = std::fs::read_to_string(&path)
+        .unwrap()
+        .replace(r#"map":{"#, r#"map":{"mtp.fc.weight":"absent.safetensors","#);
     std::fs::write(path, index).unwrap();
     assert_eq!(Server::start(&mut command(folder.path(), "")).complete(json!({}))["finish_reason"], "length");
 }

@@ -1,6 +1,6 @@
 //! Makes a prompt's tokens and images from a text or a chat.
 
-use sconce_engine::{Charge, Image, Invalid, Refused};
+use sconce_engine::{Charge, Invalid, MediaItem, Refused};
 
 use crate::attachments::Attached;
 use crate::images::{self, DECODING_BYTES_PER_PIXEL, Placed};
@@ -18,7 +18,7 @@ pub(crate) struct Built {
     pub tokens: Vec<u32>,
     /// If it came as text, and has lost no tokens.
     pub text: Option<String>,
-    pub images: Vec<Image>,
+    pub images: Vec<MediaItem>,
     pub stable_prefixes: [Option<usize>; 2],
 }
 

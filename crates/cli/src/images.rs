@@ -2,11 +2,10 @@
 
 use anyhow::{Context, Result};
 use sconce_chat::PixelBounds;
-use sconce_models::{Checkpoint, ImageRoom, Model};
+use sconce_models::{Checkpoint, ImageRoom};
+use sconce_worker::Length;
 
-use crate::args::values::Length;
 use crate::args::{Object, ServeArgs};
-use crate::memory::gib;
 
 /// The second is where transformers 5 saves them.
 const PROCESSOR_CONFIGS: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
@@ -38,16 +37,4 @@ pub fn resolve(
         bounds,
         ImageRoom { tokens: bounds.max_tokens().min(length), cache_bytes: media.mm_processor_cache_gb },
     )))
-}
-
-/// Before the plan, so that it is seen if the plan fails.
-pub fn log_room(model: &Model, working_bytes: usize) {
-    if model.max_image_tokens() > 0 {
-        tracing::info!(
-            "Images of up to {} tokens take {} of working memory. To save it, lower longest_edge in \
-             --mm-processor-kwargs, or pass --language-model-only",
-            model.max_image_tokens(),
-            gib(working_bytes)
-        );
-    }
 }

@@ -2,24 +2,17 @@
 //! against the model and the machine, and wires the other crates together.
 
 mod args;
-mod cpu_plan;
-mod device;
 mod doctor;
 mod drafts;
 mod environment;
 mod files;
-mod fit;
-#[cfg(feature = "cuda")]
-mod gpu;
-mod gpu_plan;
 mod images;
 mod logging;
-mod memory;
-mod resident;
 mod serve;
 mod server_config;
 mod text;
 mod tools;
+mod worker_config;
 
 use std::io::Write;
 use std::process::ExitCode;

@@ -8,16 +8,16 @@ use sconce_chat::{Frontend, ImageRules, PixelBounds};
 use sconce_engine::{Engine, EngineConfig, Limits, Method, Speculation};
 use sconce_models::{Checkpoint, Model, NotDownloaded, Options, Shards};
 use sconce_server::{CacheInfo, Metrics, ServerConfig, Socket};
+use sconce_worker::{
+    CacheSize, Device, Length, LoadPlan, MemoryPlan, Source, Steps, Worker, plan_for_stated_gpu,
+};
 
 use crate::args::values::Quantization;
 use crate::args::{self, Drafting, LoadFormat, Object, Policy, ServeArgs};
-use crate::device::Device;
 use crate::environment::Environment;
-use crate::fit::{Fitting, MemoryPlan, Steps};
-use crate::memory::CachePlan;
-use crate::resident::{LoadPlan, Source, Worker};
 use crate::server_config::server_config;
-use crate::{drafts, files, gpu_plan, images, memory, text};
+use crate::worker_config::worker_config;
+use crate::{drafts, files, images, text};
 
 /// Weights up to this size are loaded while the hub is still to confirm them. They take little longer than its answer.
 const BYTES_WORTH_PRESUMING: usize = 2 << 30;
@@ -62,7 +62,7 @@ pub fn serve(args: ServeArgs, mut environment: Environment) -> Result<()> {
 }
 
 fn open_device(args: &ServeArgs, environment: &Environment) -> Result<Device> {
-    let (device, remark) = Device::open(args.loading.device, environment)?;
+    let (device, remark) = Device::open(args.loading.device, environment.cpu_isa, environment.cpu_threads)?;
     remark.inspect(|remark| tracing::warn!("{remark}"));
     tracing::info!("Running on {device}");
     Ok(device)
@@ -92,11 +92,10 @@ fn dry_run(name: String, args: &ServeArgs, environment: &Environment) -> Result<
         }
     }
 
-    let drafts = drafts.map_or(0, |drafting| drafting.tokens);
-    let fitting = Fitting { model: &mut model, drafts, args, environment };
-    let MemoryPlan { plan, cache, .. } = match args.dry_run_gpu {
-        Some(bytes) => gpu_plan::fit_stated(bytes, fitting)?,
-        None => open_device(args, environment)?.fit(fitting)?.0,
+    let worker_config = worker_config(args, environment, drafts.as_ref());
+    let MemoryPlan { cache: plan, cache_precision: cache, .. } = match args.dry_run_gpu {
+        Some(bytes) => plan_for_stated_gpu(bytes, &mut model, &worker_config)?,
+        None => open_device(args, environment)?.plan(&mut model, &worker_config)?.0,
     };
     args.engine.check_skipped_layers(cache)?;
     log_plan(if args.dry_run_gpu.is_some() { "GPU" } else { "Planned" }, &plan);
@@ -115,7 +114,7 @@ fn dry_run(name: String, args: &ServeArgs, environment: &Environment) -> Result<
     text::tokenizer(&tokenizer_file).map(drop)
 }
 
-fn limits(model: &Model, plan: &CachePlan, args: &ServeArgs, environment: &Environment) -> Limits {
+fn limits(model: &Model, plan: &CacheSize, args: &ServeArgs, environment: &Environment) -> Limits {
     Limits {
         vocab_size: model.vocab_size(),
         max_model_len: plan.max_model_len,
@@ -125,7 +124,7 @@ fn limits(model: &Model, plan: &CachePlan, args: &ServeArgs, environment: &Envir
     }
 }
 
-fn log_plan(kind: &str, plan: &CachePlan) {
+fn log_plan(kind: &str, plan: &CacheSize) {
     let (tokens, length) = (plan.tokens, plan.max_model_len);
     tracing::info!("{kind} KV cache size: {tokens} tokens");
     tracing::info!(
@@ -149,7 +148,9 @@ fn declare(checkpoint: &Checkpoint, drafting: Option<&Drafting>, args: &ServeArg
         loading.quantization == Some(Quantization::Fp8),
         drafting.is_some_and(|drafting| drafting.method == Method::Mtp),
     );
-    let model = Model::declare(&config, Options { images, to_fp8, mtp })?;
+    let max_model_len =
+        if let Some(Length::Tokens(length)) = args.engine.max_model_len { Some(length) } else { None };
+    let model = Model::declare(&config, Options { images, to_fp8, mtp, max_model_len })?;
     ensure!(
         model.is_stored_quantized() || loading.quantization != Some(Quantization::Stored),
         "the checkpoint is not quantized, and only --quantization fp8 quantizes one as it loads"
@@ -165,7 +166,7 @@ fn load(
     (checkpoint, device): (Arc<Checkpoint>, Device),
     began: Instant,
 ) -> Result<(Frontend, Arc<Metrics>)> {
-    let loading = &args.loading;
+    let (loading, worker_config) = (&args.loading, worker_config(args, environment, drafting));
     let Declared { config, mut model, bounds } = declare(&checkpoint, drafting, args)?;
     if !matches!(device, Device::Cpu { .. }) || model.weight_bytes(model.precision()) > BYTES_WORTH_PRESUMING
     {
@@ -174,16 +175,16 @@ fn load(
     // A quantized or tied checkpoint's size depends on its tensors, so its download comes before the memory plan.
     let (mut text_files, mut shards) = (None, None);
     if model.needs_inspection() && loading.load_format != LoadFormat::Dummy {
-        device.precisions(&model, args)?;
-        memory::wanted_length(&args.engine, environment, model.max_len())?;
+        device.precisions(&model, &worker_config)?;
+        worker_config.cache.wanted_length(model.max_len())?;
         text_files = Some(files::fetch_text(&checkpoint, &server.model, args, environment)?);
         model.inspect(shards.insert(Shards::open(&checkpoint, &model)?))?;
     }
 
     let kind = device.kind();
     let max_drafts = drafting.map(|drafting| drafting.tokens);
-    let (MemoryPlan { cache: precision, plan, steps, costs }, backends) =
-        device.fit(Fitting { model: &mut model, drafts: max_drafts.unwrap_or(0), args, environment })?;
+    let (MemoryPlan { cache_precision: precision, cache: plan, steps, costs }, backends) =
+        device.plan(&mut model, &worker_config)?;
     args.engine.check_skipped_layers(precision)?;
     let speculation = drafting.map(|drafting| drafts::speculation(drafting, costs));
     let length = plan.max_model_len;
@@ -209,12 +210,12 @@ fn load(
                 Some(shards.map_or_else(|| Shards::open(&checkpoint, &load_plan.model), Ok)?)
             }
         };
-        let source = Source { checkpoint, shards };
-        let (mut runner, read) = (load_plan.load(&source, true)?, began.elapsed());
-        runner.warm_up().map(|()| (Worker::new(load_plan, source, runner), read))
+        let mut read = began.elapsed();
+        Worker::load(load_plan, Source { checkpoint, shards }, || read = began.elapsed())
+            .map(|worker| (worker, read))
     });
     let tokenizer = text::tokenizer(&tokenizer_file)?;
-    let (runner, read) = weights.join().map_err(|_| anyhow!("loading the weights has panicked"))??;
+    let (worker, read) = weights.join().map_err(|_| anyhow!("loading the weights has panicked"))??;
     presumed.confirm()?;
     if load_format != LoadFormat::Dummy {
         presumed.update_ref();
@@ -235,7 +236,7 @@ fn load(
         memory_utilization: plan.utilization,
     };
     let metrics = Arc::new(Metrics::new(&server.served_names[0], length, &cache, max_drafts)?);
-    let engine = Engine::start(engine, limits, Box::new(runner), metrics.clone())
+    let engine = Engine::start(engine, limits, Box::new(worker), metrics.clone())
         .map_err(anyhow::Error::from_boxed)?;
     Ok((Frontend::new(engine, tokenizer, template, defaults, parsers, images), metrics))
 }

@@ -8,7 +8,7 @@ use sconce_engine::{MemoryBudget, QueueLimits};
 use sconce_server::{Cors, MediaConfig, ServerConfig, Tls, TraceConfig, VERSION};
 use tracing::Level;
 
-use crate::args::values::{Device, not_empty};
+use crate::args::values::not_empty;
 use crate::args::{FingerprintMode, Loading, LogprobsMode, Security, ServeArgs};
 use crate::environment::Environment;
 
@@ -104,8 +104,12 @@ fn fingerprint(model: &str, args: &ServeArgs) -> Result<Option<String>> {
             .context("--fingerprint-mode custom needs a --fingerprint-value")
             .map(Some),
         FingerprintMode::Full => {
-            let loading =
-                Loading { hf_token: None, download_dir: None, device: Device::Auto, ..loading.clone() };
+            let loading = Loading {
+                hf_token: None,
+                download_dir: None,
+                device: sconce_worker::DeviceChoice::Auto,
+                ..loading.clone()
+            };
             let settings = format!("{:?}", (model, loading, engine, drafts, chat, parsing, media));
             let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(settings);
             Ok(Some(format!("vllm-{VERSION}-{:08x}", hash as u32)))

@@ -7,7 +7,7 @@
 //! A step with drafts overlaps no other, since the next one starts where its drafts stop being right.
 
 use crate::{
-    CacheLayout, CommandError, Failure, Heartbeat, Image, Sampling, Snapshot, Token, TokenLogprobs,
+    CacheLayout, CommandError, Failure, Heartbeat, MediaItem, Sampling, Snapshot, Token, TokenLogprobs,
     WorkerCommand,
 };
 
@@ -18,13 +18,13 @@ pub trait Executor: Send {
     fn cache_layout(&self) -> &CacheLayout;
 
     /// Whether it has kept what it made of an image with the same pixels. No span reaches into any other image.
-    fn knows(&self, _image: &Image) -> bool {
+    fn knows(&self, _image: &MediaItem) -> bool {
         true
     }
 
     /// Encodes the next slice of an image, which is to take no longer than a step of these many tokens. After the
     /// last it [knows](Self::knows) the image, at least until that has been used or another is encoded.
-    fn encode(&mut self, _image: &Image, _step_tokens: usize) -> Result<(), Fault> {
+    fn encode(&mut self, _image: &MediaItem, _step_tokens: usize) -> Result<(), Fault> {
         Ok(())
     }
 
@@ -44,7 +44,8 @@ pub trait Executor: Send {
     fn forward(&mut self, spans: &[Span]) -> Result<(), Fault>;
 
     /// [`Self::forward`], and [`Self::sample`] too if it returns true. Where a span has a `drawn` row, that token is
-    /// missing from the end of its draw's `output`.
+    /// missing from the end of its request's `output`. The requests may leave out spans, such as those that wait for a
+    /// mask. A later call of `sample` then adds their tokens after these, and `collect` gives them all.
     fn forward_and_sample(&mut self, spans: &[Span], _draws: &[SampleRequest]) -> Result<bool, Fault> {
         self.forward(spans).map(|()| false)
     }
@@ -67,7 +68,7 @@ pub struct Span<'a> {
     pub start: usize,
     pub tokens: &'a [u32],
     /// All those of the sequence, since they shift the positions that follow them.
-    pub images: &'a [Image],
+    pub images: &'a [MediaItem],
     /// One more row follows `tokens`: the token of this draw of the step before, which the host has not seen.
     pub drawn: Option<usize>,
     /// Rows that follow those.

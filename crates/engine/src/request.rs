@@ -3,7 +3,7 @@
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
-use crate::{Charge, Grammar, Image, OverBudget, Sampling, Search, Stopping};
+use crate::{Charge, Grammar, MediaItem, OverBudget, Sampling, Search, Stopping};
 
 /// Below this, dividing by the temperature would overflow.
 const MIN_TEMPERATURE: f32 = 0.01;
@@ -79,7 +79,7 @@ pub struct RequestSpec {
     pub name: String,
     pub prompts: Vec<Vec<u32>>,
     /// Those of the only prompt, in order.
-    pub images: Vec<Image>,
+    pub images: Vec<MediaItem>,
     pub n: usize,
     pub sampling: Sampling,
     pub stopping: Stopping,
@@ -173,7 +173,7 @@ impl Request {
     }
 
     /// All of its prompts begin with that of the search, in which the `images` are.
-    pub(crate) fn within(mut self, search: Arc<Search>, prompt: usize, images: Vec<Image>) -> Self {
+    pub(crate) fn within(mut self, search: Arc<Search>, prompt: usize, images: Vec<MediaItem>) -> Self {
         (self.search, self.spec.images) = (Some((search, prompt)), images);
         self
     }
@@ -223,9 +223,9 @@ impl Limits {
         Ok(())
     }
 
-    fn check_images(&self, prompts: &[Vec<u32>], images: &[Image]) -> Result<(), Invalid> {
+    fn check_images(&self, prompts: &[Vec<u32>], images: &[MediaItem]) -> Result<(), Invalid> {
         let mut free = 0..if let [prompt] = prompts { prompt.len() } else { 0 };
-        for (number, tokens) in (1..).zip(images.iter().map(Image::tokens)) {
+        for (number, tokens) in (1..).zip(images.iter().map(MediaItem::tokens)) {
             if tokens.start < free.start || tokens.end > free.end {
                 return Err(Invalid::new(
                     "image",

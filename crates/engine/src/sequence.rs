@@ -221,8 +221,8 @@ impl Sequence {
         }
     }
 
-    /// Whether nothing but penalties makes a draw depend on the token before it.
-    pub fn is_foreseeable(&self) -> bool {
+    /// Whether it can be sampled before the host has seen the token before. The device applies penalties for that itself.
+    pub fn samples_in_graph(&self) -> bool {
         self.supervisor.is_none() && self.request().sampling.bad_words.iter().all(|word| word.len() <= 1)
     }
 

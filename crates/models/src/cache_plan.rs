@@ -1,52 +1,119 @@
 //! Sorts a model's attention layers into groups of one size, so that any block of the cache can serve any.
 
-use sconce_engine::CacheGroup;
-use sconce_ops::KvLayer;
+use anyhow::{Result, ensure};
+use sconce_ops::{CacheShape, DeltaShape, KvGroup, KvLayer, Precision};
+
+/// What a model's layers have asked of the cache, in their order.
+#[derive(Debug, Default)]
+pub struct CacheSpecs {
+    pub attention: Vec<KvGroup>,
+    recurrent: Option<DeltaShape>,
+    pub carried: usize,
+}
+
+impl CacheSpecs {
+    /// Returns the layer's index among the recurrent ones.
+    pub fn add_recurrent(&mut self, layer: DeltaShape) -> Result<usize> {
+        let all = self.recurrent.get_or_insert(DeltaShape { layers: 0, ..layer });
+        ensure!(*all == DeltaShape { layers: all.layers, ..layer }, "recurrent layers must have one shape");
+        all.layers += 1;
+        Ok(all.layers - 1)
+    }
+
+    fn state(&self) -> Option<DeltaShape> {
+        let only_a_row =
+            DeltaShape { layers: 0, key_heads: 1, value_heads: 1, key_dim: 128, value_dim: 128, carried: 0 };
+        let state = self.recurrent.or((self.carried > 0).then_some(only_a_row));
+        state.map(|shape| DeltaShape { carried: self.carried, ..shape })
+    }
+
+    /// With a group for each layer, as a [`crate::loader::Loader`] without a plan numbers them.
+    pub fn unplanned(&self) -> CacheShape {
+        CacheShape {
+            layers: 1,
+            groups: self.attention.clone(),
+            precision: Precision::Bf16,
+            delta: self.state(),
+        }
+    }
+}
 
 #[derive(Debug)]
 pub struct CachePlan {
-    pub groups: Vec<CacheGroup>,
-    pub layers_per_block: usize,
-    /// One for each layer.
-    pub slot_mapping: Vec<KvLayer>,
+    groups: Vec<KvGroup>,
+    layers_per_block: usize,
+    state: Option<DeltaShape>,
+    /// The place of each attention layer.
+    pub layers: Vec<KvLayer>,
 }
 
 impl CachePlan {
-    /// `windows` has each layer's window, or `None` where it sees everything.
-    pub fn new(windows: &[Option<usize>]) -> Self {
-        let alike =
-            |layers: &[Option<usize>], window| layers.iter().filter(|&&other| other == window).count();
-        let divides_all =
-            |size: &usize| windows.iter().all(|&window| alike(windows, window).is_multiple_of(*size));
-        let layers_per_block = (1..=windows.len()).rfind(divides_all).unwrap_or(1);
-        let mut plan = Self { groups: Vec::new(), layers_per_block, slot_mapping: Vec::new() };
-        for (index, &window) in windows.iter().enumerate() {
-            let layer = alike(&windows[..index], window) % layers_per_block;
-            let kind = window.map_or(CacheGroup::Full, CacheGroup::Window);
-            let group =
-                plan.groups.iter().rposition(|&group| group == kind).filter(|_| layer > 0).unwrap_or_else(
-                    || {
-                        plan.groups.push(kind);
-                        plan.groups.len() - 1
-                    },
-                );
-            plan.slot_mapping.push(KvLayer::new(group, layer));
-        }
-        plan
+    pub fn new(specs: &CacheSpecs) -> Self {
+        let mut kinds = Vec::<(KvGroup, usize)>::new();
+        // Each layer's kind, and its number among those of that kind.
+        let numbered = Vec::from_iter(specs.attention.iter().map(|&layer| {
+            let kind = kinds.iter().position(|kind| kind.0 == layer).unwrap_or(kinds.len());
+            kinds.resize(kinds.len().max(kind + 1), (layer, 0));
+            kinds[kind].1 += 1;
+            (kind, kinds[kind].1 - 1)
+        }));
+        let layers_per_block = group_size(&kinds);
+        let (mut groups, mut open) = (Vec::new(), vec![0; kinds.len()]);
+        let layers = Vec::from_iter(numbered.into_iter().map(|(kind, number)| {
+            if number.is_multiple_of(layers_per_block) {
+                open[kind] = groups.len();
+                groups.push(kinds[kind].0);
+            }
+            KvLayer::new(open[kind], number % layers_per_block)
+        }));
+        Self { groups, layers_per_block, state: specs.state(), layers }
     }
+
+    pub fn shape(&self, precision: Precision) -> CacheShape {
+        CacheShape {
+            layers: self.layers_per_block,
+            groups: self.groups.clone(),
+            precision,
+            delta: self.state,
+        }
+    }
+}
+
+/// Each group has block tables of its own, so few are better. The last group of a kind is padded, but only where a
+/// window bounds what that wastes, and by at most an eighth.
+fn group_size(kinds: &[(KvGroup, usize)]) -> usize {
+    let suits = |size: &usize| {
+        kinds.iter().all(|&(kind, count)| {
+            let padding = count.next_multiple_of(*size) - count;
+            padding <= if kind.window.is_some() { count / 8 } else { 0 }
+        })
+    };
+    (1..=kinds.iter().map(|kind| kind.1).min().unwrap_or(1)).rfind(suits).unwrap_or(1)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn plan(windows: impl IntoIterator<Item = Option<usize>>) -> CachePlan {
+        let attention =
+            windows.into_iter().map(|window| KvGroup { window, ..KvGroup::plain(4, 2, 64) }).collect();
+        CachePlan::new(&CacheSpecs { attention, ..CacheSpecs::default() })
+    }
+
     #[test]
     fn mixed_layers_make_groups_of_one_size() {
-        let plan = CachePlan::new(&[Some(8), Some(8), None, Some(8), Some(8), None]);
-        assert_eq!(plan.groups, [CacheGroup::Window(8), CacheGroup::Full, CacheGroup::Window(8)]);
-        let slot_mapping: Vec<_> =
-            plan.slot_mapping.iter().map(|kv_layer| (kv_layer.group, kv_layer.layer)).collect();
-        assert_eq!(slot_mapping, [(0, 0), (0, 1), (1, 0), (2, 0), (2, 1), (1, 1)]);
-        assert_eq!(CachePlan::new(&[None; 30]).layers_per_block, 30);
+        let mixed = plan([Some(8), Some(8), None, Some(8), Some(8), None]);
+        assert_eq!(Vec::from_iter(mixed.groups.iter().map(|group| group.window)), [Some(8), None, Some(8)]);
+        let places = Vec::from_iter(mixed.layers.iter().map(|place| (place.group, place.layer)));
+        assert_eq!(places, [(0, 0), (0, 1), (1, 0), (2, 0), (2, 1), (1, 1)]);
+        assert_eq!(plan([None; 30]).layers_per_block, 30);
+    }
+
+    #[test]
+    fn gemma_3_has_seven_groups_with_26_layers_or_34() {
+        for layers in [26, 34] {
+            assert_eq!(plan((1..=layers).map(|layer| (layer % 6 > 0).then_some(512))).groups.len(), 7);
+        }
     }
 }

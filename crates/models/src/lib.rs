@@ -1,28 +1,30 @@
-//! Checkpoints, the architectures that they hold, and the runner that executes the engine's steps.
+//! Checkpoints, and the model families that they hold.
 //!
 //! Starting has two stages, so that what can be refused is refused before any long wait. [`Model::declare`]
 //! needs only the config, and gives the sizes for the memory plan. [`Model::load`] then reads the weights.
 
-mod architectures;
+mod arena_plan;
 mod cache_plan;
+mod causal_lm;
 mod checkpoint;
 mod config;
-mod images;
+mod families;
 mod layers;
-mod manifest;
+mod loader;
 mod model;
 mod quantization;
 mod rope;
-mod runner;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod unread;
-mod weights;
+mod vision;
 
+pub use causal_lm::CausalLm;
 pub use checkpoint::{
     Checkpoint, HubOptions, HubSettings, NotDownloaded, Shards, TensorStore, read_json, read_text,
 };
 pub use config::{WITHOUT_OVERRIDES, merge_json};
-pub use manifest::WeightTraffic;
+pub use layers::Step;
+pub use loader::WeightTraffic;
 pub use model::{ImageRoom, Model, Offloaded, Options};
-pub use runner::Runner;
+pub use vision::{Image, Stream, VisionTower};

@@ -1,22 +1,19 @@
 //! A model whose sizes are known, and whose weights are not yet read.
 
-use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
-use sconce_engine::{CacheGroup, CacheLayout};
-use sconce_ops::{Backend, CacheShape, EncoderWorkspace, Footprint, Format, Precision};
+use anyhow::{Result, bail, ensure};
+use sconce_ops::{Backend, CacheShape, EncoderWorkspace, Format, Precision, Trace};
 
-use crate::architectures::{self, MERGE, ModelSpec};
+use crate::cache_plan::CachePlan;
+use crate::causal_lm::CausalLm;
+use crate::checkpoint::{Shards, TensorStore};
 use crate::config::{self, Config, WITHOUT_OVERRIDES};
-use crate::images::Encoder;
-use crate::layers::AttentionConfig;
-use crate::manifest::{Manifest, WeightTraffic};
+use crate::loader::{Loader, Manifest, Reader, Recorder, Role, Wanted, WeightTraffic};
 use crate::quantization::Scheme;
-use crate::weights::{MTP, Role, Weights};
-use crate::{Runner, Shards, TensorStore, unread};
-
-const MTP_LAYERS: &str = "mtp_num_hidden_layers";
+use crate::vision::VisionTower;
+use crate::{arena_plan, families, unread};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
@@ -26,6 +23,26 @@ pub struct Options {
     pub mtp: bool,
     /// Load the vision tower, if there is one.
     pub images: Option<ImageRoom>,
+    /// The longest sequence that will be served, if not the model's own limit.
+    pub max_model_len: Option<usize>,
+}
+
+impl Options {
+    fn wanted(self) -> Wanted {
+        Wanted { drafter: self.mtp, vision: self.images.is_some(), max_model_len: self.max_model_len }
+    }
+}
+
+/// What the first pass over a family's constructor has found.
+struct ModelSpec {
+    vocab_size: usize,
+    max_len: usize,
+    overflows_f16: bool,
+    /// It has blanks for weights.
+    tower: Option<Arc<dyn VisionTower>>,
+    cache: CachePlan,
+    /// Of 16-bit activations, in the language model and in the tower.
+    row_bytes: [usize; 2],
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -59,22 +76,28 @@ pub struct Offloaded {
 impl Model {
     /// `config` is the contents of `config.json`.
     pub fn declare(config: &Config, options: Options) -> Result<Self> {
-        let (Options { to_fp8, mtp, images }, origin) = (options, (config.clone(), options));
-        let config = &mut config::text_model(config);
-        if !mtp || !config.contains_key(MTP_LAYERS) {
-            config.insert(MTP_LAYERS.into(), usize::from(mtp).into());
-        }
-        if images.is_none() {
-            config.remove("vision_config");
-        }
-        let ((architecture, build), scheme) = (architectures::find(config)?, Scheme::read(config)?);
-        let declared = RefCell::default();
-        let spec = build(config, &Weights::root(&declared))?;
-        let manifest = Manifest::new(declared.into_inner(), scheme, to_fp8);
+        let (Options { to_fp8, mtp, images, .. }, origin) = (options, (config.clone(), options));
+        let config = &config::text_model(config);
+        let ((architecture, build), scheme) = (families::find(config)?, Scheme::read(config)?);
+        let traces = [(); 2].map(|()| Trace::new(Precision::Bf16));
+        let recorder = Recorder::new(traces.each_ref());
+        let mut cx = Loader::new(&recorder, None, options.wanted());
+        let lm = build(config, &recorder.var_builder(), &mut cx)?;
         ensure!(
-            !mtp || manifest.has_modules_under(MTP),
+            !mtp || lm.drafter.is_some(),
             "this {architecture} has no MTP head to draft with. The method \"ngram\" needs none"
         );
+        let cache = cx.into_cache_specs();
+        arena_plan::trace(&lm, &cache.unplanned(), traces.each_ref())?;
+        let spec = ModelSpec {
+            vocab_size: lm.embed_tokens.shape.0,
+            max_len: lm.max_len,
+            overflows_f16: lm.overflows_f16,
+            tower: lm.vision,
+            cache: CachePlan::new(&cache),
+            row_bytes: traces.each_ref().map(Trace::row_bytes),
+        };
+        let manifest = Manifest::new(recorder.finish(), scheme, to_fp8);
         let mut images = images.filter(|_| spec.tower.is_some()).unwrap_or_default();
         images.tokens = images.tokens.min(spec.max_len);
         let precision = config::precision(config);
@@ -99,7 +122,7 @@ impl Model {
 
     /// The token whose place an image's take, if the model has a tower.
     pub fn image_token(&self) -> Option<u32> {
-        self.spec.tower.as_ref().map(|tower| tower.image_token)
+        self.spec.tower.as_ref().map(|tower| tower.image_token())
     }
 
     /// Of the largest image, or 0.
@@ -109,11 +132,14 @@ impl Model {
 
     /// What the tower needs for that image, with activations of this type.
     pub fn encoder_workspace(&self, precision: Precision) -> Option<(EncoderWorkspace, CacheShape)> {
-        let (tower, rows) = (self.spec.tower.as_ref()?, MERGE * MERGE * self.images.tokens);
-        Some((
-            EncoderWorkspace { rows, elements_per_row: tower.elements_per_row() },
-            tower.cache_shape(precision),
-        ))
+        let tower = self.spec.tower.as_ref()?;
+        let rows = tower.patches_per_token() * self.images.tokens;
+        let row_bytes = self.spec.row_bytes[1] * precision.bytes() / Precision::Bf16.bytes();
+        Some((EncoderWorkspace { rows, row_bytes }, tower.cache_shape(precision)))
+    }
+
+    pub fn image_room(&self) -> ImageRoom {
+        self.images
     }
 
     /// If so, its size is only an estimate until it has been inspected.
@@ -167,7 +193,7 @@ impl Model {
             match Self::declare(own, *options) {
                 Ok(own) => names.retain(|name| !own.manifest.declares(name)),
                 // Another class has other modules, such as a classifier's.
-                Err(_) if architectures::find(own).is_err() => {
+                Err(_) if families::find(own).is_err() => {
                     tracing::warn!("--hf-overrides leaves these weights unread: {}", unread::listed(&names));
                     names.clear();
                 }
@@ -213,7 +239,7 @@ impl Model {
         let kinds: [&[Role]; 3] = [
             &[Role::Embedding],
             &[Role::Tower, Role::Merger],
-            &[Role::Projection, Role::Head, Role::TiedEmbedding],
+            &[Role::Projection, Role::Router, Role::Head, Role::TiedEmbedding],
         ];
         let [embedding, tower, layers] = kinds.map(|roles| {
             let taken = self.manifest.offload(left, dense, roles);
@@ -267,47 +293,26 @@ impl Model {
         self.manifest.has_modules_under(prefix)
     }
 
-    /// The 16-bit numbers that a forward pass may hold for each row.
-    pub fn elements_per_row(&self) -> usize {
-        self.spec.elements_per_row
+    /// What the 16-bit activations of a forward pass take for each row.
+    pub fn row_bytes(&self) -> usize {
+        self.spec.row_bytes[0]
     }
 
     pub fn overflows_f16(&self) -> bool {
         self.spec.overflows_f16
     }
 
-    /// The state, if there is one, comes last.
-    pub fn cache_groups(&self, footprint: Footprint) -> Vec<CacheGroup> {
-        let state = self.spec.delta.map(|_| CacheGroup::State(footprint.state_blocks));
-        self.spec.cache.groups.iter().copied().chain(state).collect()
-    }
-
     pub fn cache_shape(&self, precision: Precision) -> CacheShape {
-        let ModelSpec { attention, delta, ref cache, .. } = self.spec;
-        let AttentionConfig { heads, kv_heads, head_dim, gated, .. } = attention;
-        let window =
-            |group: &CacheGroup| if let CacheGroup::Window(window) = *group { Some(window) } else { None };
-        let windows = cache.groups.iter().map(window).collect();
-        CacheShape {
-            layers: cache.layers_per_block,
-            heads,
-            kv_heads,
-            head_dim,
-            precision,
-            windows,
-            gated,
-            causal: true,
-            delta,
-        }
+        self.spec.cache.shape(precision)
     }
 
+    /// Builds the network again, this time with weights. The second back end is the vision tower's.
     pub fn load(
-        mut self,
+        &mut self,
         store: &dyn TensorStore,
-        backend: Box<dyn Backend>,
+        backends: [&dyn Backend; 2],
         cache: Precision,
-        blocks: usize,
-    ) -> Result<Runner> {
+    ) -> Result<CausalLm> {
         ensure!(
             !self.has_own_head_in(store)?,
             "the stored lm_head is not tied, and the model was not inspected"
@@ -319,23 +324,9 @@ impl Model {
                  --kv-cache-dtype bfloat16 needs none"
             );
         }
-        let shape = self.cache_shape(cache);
-        let layout = CacheLayout { groups: self.cache_groups(backend.footprint(&shape)?), blocks };
-        let device_runner = backend.device_runner(&shape, blocks).context("cannot make the KV cache")?;
-        let has_mtp = self.has_modules_under(MTP);
-        let encoder_workspace = self
-            .encoder_workspace(backend.precision())
-            .map(|(encoder_workspace, _)| backend.encoder_workspace(encoder_workspace));
-        self.manifest.load(
-            store,
-            [backend.as_ref(), encoder_workspace.as_deref().unwrap_or(backend.as_ref())],
-            cache,
-        )?;
-        let ImageRoom { tokens, cache_bytes } = self.images;
-        let encoder =
-            self.spec.tower.zip(encoder_workspace).map(|(tower, encoder_workspace)| {
-                Encoder::new(tower, encoder_workspace, tokens, cache_bytes)
-            });
-        Ok(Runner::new(self.spec.network, backend, device_runner, encoder.transpose()?, layout, has_mtp))
+        let (config, reader) =
+            (&config::text_model(&self.origin.0), Reader::new(&self.manifest, store, backends, cache)?);
+        let mut cx = Loader::new(&reader, Some(&self.spec.cache), self.origin.1.wanted());
+        families::find(config)?.1(config, &reader.var_builder(), &mut cx)
     }
 }

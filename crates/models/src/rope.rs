@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::config::{self, Config};
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct RopeConfig {
     rope_type: Option<String>,
     rope_theta: Option<f64>,
@@ -25,6 +25,8 @@ pub struct RopeConfig {
     mscale: Option<f64>,
     mscale_all_dim: Option<f64>,
     mrope_section: Option<[usize; 3]>,
+    short_factor: Option<Vec<f64>>,
+    long_factor: Option<Vec<f64>>,
 }
 
 impl RopeConfig {
@@ -119,6 +121,33 @@ impl RopeConfig {
             (frequency * (1.0 - slowed(index as f64, frequency) * (1.0 - 1.0 / factor))) as f32
         });
         let magnitude = if kind == "yarn" { self.yarn_magnitude(factor) } else { 1.0 };
+        Ok(Rope::in_time(frequencies.collect(), magnitude as f32))
+    }
+
+    /// LongRoPE, if the config has its factors, and otherwise [`Self::build`]. Keys stay in the cache as they were
+    /// rotated, so one list has to serve all sequences: the long one if `max_model_len` is over the original length.
+    pub fn build_long(&self, head_dim: usize, positions: usize, max_model_len: usize) -> Result<Rope> {
+        // Early releases of Phi-3 have the two other names.
+        if !matches!(self.rope_type.as_deref(), Some("longrope" | "su" | "yarn")) {
+            return self.build(head_dim, positions);
+        }
+        let plain = Self { rope_type: None, ..self.clone() }.build(head_dim, positions)?.frequencies;
+        let original = self.original_max_position_embeddings.unwrap_or(positions as f64);
+        ensure!(original > 1.0, "config.json: original_max_position_embeddings must be above 1");
+        let (key, factors) = match max_model_len as f64 > original {
+            true => ("long_factor", &self.long_factor),
+            false => ("short_factor", &self.short_factor),
+        };
+        let factors = factors
+            .as_ref()
+            .filter(|factors| factors.len() == plain.len() && factors.iter().all(|&factor| factor > 0.0))
+            .with_context(|| {
+                format!("config.json: LongRoPE needs a {key} of {} positive numbers", plain.len())
+            })?;
+        let stretch = self.factor.unwrap_or(positions as f64 / original).max(1.0);
+        let magnitude = self.attention_factor.unwrap_or((1.0 + stretch.ln() / original.ln()).sqrt());
+        let frequencies =
+            plain.iter().zip(factors).map(|(&frequency, factor)| (f64::from(frequency) / factor) as f32);
         Ok(Rope::in_time(frequencies.collect(), magnitude as f32))
     }
 

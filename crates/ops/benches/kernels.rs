@@ -15,8 +15,8 @@ fn is_wanted(label: &str) -> bool {
     std::env::args().skip(1).all(|word| word == "--bench" || label.contains(&word))
 }
 
-fn ones(rows: usize, width: usize) -> Result<Tensor> {
-    Tensor::ones((rows, width), DType::F32, &Device::Cpu)
+fn ones(rows: usize, width: usize) -> Result<sconce_ops::Activation> {
+    Tensor::ones((rows, width), DType::F32, &Device::Cpu).map(Into::into)
 }
 
 /// `call` runs the kernel on one of `layers` sets of data, and does these many `flops` over these many `bytes`.
@@ -25,7 +25,7 @@ fn report(
     layers: usize,
     flops: usize,
     bytes: usize,
-    call: impl Fn(usize) -> Result<Rows>,
+    call: impl Fn(usize) -> Result<Activation>,
 ) -> Result<()> {
     let mut best = f64::MAX;
     for _ in 0..PASSES {
@@ -99,7 +99,7 @@ fn attention((cpu, set): (&Cpu, &str), heads: usize, kv_heads: usize, head_dim: 
             report(&label(rows), layers, flops, bytes, |layer| {
                 inputs.cache.attend(kv_layer(layer), &queries, 0.1)
             })?;
-            Ok(queries.into())
+            Ok(queries)
         })?;
     }
     Ok(())

@@ -1,49 +1,28 @@
 //! The paged KV cache, and the operations that write and read it.
 
-use candle_core::{Result, Tensor};
+use candle_core::Result;
 
 pub use crate::abi::PAGE_TOKENS;
-use crate::{DeltaShape, DeltaWeights, Norm, Precision, Rows};
+use crate::{Activation, DeltaShape, DeltaWeights, Norm, Precision};
 
-/// A model's attention, as far as the cache depends on it. One block holds a page of keys and values for each of
-/// `layers` layers.
-#[derive(Clone, Debug)]
-pub struct CacheShape {
-    pub layers: usize,
+/// Attention layers of one shape, which share their block tables.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KvGroup {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
-    pub precision: Precision,
-    /// For each group of layers with tables of its own, how many of the latest keys a query sees, if not all.
-    pub windows: Vec<Option<usize>>,
+    /// How many of the latest keys a query sees, if not all.
+    pub window: Option<usize>,
     /// Whether the projection has a gate of the same size after each query head.
     pub gated: bool,
     /// Whether a row sees only those up to itself, or all of its span.
     pub causal: bool,
-    /// The recurrent layers, whose states live in the same blocks.
-    pub delta: Option<DeltaShape>,
 }
 
-impl CacheShape {
-    /// Ungated, causal attention over all keys, and nothing else.
-    pub fn plain(
-        layers: usize,
-        heads: usize,
-        kv_heads: usize,
-        head_dim: usize,
-        precision: Precision,
-    ) -> Self {
-        Self {
-            layers,
-            heads,
-            kv_heads,
-            head_dim,
-            precision,
-            windows: vec![None],
-            gated: false,
-            causal: true,
-            delta: None,
-        }
+impl KvGroup {
+    /// Ungated, causal attention over all keys.
+    pub const fn plain(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
+        Self { heads, kv_heads, head_dim, window: None, gated: false, causal: true }
     }
 
     /// From one query head to the next in a row of the projection.
@@ -55,10 +34,39 @@ impl CacheShape {
     pub(crate) fn projected_width(&self) -> usize {
         self.heads * self.query_stride() + 2 * self.kv_heads * self.head_dim
     }
+}
 
-    /// The size of a block without any padding.
-    pub fn block_bytes(&self) -> usize {
-        2 * self.layers * self.kv_heads * self.head_dim * PAGE_TOKENS * self.precision.bytes()
+/// A model's layers, as far as the cache depends on them. One block holds a page of keys and values for each of
+/// `layers` layers of one group. All blocks have one size, so that any can serve any group.
+#[derive(Clone, Debug)]
+pub struct CacheShape {
+    pub layers: usize,
+    pub groups: Vec<KvGroup>,
+    pub precision: Precision,
+    /// The recurrent layers, whose states live in the same blocks.
+    pub delta: Option<DeltaShape>,
+}
+
+impl CacheShape {
+    /// With one group, and nothing else.
+    pub fn of(layers: usize, group: KvGroup, precision: Precision) -> Self {
+        Self { layers, groups: vec![group], precision, delta: None }
+    }
+
+    pub fn plain(
+        layers: usize,
+        heads: usize,
+        kv_heads: usize,
+        head_dim: usize,
+        precision: Precision,
+    ) -> Self {
+        Self::of(layers, KvGroup::plain(heads, kv_heads, head_dim), precision)
+    }
+
+    /// One layer's keys and values in a block of the widest group, without any padding.
+    pub(crate) fn page_bytes(&self) -> usize {
+        let widest = self.groups.iter().map(|group| group.kv_heads * group.head_dim).max();
+        2 * widest.unwrap_or(0) * PAGE_TOKENS * self.precision.bytes()
     }
 }
 
@@ -143,17 +151,22 @@ pub trait KvCache {
     fn write(
         &mut self,
         kv_layer: KvLayer,
-        qkv: &Tensor,
+        qkv: &Activation,
         norm: Option<QkNorm>,
-        cos_sin: &Tensor,
-    ) -> Result<Rows>;
+        cos_sin: &Activation,
+    ) -> Result<Activation>;
 
     /// Attention of each row over its sequence's stored keys, within the window of the layer's group.
-    fn attend(&self, kv_layer: KvLayer, queries: &Tensor, scale: f32) -> Result<Rows>;
+    fn attend(&self, kv_layer: KvLayer, queries: &Activation, scale: f32) -> Result<Activation>;
 
     /// Takes the batch through this layer of the gated delta net, from and to the states that its runs name.
-    fn gated_delta_rule(&mut self, layer: usize, projected: &Tensor, weights: DeltaWeights) -> Result<Rows>;
+    fn gated_delta_rule(
+        &mut self,
+        layer: usize,
+        projected: &Activation,
+        weights: DeltaWeights,
+    ) -> Result<Activation>;
 
     /// For each row the one before it in its sequence. A state carries the latest, which starts as zeros.
-    fn shift(&mut self, x: &Tensor) -> Result<Rows>;
+    fn shift(&mut self, x: &Activation) -> Result<Activation>;
 }

@@ -1,46 +1,8 @@
 //! What a device has to offer to run a model.
 
-use std::ops::Range;
+use candle_core::{Device, Result, Tensor};
 
-use candle_core::{DType, Device, Result, Tensor};
-
-use crate::{ActQuant, CacheShape, DeviceRunner, Footprint, Precision, Rope, Rows, Shard};
-
-/// A stored row-major matrix that is read a few rows at a time, so that loading never holds a second copy.
-pub trait RowSource: Sync {
-    fn precision(&self) -> Precision;
-    /// Rows and columns.
-    fn shape(&self) -> (usize, usize);
-    /// Fills `bytes` with exactly these rows.
-    fn read(&self, rows: Range<usize>, bytes: &mut [u8]) -> std::io::Result<()>;
-
-    /// These rows in host memory, dequantized to F32.
-    fn upcast(&self, rows: Range<usize>) -> Result<Tensor> {
-        let (shape, precision) = ([rows.len(), self.shape().1], self.precision());
-        let mut bytes = vec![0; shape[0] * shape[1] * precision.bytes()];
-        self.read(rows, &mut bytes)?;
-        Tensor::from_raw_buffer(&bytes, precision.dtype(), &shape, &Device::Cpu)?.to_dtype(DType::F32)
-    }
-}
-
-/// A weight `[outputs, inputs]`, laid out for its device.
-pub trait LinearWeight: Send + Sync {
-    /// `x · Wᵀ + bias` for `x` of `[rows, inputs]`.
-    fn linear(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Rows>;
-
-    /// `x · Wᵀ` in F32, for at most [`DeviceRunner::logit_rows`] rows.
-    fn logits(&self, x: &Tensor) -> Result<Rows> {
-        self.linear(x, None)
-    }
-
-    /// The weight's rows at the U32 indices `ids`, times `scale`: an embedding.
-    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Rows>;
-
-    /// How [`Self::linear`] will round these many rows, if at all.
-    fn act_quant(&self, _rows: usize) -> Option<ActQuant> {
-        None
-    }
-}
+use crate::{Activation, CacheShape, DeviceRunner, Footprint, LinearWeight, Moe, Precision, Rope, Shard, op};
 
 /// RMS normalisation over the last dimension, times `weight`.
 #[derive(Clone, Copy)]
@@ -71,19 +33,23 @@ pub enum Gelu {
     Erf,
 }
 
-/// What a second network, which takes one sequence at a time, needs of a device.
+/// The working memory of an encoder, which takes one sequence at a time.
 #[derive(Clone, Copy, Debug)]
 pub struct EncoderWorkspace {
     pub rows: usize,
-    /// The activations that it holds for each of them.
-    pub elements_per_row: usize,
+    /// From a [`crate::Trace`].
+    pub row_bytes: usize,
 }
 
-/// One device's operations. Activations are contiguous `[rows, width]` tensors with one row per token. Biases and
-/// the weights of norms are F32.
+/// One device's operations. Biases and the weights of norms are F32.
+///
+/// Each operation's default body is its reference in [`op`], which runs in candle on the host. So a new one works on
+/// every device at once, and a tuned kernel only overrides it.
 pub trait Backend: Send + Sync {
     /// Where this back end's tensors live.
-    fn device(&self) -> &Device;
+    fn device(&self) -> &Device {
+        &Device::Cpu
+    }
 
     /// The type of its activations.
     fn precision(&self) -> Precision {
@@ -91,96 +57,95 @@ pub trait Backend: Send + Sync {
     }
 
     /// The same device, with working memory of its own.
-    fn encoder_workspace(&self, encoder_workspace: EncoderWorkspace) -> Box<dyn Backend>;
+    fn encoder_workspace(&self, workspace: EncoderWorkspace) -> Box<dyn Backend>;
 
-    /// Stacks `parts` into one weight, so that one GEMM serves several projections. A device with memory of its own
+    /// Merges `shards` into one weight, so that one GEMM serves several projections. A device with memory of its own
     /// leaves about the first `offloaded_rows` in the host's.
-    fn linear_weight(&self, parts: &[Shard], offloaded_rows: usize) -> Result<Box<dyn LinearWeight>>;
+    fn linear_weight(&self, shards: &[Shard], offloaded_rows: usize) -> Result<Box<dyn LinearWeight>>;
 
     fn footprint(&self, shape: &CacheShape) -> Result<Footprint>;
 
     /// Makes a cache of these many blocks, and what runs steps over it.
     fn device_runner(&self, shape: &CacheShape, blocks: usize) -> Result<Box<dyn DeviceRunner>>;
 
+    /// A tensor of this device on the host, in its own type. It waits for the device.
+    fn to_host(&self, tensor: &Tensor) -> Result<Tensor> {
+        Ok(tensor.clone())
+    }
+
+    /// Makes an activation of a contiguous tensor on the host, which is F32 or has the activations' type.
+    fn upload(&self, host: &Tensor) -> Result<Activation> {
+        Ok(host.clone().into())
+    }
+
+    fn download(&self, x: &Activation) -> Result<Tensor> {
+        self.to_host(x.tensor())
+    }
+
+    /// Replaces the rows of `x` from `first` on. The tensor on the host has the activations' type.
+    fn overwrite(&self, x: &mut Activation, first: usize, host: &Tensor) -> Result<()> {
+        x.tensor().slice_set(host, 0, first)
+    }
+
     /// Returns `norm(x + residual)` and `x + residual`.
-    fn add_norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Rows, Rows)>;
+    fn add_norm(
+        &self,
+        x: &Activation,
+        residual: Option<&Activation>,
+        norm: Norm,
+    ) -> Result<(Activation, Activation)> {
+        op::add_norm(self, x, residual, norm)
+    }
 
     /// The same with a norm that first takes off the mean, and adds `bias` last.
     fn add_layer_norm(
         &self,
-        x: &Tensor,
-        residual: &Tensor,
+        x: &Activation,
+        residual: &Activation,
         norm: Norm,
         bias: &Tensor,
-    ) -> Result<(Rows, Rows)>;
+    ) -> Result<(Activation, Activation)> {
+        op::add_layer_norm(self, x, residual, norm, bias)
+    }
 
-    /// The result may take the memory of `x`.
-    fn gelu(&self, x: Rows, form: Gelu) -> Result<Rows>;
+    /// The result takes the memory of `x`, on a device with an arena.
+    fn gelu(&self, x: Activation, form: Gelu) -> Result<Activation> {
+        op::gelu(self, x, form)
+    }
 
     /// Stretches an F32 `table` of `[side, side, width]` bilinearly over a grid of this height and width, corner to
     /// corner. Returns what lies at each of the `positions`.
-    fn interpolate(&self, table: &Tensor, grid: (usize, usize), positions: &Tensor) -> Result<Rows>;
-
-    /// `activation(gate) · up`, where each row is `gate` followed by `up`.
-    fn gated_activation(&self, gate_up: &Tensor, activation: ActFn) -> Result<Rows>;
-
-    /// [`Self::add_norm`] whose first result goes straight to `next`, which may then find it rounded already.
-    fn add_norm_for(
-        &self,
-        x: &Tensor,
-        residual: Option<&Tensor>,
-        norm: Norm,
-        _next: &dyn LinearWeight,
-    ) -> Result<(Rows, Rows)> {
-        self.add_norm(x, residual, norm)
+    fn interpolate(&self, table: &Tensor, grid: (usize, usize), positions: &Tensor) -> Result<Activation> {
+        op::interpolate(self, table, grid, positions)
     }
 
-    /// The same for [`Self::gated_activation`].
-    fn gated_activation_for(
-        &self,
-        gate_up: &Tensor,
-        activation: ActFn,
-        _next: &dyn LinearWeight,
-    ) -> Result<Rows> {
-        self.gated_activation(gate_up, activation)
+    /// `act_fn(gate) · up`, where each row is `gate` followed by `up`.
+    fn gated_activation(&self, gate_up: &Activation, act_fn: ActFn) -> Result<Activation> {
+        op::gated_activation(self, gate_up, act_fn)
     }
 
     /// Attention's results times the sigmoid of their gates, which follow each query head in `projected`.
-    fn gate_heads(&self, x: &Tensor, projected: &Tensor, head_dim: usize) -> Result<Rows>;
+    fn gate_heads(&self, x: &Activation, projected: &Activation, head_dim: usize) -> Result<Activation> {
+        op::gate_heads(self, x, projected, head_dim)
+    }
 
     /// For each of the `positions`, the F32 cosines and then the sines of its rotation.
-    fn cos_sin(&self, rope: &Rope, positions: &Tensor) -> Result<Rows>;
+    fn cos_sin(&self, rope: &Rope, positions: &Tensor) -> Result<Activation> {
+        op::cos_sin(self, rope, positions)
+    }
 
     /// Each row of `left`, followed by that of `right`. They have one shape.
-    fn concat(&self, left: &Tensor, right: &Tensor) -> Result<Rows> {
-        Ok(Tensor::cat(&[left, right], 1)?.contiguous()?.into())
+    fn concat(&self, left: &Activation, right: &Activation) -> Result<Activation> {
+        op::concat(self, left, right)
     }
 
     /// The rows of `x` at the U32 indices `rows`.
-    fn select(&self, x: &Tensor, rows: &Tensor) -> Result<Rows> {
-        Ok(x.index_select(rows, 0)?.into())
+    fn select(&self, x: &Activation, rows: &Tensor) -> Result<Activation> {
+        op::select(self, x, rows)
     }
 
-    /// Here, in [`Self::overwrite`] and in [`Self::download`], the tensor on the host has the activations' type.
-    fn upload(&self, host: &Tensor) -> Result<Rows> {
-        Ok(host.clone().into())
+    /// Takes each row through the experts that its `router_logits` choose, and adds up their weighted results.
+    fn moe(&self, x: &Activation, router_logits: &Activation, moe: Moe) -> Result<Activation> {
+        op::moe(self, x, router_logits, moe)
     }
-
-    /// Replaces the rows of `x` from `first` on.
-    fn overwrite(&self, x: &mut Rows, first: usize, host: &Tensor) -> Result<()> {
-        x.slice_set(host, 0, first)
-    }
-
-    fn download(&self, x: &Tensor) -> Result<Tensor> {
-        Ok(x.clone())
-    }
-}
-
-/// For [`Backend::interpolate`]: the table's lines from one line of the grid to the next, down and across.
-pub(crate) fn interpolation_steps(table: &Tensor, (height, width): (usize, usize)) -> Result<[f32; 2]> {
-    let (side, across, _) = table.dims3()?;
-    if side != across || side == 0 {
-        candle_core::bail!("stretch: {table:?} is not square");
-    }
-    Ok([height, width].map(|lines| (side - 1) as f32 / lines.saturating_sub(1).max(1) as f32))
 }

@@ -9,7 +9,7 @@ pub const DELTA_TAPS: usize = 4;
 
 /// A row of a layer's projection has all queries, keys, values, output gates, write strengths and decay inputs, in
 /// that order. Consecutive value heads share a key head.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DeltaShape {
     pub layers: usize,
     pub key_heads: usize,
@@ -30,8 +30,9 @@ impl DeltaShape {
         2 * self.key_heads * self.key_dim + self.value_width()
     }
 
+    /// With padding to a multiple of 8, which keeps rows aligned for any number of heads.
     pub fn projected_width(&self) -> usize {
-        self.channels() + self.value_width() + 2 * self.value_heads
+        (self.channels() + self.value_width() + 2 * self.value_heads).next_multiple_of(8)
     }
 
     /// A cache's shape, if it carries rows such as those of `x`.
@@ -58,7 +59,9 @@ impl DeltaShape {
         };
         match shape.filter(fits) {
             Some(shape) => Ok(shape),
-            None => bail!("recur: {projected:?} or the weights of layer {layer} do not fit {shape:?}"),
+            None => {
+                bail!("gated_delta_rule: {projected:?} or the weights of layer {layer} do not fit {shape:?}")
+            }
         }
     }
 }
@@ -68,7 +71,7 @@ impl DeltaShape {
 pub struct DeltaWeights<'a> {
     /// All channels of the oldest tap first.
     pub conv_weight: &'a Tensor,
-    /// A head's state shrinks by `exp(-exp(log_rate) · softplus(decay input + bias))` at each token.
+    /// A head's state shrinks by `exp(-exp(a_log) · softplus(decay input + bias))` at each token.
     pub a_log: &'a Tensor,
     pub dt_bias: &'a Tensor,
     pub norm: Norm<'a>,

@@ -3,8 +3,8 @@
 use candle_core::{Device, Result, Tensor};
 
 use crate::{
-    Batch, CacheShape, DeltaWeights, DeviceRunner, InputToken, Inputs, KvCache, KvLayer, LogprobsSpec,
-    Network, QkNorm, Rows, SampleResults, SampleRow, Span, StateSpan, TokenLogprobs,
+    Activation, Batch, CacheShape, DeltaWeights, DeviceRunner, InputToken, Inputs, KvCache, KvGroup, KvLayer,
+    LogprobsSpec, Network, QkNorm, SampleResults, SampleRow, Span, StateSpan, TokenLogprobs,
 };
 
 /// Where an attention layer keeps a batch's keys and values.
@@ -12,6 +12,7 @@ use crate::{
 pub struct HostKvLayer<'a> {
     /// The layer's place within a block.
     pub layer: usize,
+    pub group: KvGroup,
     /// What the stored keys and values have been divided by.
     pub scales: [f32; 2],
     /// The position of the earliest key that any row sees.
@@ -36,13 +37,7 @@ pub trait HostCache: Send {
         cos_sin: &Tensor,
     ) -> Result<Tensor>;
 
-    fn attend(
-        &self,
-        kv_layer: HostKvLayer,
-        queries: &Tensor,
-        scale: f32,
-        window: Option<usize>,
-    ) -> Result<Tensor>;
+    fn attend(&self, kv_layer: HostKvLayer, queries: &Tensor, scale: f32) -> Result<Tensor>;
 
     fn gated_delta_rule(
         &mut self,
@@ -57,7 +52,7 @@ pub trait HostCache: Send {
 
 /// [`DeviceRunner`]'s sampling, with the results at once.
 pub trait HostSampler: Send {
-    fn sample(&self, logits: &Tensor, picks: &[SampleRow]) -> Result<SampleResults>;
+    fn sample(&self, logits: &Tensor, requests: &[SampleRow]) -> Result<SampleResults>;
 
     fn score(&self, logits: &Tensor, tokens: &[u32], report: &LogprobsSpec) -> Result<Vec<TokenLogprobs>>;
 }
@@ -66,14 +61,14 @@ pub struct HostRunner<S> {
     sampler: S,
     cache: Box<dyn HostCache>,
     shape: CacheShape,
-    picked: SampleResults,
+    sampled: SampleResults,
     /// The tokens of the latest sample rows, which outlast their collection.
     drawn: Vec<u32>,
 }
 
 impl<S: HostSampler + 'static> HostRunner<S> {
     pub fn boxed(sampler: S, cache: Box<dyn HostCache>, shape: &CacheShape) -> Box<dyn DeviceRunner> {
-        Box::new(Self { sampler, cache, shape: shape.clone(), picked: Vec::new(), drawn: Vec::new() })
+        Box::new(Self { sampler, cache, shape: shape.clone(), sampled: Vec::new(), drawn: Vec::new() })
     }
 }
 
@@ -87,6 +82,7 @@ impl<'a> BatchCache<'a> {
     fn kv_layer(&self, kv_layer: KvLayer) -> HostKvLayer<'a> {
         HostKvLayer {
             layer: kv_layer.layer,
+            group: self.shape.groups[kv_layer.group],
             scales: kv_layer.scales_in(self.shape.precision),
             first_key: kv_layer.skips_first.into(),
             spans: &self.batch.groups[kv_layer.group],
@@ -98,26 +94,28 @@ impl KvCache for BatchCache<'_> {
     fn write(
         &mut self,
         kv_layer: KvLayer,
-        qkv: &Tensor,
+        qkv: &Activation,
         norm: Option<QkNorm>,
-        cos_sin: &Tensor,
-    ) -> Result<Rows> {
-        Ok(self.cache.write(self.kv_layer(kv_layer), qkv, norm, cos_sin)?.into())
+        cos_sin: &Activation,
+    ) -> Result<Activation> {
+        Ok(self.cache.write(self.kv_layer(kv_layer), qkv.tensor(), norm, cos_sin.tensor())?.into())
     }
 
-    fn attend(&self, kv_layer: KvLayer, queries: &Tensor, scale: f32) -> Result<Rows> {
-        Ok(self
-            .cache
-            .attend(self.kv_layer(kv_layer), queries, scale, self.shape.windows[kv_layer.group])?
-            .into())
+    fn attend(&self, kv_layer: KvLayer, queries: &Activation, scale: f32) -> Result<Activation> {
+        Ok(self.cache.attend(self.kv_layer(kv_layer), queries.tensor(), scale)?.into())
     }
 
-    fn gated_delta_rule(&mut self, layer: usize, projected: &Tensor, weights: DeltaWeights) -> Result<Rows> {
-        Ok(self.cache.gated_delta_rule(layer, &self.batch.runs, projected, weights)?.into())
+    fn gated_delta_rule(
+        &mut self,
+        layer: usize,
+        projected: &Activation,
+        weights: DeltaWeights,
+    ) -> Result<Activation> {
+        Ok(self.cache.gated_delta_rule(layer, &self.batch.runs, projected.tensor(), weights)?.into())
     }
 
-    fn shift(&mut self, x: &Tensor) -> Result<Rows> {
-        Ok(self.cache.shift(&self.batch.runs, x)?.into())
+    fn shift(&mut self, x: &Activation) -> Result<Activation> {
+        Ok(self.cache.shift(&self.batch.runs, x.tensor())?.into())
     }
 }
 
@@ -126,10 +124,10 @@ impl<S: HostSampler> DeviceRunner for HostRunner<S> {
         64
     }
 
-    fn forward(&mut self, batch: &Batch, network: Network) -> Result<Rows> {
+    fn forward(&mut self, batch: &Batch, network: Network) -> Result<Activation> {
         let tokens = batch.tokens.iter().map(|fed| match *fed {
             InputToken::Known(token) => token,
-            InputToken::OnDevice(pick) => self.drawn[pick],
+            InputToken::OnDevice(request) => self.drawn[request],
         });
         network(Inputs {
             tokens: Tensor::from_iter(tokens, &Device::Cpu)?,
@@ -139,24 +137,24 @@ impl<S: HostSampler> DeviceRunner for HostRunner<S> {
         })
     }
 
-    fn sample(&mut self, logits: &Tensor, picks: &[SampleRow]) -> Result<()> {
-        self.picked.extend(self.sampler.sample(logits, picks)?);
+    fn sample(&mut self, logits: &Activation, requests: &[SampleRow]) -> Result<()> {
+        self.sampled.extend(self.sampler.sample(logits.tensor(), requests)?);
         // A failed sample row may be fed to one more step, whose result is dropped.
         self.drawn =
-            self.picked.iter().map(|result| result.as_ref().map_or(0, |picked| picked.token)).collect();
+            self.sampled.iter().map(|result| result.as_ref().map_or(0, |sampled| sampled.token)).collect();
         Ok(())
     }
 
     fn collect(&mut self) -> Result<SampleResults> {
-        Ok(std::mem::take(&mut self.picked))
+        Ok(std::mem::take(&mut self.sampled))
     }
 
     fn score(
         &mut self,
-        logits: &Tensor,
+        logits: &Activation,
         tokens: &[u32],
         report: &LogprobsSpec,
     ) -> Result<Vec<TokenLogprobs>> {
-        self.sampler.score(logits, tokens, report)
+        self.sampler.score(logits.tensor(), tokens, report)
     }
 }

@@ -1,9 +1,10 @@
-//! The few fused operations that models spend their time in, on candle tensors.
+//! The operations that models spend their time in.
 //!
-//! [`Backend`] names them. [`Reference`] spells each one out in plain candle operations; [`Cpu`] and `cuda::Cuda`
-//! are the fast forms, which [`selftest`] hold to the reference.
+//! [`Backend`] names them, and [`op`] spells each out in plain candle. [`Cpu`] and `cuda::Cuda` override them with tuned
+//! kernels, which [`selftest`] holds to that reference.
 
 mod abi;
+mod activation;
 mod attention;
 mod backend;
 mod cpu;
@@ -12,21 +13,28 @@ pub mod cuda;
 mod delta;
 mod dummy;
 mod host;
+mod linear;
+pub mod op;
 pub mod plan;
 mod precision;
 mod presence;
 mod quant;
 mod reference;
-mod rows;
 mod sampling;
 pub mod selftest;
 mod step;
+mod trace;
 
-pub use attention::{CacheShape, Footprint, KvCache, KvLayer, PAGE_TOKENS, Position, QkNorm, Rope, Span};
-pub use backend::{ActFn, Backend, EncoderWorkspace, Gelu, LinearWeight, Norm, RowSource};
+pub use activation::Activation;
+pub use attention::{
+    CacheShape, Footprint, KvCache, KvGroup, KvLayer, PAGE_TOKENS, Position, QkNorm, Rope, Span,
+};
+pub use backend::{ActFn, Backend, EncoderWorkspace, Gelu, Norm};
 pub use cpu::{Cpu, Isa};
 pub use delta::{DELTA_TAPS, DeltaShape, DeltaWeights, StateSpan};
 pub use dummy::{DummyWeights, QuantizedNoise};
+pub use linear::{Epilogue, GemmInput, LinearWeight, Prologue, RowSource};
+pub use op::{Expert, Moe};
 pub use precision::Precision;
 pub use presence::machine_has_gpu;
 pub use quant::{
@@ -34,9 +42,9 @@ pub use quant::{
     scale_at,
 };
 pub use reference::Reference;
-pub use rows::Rows;
 pub use sampling::{
     Filters, GREEDY, LogprobsSpec, Penalties, SampleError, SampleResults, SampleRow, SampledToken,
     TokenLogprobs,
 };
 pub use step::{Batch, DeviceRunner, Head, InputToken, Inputs, Network, Replayed, Stage};
+pub use trace::Trace;

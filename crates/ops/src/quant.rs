@@ -83,7 +83,7 @@ impl Format {
 /// A stored row-major FP8 or FP4 matrix that is read a few rows at a time.
 pub trait Quantized: Sync {
     fn format(&self) -> Format;
-    /// Rows and columns.
+    /// Activation and columns.
     fn shape(&self) -> (usize, usize);
     fn read_qweight(&self, rows: Range<usize>, bytes: &mut [u8]) -> io::Result<()>;
     /// Only NVFP4 has them.

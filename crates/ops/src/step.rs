@@ -4,7 +4,7 @@
 use candle_core::{Device, Result, Tensor};
 
 use crate::{
-    KvCache, LogprobsSpec, Position, Rows, SampleResults, SampleRow, Span, StateSpan, TokenLogprobs,
+    Activation, KvCache, LogprobsSpec, Position, SampleResults, SampleRow, Span, StateSpan, TokenLogprobs,
 };
 
 /// A row's token.
@@ -20,7 +20,7 @@ pub enum InputToken {
 pub enum Stage {
     #[default]
     Main,
-    /// The head that drafts. Each span has one row.
+    /// The drafter. Each span has one row.
     Draft,
 }
 
@@ -61,17 +61,18 @@ pub struct Inputs<'a> {
 
 /// A model's forward pass. Which operations it calls may depend on nothing but the lengths of its inputs, because
 /// a device may record them once and replay them.
-pub type Network<'a> = &'a mut dyn FnMut(Inputs) -> Result<Rows>;
+pub type Network<'a> = &'a mut dyn FnMut(Inputs) -> Result<Activation>;
 
 /// From final hidden states to logits, on the same terms.
-pub type Head<'a> = &'a dyn Fn(&Tensor) -> Result<Rows>;
+pub type Head<'a> = &'a dyn Fn(&Activation) -> Result<Activation>;
 
 /// What a captured graph has made of a batch.
 pub enum Replayed {
     /// Of the logits rows, and perhaps of padding.
-    Logits(Rows),
-    /// It has also made the sample rows, for [`DeviceRunner::collect_replayed`].
-    Picks,
+    Logits(Activation),
+    /// The same, and it has also sampled the rows that it was given, for [`DeviceRunner::collect_replayed`]. Any that
+    /// [`DeviceRunner::sample`] adds count after those.
+    Sampled(Activation),
 }
 
 pub trait DeviceRunner: Send {
@@ -80,7 +81,7 @@ pub trait DeviceRunner: Send {
 
     /// Does all that would otherwise happen on a first request. If the logits need warming up too, it returns
     /// hidden states to make them from.
-    fn warm_up(&mut self, _stage: Stage, _network: Network, _head: Head) -> Result<Option<Rows>> {
+    fn warm_up(&mut self, _stage: Stage, _network: Network, _head: Head) -> Result<Option<Activation>> {
         Ok(None)
     }
 
@@ -96,15 +97,19 @@ pub trait DeviceRunner: Send {
     }
 
     /// Drop the result before the next call.
-    fn forward(&mut self, batch: &Batch, network: Network) -> Result<Rows>;
+    fn forward(&mut self, batch: &Batch, network: Network) -> Result<Activation>;
 
     /// Starts choosing a token for each sample row from its row of the F32 `logits`. A step may call it several times.
-    fn sample(&mut self, logits: &Tensor, picks: &[SampleRow]) -> Result<()>;
+    fn sample(&mut self, logits: &Activation, requests: &[SampleRow]) -> Result<()>;
 
     /// The results of all sample rows since the last call.
     fn collect(&mut self) -> Result<SampleResults>;
 
     /// How each row of `logits` rates the token of the same index. The score of a row that has NaN is NaN.
-    fn score(&mut self, logits: &Tensor, tokens: &[u32], report: &LogprobsSpec)
-    -> Result<Vec<TokenLogprobs>>;
+    fn score(
+        &mut self,
+        logits: &Activation,
+        tokens: &[u32],
+        report: &LogprobsSpec,
+    ) -> Result<Vec<TokenLogprobs>>;
 }

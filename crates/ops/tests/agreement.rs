@@ -114,8 +114,13 @@ fn a_row_s_product_is_bit_identical_however_its_batch_cuts_a_long_weight() {
     for part in narrow.iter().map(|narrow| Shard::Quantized(narrow)).chain([Shard::Dense(&dense)]) {
         for isa in Isa::available() {
             let weight = Cpu::new(isa, 2).unwrap().linear_weight(&[part], 0).unwrap();
-            let product =
-                |rows| weight.linear(&x.narrow(0, 0, rows).unwrap(), None).unwrap().to_vec2::<f32>().unwrap();
+            let product = |rows| {
+                Reference
+                    .download(&weight.linear(&x.narrow(0, 0, rows).unwrap().into(), None).unwrap())
+                    .unwrap()
+                    .to_vec2::<f32>()
+                    .unwrap()
+            };
             let all = product(100);
             for rows in 1..=14 {
                 assert!(product(rows) == all[..rows], "{rows} rows of {:?} on {isa:?}", part.format());
@@ -313,18 +318,22 @@ fn the_delta_net_is_bit_identical_however_it_is_chunked_and_threaded() {
 
 #[test]
 fn sampling_with_every_setting() {
-    for (vocabulary, rounds, picks) in [(3, 10, 10), (100, 2, 70), (1500, 15, 10), (152_064, 1, 8)] {
-        agree(&Sampling { vocabulary, rounds, picks });
+    for (vocabulary, rounds, requests) in [(3, 10, 10), (100, 2, 70), (1500, 15, 10), (152_064, 1, 8)] {
+        agree(&Sampling { vocabulary, rounds, requests });
     }
 }
 
 /// Runs `check` on each device runner, the reference's included, with these rows of logits.
-fn with_logits(rows: Vec<Vec<f32>>, picks: usize, check: impl Fn(&mut dyn DeviceRunner, &Tensor)) {
-    let room = TestLimits { rows: picks, vocabulary: rows[0].len(), ..TestLimits::MIN };
+fn with_logits(
+    rows: Vec<Vec<f32>>,
+    requests: usize,
+    check: impl Fn(&mut dyn DeviceRunner, &sconce_ops::Activation),
+) {
+    let room = TestLimits { rows: requests, vocabulary: rows[0].len(), ..TestLimits::MIN };
     let backends = subjects().into_iter().map(|(_, subject)| subject.backend(room).unwrap());
     for backend in backends.chain([Box::new(Reference) as _]) {
         let logits = Tensor::new(rows.clone(), backend.device()).unwrap();
-        check(sampler(backend.as_ref()).unwrap().as_mut(), &logits);
+        check(sampler(backend.as_ref()).unwrap().as_mut(), &logits.into());
     }
 }
 
@@ -333,7 +342,7 @@ const LOGITS: LogprobsSpec =
 
 #[test]
 fn a_row_without_a_token_fails_alone() {
-    let picks = [
+    let requests = [
         GREEDY,
         SampleRow { row: 1, allowed: Some(&[2]), banned: &[2], ..GREEDY },
         SampleRow { row: 1, ..GREEDY },
@@ -345,7 +354,7 @@ fn a_row_without_a_token_fails_alone() {
     ];
     for spoilt in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
         with_logits(vec![vec![0.0, spoilt, 1.0], vec![0.0, 2.0, 1.0]], 3, |device_runner, logits| {
-            device_runner.sample(logits, &picks).unwrap();
+            device_runner.sample(logits, &requests).unwrap();
             assert_eq!(device_runner.collect().unwrap(), expected);
             let scores =
                 device_runner.score(logits, &[0, 0], &LogprobsSpec { normalised: true, ..LOGITS }).unwrap();
@@ -361,13 +370,16 @@ fn the_best_token_passes_every_filter_even_as_minus_zero() {
         vec![vec![-3.0, -0.0, -1.0], vec![-1e30, -1e30, f32::MIN_POSITIVE]],
         4,
         |device_runner, logits| {
-            let pick = |row, uniform| SampleRow { row, filters: Some(filters), uniform, ..GREEDY };
+            let request = |row, uniform| SampleRow { row, filters: Some(filters), uniform, ..GREEDY };
             device_runner
-                .sample(logits, &[pick(0, 0.0), pick(0, 1.0 - f64::EPSILON), pick(1, 0.0), pick(1, 0.5)])
+                .sample(
+                    logits,
+                    &[request(0, 0.0), request(0, 1.0 - f64::EPSILON), request(1, 0.0), request(1, 0.5)],
+                )
                 .unwrap();
             assert_eq!(
                 Vec::from_iter(
-                    device_runner.collect().unwrap().into_iter().map(|picked| picked.unwrap().token)
+                    device_runner.collect().unwrap().into_iter().map(|sampled| sampled.unwrap().token)
                 ),
                 [1, 1, 2, 2]
             );
@@ -379,20 +391,20 @@ fn the_best_token_passes_every_filter_even_as_minus_zero() {
 fn picks_that_each_name_the_whole_vocabulary_all_get_their_answers() {
     const VOCABULARY: u32 = 20_000;
     let everything: Vec<u32> = (0..VOCABULARY).collect();
-    let pick = |banned| SampleRow {
+    let request = |banned| SampleRow {
         allowed: Some(&everything),
         banned,
         penalties: Penalties { prompt: &everything, repetition: 2.0, ..GREEDY.penalties },
         report: Some(LOGITS),
         ..GREEDY
     };
-    let picks: Vec<SampleRow> = (0..6).map(|banned| pick(&everything[..banned])).collect();
+    let requests: Vec<SampleRow> = (0..6).map(|banned| request(&everything[..banned])).collect();
     let falling: Vec<(u32, f32)> = everything.iter().map(|&token| (token, -(token as f32))).collect();
     with_logits(vec![falling.iter().map(|entry| entry.1).collect()], 6, |device_runner, logits| {
-        device_runner.sample(logits, &picks).unwrap();
+        device_runner.sample(logits, &requests).unwrap();
         let results = device_runner.collect().unwrap().into_iter().map(Result::unwrap);
         let (tokens, scores): (Vec<u32>, Vec<_>) =
-            results.map(|picked| (picked.token, picked.scores.unwrap())).unzip();
+            results.map(|sampled| (sampled.token, sampled.scores.unwrap())).unzip();
         assert_eq!(tokens, [0, 1, 2, 3, 4, 5]);
         assert!(scores.iter().all(|scores| scores.alternatives == falling));
     });

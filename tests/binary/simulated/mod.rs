@@ -139,7 +139,7 @@ fn a_decode_step_is_one_upload_one_graph_and_one_download_of_tokens() {
 }
 
 #[test]
-fn a_graph_s_picks_count_the_token_that_the_host_has_not_seen() {
+fn a_graph_s_samples_count_the_token_that_the_host_has_not_seen() {
     let reply = |flags: &str, settings: &serde_json::Value| {
         let server = Server::start(&mut command(
             checkpoint().path(),

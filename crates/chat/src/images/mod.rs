@@ -7,7 +7,9 @@ mod picture;
 mod size;
 mod tiff;
 
-use sconce_engine::{Charge, Image, Invalid, Limits, OverBudget, TOKEN_SIDE};
+use sconce_engine::{Charge, Invalid, Limits, MediaItem, OverBudget};
+
+use self::size::TOKEN_SIDE;
 
 pub(crate) use self::picture::Picture;
 pub use self::size::PixelBounds;
@@ -104,13 +106,13 @@ pub(crate) fn expanded(placed: &[Placed], written: usize) -> usize {
 }
 
 /// For a prompt of which only the tokens at `kept` are left.
-pub(crate) fn decode(placed: Vec<Placed>, kept: std::ops::Range<usize>) -> Result<Vec<Image>, Invalid> {
+pub(crate) fn decode(placed: Vec<Placed>, kept: std::ops::Range<usize>) -> Result<Vec<MediaItem>, Invalid> {
     let decode = |(index, Placed { picture, start, grid, .. })| {
         if start < kept.start || start + grid.0 * grid.1 > kept.end {
             return Err(bad_image(index, "would be cut by truncate_prompt_tokens"));
         }
         let pixels = picture.pixels((grid.0 * TOKEN_SIDE) as u32, (grid.1 * TOKEN_SIDE) as u32);
-        Image::new(start - kept.start, grid, pixels.map_err(|error| bad_image(index, error))?.into())
+        Ok(MediaItem::new(start - kept.start, grid, pixels.map_err(|error| bad_image(index, error))?.into()))
     };
     placed.into_iter().enumerate().map(decode).collect()
 }

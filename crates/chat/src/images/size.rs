@@ -1,10 +1,11 @@
 //! The size at which the model sees an image.
 
 use anyhow::{Context, Result, ensure};
-use sconce_engine::TOKEN_SIDE;
 use serde_json::{Map, Value};
 
 const MOST_ASPECT: f64 = 200.0;
+/// A token stands for a square with sides of so many pixels.
+pub(super) const TOKEN_SIDE: usize = 32;
 const TOKEN_PIXELS: f64 = (TOKEN_SIDE * TOKEN_SIDE) as f64;
 
 /// On an image's area.

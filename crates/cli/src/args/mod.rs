@@ -55,8 +55,8 @@ pub enum Command {
 #[derive(Args, Debug)]
 pub struct DoctorArgs {
     /// auto, cpu, or cuda[:N]
-    #[arg(long, default_value = "auto")]
-    pub device: values::Device,
+    #[arg(long, default_value = "auto", value_parser = values::device)]
+    pub device: sconce_worker::DeviceChoice,
     /// Print one JSON object in place of the tables
     #[arg(long)]
     pub json: bool,

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use sconce_ops::Precision;
+use sconce_worker::{DeviceChoice, Length};
 
 use super::drafts::Drafts;
 use super::http::{Http, Security};
@@ -13,8 +14,8 @@ use super::logs::Logs;
 use super::media::Media;
 use super::parsing::Parsing;
 use super::values::{
-    Device, Length, Object, Quantization, card_size, count, effort_map, fraction, gibibytes, json_object,
-    length, limit, positive_limit, quantization, size,
+    Object, Quantization, card_size, count, device, effort_map, fraction, gibibytes, json_object, length,
+    limit, positive_limit, quantization, size,
 };
 
 #[derive(Args, Debug)]
@@ -58,8 +59,8 @@ pub struct ServeArgs {
 #[command(next_help_heading = "Model")]
 pub struct Loading {
     /// auto, cpu, or cuda[:N]
-    #[arg(long, default_value = "auto")]
-    pub device: Device,
+    #[arg(long, default_value = "auto", value_parser = device)]
+    pub device: DeviceChoice,
     /// On a GPU, the type of weights, activations and KV cache. On the CPU, only of the cache
     #[arg(long, default_value = "auto")]
     pub dtype: Dtype,

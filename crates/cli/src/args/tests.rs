@@ -2,7 +2,9 @@ use std::collections::BTreeSet;
 
 use serde_json::json;
 
-use super::values::{Length, cores, size};
+use sconce_worker::Length;
+
+use super::values::{cores, size};
 use super::*;
 
 fn parse_line(line: &str) -> Result<(ServeArgs, Remarks), String> {

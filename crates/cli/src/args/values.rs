@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use sconce_chat::EFFORTS;
+use sconce_worker::{DeviceChoice, Length};
 use tracing::Level;
 
 pub type Object = serde_json::Map<String, serde_json::Value>;
@@ -43,12 +44,6 @@ pub fn limit(text: &str) -> Result<usize> {
 /// 0 and less are no limit.
 pub fn positive_limit(text: &str) -> Result<usize> {
     if text.parse::<i64>().is_ok_and(|limit| limit <= 0) { Ok(usize::MAX) } else { size(text) }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Length {
-    Auto,
-    Tokens(usize),
 }
 
 pub fn length(text: &str) -> Result<Length> {
@@ -90,27 +85,16 @@ pub fn effort_map(text: &str) -> Result<BTreeMap<String, String>> {
     json_object(text)?.into_iter().map(entry).collect()
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Device {
-    Auto,
-    Cpu,
-    Cuda(usize),
-}
-
-impl FromStr for Device {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        match text {
-            "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
-            "cuda" => Ok(Self::Cuda(0)),
-            _ => text
-                .strip_prefix("cuda:")
-                .and_then(|index| index.parse().ok())
-                .map(Self::Cuda)
-                .context("write auto, cpu, cuda or cuda:N"),
-        }
+pub fn device(text: &str) -> Result<DeviceChoice> {
+    match text {
+        "auto" => Ok(DeviceChoice::Auto),
+        "cpu" => Ok(DeviceChoice::Cpu),
+        "cuda" => Ok(DeviceChoice::Cuda(0)),
+        _ => text
+            .strip_prefix("cuda:")
+            .and_then(|index| index.parse().ok())
+            .map(DeviceChoice::Cuda)
+            .context("write auto, cpu, cuda or cuda:N"),
     }
 }
 

@@ -9,19 +9,16 @@ use std::io::Write;
 use anyhow::{Result, bail};
 use sconce_ops::Precision;
 use sconce_ops::selftest::{self, Case, TestBackend};
+use sconce_worker::{Device, WHAT_TO_SEND};
 
 use self::report::{Report, Test};
 use crate::args::DoctorArgs;
-use crate::device::Device;
 use crate::environment::Environment;
-
-pub const WHAT_TO_SEND: &str = "To report a fault, send sconce's maintainers the output of `sconce doctor --json`, \
-                                with the server's command line and log";
 
 /// Whatever fails, it prints all that it has learnt.
 pub fn doctor(args: &DoctorArgs, environment: &Environment) -> Result<()> {
     let mut report = Report::of_this_machine();
-    match Device::open(args.device, environment) {
+    match Device::open(args.device, environment.cpu_isa, environment.cpu_threads) {
         Ok((device, remark)) => {
             (report.device, report.remark) = (Some(device.to_string()), remark);
             examine(device, &mut report);

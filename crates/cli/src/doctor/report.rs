@@ -6,7 +6,7 @@ use std::{env, fmt, fs};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::WHAT_TO_SEND;
+use sconce_worker::WHAT_TO_SEND;
 
 /// Those that decide which card and libraries are found. None holds a secret, so a report can be posted as it is.
 const VARIABLES: [&str; 7] = [

@@ -38,6 +38,8 @@ pub(crate) struct BlockTables {
     snapshots: Snapshots,
     /// During a step with drafts, the state before each.
     draft_states: Vec<Vec<u32>>,
+    /// If admission has lacked blocks: the cache's count of prefill chunks then, and its available blocks.
+    refused_at: Option<(u64, usize)>,
 }
 
 impl BlockTables {
@@ -48,6 +50,7 @@ impl BlockTables {
             chain: cache_scope.map(|cache_scope| HashChain::new(cache_scope, images.clone())),
             snapshots: Snapshots::default(),
             draft_states: Vec::new(),
+            refused_at: None,
         }
     }
 
@@ -84,11 +87,18 @@ pub(crate) struct Cache {
     coming: HashSet<PageHash>,
     /// The snapshots that were taken where a sequence left the others. Some may have been evicted.
     forks: HashSet<PageHash>,
+    prefill_chunks: u64,
 }
 
 impl Cache {
     pub fn new(layout: CacheLayout) -> Self {
-        Self { pool: Pool::new(layout.blocks), layout, coming: HashSet::new(), forks: HashSet::new() }
+        Self {
+            pool: Pool::new(layout.blocks),
+            layout,
+            coming: HashSet::new(),
+            forks: HashSet::new(),
+            prefill_chunks: 0,
+        }
     }
 
     /// Nothing may be held.
@@ -104,10 +114,19 @@ impl Cache {
         1.0 - self.pool.available() as f64 / self.layout.blocks as f64
     }
 
+    /// Whether nothing has happened that could admit a sequence which has lacked blocks: none has become available, and
+    /// no prompt has been computed that it might share. Finding out by [`Self::admit`] walks its whole prefix.
+    pub fn still_refuses(&self, block_tables: &BlockTables) -> bool {
+        let unchanged =
+            |(chunks, available)| chunks == self.prefill_chunks && self.pool.available() <= available;
+        block_tables.refused_at.is_some_and(unchanged)
+    }
+
     /// Starts a sequence on the longest cached beginning of its tokens, and returns that length. Holds nothing, and
     /// returns `None`, unless the rest fits too, in steps of `chunk`; or if the next step would find more.
     pub fn admit(&mut self, block_tables: &mut BlockTables, arrival: Arrival, chunk: usize) -> Option<usize> {
         let Arrival { tokens, reusable, shared_lengths } = arrival;
+        block_tables.refused_at = None;
         let hashes =
             block_tables.chain.as_mut().map_or(Vec::new(), |chain| chain.of(&tokens[..reusable]).to_vec());
         let with_pages = self.cached_pages(&hashes);
@@ -121,6 +140,7 @@ impl Cache {
             self.release(block_tables);
             // A snapshot takes room beside the state that starts from it, and no wait would make more.
             if !alone || std::mem::take(&mut pages) == 0 {
+                block_tables.refused_at = Some((self.prefill_chunks, self.pool.available()));
                 return None;
             }
         }
@@ -183,6 +203,7 @@ impl Cache {
 
     /// Gets the blocks with which to compute `tokens`, or says that there are too few.
     pub fn reserve(&mut self, block_tables: &mut BlockTables, tokens: Range<usize>) -> bool {
+        self.prefill_chunks += u64::from(tokens.len() > PAGE_TOKENS);
         let mut missing = 0;
         for (group, table) in self.layout.groups.iter().zip(&mut block_tables.tables) {
             let entries = group.entries(tokens.clone());
@@ -228,5 +249,27 @@ impl Cache {
             }
         }
         block_tables.tables.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refused_sequence_is_looked_up_again_only_after_a_release_or_a_prefill() {
+        let mut cache = Cache::new(CacheLayout { groups: vec![CacheGroup::Full], blocks: 10 });
+        let tokens = [0; 6 * PAGE_TOKENS];
+        let admit = |cache: &mut Cache, tables: &mut BlockTables| {
+            cache.admit(tables, Arrival { tokens: &tokens, reusable: 0, shared_lengths: Vec::new() }, 512)
+        };
+        let [mut running, mut waiting] = [(); 2].map(|()| BlockTables::new(None, &ImageHashes::default()));
+        assert!(admit(&mut cache, &mut running).is_some() && cache.reserve(&mut running, 0..80));
+        assert!(admit(&mut cache, &mut waiting).is_none());
+        assert!(cache.reserve(&mut running, 80..81) && cache.still_refuses(&waiting));
+        assert!(cache.reserve(&mut running, 81..100) && !cache.still_refuses(&waiting));
+        assert!(admit(&mut cache, &mut waiting).is_none() && cache.still_refuses(&waiting));
+        cache.release(&mut running);
+        assert!(!cache.still_refuses(&waiting) && admit(&mut cache, &mut waiting).is_some());
     }
 }

@@ -24,8 +24,8 @@ use crate::queue::QueuePermit;
 use crate::sequence::{Origin, Sequence, Work};
 use crate::speculation::Speculator;
 use crate::{
-    CacheLayout, Event, EventKind, Failure, Finish, Image, Load, Observer, Outcome, Request, SampleRequest,
-    Search, Span, Speculation, StepStats,
+    CacheLayout, Event, EventKind, Failure, Finish, Load, MediaItem, Observer, Outcome, Request,
+    SampleRequest, Search, Span, Speculation, StepStats,
 };
 
 /// A request's choices share its prompt, so this many of them are kept together however many others wait.
@@ -61,7 +61,7 @@ impl Key {
 }
 
 /// [`crate::Executor::knows`]
-type Known<'a> = &'a dyn Fn(&Image) -> bool;
+type Known<'a> = &'a dyn Fn(&MediaItem) -> bool;
 
 type Sequences = BTreeMap<Key, Box<Sequence>>;
 
@@ -75,7 +75,7 @@ pub(crate) struct Plan {
     /// Whether the executor is still to make them.
     pub awaits_drafts: bool,
     /// The first image that a sequence has to wait for.
-    pub encodes: Option<Image>,
+    pub encodes: Option<MediaItem>,
 }
 
 impl Plan {
@@ -299,6 +299,10 @@ impl Scheduler {
         if plan.encodes.is_some() && !next.request().images.is_empty() {
             return None;
         }
+        if self.cache.still_refuses(&next.block_tables) {
+            self.lacked_blocks = true;
+            return None;
+        }
         let (arrival, block_tables) = next.materialise();
         let found = self.cache.admit(block_tables, arrival, self.config.max_num_batched_tokens);
         self.lacked_blocks = found.is_none();
@@ -315,33 +319,33 @@ impl Scheduler {
         plan.work.iter().map(|(key, work)| self.running[key].span(work, plan.awaits_drafts)).collect()
     }
 
-    /// Whether the plan only decodes, with draws that can be described before the step in flight is collected.
-    pub fn samples_in_graph(&self, plan: &Plan) -> bool {
-        !plan.awaits_drafts
-            && plan.work.iter().all(|(_, work)| work.tokens.len() == 1)
-            && self.running.values().all(|sequence| sequence.is_foreseeable())
+    /// If the plan only decodes: for each span, whether it can be sampled before the step in flight is collected.
+    pub fn samples_in_graph(&self, plan: &Plan) -> Option<Vec<bool>> {
+        let decodes = !plan.awaits_drafts && plan.work.iter().all(|(_, work)| work.tokens.len() == 1);
+        decodes.then(|| plan.work.iter().map(|(key, _)| self.running[key].samples_in_graph()).collect())
     }
 
-    /// Leaves out sequences that the step before has ended since the plan was made.
-    pub fn draws(&self, plan: &Plan) -> Vec<SampleRequest<'_>> {
-        let mut draws = Vec::with_capacity(plan.work.len());
-        for (span, (key, work)) in plan.work.iter().enumerate() {
+    /// Of the spans that are `chosen`, without sequences that the step before has ended since the plan was made.
+    pub fn sample_requests(&self, plan: &Plan, chosen: impl Fn(usize) -> bool) -> Vec<SampleRequest<'_>> {
+        let mut requests = Vec::with_capacity(plan.work.len());
+        for (span, (key, work)) in plan.work.iter().enumerate().filter(|(span, _)| chosen(*span)) {
             if let Some(sequence) = self.running.get(key).filter(|sequence| sequence.draws(work)) {
-                draws.extend(sequence.draws_of(span, work));
+                requests.extend(sequence.draws_of(span, work));
             }
         }
-        draws
+        requests
     }
 
-    /// Tells the sequences of [`Self::draws`] where the next step will find their tokens.
-    pub fn note_draws(&mut self, plan: &Plan) {
-        let mut index = 0;
-        for (key, work) in &plan.work {
+    /// Tells the sequences of [`Self::sample_requests`] where the next step will find their tokens: from `index` on.
+    /// Returns the index after them.
+    pub fn note_samples(&mut self, plan: &Plan, chosen: impl Fn(usize) -> bool, mut index: usize) -> usize {
+        for (_, (key, work)) in plan.work.iter().enumerate().filter(|(span, _)| chosen(*span)) {
             if let Some(sequence) = self.running.get_mut(key).filter(|sequence| sequence.draws(work)) {
                 sequence.latest_draw = index;
                 index += 1;
             }
         }
+        index
     }
 
     /// Hands a step's results to their sequences, which may have been preempted or aborted meanwhile.

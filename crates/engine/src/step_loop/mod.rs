@@ -14,7 +14,7 @@ use self::masks::Masker;
 use crate::queue::QueuePermit;
 use crate::scheduler::{Key, Plan, Scheduler};
 use crate::watchdog::HeartbeatWatch;
-use crate::{Control, EngineConfig, EngineState, Event, Executor, Fault, Image, Observer, Request};
+use crate::{Control, EngineConfig, EngineState, Event, Executor, Fault, MediaItem, Observer, Request};
 
 /// How many requests an order has aborted, or why it is refused.
 pub(crate) type Reply = oneshot::Sender<Result<usize, String>>;
@@ -133,7 +133,7 @@ impl StepLoop {
     }
 
     /// One slice between two steps, so that other sequences go on. Returns whether there is an image.
-    fn encode(&mut self, image: Option<Image>) -> Result<bool, Fault> {
+    fn encode(&mut self, image: Option<MediaItem>) -> Result<bool, Fault> {
         image.map_or(Ok(false), |image| {
             self.executor.encode(&image, self.scheduler.step_tokens()).map(|()| true)
         })
@@ -141,12 +141,20 @@ impl StepLoop {
 
     /// Also collects the step before, as late as this one allows.
     fn launch(&mut self, plan: &mut Plan) -> Result<(), Fault> {
-        if self.scheduler.samples_in_graph(plan) {
-            if self.executor.forward_and_sample(&self.scheduler.spans(plan), &self.scheduler.draws(plan))? {
-                self.scheduler.note_draws(plan);
-                return self.collect();
-            }
+        // With no step in flight, masks are better made while the model runs, which a CPU does inside the call.
+        let worth_it = |early: &Vec<bool>| {
+            !early.contains(&false) || (self.in_flight.is_some() && early.contains(&true))
+        };
+        if let Some(early) = self.scheduler.samples_in_graph(plan).filter(worth_it) {
+            let requests = self.scheduler.sample_requests(plan, |span| early[span]);
+            let is_sampled = self.executor.forward_and_sample(&self.scheduler.spans(plan), &requests)?;
+            let count = if is_sampled { self.scheduler.note_samples(plan, |span| early[span], 0) } else { 0 };
             self.collect()?;
+            if is_sampled && !early.contains(&false) {
+                return Ok(());
+            }
+            self.make_masks(plan, |_, _| Ok(()))?;
+            return self.sample(plan, |span| !(is_sampled && early[span]), count);
         } else if self.in_flight.is_none() && !plan.awaits_drafts {
             self.make_masks(plan, |executor, scheduler| executor.forward(&scheduler.spans(plan)))?;
         } else {
@@ -157,8 +165,18 @@ impl StepLoop {
             }
             self.make_masks(plan, |_, _| Ok(()))?;
         }
-        self.scheduler.note_draws(plan);
-        self.executor.sample(&self.scheduler.draws(plan))
+        self.sample(plan, |_| true, 0)
+    }
+
+    /// The `chosen` spans, after the `earlier` samples that a graph has taken.
+    fn sample(
+        &mut self,
+        plan: &Plan,
+        chosen: impl Fn(usize) -> bool + Copy,
+        earlier: usize,
+    ) -> Result<(), Fault> {
+        self.scheduler.note_samples(plan, chosen, earlier);
+        self.executor.sample(&self.scheduler.sample_requests(plan, chosen))
     }
 
     fn collect(&mut self) -> Result<(), Fault> {

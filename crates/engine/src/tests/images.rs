@@ -5,9 +5,8 @@ use super::*;
 
 /// A prompt of 100 tokens with an image of 32 at each of these places, whose pixels have this value.
 fn pictured(images: &[(usize, u8)]) -> RequestSpec {
-    let image =
-        |&(start, value)| Image::new(start, (4, 8), vec![value; 32 * 3 * TOKEN_SIDE * TOKEN_SIDE].into());
-    RequestSpec { images: images.iter().map(|each| image(each).unwrap()).collect(), ..spec(0..100, 2) }
+    let image = |&(start, value)| MediaItem::new(start, (4, 8), [value].into());
+    RequestSpec { images: images.iter().map(image).collect(), ..spec(0..100, 2) }
 }
 
 #[test]

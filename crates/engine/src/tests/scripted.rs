@@ -44,6 +44,7 @@ pub struct Scripted {
     forwarded: (Vec<Vec<u64>>, Outcome),
     drafts: Vec<(usize, u32)>,
     drawn: Vec<u32>,
+    is_partly_sampled: bool,
     sampled: VecDeque<Outcome>,
     steps: usize,
     /// The only image that it keeps, and how many of its [`SLICES`] are done.
@@ -60,6 +61,7 @@ impl Scripted {
             forwarded: Default::default(),
             drafts: Vec::new(),
             drawn: Vec::new(),
+            is_partly_sampled: false,
             sampled: VecDeque::new(),
             steps: 0,
             image: Default::default(),
@@ -110,11 +112,11 @@ impl Scripted {
 }
 
 impl Executor for Scripted {
-    fn knows(&self, image: &Image) -> bool {
+    fn knows(&self, image: &MediaItem) -> bool {
         self.image == (*image.hash(), SLICES)
     }
 
-    fn encode(&mut self, image: &Image, _step_tokens: usize) -> Result<(), Fault> {
+    fn encode(&mut self, image: &MediaItem, _step_tokens: usize) -> Result<(), Fault> {
         self.image = (*image.hash(), if self.image.0 == *image.hash() { self.image.1 + 1 } else { 1 });
         Ok(())
     }
@@ -124,9 +126,11 @@ impl Executor for Scripted {
     }
 
     fn forward(&mut self, spans: &[Span]) -> Result<(), Fault> {
+        self.is_partly_sampled = false;
         for span in spans {
-            let is_reached =
-                |image: &&Image| image.start < span.start + span.rows() && span.start < image.tokens().end;
+            let is_reached = |image: &&MediaItem| {
+                image.start < span.start + span.rows() && span.start < image.tokens().end
+            };
             assert!(span.images.iter().filter(is_reached).all(|image| self.knows(image)));
         }
         assert!(spans.iter().map(Span::rows).sum::<usize>() <= self.config.max_num_batched_tokens);
@@ -207,11 +211,13 @@ impl Executor for Scripted {
         };
         let outputs: Vec<_> = draws.iter().map(output).collect();
         let draws = draws.iter().zip(&outputs);
+        let digests = self.forwarded.0.clone();
         self.sample(&Vec::from_iter(draws.map(|(draw, output)| SampleRequest {
             output,
             banned: draw.banned.clone(),
             ..*draw
         })))?;
+        (self.forwarded.0, self.is_partly_sampled) = (digests, true);
         Ok(true)
     }
 
@@ -221,7 +227,11 @@ impl Executor for Scripted {
 
     fn sample(&mut self, draws: &[SampleRequest]) -> Result<(), Fault> {
         let (digests, mut outcome) = std::mem::take(&mut self.forwarded);
-        self.drawn.clear();
+        if std::mem::take(&mut self.is_partly_sampled) {
+            outcome = self.sampled.pop_back().expect("the step has been collected");
+        } else {
+            self.drawn.clear();
+        }
         for draw in draws {
             let tokens = [draw.prompt, draw.output].concat();
             assert_eq!(digests[draw.span][draw.drafts], digest(&tokens));

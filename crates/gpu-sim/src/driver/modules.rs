@@ -28,7 +28,9 @@ impl Device {
     pub fn load_module(&mut self, image: &[u8]) -> Result<Handle> {
         let fatbin::Image { ptx, has_machine_code } = fatbin::open(image, self.card.architecture)?;
         let module = Module::scan(ptx)?;
-        if module.target > self.card.architecture {
+        if module.target > self.card.architecture
+            || (module.is_specific && module.target != self.card.architecture)
+        {
             return Err(Status::NoBinaryForGpu.into());
         }
         Ok(self.modules.add(Loaded { module, has_machine_code }))

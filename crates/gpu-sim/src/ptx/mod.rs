@@ -17,6 +17,8 @@ pub struct Module {
     text: String,
     /// The oldest architecture that can run it.
     pub target: u32,
+    /// As with `sm_90a`: no later one can.
+    pub is_specific: bool,
     /// Where each kernel's parameters begin, as an offset and a line.
     entries: HashMap<String, (usize, u32)>,
     /// The shared variables that are declared outside any kernel.
@@ -33,7 +35,13 @@ pub struct Variable {
 
 impl Module {
     pub fn scan(text: String) -> Result<Self, String> {
-        let mut module = Self { text: String::new(), target: 0, entries: HashMap::new(), shared: Vec::new() };
+        let mut module = Self {
+            text: String::new(),
+            target: 0,
+            is_specific: false,
+            entries: HashMap::new(),
+            shared: Vec::new(),
+        };
         let mut lexer = Lexer { rest: &text, line: 1 };
         while !lexer.peek().is_empty() {
             module
@@ -50,10 +58,10 @@ impl Module {
             ".address_size" => lexer.expect("64")?,
             ".target" => {
                 let name = lexer.take()?;
-                let Ok(target) = name.trim_start_matches("sm_").parse() else {
+                let Ok(target) = name.trim_start_matches("sm_").trim_end_matches('a').parse() else {
                     fault!("unknown target `{name}`")
                 };
-                self.target = target;
+                (self.target, self.is_specific) = (target, name.ends_with('a'));
             }
             ".shared" => self.shared.push(Variable::parse(lexer)?),
             ".entry" => {

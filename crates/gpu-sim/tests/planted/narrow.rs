@@ -56,6 +56,17 @@ fn fp8_needs_sm_89_of_both_the_module_and_the_card() {
 }
 
 #[test]
+fn a_target_that_ends_in_a_runs_on_that_card_alone() {
+    let run = |card, target| run_cases(card, target, TO_E4M3, &[[0; 7]; 32]);
+    for (card, target) in [("sm_90", "sm_90a"), ("sm_120", "sm_120a")] {
+        assert_eq!(run(card, target), Ok(vec![0; 32]));
+    }
+    for card in ["sm_89", "sm_120"] {
+        assert_eq!(run(card, "sm_90a"), Err(Status::NoBinaryForGpu.into()));
+    }
+}
+
+#[test]
 fn rounding_to_e4m3_finds_the_nearest_finite_code() {
     let finite = Vec::from_iter((0..0x7F).map(e4m3));
     let nearest = |bits: u32| {

@@ -31,7 +31,7 @@ fn is_inside(path: &str) -> bool {
 }
 
 /// Where a model's tensors come from.
-pub trait TensorStore {
+pub trait TensorStore: Sync {
     /// The tensor as rows of its last dimension, or an error that says why it is not there with this shape.
     fn tensor(&self, name: &str, shape: &[usize]) -> Result<Box<dyn RowSource + '_>>;
 

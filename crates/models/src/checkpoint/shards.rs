@@ -1,11 +1,11 @@
 //! Safetensors files. Their headers are checked on opening; their data is read in slices, and never mapped.
 
-use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -16,8 +16,8 @@ use serde::Deserialize;
 
 use super::{Checkpoint, Entry, TensorStore, is_inside, read_text};
 use crate::Model;
-use crate::quantization::{self, Setting};
-use crate::weights::{HEAD, MTP, TOWER};
+use crate::loader::{HEAD, MTP, TOWER};
+use crate::quantization::{Setting, StoredLinear};
 
 const SINGLE: &str = "model.safetensors";
 /// A shard that has only parts that the model goes without is not fetched.
@@ -68,9 +68,9 @@ impl Shard {
 
 pub struct Shards {
     shards: Vec<Shard>,
-    asked_for: RefCell<BTreeSet<String>>,
+    asked_for: Mutex<BTreeSet<String>>,
     /// Remembered, since finding out reads both tensors whole.
-    head_differs: Cell<Option<bool>>,
+    head_differs: OnceLock<bool>,
 }
 
 impl Shards {
@@ -113,7 +113,11 @@ impl Shards {
             Shard::open(checkpoint.required(name)?)
         };
         let shards = names.iter().map(open).collect::<Result<_>>()?;
-        Ok(Self { shards, asked_for: RefCell::default(), head_differs: Cell::default() })
+        Ok(Self { shards, asked_for: Mutex::default(), head_differs: OnceLock::new() })
+    }
+
+    fn asked_for(&self) -> MutexGuard<'_, BTreeSet<String>> {
+        self.asked_for.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<Entry<'_>> {
@@ -124,7 +128,7 @@ impl Shards {
                     self.shards.iter().find_map(|shard| Some((shard, shard.header.info(&name)?)))?;
                 Some(Entry { name, info, path: &shard.path, file: &shard.file, data_start: shard.data_start })
             })?;
-        self.asked_for.borrow_mut().insert(entry.name.clone());
+        self.asked_for().insert(entry.name.clone());
         Some(entry)
     }
 
@@ -136,7 +140,7 @@ impl Shards {
 
     /// Whether both this embedding and a head are stored, and are not the same.
     pub(crate) fn head_differs_from(&self, embedding: &str) -> Result<bool> {
-        if let Some(known) = self.head_differs.get() {
+        if let Some(&known) = self.head_differs.get() {
             return Ok(known);
         }
         let head =
@@ -145,8 +149,7 @@ impl Shards {
             Some((head, embedding)) => !head.equals(&embedding)?,
             None => false,
         };
-        self.head_differs.set(Some(differs));
-        Ok(differs)
+        Ok(*self.head_differs.get_or_init(|| differs))
     }
 
     /// A file that has been written to since it was opened. One that is deleted or replaced can still be read.
@@ -160,7 +163,7 @@ impl Shards {
     /// The tensors that nothing has asked for.
     pub fn unused(&self) -> BTreeSet<String> {
         let all: BTreeSet<String> = self.shards.iter().flat_map(|shard| shard.header.offset_keys()).collect();
-        &all - &self.asked_for.borrow()
+        &all - &self.asked_for()
     }
 }
 
@@ -175,7 +178,8 @@ impl TensorStore for Shards {
         shape: (usize, usize),
         setting: Option<Setting>,
     ) -> Result<Option<Box<dyn Quantized + '_>>> {
-        quantization::find(self, module, shape, setting.is_none_or(|setting| setting.quantizes_activations))
+        let quantizes_activations = setting.is_none_or(|setting| setting.quantizes_activations);
+        StoredLinear { shards: self, module, shape, quantizes_activations }.open()
     }
 
     fn scale(&self, name: &str) -> Result<Option<f32>> {

@@ -1,110 +1,106 @@
 //! Grouped-query self-attention over the paged cache.
 
-use anyhow::ensure;
-use candle_core::{Result, Tensor};
-use sconce_ops::{KvLayer, QkNorm, Rows};
+use std::sync::Arc;
 
-use super::{Linear, NormConfig, Pass, RmsNorm};
-use crate::weights::{Slot, Weights};
+use candle_core::Result;
+use candle_nn::VarBuilder;
+use sconce_ops::{Activation, GemmInput, KvGroup, KvLayer, QkNorm, Rope};
 
-#[derive(Clone, Copy)]
+use super::{Linear, NormConfig, RmsNorm, Step};
+use crate::loader::Loader;
+
+/// Of one layer. A model's layers may differ in all of it.
 pub struct AttentionConfig {
     pub hidden: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
+    pub heads: KvGroup,
+    pub rope: Arc<Rope>,
+    /// Whether the checkpoint has one `qkv_proj`.
+    pub stored_merged: bool,
     pub qkv_bias: bool,
     pub output_bias: bool,
     pub qk_norm: Option<NormConfig>,
-    /// Whether `q_proj` also makes a gate for each head's result.
-    pub gated: bool,
     /// Scores are divided by the square root of this.
     pub scale_dim: f32,
 }
 
 impl AttentionConfig {
-    /// With nothing but the sizes.
-    pub fn plain(hidden: usize, heads: usize, kv_heads: usize, head_dim: usize) -> anyhow::Result<Self> {
-        ensure!(
-            heads.is_multiple_of(kv_heads),
-            "config.json: {heads} heads cannot share {kv_heads} KV heads evenly"
-        );
-        let scale_dim = head_dim as f32;
-        Ok(Self {
+    /// Without biases or norms.
+    pub fn new(hidden: usize, heads: KvGroup, rope: Arc<Rope>) -> Self {
+        let scale_dim = heads.head_dim as f32;
+        Self {
             hidden,
             heads,
-            kv_heads,
-            head_dim,
+            rope,
+            stored_merged: false,
             qkv_bias: false,
             output_bias: false,
             qk_norm: None,
-            gated: false,
             scale_dim,
-        })
-    }
-
-    /// What a row takes between the layer's input and its output: the projection, the queries and their results,
-    /// and with gates those and the gated results.
-    pub fn elements_per_row(&self) -> usize {
-        ((if self.gated { 5 } else { 3 }) * self.heads + 2 * self.kv_heads) * self.head_dim
+        }
     }
 }
 
 pub struct Attention {
-    pub qkv: Linear,
-    norms: Option<[RmsNorm; 2]>,
-    output: Linear,
+    qkv_proj: Linear,
+    qk_norms: Option<[RmsNorm; 2]>,
+    o_proj: Linear,
+    heads: KvGroup,
+    rope: Arc<Rope>,
     scale: f32,
-    /// The head size, if there are gates.
-    gate_dim: Option<usize>,
-    /// Of keys and of values, for an FP8 cache.
-    cache_scales: [Slot<f32>; 2],
     kv_layer: KvLayer,
 }
 
 impl Attention {
-    pub fn new(weights: &Weights, config: AttentionConfig, kv_layer: KvLayer) -> Self {
-        let (width, kv_width) = (config.heads * config.head_dim, config.kv_heads * config.head_dim);
-        let projections =
-            [("q_proj", width << usize::from(config.gated)), ("k_proj", kv_width), ("v_proj", kv_width)];
-        Self {
-            qkv: Linear::new(weights, &projections, config.hidden, config.qkv_bias),
-            norms: config.qk_norm.map(|norm| {
-                ["q_norm", "k_norm"].map(|name| RmsNorm::new(weights, name, config.head_dim, norm))
-            }),
-            output: Linear::new(weights, &[("o_proj", config.hidden)], width, config.output_bias),
-            scale: config.scale_dim.powf(-0.5),
-            cache_scales: [
-                ["k_scale", "k_proj.k_scale", "kv_scale"],
-                ["v_scale", "v_proj.v_scale", "kv_scale"],
-            ]
-            .map(|names| weights.scale(&names)),
-            gate_dim: config.gated.then_some(config.head_dim),
-            kv_layer,
-        }
-    }
-
-    fn kv_layer(&self) -> Result<KvLayer> {
-        Ok(KvLayer { scales: [*self.cache_scales[0].get()?, *self.cache_scales[1].get()?], ..self.kv_layer })
-    }
-
-    /// Fills the cache. Returns the projection, and the queries.
-    pub fn store(&self, pass: &mut Pass, x: &Tensor, cos_sin: &Tensor) -> Result<(Rows, Rows)> {
-        let norm = match &self.norms {
-            Some([query, key]) => Some(QkNorm { query: query.parameters()?, key: key.parameters()? }),
-            None => None,
+    pub fn new(config: &AttentionConfig, vb: &VarBuilder, cx: &mut Loader) -> anyhow::Result<Self> {
+        let AttentionConfig { hidden, heads, .. } = *config;
+        let (width, kv_width) = (heads.heads * heads.head_dim, heads.kv_heads * heads.head_dim);
+        let query_width = width << usize::from(heads.gated);
+        let modules: &[_] = match config.stored_merged {
+            true => &[("qkv_proj", query_width + 2 * kv_width)],
+            false => &[("q_proj", query_width), ("k_proj", kv_width), ("v_proj", kv_width)],
         };
-        let projected = self.qkv.forward(x)?;
-        let queries = pass.inputs.cache.write(self.kv_layer()?, &projected, norm, cos_sin)?;
+        let norms = |norm| {
+            anyhow::Ok([RmsNorm::new(norm, &vb.pp("q_norm"), cx)?, RmsNorm::new(norm, &vb.pp("k_norm"), cx)?])
+        };
+        let scale = |names: [&str; 3]| cx.scale(names.map(|name| vb.pp(name).prefix()).into());
+        let scales = [
+            scale(["k_scale", "k_proj.k_scale", "kv_scale"])?,
+            scale(["v_scale", "v_proj.v_scale", "kv_scale"])?,
+        ];
+        Ok(Self {
+            qkv_proj: Linear::new(modules, hidden, config.qkv_bias, vb, cx)?,
+            qk_norms: config.qk_norm.map(norms).transpose()?,
+            o_proj: Linear::new(&[("o_proj", hidden)], width, config.output_bias, vb, cx)?,
+            heads,
+            rope: config.rope.clone(),
+            scale: config.scale_dim.powf(-0.5),
+            kv_layer: KvLayer { scales, ..cx.kv_layer(heads)? },
+        })
+    }
+
+    /// Masks the key at position 0.
+    pub fn without_first_key(mut self) -> Self {
+        self.kv_layer.skips_first = true;
+        self
+    }
+
+    /// Only fills the cache. Returns the projection, and the queries.
+    pub fn write(&self, step: &mut Step, x: GemmInput) -> Result<(Activation, Activation)> {
+        let norm = self
+            .qk_norms
+            .as_ref()
+            .map(|[query, key]| QkNorm { query: query.parameters(), key: key.parameters() });
+        let (cos_sin, projected) = (step.cos_sin(&self.rope)?, self.qkv_proj.forward(step, x)?);
+        let queries = step.inputs.cache.write(self.kv_layer, &projected, norm, &cos_sin)?;
         Ok((projected, queries))
     }
 
-    pub fn forward(&self, pass: &mut Pass, x: &Tensor, cos_sin: &Tensor) -> Result<Rows> {
-        let (projected, queries) = self.store(pass, x, cos_sin)?;
-        let mut results = pass.inputs.cache.attend(self.kv_layer()?, &queries, self.scale)?;
-        if let Some(head_dim) = self.gate_dim {
-            results = pass.backend.gate_heads(&results, &projected, head_dim)?;
+    pub fn forward(&self, step: &mut Step, x: GemmInput) -> Result<Activation> {
+        let (projected, mut x) = self.write(step, x)?;
+        x = step.inputs.cache.attend(self.kv_layer, &x, self.scale)?;
+        if self.heads.gated {
+            x = step.backend.gate_heads(&x, &projected, self.heads.head_dim)?;
         }
-        self.output.forward(&results)
+        self.o_proj.forward(step, x)
     }
 }

@@ -1,50 +1,57 @@
 //! Linear attention by the gated delta rule.
 
 use candle_core::{Result, Tensor};
-use sconce_ops::{DELTA_TAPS, DeltaShape, DeltaWeights, Rows};
+use candle_nn::VarBuilder;
+use sconce_ops::{Activation, DELTA_TAPS, DeltaShape, DeltaWeights, GemmInput};
 
-use super::{Linear, NormConfig, Pass, RmsNorm};
-use crate::weights::{Slot, Weights};
+use super::linear::projections;
+use super::{Linear, NormConfig, RmsNorm, Step};
+use crate::loader::Loader;
 
 pub struct DeltaNet {
-    pub input: Linear,
-    conv_weight: Slot<Tensor>,
-    a_log: Slot<Tensor>,
-    dt_bias: Slot<Tensor>,
+    in_proj: Linear,
+    conv_weight: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
     norm: RmsNorm,
-    output: Linear,
+    out_proj: Linear,
     /// Among the recurrent layers.
     index: usize,
 }
 
 impl DeltaNet {
-    pub fn new(weights: &Weights, shape: DeltaShape, hidden: usize, eps: f32, index: usize) -> Self {
+    pub fn new(
+        shape: DeltaShape,
+        hidden: usize,
+        eps: f32,
+        vb: &VarBuilder,
+        cx: &mut Loader,
+    ) -> anyhow::Result<Self> {
         let (channels, width, heads) = (shape.channels(), shape.value_width(), shape.value_heads);
-        let projections =
+        let modules =
             [("in_proj_qkv", channels), ("in_proj_z", width), ("in_proj_b", heads), ("in_proj_a", heads)];
-        Self {
-            input: Linear::new(weights, &projections, hidden, false),
-            conv_weight: weights
-                .vector("conv1d.weight", &[channels, 1, DELTA_TAPS], |conv_weight| conv_weight.t()),
-            a_log: weights.vector("A_log", &[heads], Ok),
-            dt_bias: weights.vector("dt_bias", &[heads], Ok),
-            norm: RmsNorm::new(weights, "norm", shape.value_dim, NormConfig { eps, zero_centred: false }),
-            output: Linear::new(weights, &[("out_proj", hidden)], width, false),
-            index,
-        }
+        let mut in_proj = projections(&modules, hidden, vb);
+        in_proj.padding = shape.projected_width() - in_proj.rows();
+        Ok(Self {
+            in_proj: Linear::unbiased(in_proj, cx)?,
+            conv_weight: cx.vector(vb.get((channels, 1, DELTA_TAPS), "conv1d.weight")?.squeeze(1)?.t()?)?,
+            a_log: cx.vector(vb.get(heads, "A_log")?)?,
+            dt_bias: cx.vector(vb.get(heads, "dt_bias")?)?,
+            norm: RmsNorm::new(
+                NormConfig { width: shape.value_dim, eps, zero_centred: false },
+                &vb.pp("norm"),
+                cx,
+            )?,
+            out_proj: Linear::new(&[("out_proj", hidden)], width, false, vb, cx)?,
+            index: cx.state_layer(shape)?,
+        })
     }
 
-    pub fn forward(&self, pass: &mut Pass, x: &Tensor) -> Result<Rows> {
-        let weights = DeltaWeights {
-            conv_weight: self.conv_weight.get()?,
-            a_log: self.a_log.get()?,
-            dt_bias: self.dt_bias.get()?,
-            norm: self.norm.parameters()?,
-        };
-        self.output.forward(&*pass.inputs.cache.gated_delta_rule(
-            self.index,
-            &*self.input.forward(x)?,
-            weights,
-        )?)
+    pub fn forward(&self, step: &mut Step, x: GemmInput) -> Result<Activation> {
+        let Self { conv_weight, a_log, dt_bias, .. } = self;
+        let weights = DeltaWeights { conv_weight, a_log, dt_bias, norm: self.norm.parameters() };
+        let mut x = self.in_proj.forward(step, x)?;
+        x = step.inputs.cache.gated_delta_rule(self.index, &x, weights)?;
+        self.out_proj.forward(step, x)
     }
 }

@@ -96,12 +96,8 @@ mod tests {
         for format in [Format::Fp8Rows, Format::Fp8Blocks] {
             let ids = Tensor::arange(0u32, 300, &Device::Cpu).unwrap();
             let elements = |part| {
-                Reference
-                    .linear_weight(&[Shard::Quantized(part)], 0)
-                    .unwrap()
-                    .embedding(&ids, 1.0)
-                    .unwrap()
-                    .clone()
+                let weight = Reference.linear_weight(&[Shard::Quantized(part)], 0).unwrap();
+                Reference.download(&weight.embedding(&ids, 1.0).unwrap()).unwrap()
             };
             let copy = Fp4Copy::new(Box::new(QuantizedNoise::new(format, (300, 160), false))).unwrap();
             let (wide, narrow) = (elements(copy.source.as_ref()), elements(&copy));

@@ -3,7 +3,7 @@
 
 mod fp4_copy;
 mod online;
-mod stored;
+mod schemes;
 
 use anyhow::{Context, Result, bail, ensure};
 use regex::{Regex, RegexSet};
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 pub use self::fp4_copy::Fp4Copy;
 pub use self::online::Online;
-pub use self::stored::find;
+pub use self::schemes::StoredLinear;
 use crate::config::Config;
 
 /// Early exports of compressed-tensors have the second.
@@ -24,7 +24,7 @@ const SUPPORTED: &str =
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Setting {
     pub format: Format,
-    /// Whether it was made for activations that are rounded too.
+    /// Whether it was made for activations that are quantized too.
     pub quantizes_activations: bool,
 }
 

@@ -1,9 +1,10 @@
 //! Tiny random checkpoints in the real layouts, for tests. The tensors are listed here on their own, not taken
-//! from the architectures, so that a wrong name there is caught.
+//! from the families, so that a wrong name there is caught.
 
 mod quantized;
 mod release;
 mod tower;
+pub(crate) mod two_head_sizes;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -43,6 +44,10 @@ pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<(
             "rope_local_base_freq": 300.0, "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true,
         }),
         "Qwen3" => json!({ "head_dim": 16 }),
+        "Qwen3Moe" => json!({
+            "head_dim": 16, "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": true,
+        }),
+        "Phi3" => json!({ "pad_token_id": null }),
         "Qwen3_5" => json!({
             "head_dim": 128, "num_attention_heads": 4, "num_hidden_layers": 3, "full_attention_interval": 2,
             "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
@@ -151,6 +156,11 @@ fn tensors(family: &str, config: &Map<String, Value>) -> Option<Vec<(String, Vec
             tensors.extend(
                 ["A_log", "dt_bias"].map(|name| (format!("{prefix}.linear_attn.{name}"), vec![heads])),
             );
+        } else if family == "Phi3" {
+            modules.extend([
+                ("self_attn.qkv_proj", vec![width + 2 * kv_width, hidden], false),
+                ("self_attn.o_proj", vec![hidden, width], false),
+            ]);
         } else {
             modules.extend([
                 (
@@ -163,13 +173,32 @@ fn tensors(family: &str, config: &Map<String, Value>) -> Option<Vec<(String, Vec
                 ("self_attn.o_proj", vec![hidden, width], flag("attention_bias")),
             ]);
             let norms = ["self_attn.q_norm", "self_attn.k_norm"].map(|name| (name, vec![head_dim], false));
-            modules.extend(norms.into_iter().filter(|_| matches!(family, "Qwen3" | "Gemma3" | "Qwen3_5")));
+            modules.extend(
+                norms.into_iter().filter(|_| matches!(family, "Qwen3" | "Qwen3Moe" | "Gemma3" | "Qwen3_5")),
+            );
         }
-        modules.extend([
-            ("mlp.gate_proj", vec![inner, hidden], false),
-            ("mlp.up_proj", vec![inner, hidden], false),
-            ("mlp.down_proj", vec![hidden, inner], false),
-        ]);
+        let mlp = |module: &str, inner: usize| {
+            [("gate", [inner, hidden]), ("up", [inner, hidden]), ("down", [hidden, inner])]
+                .map(|(name, shape)| (format!("{prefix}.{module}.{name}_proj.weight"), shape.to_vec()))
+        };
+        let dense = config.get("mlp_only_layers").and_then(Value::as_array);
+        match family {
+            "Qwen3Moe" if dense.is_none_or(|dense| !dense.contains(&layer.into())) => {
+                modules.push(("mlp.gate", vec![size("num_experts")?, hidden], false));
+                for expert in 0..size("num_experts")? {
+                    tensors.extend(mlp(&format!("mlp.experts.{expert}"), size("moe_intermediate_size")?));
+                }
+            }
+            "Phi3" => modules.extend([
+                ("mlp.gate_up_proj", vec![2 * inner, hidden], false),
+                ("mlp.down_proj", vec![hidden, inner], false),
+            ]),
+            _ => modules.extend([
+                ("mlp.gate_proj", vec![inner, hidden], false),
+                ("mlp.up_proj", vec![inner, hidden], false),
+                ("mlp.down_proj", vec![hidden, inner], false),
+            ]),
+        }
         if family == "Gemma3" {
             modules.extend(
                 ["pre_feedforward_layernorm", "post_feedforward_layernorm"]

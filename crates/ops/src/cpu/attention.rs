@@ -13,7 +13,7 @@ use super::memory::Output;
 use super::simd::{Element, GROUP, HALF, Kernel, MAX_ROWS, Simd, accumulate, with_rows};
 use super::{Floats, math};
 use crate::host::HostKvLayer;
-use crate::{PAGE_TOKENS, Span};
+use crate::{KvGroup, PAGE_TOKENS, Span};
 
 const SEGMENT: usize = 256;
 /// Scores are made two vectors at a time, which may run a page past the segment.
@@ -63,6 +63,7 @@ impl Partial {
 
 struct Call<'a, E> {
     cache: &'a PagedCache<E>,
+    shape: KvGroup,
     layer: usize,
     queries: &'a [f32],
     /// Query heads for each KV head.
@@ -78,17 +79,17 @@ pub fn attend<E: Element>(
     kv_layer: HostKvLayer,
     queries: &Tensor,
     scale: f32,
-    window: Option<usize>,
 ) -> Result<Tensor> {
     let (cpu, (rows, width)) = (&cache.cpu, queries.dims2()?);
-    let kv_width = cache.shape.kv_heads * cache.shape.head_dim;
+    let kv_width = kv_layer.group.kv_heads * kv_layer.group.head_dim;
     if !width.is_multiple_of(kv_width) || rows != kv_layer.spans.iter().map(|span| span.rows).sum::<usize>() {
-        bail!("attend: {:?} does not fit the batch or {:?}", queries.shape(), cache.shape);
+        bail!("attend: {:?} does not fit the batch or {:?}", queries.shape(), kv_layer.group);
     }
-    let (queries, window) = (&*Floats::of(queries)?, window.unwrap_or(usize::MAX));
+    let (queries, window) = (&*Floats::of(queries)?, kv_layer.group.window.unwrap_or(usize::MAX));
     let (scale, value_scale) = (scale * kv_layer.scales[0], kv_layer.scales[1]);
     let call = &Call {
         cache,
+        shape: kv_layer.group,
         layer: kv_layer.layer,
         queries,
         group: width / kv_width,
@@ -129,7 +130,7 @@ impl<E: Element> Call<'_, E> {
         let (mut tiles, mut batch_row, size) = (Vec::new(), 0, self.cache.cpu.isa.rows());
         for span in spans {
             let count = span.rows * self.group;
-            for kv_head in 0..self.cache.shape.kv_heads {
+            for kv_head in 0..self.shape.kv_heads {
                 // The longest come first, so that the threads finish together.
                 let starts = (0..count).step_by(size).rev();
                 tiles.extend(starts.map(|at| Tile {
@@ -146,21 +147,20 @@ impl<E: Element> Call<'_, E> {
 
     #[inline(always)]
     fn padded_dim(&self) -> usize {
-        self.cache.shape.head_dim.next_multiple_of(GROUP)
+        self.shape.head_dim.next_multiple_of(GROUP)
     }
 
     /// Where a query stands in the input, and its result in the output.
     #[inline(always)]
     fn offset(&self, tile: &Tile, query: usize) -> usize {
-        let kv_head = (tile.batch_row + query / self.group) * self.cache.shape.kv_heads + tile.kv_head;
-        (kv_head * self.group + query % self.group) * self.cache.shape.head_dim
+        let kv_head = (tile.batch_row + query / self.group) * self.shape.kv_heads + tile.kv_head;
+        (kv_head * self.group + query % self.group) * self.shape.head_dim
     }
 
     /// The positions that one query sees.
     #[inline(always)]
     fn visible(&self, tile: &Tile, query: usize) -> Range<usize> {
-        let end =
-            tile.span.start + if self.cache.shape.causal { query / self.group + 1 } else { tile.span.rows };
+        let end = tile.span.start + if self.shape.causal { query / self.group + 1 } else { tile.span.rows };
         end.saturating_sub(self.window).max(self.first_key)..end
     }
 
@@ -179,7 +179,7 @@ impl<E: Element> Call<'_, E> {
         let rows = whole.values.chunks_exact(self.padded_dim()).zip(whole.norms);
         for (query, (values, (_, sum))) in tile.queries.clone().zip(rows) {
             // SAFETY: each query belongs to one tile.
-            let out = unsafe { out.part(self.offset(tile, query), self.cache.shape.head_dim) };
+            let out = unsafe { out.part(self.offset(tile, query), self.shape.head_dim) };
             let share = self.value_scale / sum;
             out.iter_mut().zip(values).for_each(|(out, value)| *out = value * share);
         }
@@ -208,7 +208,7 @@ impl<E: Element> Segments<'_, E> {
     /// The processor has `S`.
     #[inline(always)]
     unsafe fn attend<S: Simd, const ROWS: usize>(&self) -> Partial {
-        let (call, tile, dim) = (self.call, self.tile, self.call.cache.shape.head_dim);
+        let (call, tile, dim) = (self.call, self.tile, self.call.shape.head_dim);
         let mut queries = [[0.0; MAX_HEAD_DIM]; ROWS];
         for (scaled, query) in queries.iter_mut().zip(tile.queries.clone()) {
             for (scaled, value) in scaled.iter_mut().zip(&call.queries[call.offset(tile, query)..][..dim]) {
@@ -265,7 +265,7 @@ impl<E: Element> Segments<'_, E> {
             // two vectors from any position in the segment.
             unsafe {
                 let mut sums = [[S::splat(0.0); 2]; ROWS];
-                for pair in 0..self.call.cache.shape.head_dim / 2 {
+                for pair in 0..self.call.shape.head_dim / 2 {
                     let query = queries.as_flattened().as_ptr().add(2 * pair);
                     // These are wanted next, and the hardware cannot guess where pages lie.
                     for page in &coming[..if S::LANES < PAGE_TOKENS { 2 } else { 4 }] {
@@ -328,7 +328,12 @@ impl<E: Element> Segments<'_, E> {
 
     #[inline(always)]
     fn page(&self, table: &[u32], position: usize) -> (&[E], &[E]) {
-        self.call.cache.page(table[position / PAGE_TOKENS], self.call.layer, self.tile.kv_head)
+        self.call.cache.page(
+            table[position / PAGE_TOKENS],
+            self.call.layer,
+            &self.call.shape,
+            self.tile.kv_head,
+        )
     }
 }
 

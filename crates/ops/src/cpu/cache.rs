@@ -12,48 +12,62 @@ use super::memory::Region;
 use super::simd::{Element, GROUP, HALF};
 use super::{Cpu, Floats, attention, delta, math};
 use crate::host::{HostCache, HostKvLayer};
-use crate::{CacheShape, DeltaShape, DeltaWeights, Norm, PAGE_TOKENS, QkNorm, StateSpan};
+use crate::{CacheShape, DeltaShape, DeltaWeights, KvGroup, Norm, PAGE_TOKENS, QkNorm, StateSpan};
 
 pub const MAX_HEAD_DIM: usize = 256;
 const _: () = assert!(PAGE_TOKENS == HALF, "a page's tokens fill the lanes of half a group");
 
 /// Numbers in one head's page of keys, or of values.
-fn page_len(shape: &CacheShape) -> usize {
-    shape.head_dim.next_multiple_of(GROUP) * PAGE_TOKENS
+fn page_len(group: &KvGroup) -> usize {
+    group.head_dim.next_multiple_of(GROUP) * PAGE_TOKENS
+}
+
+/// Elements that one layer has in a block, which are enough for the widest group.
+fn layer_len(shape: &CacheShape) -> usize {
+    shape.groups.iter().map(|group| 2 * group.kv_heads * page_len(group)).max().unwrap_or(0)
 }
 
 pub fn block_bytes(shape: &CacheShape) -> usize {
-    2 * shape.layers * shape.kv_heads * page_len(shape) * shape.precision.bytes()
+    shape.layers * layer_len(shape) * shape.precision.bytes()
 }
 
 pub struct PagedCache<E> {
     pub cpu: Cpu,
-    pub shape: CacheShape,
+    shape: CacheShape,
     blocks: usize,
+    layer_len: usize,
     arena: Region,
     element: PhantomData<E>,
 }
 
 impl<E: Element> PagedCache<E> {
     pub fn new(cpu: &Cpu, shape: &CacheShape, blocks: usize) -> Result<Self> {
-        if !shape.head_dim.is_multiple_of(2) || !(2..=MAX_HEAD_DIM).contains(&shape.head_dim) {
-            bail!("the head size must be even and at most {MAX_HEAD_DIM}, not {}", shape.head_dim);
+        let is_unusable = |dim: &usize| !dim.is_multiple_of(2) || !(2..=MAX_HEAD_DIM).contains(dim);
+        if let Some(dim) = shape.groups.iter().map(|group| group.head_dim).find(is_unusable) {
+            bail!("the head size must be even and at most {MAX_HEAD_DIM}, not {dim}");
         }
         let arena = Region::reserve(block_bytes(shape).saturating_mul(blocks))?;
-        Ok(Self { cpu: cpu.clone(), shape: shape.clone(), blocks, arena, element: PhantomData })
+        Ok(Self {
+            cpu: cpu.clone(),
+            shape: shape.clone(),
+            blocks,
+            layer_len: layer_len(shape),
+            arena,
+            element: PhantomData,
+        })
     }
 
     #[inline(always)]
-    fn offset(&self, block: usize, layer: usize, head: usize) -> usize {
-        assert!(block < self.blocks && layer < self.shape.layers && head < self.shape.kv_heads);
-        ((block * self.shape.layers + layer) * self.shape.kv_heads + head) * 2 * page_len(&self.shape)
+    fn offset(&self, block: usize, layer: usize, group: &KvGroup, head: usize) -> usize {
+        assert!(block < self.blocks && layer < self.shape.layers && head < group.kv_heads);
+        (block * self.shape.layers + layer) * self.layer_len + head * 2 * page_len(group)
     }
 
     /// One head's keys and values.
     #[inline(always)]
-    pub fn page(&self, block: u32, layer: usize, head: usize) -> (&[E], &[E]) {
-        let len = page_len(&self.shape);
-        self.arena.as_slice()[self.offset(block as usize, layer, head)..][..2 * len].split_at(len)
+    pub fn page(&self, block: u32, layer: usize, group: &KvGroup, head: usize) -> (&[E], &[E]) {
+        let len = page_len(group);
+        self.arena.as_slice()[self.offset(block as usize, layer, group, head)..][..2 * len].split_at(len)
     }
 
     /// # Safety
@@ -62,13 +76,13 @@ impl<E: Element> PagedCache<E> {
     unsafe fn store(
         &self,
         (block, slot): (usize, usize),
-        HostKvLayer { layer, scales, .. }: HostKvLayer,
+        HostKvLayer { layer, group, scales, .. }: HostKvLayer,
         head: usize,
         key: &[f32],
         value: &[f32],
     ) {
-        let keys = self.arena.start::<E>().wrapping_add(self.offset(block, layer, head));
-        let values = keys.wrapping_add(page_len(&self.shape));
+        let keys = self.arena.start::<E>().wrapping_add(self.offset(block, layer, &group, head));
+        let values = keys.wrapping_add(page_len(&group));
         // Apart from the scattering, so that it is vectorised.
         let mut narrow = [[E::zeroed(); MAX_HEAD_DIM]; 2];
         for ((narrow, wide), scale) in narrow.iter_mut().zip([key, value]).zip(scales) {
@@ -76,7 +90,7 @@ impl<E: Element> PagedCache<E> {
                 *narrow = E::narrow(wide / scale);
             }
         }
-        for (dim, (&key, &value)) in narrow[0][..self.shape.head_dim].iter().zip(&narrow[1]).enumerate() {
+        for (dim, (&key, &value)) in narrow[0][..group.head_dim].iter().zip(&narrow[1]).enumerate() {
             // SAFETY: `offset` checked the page, and both indices are below `page_len`.
             unsafe {
                 *keys.add(dim / 2 * GROUP + E::place(dim % 2 * HALF + slot)) = key;
@@ -113,23 +127,23 @@ impl<E: Element> HostCache for PagedCache<E> {
     ) -> Result<Tensor> {
         let (slots, (rows, width), turned) =
             (kv_layer.slots().collect::<Vec<_>>(), qkv.dims2()?, cos_sin.dim(1)?);
-        let (dim, kv_width) = (self.shape.head_dim, self.shape.kv_heads * self.shape.head_dim);
-        if rows != slots.len() || width != self.shape.projected_width() || turned > dim {
-            bail!("write: {:?} does not fit the batch or {:?}", qkv.shape(), self.shape);
+        let (dim, kv_width) = (kv_layer.group.head_dim, kv_layer.group.kv_heads * kv_layer.group.head_dim);
+        if rows != slots.len() || width != kv_layer.group.projected_width() || turned > dim {
+            bail!("write: {:?} does not fit the batch or {:?}", qkv.shape(), kv_layer.group);
         }
         let (qkv, cos_sin) = (&*Floats::of(qkv)?, &*Floats::of(cos_sin)?);
         let norms = [borrow(norm.map(|norm| norm.query))?, borrow(norm.map(|norm| norm.key))?];
         let [query_norm, key_norm] =
             norms.each_ref().map(|norm| norm.as_ref().map(|(weight, eps)| (&**weight, *eps)));
         let [queries] = self.cpu.by_rows(
-            (rows, self.shape.heads * dim),
+            (rows, kv_layer.group.heads * dim),
             #[inline(always)]
             |row, [out]| {
                 let (queries, rest) = qkv[row * width..][..width].split_at(width - 2 * kv_width);
                 let (keys, values) = rest.split_at(kv_width);
                 let rotation = &cos_sin[row * turned..][..turned];
                 for (query, out) in
-                    queries.chunks_exact(self.shape.query_stride()).zip(out.chunks_exact_mut(dim))
+                    queries.chunks_exact(kv_layer.group.query_stride()).zip(out.chunks_exact_mut(dim))
                 {
                     norm_and_rotate(&query[..dim], query_norm, rotation, out);
                 }
@@ -144,14 +158,8 @@ impl<E: Element> HostCache for PagedCache<E> {
         Ok(queries)
     }
 
-    fn attend(
-        &self,
-        kv_layer: HostKvLayer,
-        queries: &Tensor,
-        scale: f32,
-        window: Option<usize>,
-    ) -> Result<Tensor> {
-        attention::attend(self, kv_layer, queries, scale, window)
+    fn attend(&self, kv_layer: HostKvLayer, queries: &Tensor, scale: f32) -> Result<Tensor> {
+        attention::attend(self, kv_layer, queries, scale)
     }
 
     fn gated_delta_rule(

@@ -10,7 +10,9 @@ use super::pack::{Packed, RUN, Transpose};
 use super::qweight::{Code, Fp4, Fp8, Plain};
 use super::simd::{E4m3, Element, GROUP, HALF};
 use crate::quant::scale_at;
-use crate::{FP4_GROUP, Format, LinearWeight, Precision, Quantized, RowSource, Rows, SCALE_BLOCK, Shard};
+use crate::{
+    Activation, FP4_GROUP, Format, LinearWeight, Precision, Quantized, RowSource, SCALE_BLOCK, Shard,
+};
 
 const _: () = assert!(RUN == FP4_GROUP && (SCALE_BLOCK / RUN).is_power_of_two());
 
@@ -46,17 +48,17 @@ pub fn matrix(cpu: &Cpu, parts: &[Shard]) -> Result<Box<dyn LinearWeight>> {
 struct Mixed(Vec<(usize, Box<dyn LinearWeight>)>);
 
 impl LinearWeight for Mixed {
-    fn linear(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Rows> {
+    fn linear(&self, x: &Activation, bias: Option<&Tensor>) -> Result<Activation> {
         let (mut products, mut first) = (Vec::new(), 0);
         for (outputs, matrix) in &self.0 {
             let bias = bias.map(|bias| bias.narrow(0, first, *outputs)).transpose()?;
-            products.push(matrix.linear(x, bias.as_ref())?.clone());
+            products.push(matrix.linear(x, bias.as_ref())?.tensor().clone());
             first += outputs;
         }
         Ok(Tensor::cat(&products, 1)?.into())
     }
 
-    fn embedding(&self, _ids: &Tensor, _scale: f32) -> Result<Rows> {
+    fn embedding(&self, _ids: &Tensor, _scale: f32) -> Result<Activation> {
         bail!("an embedding cannot be quantized")
     }
 }
@@ -155,11 +157,11 @@ fn scaled<C: Code>(mut packed: Packed<C>, parts: &[&dyn Quantized]) -> Result<Pa
     for &part in parts {
         let scales = part.scales()?;
         for row in 0..part.shape().0 {
-            for (interpolate, group) in
+            for (block, group) in
                 packed.scales[channel / GROUP * stretches..][..stretches].iter_mut().enumerate()
             {
                 group[channel % GROUP] =
-                    scale_at(part, &scales, row, interpolate * SCALE_BLOCK) * C::SHORTFALL.unwrap_or(1.0);
+                    scale_at(part, &scales, row, block * SCALE_BLOCK) * C::SHORTFALL.unwrap_or(1.0);
             }
             channel += 1;
         }

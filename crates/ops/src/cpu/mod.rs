@@ -35,8 +35,8 @@ use self::simd::E4m3;
 pub use self::simd::Isa;
 use crate::host::{HostCache, HostRunner, HostSampler};
 use crate::{
-    ActFn, Backend, CacheShape, DeviceRunner, EncoderWorkspace, Footprint, Gelu, LinearWeight, LogprobsSpec,
-    Norm, Precision, Rope, Rows, SampleResults, SampleRow, Shard, TokenLogprobs,
+    ActFn, Activation, Backend, CacheShape, DeviceRunner, EncoderWorkspace, Footprint, Gelu, LinearWeight,
+    LogprobsSpec, Norm, Precision, Rope, SampleResults, SampleRow, Shard, TokenLogprobs,
 };
 
 /// The fewest numbers that are worth handing to another thread.
@@ -126,10 +126,6 @@ impl Deref for Floats<'_> {
 }
 
 impl Backend for Cpu {
-    fn device(&self) -> &Device {
-        &Device::Cpu
-    }
-
     fn encoder_workspace(&self, _encoder_workspace: EncoderWorkspace) -> Box<dyn Backend> {
         Box::new(self.clone())
     }
@@ -154,51 +150,56 @@ impl Backend for Cpu {
         Ok(HostRunner::boxed(self.clone(), cache, shape))
     }
 
-    fn add_norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Rows, Rows)> {
-        let (normed, sum) = rowwise::add_norm(self, x, residual, norm)?;
+    fn add_norm(
+        &self,
+        x: &Activation,
+        residual: Option<&Activation>,
+        norm: Norm,
+    ) -> Result<(Activation, Activation)> {
+        let (normed, sum) = rowwise::add_norm(self, x.tensor(), residual.map(Activation::tensor), norm)?;
         Ok((normed.into(), sum.into()))
     }
 
     fn add_layer_norm(
         &self,
-        x: &Tensor,
-        residual: &Tensor,
+        x: &Activation,
+        residual: &Activation,
         norm: Norm,
         bias: &Tensor,
-    ) -> Result<(Rows, Rows)> {
-        let [normed, sum] = vision::add_layer_norm(self, x, residual, norm, bias)?;
+    ) -> Result<(Activation, Activation)> {
+        let [normed, sum] = vision::add_layer_norm(self, x.tensor(), residual.tensor(), norm, bias)?;
         Ok((normed.into(), sum.into()))
     }
 
-    fn gelu(&self, x: Rows, form: Gelu) -> Result<Rows> {
-        Ok(vision::gelu(self, &x, form)?.into())
+    fn gelu(&self, x: Activation, form: Gelu) -> Result<Activation> {
+        Ok(vision::gelu(self, x.tensor(), form)?.into())
     }
 
-    fn interpolate(&self, table: &Tensor, grid: (usize, usize), positions: &Tensor) -> Result<Rows> {
+    fn interpolate(&self, table: &Tensor, grid: (usize, usize), positions: &Tensor) -> Result<Activation> {
         Ok(vision::interpolate(self, table, grid, positions)?.into())
     }
 
-    fn gated_activation(&self, gate_up: &Tensor, activation: ActFn) -> Result<Rows> {
-        Ok(rowwise::gated_activation(self, gate_up, activation)?.into())
+    fn gated_activation(&self, gate_up: &Activation, activation: ActFn) -> Result<Activation> {
+        Ok(rowwise::gated_activation(self, gate_up.tensor(), activation)?.into())
     }
 
-    fn gate_heads(&self, x: &Tensor, projected: &Tensor, head_dim: usize) -> Result<Rows> {
-        Ok(rowwise::gate_heads(self, x, projected, head_dim)?.into())
+    fn gate_heads(&self, x: &Activation, projected: &Activation, head_dim: usize) -> Result<Activation> {
+        Ok(rowwise::gate_heads(self, x.tensor(), projected.tensor(), head_dim)?.into())
     }
 
-    fn cos_sin(&self, rope: &Rope, positions: &Tensor) -> Result<Rows> {
+    fn cos_sin(&self, rope: &Rope, positions: &Tensor) -> Result<Activation> {
         Ok(rowwise::cos_sin(self, rope, positions)?.into())
     }
 }
 
 impl HostSampler for Cpu {
-    fn sample(&self, logits: &Tensor, picks: &[SampleRow]) -> Result<SampleResults> {
+    fn sample(&self, logits: &Tensor, requests: &[SampleRow]) -> Result<SampleResults> {
         let (width, logits) = (logits.dim(1)?, &*Floats::of(logits)?);
-        Ok(self.pool.map(picks.len(), |index| {
-            let pick = &picks[index];
+        Ok(self.pool.map(requests.len(), |index| {
+            let request = &requests[index];
             self.isa.run(
                 #[inline(always)]
-                || sampling::sample(&logits[pick.row * width..][..width], pick),
+                || sampling::sample(&logits[request.row * width..][..width], request),
             )
         }))
     }

@@ -14,7 +14,7 @@ use super::memory::Region;
 use super::qweight::Code;
 use super::simd::{Element, GROUP, Kernel, Simd};
 use super::{Cpu, linear};
-use crate::{LinearWeight, Rows};
+use crate::{Activation, LinearWeight};
 
 /// A panel is padded with zeros to a whole number of runs of this many inputs.
 pub const RUN: usize = 16;
@@ -150,11 +150,11 @@ impl<E: Element> Kernel for Transpose<'_, E> {
 }
 
 impl<C: Code> LinearWeight for Packed<C> {
-    fn linear(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Rows> {
-        Ok(linear::linear(self, x, bias)?.into())
+    fn linear(&self, x: &Activation, bias: Option<&Tensor>) -> Result<Activation> {
+        Ok(linear::linear(self, x.tensor(), bias)?.into())
     }
 
-    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Rows> {
+    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Activation> {
         let ids = ids.to_vec1::<u32>()?;
         if C::SHORTFALL.is_some() {
             bail!("an embedding cannot be quantized");

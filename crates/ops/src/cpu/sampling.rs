@@ -17,29 +17,29 @@ fn best_first(a: &Candidate, b: &Candidate) -> Ordering {
 }
 
 #[inline(always)]
-pub fn sample(raw: &[f32], pick: &SampleRow) -> Result<SampledToken, SampleError> {
+pub fn sample(raw: &[f32], request: &SampleRow) -> Result<SampledToken, SampleError> {
     if !math::all_finite(raw) {
         return Err(SampleError::NotFinite);
     }
-    let masked = pick.grammar.map(|mask| masked(raw, mask));
+    let masked = request.grammar.map(|mask| masked(raw, mask));
     let raw = masked.as_deref().unwrap_or(raw);
-    let mut logits = restricted(raw, pick);
-    if pick.penalties.apply() {
-        penalise(logits.to_mut(), pick.penalties);
+    let mut logits = restricted(raw, request);
+    if request.penalties.apply() {
+        penalise(logits.to_mut(), request.penalties);
     }
     let max = math::max(&logits);
     if max == BANNED {
         return Err(SampleError::AllBanned);
     }
-    let token = match pick.filters {
+    let token = match request.filters {
         None => position(&logits, max),
         Some(filters) => {
             filter(logits.to_mut(), max, filters);
-            draw(&weights(&logits, max / filters.temperature), pick.uniform)
+            draw(&weights(&logits, max / filters.temperature), request.uniform)
         }
     };
     let token = token.ok_or(SampleError::NotFinite)? as u32;
-    let Some(report) = &pick.report else { return Ok(SampledToken { token, scores: None }) };
+    let Some(report) = &request.report else { return Ok(SampledToken { token, scores: None }) };
     Ok(SampledToken {
         token,
         scores: Some(score(if report.processed { &logits } else { raw }, token, report)),
@@ -83,18 +83,18 @@ fn position(logits: &[f32], logits_indices: f32) -> Option<usize> {
     Some(run * RUN + logits[run * RUN..].iter().position(|&logit| logit == logits_indices)?)
 }
 
-fn restricted<'a>(raw: &'a [f32], pick: &SampleRow) -> Cow<'a, [f32]> {
-    if pick.allowed.is_none() && pick.banned.is_empty() && pick.bias.is_empty() {
+fn restricted<'a>(raw: &'a [f32], request: &SampleRow) -> Cow<'a, [f32]> {
+    if request.allowed.is_none() && request.banned.is_empty() && request.bias.is_empty() {
         return raw.into();
     }
-    let mut logits = if pick.allowed.is_some() { vec![BANNED; raw.len()] } else { raw.to_vec() };
-    for &token in pick.allowed.unwrap_or_default() {
+    let mut logits = if request.allowed.is_some() { vec![BANNED; raw.len()] } else { raw.to_vec() };
+    for &token in request.allowed.unwrap_or_default() {
         logits[token as usize] = raw[token as usize];
     }
-    for &token in pick.banned {
+    for &token in request.banned {
         logits[token as usize] = BANNED;
     }
-    for &(token, bias) in pick.bias {
+    for &(token, bias) in request.bias {
         logits[token as usize] += bias;
     }
     logits.into()

@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor, bail};
 
 use super::{Cpu, Floats, math};
-use crate::backend::interpolation_steps;
+use crate::op::interpolation_steps;
 use crate::{ActFn, Gelu, Norm};
 
 pub fn add_layer_norm(

@@ -3,15 +3,15 @@
 //! A block's pages of different layers lie apart, each among its own layer's: one launch then touches a small share
 //! of the memory, which spares the TLB.
 
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Error, Result, Tensor, bail};
 
 use super::memory::{Buffer, address};
 use super::staging::{GroupLayout, Layout, Section};
 use super::{Cuda, delta, rowwise};
 use crate::abi::{AttentionArgs, CacheWriteArgs};
-use crate::plan::Path;
-use crate::plan::tiles::Tiler;
-use crate::{CacheShape, DeltaWeights, KvCache, KvLayer, Precision, QkNorm, Rows};
+use crate::plan::tiles::{Tiler, partial_elements};
+use crate::plan::{Path, page_bytes};
+use crate::{Activation, CacheShape, DeltaWeights, KvCache, KvGroup, KvLayer, Precision, QkNorm};
 
 const HEADS_PER_WRITING_BLOCK: usize = 8;
 const ATTENTION_THREADS: usize = 128;
@@ -20,12 +20,13 @@ pub struct Pages {
     pub shape: CacheShape,
     pub arena: Buffer,
     partials: Buffer,
-    /// An index into the kernels' head sizes.
-    size: usize,
+    /// For each group, an index into the kernels' head sizes.
+    sizes: Vec<usize>,
+    page_bytes: usize,
 }
 
 impl Pages {
-    pub fn new(cuda: &Cuda, shape: &CacheShape, blocks: usize, tiler: &Tiler) -> Result<Self> {
+    pub fn new(cuda: &Cuda, shape: &CacheShape, blocks: usize, tilers: &[Tiler]) -> Result<Self> {
         if ![cuda.precision, Precision::Fp8].contains(&shape.precision) {
             bail!(
                 "the cache is {}, and the activations are {}",
@@ -36,10 +37,23 @@ impl Pages {
         let device = &cuda.gpu.device;
         Ok(Self {
             shape: shape.clone(),
-            arena: Buffer::new(device, DType::U8, blocks.saturating_mul(shape.block_bytes()))?,
-            partials: Buffer::new(device, DType::F32, tiler.partial_elements())?,
-            size: tiler.size,
+            arena: Buffer::new(device, DType::U8, blocks.saturating_mul(shape.layers * page_bytes(shape)))?,
+            partials: Buffer::new(device, DType::F32, partial_elements(tilers))?,
+            sizes: tilers.iter().map(|tiler| tiler.size).collect(),
+            page_bytes: page_bytes(shape),
         })
+    }
+
+    fn group(&self, kv_layer: KvLayer) -> Result<KvGroup> {
+        self.shape
+            .groups
+            .get(kv_layer.group)
+            .copied()
+            .ok_or_else(|| Error::msg(format!("the cache has no {kv_layer:?}")))
+    }
+
+    fn page_rows(&self, head_dim: usize) -> i32 {
+        (self.page_bytes / (head_dim * self.shape.precision.bytes())) as i32
     }
 }
 
@@ -68,12 +82,13 @@ impl KvCache for BatchCache<'_> {
     fn write(
         &mut self,
         kv_layer: KvLayer,
-        qkv: &Tensor,
+        qkv: &Activation,
         norm: Option<QkNorm>,
-        cos_sin: &Tensor,
-    ) -> Result<Rows> {
-        let CacheShape { heads, kv_heads, head_dim, .. } = self.pages.shape;
-        let (group, cache) = self.locate(kv_layer, qkv, self.pages.shape.projected_width())?;
+        cos_sin: &Activation,
+    ) -> Result<Activation> {
+        let (qkv, cos_sin, shape) = (qkv.tensor(), cos_sin.tensor(), self.pages.group(kv_layer)?);
+        let KvGroup { heads, kv_heads, head_dim, .. } = shape;
+        let (group, cache) = self.locate(kv_layer, qkv, shape.projected_width())?;
         let (rows, rotated) = cos_sin.dims2()?;
         if rows != group.slot_mapping.count || rotated > head_dim || !rotated.is_multiple_of(4) {
             bail!("write: {cos_sin:?} must have a multiple of 4, up to {head_dim}, for each row of {qkv:?}");
@@ -92,13 +107,13 @@ impl KvCache for BatchCache<'_> {
             heads: heads as i32,
             kv_heads: kv_heads as i32,
             head_pairs: head_dim as i32 / 2,
-            query_stride: (self.pages.shape.query_stride() / head_dim) as i32,
+            query_stride: (shape.query_stride() / head_dim) as i32,
             cosine_pairs: rotated as i32 / 4,
             query_eps: norm.map_or(0.0, |norm| norm.query.eps),
             key_eps: norm.map_or(0.0, |norm| norm.key.eps),
             key_scale,
             value_scale,
-            page_rows: (2 * kv_heads * crate::PAGE_TOKENS) as i32,
+            page_rows: self.pages.page_rows(head_dim),
         };
         let grid = [rows, (heads + 2 * kv_heads).div_ceil(HEADS_PER_WRITING_BLOCK), 1];
         // SAFETY: the tensors have been checked against the shape, and the batch's blocks as it was staged.
@@ -106,20 +121,26 @@ impl KvCache for BatchCache<'_> {
         Ok(result)
     }
 
-    fn gated_delta_rule(&mut self, layer: usize, projected: &Tensor, weights: DeltaWeights) -> Result<Rows> {
-        delta::gated_delta_rule(self, layer, projected, weights)
+    fn gated_delta_rule(
+        &mut self,
+        layer: usize,
+        projected: &Activation,
+        weights: DeltaWeights,
+    ) -> Result<Activation> {
+        delta::gated_delta_rule(self, layer, projected.tensor(), weights)
     }
 
-    fn shift(&mut self, x: &Tensor) -> Result<Rows> {
-        delta::shift(self, x)
+    fn shift(&mut self, x: &Activation) -> Result<Activation> {
+        delta::shift(self, x.tensor())
     }
 
-    fn attend(&self, kv_layer: KvLayer, queries: &Tensor, scale: f32) -> Result<Rows> {
-        let CacheShape { heads, kv_heads, head_dim, precision, ref windows, .. } = self.pages.shape;
+    fn attend(&self, kv_layer: KvLayer, queries: &Activation, scale: f32) -> Result<Activation> {
+        let KvGroup { heads, kv_heads, head_dim, window, .. } = self.pages.group(kv_layer)?;
+        let (queries, precision) = (queries.tensor(), self.pages.shape.precision);
         let (group, cache) = self.locate(kv_layer, queries, heads * head_dim)?;
         let (result, out) = self.cuda.output(group.slot_mapping.count, heads * head_dim)?;
-        let [few, many] =
-            &self.cuda.kernels.attend[usize::from(precision == Precision::Fp8)][self.pages.size];
+        let [few, many] = &self.cuda.kernels.attend[usize::from(precision == Precision::Fp8)]
+            [self.pages.sizes[kv_layer.group]];
         let [key_scale, value_scale] = kv_layer.scales_in(precision);
         let (merge, paths) = (&self.cuda.kernels.merge_partials, self.cuda.capacity.paths);
         let few = if paths.uses(Path::DecodeAttention) { few } else { many };
@@ -138,11 +159,11 @@ impl KvCache for BatchCache<'_> {
                 kv_heads: kv_heads as i32,
                 group: (heads / kv_heads) as i32,
                 head_dim: head_dim as i32,
-                window: windows[kv_layer.group].and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
+                window: window.and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
                 scale: scale * key_scale * std::f32::consts::LOG2_E,
                 value_scale,
                 first_key: kv_layer.skips_first.into(),
-                page_rows: (2 * kv_heads * crate::PAGE_TOKENS) as i32,
+                page_rows: self.pages.page_rows(head_dim),
             };
             if work.count > 0 {
                 // SAFETY: the tiles were cut for this shape and batch, and for the room in `partials`.

@@ -8,7 +8,7 @@ use super::rowwise::chunks;
 use super::staging::Section;
 use crate::abi::{CELL_BYTES, DELTA_STEP_ROWS, DeltaArgs, ShiftArgs, StateSpan as DeviceSpan, States};
 use crate::plan::{Capacity, Path, cells_per_layer, page_bytes};
-use crate::{DeltaShape, DeltaWeights, Rows, StateSpan};
+use crate::{Activation, DeltaShape, DeltaWeights, StateSpan};
 
 const THREADS: usize = 256;
 /// How many blocks share out the rows of a long run that is shifted.
@@ -81,7 +81,7 @@ impl States {
     }
 }
 
-pub fn shift(cache: &BatchCache, x: &Tensor) -> Result<Rows> {
+pub fn shift(cache: &BatchCache, x: &Tensor) -> Result<Activation> {
     let BatchCache { cuda, pages, layout, .. } = *cache;
     let delta = DeltaShape::carrying(pages.shape.delta, x)?;
     if x.dim(0)? != layout.tokens.count {
@@ -103,7 +103,7 @@ pub fn gated_delta_rule(
     layer: usize,
     projected: &Tensor,
     weights: DeltaWeights,
-) -> Result<Rows> {
+) -> Result<Activation> {
     let BatchCache { cuda, pages, layout, .. } = *cache;
     let delta = DeltaShape::checked(pages.shape.delta, layer, projected, weights)?;
     if projected.dim(0)? != layout.tokens.count {

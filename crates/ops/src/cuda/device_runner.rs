@@ -2,23 +2,24 @@
 //! launches. Nothing in it waits for the step before.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use candle_core::cuda::WrapErr;
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Result, bail};
 
+use super::arena::Claim;
 use super::cache::{BatchCache, Pages};
 use super::graph::Graph;
 use super::graph_sampler::GraphSampler;
 use super::memory::{Buffer, Pinned};
-use super::pool::Claim;
 use super::sampler::Sampler;
 use super::staging::{Layout, Section, Stager};
 use super::{Cuda, lock, rowwise};
 use crate::plan::tiles::Tiler;
 use crate::{
-    Batch, CacheShape, DeviceRunner, Head, Inputs, LogprobsSpec, Network, Replayed, Rows, SampleResults,
-    SampleRow, Stage, TokenLogprobs,
+    Activation, Batch, CacheShape, DeviceRunner, Head, Inputs, LogprobsSpec, Network, Replayed,
+    SampleResults, SampleRow, Stage, TokenLogprobs,
 };
 
 /// Enough for cuBLAS to load its kernels for large GEMMs, and little enough to take no time.
@@ -53,21 +54,24 @@ pub struct GpuRunner {
     staged: Buffer,
     sampler: Sampler,
     graph_sampler: GraphSampler,
+    /// How many rows the latest step has sampled in its graph.
+    sampled_in_graph: usize,
 }
 
 impl GpuRunner {
     pub fn new(cuda: &Cuda, shape: &CacheShape, blocks: usize) -> Result<Self> {
-        let tiler = Tiler::new(&cuda.gpu.card, shape, &cuda.capacity)?;
-        let words = crate::plan::staged_words(&cuda.capacity, &tiler, shape)?;
+        let tilers = Tiler::for_groups(&cuda.gpu.card, shape, &cuda.capacity)?;
+        let words = crate::plan::staged_words(&cuda.capacity, &tilers, shape)?;
         Ok(Self {
             cuda: cuda.clone(),
             graphs: BTreeMap::new(),
-            pages: Pages::new(cuda, shape, blocks, &tiler)?,
-            stager: Stager::new(tiler, shape, blocks, cuda.capacity)?,
+            pages: Pages::new(cuda, shape, blocks, &tilers)?,
+            stager: Stager::new(tilers, shape, blocks, cuda.capacity)?,
             outbox: Pinned::new(&cuda.gpu, words)?,
             staged: Buffer::new(&cuda.gpu.device, DType::U32, words)?,
             sampler: Sampler::new(cuda)?,
             graph_sampler: GraphSampler::new(cuda)?,
+            sampled_in_graph: 0,
         })
     }
 
@@ -83,7 +87,7 @@ impl GpuRunner {
         unsafe { self.outbox.send(0, &self.stager.words, &self.staged) }
     }
 
-    fn launch(&self, layout: &Layout, network: Network) -> Result<Rows> {
+    fn launch(&self, layout: &Layout, network: Network) -> Result<Activation> {
         let view = |section: Section| self.staged.tensor.narrow(0, section.at, section.count);
         let tokens = view(layout.tokens)?;
         // SAFETY: staging has checked that the draws are among the places that the sampler has.
@@ -98,10 +102,21 @@ impl GpuRunner {
     }
 
     /// All that a graph does. Returns the logits.
-    fn launch_whole(&self, stage: Stage, layout: &Layout, network: Network, head: Head) -> Result<Rows> {
-        let logits = head(&*self.launch(layout, network)?)?;
+    fn launch_whole(
+        &self,
+        stage: Stage,
+        layout: &Layout,
+        network: Network,
+        head: Head,
+    ) -> Result<Activation> {
+        let logits = head(&self.launch(layout, network)?)?;
         if stage == Stage::Main {
-            self.graph_sampler.launch(&logits, &self.staged, layout.sample_rows, &self.sampler.drawn)?;
+            self.graph_sampler.launch(
+                logits.tensor(),
+                &self.staged,
+                layout.sample_rows,
+                &self.sampler.drawn,
+            )?;
         }
         Ok(logits)
     }
@@ -117,13 +132,20 @@ impl DeviceRunner for GpuRunner {
     }
 
     /// Batches of nothing but padding do, since no launch of a graph depends on what a batch holds.
-    fn warm_up(&mut self, stage: Stage, network: Network, head: Head) -> Result<Option<Rows>> {
+    fn warm_up(&mut self, stage: Stage, network: Network, head: Head) -> Result<Option<Activation>> {
         self.cuda.uploader.release();
         for rows in self.cuda.capacity.graph_rows(stage) {
             let layout = self.send(&Batch::default(), Some(rows))?;
             // For real first, so that whatever has to be allocated or loaded is.
             let mut launch = || self.launch_whole(stage, &layout, network, head);
+            self.cuda.has_waited.store(false, Ordering::Relaxed);
             launch()?;
+            if self.cuda.has_waited.load(Ordering::Relaxed) {
+                tracing::warn!(
+                    "The model has an operation without a GPU kernel. It runs on the host, and steps have no CUDA graphs"
+                );
+                break;
+            }
             let (graph, logits) = match Graph::record(&self.cuda.gpu, launch) {
                 Err(error) if !self.cuda.capacity.paths.strict => {
                     tracing::warn!(
@@ -136,7 +158,7 @@ impl DeviceRunner for GpuRunner {
             };
             self.graphs.insert(
                 (stage, rows),
-                CapturedGraph { graph, layout, logits: self.cuda.pool.claim(&logits)? },
+                CapturedGraph { graph, layout, logits: self.cuda.arena.claim(&logits)? },
             );
         }
         let layout = self.send(&Batch::default(), Some(self.cuda.capacity.rows.min(WARM_UP_ROWS)))?;
@@ -145,7 +167,7 @@ impl DeviceRunner for GpuRunner {
         Ok(Some(hidden))
     }
 
-    fn replay(&mut self, batch: &Batch, picks: Option<&[SampleRow]>) -> Result<Option<Replayed>> {
+    fn replay(&mut self, batch: &Batch, requests: Option<&[SampleRow]>) -> Result<Option<Replayed>> {
         let decodes = batch.groups.iter().flatten().all(|span| span.rows <= 1 + self.cuda.capacity.drafts);
         let mut large_enough =
             self.graphs.range((batch.stage, batch.tokens.len())..(batch.stage, usize::MAX));
@@ -157,17 +179,23 @@ impl DeviceRunner for GpuRunner {
             bail!("a batch is laid out as {layout:?}, and its graph as {:?}", recorded.layout);
         }
         let room = self.staged.tensor.elem_count();
-        let output_ranges = match picks.filter(|_| batch.stage == Stage::Main) {
-            Some(picks) => self.graph_sampler.stage(batch, picks, &layout, &mut self.stager.words, room)?,
+        let output_ranges = match requests.filter(|_| batch.stage == Stage::Main) {
+            Some(requests) => {
+                self.graph_sampler.stage(batch, requests, &layout, &mut self.stager.words, room)?
+            }
             None => None,
         };
         self.count(batch, Some(padded));
         self.upload()?;
-        self.cuda.pool.ensure_idle()?;
+        self.cuda.arena.ensure_idle()?;
         self.graphs[&key].graph.replay()?;
+        self.sampled_in_graph = output_ranges.as_ref().map_or(0, Vec::len);
+        let logits = self.graphs[&key].logits.redeem()?;
         Ok(Some(match output_ranges {
-            Some(output_ranges) => self.graph_sampler.fetch(output_ranges).map(|()| Replayed::Picks)?,
-            None => Replayed::Logits(self.graphs[&key].logits.redeem()?),
+            Some(output_ranges) => {
+                self.graph_sampler.fetch(output_ranges).map(|()| Replayed::Sampled(logits))?
+            }
+            None => Replayed::Logits(logits),
         }))
     }
 
@@ -175,14 +203,15 @@ impl DeviceRunner for GpuRunner {
         self.graph_sampler.collect()
     }
 
-    fn forward(&mut self, batch: &Batch, network: Network) -> Result<Rows> {
+    fn forward(&mut self, batch: &Batch, network: Network) -> Result<Activation> {
         self.count(batch, None);
+        self.sampled_in_graph = 0;
         let layout = self.send(batch, None)?;
         self.launch(&layout, network)
     }
 
-    fn sample(&mut self, logits: &Tensor, picks: &[SampleRow]) -> Result<()> {
-        self.sampler.sample(logits, picks)
+    fn sample(&mut self, logits: &Activation, requests: &[SampleRow]) -> Result<()> {
+        self.sampler.sample(logits.tensor(), requests, self.sampled_in_graph)
     }
 
     fn collect(&mut self) -> Result<SampleResults> {
@@ -191,10 +220,10 @@ impl DeviceRunner for GpuRunner {
 
     fn score(
         &mut self,
-        logits: &Tensor,
+        logits: &Activation,
         tokens: &[u32],
         report: &LogprobsSpec,
     ) -> Result<Vec<TokenLogprobs>> {
-        self.sampler.score(logits, tokens, report)
+        self.sampler.score(logits.tensor(), tokens, report)
     }
 }

@@ -1,4 +1,4 @@
-//! Picks that are known before their step starts. They go up with its inputs, and its graph makes them.
+//! Sample rows that are known before their step starts. They go up with its inputs, and its graph makes them.
 
 use std::collections::VecDeque;
 
@@ -37,16 +37,16 @@ impl GraphSampler {
     pub fn stage(
         &mut self,
         batch: &Batch,
-        picks: &[SampleRow],
+        requests: &[SampleRow],
         layout: &Layout,
         words: &mut Vec<u32>,
         room: usize,
     ) -> Result<Option<Vec<OutputRange>>> {
         let (without, mut sampled_words) = (words.len(), 0);
         let (mut sample_rows, mut output_ranges) =
-            (Vec::with_capacity(picks.len()), Vec::with_capacity(picks.len()));
-        for (drawn, pick) in picks.iter().enumerate() {
-            let mut order = self.packer.order(Task::Choose(pick, drawn), batch.logits_indices.len())?;
+            (Vec::with_capacity(requests.len()), Vec::with_capacity(requests.len()));
+        for (drawn, request) in requests.iter().enumerate() {
+            let mut order = self.packer.order(Task::Choose(request, drawn), batch.logits_indices.len())?;
             if words.len() + order.words.len() > room
                 || sampled_words + order.sampled_words() > GRAPH_SAMPLED_WORDS
                 || drawn == layout.sample_rows.count
@@ -54,8 +54,8 @@ impl GraphSampler {
                 words.truncate(without);
                 return Ok(None);
             }
-            let row = batch.logits_indices[pick.row] as usize;
-            if pick.penalties.apply() && matches!(batch.tokens[row], InputToken::OnDevice(_)) {
+            let row = batch.logits_indices[request.row] as usize;
+            if request.penalties.apply() && matches!(batch.tokens[row], InputToken::OnDevice(_)) {
                 order.also_penalise(layout.tokens.at + row);
             }
             let (sample_row, output_range) = order.place(words.len(), sampled_words);
@@ -100,7 +100,7 @@ impl GraphSampler {
 
     pub fn collect(&mut self) -> Result<SampleResults> {
         let Some((mut inbox, output_ranges)) = self.unread.pop_front() else {
-            bail!("no replay has made picks")
+            bail!("no replay has sampled")
         };
         let sampled_tokens = inbox.settled()?;
         let results = output_ranges.iter().map(|output_range| output_range.read(sampled_tokens)).collect();

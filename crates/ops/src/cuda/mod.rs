@@ -5,6 +5,7 @@
 //! [`Capacity`], and exists once the model has been warmed up, so a step allocates nothing.
 #![allow(unsafe_code)]
 
+mod arena;
 mod build;
 mod cache;
 mod delta;
@@ -16,34 +17,35 @@ mod kernels;
 mod linear;
 mod loader;
 mod memory;
-mod pool;
 mod rowwise;
 mod sample_rows;
 mod sampler;
 mod self_test;
 mod speed;
 mod staging;
+mod transfer;
 mod upload;
 mod vision;
 
 use std::ops::Deref;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use candle_core::{Device, Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
 
+use self::arena::Arena;
 pub use self::build::BUILD;
 pub use self::device_runner::GraphUse;
 pub use self::gpu::Gpu;
 use self::kernels::Kernels;
 use self::linear::Scratch;
 pub use self::loader::{Libraries, Unavailable, libraries};
-use self::pool::Pool;
 pub use self::self_test::{Needs, Tested, self_test};
 pub use self::speed::{Ceilings, Speed, measure};
 pub use crate::plan::{Capacity, DeviceInfo, Native, Path, Paths, footprint};
 use crate::{
-    ActFn, Backend, CacheShape, DeviceRunner, EncoderWorkspace, Footprint, Gelu, LinearWeight, Norm,
-    Precision, Rope, Rows, Shard,
+    ActFn, Activation, Backend, CacheShape, DeviceRunner, EncoderWorkspace, Footprint, Gelu, LinearWeight,
+    Norm, Precision, Rope, Shard, op,
 };
 
 #[derive(Clone)]
@@ -55,13 +57,15 @@ pub struct Shared {
     precision: Precision,
     capacity: Capacity,
     kernels: Arc<Kernels>,
-    pool: Pool,
+    arena: Arena,
     uploader: Arc<upload::Uploader>,
     /// If there are quantized weights.
     scratch: Option<Scratch>,
     /// Each rope's frequencies and axes on the device.
     ropes: Mutex<Vec<(Rope, Tensor, Tensor)>>,
     graph_use: GraphUse,
+    /// Set by each wait for a tensor, which no graph can have.
+    has_waited: AtomicBool,
 }
 
 impl Deref for Cuda {
@@ -84,9 +88,10 @@ impl Cuda {
         Ok(Self(Arc::new(Shared {
             kernels: gpu.kernels(precision)?,
             scratch: (capacity.quantized_inputs > 0).then(|| Scratch::new(&gpu, &capacity)).transpose()?,
-            pool: Pool::new(gpu.device.clone(), capacity.pool_bytes()),
+            arena: Arena::new(gpu.device.clone(), capacity.arena_bytes()),
             uploader: Arc::default(),
             ropes: Mutex::default(),
+            has_waited: false.into(),
             graph_use,
             gpu,
             precision,
@@ -95,8 +100,12 @@ impl Cuda {
     }
 
     /// Room for an operation's result, and its address.
-    fn output(&self, rows: usize, width: usize) -> Result<(Rows, u64)> {
-        self.pool.lend(self.precision.dtype(), (rows, width), self.capacity.padded_rows())
+    fn output(&self, rows: usize, width: usize) -> Result<(Activation, u64)> {
+        self.arena.lend(self.precision.dtype(), (rows, width), self.capacity.padded_rows())
+    }
+
+    fn uses(&self, path: Path) -> bool {
+        self.capacity.paths.uses(path)
     }
 
     fn scratch(&self) -> Result<&Scratch> {
@@ -130,10 +139,11 @@ impl Backend for Cuda {
             precision: self.precision,
             capacity,
             kernels: self.kernels.clone(),
-            pool: Pool::new(self.gpu.device.clone(), capacity.pool_bytes()),
+            arena: Arena::new(self.gpu.device.clone(), capacity.arena_bytes()),
             uploader: self.uploader.clone(),
             scratch: None,
             ropes: Mutex::default(),
+            has_waited: false.into(),
             graph_use: GraphUse::default(),
         })))
     }
@@ -150,80 +160,92 @@ impl Backend for Cuda {
         Ok(Box::new(device_runner::GpuRunner::new(self, shape, blocks)?))
     }
 
-    fn add_norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Rows, Rows)> {
-        rowwise::add_norm(self, x, residual, norm, None)
+    fn to_host(&self, tensor: &Tensor) -> Result<Tensor> {
+        transfer::to_host(self, tensor)
     }
 
-    fn add_norm_for(
+    fn upload(&self, host: &Tensor) -> Result<Activation> {
+        let max_rows =
+            if host.dtype() == DType::F32 { self.capacity.rows } else { self.capacity.padded_rows() };
+        let (x, _) = self.arena.lend(host.dtype(), host.dims2()?, max_rows)?;
+        transfer::overwrite(self, x.tensor(), 0, host).map(|()| x)
+    }
+
+    fn overwrite(&self, x: &mut Activation, first: usize, host: &Tensor) -> Result<()> {
+        transfer::overwrite(self, x.tensor(), first, host)
+    }
+
+    fn add_norm(
         &self,
-        x: &Tensor,
-        residual: Option<&Tensor>,
+        x: &Activation,
+        residual: Option<&Activation>,
         norm: Norm,
-        next: &dyn LinearWeight,
-    ) -> Result<(Rows, Rows)> {
-        rowwise::add_norm(self, x, residual, norm, next.act_quant(x.dim(0)?))
+    ) -> Result<(Activation, Activation)> {
+        match self.uses(Path::Rowwise) {
+            true => rowwise::add_norm(self, x.tensor(), residual.map(Activation::tensor), norm, None),
+            false => op::add_norm(self, x, residual, norm),
+        }
     }
 
     fn add_layer_norm(
         &self,
-        x: &Tensor,
-        residual: &Tensor,
+        x: &Activation,
+        residual: &Activation,
         norm: Norm,
         bias: &Tensor,
-    ) -> Result<(Rows, Rows)> {
-        vision::add_layer_norm(self, x, residual, norm, bias)
+    ) -> Result<(Activation, Activation)> {
+        match self.uses(Path::Vision) {
+            true => vision::add_layer_norm(self, x.tensor(), residual.tensor(), norm, bias),
+            false => op::add_layer_norm(self, x, residual, norm, bias),
+        }
     }
 
-    fn gelu(&self, x: Rows, form: Gelu) -> Result<Rows> {
-        vision::gelu(self, x, form)
+    fn gelu(&self, x: Activation, form: Gelu) -> Result<Activation> {
+        match self.uses(Path::Vision) {
+            true => vision::gelu(self, x.tensor(), form).map(|()| x),
+            false => op::gelu(self, x, form),
+        }
     }
 
-    fn interpolate(&self, table: &Tensor, grid: (usize, usize), positions: &Tensor) -> Result<Rows> {
-        vision::interpolate(self, table, grid, positions)
+    fn interpolate(&self, table: &Tensor, grid: (usize, usize), positions: &Tensor) -> Result<Activation> {
+        match self.uses(Path::Vision) {
+            true => vision::interpolate(self, table, grid, positions),
+            false => op::interpolate(self, table, grid, positions),
+        }
     }
 
-    fn gated_activation(&self, gate_up: &Tensor, activation: ActFn) -> Result<Rows> {
-        rowwise::gated_activation(self, gate_up, activation, None)
+    fn gated_activation(&self, gate_up: &Activation, act_fn: ActFn) -> Result<Activation> {
+        match self.uses(Path::Rowwise) {
+            true => rowwise::gated_activation(self, gate_up.tensor(), act_fn, None),
+            false => op::gated_activation(self, gate_up, act_fn),
+        }
     }
 
-    fn gated_activation_for(
-        &self,
-        gate_up: &Tensor,
-        activation: ActFn,
-        next: &dyn LinearWeight,
-    ) -> Result<Rows> {
-        rowwise::gated_activation(self, gate_up, activation, next.act_quant(gate_up.dim(0)?))
+    fn gate_heads(&self, x: &Activation, projected: &Activation, head_dim: usize) -> Result<Activation> {
+        match self.uses(Path::Rowwise) {
+            true => rowwise::gate_heads(self, x.tensor(), projected.tensor(), head_dim),
+            false => op::gate_heads(self, x, projected, head_dim),
+        }
     }
 
-    fn gate_heads(&self, x: &Tensor, projected: &Tensor, head_dim: usize) -> Result<Rows> {
-        rowwise::gate_heads(self, x, projected, head_dim)
+    fn cos_sin(&self, rope: &Rope, positions: &Tensor) -> Result<Activation> {
+        match self.uses(Path::Rowwise) {
+            true => rowwise::cos_sin(self, rope, positions),
+            false => op::cos_sin(self, rope, positions),
+        }
     }
 
-    fn cos_sin(&self, rope: &Rope, positions: &Tensor) -> Result<Rows> {
-        rowwise::cos_sin(self, rope, positions)
+    fn concat(&self, left: &Activation, right: &Activation) -> Result<Activation> {
+        match self.uses(Path::Rowwise) {
+            true => rowwise::concat(self, left.tensor(), right.tensor()),
+            false => op::concat(self, left, right),
+        }
     }
 
-    fn concat(&self, left: &Tensor, right: &Tensor) -> Result<Rows> {
-        rowwise::concat(self, left, right)
-    }
-
-    fn select(&self, x: &Tensor, rows: &Tensor) -> Result<Rows> {
-        let (count, width) = x.dims2()?;
-        // SAFETY: the tensor has those rows.
-        unsafe { rowwise::embedding(self, &[(self.input(x)?, 0..count)], width, rows, 1.0) }
-    }
-
-    fn upload(&self, host: &Tensor) -> Result<Rows> {
-        let (rows, width) = host.dims2()?;
-        let (x, _) = self.output(rows, width)?;
-        vision::overwrite(self, &x, 0, host).map(|()| x)
-    }
-
-    fn overwrite(&self, x: &mut Rows, first: usize, host: &Tensor) -> Result<()> {
-        vision::overwrite(self, x, first, host)
-    }
-
-    fn download(&self, x: &Tensor) -> Result<Tensor> {
-        vision::download(self, x)
+    fn select(&self, x: &Activation, rows: &Tensor) -> Result<Activation> {
+        match self.uses(Path::Rowwise) {
+            true => rowwise::select(self, x.tensor(), rows),
+            false => op::select(self, x, rows),
+        }
     }
 }

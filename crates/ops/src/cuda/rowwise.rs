@@ -10,7 +10,7 @@ use crate::abi::{
     AddNormArgs, AddNormQuantArgs, BiasArgs, ConcatArgs, CosSinArgs, EmbeddingArgs, FeedArgs, GateArgs,
     GateQuantArgs, HeadGateArgs,
 };
-use crate::{ActFn, ActQuant, Norm, Rope, Rows};
+use crate::{ActFn, ActQuant, Activation, Norm, Rope};
 
 pub const THREADS: usize = 256;
 pub const MAX_NORM_THREADS: usize = 1024;
@@ -48,7 +48,7 @@ pub fn add_norm(
     residual: Option<&Tensor>,
     norm: Norm,
     act_quant: Option<ActQuant>,
-) -> Result<(Rows, Rows)> {
+) -> Result<(Activation, Activation)> {
     let (rows, width) = x.dims2()?;
     let chunks = chunks(width)?;
     if chunks > 2 * MAX_NORM_THREADS {
@@ -75,7 +75,7 @@ pub fn add_norm(
                 cuda,
                 |kernels| &kernels.add_norm,
                 (|to| AddNormQuantArgs { source: args, to }, threads),
-                &normed.0,
+                normed.0.tensor(),
                 act_quant,
             ),
             None => cuda.kernels.add_norm.launch([rows, 1, 1], threads, args),
@@ -89,7 +89,7 @@ pub fn gated_activation(
     gate_up: &Tensor,
     activation: ActFn,
     act_quant: Option<ActQuant>,
-) -> Result<Rows> {
+) -> Result<Activation> {
     let (rows, both) = gate_up.dims2()?;
     let (chunks, (linear, cubic)) = (chunks(both / 2)?, activation.coefficients());
     let (result, out) = cuda.output(rows, both / 2)?;
@@ -101,7 +101,7 @@ pub fn gated_activation(
                 cuda,
                 |kernels| &kernels.gated_activation,
                 (|to| GateQuantArgs { source: args, to }, 0),
-                &result,
+                result.tensor(),
                 act_quant,
             ),
             None => cuda.kernels.gated_activation.launch(grid(rows, chunks), THREADS, args),
@@ -110,7 +110,7 @@ pub fn gated_activation(
     Ok(result)
 }
 
-pub fn gate_heads(cuda: &Cuda, x: &Tensor, projected: &Tensor, head_dim: usize) -> Result<Rows> {
+pub fn gate_heads(cuda: &Cuda, x: &Tensor, projected: &Tensor, head_dim: usize) -> Result<Activation> {
     let ((rows, width), stride) = (x.dims2()?, projected.dim(1)?);
     if projected.dim(0)? != rows || stride < 2 * width || !width.is_multiple_of(head_dim) {
         bail!("gate_heads: {projected:?} has no gates for {x:?}");
@@ -129,7 +129,7 @@ pub fn gate_heads(cuda: &Cuda, x: &Tensor, projected: &Tensor, head_dim: usize) 
     Ok(result)
 }
 
-pub fn concat(cuda: &Cuda, left: &Tensor, right: &Tensor) -> Result<Rows> {
+pub fn concat(cuda: &Cuda, left: &Tensor, right: &Tensor) -> Result<Activation> {
     let (rows, width) = left.dims2()?;
     if right.shape() != left.shape() {
         bail!("concat: {right:?} does not fit {left:?}");
@@ -150,6 +150,12 @@ pub fn spread_bias(cuda: &Cuda, bias: &Tensor, out: &Tensor) -> Result<()> {
     unsafe { cuda.kernels.spread_bias.launch(grid(rows, chunks), THREADS, args) }
 }
 
+pub fn select(cuda: &Cuda, x: &Tensor, rows: &Tensor) -> Result<Activation> {
+    let (count, width) = x.dims2()?;
+    // SAFETY: the tensor has those rows.
+    unsafe { embedding(cuda, &[(cuda.input(x)?, 0..count)], width, rows, 1.0) }
+}
+
 /// # Safety
 /// Each table is at its address, with a row of this width for each of its ids.
 pub unsafe fn embedding(
@@ -158,7 +164,7 @@ pub unsafe fn embedding(
     width: usize,
     ids: &Tensor,
     scale: f32,
-) -> Result<Rows> {
+) -> Result<Activation> {
     let (rows, chunks, ids) = (ids.dims1()?, chunks(width)?, address(ids, DType::U32)?);
     let (result, out) = cuda.output(rows, width)?;
     for (table, own) in tables {
@@ -171,7 +177,7 @@ pub unsafe fn embedding(
     Ok(result)
 }
 
-pub fn cos_sin(cuda: &Cuda, rope: &Rope, positions: &Tensor) -> Result<Rows> {
+pub fn cos_sin(cuda: &Cuda, rope: &Rope, positions: &Tensor) -> Result<Activation> {
     let mut ropes = lock(&cuda.ropes);
     let index = ropes.iter().position(|known| known.0 == *rope).unwrap_or(ropes.len());
     if index == ropes.len() {
@@ -186,7 +192,7 @@ pub fn cos_sin(cuda: &Cuda, rope: &Rope, positions: &Tensor) -> Result<Rows> {
         ));
     }
     let (rows, count) = (position_count(positions)?, rope.frequencies.len());
-    let (result, out) = cuda.pool.lend(DType::F32, (rows, 2 * count), cuda.capacity.rows)?;
+    let (result, out) = cuda.arena.lend(DType::F32, (rows, 2 * count), cuda.capacity.rows)?;
     let args = CosSinArgs {
         positions: address(positions, DType::U32)?,
         frequencies: vector(&ropes[index].1, count)?,

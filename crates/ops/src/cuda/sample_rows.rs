@@ -136,10 +136,10 @@ impl Packer {
         };
         let mut order = PackedArgs { sample_row, words: Vec::new(), normalised: false };
         let (row, report) = match task {
-            Task::Choose(pick, drawn) => {
+            Task::Choose(request, drawn) => {
                 order.sample_row.drawn = drawn as i32;
-                self.describe(pick, &mut order)?;
-                (pick.row, pick.report.as_ref())
+                self.describe(request, &mut order)?;
+                (request.row, request.report.as_ref())
             }
             Task::Score { row, token, report } => {
                 order.sample_row.given = self.known(token)? as i32;
@@ -162,9 +162,9 @@ impl Packer {
         Ok(order)
     }
 
-    fn describe(&mut self, pick: &SampleRow, order: &mut PackedArgs) -> Result<()> {
-        if let Some(filters) = pick.filters {
-            let uniform = (pick.uniform * 2f64.powi(64)) as u64;
+    fn describe(&mut self, request: &SampleRow, order: &mut PackedArgs) -> Result<()> {
+        if let Some(filters) = request.filters {
+            let uniform = (request.uniform * 2f64.powi(64)) as u64;
             order.sample_row = DeviceSampleRow {
                 uniform: [uniform as u32, (uniform >> 32) as u32],
                 temperature: filters.temperature,
@@ -175,19 +175,19 @@ impl Packer {
             };
         }
         let mask_words = self.places.len().div_ceil(32);
-        if let Some(grammar) = pick.grammar {
+        if let Some(grammar) = request.grammar {
             order.sample_row.grammar = order.append(grammar);
             order.words.resize(order.sample_row.grammar as usize + mask_words, 0);
         }
-        if let Some(allowed) = pick.allowed {
+        if let Some(allowed) = request.allowed {
             let mut mask = vec![0; mask_words];
             for &token in allowed {
                 mask[self.known(token)? / 32] |= 1 << (token % 32);
             }
             order.sample_row.mask = order.append(&mask);
         }
-        self.gather_edits(pick)?;
-        let Penalties { repetition, frequency, presence, .. } = pick.penalties;
+        self.gather_edits(request)?;
+        let Penalties { repetition, frequency, presence, .. } = request.penalties;
         order.sample_row = DeviceSampleRow {
             repetition,
             frequency,
@@ -200,8 +200,8 @@ impl Packer {
     }
 
     /// One edit for each token, so that the kernel needs no atomics and a long history makes no long upload.
-    fn gather_edits(&mut self, pick: &SampleRow) -> Result<()> {
-        let penalties = pick.penalties;
+    fn gather_edits(&mut self, request: &SampleRow) -> Result<()> {
+        let penalties = request.penalties;
         self.edits.clear();
         if penalties.apply() {
             for &token in penalties.output {
@@ -213,10 +213,10 @@ impl Packer {
                 self.edit(token)?.in_prompt = 1;
             }
         }
-        for &(token, bias) in pick.bias {
+        for &(token, bias) in request.bias {
             self.edit(token)?.bias += bias;
         }
-        for &token in pick.banned {
+        for &token in request.banned {
             self.edit(token)?.bias = f32::NEG_INFINITY;
         }
         Ok(())

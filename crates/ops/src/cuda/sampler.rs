@@ -71,12 +71,16 @@ impl Sampler {
         })
     }
 
-    pub fn sample(&mut self, logits: &Tensor, picks: &[SampleRow]) -> Result<()> {
-        let earlier = self.results.len() + self.unread.len();
-        if earlier + picks.len() > self.cuda.capacity.rows {
-            bail!("a step has more picks than it can have rows");
+    /// The tokens follow those that the step has sampled `in_graph`.
+    pub fn sample(&mut self, logits: &Tensor, requests: &[SampleRow], in_graph: usize) -> Result<()> {
+        let earlier = in_graph + self.results.len() + self.unread.len();
+        if earlier + requests.len() > self.cuda.capacity.rows {
+            bail!("a step has more sample rows than it can have rows");
         }
-        self.submit(logits, picks.iter().zip(earlier..).map(|(pick, drawn)| Task::Choose(pick, drawn)))
+        self.submit(
+            logits,
+            requests.iter().zip(earlier..).map(|(request, drawn)| Task::Choose(request, drawn)),
+        )
     }
 
     pub fn collect(&mut self) -> Result<SampleResults> {
@@ -91,14 +95,15 @@ impl Sampler {
         report: &LogprobsSpec,
     ) -> Result<Vec<TokenLogprobs>> {
         // The sample rows of the step before may not have been collected yet.
-        let picks = self.results.len() + self.unread.len();
+        let requests = self.results.len() + self.unread.len();
         self.submit(
             logits,
             tokens.iter().enumerate().map(|(row, &token)| Task::Score { row, token, report }),
         )?;
         self.read()?;
         let spoilt = TokenLogprobs { score: f32::NAN, rank: 1, alternatives: Vec::new() };
-        let scores = self.results.drain(picks..).map(|result| result.ok().and_then(|picked| picked.scores));
+        let scores =
+            self.results.drain(requests..).map(|result| result.ok().and_then(|sampled| sampled.scores));
         Ok(scores.map(|scores| scores.unwrap_or_else(|| spoilt.clone())).collect())
     }
 
@@ -131,7 +136,7 @@ impl Sampler {
         }
         let sampled_tokens = self.sampled_tokens.used..self.sampled_tokens.used + launch.sampled_words;
         if !self.sampled_tokens.has_room(sampled_tokens.len()) {
-            bail!("a pick asks for {} words of scores", sampled_tokens.len());
+            bail!("a sample row asks for {} words of scores", sampled_tokens.len());
         }
         let places = Places {
             sample_rows: self.orders.device.at(self.orders.used),
@@ -176,7 +181,7 @@ pub unsafe fn launch(cuda: &Cuda, logits: &Tensor, count: usize, places: Places)
     if logits.dim(1)? != vocabulary {
         bail!("{logits:?} does not fit a vocabulary of {vocabulary}");
     }
-    let (_loan, work) = cuda.pool.lend(DType::F32, (count, vocabulary), cuda.capacity.logit_rows())?;
+    let (_loan, work) = cuda.arena.lend(DType::F32, (count, vocabulary), cuda.capacity.logit_rows())?;
     let Places { sample_rows, words, results, drawn } = places;
     let args = SampleArgs {
         logits: address(logits, DType::F32)?,

@@ -9,7 +9,7 @@ use crate::plan::{Native, Path, Paths};
 use crate::selftest::{
     self, Attention, Case, Decode, Delta, Linear, QuantLinear, Rowwise, Sampling, TestBackend, Vision,
 };
-use crate::{CacheShape, DeltaShape, Format, Precision};
+use crate::{CacheShape, DeltaShape, Format, KvGroup, Precision};
 
 /// Added to a case's limit. A card's approximate instructions and its order of sums move a result's last bits, which
 /// must not stop a server. A wrong kernel is off by far more.
@@ -38,7 +38,7 @@ impl Needs {
             sizes.flat_map(|size| [plain(size, precision), plain(size, Precision::Fp8)]).collect();
         let Delta { key_heads, value_heads, key_dim, value_dim, carried, .. } = Delta::PLAIN;
         caches[0].delta = Some(DeltaShape { layers: 1, key_heads, value_heads, key_dim, value_dim, carried });
-        caches.push(CacheShape { causal: false, ..plain(72, precision) });
+        caches.push(CacheShape::of(1, KvGroup { causal: false, ..KvGroup::plain(1, 1, 72) }, precision));
         Self {
             precision,
             caches,
@@ -56,9 +56,9 @@ impl Needs {
         let linear =
             Linear { stored, outputs: [128, 24], inputs: 1160, offloaded_rows, rows: &[1, 8, 9, 30] };
         let mut cases: Vec<(Box<dyn Case>, &[Path])> = vec![
-            (Box::new(Rowwise { rows: 3, width: 3584 }), &[]),
+            (Box::new(Rowwise { rows: 3, width: 3584 }), &[Path::Rowwise]),
             (Box::new(linear), &[Path::Gemv, Path::Cublas]),
-            (Box::new(Sampling { vocabulary: 9000, rounds: 1, picks: 6 }), &[]),
+            (Box::new(Sampling { vocabulary: 9000, rounds: 1, requests: 6 }), &[]),
             (Box::new(Decode { graphs: self.graphs }), &[Path::Graphs]),
         ];
         for format in BTreeSet::from_iter(self.formats.iter().copied().chain(self.draft_format)) {
@@ -68,17 +68,26 @@ impl Needs {
                 QuantLinear { inputs, outputs: [128, 8], offloaded_rows, ..QuantLinear::unrounded(format) };
             cases.push((Box::new(case), &[Path::QuantizedGemm, Path::Dequantize]));
         }
-        for shape in &self.caches {
-            let (head_dim, fp8) = (shape.head_dim, shape.precision == Precision::Fp8);
+        let mut groups = Vec::new();
+        for (shape, &group) in
+            self.caches.iter().flat_map(|shape| shape.groups.iter().map(move |group| (shape, group)))
+        {
+            // Groups that differ only in their windows reach the same kernels.
+            let kind = (group.head_dim, group.gated, group.causal, shape.precision);
+            if groups.contains(&kind) {
+                continue;
+            }
+            groups.push(kind);
+            let (head_dim, fp8) = (group.head_dim, shape.precision == Precision::Fp8);
             let short = Attention {
                 group: 2,
                 head_dim,
                 // The last bit of a rotation or a norm can tip a key over to the next FP8 number.
                 rotated: if fp8 { 4 } else { head_dim },
                 normed: !fp8,
-                gated: shape.gated,
-                causal: shape.causal,
-                window: shape.windows.iter().any(Option::is_some).then_some(24),
+                gated: group.gated,
+                causal: group.causal,
+                window: shape.groups.iter().any(|group| group.window.is_some()).then_some(24),
                 precision: shape.precision,
                 steps: &[&[37, 1], &[1, 4]],
                 ..Attention::PLAIN
@@ -92,8 +101,8 @@ impl Needs {
                 let case = Delta { steps: &[&[49, 1], &[1, 4]], ..Delta::PLAIN };
                 cases.push((Box::new(case), &[Path::DeltaStep, Path::DeltaChunks]));
             }
-            if !shape.causal {
-                cases.push((Box::new(Vision { grid: (2, 3), width: 1152 }), &[]));
+            if !group.causal {
+                cases.push((Box::new(Vision { grid: (2, 3), width: 1152 }), &[Path::Vision]));
             }
         }
         cases

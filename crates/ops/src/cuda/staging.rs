@@ -39,7 +39,7 @@ pub struct Layout {
 }
 
 pub struct Stager {
-    pub tiler: Tiler,
+    tilers: Vec<Tiler>,
     windows: Vec<Option<usize>>,
     blocks: usize,
     state_blocks: usize,
@@ -48,9 +48,16 @@ pub struct Stager {
 }
 
 impl Stager {
-    pub fn new(tiler: Tiler, shape: &CacheShape, blocks: usize, capacity: Capacity) -> Result<Self> {
+    pub fn new(tilers: Vec<Tiler>, shape: &CacheShape, blocks: usize, capacity: Capacity) -> Result<Self> {
         let state_blocks = crate::plan::footprint(shape)?.state_blocks;
-        Ok(Self { tiler, windows: shape.windows.clone(), blocks, state_blocks, capacity, words: Vec::new() })
+        Ok(Self {
+            tilers,
+            windows: shape.groups.iter().map(|group| group.window).collect(),
+            blocks,
+            state_blocks,
+            capacity,
+            words: Vec::new(),
+        })
     }
 
     /// With `padded`, no span has more than a token and its drafts, and the layout depends on that number alone: a
@@ -60,7 +67,7 @@ impl Stager {
         self.words.clear();
         let tokens = batch.tokens.iter().map(|fed| match *fed {
             InputToken::Known(token) => token,
-            InputToken::OnDevice(pick) => !(pick as u32),
+            InputToken::OnDevice(request) => !(request as u32),
         });
         let tokens = self.push(tokens, padded, 0);
         let positions = self.push(batch.positions(), padded, [0; 3]);
@@ -71,15 +78,15 @@ impl Stager {
             let spans = batch.groups.get(group).map_or(&[][..], Vec::as_slice);
             let slot_mapping =
                 spans.iter().flat_map(Span::slots).map(|(block, slot)| [block as i32, slot as i32]);
-            let work = self.tiler.cut(spans, self.windows[group], &mut tables);
-            let ([few, many], max) = (work.tiles, padded.map(|rows| self.tiler.max(0, rows)));
+            let work = self.tilers[group].cut(spans, self.windows[group], &mut tables);
+            let ([few, many], max) = (work.tiles, padded.map(|rows| self.tilers[group].max(0, rows)));
             let deepest = work.merges.iter().map(|merge| merge.queries.count as usize).max().unwrap_or(0);
             groups.push(GroupLayout {
                 slot_mapping: self.push(slot_mapping, padded, [0, -1]),
                 tiles: [self.push_work(few, max.map(|max| max.0)), self.push_work(many, None)],
                 merges: self.push_work(work.merges, max.map(|max| max.1)),
                 merged_queries: if padded.is_some() {
-                    (self.tiler.group * (1 + self.capacity.drafts)).min(16)
+                    (self.tilers[group].group * (1 + self.capacity.drafts)).min(16)
                 } else {
                     deepest
                 },
@@ -112,7 +119,7 @@ impl Stager {
         let rows = batch.tokens.len();
         let known = |fed: &InputToken| match *fed {
             InputToken::Known(token) => (token as usize) < self.capacity.vocabulary,
-            InputToken::OnDevice(pick) => pick < self.capacity.rows,
+            InputToken::OnDevice(request) => request < self.capacity.rows,
         };
         let covers = |spans: &Vec<Span>| spans.iter().map(|span| span.rows).sum::<usize>() == rows;
         let logits_indices = batch.logits_indices.len() <= rows

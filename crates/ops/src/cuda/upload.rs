@@ -18,7 +18,7 @@ pub struct Resident {
     _owner: Box<dyn Send + Sync>,
 }
 
-/// Rows to upload.
+/// Activation to upload.
 #[derive(Clone, Copy)]
 pub struct Load {
     pub rows: usize,

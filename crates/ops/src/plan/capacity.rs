@@ -2,8 +2,10 @@
 
 use candle_core::{Result, bail};
 
-use super::sizes::{BLAS_WORKSPACE_BYTES, CUBLASLT_ROWS, sampler_words, scratch_bytes, staged_words};
-use super::tiles::Tiler;
+use super::sizes::{
+    BLAS_WORKSPACE_BYTES, CUBLASLT_ROWS, footprint, sampler_words, scratch_bytes, staged_words,
+};
+use super::tiles::{Tiler, partial_elements};
 use super::{DeviceInfo, Path, Paths};
 use crate::{CacheShape, EncoderWorkspace, PAGE_TOKENS, Stage};
 
@@ -20,8 +22,8 @@ pub struct Capacity {
     /// Of one sequence, in tokens.
     pub length: usize,
     pub vocabulary: usize,
-    /// The 16-bit numbers that a forward pass holds for each row, where results of one width take turns.
-    pub elements_per_row: usize,
+    /// Of activations, from a [`crate::Trace`].
+    pub row_bytes: usize,
     pub graphs: bool,
     /// The most inputs of any quantized weight, or 0.
     pub quantized_inputs: usize,
@@ -31,9 +33,9 @@ pub struct Capacity {
 impl Capacity {
     /// All device memory but the weights and the cache. It refuses a shape that the kernels do not have.
     pub fn working_bytes(&self, card: &DeviceInfo, shape: &CacheShape) -> Result<usize> {
-        let tiler = Tiler::new(card, shape, self)?;
+        let tilers = Tiler::for_groups(card, shape, self)?;
         // Kernels count positions and places in a step's inputs in 32 bits.
-        let staged = staged_words(self, &tiler, shape)?;
+        let staged = staged_words(self, &tilers, shape)?;
         if staged.max(self.length) > 1 << 29 {
             bail!(
                 "{} sequences of {} tokens in steps of {} are too many. Lower --max-num-seqs or --max-model-len",
@@ -42,8 +44,8 @@ impl Capacity {
                 self.rows
             );
         }
-        let words = staged + tiler.partial_elements() + sampler_words(self);
-        let others = [self.pool_bytes(), 4 * words, BLAS_WORKSPACE_BYTES];
+        let words = staged + partial_elements(&tilers) + sampler_words(self);
+        let others = [self.arena_bytes(), 4 * words, BLAS_WORKSPACE_BYTES];
         Ok(scratch_bytes(self).into_iter().chain(others).fold(0, usize::saturating_add))
     }
 
@@ -54,22 +56,19 @@ impl Capacity {
         encoder_workspace: EncoderWorkspace,
         shape: &CacheShape,
     ) -> Result<usize> {
-        let cache = encoder_workspace.rows.div_ceil(PAGE_TOKENS) * shape.block_bytes();
+        let cache = encoder_workspace.rows.div_ceil(PAGE_TOKENS) * footprint(shape)?.block_bytes;
         Ok(self.encoder_workspace(encoder_workspace).working_bytes(card, shape)? - BLAS_WORKSPACE_BYTES
             + cache)
     }
 
-    pub(crate) fn encoder_workspace(
-        &self,
-        EncoderWorkspace { rows, elements_per_row }: EncoderWorkspace,
-    ) -> Self {
+    pub(crate) fn encoder_workspace(&self, EncoderWorkspace { rows, row_bytes }: EncoderWorkspace) -> Self {
         Self {
             rows,
             sequences: 1,
             drafts: 0,
             length: rows,
             vocabulary: 1,
-            elements_per_row,
+            row_bytes,
             graphs: false,
             quantized_inputs: 0,
             paths: self.paths,
@@ -81,8 +80,8 @@ impl Capacity {
     }
 
     /// Logits exist twice: as the model gives them, and as they are drawn from.
-    pub(crate) fn pool_bytes(&self) -> usize {
-        let activations = self.padded_rows().saturating_mul(self.elements_per_row).saturating_mul(2);
+    pub(crate) fn arena_bytes(&self) -> usize {
+        let activations = self.padded_rows().saturating_mul(self.row_bytes);
         activations.saturating_add(2 * self.logit_rows() * self.vocabulary * 4)
     }
 

@@ -32,6 +32,8 @@ pub enum Path {
     DeltaStep,
     DeltaChunks,
     Graphs,
+    Rowwise,
+    Vision,
 }
 
 impl Path {
@@ -59,6 +61,13 @@ impl Path {
             Self::DeltaStep => ("the decode kernel delta_step", "the chunked kernel decodes too"),
             Self::DeltaChunks => {
                 ("the prefill kernel delta_chunks", "prompts take the delta rule token by token")
+            }
+            Self::Rowwise => (
+                "the kernels for norms, activations and RoPE",
+                "the host computes those, which is far slower",
+            ),
+            Self::Vision => {
+                ("the vision tower's own kernels", "the host computes those, which is far slower")
             }
             Self::Graphs => ("CUDA graph replay", "steps are launched kernel by kernel"),
         }
@@ -91,7 +100,12 @@ impl Paths {
     }
 
     pub fn uses(self, path: Path) -> bool {
-        self.left_out & 1 << path as u16 == 0 && (path != Path::Dequantize || self.uses(Path::Cublas))
+        let needed = match path {
+            Path::Dequantize => Some(Path::Cublas),
+            Path::Graphs => Some(Path::Rowwise),
+            _ => None,
+        };
+        self.left_out & 1 << path as u16 == 0 && needed.is_none_or(|needed| self.uses(needed))
     }
 
     /// `None` if it is not in use, or if nothing would be left to do its work.

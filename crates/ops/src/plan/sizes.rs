@@ -5,15 +5,20 @@ use candle_core::{Result, bail};
 use super::tiles::Tiler;
 use super::{Capacity, Path};
 use crate::abi::{CELL_BYTES, DELTA_DIM, DELTA_STEP_ROWS, HISTORIES_PER_CELL, Merge, Tile};
-use crate::{CacheShape, DeltaShape, FP4_GROUP, Footprint, PAGE_TOKENS, SCALE_BLOCK};
+use crate::{CacheShape, DeltaShape, FP4_GROUP, Footprint, KvGroup, PAGE_TOKENS, SCALE_BLOCK};
 
 /// What NVIDIA recommends from Hopper on. Without its own, cuBLAS would allocate inside a graph.
 pub(crate) const BLAS_WORKSPACE_BYTES: usize = 32 << 20;
 /// Rows are padded to a multiple of it. cuBLASLt's manual asks for 4, but its block scales are known to need 8.
 pub(crate) const CUBLASLT_ROWS: usize = 8;
 
+/// One layer's share of a block. It has whole rows of every group, and room for a cell if there are states.
 pub(crate) fn page_bytes(shape: &CacheShape) -> usize {
-    shape.block_bytes() / shape.layers
+    let least = shape.page_bytes().max(if shape.delta.is_some() { CELL_BYTES } else { 0 });
+    let fits = |bytes: &usize| {
+        shape.groups.iter().all(|group| bytes.is_multiple_of(group.head_dim * shape.precision.bytes()))
+    };
+    (least..).step_by(16).find(fits).unwrap_or(least)
 }
 
 pub(crate) fn cells_per_layer(delta: DeltaShape) -> usize {
@@ -21,17 +26,11 @@ pub(crate) fn cells_per_layer(delta: DeltaShape) -> usize {
 }
 
 pub fn footprint(shape: &CacheShape) -> Result<Footprint> {
-    let block_bytes = shape.block_bytes();
+    let block_bytes = shape.layers * page_bytes(shape);
     let Some(delta) = shape.delta else { return Ok(Footprint { block_bytes, state_blocks: 0 }) };
     let cells_per_block = page_bytes(shape) / CELL_BYTES * shape.layers;
-    if (delta.key_dim, delta.value_dim) != (DELTA_DIM, DELTA_DIM)
-        || !delta.value_heads.is_multiple_of(4)
-        || cells_per_block == 0
-    {
-        bail!(
-            "on a GPU, linear attention needs heads of {DELTA_DIM}, a multiple of 4 value heads, and full attention with \
-             keys at least {DELTA_DIM} wide, or twice that for an FP8 cache. Pass --device cpu"
-        );
+    if (delta.key_dim, delta.value_dim) != (DELTA_DIM, DELTA_DIM) {
+        bail!("on a GPU, linear attention needs heads of {DELTA_DIM}. Pass --device cpu");
     }
     Ok(Footprint {
         block_bytes,
@@ -44,12 +43,12 @@ pub fn footprint(shape: &CacheShape) -> Result<Footprint> {
 pub(crate) const GRAPH_SAMPLED_WORDS: usize = 1 << 16;
 
 /// Of a step's inputs, with its sample rows.
-pub(crate) fn staged_words(capacity: &Capacity, tiler: &Tiler, shape: &CacheShape) -> Result<usize> {
+pub(crate) fn staged_words(capacity: &Capacity, tilers: &[Tiler], shape: &CacheShape) -> Result<usize> {
     let rows = capacity.rows.min(u32::MAX as usize);
-    let work = [0, 1]
-        .map(|form| tiler.max(form, rows))
-        .map(|(tiles, merges)| (tiles * size_of::<Tile>() + merges * size_of::<Merge>()) / 4);
-    let group = |window: &Option<usize>| {
+    let group = |(KvGroup { window, .. }, tiler): (&KvGroup, &Tiler)| {
+        let work = [0, 1]
+            .map(|form| tiler.max(form, rows))
+            .map(|(tiles, merges)| (tiles * size_of::<Tile>() + merges * size_of::<Merge>()) / 4);
         let tokens =
             window.map_or(capacity.length, |window| window.saturating_add(rows).min(capacity.length));
         (2 * rows + work[0] + work[1] + 16)
@@ -68,8 +67,9 @@ pub(crate) fn staged_words(capacity: &Capacity, tiler: &Tiler, shape: &CacheShap
     let pieces =
         if capacity.paths.uses(Path::DeltaChunks) { 0 } else { 7 * (rows / DELTA_STEP_ROWS + sequences) };
     Ok(shape
-        .windows
+        .groups
         .iter()
+        .zip(tilers)
         .map(group)
         .fold(5 * rows + runs + pieces + packed_words(capacity) + 32, usize::saturating_add))
 }

@@ -5,7 +5,7 @@ use candle_core::{Result, bail};
 
 use super::{Capacity, DeviceInfo, Path, Paths};
 use crate::abi::{Merge, Queries, Tile};
-use crate::{CacheShape, PAGE_TOKENS, Span};
+use crate::{CacheShape, KvGroup, PAGE_TOKENS, Span};
 
 /// A head of another size is padded to the next.
 pub const HEAD_SIZES: [usize; 3] = [64, 128, 256];
@@ -88,8 +88,18 @@ pub struct Tiler {
     paths: Paths,
 }
 
+/// The F32 elements that the partial results of any group can take.
+pub fn partial_elements(tilers: &[Tiler]) -> usize {
+    tilers.iter().map(Tiler::partial_elements).max().unwrap_or(1)
+}
+
 impl Tiler {
-    pub fn new(card: &DeviceInfo, shape: &CacheShape, capacity: &Capacity) -> Result<Self> {
+    /// One for each group of the cache.
+    pub fn for_groups(card: &DeviceInfo, shape: &CacheShape, capacity: &Capacity) -> Result<Vec<Self>> {
+        shape.groups.iter().map(|group| Self::new(card, group, capacity)).collect()
+    }
+
+    fn new(card: &DeviceInfo, shape: &KvGroup, capacity: &Capacity) -> Result<Self> {
         let head_dim = shape.head_dim;
         let Some(size) = HEAD_SIZES.iter().position(|&size| size >= head_dim && head_dim.is_multiple_of(8))
         else {
@@ -115,8 +125,7 @@ impl Tiler {
         })
     }
 
-    /// The F32 numbers that partial results can take.
-    pub fn partial_elements(&self) -> usize {
+    fn partial_elements(&self) -> usize {
         (self.room[0] * self.forms[0].queries + self.room[1] * self.forms[1].queries)
             * self.elements_per_partial
     }

@@ -7,7 +7,7 @@ use candle_core::{D, Result, Tensor};
 use super::delta::States;
 use super::rms_norm;
 use crate::host::{HostCache, HostKvLayer};
-use crate::{CacheShape, DeltaShape, DeltaWeights, PAGE_TOKENS, QkNorm, StateSpan};
+use crate::{CacheShape, DeltaShape, DeltaWeights, KvGroup, PAGE_TOKENS, QkNorm, StateSpan};
 
 pub struct SlotMap {
     shape: CacheShape,
@@ -46,7 +46,7 @@ impl HostCache for SlotMap {
         norm: Option<QkNorm>,
         cos_sin: &Tensor,
     ) -> Result<Tensor> {
-        let CacheShape { heads, kv_heads, head_dim, precision, .. } = self.shape;
+        let (KvGroup { heads, kv_heads, head_dim, .. }, precision) = (kv_layer.group, self.shape.precision);
         let all = qkv.reshape((qkv.dim(0)?, (), head_dim))?;
         let first_key = all.dim(1)? - 2 * kv_heads;
         let mut queries =
@@ -68,13 +68,8 @@ impl HostCache for SlotMap {
         rotate(&queries, cos_sin)?.flatten_from(1)?.contiguous()
     }
 
-    fn attend(
-        &self,
-        kv_layer: HostKvLayer,
-        queries: &Tensor,
-        scale: f32,
-        window: Option<usize>,
-    ) -> Result<Tensor> {
+    fn attend(&self, kv_layer: HostKvLayer, queries: &Tensor, scale: f32) -> Result<Tensor> {
+        let KvGroup { kv_heads, head_dim, window, causal, .. } = kv_layer.group;
         let mut rows = Vec::new();
         for span in kv_layer.spans {
             let earliest = |end: usize| end.saturating_sub(window.unwrap_or(end)).max(kv_layer.first_key);
@@ -85,12 +80,11 @@ impl HostCache for SlotMap {
             let stacked = |tokens: &[Tensor]| Tensor::stack(tokens, 0)?.transpose(0, 1)?.contiguous();
             let (keys, values) = (stacked(&keys)?, stacked(&values)?);
             for end in span.start + 1..=last {
-                let end = if self.shape.causal { end } else { last };
+                let end = if causal { end } else { last };
                 let seen =
                     |all: &Tensor| all.narrow(1, earliest(end) - first, end - earliest(end))?.contiguous();
                 let (keys, values) = (seen(&keys)?, seen(&values)?);
-                let query =
-                    queries.get(rows.len())?.reshape((self.shape.kv_heads, (), self.shape.head_dim))?;
+                let query = queries.get(rows.len())?.reshape((kv_heads, (), head_dim))?;
                 let scores = (query.matmul(&keys.t()?)? * f64::from(scale))?;
                 let weights = candle_nn::ops::softmax(&scores, D::Minus1)?;
                 rows.push(weights.matmul(&values)?.flatten_all()?);

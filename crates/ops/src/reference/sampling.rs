@@ -7,9 +7,9 @@ use crate::host::HostSampler;
 use crate::{Filters, LogprobsSpec, SampleError, SampleResults, SampleRow, SampledToken, TokenLogprobs};
 
 impl HostSampler for Reference {
-    fn sample(&self, logits: &Tensor, picks: &[SampleRow]) -> candle_core::Result<SampleResults> {
+    fn sample(&self, logits: &Tensor, requests: &[SampleRow]) -> candle_core::Result<SampleResults> {
         let rows = logits.to_vec2::<f32>()?;
-        Ok(picks.iter().map(|pick| sample(&rows[pick.row], pick)).collect())
+        Ok(requests.iter().map(|request| sample(&rows[request.row], request)).collect())
     }
 
     fn score(
@@ -35,12 +35,12 @@ fn log_softmax(logits: &[f32]) -> Vec<f64> {
     logits.iter().map(|&logit| f64::from(logit) - max - log_sum).collect()
 }
 
-fn adjusted(mut logit: f32, token: u32, pick: &SampleRow) -> f32 {
-    if pick.allowed.is_some_and(|allowed| !allowed.contains(&token)) || pick.banned.contains(&token) {
+fn adjusted(mut logit: f32, token: u32, request: &SampleRow) -> f32 {
+    if request.allowed.is_some_and(|allowed| !allowed.contains(&token)) || request.banned.contains(&token) {
         return f32::NEG_INFINITY;
     }
-    logit += pick.bias.iter().filter(|(id, _)| *id == token).map(|(_, bias)| bias).sum::<f32>();
-    let penalties = pick.penalties;
+    logit += request.bias.iter().filter(|(id, _)| *id == token).map(|(_, bias)| bias).sum::<f32>();
+    let penalties = request.penalties;
     let count = penalties.output.iter().filter(|&&id| id == token).count();
     if count > 0 || penalties.prompt.contains(&token) {
         logit = penalties.repeated(logit);
@@ -68,33 +68,33 @@ fn filter(logits: &mut [f32], filters: Filters) {
     }
 }
 
-fn sample(raw: &[f32], pick: &SampleRow) -> Result<SampledToken, SampleError> {
+fn sample(raw: &[f32], request: &SampleRow) -> Result<SampledToken, SampleError> {
     if raw.iter().any(|logit| !logit.is_finite()) {
         return Err(SampleError::NotFinite);
     }
     let allows = |id: usize| {
-        pick.grammar.is_none_or(|mask| mask.get(id / 32).is_some_and(|word| word & 1 << (id % 32) != 0))
+        request.grammar.is_none_or(|mask| mask.get(id / 32).is_some_and(|word| word & 1 << (id % 32) != 0))
     };
     let raw: &Vec<f32> =
         &(0..raw.len()).map(|id| if allows(id) { raw[id] } else { f32::NEG_INFINITY }).collect();
     let mut logits: Vec<f32> =
-        raw.iter().zip(0..).map(|(&logit, token)| adjusted(logit, token, pick)).collect();
+        raw.iter().zip(0..).map(|(&logit, token)| adjusted(logit, token, request)).collect();
     let mut token = best_first(&logits)[0];
     if logits[token] == f32::NEG_INFINITY {
         return Err(SampleError::AllBanned);
     }
-    if let Some(filters) = pick.filters {
+    if let Some(filters) = request.filters {
         filter(&mut logits, filters);
         let mut reached = 0.0;
         let crosses = |logprob: &f64| {
             reached += logprob.exp();
-            reached > pick.uniform
+            reached > request.uniform
         };
         token = log_softmax(&logits).iter().position(crosses).unwrap_or(token);
     }
     let token = token as u32;
     let scores =
-        pick.report.map(|report| score(if report.processed { &logits } else { raw }, token, &report));
+        request.report.map(|report| score(if report.processed { &logits } else { raw }, token, &report));
     Ok(SampledToken { token, scores })
 }
 

@@ -4,8 +4,8 @@ use candle_core::{Device, Result, Tensor};
 
 use super::{Case, TestLimits, TestRun, on_host};
 use crate::{
-    Backend, Batch, CacheShape, DeviceRunner, InputToken, KvLayer, Norm, PAGE_TOKENS, Precision, QkNorm,
-    Reference, Rope, Span,
+    Backend, Batch, CacheShape, DeviceRunner, InputToken, KvGroup, KvLayer, Norm, PAGE_TOKENS, Precision,
+    QkNorm, Reference, Rope, Span,
 };
 
 /// Rows that are only written go in steps of this many.
@@ -81,7 +81,7 @@ impl Layer {
                 self.kv_layer,
                 &test.activations(qkv)?,
                 norm,
-                &test.on_device(&cos_sin)?,
+                &test.on_device(cos_sin.tensor())?.into(),
             )?;
             let queries = on_host(&queries)?;
             if !attends {
@@ -92,7 +92,7 @@ impl Layer {
                 inputs.cache.attend(self.kv_layer, &test.activations(&test.rounded(&queries)?)?, 0.7)?;
             Ok(Tensor::cat(&[queries, on_host(&results)?], 1)?.into())
         })?;
-        Ok(result.clone())
+        Ok(result.tensor().clone())
     }
 
     fn fill(&mut self, test: &TestRun, table: &[u32], qkv: &Tensor) -> Result<()> {
@@ -137,12 +137,9 @@ impl Case for Attention<'_> {
             test.precision
         };
         let heads = self.group * kv_heads;
-        let shape = CacheShape {
-            windows: vec![self.window],
-            gated: self.gated,
-            causal: self.causal,
-            ..CacheShape::plain(2, heads, kv_heads, head_dim, precision)
-        };
+        let Self { window, gated, causal, .. } = *self;
+        let group = KvGroup { heads, kv_heads, head_dim, window, gated, causal };
+        let shape = CacheShape::of(2, group, precision);
         let mut layer = Layer {
             device_runner: test.backend.device_runner(&shape, sequences * pages)?,
             kv_layer: KvLayer { skips_first: self.skips_first, ..KV_LAYER },
@@ -153,7 +150,7 @@ impl Case for Attention<'_> {
         let mut blocks: Vec<u32> = (0..(sequences * pages) as u32).collect();
         test.rng.shuffle(&mut blocks);
 
-        let (width, mut inputs) = (shape.projected_width(), Vec::new());
+        let (width, mut inputs) = (group.projected_width(), Vec::new());
         for (sequence, table) in blocks.chunks(pages).enumerate() {
             inputs.push(test.random(&[self.length(sequence), width], 1.0)?);
             // Whatever an earlier sequence left in a page must not show.
@@ -177,6 +174,6 @@ impl Case for Attention<'_> {
                 done[at] += rows[at];
             }
         }
-        outputs.iter().try_for_each(|parts| test.keep(&Tensor::cat(parts, 0)?))
+        outputs.iter().try_for_each(|parts| test.keep(&Tensor::cat(parts, 0)?.into()))
     }
 }

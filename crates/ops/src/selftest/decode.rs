@@ -41,7 +41,7 @@ impl Case for Decode {
         };
         let (embedding, head) = (shifted_identity(0)?, shifted_identity(7)?);
         let network = &mut |inputs: Inputs| {
-            backend.select(&*embedding.embedding(&inputs.tokens, 1.0)?, &inputs.logits_indices)
+            backend.select(&embedding.embedding(&inputs.tokens, 1.0)?, &inputs.logits_indices)
         };
         let mut device_runner =
             backend.device_runner(&CacheShape::plain(1, 1, 1, 8, backend.precision()), ROWS)?;
@@ -64,19 +64,21 @@ impl Case for Decode {
                 logits_indices: blocks[..rows].to_vec(),
                 ..Batch::default()
             };
-            let picks: Vec<SampleRow> = (0..rows).map(|row| SampleRow { row, ..GREEDY }).collect();
-            let logits = match device_runner.replay(&batch, Some(&picks))? {
-                Some(Replayed::Picks) => None,
+            let requests: Vec<SampleRow> = (0..rows).map(|row| SampleRow { row, ..GREEDY }).collect();
+            let logits = match device_runner.replay(&batch, Some(&requests))? {
+                Some(Replayed::Sampled(_)) => None,
                 Some(Replayed::Logits(logits)) => Some(logits),
-                None => Some(head.logits(&*device_runner.forward(&batch, network)?)?),
+                None => Some(head.logits(&device_runner.forward(&batch, network)?)?),
             };
             let results = match logits {
-                Some(logits) => device_runner.sample(&logits, &picks).and_then(|()| device_runner.collect()),
+                Some(logits) => {
+                    device_runner.sample(&logits, &requests).and_then(|()| device_runner.collect())
+                }
                 None => device_runner.collect_replayed(),
             }?;
             let tokens = results
                 .iter()
-                .map(|result| result.as_ref().map_or(usize::MAX, |picked| picked.token as usize));
+                .map(|result| result.as_ref().map_or(usize::MAX, |sampled| sampled.token as usize));
             test.exact.extend(tokens);
         }
         Ok(())

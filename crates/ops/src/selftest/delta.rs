@@ -68,7 +68,7 @@ impl Case for Delta<'_> {
         let precision = if test.precision == Precision::F32 { Precision::F16 } else { test.precision };
         // Pages of two cells and a half, so that a state has gaps.
         let plain = CacheShape::plain(3, 2, 2, 160, precision);
-        let shape = CacheShape { windows: Vec::new(), delta: Some(delta), ..plain };
+        let shape = CacheShape { delta: Some(delta), ..plain };
         let snapshots = self.length(0).max(self.length(1)) / SNAPSHOT_TOKENS;
         let size = test.backend.footprint(&shape)?.state_blocks;
         let mut blocks: Vec<u32> = (0..(2 * (snapshots + 1) * size) as u32).collect();
@@ -122,10 +122,10 @@ impl Case for Delta<'_> {
                 Ok(Tensor::cat(&[on_host(&results[0])?, on_host(&results[1])?], 1)?.into())
             })?;
             for at in 0..2 {
-                outputs[at].push(results.narrow(0, at * rows[0], rows[at])?);
+                outputs[at].push(results.tensor().narrow(0, at * rows[0], rows[at])?);
                 done[at] += rows[at];
             }
         }
-        outputs.iter().try_for_each(|parts| test.keep(&Tensor::cat(parts, 0)?))
+        outputs.iter().try_for_each(|parts| test.keep(&Tensor::cat(parts, 0)?.into()))
     }
 }

@@ -65,12 +65,12 @@ impl Case for Linear {
         let bias = test.random_vector(total)?;
         for &rows in self.rows {
             let x = test.random_activations(&[rows, self.inputs], 1.0)?;
-            test.keep(&*matrix.linear(&x, rows.is_multiple_of(2).then_some(&bias))?)?;
+            test.keep(&matrix.linear(&x, rows.is_multiple_of(2).then_some(&bias))?)?;
             if rows <= 32 {
-                test.keep(&*matrix.logits(&x)?)?;
+                test.keep(&matrix.logits(&x)?)?;
             }
         }
         let ids = Tensor::new(&[total as u32 - 1, 0, self.outputs[0] as u32], test.backend.device())?;
-        test.keep(&*matrix.embedding(&ids, 1.5)?)
+        test.keep(&matrix.embedding(&ids, 1.5)?)
     }
 }

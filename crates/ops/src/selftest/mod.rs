@@ -27,7 +27,7 @@ pub use self::vision::Vision;
 use crate::cuda::{Cuda, Gpu};
 #[cfg(any(feature = "cuda", test))]
 use crate::plan::{Capacity, Paths};
-use crate::{Backend, CacheShape, Cpu, DeviceRunner, Format, Precision, Reference};
+use crate::{Activation, Backend, CacheShape, Cpu, DeviceRunner, Format, Precision, Reference};
 
 /// A run or a span of a token and up to these many drafts takes a GPU's kernels for decoding.
 #[cfg(any(feature = "cuda", test))]
@@ -75,7 +75,7 @@ impl TestLimits {
             drafts: DRAFTS,
             length,
             vocabulary,
-            elements_per_row: usize::MAX,
+            row_bytes: usize::MAX,
             graphs,
             quantized_inputs,
             paths,
@@ -136,11 +136,11 @@ impl<'a> TestRun<'a> {
         host.force_contiguous()?.to_device(self.backend.device())
     }
 
-    fn activations(&self, host: &Tensor) -> Result<Tensor> {
-        self.on_device(&host.to_dtype(self.backend.precision().dtype())?)
+    fn activations(&self, host: &Tensor) -> Result<Activation> {
+        self.on_device(&host.to_dtype(self.backend.precision().dtype())?).map(Activation::from)
     }
 
-    fn random_activations(&mut self, shape: &[usize], spread: f32) -> Result<Tensor> {
+    fn random_activations(&mut self, shape: &[usize], spread: f32) -> Result<Activation> {
         let host = self.random(shape, spread)?;
         self.activations(&host)
     }
@@ -150,15 +150,15 @@ impl<'a> TestRun<'a> {
         self.on_device(&host)
     }
 
-    fn keep(&mut self, result: &Tensor) -> Result<()> {
-        self.exact.extend(result.dims());
+    fn keep(&mut self, result: &Activation) -> Result<()> {
+        self.exact.extend(result.tensor().dims());
         self.elements.extend(on_host(result)?.flatten_all()?.to_vec1::<f32>()?);
         Ok(())
     }
 }
 
-fn on_host(result: &Tensor) -> Result<Tensor> {
-    result.to_device(&Device::Cpu)?.to_dtype(DType::F32)
+fn on_host(result: &Activation) -> Result<Tensor> {
+    result.tensor().to_device(&Device::Cpu)?.to_dtype(DType::F32)
 }
 
 /// A device runner that is only to sample.
@@ -228,7 +228,7 @@ pub fn self_tests() -> Vec<Box<dyn Case>> {
     }));
     cases.extend(Format::ALL.map(|format| Box::new(QuantLinear::unrounded(format)) as _));
     cases.push(Box::new(Delta { steps: &[&[70, 1], &[1, 4]], ..Delta::PLAIN }));
-    cases.push(Box::new(Sampling { vocabulary: 9000, rounds: 2, picks: 6 }));
+    cases.push(Box::new(Sampling { vocabulary: 9000, rounds: 2, requests: 6 }));
     cases.push(Box::new(Decode { graphs: false }));
     cases
 }

@@ -3,13 +3,13 @@
 use std::io;
 use std::ops::Range;
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Result, Tensor};
 use fastrand::Rng;
 
 use super::{Case, TestLimits, TestRun, on_host};
 use crate::{
-    ActFn, ActQuant, DummyWeights, FP4_GROUP, FP4_VALUES, FP8_MAX, Format, LinearWeight, Norm, Quantized,
-    Rows, SCALE_BLOCK, Shard, fp8_code, fp8_value,
+    ActFn, ActQuant, Backend, DummyWeights, Epilogue, FP4_GROUP, FP4_VALUES, FP8_MAX, Format, GemmInput,
+    LinearWeight, Norm, Prologue, Quantized, SCALE_BLOCK, Shard, fp8_code, fp8_value,
 };
 
 /// The most that a GPU's norm takes.
@@ -182,34 +182,43 @@ impl Case for QuantLinear {
                 x = rounded(&x, ActQuant { format: self.format, global_scale })?;
             }
             let x = test.activations(&x)?;
-            test.keep(&*matrix.linear(&x, rows.is_multiple_of(2).then_some(&bias))?)?;
+            test.keep(&matrix.linear(&x, rows.is_multiple_of(2).then_some(&bias))?)?;
             if rows <= 32 {
-                test.keep(&*matrix.logits(&x)?)?;
+                test.keep(&matrix.logits(&x)?)?;
             }
 
             // The reference draws these too, to stay in step.
             let norm = Norm { weight: &test.random_vector(self.inputs)?, eps: 1e-6 };
             let gate_up = test.random_activations(&[rows, 2 * self.inputs], 2.0)?;
             if self.quantizes_activations && !test.is_reference {
-                let matrix = matrix.as_ref();
-                if self.inputs <= WIDEST_NORM {
-                    let (normed, _) = backend.add_norm_for(&x, Some(&x), norm, matrix)?;
-                    check_fused(test, matrix, "a norm", normed)?;
+                let (matrix, mut results) = (matrix.as_ref(), Vec::new());
+                for fuses in [true, false].into_iter().filter(|_| self.inputs <= WIDEST_NORM) {
+                    let residual = &mut Some(x.view());
+                    let input = GemmInput { x: x.view(), prologue: Prologue::AddNorm { residual, norm } };
+                    results.push(multiply(backend, matrix, input, fuses)?);
                 }
-                let gated = backend.gated_activation_for(&gate_up, ActFn::Silu, matrix)?;
-                check_fused(test, matrix, "an activation", gated)?;
+                for fuses in [true, false] {
+                    let input =
+                        GemmInput { x: gate_up.view(), prologue: Prologue::GatedActivation(ActFn::Silu) };
+                    results.push(multiply(backend, matrix, input, fuses)?);
+                }
+                if results.chunks(2).any(|pair| pair[0] != pair[1]) {
+                    candle_core::bail!(
+                        "a prologue that quantizes its result differs from quantizing afterwards"
+                    );
+                }
             }
         }
         Ok(())
     }
 }
 
-/// Rounding on the way out of an operation must be the same as rounding what it has `made` afterwards.
-fn check_fused(test: &TestRun, matrix: &dyn LinearWeight, operation: &str, made: Rows) -> Result<()> {
-    let fused = on_host(&*matrix.linear(&made, None)?)?;
-    let apart = on_host(&*matrix.linear(&test.activations(&on_host(&made)?)?, None)?)?;
-    if fused.to_vec2::<f32>()? != apart.to_vec2::<f32>()? {
-        bail!("rounding inside {operation} gives another product");
-    }
-    Ok(())
+fn multiply(
+    backend: &dyn Backend,
+    weight: &dyn LinearWeight,
+    input: GemmInput,
+    fuses: bool,
+) -> Result<Vec<Vec<f32>>> {
+    let input = if fuses { input } else { input.compute(backend)?.into() };
+    on_host(&weight.gemm(backend, input, Epilogue::default())?)?.to_vec2()
 }

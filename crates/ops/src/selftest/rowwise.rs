@@ -35,17 +35,17 @@ impl Case for Rowwise {
         }
         for (activation, spread) in [(ActFn::Silu, 4.0), (ActFn::Silu, 200.0), (ActFn::GeluTanh, 4.0)] {
             let gate_up = test.random_activations(&shape, spread)?;
-            test.keep(&*backend.gated_activation(&gate_up, activation)?)?;
+            test.keep(&backend.gated_activation(&gate_up, activation)?)?;
         }
         let projected = test.random_activations(&[self.rows, 2 * self.width + 8], 4.0)?;
-        test.keep(&*backend.gate_heads(&x, &projected, self.width / 2)?)?;
+        test.keep(&backend.gate_heads(&x, &projected, self.width / 2)?)?;
         let frequencies = test.random(&[self.width / 2], 1.0)?.to_vec1()?;
         let rope = Rope { frequencies, axes: (0..3).cycle().take(self.width / 2).collect(), magnitude: 1.2 };
         let positions = Tensor::arange_step(0, 900 * self.rows as u32, 300, &Device::Cpu)?;
         let positions = test.on_device(&positions.reshape(((), 3))?)?;
-        test.keep(&*backend.cos_sin(&rope, &positions)?)?;
-        test.keep(&*backend.concat(&x, &residual)?)?;
+        test.keep(&backend.cos_sin(&rope, &positions)?)?;
+        test.keep(&backend.concat(&x, &residual)?)?;
         let backwards = Tensor::from_iter((0..self.rows as u32).rev(), backend.device())?;
-        test.keep(&*backend.select(&x, &backwards)?)
+        test.keep(&backend.select(&x, &backwards)?)
     }
 }

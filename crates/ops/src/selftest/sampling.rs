@@ -10,7 +10,7 @@ use crate::{Filters, GREEDY, LogprobsSpec, Penalties, SampleRow, SampledToken, T
 pub struct Sampling {
     pub vocabulary: usize,
     pub rounds: usize,
-    pub picks: usize,
+    pub requests: usize,
 }
 
 /// Token ids for a sample row to refer to.
@@ -50,7 +50,7 @@ impl Lists {
         }
     }
 
-    fn pick(&self, rng: &mut Rng) -> SampleRow<'_> {
+    fn request(&self, rng: &mut Rng) -> SampleRow<'_> {
         let filters = Filters {
             temperature: [0.01, 0.7, 2.0][rng.usize(..3)],
             min_p: [0.0, 0.0, 0.05, 1.0][rng.usize(..4)],
@@ -96,7 +96,7 @@ impl Case for Sampling {
     }
 
     fn room(&self) -> TestLimits {
-        TestLimits { rows: self.picks.max(2), vocabulary: self.vocabulary, ..TestLimits::MIN }
+        TestLimits { rows: self.requests.max(2), vocabulary: self.vocabulary, ..TestLimits::MIN }
     }
 
     fn limit(&self) -> f32 {
@@ -113,18 +113,20 @@ impl Case for Sampling {
             let mut logits: Vec<f32> = (0..2 * self.vocabulary).map(|_| rng.f32() * 12.0 - 6.0).collect();
             // Few distinct values in one row, so that ties fall on the filters' edges.
             logits[self.vocabulary..].iter_mut().for_each(|logit| *logit = logit.floor());
-            let logits = test.on_device(&Tensor::from_vec(logits, (2, self.vocabulary), &Device::Cpu)?)?;
-            let lists: Vec<Lists> = (0..self.picks).map(|_| Lists::new(&mut rng, self.vocabulary)).collect();
-            let picks: Vec<SampleRow> = lists.iter().map(|lists| lists.pick(&mut rng)).collect();
+            let logits =
+                test.on_device(&Tensor::from_vec(logits, (2, self.vocabulary), &Device::Cpu)?)?.into();
+            let lists: Vec<Lists> =
+                (0..self.requests).map(|_| Lists::new(&mut rng, self.vocabulary)).collect();
+            let requests: Vec<SampleRow> = lists.iter().map(|lists| lists.request(&mut rng)).collect();
 
             // In the order of overlapped steps, where a prompt is scored before the last sample rows are collected.
-            picks
-                .chunks(self.picks.div_ceil(2))
-                .try_for_each(|picks| device_runner.sample(&logits, picks))?;
+            requests
+                .chunks(self.requests.div_ceil(2))
+                .try_for_each(|requests| device_runner.sample(&logits, requests))?;
             let rated = device_runner.score(&logits, &lists[0].banned, &lists[0].report(&mut rng))?;
             rated.into_iter().for_each(|scores| test.keep_scores(scores));
             for result in device_runner.collect()? {
-                test.exact.push(result.as_ref().map_or(usize::MAX, |picked| picked.token as usize));
+                test.exact.push(result.as_ref().map_or(usize::MAX, |sampled| sampled.token as usize));
                 if let Ok(SampledToken { scores: Some(scores), .. }) = result {
                     test.keep_scores(scores);
                 }

@@ -31,7 +31,7 @@ impl Case for Vision {
         let mut x = backend.upload(&on_host(test.rounded(&(x + 0.7)?)?)?)?;
         let other = on_host(test.random(&[3, self.width], 1.0)?)?;
         backend.overwrite(&mut x, shape[0] - 2, &other.narrow(0, 1, 2)?)?;
-        test.keep(&backend.download(&x.narrow(0, 1, shape[0] - 1)?)?)?;
+        test.keep(&backend.download(&x.narrow(1..shape[0])?)?.into())?;
 
         let (residual, bias) = (test.random_activations(&shape, 1.0)?, test.random_vector(self.width)?);
         let norm = Norm { weight: &test.random_vector(self.width)?, eps: 0.01 };
@@ -40,13 +40,13 @@ impl Case for Vision {
         test.keep(&sum)?;
         for (form, spread) in [(Gelu::Tanh, 4.0), (Gelu::Tanh, 200.0), (Gelu::Erf, 4.0), (Gelu::Erf, 200.0)] {
             let x = test.random_activations(&shape, spread)?;
-            test.keep(&*backend.gelu(x.into(), form)?)?;
+            test.keep(&backend.gelu(x, form)?)?;
         }
 
         let across = self.grid.1 as u32;
         let positions = (0..shape[0] as u32).flat_map(|row| [9, row / across, row % across]);
         let positions = test.on_device(&Tensor::from_iter(positions, &Device::Cpu)?.reshape(((), 3))?)?;
         let table = test.random(&[5, 5, self.width], 1.0)?;
-        test.keep(&*backend.interpolate(&test.on_device(&table)?, self.grid, &positions)?)
+        test.keep(&backend.interpolate(&test.on_device(&table)?, self.grid, &positions)?)
     }
 }

@@ -1,26 +1,27 @@
 //! Weights and their GEMMs. A weight is a list of row-major segments, each of one format and in one kind of
 //! memory, and each writes its own columns of the result.
 
-mod cublas;
-mod cublas_lt;
 mod dense;
-mod native;
+mod gemm;
 mod paths;
 mod quant;
+mod scratch;
 
 use std::ops::Range;
 
 use candle_core::{DType, Result, Tensor, bail};
 
-pub use self::cublas_lt::CublasLt;
 use self::dense::Dense;
-pub use self::native::Scratch;
+pub use self::gemm::{CublasLt, QUANT_GEMM_ROWS, quant_gemm_shared_bytes};
+use self::gemm::{GemmProblem, MAX_GEMV_ROWS};
 use self::quant::QuantLinear;
-pub use self::quant::{GEMV_ROWS as QUANT_GEMM_ROWS, shared_bytes as quant_gemm_shared_bytes};
+pub use self::scratch::Scratch;
 use super::{Cuda, rowwise};
-use crate::abi::GemmOut;
+use crate::abi::{GemmOut, QuantizeArgs};
 use crate::plan::{Native, Path};
-use crate::{ActQuant, Format, LinearWeight, Rows, SCALE_BLOCK, Shard};
+use crate::{
+    ActQuant, Activation, Backend, Epilogue, Format, GemmInput, LinearWeight, Prologue, SCALE_BLOCK, Shard,
+};
 
 impl GemmOut {
     /// From this row and column on.
@@ -83,7 +84,7 @@ fn read_pieces(
     Ok(())
 }
 
-enum Segment {
+pub enum Segment {
     Dense(Dense),
     QuantLinear(QuantLinear),
 }
@@ -135,12 +136,27 @@ impl Weight {
         Ok(Self { cuda: cuda.clone(), segments, outputs, inputs })
     }
 
-    fn multiply(&self, x: &Tensor, bias: Option<&Tensor>, dtype: DType, max_rows: usize) -> Result<Rows> {
+    fn problem<'a>(&'a self, segment: &'a Segment, rows: usize, dtype: DType) -> GemmProblem<'a> {
+        GemmProblem { cuda: &self.cuda, segment, rows, is_f32: dtype == DType::F32 }
+    }
+
+    /// `quantized` says how the scratch has `x` already, if it does.
+    fn multiply(
+        &self,
+        (x, mut quantized): (&Tensor, Option<ActQuant>),
+        bias: Option<&Tensor>,
+        dtype: DType,
+    ) -> Result<Activation> {
+        let max_rows = if dtype == DType::F32 {
+            self.cuda.capacity.logit_rows()
+        } else {
+            self.cuda.capacity.padded_rows()
+        };
         let (cuda, (rows, inputs)) = (&self.cuda, x.dims2()?);
         if inputs != self.inputs {
             bail!("linear: {x:?} does not fit a weight of {:?}", (self.outputs, self.inputs));
         }
-        let (out, first) = cuda.pool.lend(dtype, (rows, self.outputs), max_rows)?;
+        let (out, first) = cuda.arena.lend(dtype, (rows, self.outputs), max_rows)?;
         let target = GemmOut {
             first,
             bias: bias.map_or(Ok(0), |bias| rowwise::vector(bias, self.outputs))?,
@@ -151,34 +167,72 @@ impl Weight {
         };
         // The libraries add their GEMM to it, and our own kernels write over it.
         let paths = cuda.capacity.paths;
-        let by_library =
-            rows > dense::GEMV_ROWS || !paths.uses(Path::Gemv) || !paths.uses(Path::QuantizedGemm);
+        let by_library = rows > MAX_GEMV_ROWS || !paths.uses(Path::Gemv) || !paths.uses(Path::QuantizedGemm);
         if let Some(bias) = bias.filter(|_| by_library) {
-            rowwise::spread_bias(cuda, bias, &out)?;
+            rowwise::spread_bias(cuda, bias, out.tensor())?;
         }
+        let source = cuda.input(x)?;
         for (first, segment) in &self.segments {
-            // SAFETY: `x` has been checked against the weight, and the target has the segment's columns for its rows.
-            unsafe {
-                match segment {
-                    Segment::Dense(dense) => dense.multiply(cuda, cuda.input(x)?, target.at(0, *first)),
-                    Segment::QuantLinear(narrow) => narrow.multiply(cuda, x, target.at(0, *first)),
+            let problem = self.problem(segment, rows, dtype);
+            for kernel in problem.kernels() {
+                if let Some(wanted) = kernel.act_quant(problem).filter(|&wanted| quantized != Some(wanted)) {
+                    let args = (|to| QuantizeArgs { source, to }, 0);
+                    // SAFETY: `source` is `x`, and this weight has asked for it.
+                    unsafe {
+                        cuda.scratch()?.quantize(cuda, |kernels| &kernels.quantize_rows, args, x, wanted)
+                    }?;
+                    quantized = Some(wanted);
                 }
-            }?;
+                // SAFETY: `x` has been checked against the weight, and the target has the segment's columns for its rows.
+                if unsafe { kernel.run(problem, source, target.at(0, *first)) }? {
+                    break;
+                }
+            }
         }
         Ok(out)
     }
 }
 
 impl LinearWeight for Weight {
-    fn linear(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Rows> {
-        self.multiply(x, bias, self.cuda.precision.dtype(), self.cuda.capacity.padded_rows())
+    fn linear(&self, x: &Activation, bias: Option<&Tensor>) -> Result<Activation> {
+        self.multiply((x.tensor(), None), bias, self.cuda.precision.dtype())
     }
 
-    fn logits(&self, x: &Tensor) -> Result<Rows> {
-        self.multiply(x, None, DType::F32, self.cuda.capacity.logit_rows())
+    /// A prologue's kernel also quantizes its result, if the GEMM wants that.
+    fn gemm(&self, backend: &dyn Backend, input: GemmInput, epilogue: Epilogue) -> Result<Activation> {
+        let (cuda, dtype) = (&self.cuda, self.cuda.precision.dtype());
+        let mut problems =
+            self.segments.iter().map(|(_, segment)| self.problem(segment, input.x.rows(), dtype));
+        let wanted = problems.find_map(|problem| problem.kernels().next()?.act_quant(problem));
+        let quantized =
+            wanted.filter(|_| cuda.uses(Path::Rowwise) && !matches!(input.prologue, Prologue::None));
+        let x = match (input, quantized) {
+            (GemmInput { x, prologue: Prologue::AddNorm { residual, norm } }, Some(_)) => {
+                let (normed, sum) = rowwise::add_norm(
+                    cuda,
+                    x.tensor(),
+                    residual.as_ref().map(Activation::tensor),
+                    norm,
+                    quantized,
+                )?;
+                *residual = Some(sum);
+                normed
+            }
+            (GemmInput { x, prologue: Prologue::GatedActivation(act_fn) }, Some(_)) => {
+                rowwise::gated_activation(cuda, x.tensor(), act_fn, quantized)?
+            }
+            (input, _) => input.compute(cuda)?,
+        };
+        let product = self.multiply((x.tensor(), quantized), epilogue.bias, dtype)?;
+        drop(x);
+        epilogue.activate(backend, product)
     }
 
-    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Rows> {
+    fn logits(&self, x: &Activation) -> Result<Activation> {
+        self.multiply((x.tensor(), None), None, DType::F32)
+    }
+
+    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Activation> {
         let table = |(first, segment): &(usize, Segment)| match segment {
             Segment::Dense(dense) => Ok((dense.elements.address, *first..first + dense.outputs)),
             Segment::QuantLinear(_) => bail!("an embedding cannot be quantized"),
@@ -186,12 +240,5 @@ impl LinearWeight for Weight {
         let tables = self.segments.iter().map(table).collect::<Result<Vec<_>>>()?;
         // SAFETY: each segment has those rows.
         unsafe { rowwise::embedding(&self.cuda, &tables, self.inputs, ids, scale) }
-    }
-
-    fn act_quant(&self, rows: usize) -> Option<ActQuant> {
-        self.segments.iter().find_map(|(_, segment)| match segment {
-            Segment::QuantLinear(narrow) => narrow.native(rows).map(|(_, act_quant)| act_quant),
-            Segment::Dense(_) => None,
-        })
     }
 }

@@ -4,9 +4,9 @@ use candle_core::{Device, Result, Tensor};
 
 use super::{Bench, Sizes, Speed};
 use crate::{
-    ActFn, Backend, Batch, CacheShape, DELTA_TAPS, DeltaShape, DeltaWeights, Filters, Format, InputToken,
-    KvLayer, Norm, PAGE_TOKENS, Penalties, Precision, QuantizedNoise, Rope, Rows, SampleRow, Shard, Span,
-    StateSpan,
+    ActFn, Activation, Backend, Batch, CacheShape, DELTA_TAPS, DeltaShape, DeltaWeights, Filters, Format,
+    InputToken, KvLayer, Norm, PAGE_TOKENS, Penalties, Precision, QuantizedNoise, Rope, SampleRow, Shard,
+    Span, StateSpan,
 };
 use crate::{GREEDY, selftest};
 
@@ -66,9 +66,8 @@ impl Bench {
                     speeds.push(Speed {
                         kernel,
                         shape: vec![("rows", rows), ("outputs", outputs), ("inputs", inputs)],
-                        // A new view each time, or only the first call would round it.
                         seconds: self.seconds(weights.len(), |copy| {
-                            weights[copy].linear(&all_rows.narrow(0, 0, rows)?.reshape((rows, inputs))?, None)
+                            weights[copy].linear(&all_rows.narrow(0..rows)?, None)
                         })?,
                         bytes: bytes + 2 * rows * (outputs + inputs),
                         flops: 2 * rows * outputs * inputs,
@@ -87,7 +86,7 @@ impl Bench {
             let (x, residual) = (self.activations(rows, hidden)?, self.activations(rows, hidden)?);
             let (gate_up, ids) =
                 (self.activations(rows, 2 * inner)?, Tensor::from_iter(0..rows as u32, cuda.device())?);
-            let mut time = |kernel, width, bytes_each: usize, call: &dyn Fn() -> Result<Rows>| {
+            let mut time = |kernel, width, bytes_each: usize, call: &dyn Fn() -> Result<Activation>| {
                 let (shape, bytes) = (vec![("rows", rows), ("width", width)], bytes_each * rows * width);
                 self.seconds(1, |_| call())
                     .map(|seconds| speeds.push(Speed { kernel, shape, seconds, bytes, flops: 0 }))
@@ -185,7 +184,7 @@ impl Bench {
                 carried: 0,
             };
             let plain = CacheShape::plain(16, 4, 4, 256, Precision::Bf16);
-            let shape = CacheShape { windows: Vec::new(), delta: Some(delta), ..plain };
+            let shape = CacheShape { delta: Some(delta), ..plain };
             let size = self.cuda.footprint(&shape)?.state_blocks;
             let blocks: Vec<u32> = (0..(sequences * size) as u32).collect();
             let (mut device_runner, count) =
@@ -211,7 +210,7 @@ impl Bench {
                 device_runner.forward(&batch, &mut |inputs| {
                     seconds = self
                         .seconds(layers, |layer| inputs.cache.gated_delta_rule(layer, &projected, weights))?;
-                    Ok(projected.clone().into())
+                    Ok(projected.view())
                 })?;
             }
             speeds.push(Speed {
@@ -243,11 +242,12 @@ impl Bench {
             uniform: 0.5,
             ..GREEDY
         };
+        let logits = logits.into();
         let mut device_runner = selftest::sampler(&self.cuda)?;
-        let time = |(kernel, pick): (&'static str, SampleRow)| {
-            let picks: Vec<SampleRow> = (0..STREAMS).map(|row| SampleRow { row, ..pick }).collect();
+        let time = |(kernel, request): (&'static str, SampleRow)| {
+            let requests: Vec<SampleRow> = (0..STREAMS).map(|row| SampleRow { row, ..request }).collect();
             let seconds = self.median(|| {
-                device_runner.sample(&logits, &picks).and_then(|()| device_runner.collect().map(drop))
+                device_runner.sample(&logits, &requests).and_then(|()| device_runner.collect().map(drop))
             })?;
             let shape = vec![("rows", STREAMS), ("vocabulary", vocabulary)];
             Ok(Speed { kernel, shape, seconds, bytes: 4 * STREAMS * vocabulary, flops: 0 })

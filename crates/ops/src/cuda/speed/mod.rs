@@ -126,10 +126,10 @@ impl Bench {
     }
 
     /// Random, since zeros draw less power and so run faster.
-    fn activations(&self, rows: usize, width: usize) -> Result<Tensor> {
+    fn activations(&self, rows: usize, width: usize) -> Result<crate::Activation> {
         let mut bytes = vec![0; 2 * rows * width];
         self.noise.shaped((rows, width)).read(0..rows, &mut bytes)?;
-        Tensor::from_raw_buffer(&bytes, DType::BF16, &[rows, width], self.cuda.device())
+        Tensor::from_raw_buffer(&bytes, DType::BF16, &[rows, width], self.cuda.device()).map(Into::into)
     }
 
     /// How many copies of data of this size the calls take turns with.
@@ -164,7 +164,7 @@ impl Bench {
         let (gpu, bytes) = (&self.cuda.gpu, 4 * working_set);
         let (source, target) =
             (self.activations(bytes / 2048, 1024)?, Buffer::new(&gpu.device, DType::U8, bytes)?);
-        let source_address = self.cuda.input(&source)?;
+        let source_address = self.cuda.input(source.tensor())?;
         // SAFETY: both buffers have these many bytes, and outlive the replays.
         let copy = self.seconds(1, |_| unsafe {
             memcpy_dtod_async(target.address, source_address, bytes, gpu.bound()?).w()

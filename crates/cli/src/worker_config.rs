@@ -1,0 +1,61 @@
+//! Resolves the flags and the environment into what a worker takes.
+
+use std::num::NonZeroUsize;
+
+use sconce_worker::{CacheConfig, WorkerConfig};
+
+use crate::args::{Drafting, ServeArgs};
+use crate::environment::Environment;
+
+pub fn worker_config(
+    args: &ServeArgs,
+    environment: &Environment,
+    drafting: Option<&Drafting>,
+) -> WorkerConfig {
+    let ServeArgs { loading, engine, logs, .. } = args;
+    WorkerConfig {
+        dtype: loading.dtype.precision(),
+        kv_cache_dtype: engine.kv_cache_dtype.precision(),
+        cpu_offload_bytes: loading.cpu_offload_gb,
+        max_num_seqs: engine.max_num_seqs.map(NonZeroUsize::get),
+        max_num_batched_tokens: engine.max_num_batched_tokens,
+        async_scheduling: engine.async_scheduling,
+        eager: engine.enforce_eager || engine.optimization_level == 0,
+        weight_only_gemm: loading.linear_backend.as_deref() == Some("marlin"),
+        graph_stats_interval: (logs.cudagraph_metrics && !logs.disable_log_stats)
+            .then_some(environment.stats_interval),
+        max_drafts: drafting.map_or(0, |drafting| drafting.tokens),
+        cache: CacheConfig {
+            max_model_len: engine.max_model_len,
+            allow_long_max_model_len: environment.allow_long_max_model_len,
+            tokens: engine
+                .num_gpu_blocks_override
+                .map(|blocks| blocks.saturating_mul(engine.block_size).get()),
+            bytes: engine.kv_cache_memory_bytes,
+            cpu_bytes: environment.cpu_cache_bytes,
+            utilization: engine.gpu_memory_utilization,
+        },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sconce_worker::Length;
+
+    use super::*;
+
+    #[test]
+    fn the_cache_s_flags_and_variables_reach_the_worker() {
+        let flags = "serve m --num-gpu-blocks-override 3 --block-size 128 --kv-cache-memory-bytes 9M \
+                     --gpu-memory-utilization 0.5 --max-model-len 1K";
+        let args =
+            crate::args::parse_serve(&Vec::from_iter(flags.split_whitespace().map(String::from))).unwrap().0;
+        let variables = [("VLLM_CPU_KVCACHE_SPACE", "1"), ("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")];
+        let environment =
+            Environment::read(variables.into_iter().map(|(name, value)| (name.into(), value.into())));
+        let cache = worker_config(&args, &environment.unwrap(), None).cache;
+        assert_eq!((cache.tokens, cache.bytes, cache.cpu_bytes), (Some(384), Some(9 << 20), Some(1 << 30)));
+        assert_eq!((cache.utilization, cache.max_model_len), (Some(0.5), Some(Length::Tokens(1024))));
+        assert!(cache.allow_long_max_model_len);
+    }
+}

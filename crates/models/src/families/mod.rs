@@ -1,0 +1,48 @@
+//! The model families, by the names that `config.json` gives them. Each is one file, and one line here.
+
+mod gemma3;
+mod llama;
+mod phi3;
+mod qwen3_5;
+mod qwen3_moe;
+mod sizes;
+
+use anyhow::{Result, bail};
+use candle_nn::VarBuilder;
+use serde_json::Value;
+
+use self::llama::Family;
+#[cfg(feature = "testing")]
+pub use self::sizes::Sizes;
+use crate::causal_lm::CausalLm;
+use crate::config::Config;
+use crate::loader::Loader;
+
+pub type Build = fn(&Config, &VarBuilder, &mut Loader) -> Result<CausalLm>;
+
+/// The class name, the `model_type`, and the constructor.
+const KNOWN: &[(&str, &str, Build)] = &[
+    ("LlamaForCausalLM", "llama", |json, vb, cx| llama::load(Family::Llama, json, vb, cx)),
+    ("MistralForCausalLM", "mistral", |json, vb, cx| llama::load(Family::Mistral, json, vb, cx)),
+    ("Qwen2ForCausalLM", "qwen2", |json, vb, cx| llama::load(Family::Qwen2, json, vb, cx)),
+    ("Qwen3ForCausalLM", "qwen3", |json, vb, cx| llama::load(Family::Qwen3, json, vb, cx)),
+    ("Qwen3MoeForCausalLM", "qwen3_moe", qwen3_moe::load),
+    ("Gemma3ForCausalLM", "gemma3_text", gemma3::load),
+    ("Phi3ForCausalLM", "phi3", phi3::load),
+    ("Qwen3_5ForConditionalGeneration", "qwen3_5", qwen3_5::load_with_vision),
+    ("Qwen3_5ForCausalLM", "qwen3_5_text", qwen3_5::load),
+    #[cfg(feature = "testing")]
+    ("TwoHeadSizesForCausalLM", "two_head_sizes", crate::testing::two_head_sizes::load),
+];
+
+pub fn find(config: &Config) -> Result<(&'static str, Build)> {
+    let class = config.get("architectures").and_then(|classes| classes.get(0));
+    let name = class.or(config.get("model_type")).and_then(Value::as_str).unwrap_or("(none)");
+    match KNOWN.iter().copied().find(|&(class, model_type, _)| name == class || name == model_type) {
+        Some((class, _, build)) => Ok((class, build)),
+        None => bail!(
+            "the architecture {name} is not supported. Use a model of one of these: {}",
+            Vec::from_iter(KNOWN.iter().map(|known| known.0)).join(", ")
+        ),
+    }
+}

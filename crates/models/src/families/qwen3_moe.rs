@@ -1,0 +1,122 @@
+//! Qwen3's mixtures of experts, such as Qwen3-30B-A3B.
+
+use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
+use std::sync::Arc;
+
+use anyhow::Result;
+use candle_nn::VarBuilder;
+use sconce_ops::{Activation, KvGroup};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::sizes::{DERIVED, Defaults, Sizes, act_fn, with_defaults};
+use crate::causal_lm::{CausalLm, DecoderLayer};
+use crate::config::{self, Config};
+use crate::layers::{
+    Attention, AttentionConfig, Embedding, Mlp, MoeConfig, NormConfig, Residual, RmsNorm, SparseMoe, Step,
+};
+use crate::loader::Loader;
+use crate::rope::RopeConfig;
+
+const DEFAULTS: Defaults = [151_936, 2048, 6144, 24, 32, 4, DERIVED, 32_768];
+
+#[derive(Deserialize)]
+struct MoeFamilyConfig {
+    hidden_act: String,
+    num_experts: u16,
+    /// The name under which transformers 5 saves `num_experts`.
+    num_local_experts: Option<u16>,
+    num_experts_per_tok: NonZeroU16,
+    moe_intermediate_size: NonZeroU32,
+    norm_topk_prob: bool,
+    decoder_sparse_step: NonZeroUsize,
+    mlp_only_layers: Vec<usize>,
+    use_sliding_window: bool,
+    sliding_window: Option<usize>,
+}
+
+enum FeedForward {
+    Dense(Mlp),
+    Sparse(SparseMoe),
+}
+
+struct Layer {
+    input_layernorm: RmsNorm,
+    self_attn: Attention,
+    post_attention_layernorm: RmsNorm,
+    mlp: FeedForward,
+}
+
+impl DecoderLayer for Layer {
+    fn forward(
+        &self,
+        step: &mut Step,
+        x: Activation,
+        residual: &mut Residual,
+    ) -> candle_core::Result<Activation> {
+        let x = self.self_attn.forward(step, self.input_layernorm.add_norm(x, residual))?;
+        let x = step.drop_unused_rows(x, residual)?;
+        let x = self.post_attention_layernorm.add_norm(x, residual);
+        match &self.mlp {
+            FeedForward::Dense(mlp) => mlp.forward(step, x),
+            FeedForward::Sparse(moe) => moe.forward(step, x),
+        }
+    }
+}
+
+pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm> {
+    let defaults = json!({
+        "hidden_act": "silu", "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
+        "norm_topk_prob": false, "decoder_sparse_step": 1, "mlp_only_layers": [], "use_sliding_window": false,
+    });
+    let (sizes, rope) = (Sizes::read(json, DEFAULTS)?, RopeConfig::new(json)?);
+    let config: MoeFamilyConfig = config::parse(&with_defaults(json, defaults))?;
+    let (norm, max_len) = (sizes.norm(false), rope.max_len(sizes.positions()));
+    // Null means no window, but an absent key means the default.
+    let window = if json.contains_key("sliding_window") { config.sliding_window } else { Some(4096) };
+    let heads = KvGroup {
+        window: window.filter(|&window| config.use_sliding_window && window > 0),
+        ..sizes.heads()?
+    };
+    let (biased, rope) = (sizes.attention_bias == Some(true), rope.build(heads.head_dim, sizes.positions())?);
+    let attention = AttentionConfig {
+        qkv_bias: biased,
+        output_bias: biased,
+        qk_norm: Some(NormConfig { width: heads.head_dim, ..norm }),
+        ..AttentionConfig::new(sizes.hidden(), heads, Arc::new(rope))
+    };
+    let moe = MoeConfig {
+        hidden: sizes.hidden(),
+        intermediate: config.moe_intermediate_size.get() as usize,
+        experts: config.num_local_experts.unwrap_or(config.num_experts).into(),
+        top_k: config.num_experts_per_tok.get().into(),
+        renormalize: config.norm_topk_prob,
+        act_fn: act_fn("hidden_act", &config.hidden_act)?,
+    };
+
+    let (model, tied) = (vb.pp("model"), sizes.tie_word_embeddings == Some(true));
+    let embed_tokens = Embedding::new(sizes.table(), tied, &model.pp("embed_tokens"), cx)?;
+    let mut layers = Vec::new();
+    for index in 0..sizes.layers() {
+        let vb = model.pp("layers").pp(index);
+        let is_sparse = moe.experts > 0
+            && !config.mlp_only_layers.contains(&index)
+            && (index + 1).is_multiple_of(config.decoder_sparse_step.get());
+        layers.push(Layer {
+            input_layernorm: RmsNorm::new(norm, &vb.pp("input_layernorm"), cx)?,
+            self_attn: Attention::new(&attention, &vb.pp("self_attn"), cx)?,
+            post_attention_layernorm: RmsNorm::new(norm, &vb.pp("post_attention_layernorm"), cx)?,
+            mlp: match is_sparse {
+                true => FeedForward::Sparse(SparseMoe::new(moe, &vb.pp("mlp"), cx)?),
+                false => FeedForward::Dense(Mlp::new(
+                    (moe.hidden, sizes.intermediate()),
+                    false,
+                    moe.act_fn,
+                    &vb.pp("mlp"),
+                    cx,
+                )?),
+            },
+        });
+    }
+    CausalLm::new(embed_tokens, layers, RmsNorm::new(norm, &model.pp("norm"), cx)?, max_len, vb, cx)
+}

@@ -1,0 +1,101 @@
+//! Linear layers and embeddings.
+
+use std::sync::Arc;
+
+use candle_core::{Result, Tensor};
+use candle_nn::VarBuilder;
+use sconce_ops::{Activation, Backend, Epilogue, Gelu, GemmInput, LinearWeight};
+
+use super::Step;
+use crate::loader::{HEAD, LinearSpec, Loader, Role};
+
+/// The projections of `modules`, each with its number of outputs, merged.
+pub(super) fn projections(modules: &[(&str, usize)], inputs: usize, vb: &VarBuilder) -> LinearSpec {
+    let modules = modules.iter().map(|&(module, rows)| (vb.pp(module).prefix(), rows)).collect();
+    LinearSpec { modules, padding: 0, stored_columns: vec![inputs], role: Role::Projection }
+}
+
+/// The weight of the module that `vb` is at, stored in this shape.
+fn single(shape: &[usize], role: Role, vb: &VarBuilder) -> LinearSpec {
+    LinearSpec { modules: vec![(vb.prefix(), shape[0])], padding: 0, stored_columns: shape[1..].into(), role }
+}
+
+pub struct Linear {
+    pub(super) weight: Arc<dyn LinearWeight>,
+    bias: Option<Tensor>,
+}
+
+impl Linear {
+    /// Merges `modules`, each with its number of outputs, into one GEMM.
+    pub fn new(
+        modules: &[(&str, usize)],
+        inputs: usize,
+        biased: bool,
+        vb: &VarBuilder,
+        cx: &Loader,
+    ) -> anyhow::Result<Self> {
+        let mut linear = Self::unbiased(projections(modules, inputs, vb), cx)?;
+        if biased {
+            let biases = modules.iter().map(|&(module, rows)| vb.pp(module).get(rows, "bias"));
+            linear.bias = Some(cx.vector(Tensor::cat(&biases.collect::<Result<Vec<_>>>()?, 0)?)?);
+        }
+        Ok(linear)
+    }
+
+    pub(super) fn unbiased(spec: LinearSpec, cx: &Loader) -> anyhow::Result<Self> {
+        Ok(Self { weight: cx.linear(spec)?, bias: None })
+    }
+
+    /// A vision tower's, with a bias and a weight that is stored in this shape.
+    pub fn vision(shape: &[usize], role: Role, vb: &VarBuilder, cx: &Loader) -> anyhow::Result<Self> {
+        Ok(Self {
+            weight: cx.linear(single(shape, role, vb))?,
+            bias: Some(cx.vector(vb.get(shape[0], "bias")?)?),
+        })
+    }
+
+    pub fn forward<'a>(&self, step: &Step, x: impl Into<GemmInput<'a>>) -> Result<Activation> {
+        self.gemm(step.backend, x.into(), None)
+    }
+
+    pub fn gemm(&self, backend: &dyn Backend, x: GemmInput, gelu: Option<Gelu>) -> Result<Activation> {
+        self.weight.gemm(backend, x, Epilogue { bias: self.bias.as_ref(), gelu })
+    }
+}
+
+#[derive(Clone)]
+pub struct Embedding {
+    weight: Arc<dyn LinearWeight>,
+    /// Tokens, and width.
+    pub shape: (usize, usize),
+    tied: bool,
+    scale: f32,
+}
+
+impl Embedding {
+    pub fn new(shape: (usize, usize), tied: bool, vb: &VarBuilder, cx: &Loader) -> anyhow::Result<Self> {
+        let role = if tied { Role::TiedEmbedding } else { Role::Embedding };
+        Ok(Self { weight: cx.linear(single(&[shape.0, shape.1], role, vb))?, shape, tied, scale: 1.0 })
+    }
+
+    pub fn scaled(self, scale: f32) -> Self {
+        Self { scale, ..self }
+    }
+
+    /// The same weight if it is tied, and otherwise the one under the checkpoint's `root`.
+    pub fn lm_head(&self, root: &VarBuilder, cx: &Loader) -> anyhow::Result<Arc<dyn LinearWeight>> {
+        match self.tied {
+            true => Ok(self.weight.clone()),
+            false => cx.linear(single(&[self.shape.0, self.shape.1], Role::Head, &root.pp(HEAD))),
+        }
+    }
+
+    pub fn forward(&self, step: &Step) -> Result<Activation> {
+        // The model was trained with the scale rounded like its activations.
+        let mut x = self.weight.embedding(&step.inputs.tokens, step.backend.precision().round(self.scale))?;
+        for (first, rows) in step.features {
+            step.backend.overwrite(&mut x, *first, rows)?;
+        }
+        Ok(x)
+    }
+}

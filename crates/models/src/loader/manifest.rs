@@ -1,0 +1,216 @@
+//! A model's declared weights, with the format and the place that each is to have, and so their size.
+
+use std::collections::BTreeSet;
+
+use sconce_ops::{FP4_GROUP, Format, Precision, SCALE_BLOCK};
+
+use super::spec::{Declared, LinearSpec, MTP, Role};
+use crate::quantization::{Scheme, Setting};
+
+/// Smaller layers, such as those that steer the delta net's decay, save nothing in FP8 and suffer most from it.
+const MIN_ONLINE_ROWS: usize = 64;
+
+/// The weights that a step reads, from which the cost of drafts is estimated.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WeightTraffic {
+    pub elements: f64,
+    pub bytes: f64,
+    /// In one pass of the head for drafts. The other two are of the main model.
+    pub draft_bytes: f64,
+}
+
+pub struct Manifest {
+    pub(super) declared: Declared,
+    scheme: Option<Scheme>,
+    /// Whether 16-bit projections become FP8 as they are read.
+    online: bool,
+    /// For each linear weight, the format of each module.
+    pub(super) formats: Vec<Vec<Option<Format>>>,
+    pub(super) offloaded_rows: Vec<usize>,
+    /// Whether drafts, if there are any, come from a quantized copy of the head.
+    copies_head: bool,
+}
+
+fn row_bytes(format: Option<Format>, columns: usize, dense: Precision) -> usize {
+    format.map_or(columns.saturating_mul(dense.bytes()), |format| {
+        format.qweight_bytes(columns) + format.scale_bytes(columns)
+    })
+}
+
+impl Manifest {
+    pub fn new(declared: Declared, scheme: Option<Scheme>, online: bool) -> Self {
+        let offloaded_rows = vec![0; declared.linears.len()];
+        let mut manifest = Self {
+            declared,
+            online: online && scheme.is_none(),
+            scheme,
+            formats: Vec::new(),
+            offloaded_rows,
+            copies_head: true,
+        };
+        let formats = |spec: &LinearSpec| {
+            let format = |(module, rows): &(String, usize)| match manifest.goes_online(spec, *rows) {
+                true => Some(Format::Fp8Rows),
+                false => manifest.setting(spec, module).map(|setting| setting.format),
+            };
+            spec.modules.iter().map(format).collect()
+        };
+        manifest.formats = manifest.declared.linears.iter().map(formats).collect();
+        manifest
+    }
+
+    /// Takes over what has been decided for another of the same model.
+    pub fn follow(&mut self, other: &Self) {
+        (self.formats, self.offloaded_rows) = (other.formats.clone(), other.offloaded_rows.clone());
+        self.copies_head = other.copies_head;
+    }
+
+    pub fn has_formats_of(&self, other: &Self) -> bool {
+        self.formats == other.formats
+    }
+
+    pub fn scheme(&self) -> Option<&Scheme> {
+        self.scheme.as_ref()
+    }
+
+    pub(super) fn goes_online(&self, spec: &LinearSpec, rows: usize) -> bool {
+        self.online
+            && spec.role == Role::Projection
+            && rows >= MIN_ONLINE_ROWS
+            && spec.columns().is_multiple_of(16)
+    }
+
+    pub(super) fn may_be_quantized(&self, spec: &LinearSpec) -> Option<&Scheme> {
+        self.scheme.as_ref().filter(|_| matches!(spec.role, Role::Projection | Role::Router | Role::Head))
+    }
+
+    pub(super) fn setting(&self, spec: &LinearSpec, module: &str) -> Option<Setting> {
+        self.may_be_quantized(spec)?.of(module)
+    }
+
+    /// Each module's weight, by its index, and its rows and format.
+    fn modules(&self) -> impl Iterator<Item = (usize, &LinearSpec, usize, Option<Format>)> {
+        self.declared.linears.iter().zip(&self.formats).enumerate().flat_map(|(index, (spec, formats))| {
+            spec.modules.iter().zip(formats).map(move |(module, &format)| (index, spec, module.1, format))
+        })
+    }
+
+    pub fn formats(&self) -> BTreeSet<Format> {
+        self.modules().filter_map(|(.., format)| format).collect()
+    }
+
+    /// The head that drafts are to come from a copy of, and the copy's format. That is one step narrower: from 16 bits
+    /// straight to 4 would lose more drafts than it saves time.
+    pub(super) fn draft_copy(&self) -> Option<(&LinearSpec, Format)> {
+        let wanted = self.declared.wants_draft_head && self.copies_head;
+        let (_, head, _, format) = self.modules().find(|(_, spec, ..)| wanted && spec.role.is_head())?;
+        let format = match format {
+            None => Format::Fp8Rows,
+            Some(Format::Fp8Rows | Format::Fp8Blocks) => Format::Nvfp4,
+            Some(Format::Nvfp4) => return None,
+        };
+        head.columns().is_multiple_of(2 * FP4_GROUP).then_some((head, format))
+    }
+
+    /// 0 if there is to be none. [`Self::bytes`] leaves it out.
+    pub fn draft_copy_bytes(&self) -> usize {
+        self.draft_copy().map_or(0, |(head, format)| {
+            head.rows().saturating_mul(row_bytes(Some(format), head.columns(), Precision::Bf16))
+        })
+    }
+
+    pub fn draft_copy_format(&self) -> Option<Format> {
+        self.draft_copy().map(|(_, format)| format)
+    }
+
+    pub fn drop_draft_copy(&mut self) {
+        self.copies_head = false;
+    }
+
+    pub fn has_modules_under(&self, prefix: &str) -> bool {
+        self.declared.linears.iter().any(|spec| spec.modules[0].0.starts_with(prefix))
+    }
+
+    /// The module of an embedding that is the head too.
+    pub fn tied_embedding(&self) -> Option<&str> {
+        self.declared
+            .linears
+            .iter()
+            .find(|spec| spec.role == Role::TiedEmbedding)
+            .map(|spec| &*spec.modules[0].0)
+    }
+
+    /// Whether the tensor is a declared vector, or belongs to a declared matrix.
+    pub fn declares(&self, tensor: &str) -> bool {
+        let short = |name: &str| name.replace(".language_model.", ".");
+        let tensor = short(tensor);
+        // A bias is declared as a vector.
+        let owner = tensor.rsplit_once('.').filter(|(_, leaf)| *leaf != "bias").map(|(module, _)| module);
+        let mut modules = self.declared.linears.iter().flat_map(|spec| &spec.modules);
+        let mut vectors = self.declared.vectors.iter();
+        modules.any(|(module, _)| Some(&*short(module)) == owner)
+            || vectors.any(|(name, _)| short(name) == tensor)
+    }
+
+    pub fn traffic(&self, dense: Precision) -> WeightTraffic {
+        let mut traffic =
+            WeightTraffic { draft_bytes: self.draft_copy_bytes() as f64, ..WeightTraffic::default() };
+        for (_, spec, rows, format) in
+            self.modules().filter(|(_, spec, ..)| spec.role != Role::Embedding && !spec.role.is_vision())
+        {
+            let (bytes, drafts) = (
+                rows as f64 * row_bytes(format, spec.columns(), dense) as f64,
+                spec.modules[0].0.starts_with(MTP),
+            );
+            if drafts
+                || (spec.role.is_head() && self.declared.wants_draft_head && self.draft_copy().is_none())
+            {
+                traffic.draft_bytes += bytes;
+            }
+            if !drafts {
+                traffic.bytes += bytes;
+                traffic.elements += rows as f64 * spec.columns() as f64;
+            }
+        }
+        traffic
+    }
+
+    /// The most inputs of any quantized weight, or 0.
+    pub fn quantized_inputs(&self) -> usize {
+        self.modules()
+            .filter(|(.., format)| format.is_some())
+            .map(|(_, spec, ..)| spec.columns())
+            .chain(self.draft_copy().map(|(head, _)| head.columns()))
+            .max()
+            .unwrap_or(0)
+    }
+
+    /// Offloaded ones included. `dense` is the type of those that are not quantized.
+    pub fn bytes(&self, dense: Precision) -> usize {
+        let matrices = self
+            .modules()
+            .map(|(_, spec, rows, format)| rows.saturating_mul(row_bytes(format, spec.columns(), dense)));
+        let shapes = self.declared.vectors.iter();
+        let vectors = shapes.map(|(_, shape)| shape.iter().copied().fold(4, usize::saturating_mul));
+        matrices.chain(vectors).fold(0, usize::saturating_add)
+    }
+
+    /// Chooses up to `budget` bytes for the host, from the weights that have these roles, in their order.
+    /// Returns how many. Scales stay on the device.
+    pub fn offload(&mut self, budget: usize, dense: Precision, roles: &[Role]) -> usize {
+        let (mut offloaded, mut left) = (self.offloaded_rows.clone(), budget);
+        let modules = roles.iter().flat_map(|role| self.modules().filter(|(_, spec, ..)| spec.role == *role));
+        for (index, spec, rows, format) in modules {
+            let each =
+                format.map_or(spec.columns() * dense.bytes(), |format| format.qweight_bytes(spec.columns()));
+            // A part of a module ends where a block of scales does.
+            let taken = if left / each >= rows { rows } else { left / each / SCALE_BLOCK * SCALE_BLOCK };
+            (offloaded[index], left) = (offloaded[index] + taken, left - taken * each);
+            if taken < rows {
+                break;
+            }
+        }
+        self.offloaded_rows = offloaded;
+        budget - left
+    }
+}

@@ -1,0 +1,87 @@
+//! The first pass over a constructor, which notes what it asks for and gives it blanks.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::Result;
+use candle_core::{DType, Device, Shape, Tensor, bail};
+use candle_nn::var_builder::SimpleBackend;
+use candle_nn::{Init, VarBuilder};
+use sconce_ops::{LinearWeight, Trace};
+
+use super::WeightSource;
+use super::spec::{Declared, LinearSpec, Role};
+
+/// A constructor may compute on a blank, and a config can claim any size.
+const MAX_VECTOR_ELEMENTS: usize = 1 << 24;
+
+pub struct Recorder<'a> {
+    /// The language model's, and the vision tower's.
+    traces: [&'a Trace; 2],
+    declared: Mutex<Declared>,
+}
+
+impl<'a> Recorder<'a> {
+    pub fn new(traces: [&'a Trace; 2]) -> Self {
+        Self { traces, declared: Mutex::default() }
+    }
+
+    pub fn var_builder(&self) -> VarBuilder<'_> {
+        VarBuilder::from_backend(Box::new(self), DType::F32, Device::Cpu)
+    }
+
+    pub fn finish(self) -> Declared {
+        std::mem::take(&mut self.declared())
+    }
+
+    fn declared(&self) -> MutexGuard<'_, Declared> {
+        self.declared.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl SimpleBackend for &Recorder<'_> {
+    fn get(
+        &self,
+        shape: Shape,
+        name: &str,
+        _: Init,
+        dtype: DType,
+        _: &Device,
+    ) -> candle_core::Result<Tensor> {
+        if shape.dims().iter().copied().fold(1, usize::saturating_mul) > MAX_VECTOR_ELEMENTS {
+            bail!("config.json implies that {name} has the shape {:?}, which is too large", shape.dims());
+        }
+        self.declared().vectors.push((name.into(), shape.dims().into()));
+        Trace::blank(shape, dtype)
+    }
+
+    fn get_unchecked(&self, name: &str, _: DType, _: &Device) -> candle_core::Result<Tensor> {
+        bail!("the shape of {name} has to follow from config.json")
+    }
+
+    /// No checkpoint is open yet, so a model's form cannot depend on one.
+    fn contains_tensor(&self, _name: &str) -> bool {
+        true
+    }
+}
+
+impl WeightSource for Recorder<'_> {
+    fn linear(&self, spec: LinearSpec) -> Result<Arc<dyn LinearWeight>> {
+        let weight = self.traces[usize::from(spec.role == Role::Tower)].weight((spec.rows(), spec.columns()));
+        self.declared().linears.push(spec);
+        Ok(weight.into())
+    }
+
+    fn draft_head(&self) -> Result<Option<Arc<dyn LinearWeight>>> {
+        self.declared().wants_draft_head = true;
+        Ok(None)
+    }
+
+    fn scale(&self, names: Vec<String>) -> Result<f32> {
+        self.declared().scales.push(names);
+        Ok(1.0)
+    }
+
+    fn to_device(&self, host: Tensor) -> Result<Tensor> {
+        Ok(Trace::blank(host.shape(), host.dtype())?)
+    }
+}

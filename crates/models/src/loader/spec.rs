@@ -1,0 +1,65 @@
+//! What a constructor says of the tensors that it wants.
+
+/// The names of a drafter's modules, a vision tower's and the LM head's begin so.
+pub const MTP: &str = "mtp.";
+pub const TOWER: &str = "model.visual.";
+pub const HEAD: &str = "lm_head";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Projection,
+    /// Chooses experts. A small error changes the choice, so `--quantization` leaves it alone.
+    Router,
+    Head,
+    /// A step reads only a few of its rows.
+    Embedding,
+    /// An embedding that is the head too.
+    TiedEmbedding,
+    /// A vision tower's weight, which runs in the encoder's workspace.
+    Tower,
+    /// Takes a tower's rows to the language model's width.
+    Merger,
+}
+
+impl Role {
+    pub fn is_vision(self) -> bool {
+        matches!(self, Self::Tower | Self::Merger)
+    }
+
+    pub fn is_head(self) -> bool {
+        matches!(self, Self::Head | Self::TiedEmbedding)
+    }
+}
+
+/// The weights of one or more modules, merged for one GEMM.
+pub struct LinearSpec {
+    /// Each with its rows.
+    pub modules: Vec<(String, usize)>,
+    /// Rows of zeros after them.
+    pub padding: usize,
+    /// The dimensions that a checkpoint has for the columns.
+    pub stored_columns: Vec<usize>,
+    pub role: Role,
+}
+
+impl LinearSpec {
+    pub fn rows(&self) -> usize {
+        self.modules.iter().map(|module| module.1).sum::<usize>() + self.padding
+    }
+
+    pub fn columns(&self) -> usize {
+        self.stored_columns.iter().product()
+    }
+}
+
+/// All that a constructor has asked for, in its order.
+#[derive(Default)]
+pub struct Declared {
+    pub linears: Vec<LinearSpec>,
+    /// Small tensors, by name and shape. They are kept in F32.
+    pub vectors: Vec<(String, Vec<usize>)>,
+    /// Each scale of an FP8 cache, by the names that it may have.
+    pub scales: Vec<Vec<String>>,
+    /// Whether the model could draft from a copy of its head.
+    pub wants_draft_head: bool,
+}

@@ -1,0 +1,97 @@
+//! Linear weights, and the GEMM that takes them.
+
+use std::ops::Range;
+
+use candle_core::{DType, Device, Result, Tensor};
+
+use crate::{ActFn, Activation, Backend, Gelu, Norm, Precision};
+
+/// A stored row-major matrix that is read a few rows at a time, so that loading never holds a second copy.
+pub trait RowSource: Sync {
+    fn precision(&self) -> Precision;
+    /// Rows and columns.
+    fn shape(&self) -> (usize, usize);
+    /// Fills `bytes` with exactly these rows.
+    fn read(&self, rows: Range<usize>, bytes: &mut [u8]) -> std::io::Result<()>;
+
+    /// These rows in host memory, upcast to F32.
+    fn upcast(&self, rows: Range<usize>) -> Result<Tensor> {
+        let (shape, precision) = ([rows.len(), self.shape().1], self.precision());
+        let mut bytes = vec![0; shape[0] * shape[1] * precision.bytes()];
+        self.read(rows, &mut bytes)?;
+        Tensor::from_raw_buffer(&bytes, precision.dtype(), &shape, &Device::Cpu)?.to_dtype(DType::F32)
+    }
+}
+
+/// A weight `[N, K]`, laid out for its device.
+pub trait LinearWeight: Send + Sync {
+    /// `x · Wᵀ + bias` for `x` of `[rows, K]`.
+    fn linear(&self, x: &Activation, bias: Option<&Tensor>) -> Result<Activation>;
+
+    /// [`Self::linear`] with what comes before and after it. What a device cannot fuse runs as an operation of its own.
+    fn gemm(&self, backend: &dyn Backend, input: GemmInput, epilogue: Epilogue) -> Result<Activation> {
+        let product = self.linear(&input.compute(backend)?, epilogue.bias)?;
+        epilogue.activate(backend, product)
+    }
+
+    /// `x · Wᵀ` in F32, for at most [`crate::DeviceRunner::logit_rows`] rows.
+    fn logits(&self, x: &Activation) -> Result<Activation> {
+        self.linear(x, None)
+    }
+
+    /// The weight's rows at the U32 indices `ids`, times `scale`.
+    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Activation>;
+}
+
+/// The rows of a GEMM, with what is still to be done to them.
+pub struct GemmInput<'a> {
+    pub x: Activation,
+    pub prologue: Prologue<'a>,
+}
+
+pub enum Prologue<'a> {
+    None,
+    /// [`Backend::add_norm`], whose sum becomes the residual.
+    AddNorm {
+        residual: &'a mut Option<Activation>,
+        norm: Norm<'a>,
+    },
+    GatedActivation(ActFn),
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Epilogue<'a> {
+    pub bias: Option<&'a Tensor>,
+    pub gelu: Option<Gelu>,
+}
+
+impl From<Activation> for GemmInput<'_> {
+    fn from(x: Activation) -> Self {
+        Self { x, prologue: Prologue::None }
+    }
+}
+
+impl GemmInput<'_> {
+    /// Runs the prologue by itself.
+    pub fn compute<B: Backend + ?Sized>(self, backend: &B) -> Result<Activation> {
+        match self.prologue {
+            Prologue::None => Ok(self.x),
+            Prologue::AddNorm { residual, norm } => {
+                let (normed, sum) = backend.add_norm(&self.x, residual.as_ref(), norm)?;
+                *residual = Some(sum);
+                Ok(normed)
+            }
+            Prologue::GatedActivation(act_fn) => backend.gated_activation(&self.x, act_fn),
+        }
+    }
+}
+
+impl Epilogue<'_> {
+    /// All of it that follows the bias.
+    pub(crate) fn activate(self, backend: &dyn Backend, x: Activation) -> Result<Activation> {
+        match self.gelu {
+            Some(form) => backend.gelu(x, form),
+            None => Ok(x),
+        }
+    }
+}

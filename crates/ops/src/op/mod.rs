@@ -1,0 +1,129 @@
+//! Each operation in plain candle: slow, and easy to check by eye. These are [`Backend`]'s default bodies, the reference
+//! for every kernel, and the last fallback of a GPU's self-test.
+//!
+//! They compute on the host in F32, so they need no kernel and no memory of the device. On a GPU each call waits for
+//! the device, and so a step that has one is never captured in a graph.
+
+mod moe;
+
+use candle_core::{D, DType, Device, Result, Tensor, bail};
+
+pub use self::moe::{Expert, Moe, moe};
+use crate::{ActFn, Activation, Backend, Gelu, Norm, Rope};
+
+fn load<B: Backend + ?Sized>(backend: &B, x: &Activation) -> Result<Tensor> {
+    backend.download(x)?.to_dtype(DType::F32)
+}
+
+/// In the activations' type.
+fn store<B: Backend + ?Sized>(backend: &B, host: Tensor) -> Result<Activation> {
+    backend.upload(&host.to_dtype(backend.precision().dtype())?.contiguous()?)
+}
+
+pub fn rms_norm(x: &Tensor, norm: Norm) -> Result<Tensor> {
+    let rms = (x.sqr()?.mean_keepdim(D::Minus1)? + f64::from(norm.eps))?.sqrt()?;
+    x.broadcast_div(&rms)?.broadcast_mul(norm.weight)
+}
+
+pub fn add_norm<B: Backend + ?Sized>(
+    backend: &B,
+    x: &Activation,
+    residual: Option<&Activation>,
+    norm: Norm,
+) -> Result<(Activation, Activation)> {
+    let x = load(backend, x)?;
+    let sum = residual.map_or(Ok(x.clone()), |residual| x + load(backend, residual)?)?;
+    let normed = rms_norm(&sum, Norm { weight: &backend.to_host(norm.weight)?, ..norm })?;
+    Ok((store(backend, normed)?, store(backend, sum)?))
+}
+
+pub fn add_layer_norm<B: Backend + ?Sized>(
+    backend: &B,
+    x: &Activation,
+    residual: &Activation,
+    norm: Norm,
+    bias: &Tensor,
+) -> Result<(Activation, Activation)> {
+    let sum = (load(backend, x)? + load(backend, residual)?)?;
+    let centred = sum.broadcast_sub(&sum.mean_keepdim(1)?)?;
+    let normed = rms_norm(&centred, Norm { weight: &backend.to_host(norm.weight)?, ..norm })?;
+    Ok((store(backend, normed.broadcast_add(&backend.to_host(bias)?)?)?, store(backend, sum)?))
+}
+
+pub fn gelu<B: Backend + ?Sized>(backend: &B, x: Activation, form: Gelu) -> Result<Activation> {
+    let host = load(backend, &x)?;
+    drop(x);
+    store(backend, if form == Gelu::Tanh { host.gelu() } else { host.gelu_erf() }?)
+}
+
+/// The table's lines from one line of the grid to the next, down and across.
+pub fn interpolation_steps(table: &Tensor, (height, width): (usize, usize)) -> Result<[f32; 2]> {
+    let (side, across, _) = table.dims3()?;
+    if side != across || side == 0 {
+        bail!("interpolate: {table:?} is not square");
+    }
+    Ok([height, width].map(|lines| (side - 1) as f32 / lines.saturating_sub(1).max(1) as f32))
+}
+
+pub fn interpolate<B: Backend + ?Sized>(
+    backend: &B,
+    table: &Tensor,
+    grid: (usize, usize),
+    positions: &Tensor,
+) -> Result<Activation> {
+    let (table, positions) = (backend.to_host(table)?, backend.to_host(positions)?);
+    let (lines, steps) =
+        (Tensor::arange(0.0, table.dim(0)? as f32, &Device::Cpu)?, interpolation_steps(&table, grid)?);
+    // Each line of the table counts by how near it is.
+    let shares = |axis: usize| {
+        let at = (positions.narrow(1, 1 + axis, 1)?.to_dtype(DType::F32)? * f64::from(steps[axis]))?;
+        (1.0 - at.broadcast_sub(&lines)?.abs()?)?.relu()
+    };
+    let shares = shares(0)?.unsqueeze(2)?.broadcast_mul(&shares(1)?.unsqueeze(1)?)?;
+    store(backend, shares.flatten_from(1)?.matmul(&table.flatten_to(1)?)?)
+}
+
+pub fn gated_activation<B: Backend + ?Sized>(
+    backend: &B,
+    gate_up: &Activation,
+    act_fn: ActFn,
+) -> Result<Activation> {
+    let halves = load(backend, gate_up)?.chunk(2, 1)?;
+    let gate = match act_fn {
+        ActFn::Silu => halves[0].silu()?,
+        ActFn::GeluTanh => halves[0].gelu()?,
+    };
+    store(backend, (gate * &halves[1])?)
+}
+
+pub fn gate_heads<B: Backend + ?Sized>(
+    backend: &B,
+    x: &Activation,
+    projected: &Activation,
+    head_dim: usize,
+) -> Result<Activation> {
+    let (rows, width) = (x.rows(), x.width());
+    let gates = load(backend, projected)?
+        .narrow(1, 0, 2 * width)?
+        .reshape((rows, (), 2, head_dim))?
+        .narrow(2, 1, 1)?;
+    store(backend, (load(backend, x)? * candle_nn::ops::sigmoid(&gates.reshape((rows, width))?)?)?)
+}
+
+pub fn cos_sin<B: Backend + ?Sized>(backend: &B, rope: &Rope, positions: &Tensor) -> Result<Activation> {
+    let frequencies = Tensor::new(rope.frequencies.as_slice(), &Device::Cpu)?;
+    let along =
+        backend.to_host(positions)?.index_select(&Tensor::new(rope.axes.as_slice(), &Device::Cpu)?, 1)?;
+    let angles = along.to_dtype(DType::F32)?.broadcast_mul(&frequencies)?;
+    backend.upload(
+        &(Tensor::cat(&[angles.cos()?, angles.sin()?], 1)? * f64::from(rope.magnitude))?.contiguous()?,
+    )
+}
+
+pub fn concat<B: Backend + ?Sized>(backend: &B, left: &Activation, right: &Activation) -> Result<Activation> {
+    store(backend, Tensor::cat(&[load(backend, left)?, load(backend, right)?], 1)?)
+}
+
+pub fn select<B: Backend + ?Sized>(backend: &B, x: &Activation, rows: &Tensor) -> Result<Activation> {
+    store(backend, load(backend, x)?.index_select(&backend.to_host(rows)?, 0)?)
+}

@@ -1,0 +1,64 @@
+//! What the user has asked of a worker. `None` leaves a choice to the device and the model.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use sconce_ops::Precision;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceChoice {
+    Auto,
+    Cpu,
+    Cuda(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Length {
+    /// The most that fits.
+    Auto,
+    Tokens(usize),
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WorkerConfig {
+    pub dtype: Option<Precision>,
+    pub kv_cache_dtype: Option<Precision>,
+    pub cpu_offload_bytes: usize,
+    pub max_num_seqs: Option<usize>,
+    pub max_num_batched_tokens: Option<usize>,
+    pub async_scheduling: Option<bool>,
+    /// Whether to do without CUDA graphs.
+    pub eager: bool,
+    /// Whether quantized weights only ever meet activations that are not.
+    pub weight_only_gemm: bool,
+    /// How often to log the use of graphs.
+    pub graph_stats_interval: Option<Duration>,
+    /// For one sequence in one step.
+    pub max_drafts: usize,
+    pub cache: CacheConfig,
+}
+
+/// Of the four ways to size the cache, each wins over the next.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CacheConfig {
+    pub max_model_len: Option<Length>,
+    pub allow_long_max_model_len: bool,
+    pub tokens: Option<usize>,
+    pub bytes: Option<usize>,
+    /// A GPU ignores it.
+    pub cpu_bytes: Option<usize>,
+    pub utilization: Option<f64>,
+}
+
+impl CacheConfig {
+    /// The longest sequence to serve, if memory allows.
+    pub fn wanted_length(&self, model_len: usize) -> Result<usize> {
+        let Some(Length::Tokens(length)) = self.max_model_len else { return Ok(model_len) };
+        ensure!(
+            length <= model_len || self.allow_long_max_model_len,
+            "--max-model-len {length} is more than the {model_len} tokens that the model is made for. Lower it, add \
+             RoPE scaling with --hf-overrides, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1"
+        );
+        Ok(length)
+    }
+}

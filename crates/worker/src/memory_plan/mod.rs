@@ -1,0 +1,117 @@
+//! How a model fits into a device's memory. It is all arithmetic, so it needs no weights and no card.
+
+mod cache;
+mod cost_model;
+pub mod cpu;
+pub mod gpu;
+
+use anyhow::Result;
+use sconce_engine::Costs;
+use sconce_models::{Model, WeightTraffic};
+use sconce_ops::{CacheShape, Footprint, PAGE_TOKENS, Precision};
+
+pub use self::cache::{CacheSize, gib};
+use self::cache::{Memory, Sizes};
+use self::cost_model::CostModel;
+pub use self::gpu::plan_for_stated_gpu;
+use crate::config::WorkerConfig;
+use crate::runner::cache_groups;
+
+/// How much goes into one step, and whether steps overlap.
+#[derive(Clone, Copy)]
+pub struct Steps {
+    pub sequences: usize,
+    pub tokens: usize,
+    pub overlap: bool,
+}
+
+impl Steps {
+    /// These are a device's defaults.
+    fn unless_given(self, config: &WorkerConfig) -> Self {
+        Self {
+            sequences: config.max_num_seqs.unwrap_or(self.sequences),
+            tokens: config.max_num_batched_tokens.unwrap_or(self.tokens),
+            overlap: config.async_scheduling.unwrap_or(self.overlap),
+        }
+    }
+}
+
+pub struct MemoryPlan {
+    pub cache_precision: Precision,
+    pub cache: CacheSize,
+    pub steps: Steps,
+    /// Of drafts.
+    pub costs: Costs,
+}
+
+/// Gives the cache what `memory` has left beside the weights.
+fn size_cache(
+    (model, config): (&Model, &WorkerConfig),
+    memory: Memory,
+    weight_bytes: usize,
+    (shape, footprint): (&CacheShape, Footprint),
+    steps: Steps,
+) -> Result<CacheSize> {
+    let sizes = Sizes {
+        memory,
+        weight_bytes,
+        block_bytes: footprint.block_bytes,
+        groups: &cache_groups(shape, footprint),
+        length: config.cache.wanted_length(model.max_len())?,
+        step_tokens: steps.tokens,
+        drafts: config.max_drafts,
+        copy_bytes: model.draft_copy_bytes(),
+    };
+    cache::size(&config.cache, &sizes)
+}
+
+/// Holds the model to the plan, and returns what its steps then cost. Unquantized weights are `dense`.
+fn settle(
+    model: &mut Model,
+    cache: &CacheSize,
+    footprint: Footprint,
+    dense: Precision,
+    cost_model: fn(WeightTraffic) -> CostModel,
+) -> Costs {
+    log_state(footprint);
+    settle_draft_copy(model, cache);
+    let traffic = model.traffic(dense);
+    cost_model(traffic).costs(traffic, footprint.state_blocks * footprint.block_bytes)
+}
+
+/// Before the plan, so that it is seen if the plan fails.
+fn log_image_room(model: &Model, working_bytes: usize) {
+    if model.max_image_tokens() > 0 {
+        tracing::info!(
+            "Images of up to {} tokens take {} of working memory. To save it, lower longest_edge in \
+             --mm-processor-kwargs, or pass --language-model-only",
+            model.max_image_tokens(),
+            gib(working_bytes)
+        );
+    }
+}
+
+fn log_state(Footprint { block_bytes, state_blocks }: Footprint) {
+    if state_blocks > 0 {
+        let (size, tokens) = (gib(state_blocks * block_bytes), state_blocks * PAGE_TOKENS);
+        tracing::info!(
+            "Each recurrent state, and each snapshot of one, takes {size} of that cache, as {tokens} tokens do"
+        );
+    }
+}
+
+fn settle_draft_copy(model: &mut Model, cache: &CacheSize) {
+    match model.draft_copy_bytes() {
+        0 => {}
+        bytes if cache.holds_copy => {
+            tracing::info!("Drafts come from a narrower copy of lm_head, which takes {} more", gib(bytes))
+        }
+        bytes => {
+            tracing::info!(
+                "Drafts read the whole lm_head: a narrower copy, which is faster, needs {} more",
+                gib(bytes)
+            );
+            model.drop_draft_copy();
+        }
+    }
+}

@@ -1,0 +1,373 @@
+//! Executes the engine's steps: spans become a batch, and logits become tokens and scores.
+
+mod encoder;
+mod terms;
+
+use std::collections::{BTreeMap, VecDeque};
+
+use anyhow::Context;
+use candle_core::Tensor;
+use sconce_engine::{
+    CacheLayout, Drafts, Executor, Failure, Fault, MediaItem, Outcome, SampleRequest, Scoring, Span, Token,
+    TokenLogprobs,
+};
+use sconce_models::{CausalLm, Model, Step, TensorStore};
+use sconce_ops::{
+    self as ops, Activation, Backend, Batch, CacheShape, DeviceRunner, GREEDY, InputToken, Inputs, Precision,
+    Replayed, SampleError, SampleRow, Stage, StateSpan,
+};
+
+use self::encoder::Encoder;
+pub use self::terms::cache_groups;
+use self::terms::{engine_scores, place, sample_row, state_span, top_logprobs};
+
+const _: () = assert!(sconce_engine::PAGE_TOKENS == ops::PAGE_TOKENS);
+
+type PromptScores = Vec<(usize, Vec<TokenLogprobs>)>;
+
+/// The logits rows of a pass. A captured graph goes as far as their logits.
+enum Selected {
+    Hidden(Activation),
+    Logits(Activation),
+}
+
+/// What a forward pass leaves for sampling.
+struct Forwarded {
+    selected: Selected,
+    /// For each span that draws, the first logits row to draw from. These come first, and in order.
+    first_rows: Vec<usize>,
+    prompt_scores: PromptScores,
+    /// Whether a graph has sampled some of its rows already.
+    is_partly_sampled: bool,
+}
+
+/// A step whose tokens the device may still be choosing.
+struct Sampled {
+    /// The span of each draw.
+    spans: Vec<usize>,
+    prompt_scores: PromptScores,
+    /// Whether a captured graph has sampled the first of them, and whether the sampler has been called for any others.
+    in_graph: bool,
+    after_graph: bool,
+}
+
+pub struct Runner {
+    network: CausalLm,
+    backend: Box<dyn Backend>,
+    device_runner: Box<dyn DeviceRunner>,
+    encoder: Option<Encoder>,
+    layout: CacheLayout,
+    /// The span of each sample row that has made a draft for the latest step.
+    drafted: Vec<usize>,
+    forwarded: Option<Forwarded>,
+    sampled: VecDeque<Sampled>,
+}
+
+impl Runner {
+    /// Makes a cache of these many blocks and reads the weights. It is not warmed up.
+    pub fn load(
+        mut model: Model,
+        store: &dyn TensorStore,
+        backend: Box<dyn Backend>,
+        cache: Precision,
+        blocks: usize,
+    ) -> anyhow::Result<Self> {
+        let shape = model.cache_shape(cache);
+        let layout = CacheLayout { groups: cache_groups(&shape, backend.footprint(&shape)?), blocks };
+        let device_runner = backend.device_runner(&shape, blocks).context("cannot make the KV cache")?;
+        let workspace =
+            model.encoder_workspace(backend.precision()).map(|(size, _)| backend.encoder_workspace(size));
+        let backends = [backend.as_ref(), workspace.as_deref().unwrap_or(backend.as_ref())];
+        let network = model.load(store, backends, cache)?;
+        let encoder = network
+            .vision
+            .clone()
+            .zip(workspace)
+            .map(|(tower, workspace)| Encoder::new(tower, workspace, model.image_room()));
+        Ok(Self {
+            network,
+            backend,
+            device_runner,
+            encoder: encoder.transpose()?,
+            layout,
+            drafted: Vec::new(),
+            forwarded: None,
+            sampled: VecDeque::new(),
+        })
+    }
+
+    /// Replaces the cache with an empty one, which has to be warmed up.
+    pub fn resize_cache(&mut self, shape: &CacheShape, blocks: usize) -> anyhow::Result<()> {
+        self.forwarded = None;
+        self.device_runner = self.backend.device_runner(shape, blocks).context("cannot make the KV cache")?;
+        self.layout.blocks = blocks;
+        Ok(())
+    }
+
+    /// Makes the device take all its memory, load all its kernels and record its graphs before any request comes.
+    pub fn warm_up(&mut self) -> anyhow::Result<()> {
+        for stage in self.network.stages() {
+            let mut network = forward_pass(stage, &self.network, self.backend.as_ref(), &[]);
+            let head = |hidden: &Activation| self.network.logits(stage, hidden);
+            let hidden = self
+                .device_runner
+                .warm_up(stage, &mut network, &head)
+                .context("the first forward pass has failed")?;
+            if let Some(hidden) = hidden {
+                let rows = self.device_runner.logit_rows();
+                let logits = self.network.logits(stage, &hidden.narrow(0..rows)?)?;
+                self.device_runner.score(&logits, &vec![0; rows], &top_logprobs(0))?;
+                if let Some(encoder) = self.encoder.as_mut().filter(|_| stage == Stage::Main) {
+                    encoder.warm_up((self.backend.as_ref(), rows)).context("the first image has failed")?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts the head's passes, each of which is fed the sample rows of the one before without the host seeing them.
+    /// Returns the drafts by their spans.
+    fn draft(&mut self, spans: &[Span]) -> candle_core::Result<BTreeMap<usize, Vec<InputToken>>> {
+        let mut drafts = BTreeMap::<usize, Vec<InputToken>>::new();
+        for depth in 0.. {
+            let wants = |&index: &usize| matches!(spans[index].drafts, Drafts::Mtp(count) if count > depth);
+            let indices: Vec<usize> = (0..spans.len()).filter(wants).collect();
+            if indices.is_empty() {
+                break;
+            }
+            let fed = |index: &usize| {
+                drafts.get(index).map_or(InputToken::Known(spans[*index].tokens[0]), |fed| fed[depth - 1])
+            };
+            let mut batch = Batch {
+                stage: Stage::Draft,
+                tokens: indices.iter().map(fed).collect(),
+                logits_indices: (0..indices.len() as u32).collect(),
+                ..Batch::default()
+            };
+            let spans = indices.iter().map(|&index| &spans[index]);
+            place(
+                (&self.layout, self.network.vision.as_deref()),
+                &mut batch,
+                spans,
+                |span| (span.start + depth, 1),
+                |span, own| {
+                    // The step writes that draft state only later, so until then it can carry the head's result.
+                    let spare = &span.draft_states[0][..];
+                    StateSpan { source: Some(if depth == 0 { own } else { spare }), writes: vec![(1, spare)] }
+                },
+            );
+            let selected = match self.device_runner.replay(&batch, None)? {
+                Some(Replayed::Logits(logits)) => Selected::Logits(logits),
+                _ => Selected::Hidden(self.compute(&batch, &[])?),
+            };
+            self.sample_rows(
+                Stage::Draft,
+                &selected,
+                (0..indices.len()).map(|row| SampleRow { row, ..GREEDY }).collect(),
+            )?;
+            for index in indices {
+                drafts.entry(index).or_default().push(InputToken::OnDevice(self.drafted.len()));
+                self.drafted.push(index);
+            }
+        }
+        Ok(drafts)
+    }
+
+    /// Returns whether a captured graph has made the `draws` too.
+    fn start(&mut self, spans: &[Span], draws: Option<&[SampleRequest]>) -> Result<bool, Fault> {
+        // Logits that a graph has sampled in full are still held.
+        self.forwarded = None;
+        let features = self.encoder.as_mut().map_or(Ok(Vec::new()), |encoder| encoder.features(spans))?;
+        let mut drafts = self.draft(spans)?;
+        let (mut batch, mut first_rows, mut scored) = (Batch::default(), Vec::new(), Vec::new());
+        for (index, span) in spans.iter().enumerate() {
+            scored
+                .extend(span.scoring.map(|scoring| (index, batch.tokens.len() + scoring.first_row, scoring)));
+            batch.tokens.extend(
+                span.tokens
+                    .iter()
+                    .copied()
+                    .map(InputToken::Known)
+                    .chain(span.drawn.map(InputToken::OnDevice)),
+            );
+            let first_drawing = batch.tokens.len() as u32 - 1;
+            match span.drafts {
+                Drafts::Given(tokens) => batch.tokens.extend(tokens.iter().copied().map(InputToken::Known)),
+                Drafts::Mtp(_) => batch.tokens.extend(drafts.remove(&index).into_iter().flatten()),
+            }
+            first_rows.push(batch.logits_indices.len());
+            batch.logits_indices.extend((first_drawing..batch.tokens.len() as u32).filter(|_| span.draws));
+        }
+        let mut next_row = batch.logits_indices.len();
+        for (_, first, scoring) in &scored {
+            batch.logits_indices.extend((*first as u32..).take(scoring.tokens.len()));
+        }
+        if batch.logits_indices.is_empty() {
+            // One spare row costs less than teaching every kernel about empty tensors.
+            batch.logits_indices.push(0);
+        }
+        place(
+            (&self.layout, self.network.vision.as_deref()),
+            &mut batch,
+            spans.iter(),
+            |span| (span.start, span.rows()),
+            state_span,
+        );
+
+        let sample_rows = draws.map(|draws| sample_rows(draws, &first_rows));
+        let is_plain = features.is_empty() && scored.is_empty();
+        let replayed =
+            if is_plain { self.device_runner.replay(&batch, sample_rows.as_deref())? } else { None };
+        let (mut prompt_scores, is_partly_sampled) =
+            (Vec::new(), matches!(replayed, Some(Replayed::Sampled(_))));
+        let selected = match replayed {
+            Some(Replayed::Sampled(logits)) => {
+                let spans = draws.into_iter().flatten().map(|draw| draw.span).collect();
+                self.sampled.push_back(Sampled {
+                    spans,
+                    prompt_scores: Vec::new(),
+                    in_graph: true,
+                    after_graph: false,
+                });
+                Selected::Logits(logits)
+            }
+            Some(Replayed::Logits(logits)) => Selected::Logits(logits),
+            None => {
+                let hidden = self.compute(&batch, &features)?;
+                for (span, _, scoring) in scored {
+                    prompt_scores.push((span, self.score(&hidden, next_row, scoring)?));
+                    next_row += scoring.tokens.len();
+                }
+                Selected::Hidden(hidden)
+            }
+        };
+        self.forwarded = Some(Forwarded { selected, first_rows, prompt_scores, is_partly_sampled });
+        Ok(is_partly_sampled)
+    }
+
+    fn compute(&mut self, batch: &Batch, features: &[(usize, Tensor)]) -> candle_core::Result<Activation> {
+        self.device_runner
+            .forward(batch, &mut forward_pass(batch.stage, &self.network, self.backend.as_ref(), features))
+    }
+
+    /// The sample rows are in the order of their rows. A sequence that has just ended leaves a row without one.
+    fn sample_rows(
+        &mut self,
+        stage: Stage,
+        selected: &Selected,
+        mut sample_rows: Vec<SampleRow>,
+    ) -> candle_core::Result<()> {
+        let (max, hidden) = match selected {
+            Selected::Logits(logits) => return self.device_runner.sample(logits, &sample_rows),
+            Selected::Hidden(hidden) => (self.device_runner.logit_rows(), hidden),
+        };
+        for sample_rows in sample_rows.chunk_by_mut(|a, b| a.row / max == b.row / max) {
+            let (first, last) = (sample_rows[0].row, sample_rows[sample_rows.len() - 1].row);
+            let logits = self.network.logits(stage, &hidden.narrow(first..last + 1)?)?;
+            sample_rows.iter_mut().for_each(|row| row.row -= first);
+            self.device_runner.sample(&logits, sample_rows)?;
+        }
+        Ok(())
+    }
+
+    fn score(
+        &mut self,
+        hidden: &Activation,
+        first_row: usize,
+        scoring: Scoring,
+    ) -> candle_core::Result<Vec<TokenLogprobs>> {
+        let (report, mut scores) = (top_logprobs(scoring.top), Vec::new());
+        for tokens in scoring.tokens.chunks(self.device_runner.logit_rows()) {
+            let first = first_row + scores.len();
+            let logits = self.network.logits(Stage::Main, &hidden.narrow(first..first + tokens.len())?)?;
+            scores.extend(self.device_runner.score(&logits, tokens, &report)?.into_iter().map(engine_scores));
+        }
+        Ok(scores)
+    }
+}
+
+fn sample_rows<'a>(draws: &'a [SampleRequest], first_rows: &[usize]) -> Vec<SampleRow<'a>> {
+    draws.iter().map(|draw| sample_row(first_rows[draw.span] + draw.drafts, draw)).collect()
+}
+
+fn forward_pass(
+    stage: Stage,
+    network: &CausalLm,
+    backend: &dyn Backend,
+    features: &[(usize, Tensor)],
+) -> impl FnMut(Inputs) -> candle_core::Result<Activation> {
+    move |inputs| network.forward(stage, &mut Step::new(backend, inputs, features))
+}
+
+impl Executor for Runner {
+    fn cache_layout(&self) -> &CacheLayout {
+        &self.layout
+    }
+
+    fn knows(&self, image: &MediaItem) -> bool {
+        self.encoder.as_ref().is_some_and(|encoder| encoder.knows(image))
+    }
+
+    fn encode(&mut self, image: &MediaItem, step_tokens: usize) -> Result<(), Fault> {
+        let merging = (self.backend.as_ref(), self.device_runner.logit_rows());
+        Ok(self.encoder.as_mut().ok_or("the model has no vision tower")?.encode(
+            image,
+            step_tokens,
+            merging,
+        )?)
+    }
+
+    fn drop_images(&mut self) {
+        self.encoder.iter_mut().for_each(Encoder::forget);
+    }
+
+    fn forward(&mut self, spans: &[Span]) -> Result<(), Fault> {
+        self.start(spans, None).map(drop)
+    }
+
+    fn forward_and_sample(&mut self, spans: &[Span], draws: &[SampleRequest]) -> Result<bool, Fault> {
+        self.start(spans, Some(draws))
+    }
+
+    fn drafts(&mut self) -> Result<Vec<(usize, u32)>, Fault> {
+        // The device has fed token 0 where a sample row failed.
+        let tokens =
+            self.device_runner.collect()?.into_iter().map(|result| result.map_or(0, |sampled| sampled.token));
+        Ok(self.drafted.drain(..).zip(tokens).collect())
+    }
+
+    fn sample(&mut self, draws: &[SampleRequest]) -> Result<(), Fault> {
+        let Forwarded { selected, first_rows, prompt_scores, is_partly_sampled } =
+            self.forwarded.take().ok_or("nothing to sample from")?;
+        self.sample_rows(Stage::Main, &selected, sample_rows(draws, &first_rows))?;
+        let spans = draws.iter().map(|draw| draw.span);
+        match self.sampled.back_mut().filter(|_| is_partly_sampled) {
+            Some(sampled) => {
+                sampled.spans.extend(spans);
+                sampled.after_graph = true;
+            }
+            None => self.sampled.push_back(Sampled {
+                spans: spans.collect(),
+                prompt_scores,
+                in_graph: false,
+                after_graph: true,
+            }),
+        }
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Outcome, Fault> {
+        let Sampled { spans, prompt_scores, in_graph, after_graph } =
+            self.sampled.pop_front().ok_or("nothing to collect")?;
+        let mut results = if in_graph { self.device_runner.collect_replayed()? } else { Vec::new() };
+        if after_graph {
+            results.extend(self.device_runner.collect()?);
+        }
+        let results = results.into_iter().map(|result| match result {
+            Ok(sampled) => Ok(Token { id: sampled.token, scores: sampled.scores.map(engine_scores) }),
+            Err(SampleError::NotFinite) => Err(Failure::NotFinite),
+            Err(SampleError::AllBanned) => Err(Failure::AllTokensBanned),
+        });
+        Ok(Outcome { prompt_scores, tokens: spans.into_iter().zip(results).collect() })
+    }
+}

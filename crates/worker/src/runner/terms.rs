@@ -1,0 +1,90 @@
+//! From the engine's terms to those of the operations, and back.
+
+use sconce_engine::{CacheGroup, CacheLayout, SampleRequest, Span, TokenLogprobs};
+use sconce_models::VisionTower;
+use sconce_ops::{
+    self as ops, Batch, CacheShape, Filters, Footprint, LogprobsSpec, Penalties, SampleRow, StateSpan,
+};
+
+use super::encoder::as_image;
+
+/// The state, if there is one, comes last.
+pub fn cache_groups(shape: &CacheShape, footprint: Footprint) -> Vec<CacheGroup> {
+    let paged = shape.groups.iter().map(|group| group.window.map_or(CacheGroup::Full, CacheGroup::Window));
+    paged.chain(shape.delta.map(|_| CacheGroup::State(footprint.state_blocks))).collect()
+}
+
+pub fn top_logprobs(top: usize) -> LogprobsSpec<'static> {
+    LogprobsSpec { top, tokens: None, processed: false, normalised: true }
+}
+
+/// Gives the batch its positions, and its share in each group of the cache. `rows` are a span's start and count.
+pub fn place<'a>(
+    (layout, tower): (&CacheLayout, Option<&dyn VisionTower>),
+    batch: &mut Batch<'a>,
+    spans: impl Iterator<Item = &'a Span<'a>> + Clone,
+    rows: impl Fn(&Span) -> (usize, usize),
+    state_span: impl Fn(&'a Span<'a>, &'a [u32]) -> StateSpan<'a>,
+) {
+    if let Some(tower) = tower.filter(|_| spans.clone().any(|span| !span.images.is_empty())) {
+        for (span, (start, count)) in spans.clone().map(|span| (span, rows(span))) {
+            let images = Vec::from_iter(span.images.iter().map(as_image));
+            batch.positions.extend(tower.token_positions(&images, start..start + count));
+        }
+    }
+    for (index, group) in layout.groups.iter().enumerate() {
+        let paged = |span: &'a Span| {
+            let (start, rows) = rows(span);
+            ops::Span { start, rows, table: &span.tables[index] }
+        };
+        match group {
+            CacheGroup::State(_) => {
+                batch.runs = spans.clone().map(|span| state_span(span, &span.tables[index])).collect()
+            }
+            CacheGroup::Full | CacheGroup::Window(_) => batch.groups.push(spans.clone().map(paged).collect()),
+        }
+    }
+}
+
+pub fn state_span<'a>(span: &'a Span, own: &'a [u32]) -> StateSpan<'a> {
+    let snapshots = span.snapshots.iter().map(|snapshot| (snapshot.at - span.start, &snapshot.blocks[..]));
+    let draft_states = (span.rows() - span.drafts.count()..).zip(span.draft_states.iter().map(Vec::as_slice));
+    let mut writes: Vec<_> = snapshots.chain(draft_states).chain([(span.rows(), own)]).collect();
+    writes.sort_by_key(|write| write.0);
+    StateSpan { source: span.source.or((span.start > 0).then_some(own)), writes }
+}
+
+pub fn sample_row<'a>(row: usize, request: &'a SampleRequest) -> SampleRow<'a> {
+    let sampling = request.sampling;
+    SampleRow {
+        row,
+        grammar: request.mask,
+        allowed: sampling.allowed_token_ids.as_deref(),
+        banned: &request.banned,
+        bias: &sampling.logit_bias,
+        penalties: Penalties {
+            prompt: request.prompt,
+            output: request.output,
+            repetition: sampling.repetition_penalty,
+            frequency: sampling.frequency_penalty,
+            presence: sampling.presence_penalty,
+        },
+        filters: (sampling.temperature > 0.0).then_some(Filters {
+            temperature: sampling.temperature,
+            min_p: sampling.min_p,
+            top_k: sampling.top_k,
+            top_p: sampling.top_p,
+        }),
+        uniform: request.uniform,
+        report: sampling.logprobs.as_ref().map(|logprobs| LogprobsSpec {
+            top: logprobs.top,
+            tokens: logprobs.token_ids.as_deref(),
+            processed: logprobs.mode.processed,
+            normalised: !logprobs.mode.logits,
+        }),
+    }
+}
+
+pub fn engine_scores(scores: ops::TokenLogprobs) -> TokenLogprobs {
+    TokenLogprobs { logprob: scores.score, rank: scores.rank, alternatives: scores.alternatives }
+}

@@ -1,0 +1,104 @@
+//! Every family against the logprobs that transformers gives for the same seeded checkpoint.
+//! `scripts/golden.py` makes `golden.json`.
+
+use sconce_models::testing::{Exporter, quantize, with_tower};
+
+use super::*;
+use crate::images::pictured;
+
+struct Case {
+    name: &'static str,
+    folder: TempDir,
+    /// For transformers, if the checkpoint is quantized: the same weights, dequantized.
+    twin: Option<TempDir>,
+    request: RequestSpec,
+}
+
+fn cases() -> Vec<Case> {
+    let text = || spec(random_tokens(3, 40), 1, Sampling::default());
+    let plain = |name, family, changes| Case {
+        name,
+        folder: checkpoint(family, changes),
+        twin: None,
+        request: text(),
+    };
+    let quantized = |name, exporter| {
+        let (case, twin) = (
+            plain(name, "Qwen3_5", json!({ "hidden_size": 128, "intermediate_size": 256 })),
+            tempfile::tempdir().unwrap(),
+        );
+        quantize(case.folder.path(), twin.path(), exporter).unwrap();
+        Case { twin: Some(twin), ..case }
+    };
+    let yarn = json!({ "rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128 });
+    // With these original lengths, transformers takes the same list for the prompt as the server does for all.
+    let long_rope = |original: usize| {
+        json!({
+            "partial_rotary_factor": 0.75, "original_max_position_embeddings": original, "max_position_embeddings": 1600,
+            "rope_scaling": { "type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.5, 1.7, 2.0], "long_factor": [1.2, 2.0, 3.0, 5.0, 8.0, 9.0] },
+        })
+    };
+    let few_heads = json!({
+        "linear_num_key_heads": 1, "linear_num_value_heads": 3, "head_dim": 32,
+    });
+    vec![
+        plain("phi3", "Phi3", json!({ "sliding_window": 20 })),
+        plain("phi3-long-factors", "Phi3", long_rope(32)),
+        plain("phi3-short-factors", "Phi3", long_rope(LIMITS.max_model_len)),
+        plain("qwen3-moe", "Qwen3Moe", json!({})),
+        plain("qwen3-moe-mixed", "Qwen3Moe", json!({ "norm_topk_prob": false, "mlp_only_layers": [0] })),
+        plain("qwen3.5-three-heads", "Qwen3_5", few_heads),
+        plain("llama", "Llama", json!({ "attention_bias": true })),
+        plain("mistral", "Mistral", json!({ "sliding_window": 20 })),
+        plain("qwen2", "Qwen2", json!({ "rope_scaling": yarn })),
+        plain("qwen3", "Qwen3", json!({ "tie_word_embeddings": true })),
+        plain("gemma3", "Gemma3", json!({})),
+        plain("qwen3.5", "Qwen3_5", json!({})),
+        Case {
+            request: pictured(1, &[(2, 3), (2, 1)], 1),
+            ..plain("qwen3.5-images", "Qwen3_5", with_tower())
+        },
+        quantized("qwen3.5-fp8", Exporter::Fp8Blocks),
+        quantized("qwen3.5-nvfp4", Exporter::CompressedNvfp4),
+    ]
+}
+
+/// `serve` starts an engine for a checkpoint.
+pub fn check(limit: f64, serve: impl Fn(&Path) -> Engine) {
+    let golden: Value = include_str!("golden.json").parse().unwrap();
+    for Case { name, folder, request, .. } in cases() {
+        let request = RequestSpec { prompt_logprobs: Some(0), ..request };
+        let scores = generate(&serve(folder.path()), &[request]).remove(0).prompt_scores;
+        let expected = golden[name].as_array().expect(name);
+        assert_eq!(scores.len(), expected.len(), "{name}");
+        for (index, (got, expected)) in scores.iter().zip(expected).enumerate() {
+            let error = (f64::from(got.logprob) - expected.as_f64().unwrap()).abs();
+            assert!(error < limit, "{name} is off by {error} at token {index}");
+        }
+    }
+}
+
+#[test]
+fn every_family_gives_the_logprobs_of_transformers() {
+    check(5e-4, |folder| {
+        let (mut model, shards) = open(folder, options(CONFIG)).unwrap();
+        model.inspect(&shards).unwrap();
+        start(Runner::load(model, &shards, cpu(2), Precision::F32, 200).unwrap(), CONFIG)
+    });
+}
+
+#[test]
+#[ignore = "only scripts/golden.py needs it"]
+fn write_cases() {
+    let Some(target) = std::env::var_os("SCONCE_GOLDEN_CASES") else { return };
+    for Case { name, folder, twin, request } in cases() {
+        let images =
+            request.images.iter().map(|image| json!({ "grid": image.grid(), "pixels": image.payload() }));
+        let (source, input) = (
+            twin.unwrap_or(folder),
+            json!({ "tokens": request.prompts[0], "images": Value::from_iter(images) }),
+        );
+        std::fs::write(source.path().join("input.json"), input.to_string()).unwrap();
+        std::fs::rename(source.keep(), Path::new(&target).join(name)).unwrap();
+    }
+}

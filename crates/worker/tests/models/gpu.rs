@@ -1,0 +1,236 @@
+//! Whole models on a GPU. Whatever tokens it generates, the CPU has to give them the same logprobs, which also
+//! shows that the tokens fed back on the device are the ones that were reported.
+
+use std::sync::Mutex;
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use sconce_ops::cuda::{Capacity, Cuda, Gpu, GraphUse};
+
+use super::drafts::{Restless, Tally, accepted, drafting};
+use super::*;
+
+struct Setup {
+    precision: Precision,
+    graphs: bool,
+    blocks: usize,
+    config: EngineConfig,
+}
+
+const PLAIN: Setup = Setup {
+    precision: Precision::F16,
+    graphs: true,
+    blocks: 1000,
+    config: EngineConfig { overlap: true, ..CONFIG },
+};
+
+/// Opening or closing a device waits for the whole context, which would spoil another test's capture. An engine
+/// drops its observer after its runner, so this ends when the GPU is free.
+struct Turn {
+    _held: Sender<()>,
+    tally: Arc<Tally>,
+}
+
+impl Observer for Turn {
+    fn drafts(&self, made: usize, accepted: usize) {
+        self.tally.drafts(made, accepted);
+    }
+}
+
+fn take_turn() -> Arc<Turn> {
+    static LAST: Mutex<Option<Receiver<()>>> = Mutex::new(None);
+    let (held, ends) = channel();
+    let last = LAST.lock().unwrap().replace(ends);
+    last.into_iter().flatten().for_each(drop);
+    Arc::new(Turn { _held: held, tally: Arc::default() })
+}
+
+fn on_gpu(folder: &Path, setup: &Setup) -> (Engine, GraphUse, Arc<Tally>) {
+    let turn = take_turn();
+    let (mut model, shards) = open(folder, options(setup.config)).unwrap();
+    model.inspect(&shards).unwrap();
+    let capacity = Capacity {
+        rows: setup.config.max_num_batched_tokens,
+        sequences: setup.config.max_num_seqs,
+        drafts: setup.config.speculation.map_or(0, |drafts| drafts.tokens),
+        length: LIMITS.max_model_len,
+        vocabulary: VOCAB_SIZE,
+        row_bytes: model.row_bytes(),
+        graphs: setup.graphs,
+        quantized_inputs: model.quantized_inputs(),
+        paths: Default::default(),
+    };
+    let graph_use = GraphUse::default();
+    let cuda = Cuda::counted(Gpu::open(0).unwrap(), setup.precision, capacity, graph_use.clone()).unwrap();
+    let mut runner = Runner::load(model, &shards, Box::new(cuda), setup.precision, setup.blocks).unwrap();
+    runner.warm_up().unwrap();
+    (
+        Engine::start(setup.config, LIMITS, Box::new(runner), turn.clone()).unwrap(),
+        graph_use,
+        turn.tally.clone(),
+    )
+}
+
+/// Of several lengths, so that the batch passes through several graphs as they end.
+fn requests() -> Vec<RequestSpec> {
+    let greedy = Sampling { temperature: 0.0, logprobs: Some(Logprobs::default()), ..Sampling::default() };
+    let seeded =
+        Sampling { temperature: 1.3, top_p: 0.9, repetition_penalty: 1.1, seed: Some(5), ..greedy.clone() };
+    vec![
+        spec(random_tokens(1, 1), 40, greedy.clone()),
+        spec(random_tokens(2, 290), 12, greedy),
+        // It is sampled after the graph, and the others in it.
+        RequestSpec {
+            grammar: Some(Arc::new(Restless::default())),
+            ..spec(random_tokens(4, 5), 20, seeded.clone())
+        },
+        RequestSpec { n: 8, ..spec(random_tokens(3, 45), 24, seeded.clone()) },
+        RequestSpec { prompt_logprobs: Some(0), ..spec(random_tokens(2, 70), 30, seeded) },
+    ]
+}
+
+fn agrees_with_the_cpu(folder: &Path, setup: Setup) -> Vec<Reply> {
+    let ((engine, graph_use, tally), requests) = (on_gpu(folder, &setup), requests());
+    let (replies, judge) =
+        (generate(&engine, &requests), start(load(folder, cpu(1), Precision::F32, 200).unwrap(), CONFIG));
+    // BF16 has 8 times the rounding of F16.
+    let limit = if setup.precision == Precision::F16 { 0.03 } else { 0.24 };
+    for (request, reply) in requests.iter().zip(&replies) {
+        for output in &reply.choices {
+            let whole =
+                request.prompts[0].iter().copied().chain(output.iter().map(|token| token.id)).collect();
+            let scoring = RequestSpec { prompt_logprobs: Some(0), ..spec(whole, 0, Sampling::default()) };
+            let expected = generate(&judge, &[scoring]).remove(0).prompt_scores;
+            let got: Vec<_> =
+                reply.prompt_scores.iter().chain(output.iter().flat_map(|token| &token.scores)).collect();
+            assert!(got.len() >= request.stopping.max_tokens);
+            for (got, expected) in got.iter().rev().zip(expected.iter().rev()) {
+                assert!((got.logprob - expected.logprob).abs() < limit, "{got:?} for {expected:?}");
+            }
+        }
+    }
+    assert_eq!(graph_use.take().keys().any(|(_, graph)| graph.is_some()), setup.graphs);
+    assert_eq!(accepted(&tally.take(&engine)) > 10, setup.config.speculation.is_some());
+    replies
+}
+
+#[test]
+fn each_family_with_graphs_and_without() {
+    let qwen3 = json!({ "head_dim": 128, "tie_word_embeddings": true, "attention_bias": true });
+    for (family, changes) in [
+        ("Llama", json!({})),
+        ("Qwen2", json!({})),
+        ("Qwen3", qwen3),
+        ("Gemma3", json!({})),
+        ("Qwen3_5", json!({})),
+    ] {
+        let folder = checkpoint(family, changes);
+        agrees_with_the_cpu(folder.path(), PLAIN);
+        agrees_with_the_cpu(
+            folder.path(),
+            Setup { precision: Precision::Bf16, graphs: false, config: CONFIG, ..PLAIN },
+        );
+    }
+}
+
+#[test]
+fn every_family_gives_the_logprobs_of_transformers() {
+    crate::golden::check(0.03, |folder| on_gpu(folder, &Setup { graphs: false, ..PLAIN }).0);
+}
+
+#[test]
+fn layers_with_two_head_sizes_or_three_value_heads_beside_narrow_keys() {
+    let three = json!({ "linear_num_key_heads": 1, "linear_num_value_heads": 3, "head_dim": 32 });
+    for (family, changes) in [("TwoHeadSizes", json!({})), ("Qwen3_5", three)] {
+        agrees_with_the_cpu(checkpoint(family, changes).path(), PLAIN);
+    }
+}
+
+/// Every token takes every expert, since rounding would change some choices between near ties.
+#[test]
+fn an_operation_with_only_a_candle_body_runs_outside_graphs() {
+    let folder = checkpoint("Qwen3Moe", json!({ "num_experts": 2, "num_hidden_layers": 1 }));
+    let (engine, graph_use, _) = on_gpu(folder.path(), &PLAIN);
+    let cpu = start(load(folder.path(), cpu(1), Precision::F32, 200).unwrap(), CONFIG);
+    let [got, expected] =
+        [&engine, &cpu].map(|engine| generate(engine, &requests()[..1]).remove(0).choices.remove(0));
+    for (got, expected) in got.iter().zip(&expected).take(8) {
+        let logprob = |token: &Token| token.scores.as_ref().unwrap().logprob;
+        assert!((logprob(got) - logprob(expected)).abs() < 0.03, "{got:?} for {expected:?}");
+    }
+    assert!(graph_use.take().keys().all(|(_, graph)| graph.is_none()));
+}
+
+#[test]
+fn a_drafter_needs_no_recurrent_layer() {
+    let folder = checkpoint(
+        "Qwen3_5",
+        json!({ "mtp_num_hidden_layers": 1, "full_attention_interval": 1, "num_hidden_layers": 1 }),
+    );
+    agrees_with_the_cpu(folder.path(), Setup { config: drafting(Method::Mtp, 2), ..PLAIN });
+}
+
+#[test]
+fn windows_chunks_shared_prefixes_and_preemption() {
+    let mixed = json!({ "use_sliding_window": true, "sliding_window": 40, "max_window_layers": 1 });
+    let config = EngineConfig { prefix_caching: true, max_num_batched_tokens: 32, ..PLAIN.config };
+    for (family, changes, blocks) in [
+        ("Qwen3", mixed, 32),
+        ("Mistral", json!({ "sliding_window": 24 }), 8),
+        ("Qwen3_5", json!({}), 2 * 34 + 20),
+    ] {
+        let replies =
+            agrees_with_the_cpu(checkpoint(family, changes).path(), Setup { blocks, config, ..PLAIN });
+        assert!(replies.iter().any(|reply| reply.preemptions > 0), "{family}");
+    }
+}
+
+#[test]
+fn drafts_from_the_head_and_from_lookups() {
+    let lookup = Method::Ngram { shortest: 1, longest: 4 };
+    for (family, method, tokens, graphs) in
+        [("Qwen3_5", Method::Mtp, 3, true), ("Qwen3_5", Method::Mtp, 2, false), ("Gemma3", lookup, 13, true)]
+    {
+        let config = EngineConfig { overlap: true, prefix_caching: true, ..drafting(method, tokens) };
+        let folder = checkpoint(family, json!({ "mtp_num_hidden_layers": 1 }));
+        agrees_with_the_cpu(folder.path(), Setup { graphs, config, ..PLAIN });
+    }
+}
+
+#[test]
+fn a_round_of_drafts_is_all_graphs() {
+    let folder = checkpoint("Qwen3_5", json!({ "mtp_num_hidden_layers": 1 }));
+    let (engine, graph_use, tally) =
+        on_gpu(folder.path(), &Setup { config: drafting(Method::Mtp, 3), ..PLAIN });
+    generate(&engine, &[spec(vec![1, 2], 30, Sampling { temperature: 0.0, ..Sampling::default() })]);
+    let (rounds, steps) = (tally.take(&engine).iter().filter(|step| step.0 == 3).count(), graph_use.take());
+    assert!(steps.keys().all(|(_, graph)| graph.is_some()));
+    assert_eq!((steps[&(4, Some(4))], steps[&(1, Some(1))] >= 3 * rounds as u64), (rounds as u64, true));
+}
+
+#[test]
+fn more_sequences_than_one_batch_of_logits_or_any_graph() {
+    let folder = checkpoint("Llama", json!({ "num_hidden_layers": 1 }));
+    let setup = Setup { blocks: 300, config: EngineConfig { max_num_seqs: 300, ..PLAIN.config }, ..PLAIN };
+    let (engine, graph_use, _) = on_gpu(folder.path(), &setup);
+    let sampling = Sampling { temperature: 0.0, logprobs: Some(Logprobs::default()), ..Sampling::default() };
+    let prompts = (0..270).map(|token| vec![token]).collect();
+    let request = Arc::new(
+        Request::new(
+            RequestSpec { prompts, ..spec(vec![], 1, sampling) },
+            &Limits { max_choices: 270, ..LIMITS },
+        )
+        .unwrap(),
+    );
+    let best = |engine: &Engine| {
+        let (mut events, mut best) = (engine.submit(request.clone()), vec![f32::NAN; 270]);
+        while let Some(event) = events.wait() {
+            if let EventKind::Advanced { token: Some(token), .. } = event.kind {
+                best[event.choice] = token.scores.unwrap().logprob;
+            }
+        }
+        best
+    };
+    let expected = best(&start(load(folder.path(), cpu(1), Precision::F32, 300).unwrap(), CONFIG));
+    assert!(best(&engine).iter().zip(expected).all(|(got, expected)| (got - expected).abs() < 0.03));
+    assert_eq!(graph_use.take(), [((270, None), 1)].into());
+}
