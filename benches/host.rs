@@ -65,16 +65,16 @@ impl Executor for Free {
         Ok(())
     }
 
-    fn forward_and_sample(&mut self, spans: &[Span], draws: &[SampleRequest]) -> Result<bool, Fault> {
-        self.forward(spans).and_then(|()| self.sample(draws)).map(|()| true)
+    fn forward_and_sample(&mut self, spans: &[Span], requests: &[SampleRequest]) -> Result<bool, Fault> {
+        self.forward(spans).and_then(|()| self.sample(requests)).map(|()| true)
     }
 
     fn drafts(&mut self) -> Result<Vec<(usize, u32)>, Fault> {
         Ok(Vec::new())
     }
 
-    fn sample(&mut self, draws: &[SampleRequest]) -> Result<(), Fault> {
-        self.drawn.push_back(draws.iter().map(|draw| draw.span).collect());
+    fn sample(&mut self, requests: &[SampleRequest]) -> Result<(), Fault> {
+        self.drawn.push_back(requests.iter().map(|request| request.span).collect());
         Ok(())
     }
 

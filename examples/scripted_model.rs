@@ -14,7 +14,7 @@ use sconce_chat::{
 };
 use sconce_engine::*;
 use sconce_models::testing::write_checkpoint;
-use sconce_models::{Checkpoint, Model, Shards, read_json};
+use sconce_models::{Checkpoint, Model, read_json};
 use sconce_ops::{Cpu, Isa, Precision};
 use sconce_server::{CacheInfo, Metrics, ServerConfig, Socket};
 use sconce_worker::Runner;
@@ -33,19 +33,19 @@ struct Scripted {
 
 impl Scripted {
     /// The longest token that the mask allows and that continues the reply.
-    fn next_token(&mut self, draw: &SampleRequest) -> Result<u32, Fault> {
-        let cached = self.starts.remove(&(draw.prompt.len() + draw.output.len()));
-        if draw.output.is_empty() {
-            let prompt = self.tokenizer.decode(draw.prompt)?;
-            println!("{}", json!({ "prompt": prompt, "tokens": draw.prompt.len(), "cached": cached }));
+    fn next_token(&mut self, request: &SampleRequest) -> Result<u32, Fault> {
+        let cached = self.starts.remove(&(request.prompt.len() + request.output.len()));
+        if request.output.is_empty() {
+            let prompt = self.tokenizer.decode(request.prompt)?;
+            println!("{}", json!({ "prompt": prompt, "tokens": request.prompt.len(), "cached": cached }));
             let line = std::io::stdin().lines().next().ok_or("the script has ended")??;
-            self.replies.insert(draw.prompt.into(), serde_json::from_str(&line)?);
+            self.replies.insert(request.prompt.into(), serde_json::from_str(&line)?);
         }
-        let written: usize = draw.output.iter().map(|&id| self.tokenizer.bytes(id).len()).sum();
-        let rest = &self.replies[draw.prompt].as_bytes()[written..];
+        let written: usize = request.output.iter().map(|&id| self.tokenizer.bytes(id).len()).sum();
+        let rest = &self.replies[request.prompt].as_bytes()[written..];
         let rest = if rest.is_empty() { EOS.as_bytes() } else { rest };
         let is_allowed =
-            |id: &u32| draw.mask.is_none_or(|mask| mask[*id as usize / 32] >> (id % 32) & 1 == 1);
+            |id: &u32| request.mask.is_none_or(|mask| mask[*id as usize / 32] >> (id % 32) & 1 == 1);
         let fitting = (0..self.vocab_size as u32).filter(|&id| rest.starts_with(self.tokenizer.bytes(id)));
         let longest = fitting.filter(is_allowed).max_by_key(|&id| self.tokenizer.bytes(id).len());
         Ok(longest.unwrap_or_else(|| panic!("the grammar forbids {:?}", String::from_utf8_lossy(rest))))
@@ -69,16 +69,16 @@ impl Executor for Scripted {
         self.runner.drafts()
     }
 
-    fn sample(&mut self, draws: &[SampleRequest]) -> Result<(), Fault> {
-        let mut masks = vec![vec![0; self.vocab_size.div_ceil(32)]; draws.len()];
-        for (draw, mask) in draws.iter().zip(&mut masks) {
-            let id = self.next_token(draw)?;
+    fn sample(&mut self, requests: &[SampleRequest]) -> Result<(), Fault> {
+        let mut masks = vec![vec![0; self.vocab_size.div_ceil(32)]; requests.len()];
+        for (request, mask) in requests.iter().zip(&mut masks) {
+            let id = self.next_token(request)?;
             mask[id as usize / 32] = 1 << (id % 32);
         }
-        let dictated = draws.iter().zip(&masks).map(|(draw, mask)| SampleRequest {
+        let dictated = requests.iter().zip(&masks).map(|(request, mask)| SampleRequest {
             mask: Some(mask),
             banned: Vec::new(),
-            ..*draw
+            ..*request
         });
         self.runner.sample(&Vec::from_iter(dictated))
     }
@@ -98,7 +98,7 @@ fn runner(vocab_size: usize, max_model_len: usize) -> Result<Runner, Fault> {
     write_checkpoint(folder.path(), "Qwen3_5", sizes)?;
     let checkpoint = Checkpoint::open(&folder.path().to_string_lossy(), "", &Default::default())?;
     let model = Model::declare(&read_json(&folder.path().join("config.json"))?, Default::default())?;
-    let (shards, cpu) = (Shards::open(&checkpoint, &model)?, Cpu::new(Isa::available()[0], 1)?);
+    let (shards, cpu) = (model.open_shards(&checkpoint)?, Cpu::new(Isa::available()[0], 1)?);
     Ok(Runner::load(model, &shards, Box::new(cpu), Precision::F32, 2 * max_model_len / PAGE_TOKENS)?)
 }
 

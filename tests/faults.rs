@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use sconce_chat::{Frontend, Pace, Prompt, Recorder, TextRequest};
 use sconce_engine::*;
 use sconce_models::testing::{VOCAB_SIZE, write_checkpoint};
-use sconce_models::{Checkpoint, Model, Shards, read_json};
+use sconce_models::{Checkpoint, Model, read_json};
 use sconce_ops::{Cpu, Isa, Precision};
 use sconce_worker::Runner;
 use serde_json::json;
@@ -56,8 +56,8 @@ impl Executor for Faulty {
         self.runner.drafts()
     }
 
-    fn sample(&mut self, draws: &[SampleRequest]) -> Result<(), Fault> {
-        self.runner.sample(draws)
+    fn sample(&mut self, requests: &[SampleRequest]) -> Result<(), Fault> {
+        self.runner.sample(requests)
     }
 
     fn collect(&mut self) -> Result<Outcome, Fault> {
@@ -71,8 +71,7 @@ fn frontend(never: Receiver<()>, lively: bool) -> Frontend {
     let checkpoint = Checkpoint::open(folder.path().to_str().unwrap(), "", &Default::default()).unwrap();
     let model =
         Model::declare(&read_json(&folder.path().join("config.json")).unwrap(), Default::default()).unwrap();
-    let (shards, cpu) =
-        (Shards::open(&checkpoint, &model).unwrap(), Cpu::new(Isa::available()[0], 1).unwrap());
+    let (shards, cpu) = (model.open_shards(&checkpoint).unwrap(), Cpu::new(Isa::available()[0], 1).unwrap());
     let runner = Runner::load(model, &shards, Box::new(cpu), Precision::F32, 200).unwrap();
     let config = EngineConfig {
         max_num_seqs: 2,

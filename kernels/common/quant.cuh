@@ -54,7 +54,7 @@ template <class T> DEVICE u32 fp4_factor(u32 scales, int index) {
     return T::multiply(fp8_pair<T>(scales, index, index), powers_of_two<T>(T::BIAS - 9));
 }
 
-// Eight FP4 numbers times their scale, which is exact. Pair i has numbers i and i + 4.
+// Eight FP4 elements times their scale, which is exact. Pair i has elements i and i + 4.
 template <class T> DEVICE uint4 fp4_eight(u32 qweight, u32 factor) {
     const auto pair = [&](int i) {
         const u32 top = qweight << (12 - 4 * i);

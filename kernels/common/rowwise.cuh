@@ -1,4 +1,4 @@
-// What the kernels of one row share, blockIdx.x. The results of its two operations may also be rounded on their way
+// What the kernels of one row share, blockIdx.x. The results of its two operations may also be quantized on their way
 // to a GEMM.
 #pragma once
 #include "common.cuh"

@@ -136,7 +136,7 @@ template <class T, bool FP4, int OCTETS> DEVICE void by_inputs(const QuantGemmAr
 template <class T, bool FP4, int OCTETS> DEVICE void by_outputs(const QuantGemmArgs& args) {
     Strip<T, FP4, OCTETS> own{args.weight, int(4 * blockIdx.x + threadIdx.x / WARP)};
     constexpr int THREADS = 4 * WARP, SPREAD = own.SPREAD, ROWS = 8 * OCTETS, PER_ROW = TURN_CHUNKS * SPREAD;
-    // Its size stands again in crates/ops/src/cuda/linear/narrow.rs.
+    // The launch sizes it, in crates/ops/src/cuda/linear/gemm/quant_gemv.rs.
     extern __shared__ __align__(128) uint4 shared[];
     const auto tiles = reinterpret_cast<uint4(*)[LOADS][SPREAD][ROWS][4]>(shared);
     const int chunks = args.weight.chunks, turns = (chunks + TURN_CHUNKS - 1) / TURN_CHUNKS;

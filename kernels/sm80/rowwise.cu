@@ -67,5 +67,5 @@ extern "C" __global__ __launch_bounds__(THREADS) void cos_sin(const CosSinArgs a
 // A negative token is the complement of the index of a draw that the host has not seen yet.
 extern "C" __global__ __launch_bounds__(THREADS) void feed_sampled(const FeedArgs args) {
     const int row = blockIdx.x * blockDim.x + threadIdx.x;
-    if (row < args.count && args.tokens[row] < 0) args.tokens[row] = args.drawn[~args.tokens[row]];
+    if (row < args.count && args.tokens[row] < 0) args.tokens[row] = args.sampled_id[~args.tokens[row]];
 }

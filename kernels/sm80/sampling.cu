@@ -248,7 +248,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void sample(const SampleArgs ar
         if (threadIdx.x != 0) return;
         sampled->token = token;
         // Even a failed draw may be fed to one more step.
-        if (sample_row.given == NONE) args.drawn[sample_row.drawn] = max(token, 0);
+        if (sample_row.given == NONE) args.sampled_id[sample_row.sampled_id] = max(token, 0);
     };
 
     u64 best_key = 0;

@@ -1,11 +1,11 @@
-// Rounds rows of activations to FP8 or FP4, alone or straight after the norm or the activation that makes them.
+// Quantizes rows of activations to FP8 or FP4, alone or straight after the norm or the activation that makes them.
 // A block does one row, whose width is a multiple of 128. It needs sm_89.
 #include "quant.cuh"
 #include "rowwise.cuh"
 
 constexpr int TURNS = 4;
 
-// What one scale covers, in the order of `Format` in crates/ops/src/narrow.rs.
+// What one scale covers, in the order of `Format` in crates/ops/src/quant.rs.
 enum Span { FP8_ROW, FP8_128, FP4_16 };
 
 DEVICE u32 fp8_codes(float low, float high) {

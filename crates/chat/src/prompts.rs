@@ -108,8 +108,8 @@ impl PromptBuilder<'_> {
         limits.check_length(&tokens, max_tokens.unwrap_or(1))?;
         let mut stable_prefixes = [None; 2];
         if let (Some(chat), Some(text), true) = (chat, &text, frontend.engine().takes_snapshots()) {
-            let lasting = frontend.stable_prefixes(chat.clone(), text, written);
-            stable_prefixes = lasting.map(|count| Some(images::expanded(&placed, count?)));
+            let lengths = frontend.stable_prefixes(chat.clone(), text, written);
+            stable_prefixes = lengths.map(|count| Some(images::expanded(&placed, count?)));
         }
         let (pictures, seen): (Vec<_>, Vec<_>) = placed.iter().map(Placed::pixels).unzip();
         let text_bytes = text.as_ref().map_or(0, String::len);

@@ -37,7 +37,7 @@ pub struct TextRequest {
     pub bad_words: Vec<String>,
     pub guidance: Guidance,
     pub output: OutputRules,
-    /// All else. Its prompts, images, `max_tokens`, bad words, EOS ids, grammar and lasting tokens are filled in from the
+    /// All else. Its prompts, images, `max_tokens`, bad words, EOS ids, grammar and stable prefixes are filled in from the
     /// fields above.
     pub spec: RequestSpec,
 }

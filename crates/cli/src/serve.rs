@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow, ensure};
 use sconce_chat::{Frontend, ImageRules, PixelBounds};
 use sconce_engine::{Engine, EngineConfig, Limits, Method, Speculation};
-use sconce_models::{Checkpoint, Model, NotDownloaded, Options, Shards};
+use sconce_models::{Checkpoint, Model, NotDownloaded, Options};
 use sconce_server::{CacheInfo, Metrics, ServerConfig, Socket};
 use sconce_worker::{
     CacheSize, Device, Length, LoadPlan, MemoryPlan, Source, Steps, Worker, plan_for_stated_gpu,
@@ -83,7 +83,7 @@ fn dry_run(name: String, args: &ServeArgs, environment: &Environment) -> Result<
     // Nor need this one have more of the model than its config.
     let is_bare = args.dry_run_gpu.is_some() && checkpoint.file(text::TOKENIZER)?.is_none();
     if !is_bare && args.loading.load_format != LoadFormat::Dummy {
-        match Shards::open(&checkpoint, &model) {
+        match model.open_shards(&checkpoint) {
             Ok(shards) => model.inspect(&shards)?,
             Err(error) if error.is::<NotDownloaded>() => {
                 tracing::info!("The weights are not in the cache, so their tensors are not checked");
@@ -178,7 +178,7 @@ fn load(
         device.precisions(&model, &worker_config)?;
         worker_config.cache.wanted_length(model.max_len())?;
         text_files = Some(files::fetch_text(&checkpoint, &server.model, args, environment)?);
-        model.inspect(shards.insert(Shards::open(&checkpoint, &model)?))?;
+        model.inspect(shards.insert(model.open_shards(&checkpoint)?))?;
     }
 
     let kind = device.kind();
@@ -207,7 +207,7 @@ fn load(
         let shards = match load_format {
             LoadFormat::Dummy => None,
             LoadFormat::Auto | LoadFormat::Safetensors => {
-                Some(shards.map_or_else(|| Shards::open(&checkpoint, &load_plan.model), Ok)?)
+                Some(shards.map_or_else(|| load_plan.model.open_shards(&checkpoint), Ok)?)
             }
         };
         let mut read = began.elapsed();

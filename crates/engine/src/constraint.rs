@@ -34,7 +34,7 @@ pub trait Constraint: Send {
 
 pub type Cancel = Box<dyn Fn() + Send>;
 
-/// What a guide and its sequence both see of its work.
+/// What a grammar state and its sequence both see of its work.
 #[derive(Default)]
 struct Status {
     /// While it works.
@@ -47,11 +47,11 @@ fn lock(status: &Mutex<Status>) -> MutexGuard<'_, Status> {
     status.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Stays with the sequence, and cancels the guide's work when that ends.
+/// Stays with the sequence, and cancels the grammar state's work when that ends.
 pub(crate) struct Supervisor(Arc<Mutex<Status>>);
 
 impl Supervisor {
-    /// For how long the guide has been at its present masks.
+    /// For how long the grammar state has been at its present masks.
     pub fn elapsed(&self) -> Duration {
         lock(&self.0).since.map_or(Duration::ZERO, |since| since.elapsed())
     }

@@ -59,7 +59,7 @@ impl EngineState {
     }
 }
 
-/// An executor's part in an order. No step is under way, and but for staging, nothing in the cache is needed.
+/// An executor's part in a command. No step is under way, and but for staging, nothing in the cache is needed.
 #[derive(Clone, Debug)]
 pub enum WorkerCommand {
     /// With `discard`, the weights that come back need not be the same.

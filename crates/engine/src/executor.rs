@@ -46,7 +46,7 @@ pub trait Executor: Send {
     /// [`Self::forward`], and [`Self::sample`] too if it returns true. Where a span has a `drawn` row, that token is
     /// missing from the end of its request's `output`. The requests may leave out spans, such as those that wait for a
     /// mask. A later call of `sample` then adds their tokens after these, and `collect` gives them all.
-    fn forward_and_sample(&mut self, spans: &[Span], _draws: &[SampleRequest]) -> Result<bool, Fault> {
+    fn forward_and_sample(&mut self, spans: &[Span], _requests: &[SampleRequest]) -> Result<bool, Fault> {
         self.forward(spans).map(|()| false)
     }
 
@@ -55,7 +55,7 @@ pub trait Executor: Send {
     fn drafts(&mut self) -> Result<Vec<(usize, u32)>, Fault>;
 
     /// Starts choosing tokens from the latest forward pass.
-    fn sample(&mut self, draws: &[SampleRequest]) -> Result<(), Fault>;
+    fn sample(&mut self, requests: &[SampleRequest]) -> Result<(), Fault>;
 
     /// Waits for the earliest step that is sampled and not collected.
     fn collect(&mut self) -> Result<Outcome, Fault>;
@@ -70,7 +70,7 @@ pub struct Span<'a> {
     /// All those of the sequence, since they shift the positions that follow them.
     pub images: &'a [MediaItem],
     /// One more row follows `tokens`: the token of this draw of the step before, which the host has not seen.
-    pub drawn: Option<usize>,
+    pub sampled_id: Option<usize>,
     /// Rows that follow those.
     pub drafts: Drafts<'a>,
     /// With a recurrent state, where to keep it as it is before each draft.
@@ -82,7 +82,7 @@ pub struct Span<'a> {
     /// In the order of their positions, which are after `start` and no later than the span's end.
     pub snapshots: &'a [Snapshot],
     /// Whether a token may be drawn from each row that only drafts follow.
-    pub draws: bool,
+    pub samples: bool,
     pub scoring: Option<Scoring<'a>>,
 }
 
@@ -104,7 +104,7 @@ impl Drafts<'_> {
 
 impl Span<'_> {
     pub fn rows(&self) -> usize {
-        self.tokens.len() + usize::from(self.drawn.is_some()) + self.drafts.count()
+        self.tokens.len() + usize::from(self.sampled_id.is_some()) + self.drafts.count()
     }
 }
 

@@ -23,10 +23,10 @@ pub struct Engine {
     max_num_seqs: usize,
     takes_snapshots: bool,
     limits: Limits,
-    condition: watch::Receiver<EngineState>,
+    engine_state: watch::Receiver<EngineState>,
     queue: Arc<Queue>,
     listeners: Arc<Listeners>,
-    beats: Arc<HeartbeatWatch>,
+    heartbeat_watch: Arc<HeartbeatWatch>,
     heartbeat: Heartbeat,
 }
 
@@ -47,9 +47,9 @@ impl Engine {
         }
         let takes_snapshots = config.prefix_caching && layout.state_blocks() > 0;
         let (commands, mut inbox) = unbounded_channel();
-        let (heartbeat, beats) = (executor.heartbeat(), Arc::<HeartbeatWatch>::default());
+        let (heartbeat, heartbeat_watch) = (executor.heartbeat(), Arc::<HeartbeatWatch>::default());
         let mut step_loop = StepLoop::new(config, executor, observer);
-        let (condition, beating) = (step_loop.condition(), beats.clone());
+        let (engine_state, beating) = (step_loop.engine_state(), heartbeat_watch.clone());
         std::thread::Builder::new().name("engine".into()).spawn(move || {
             if let Err(fault) = step_loop.run(&mut inbox, &beating) {
                 tracing::error!("The engine has stopped: {fault}");
@@ -64,10 +64,10 @@ impl Engine {
             max_num_seqs: config.max_num_seqs,
             takes_snapshots,
             limits,
-            condition,
+            engine_state,
             queue: Arc::default(),
             listeners: Arc::default(),
-            beats,
+            heartbeat_watch,
             heartbeat,
         })
     }
@@ -97,23 +97,23 @@ impl Engine {
         let (sender, receiver) = unbounded_channel();
         let (commands, listeners, choices) =
             (self.commands.clone(), self.listeners.clone(), request.choices());
-        let ticket = QueuePermit::new(&self.queue, choices, request.prompts.iter().map(Vec::len).sum());
+        let permit = QueuePermit::new(&self.queue, choices, request.prompts.iter().map(Vec::len).sum());
         // If the engine has stopped, the sender is dropped here, and the events end at once.
         if listeners.add(key.request, &sender) {
-            let _ = commands.send(Command::Add(key, request, sender, ticket));
+            let _ = commands.send(Command::Add(key, request, sender, permit));
         }
         Events { receiver, commands, listeners, key, choices }
     }
 
     /// Returns how many requests it has aborted, or why it is refused. It is carried out even if this is dropped.
-    pub async fn order(&self, order: Control) -> Result<Result<usize, String>, Failure> {
+    pub async fn control(&self, control: Control) -> Result<Result<usize, String>, Failure> {
         let (reply, result) = oneshot::channel();
-        let _ = self.commands.send(Command::Control(order, reply));
+        let _ = self.commands.send(Command::Control(control, reply));
         result.await.map_err(|_| Failure::EngineStopped)
     }
 
-    pub fn condition(&self) -> EngineState {
-        *self.condition.borrow()
+    pub fn engine_state(&self) -> EngineState {
+        *self.engine_state.borrow()
     }
 
     pub fn is_alive(&self) -> bool {
@@ -124,7 +124,7 @@ impl Engine {
     pub async fn watch(&self, patience: Duration) {
         tokio::select! {
             () = self.commands.closed() => {}
-            () = self.beats.stalled(&self.heartbeat, patience) => {
+            () = self.heartbeat_watch.stalled(&self.heartbeat, patience) => {
                 tracing::error!("The engine has stopped: a step has made no progress for {patience:?}");
                 self.listeners.give_up();
             }

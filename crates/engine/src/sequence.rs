@@ -57,12 +57,12 @@ pub(crate) struct Sequence {
     promised: usize,
     /// Prompt positions that planned steps score.
     scored: usize,
-    pub latest_draw: usize,
+    pub latest_sample: usize,
     /// Until it starts.
-    ticket: Option<QueuePermit>,
+    permit: Option<QueuePermit>,
     pub block_tables: BlockTables,
     /// Unless it is at work.
-    guide: Option<Box<GrammarState>>,
+    grammar_state: Option<Box<GrammarState>>,
     supervisor: Option<Supervisor>,
     /// How many of [`QUICK_MASKS`] are still to come.
     masks_ahead: usize,
@@ -71,11 +71,12 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(origin: Arc<Origin>, choice: usize, block_tables: BlockTables, ticket: QueuePermit) -> Self {
-        let guide = origin.request.grammar.clone().map(|grammar| Box::new(GrammarState::new(grammar)));
+    pub fn new(origin: Arc<Origin>, choice: usize, block_tables: BlockTables, permit: QueuePermit) -> Self {
+        let grammar_state =
+            origin.request.grammar.clone().map(|grammar| Box::new(GrammarState::new(grammar)));
         Self {
-            supervisor: guide.as_deref().map(GrammarState::supervisor),
-            guide,
+            supervisor: grammar_state.as_deref().map(GrammarState::supervisor),
+            grammar_state,
             masks_ahead: 0,
             origin,
             choice,
@@ -85,8 +86,8 @@ impl Sequence {
             computed: 0,
             promised: 0,
             scored: 0,
-            latest_draw: 0,
-            ticket: Some(ticket),
+            latest_sample: 0,
+            permit: Some(permit),
             block_tables,
         }
     }
@@ -128,9 +129,8 @@ impl Sequence {
         // Not the tokens whose logits are needed.
         let reusable = self.unscored().next().unwrap_or(self.tokens.len() - 1);
         let repeated = self.prompt().len() - 1;
-        let lasting =
-            self.request().stable_prefixes.into_iter().flatten().map(|lasting| lasting.min(repeated));
-        let shared_lengths = lasting.chain([repeated]).collect();
+        let prefix = self.request().stable_prefixes.into_iter().flatten().map(|prefix| prefix.min(repeated));
+        let shared_lengths = prefix.chain([repeated]).collect();
         (Arrival { tokens: &self.tokens, reusable, shared_lengths }, &mut self.block_tables)
     }
 
@@ -142,7 +142,7 @@ impl Sequence {
     /// Returns the prompt's length if this was its first lookup in the prefix cache.
     pub fn resume_at(&mut self, cached_tokens: usize, at: Instant) -> Option<usize> {
         self.computed = cached_tokens;
-        self.ticket.take()?;
+        self.permit.take()?;
         self.tell(EventKind::Scheduled { cached_tokens }, at);
         (self.sample() == 0 && self.unscored().is_empty()).then_some(self.prompt().len())
     }
@@ -172,7 +172,7 @@ impl Sequence {
         (&self.tokens[..self.computed.min(self.tokens.len())], &mut self.block_tables)
     }
 
-    pub fn draws(&self, work: &Work) -> bool {
+    pub fn samples(&self, work: &Work) -> bool {
         work.closes && self.max_tokens() > 0
     }
 
@@ -210,13 +210,13 @@ impl Sequence {
             start: work.tokens.start,
             tokens: &self.tokens[work.tokens.start..work.tokens.end.min(known)],
             images: &self.request().images,
-            drawn: (work.tokens.end > known).then_some(self.latest_draw),
+            sampled_id: (work.tokens.end > known).then_some(self.latest_sample),
             drafts: if from_head { Drafts::Mtp(work.drafts.len()) } else { Drafts::Given(&work.drafts) },
             draft_states: self.block_tables.draft_states(),
             tables: self.block_tables.tables(),
             source: self.block_tables.source(),
             snapshots: self.block_tables.snapshots(),
-            draws: self.draws(work),
+            samples: self.samples(work),
             scoring,
         }
     }
@@ -226,21 +226,22 @@ impl Sequence {
         self.supervisor.is_none() && self.request().sampling.bad_words.iter().all(|word| word.len() <= 1)
     }
 
-    /// Hands out the guide, which is to make the masks of the next draws.
-    pub fn send_guide(&mut self) -> Option<Box<GrammarState>> {
-        let mut guide = self.guide.take()?;
+    /// Hands out the grammar state, which is to make the masks of the next draws.
+    pub fn send_grammar_state(&mut self) -> Option<Box<GrammarState>> {
+        let mut grammar_state = self.grammar_state.take()?;
         let (output, drafts) = self.output().split_at(self.output().len() - self.assumed);
-        guide.tell(output, drafts);
-        Some(guide)
+        grammar_state.tell(output, drafts);
+        Some(grammar_state)
     }
 
-    pub fn return_guide(&mut self, mut guide: Box<GrammarState>) {
+    pub fn return_grammar_state(&mut self, mut grammar_state: Box<GrammarState>) {
         if self.has_slow_masks() {
-            self.masks_ahead = if guide.took < QUICK_MASK { self.masks_ahead - 1 } else { QUICK_MASKS };
+            self.masks_ahead =
+                if grammar_state.took < QUICK_MASK { self.masks_ahead - 1 } else { QUICK_MASKS };
             // Those that were late may be for drafts too.
-            guide.masks.iter_mut().for_each(|masks| masks.truncate(1));
+            grammar_state.masks.iter_mut().for_each(|masks| masks.truncate(1));
         }
-        self.guide = Some(guide);
+        self.grammar_state = Some(grammar_state);
     }
 
     /// Takes back the draw of the step under way, whose masks are late. It has to be preempted.
@@ -253,26 +254,29 @@ impl Sequence {
         self.masks_ahead > 0
     }
 
-    /// Whether it cannot be planned until its guide has made the masks of its next draw.
+    /// Whether it cannot be planned until its grammar state has made the masks of its next draw.
     pub fn awaits_masks(&self) -> bool {
-        self.has_slow_masks() && !self.guide.as_ref().is_some_and(|guide| guide.is_at(self.promised))
+        self.has_slow_masks()
+            && !self.grammar_state.as_ref().is_some_and(|grammar_state| grammar_state.is_at(self.promised))
     }
 
     /// Whether those can be begun: the tokens before that draw are known.
     pub fn wants_masks(&self) -> bool {
-        self.awaits_masks() && self.guide.is_some() && self.output().len() == self.promised
+        self.awaits_masks() && self.grammar_state.is_some() && self.output().len() == self.promised
     }
 
-    /// If its guide is away, for how long that has been at work.
+    /// If its grammar state is away, for how long that has been at work.
     pub fn mask_time(&self) -> Option<Duration> {
-        self.supervisor.as_ref().filter(|_| self.guide.is_none()).map(Supervisor::elapsed)
+        self.supervisor.as_ref().filter(|_| self.grammar_state.is_none()).map(Supervisor::elapsed)
     }
 
     /// One after the output, and one after each draft that may hold.
-    pub fn draws_of(&self, span: usize, work: &Work) -> impl Iterator<Item = SampleRequest<'_>> {
+    pub fn sample_requests(&self, span: usize, work: &Work) -> impl Iterator<Item = SampleRequest<'_>> {
         let unseen = usize::from(work.tokens.end > self.tokens.len());
-        let (request, masks) =
-            (self.request(), self.guide.as_ref().and_then(|guide| guide.masks.as_ref().ok()));
+        let (request, masks) = (
+            self.request(),
+            self.grammar_state.as_ref().and_then(|grammar_state| grammar_state.masks.as_ref().ok()),
+        );
         (0..masks.map_or(self.assumed + 1, Vec::len)).map(move |drafts| {
             let output = &self.output()[..self.output().len() - self.assumed + drafts];
             let mask = masks.and_then(|masks| masks[drafts].as_deref());
@@ -296,7 +300,7 @@ impl Sequence {
     }
 
     /// Takes the step's draws for as long as the `drafts` before them were right, and tells of each.
-    pub fn take_draws(
+    pub fn take_samples(
         &mut self,
         draws: impl Iterator<Item = Result<Token, Failure>>,
         drafts: &[u32],

@@ -21,7 +21,7 @@ pub struct StepStats {
 /// Called on the engine's thread, so it must be quick.
 pub trait Observer: Send + Sync {
     fn load(&self, _load: Load) {}
-    fn condition(&self, _condition: EngineState) {}
+    fn engine_state(&self, _condition: EngineState) {}
     fn step(&self, _step: &StepStats) {}
     /// An image has arrived, which the executor has `known` or is to encode.
     fn image(&self, _known: bool) {}

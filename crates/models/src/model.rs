@@ -8,9 +8,9 @@ use sconce_ops::{Backend, CacheShape, EncoderWorkspace, Format, Precision, Trace
 
 use crate::cache_plan::CachePlan;
 use crate::causal_lm::CausalLm;
-use crate::checkpoint::{Shards, TensorStore};
+use crate::checkpoint::{Checkpoint, Shards, TensorStore};
 use crate::config::{self, Config, WITHOUT_OVERRIDES};
-use crate::loader::{Loader, Manifest, Reader, Recorder, Role, Wanted, WeightTraffic};
+use crate::loader::{Loader, MTP, Manifest, Reader, Recorder, Role, TOWER, Wanted, WeightTraffic};
 use crate::quantization::Scheme;
 use crate::vision::VisionTower;
 use crate::{arena_plan, families, unread};
@@ -212,7 +212,7 @@ impl Model {
         self.manifest.quantized_inputs()
     }
 
-    /// Whether the checkpoint was made for a narrow cache, and is not known to lack its scales.
+    /// Whether the checkpoint was made for a quantized cache, and is not known to lack its scales.
     pub fn wants_fp8_cache(&self) -> bool {
         self.has_cache_scheme() && self.missing_cache_scale.is_none()
     }
@@ -289,8 +289,10 @@ impl Model {
         self.manifest.traffic(dense)
     }
 
-    pub(crate) fn has_modules_under(&self, prefix: &str) -> bool {
-        self.manifest.has_modules_under(prefix)
+    /// Fetches and opens the shards that have weights of this model.
+    pub fn open_shards(&self, checkpoint: &Checkpoint) -> Result<Shards> {
+        let left_out = [MTP, TOWER].into_iter().filter(|part| !self.manifest.has_modules_under(part));
+        Shards::open(checkpoint, &Vec::from_iter(left_out))
     }
 
     /// What the 16-bit activations of a forward pass take for each row.

@@ -50,11 +50,11 @@ fn linear(
     }
     let bytes = outputs
         * format.map_or(2 * inputs, |format| format.qweight_bytes(inputs) + format.scale_bytes(inputs));
-    let (dense, narrow) = (
+    let (dense, quantized) = (
         DummyWeights::new(Precision::Bf16).shaped(shape),
         format.map(|format| QuantizedNoise::new(format, shape, false)),
     );
-    let part = narrow.as_ref().map_or(Shard::Dense(&dense), |narrow| Shard::Quantized(narrow));
+    let part = quantized.as_ref().map_or(Shard::Dense(&dense), |quantized| Shard::Quantized(quantized));
     let weights =
         (0..WORKING_SET / bytes).map(|_| cpu.linear_weight(&[part], 0)).collect::<Result<Vec<_>>>()?;
     for rows in cases {

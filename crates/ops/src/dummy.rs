@@ -60,7 +60,7 @@ pub struct QuantizedNoise {
 }
 
 impl QuantizedNoise {
-    /// If it `quantizes_activations`, its activations may be rounded.
+    /// If it `quantizes_activations`, its activations may be quantized.
     pub fn new(format: Format, shape: (usize, usize), quantizes_activations: bool) -> Self {
         // FP8 stays below 2, which also keeps clear of NaN.
         let (mut rng, mask) =

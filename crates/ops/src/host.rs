@@ -63,12 +63,12 @@ pub struct HostRunner<S> {
     shape: CacheShape,
     sampled: SampleResults,
     /// The tokens of the latest sample rows, which outlast their collection.
-    drawn: Vec<u32>,
+    sampled_id: Vec<u32>,
 }
 
 impl<S: HostSampler + 'static> HostRunner<S> {
     pub fn boxed(sampler: S, cache: Box<dyn HostCache>, shape: &CacheShape) -> Box<dyn DeviceRunner> {
-        Box::new(Self { sampler, cache, shape: shape.clone(), sampled: Vec::new(), drawn: Vec::new() })
+        Box::new(Self { sampler, cache, shape: shape.clone(), sampled: Vec::new(), sampled_id: Vec::new() })
     }
 }
 
@@ -127,7 +127,7 @@ impl<S: HostSampler> DeviceRunner for HostRunner<S> {
     fn forward(&mut self, batch: &Batch, network: Network) -> Result<Activation> {
         let tokens = batch.tokens.iter().map(|fed| match *fed {
             InputToken::Known(token) => token,
-            InputToken::OnDevice(request) => self.drawn[request],
+            InputToken::OnDevice(request) => self.sampled_id[request],
         });
         network(Inputs {
             tokens: Tensor::from_iter(tokens, &Device::Cpu)?,
@@ -140,7 +140,7 @@ impl<S: HostSampler> DeviceRunner for HostRunner<S> {
     fn sample(&mut self, logits: &Activation, requests: &[SampleRow]) -> Result<()> {
         self.sampled.extend(self.sampler.sample(logits.tensor(), requests)?);
         // A failed sample row may be fed to one more step, whose result is dropped.
-        self.drawn =
+        self.sampled_id =
             self.sampled.iter().map(|result| result.as_ref().map_or(0, |sampled| sampled.token)).collect();
         Ok(())
     }

@@ -91,7 +91,7 @@ pub trait Quantized: Sync {
     /// The factors for each row, for each block by rows of blocks, or for the whole. They may cost less once the
     /// codes have been read.
     fn scales(&self) -> io::Result<Vec<f32>>;
-    /// If its activations may be rounded to its own format, their global scale, which is 1 for FP8.
+    /// If its activations may be quantized to its own format, their global scale, which is 1 for FP8.
     fn activation_scale(&self) -> io::Result<Option<f32>>;
 }
 

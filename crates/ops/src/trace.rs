@@ -4,6 +4,7 @@
 //! are ever alive at once. That number depends on no weight and no batch, and a few rows of zeros are enough to find it.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
@@ -13,8 +14,8 @@ use crate::{
     Inputs, KvCache, KvLayer, LinearWeight, Precision, QkNorm, Shard,
 };
 
-/// No real model comes near it, and a config can claim any size.
-const MAX_ELEMENTS: usize = 1 << 26;
+/// For all of a trace's results together. No real model comes near it, and a config can claim any size.
+const MAX_ELEMENTS: usize = 1 << 27;
 
 #[derive(Clone, Copy, Default)]
 struct Count {
@@ -43,11 +44,12 @@ impl Drop for Slot {
 pub struct Trace {
     precision: Precision,
     counts: Counts,
+    elements: Arc<AtomicUsize>,
 }
 
 impl Trace {
     pub fn new(precision: Precision) -> Self {
-        Self { precision, counts: Counts::default() }
+        Self { precision, counts: Counts::default(), elements: Arc::default() }
     }
 
     /// Zeros that take no memory.
@@ -83,8 +85,8 @@ impl Trace {
     }
 
     fn output(&self, (rows, width): (usize, usize), dtype: DType) -> Result<Activation> {
-        if width > MAX_ELEMENTS {
-            bail!("the model has a layer that is {width} wide");
+        if self.elements.fetch_add(width, Ordering::Relaxed).saturating_add(width) > MAX_ELEMENTS {
+            bail!("config.json implies over {MAX_ELEMENTS} activations for one token, which is too large");
         }
         update(&self.counts, (dtype, width), |count| {
             count.alive += 1;

@@ -7,7 +7,7 @@ use sconce_ops::selftest::*;
 use sconce_ops::*;
 
 #[cfg(not(feature = "cuda"))]
-fn subjects() -> Vec<(String, TestBackend)> {
+fn test_backends() -> Vec<(String, TestBackend)> {
     let form = |isa: Isa, threads| {
         (format!("{} x{threads}", isa.name()), TestBackend::Cpu(Cpu::new(isa, threads).unwrap()))
     };
@@ -15,7 +15,7 @@ fn subjects() -> Vec<(String, TestBackend)> {
 }
 
 #[cfg(feature = "cuda")]
-fn subjects() -> Vec<(String, TestBackend)> {
+fn test_backends() -> Vec<(String, TestBackend)> {
     let gpu = cuda::Gpu::open(0).unwrap();
     [Bf16, F16]
         .map(|precision| {
@@ -28,8 +28,8 @@ fn subjects() -> Vec<(String, TestBackend)> {
 const ANY_WIDTH: bool = cfg!(not(feature = "cuda"));
 
 fn agree(case: &dyn Case) {
-    for (name, subject) in subjects() {
-        let finding = judge(case, &subject).unwrap();
+    for (name, tested) in test_backends() {
+        let finding = judge(case, &tested).unwrap();
         assert!(finding.passed(), "{case:?} on {name}: {finding:?}");
     }
 }
@@ -58,7 +58,7 @@ fn each_kernel_s_work_can_be_done_without_it() {
         offloaded_rows: 128,
         rows: &[1, 2, 8, 9, 30],
     };
-    let narrow = Format::ALL.map(|format| QuantLinear {
+    let quantized = Format::ALL.map(|format| QuantLinear {
         dense_outputs: 8,
         inputs: 288,
         ..QuantLinear::unrounded(format)
@@ -66,15 +66,15 @@ fn each_kernel_s_work_can_be_done_without_it() {
     let long = Attention { context: &[1100, 0], steps: &[&[40, 3], &[1, 1], &[4, 20]], ..Attention::PLAIN };
     let windowed = Attention { window: Some(40), ..Attention::PLAIN };
     let cases: [(&[_], Vec<&dyn Case>); 4] = [
-        (&[Gemv, Cublas], vec![&linear, &narrow[0]]),
-        (&[QuantizedGemm, Dequantize], narrow.iter().map(|case| case as _).collect()),
+        (&[Gemv, Cublas], vec![&linear, &quantized[0]]),
+        (&[QuantizedGemm, Dequantize], quantized.iter().map(|case| case as _).collect()),
         (&[DecodeAttention, PrefillAttention, SplitKv], vec![&long, &windowed, &Attention::TOWER]),
         (&[DeltaStep, DeltaChunks], vec![&Delta::PLAIN]),
     ];
     for (paths, cases) in cases {
         for (path, case) in paths.iter().flat_map(|path| cases.iter().map(move |case| (path, case))) {
-            let subject = TestBackend::Gpu(gpu.clone(), F16, cuda::Paths::default().without(*path).unwrap());
-            let finding = judge(*case, &subject).unwrap();
+            let tested = TestBackend::Gpu(gpu.clone(), F16, cuda::Paths::default().without(*path).unwrap());
+            let finding = judge(*case, &tested).unwrap();
             assert!(finding.passed(), "{case:?} without {path:?}: {finding:?}");
         }
     }
@@ -110,8 +110,8 @@ fn a_row_s_product_is_bit_identical_however_its_batch_cuts_a_long_weight() {
     let (shape, mut rng) = ((70, 2224), fastrand::Rng::with_seed(1));
     let x = Tensor::from_iter((0..100 * shape.1).map(|_| rng.f32() - 0.5), &Device::Cpu).unwrap();
     let (x, dense) = (x.reshape((100, shape.1)).unwrap(), DummyWeights::new(Bf16).shaped(shape));
-    let narrow = Format::ALL.map(|format| QuantizedNoise::new(format, shape, false));
-    for part in narrow.iter().map(|narrow| Shard::Quantized(narrow)).chain([Shard::Dense(&dense)]) {
+    let quantized = Format::ALL.map(|format| QuantizedNoise::new(format, shape, false));
+    for part in quantized.iter().map(|quantized| Shard::Quantized(quantized)).chain([Shard::Dense(&dense)]) {
         for isa in Isa::available() {
             let weight = Cpu::new(isa, 2).unwrap().linear_weight(&[part], 0).unwrap();
             let product = |rows| {
@@ -172,7 +172,7 @@ fn quantized_weights_with_real_widths() {
 fn every_narrow_arithmetic_that_the_card_has() {
     let gpu = cuda::Gpu::open(0).unwrap();
     for format in Format::ALL {
-        let small = QuantLinear::rounded(format);
+        let small = QuantLinear::with_act_quant(format);
         let ragged = QuantLinear {
             outputs: [128, 48],
             inputs: 128,
@@ -184,8 +184,8 @@ fn every_narrow_arithmetic_that_the_card_has() {
             .map(|inputs| (Bf16, QuantLinear { outputs: [128, 128], inputs, rows: &[66], ..small }));
         for path in cuda::Native::possible(&gpu.card, format) {
             for (precision, case) in [(F16, small), (F16, ragged)].into_iter().chain(real) {
-                let subject = TestBackend::Gpu(gpu.clone(), precision, cuda::Paths::only(format, path));
-                let finding = judge(&case, &subject).unwrap();
+                let tested = TestBackend::Gpu(gpu.clone(), precision, cuda::Paths::only(format, path));
+                let finding = judge(&case, &tested).unwrap();
                 assert!(finding.passed(), "{case:?} by {path:?}: {finding:?}");
             }
         }
@@ -330,7 +330,7 @@ fn with_logits(
     check: impl Fn(&mut dyn DeviceRunner, &sconce_ops::Activation),
 ) {
     let room = TestLimits { rows: requests, vocabulary: rows[0].len(), ..TestLimits::MIN };
-    let backends = subjects().into_iter().map(|(_, subject)| subject.backend(room).unwrap());
+    let backends = test_backends().into_iter().map(|(_, tested)| tested.backend(room).unwrap());
     for backend in backends.chain([Box::new(Reference) as _]) {
         let logits = Tensor::new(rows.clone(), backend.device()).unwrap();
         check(sampler(backend.as_ref()).unwrap().as_mut(), &logits.into());

@@ -74,8 +74,8 @@ impl App {
     }
 
     /// Returns how many requests it has aborted.
-    pub async fn order(&self, order: Control) -> Result<usize, ApiError> {
-        self.frontend.engine().order(order).await?.map_err(ApiError::refused)
+    pub async fn control(&self, control: Control) -> Result<usize, ApiError> {
+        self.frontend.engine().control(control).await?.map_err(ApiError::refused)
     }
 
     /// Runs work whose length the sender chooses, such as parsing and tokenizing, off the async threads. A panic

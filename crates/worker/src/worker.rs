@@ -49,7 +49,7 @@ impl LoadPlan {
     }
 
     fn open(&self, checkpoint: Arc<Checkpoint>) -> Result<Source> {
-        let source = Source { shards: Some(Shards::open(&checkpoint, &self.model)?), checkpoint };
+        let source = Source { shards: Some(self.model.open_shards(&checkpoint)?), checkpoint };
         self.with_store(&source, |store| self.model.twin(store)).map(|_| source)
     }
 }
@@ -196,16 +196,16 @@ impl Executor for Worker {
         self.runner()?.forward(spans)
     }
 
-    fn forward_and_sample(&mut self, spans: &[Span], draws: &[SampleRequest]) -> Result<bool, Fault> {
-        self.runner()?.forward_and_sample(spans, draws)
+    fn forward_and_sample(&mut self, spans: &[Span], requests: &[SampleRequest]) -> Result<bool, Fault> {
+        self.runner()?.forward_and_sample(spans, requests)
     }
 
     fn drafts(&mut self) -> Result<Vec<(usize, u32)>, Fault> {
         self.runner()?.drafts()
     }
 
-    fn sample(&mut self, draws: &[SampleRequest]) -> Result<(), Fault> {
-        self.runner()?.sample(draws)
+    fn sample(&mut self, requests: &[SampleRequest]) -> Result<(), Fault> {
+        self.runner()?.sample(requests)
     }
 
     fn collect(&mut self) -> Result<Outcome, Fault> {

@@ -5,7 +5,7 @@ use std::fs;
 use std::sync::LazyLock;
 
 use sconce_models::testing::{edit_tensors, write_checkpoint};
-use sconce_models::{Checkpoint, HubOptions, Model, Options, Shards, read_json};
+use sconce_models::{Checkpoint, HubOptions, Model, Options, read_json};
 use sconce_ops::{Precision, Reference};
 use serde_json::json;
 use tempfile::TempDir;
@@ -37,8 +37,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         Checkpoint::open(folder.path().to_str().unwrap(), "config.json", &HubOptions::default()).unwrap();
     let mut model =
         Model::declare(&read_json(&folder.path().join("config.json")).unwrap(), Options::default()).unwrap();
-    let _may_refuse = Shards::open(&checkpoint, &model).and_then(|shards| {
+    let _may_refuse = model.open_shards(&checkpoint).and_then(|shards| {
         model.inspect(&shards)?;
-        model.load(&shards, Box::new(Reference), Precision::F32, 1)
+        model.load(&shards, [&Reference; 2].map(|backend| backend as _), Precision::F32)
     });
 });

@@ -134,16 +134,17 @@ fn a_wrong_kernel_gives_way_to_another_and_is_named() {
         ("delta_step", "delta_step"),
         ("delta_chunks", "delta_chunks"),
         ("cuGraphLaunch", "CUDA graph"),
+        ("add_norm", "norms"),
     ];
     for (folder, faults) in
-        [(hybrid, &of_hybrid[..]), (quantized, &[("fp8_gemv", "fp8_gemv"), ("dequantize", "widen")])]
+        [(hybrid, &of_hybrid[..]), (quantized, &[("fp8_gemv", "fp8_gemv"), ("dequantize", "dequantize")])]
     {
         let expected = prefill_and_decode(&Server::start(&mut command(folder.path(), "--dtype float32")));
         for (broken, name) in faults {
             let flags = "--device cuda --kv-cache-memory-bytes 16M --max-num-seqs 2 --dtype half --linear-backend marlin";
             let mut traced = Traced::start(command(folder.path(), flags).env("GPU_SIM_BROKEN", broken));
             let warnings: Vec<_> =
-                traced.server.start_log.lines().filter(|line| line.contains("without")).collect();
+                traced.server.start_log.lines().filter(|line| line.contains("Serving without")).collect();
             assert!(
                 matches!(warnings[..], [line] if line.contains("WARN") && line.contains(name)),
                 "{broken}: {warnings:?}"
@@ -162,11 +163,10 @@ fn a_wrong_kernel_gives_way_to_another_and_is_named() {
 fn a_wrong_kernel_with_nothing_to_fall_back_on_stops_the_server() {
     let folder = checkpoint();
     for (broken, name) in [
-        ("add_norm", "norms"),
         ("cache_write", "cache and attention"),
         ("sample", "sampling"),
         ("gemv,cublasGemmEx", "linear"),
-        ("attend", "attention"),
+        ("attn_", "attention"),
     ] {
         let message = refusal(command(folder.path(), ON_GPU).env("GPU_SIM_BROKEN", broken));
         assert_says(&message, &[name, "nothing to fall back on", "sconce doctor --json"]);

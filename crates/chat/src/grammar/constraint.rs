@@ -50,7 +50,7 @@ impl GrammarState {
 
 impl std::fmt::Debug for GrammarState {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.debug_struct("Guide").field("phase", &self.phase).finish_non_exhaustive()
+        formatter.debug_struct("GrammarState").field("phase", &self.phase).finish_non_exhaustive()
     }
 }
 

@@ -23,13 +23,14 @@ pub fn note_libraries(report: &mut Report) {
 }
 
 fn test_kernels(gpu: &Gpu, precision: Precision, tests: &mut Vec<Test>) {
-    let subject = |paths| TestBackend::Gpu(gpu.clone(), precision, paths);
+    let tested = |paths| TestBackend::Gpu(gpu.clone(), precision, paths);
     tests.extend(
-        selftest::self_tests().iter().map(|case| test(case.as_ref(), &subject(Paths::default()), precision)),
+        selftest::self_tests().iter().map(|case| test(case.as_ref(), &tested(Paths::default()), precision)),
     );
     for format in Format::ALL {
         for path in Native::possible(&gpu.card, format) {
-            let test = test(&QuantLinear::rounded(format), &subject(Paths::only(format, path)), precision);
+            let test =
+                test(&QuantLinear::with_act_quant(format), &tested(Paths::only(format, path)), precision);
             tests.push(Test { name: format!("{}, {}", test.name, path.name()), ..test });
         }
     }

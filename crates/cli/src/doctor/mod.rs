@@ -43,9 +43,9 @@ pub fn doctor(args: &DoctorArgs, environment: &Environment) -> Result<()> {
 fn examine(device: Device, report: &mut Report) {
     match device {
         Device::Cpu { cpu, .. } => {
-            let subject = TestBackend::Cpu(cpu);
+            let tested = TestBackend::Cpu(cpu);
             report.tests.extend(
-                selftest::self_tests().iter().map(|case| test(case.as_ref(), &subject, Precision::F32)),
+                selftest::self_tests().iter().map(|case| test(case.as_ref(), &tested, Precision::F32)),
             );
         }
         #[cfg(feature = "cuda")]
@@ -53,8 +53,8 @@ fn examine(device: Device, report: &mut Report) {
     }
 }
 
-fn test(case: &dyn Case, subject: &TestBackend, precision: Precision) -> Test {
-    let (passed, result) = match selftest::judge(case, subject) {
+fn test(case: &dyn Case, tested: &TestBackend, precision: Precision) -> Test {
+    let (passed, result) = match selftest::judge(case, tested) {
         Ok(finding) => {
             (finding.passed(), format!("error {:.1e}, limit {:.1e}", finding.error, finding.limit))
         }

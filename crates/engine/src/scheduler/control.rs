@@ -1,4 +1,4 @@
-//! What an operator's orders ask of the scheduler.
+//! What an operator's commands ask of the scheduler.
 
 use std::collections::HashSet;
 use std::sync::{Arc, Weak};

@@ -11,28 +11,28 @@ use crate::constraint::GrammarState;
 use crate::sequence::Work;
 use crate::{EventKind, Failure, StepStats};
 
-pub(crate) type Job = (Key, Box<GrammarState>);
+pub(crate) type MaskJob = (Key, Box<GrammarState>);
 
 impl Scheduler {
     /// Those of the sequences that draw and lack their masks. All their earlier tokens have to be known.
-    pub fn send_guides(&mut self, plan: &Plan) -> Vec<Job> {
+    pub fn send_grammar_states(&mut self, plan: &Plan) -> Vec<MaskJob> {
         let send = |(key, work): &(Key, Work)| {
             let sequence = self
                 .running
                 .get_mut(key)
-                .filter(|sequence| sequence.draws(work) && !sequence.has_slow_masks())?;
-            Some((*key, sequence.send_guide()?))
+                .filter(|sequence| sequence.samples(work) && !sequence.has_slow_masks())?;
+            Some((*key, sequence.send_grammar_state()?))
         };
         plan.work.iter().filter_map(send).collect()
     }
 
     /// Those of the sequences with slow masks. A request's go together, and not while any of them is away.
-    pub fn send_slow_guides(&mut self) -> Vec<Job> {
+    pub fn send_slow_grammar_states(&mut self) -> Vec<MaskJob> {
         let away: HashSet<u64> = self.away().map(|(key, _)| key.request).collect();
         let wanting = self.running.iter_mut().chain(&mut self.parked);
         let wanting =
             wanting.filter(|(key, sequence)| sequence.wants_masks() && !away.contains(&key.request));
-        wanting.filter_map(|(key, sequence)| Some((*key, sequence.send_guide()?))).collect()
+        wanting.filter_map(|(key, sequence)| Some((*key, sequence.send_grammar_state()?))).collect()
     }
 
     /// The sequences whose guides are away, and for how long each has been at work.
@@ -43,14 +43,14 @@ impl Scheduler {
             .filter_map(|(key, sequence)| Some((*key, sequence.mask_time()?)))
     }
 
-    pub fn return_guide(&mut self, (key, guide): Job) {
-        if let Err(failure) = guide.masks {
+    pub fn return_grammar_state(&mut self, (key, grammar_state): MaskJob) {
+        if let Err(failure) = grammar_state.masks {
             return self.deliver(key, Instant::now(), EventKind::Failed(failure));
         }
         if let Some(sequence) = self.running.get_mut(&key) {
-            sequence.return_guide(guide);
+            sequence.return_grammar_state(grammar_state);
         } else if let Some(mut sequence) = self.parked.remove(&key) {
-            sequence.return_guide(guide);
+            sequence.return_grammar_state(grammar_state);
             self.waiting.insert(key, sequence);
         }
     }
@@ -65,7 +65,7 @@ impl Scheduler {
         stats
     }
 
-    /// Fails the requests with a guide that has been at work for this long, which cancels all their guides' work.
+    /// Fails the requests with a grammar state that has been at work for this long, which cancels all their guides' work.
     pub fn fail_overdue(&mut self, timeout: Duration) {
         for key in Vec::from_iter(self.away().filter(|&(_, time)| time >= timeout).map(|(key, _)| key)) {
             let choices = self.find(&key).map_or(0, |sequence| sequence.request().choices());

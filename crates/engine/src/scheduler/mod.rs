@@ -16,7 +16,7 @@ use std::time::Instant;
 
 use tokio::sync::mpsc::UnboundedSender;
 
-pub(crate) use self::masks::Job;
+pub(crate) use self::masks::MaskJob;
 use self::waiting::Waiting;
 use crate::cache::{BlockTables, Cache, CacheScope};
 use crate::params::mix;
@@ -134,7 +134,7 @@ impl Scheduler {
         first: Key,
         request: Arc<Request>,
         events: UnboundedSender<Event>,
-        mut ticket: QueuePermit,
+        mut permit: QueuePermit,
     ) {
         let seed = request.sampling.seed.unwrap_or(mix(mix(0, self.config.seed), first.request));
         let search = request.search().map(|(search, _)| self.note_search(search, first.request));
@@ -150,7 +150,7 @@ impl Scheduler {
                 origin.clone(),
                 choice,
                 BlockTables::new(cache_scope, &images),
-                ticket.split_off(tokens),
+                permit.split_off(tokens),
             );
             match &mut self.held {
                 _ if request.is_aborted() => sequence.tell_abort(),
@@ -329,8 +329,8 @@ impl Scheduler {
     pub fn sample_requests(&self, plan: &Plan, chosen: impl Fn(usize) -> bool) -> Vec<SampleRequest<'_>> {
         let mut requests = Vec::with_capacity(plan.work.len());
         for (span, (key, work)) in plan.work.iter().enumerate().filter(|(span, _)| chosen(*span)) {
-            if let Some(sequence) = self.running.get(key).filter(|sequence| sequence.draws(work)) {
-                requests.extend(sequence.draws_of(span, work));
+            if let Some(sequence) = self.running.get(key).filter(|sequence| sequence.samples(work)) {
+                requests.extend(sequence.sample_requests(span, work));
             }
         }
         requests
@@ -340,8 +340,8 @@ impl Scheduler {
     /// Returns the index after them.
     pub fn note_samples(&mut self, plan: &Plan, chosen: impl Fn(usize) -> bool, mut index: usize) -> usize {
         for (_, (key, work)) in plan.work.iter().enumerate().filter(|(span, _)| chosen(*span)) {
-            if let Some(sequence) = self.running.get_mut(key).filter(|sequence| sequence.draws(work)) {
-                sequence.latest_draw = index;
+            if let Some(sequence) = self.running.get_mut(key).filter(|sequence| sequence.samples(work)) {
+                sequence.latest_sample = index;
                 index += 1;
             }
         }
@@ -360,10 +360,10 @@ impl Scheduler {
         let mut tokens = outcome.tokens.into_iter().peekable();
         while let Some(&(span, _)) = tokens.peek() {
             let (key, work) = &plan.work[span];
-            let mut draws = std::iter::from_fn(|| Some(tokens.next_if(|token| token.0 == span)?.1));
+            let mut samples = std::iter::from_fn(|| Some(tokens.next_if(|token| token.0 == span)?.1));
             let sequence = self.running.get_mut(key).or_else(|| self.waiting.get_mut(key));
             if let Some(sequence) = sequence.or_else(|| self.parked.get_mut(key)) {
-                let taken = sequence.take_draws(&mut draws, &work.drafts, self.speculator.as_mut(), now);
+                let taken = sequence.take_samples(&mut samples, &work.drafts, self.speculator.as_mut(), now);
                 if !work.drafts.is_empty() {
                     self.cache.settle_drafts(&mut sequence.block_tables, taken.accepted);
                     observer.drafts(work.drafts.len(), taken.accepted);
@@ -372,10 +372,10 @@ impl Scheduler {
                     self.remove(*key, key.choice..key.choice + 1);
                 }
             }
-            draws.for_each(drop);
+            samples.for_each(drop);
         }
         for (key, work) in &plan.work {
-            if work.closes && self.find(key).is_some_and(|sequence| !sequence.draws(work)) {
+            if work.closes && self.find(key).is_some_and(|sequence| !sequence.samples(work)) {
                 self.deliver(*key, now, EventKind::Advanced { token: None, finish: Some(Finish::Length) });
             }
         }

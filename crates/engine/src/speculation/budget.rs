@@ -24,7 +24,7 @@ impl Costs {
     ) -> Vec<usize> {
         let (mut counts, mut rows, mut tokens) = (vec![0; room.len()], room.len(), room.len() as f32);
         let (plain_rate, mut deepest) = (tokens / self.of_rows(rows), 0);
-        // The sequences that have all drafts so far, with the odds that all of those hold.
+        // The sequences that have all drafts so far, with the probability that all of those are accepted.
         let mut open: Vec<(usize, f32)> = (0..room.len()).map(|sequence| (sequence, 1.0)).collect();
         for depth in 1..=room.iter().copied().max().unwrap_or(0) {
             open.retain(|&(sequence, _)| room[sequence] >= depth);

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! fed:    token  draft 1  draft 2  draft 3
-//! drawn:  a      b        c        d         b counts if draft 1 is a, c if draft 2 is b as well, ...
+//! sampled_id:  a      b        c        d         b counts if draft 1 is a, c if draft 2 is b as well, ...
 //! ```
 //!
 //! Each draw is the one that a step without drafts would make, so drafts change nothing but the speed.
@@ -16,10 +16,10 @@ use crate::PAGE_TOKENS;
 
 /// So that a round crosses one page boundary at most.
 pub const MAX_DRAFTS: usize = PAGE_TOKENS - 1;
-/// About how many trials the odds remember.
+/// About how many drafts an acceptance rate remembers.
 const MEMORY: f32 = 32.0;
 const HEAD_PRIOR: f32 = 0.8;
-/// What a head's odds regain with each token that had no draft. Trying again then takes `MEMORY` times this of the
+/// What MTP's acceptance rate regains with each token that had no draft. Trying again then takes `MEMORY` times this of the
 /// time.
 const RECOVERY: f32 = 1.0 / 2000.0;
 
@@ -42,7 +42,7 @@ pub enum Method {
 
 /// What one sequence's drafts come from.
 pub(crate) enum Source {
-    /// The odds that a draft is right if those before it are.
+    /// The probability that a draft is right if those before it are.
     Mtp(f32),
     Ngram(Lookup),
 }
@@ -70,7 +70,7 @@ impl Speculator {
         self.settings.method == Method::Mtp
     }
 
-    /// Learns from the last of a sequence's `tokens`, which has just been drawn, where there may have been a draft.
+    /// Learns from the last of a sequence's `tokens`, which has just been sampled_id, where there may have been a draft.
     pub fn follow(&mut self, source: &mut Option<Source>, tokens: &[u32], draft: Option<u32>) {
         let source = source.get_or_insert_with(|| match self.settings.method {
             Method::Mtp => Source::Mtp(self.head_odds),

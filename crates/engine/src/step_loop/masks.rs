@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tokio::runtime::{Builder, Runtime};
 
 use super::StepLoop;
-use crate::scheduler::{Job, Key, Plan, Scheduler};
+use crate::scheduler::{Key, MaskJob, Plan, Scheduler};
 use crate::{Executor, Fault};
 
 /// A mask takes tens of microseconds, so these serve the largest batch within a step.
@@ -29,17 +29,17 @@ pub(crate) struct MaskLimits {
     pub timeout: Duration,
 }
 
-type Jobs = Arc<Mutex<std::vec::IntoIter<Job>>>;
+type Jobs = Arc<Mutex<std::vec::IntoIter<MaskJob>>>;
 
 pub(crate) struct Masker {
     pub limits: MaskLimits,
     /// Started for the first grammar. Its pool grows, so a thread that is stuck keeps no later mask waiting.
     threads: Option<(Runtime, usize)>,
-    sender: Sender<Job>,
-    done: Receiver<Job>,
+    sender: Sender<MaskJob>,
+    done: Receiver<MaskJob>,
 }
 
-fn take(jobs: &Jobs) -> Option<Job> {
+fn take(jobs: &Jobs) -> Option<MaskJob> {
     jobs.lock().unwrap_or_else(PoisonError::into_inner).next()
 }
 
@@ -51,7 +51,7 @@ impl Masker {
     }
 
     /// Returns the jobs that no thread has begun yet.
-    fn start(&mut self, jobs: Vec<Job>, max_threads: usize) -> Result<Jobs, Fault> {
+    fn start(&mut self, jobs: Vec<MaskJob>, max_threads: usize) -> Result<Jobs, Fault> {
         let (runtime, cores) = match &mut self.threads {
             Some(threads) => threads,
             none => none.insert((
@@ -73,8 +73,8 @@ impl Masker {
     }
 
     /// Each request's on one thread of its own.
-    fn start_apart(&mut self, jobs: Vec<Job>) -> Result<(), Fault> {
-        let mut requests = BTreeMap::<u64, Vec<Job>>::new();
+    fn start_apart(&mut self, jobs: Vec<MaskJob>) -> Result<(), Fault> {
+        let mut requests = BTreeMap::<u64, Vec<MaskJob>>::new();
         jobs.into_iter().for_each(|job| requests.entry(job.0.request).or_default().push(job));
         requests.into_values().try_for_each(|jobs| self.start(jobs, 1).map(drop))
     }
@@ -87,7 +87,7 @@ impl StepLoop {
         plan: &Plan,
         meanwhile: impl FnOnce(&mut dyn Executor, &Scheduler) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        let jobs = self.scheduler.send_guides(plan);
+        let jobs = self.scheduler.send_grammar_states(plan);
         if jobs.is_empty() {
             return meanwhile(self.executor.as_mut(), &self.scheduler);
         }
@@ -121,22 +121,22 @@ impl StepLoop {
             && let Ok(job) = self.masker.done.recv_timeout(deadline.saturating_duration_since(Instant::now()))
         {
             left -= usize::from(due.remove(&job.0) && !slow.contains(&job.0.request));
-            self.scheduler.return_guide(job);
+            self.scheduler.return_grammar_state(job);
         }
     }
 
     /// Between steps, takes the slow masks that are done and begins those that can be.
     pub(super) fn tend_slow_masks(&mut self) -> Result<(), Fault> {
-        self.masker.done.try_iter().for_each(|job| self.scheduler.return_guide(job));
+        self.masker.done.try_iter().for_each(|job| self.scheduler.return_grammar_state(job));
         self.scheduler.fail_overdue(self.masker.limits.timeout);
-        self.masker.start_apart(self.scheduler.send_slow_guides())
+        self.masker.start_apart(self.scheduler.send_slow_grammar_states())
     }
 
     /// For when there is nothing else to do. Returns whether any are being made.
     pub(super) fn await_slow_masks(&mut self) -> bool {
         let are_away = self.scheduler.away().next().is_some();
         if are_away && let Ok(job) = self.masker.done.recv_timeout(POLL_INTERVAL) {
-            self.scheduler.return_guide(job);
+            self.scheduler.return_grammar_state(job);
         }
         are_away
     }

@@ -1,7 +1,7 @@
 //! The engine's thread: take commands, plan a step, launch it, digest a result.
 
+mod control;
 mod masks;
-mod orders;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use crate::scheduler::{Key, Plan, Scheduler};
 use crate::watchdog::HeartbeatWatch;
 use crate::{Control, EngineConfig, EngineState, Event, Executor, Fault, MediaItem, Observer, Request};
 
-/// How many requests an order has aborted, or why it is refused.
+/// How many requests a command has aborted, or why it is refused.
 pub(crate) type Reply = oneshot::Sender<Result<usize, String>>;
 
 pub(crate) enum Command {
@@ -34,9 +34,9 @@ pub(crate) struct StepLoop {
     in_flight: Option<Plan>,
     /// After the scheduler, which cancels its threads' work as it is dropped.
     pub masker: Masker,
-    condition: EngineState,
+    engine_state: EngineState,
     published: watch::Sender<EngineState>,
-    /// Orders that wait for the requests in flight.
+    /// Commands that wait for the requests in flight.
     deferred: Vec<(Control, Reply)>,
     /// The cache has been asked to wake, and waits for the weights.
     owes_cache: bool,
@@ -52,14 +52,14 @@ impl StepLoop {
             overlap: config.overlap,
             in_flight: None,
             masker: Masker::new(),
-            condition: EngineState::default(),
+            engine_state: EngineState::default(),
             published: watch::Sender::default(),
             deferred: Vec::new(),
             owes_cache: false,
         }
     }
 
-    pub fn condition(&self) -> watch::Receiver<EngineState> {
+    pub fn engine_state(&self) -> watch::Receiver<EngineState> {
         self.published.subscribe()
     }
 
@@ -67,13 +67,13 @@ impl StepLoop {
     pub fn run(
         &mut self,
         commands: &mut UnboundedReceiver<Command>,
-        beats: &HeartbeatWatch,
+        heartbeat_watch: &HeartbeatWatch,
     ) -> Result<(), Fault> {
         loop {
             match commands.try_recv() {
                 Ok(command) => self.obey(command)?,
                 Err(TryRecvError::Disconnected) => return Ok(()),
-                Err(TryRecvError::Empty) if beats.during(|| self.step())? => {}
+                Err(TryRecvError::Empty) if heartbeat_watch.during(|| self.step())? => {}
                 Err(TryRecvError::Empty) => match commands.blocking_recv() {
                     Some(command) => self.obey(command)?,
                     None => return Ok(()),
@@ -84,12 +84,12 @@ impl StepLoop {
 
     pub fn obey(&mut self, command: Command) -> Result<(), Fault> {
         match command {
-            Command::Add(key, request, events, ticket) => {
+            Command::Add(key, request, events, permit) => {
                 request.images.iter().for_each(|image| self.observer.image(self.executor.knows(image)));
-                self.scheduler.add(key, request, events, ticket);
+                self.scheduler.add(key, request, events, permit);
             }
             Command::Abort(key, choices) => self.scheduler.remove(key, choices),
-            Command::Control(order, reply) => self.take_order(order, reply)?,
+            Command::Control(control, reply) => self.take_control(control, reply)?,
         }
         Ok(())
     }
@@ -97,12 +97,12 @@ impl StepLoop {
     /// Returns whether there was anything to do.
     pub fn step(&mut self) -> Result<bool, Fault> {
         if !self.deferred.is_empty() && self.scheduler.is_empty() {
-            for (order, reply) in std::mem::take(&mut self.deferred) {
-                self.take_order(order, reply)?;
+            for (control, reply) in std::mem::take(&mut self.deferred) {
+                self.take_control(control, reply)?;
             }
         }
         self.tend_slow_masks()?;
-        if self.condition.is_stopped() {
+        if self.engine_state.is_stopped() {
             self.observer.load(self.scheduler.load());
             return Ok(self.await_slow_masks());
         }

@@ -7,9 +7,9 @@ use super::*;
 const GROUPS: [CacheGroup; 2] = [CacheGroup::Full, CacheGroup::State(2)];
 
 impl Bench {
-    fn order(&mut self, order: Control) -> oneshot::Receiver<Result<usize, String>> {
+    fn control(&mut self, control: Control) -> oneshot::Receiver<Result<usize, String>> {
         let (reply, result) = oneshot::channel();
-        self.engine.obey(Command::Control(order, reply)).unwrap();
+        self.engine.obey(Command::Control(control, reply)).unwrap();
         result
     }
 
@@ -32,7 +32,7 @@ fn each_mode_deals_with_what_runs_and_holds_what_arrives() {
         let mut plain = bench.submit(seeded());
         bench.finish();
         let whole = output(&plain.drain()[0]);
-        bench.order(Control::DropPrefixCache { preempt: false });
+        bench.control(Control::DropPrefixCache { preempt: false });
         for (mode, finish) in [
             (PauseMode::Keep, None),
             (PauseMode::Abort, Some(Finish::Abort)),
@@ -40,15 +40,15 @@ fn each_mode_deals_with_what_runs_and_holds_what_arrives() {
         ] {
             let mut early = bench.submit(seeded());
             (0..steps).for_each(|_| _ = bench.step());
-            let mut paused = bench.order(Control::Pause { mode, clear_cache: true });
+            let mut paused = bench.control(Control::Pause { mode, clear_cache: true });
             assert_eq!(paused.try_recv().is_ok(), mode != PauseMode::Wait);
             let mut late = bench.submit(seeded());
             bench.run();
             let mut events = early.drain().remove(0);
             assert_eq!(output(&events).1, finish);
-            assert!(late.drain()[0].is_empty() && bench.engine.condition().borrow().paused);
+            assert!(late.drain()[0].is_empty() && bench.engine.engine_state().borrow().paused);
 
-            bench.order(Control::Resume);
+            bench.control(Control::Resume);
             bench.finish();
             events.extend(early.drain().remove(0));
             assert!(mode == PauseMode::Abort || output(&events) == whole, "{mode:?} after {steps}");
@@ -64,14 +64,14 @@ fn the_cache_is_dropped_under_a_request_only_if_that_may_be_preempted() {
     let _client = bench.submit(spec(7..30, 9));
     bench.step();
     let results = [false, true]
-        .map(|preempt| bench.order(Control::DropPrefixCache { preempt }).try_recv().unwrap().is_ok());
+        .map(|preempt| bench.control(Control::DropPrefixCache { preempt }).try_recv().unwrap().is_ok());
     assert_eq!((results, cached_tokens(&mut bench, spec(0..50, 1))), ([false, true], 0));
 }
 
 #[test]
 fn an_abort_reaches_a_request_or_one_of_its_prompts_even_while_it_is_held() {
     let mut bench = Bench::new(CONFIG, &GROUPS, 40);
-    bench.order(Control::Sleep { mode: PauseMode::Keep, level: 0 });
+    bench.control(Control::Sleep { mode: PauseMode::Keep, level: 0 });
     let named = |name: &str| RequestSpec {
         name: name.into(),
         prompts: vec![vec![1], vec![2]],
@@ -80,10 +80,10 @@ fn an_abort_reaches_a_request_or_one_of_its_prompts_even_while_it_is_held() {
     };
     let mut clients = ["a", "b", "c"].map(|name| bench.submit(named(name)));
     assert_eq!(
-        bench.order(Control::Abort(Some(vec!["a".into(), "b-1".into(), "d".into()]))).try_recv(),
+        bench.control(Control::Abort(Some(vec!["a".into(), "b-1".into(), "d".into()]))).try_recv(),
         Ok(Ok(2))
     );
-    bench.order(Control::Wake { weights: true, cache: true });
+    bench.control(Control::Wake { weights: true, cache: true });
     bench.finish();
     let aborted = |client: &mut Client| {
         Vec::from_iter(client.drain().iter().map(|events| output(events).1 == Some(Finish::Abort)))
@@ -102,7 +102,7 @@ fn a_search_shares_its_pages_and_is_aborted_within_a_step_or_between_two() {
     let finishes =
         |mut client: Client| Vec::from_iter(client.drain().iter().map(|events| output(events).1.unwrap()));
     let abort = |bench: &mut Bench, name: &str| {
-        bench.order(Control::Abort(Some(vec![name.into()]))).try_recv().unwrap()
+        bench.control(Control::Abort(Some(vec![name.into()]))).try_recv().unwrap()
     };
     for cached in [[0, 32], [32, 32]] {
         let mut client = step(&mut bench, 0);

@@ -20,8 +20,8 @@ impl Executor for Gated {
         self.0.drafts()
     }
 
-    fn sample(&mut self, draws: &[SampleRequest]) -> Result<(), Fault> {
-        self.0.sample(draws)
+    fn sample(&mut self, requests: &[SampleRequest]) -> Result<(), Fault> {
+        self.0.sample(requests)
     }
 
     fn collect(&mut self) -> Result<Outcome, Fault> {

@@ -43,7 +43,7 @@ pub struct Scripted {
     /// Of the latest forward pass: the digests of each span's rows that draw, and the scores.
     forwarded: (Vec<Vec<u64>>, Outcome),
     drafts: Vec<(usize, u32)>,
-    drawn: Vec<u32>,
+    sampled_id: Vec<u32>,
     is_partly_sampled: bool,
     sampled: VecDeque<Outcome>,
     steps: usize,
@@ -60,7 +60,7 @@ impl Scripted {
             arena,
             forwarded: Default::default(),
             drafts: Vec::new(),
-            drawn: Vec::new(),
+            sampled_id: Vec::new(),
             is_partly_sampled: false,
             sampled: VecDeque::new(),
             steps: 0,
@@ -162,7 +162,11 @@ impl Executor for Scripted {
             };
             assert!(drafts.is_empty() || self.sampled.is_empty(), "drafts overlap another step");
             let certain = span.start + span.rows() - drafts.len();
-            let tokens = span.tokens.iter().chain(span.drawn.map(|draw| &self.drawn[draw])).chain(&drafts);
+            let tokens = span
+                .tokens
+                .iter()
+                .chain(span.sampled_id.map(|request| &self.sampled_id[request]))
+                .chain(&drafts);
             for (position, &token) in (span.start..).zip(tokens) {
                 let before = digests[digests.len() - 1];
                 let digest = mix(before, token.into());
@@ -200,22 +204,28 @@ impl Executor for Scripted {
     }
 
     /// Takes two in three, so that each kind of step follows each.
-    fn forward_and_sample(&mut self, spans: &[Span], draws: &[SampleRequest]) -> Result<bool, Fault> {
+    fn forward_and_sample(&mut self, spans: &[Span], requests: &[SampleRequest]) -> Result<bool, Fault> {
         self.forward(spans)?;
         self.steps += 1;
         if self.steps.is_multiple_of(3) {
             return Ok(false);
         }
-        let output = |draw: &SampleRequest| {
-            Vec::from_iter(draw.output.iter().copied().chain(spans[draw.span].drawn.map(|at| self.drawn[at])))
+        let output = |request: &SampleRequest| {
+            Vec::from_iter(
+                request
+                    .output
+                    .iter()
+                    .copied()
+                    .chain(spans[request.span].sampled_id.map(|at| self.sampled_id[at])),
+            )
         };
-        let outputs: Vec<_> = draws.iter().map(output).collect();
-        let draws = draws.iter().zip(&outputs);
+        let outputs: Vec<_> = requests.iter().map(output).collect();
+        let requests = requests.iter().zip(&outputs);
         let digests = self.forwarded.0.clone();
-        self.sample(&Vec::from_iter(draws.map(|(draw, output)| SampleRequest {
+        self.sample(&Vec::from_iter(requests.map(|(request, output)| SampleRequest {
             output,
-            banned: draw.banned.clone(),
-            ..*draw
+            banned: request.banned.clone(),
+            ..*request
         })))?;
         (self.forwarded.0, self.is_partly_sampled) = (digests, true);
         Ok(true)
@@ -225,24 +235,24 @@ impl Executor for Scripted {
         Ok(std::mem::take(&mut self.drafts))
     }
 
-    fn sample(&mut self, draws: &[SampleRequest]) -> Result<(), Fault> {
+    fn sample(&mut self, requests: &[SampleRequest]) -> Result<(), Fault> {
         let (digests, mut outcome) = std::mem::take(&mut self.forwarded);
         if std::mem::take(&mut self.is_partly_sampled) {
             outcome = self.sampled.pop_back().expect("the step has been collected");
         } else {
-            self.drawn.clear();
+            self.sampled_id.clear();
         }
-        for draw in draws {
-            let tokens = [draw.prompt, draw.output].concat();
-            assert_eq!(digests[draw.span][draw.drafts], digest(&tokens));
-            let id = next_token(digest(&tokens), tokens[tokens.len() - 1], draw.uniform, draw.mask);
-            self.drawn.push(id);
-            let token = if draw.banned.contains(&id) {
+        for request in requests {
+            let tokens = [request.prompt, request.output].concat();
+            assert_eq!(digests[request.span][request.drafts], digest(&tokens));
+            let id = next_token(digest(&tokens), tokens[tokens.len() - 1], request.uniform, request.mask);
+            self.sampled_id.push(id);
+            let token = if request.banned.contains(&id) {
                 Err(Failure::AllTokensBanned)
             } else {
                 Ok(Token { id, scores: None })
             };
-            outcome.tokens.push((draw.span, token));
+            outcome.tokens.push((request.span, token));
         }
         assert!(self.sampled.len() < 2, "a step was never collected");
         self.sampled.push_back(outcome);

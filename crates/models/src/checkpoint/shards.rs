@@ -15,13 +15,10 @@ use sconce_ops::{Quantized, RowSource};
 use serde::Deserialize;
 
 use super::{Checkpoint, Entry, TensorStore, is_inside, read_text};
-use crate::Model;
-use crate::loader::{HEAD, MTP, TOWER};
+use crate::loader::HEAD;
 use crate::quantization::{Setting, StoredLinear};
 
 const SINGLE: &str = "model.safetensors";
-/// A shard that has only parts that the model goes without is not fetched.
-const OPTIONAL_PARTS: [&str; 2] = [MTP, TOWER];
 const MAX_HEADER_BYTES: u64 = 100 << 20;
 
 struct Shard {
@@ -76,7 +73,8 @@ pub struct Shards {
 impl Shards {
     pub const INDEX: &str = "model.safetensors.index.json";
 
-    pub fn open(checkpoint: &Checkpoint, model: &Model) -> Result<Self> {
+    /// A shard is not fetched if all its tensors' names begin with one of `left_out`.
+    pub(crate) fn open(checkpoint: &Checkpoint, left_out: &[&str]) -> Result<Self> {
         #[derive(Deserialize)]
         struct Index {
             weight_map: HashMap<String, String>,
@@ -86,8 +84,6 @@ impl Shards {
             Some(path) => {
                 let index: Index = serde_json::from_str(&read_text(&path)?)
                     .with_context(|| format!("{} is damaged. Download it again", path.display()))?;
-                let left_out =
-                    Vec::from_iter(OPTIONAL_PARTS.into_iter().filter(|part| !model.has_modules_under(part)));
                 let loaded = |name: &str| !left_out.iter().any(|prefix| name.starts_with(prefix));
                 index
                     .weight_map

@@ -1,8 +1,9 @@
 //! The first pass over a constructor, which notes what it asks for and gives it blanks.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Shape, Tensor, bail};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
@@ -11,18 +12,20 @@ use sconce_ops::{LinearWeight, Trace};
 use super::WeightSource;
 use super::spec::{Declared, LinearSpec, Role};
 
-/// A constructor may compute on a blank, and a config can claim any size.
-const MAX_VECTOR_ELEMENTS: usize = 1 << 24;
+/// For all of a model. A constructor may compute on a blank, and a config can claim any size.
+const MAX_VECTOR_ELEMENTS: usize = 1 << 26;
+const MAX_LINEARS: usize = 1 << 18;
 
 pub struct Recorder<'a> {
     /// The language model's, and the vision tower's.
     traces: [&'a Trace; 2],
     declared: Mutex<Declared>,
+    vector_elements: AtomicUsize,
 }
 
 impl<'a> Recorder<'a> {
     pub fn new(traces: [&'a Trace; 2]) -> Self {
-        Self { traces, declared: Mutex::default() }
+        Self { traces, declared: Mutex::default(), vector_elements: AtomicUsize::new(0) }
     }
 
     pub fn var_builder(&self) -> VarBuilder<'_> {
@@ -47,8 +50,11 @@ impl SimpleBackend for &Recorder<'_> {
         dtype: DType,
         _: &Device,
     ) -> candle_core::Result<Tensor> {
-        if shape.dims().iter().copied().fold(1, usize::saturating_mul) > MAX_VECTOR_ELEMENTS {
-            bail!("config.json implies that {name} has the shape {:?}, which is too large", shape.dims());
+        let elements = shape.dims().iter().copied().fold(1, usize::saturating_mul);
+        if self.vector_elements.fetch_add(elements, Ordering::Relaxed).saturating_add(elements)
+            > MAX_VECTOR_ELEMENTS
+        {
+            bail!("config.json implies a model that is too large, with {name} of shape {:?}", shape.dims());
         }
         self.declared().vectors.push((name.into(), shape.dims().into()));
         Trace::blank(shape, dtype)
@@ -66,6 +72,10 @@ impl SimpleBackend for &Recorder<'_> {
 
 impl WeightSource for Recorder<'_> {
     fn linear(&self, spec: LinearSpec) -> Result<Arc<dyn LinearWeight>> {
+        ensure!(
+            self.declared().linears.len() < MAX_LINEARS,
+            "config.json implies over {MAX_LINEARS} weights, which is too large"
+        );
         let weight = self.traces[usize::from(spec.role == Role::Tower)].weight((spec.rows(), spec.columns()));
         self.declared().linears.push(spec);
         Ok(weight.into())

@@ -100,9 +100,9 @@ mod tests {
                 Reference.download(&weight.embedding(&ids, 1.0).unwrap()).unwrap()
             };
             let copy = Fp4Copy::new(Box::new(QuantizedNoise::new(format, (300, 160), false))).unwrap();
-            let (wide, narrow) = (elements(copy.source.as_ref()), elements(&copy));
+            let (wide, quantized) = (elements(copy.source.as_ref()), elements(&copy));
             let squares = |x: &Tensor| x.sqr().unwrap().sum_all().unwrap().to_scalar::<f32>().unwrap();
-            let error = (squares(&(&wide - narrow).unwrap()) / squares(&wide)).sqrt();
+            let error = (squares(&(&wide - quantized).unwrap()) / squares(&wide)).sqrt();
             assert!(error < 0.12, "{error}");
         }
     }

@@ -31,7 +31,7 @@ pub struct Setting {
 pub struct Scheme {
     /// The first that matches a module's name holds for it.
     rules: Vec<(RegexSet, Option<Setting>)>,
-    /// Whether it was made for a narrow cache. The error names one that is not FP8 with a scale for each layer.
+    /// Whether it was made for a quantized cache. The error names one that is not FP8 with a scale for each layer.
     pub cache: Option<std::result::Result<(), String>>,
 }
 

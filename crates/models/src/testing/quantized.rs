@@ -73,16 +73,16 @@ impl Exporter {
 
 /// Rewrites `folder`, and writes to `twin` the same model with the quantized weights in F32.
 pub fn quantize(folder: &Path, twin: &Path, exporter: Exporter) -> Result<()> {
-    let (mut narrow, mut layers) = (Tensors::new(), json!({}));
-    edit_tensors(folder, |tensors| narrow = std::mem::take(tensors))?;
-    let mut wide = narrow.clone();
+    let (mut quantized, mut layers) = (Tensors::new(), json!({}));
+    edit_tensors(folder, |tensors| quantized = std::mem::take(tensors))?;
+    let mut wide = quantized.clone();
     for (name, weight) in &mut wide {
         let module = name.trim_end_matches(".weight");
         let in_mlp = module.contains("mlp") || module == "lm_head";
         if !(module.ends_with("_proj") || (module == "lm_head" && exporter == ModelOptMixed)) {
             continue;
         }
-        narrow.remove(name);
+        quantized.remove(name);
         let fp4 =
             matches!(exporter, CompressedNvfp4 | ModelOptNvfp4) || (exporter == ModelOptMixed && in_mlp);
         let (algorithm, layout) = match exporter {
@@ -91,16 +91,16 @@ pub fn quantize(folder: &Path, twin: &Path, exporter: Exporter) -> Result<()> {
             _ => (if fp4 { "W4A16_NVFP4" } else { "FP8" }, exporter),
         };
         let (stored, upcast) = if fp4 { nvfp4 } else { fp8 }(&weight.to_dtype(DType::F32)?, layout)?;
-        narrow.extend(stored.into_iter().map(|(leaf, tensor)| (format!("{module}.{leaf}"), tensor)));
+        quantized.extend(stored.into_iter().map(|(leaf, tensor)| (format!("{module}.{leaf}"), tensor)));
         layers[module] = json!({ "quant_algo": algorithm });
         for leaf in ["k", "v"] {
             if exporter == ModelOptMixed && module.ends_with(&format!(".{leaf}_proj")) {
-                narrow.insert(format!("{module}.{leaf}_scale"), Tensor::new(1f32, &Device::Cpu)?);
+                quantized.insert(format!("{module}.{leaf}_scale"), Tensor::new(1f32, &Device::Cpu)?);
             }
         }
         *weight = upcast;
     }
-    candle_core::safetensors::save(&narrow, folder.join("model.safetensors"))?;
+    candle_core::safetensors::save(&quantized, folder.join("model.safetensors"))?;
     candle_core::safetensors::save(&wide, twin.join("model.safetensors"))?;
     for name in ["config.json", "tokenizer.json"] {
         std::fs::copy(folder.join(name), twin.join(name))?;

@@ -150,7 +150,7 @@ kernel_abi! {
 
     struct FeedArgs {
         tokens: *mut int,
-        drawn: *const int,
+        sampled_id: *const int,
         count: i32,
     }
 
@@ -338,7 +338,7 @@ kernel_abi! {
         /// The token to score, or NONE to choose one.
         given: i32,
         /// Where to keep the choice for the next step.
-        drawn: i32,
+        sampled_id: i32,
         /// A bit for each allowed token, or NONE.
         mask: i32,
         edits: i32,
@@ -395,7 +395,7 @@ kernel_abi! {
         sample_rows: *const DeviceSampleRow,
         words: *const u32,
         results: *mut u32,
-        drawn: *mut int,
+        sampled_id: *mut int,
         vocabulary: i32,
     }
 }

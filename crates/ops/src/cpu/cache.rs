@@ -87,7 +87,7 @@ impl<E: Element> PagedCache<E> {
         let mut narrow = [[E::zeroed(); MAX_HEAD_DIM]; 2];
         for ((narrow, wide), scale) in narrow.iter_mut().zip([key, value]).zip(scales) {
             for (narrow, wide) in narrow.iter_mut().zip(wide) {
-                *narrow = E::narrow(wide / scale);
+                *narrow = E::downcast(wide / scale);
             }
         }
         for (dim, (&key, &value)) in narrow[0][..group.head_dim].iter().zip(&narrow[1]).enumerate() {

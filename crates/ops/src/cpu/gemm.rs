@@ -46,10 +46,10 @@ impl<C: Code> Kernel for Product<'_, C> {
         let Self { weight, panel, tiles, band, bias, out, scratch: Scratch { sums, wide } } = self;
         let passes: usize = tiles.iter().map(|tile| passes::<S>(tile.len())).sum();
         // Scaling a weight anew for each tile would take half as long as the tile's GEMMs.
-        let widens = C::SHORTFALL.is_some() && tiles.len() > 1;
+        let upcasts = C::SHORTFALL.is_some() && tiles.len() > 1;
         let piece_len = match passes {
             1 => weight.runs,
-            _ if widens => RUNS_PER_WIDE_PIECE,
+            _ if upcasts => RUNS_PER_WIDE_PIECE,
             _ => weight.runs.div_ceil(weight.runs.div_ceil(RUNS_PER_PIECE)),
         };
         for first in (0..weight.runs).step_by(piece_len) {
@@ -57,7 +57,7 @@ impl<C: Code> Kernel for Product<'_, C> {
             let is_last = first + piece_len >= weight.runs;
             let mut prefetch = Prefetch::new::<C>(if passes == 1 { RUNS_AHEAD } else { piece_len }, passes);
             // SAFETY: the caller vouches for `S`, and a piece that is dequantized is no longer than its room.
-            let upcast = if widens { Some(unsafe { widen::<S, C>(&piece, wide) }) } else { None };
+            let upcast = if upcasts { Some(unsafe { upcast::<S, C>(&piece, wide) }) } else { None };
             for tile in tiles {
                 let row = tile.start - tiles[0].start;
                 let x = &band[row * weight.runs + first * tile.len()..][..piece.len() * tile.len()];
@@ -168,7 +168,7 @@ unsafe fn factors<S: Simd, C: Code>(piece: &Runs<C>, run: usize, lane: usize) ->
 /// # Safety
 /// The processor has `S`, and the piece has at most as many runs as there is room for.
 #[inline(always)]
-unsafe fn widen<'a, S: Simd, C: Code>(
+unsafe fn upcast<'a, S: Simd, C: Code>(
     piece: &Runs<C>,
     room: &'a mut [[f32; RUN * GROUP]; RUNS_PER_WIDE_PIECE],
 ) -> Runs<'a, Plain<f32>> {

@@ -1,4 +1,4 @@
-//! Memory that the team's threads write side by side.
+//! Memory that the pool's threads write side by side.
 
 use std::io;
 use std::ops::Range;

@@ -23,11 +23,11 @@ pub fn matrix(cpu: &Cpu, parts: &[Shard]) -> Result<Box<dyn LinearWeight>> {
     }
     let mut packed = Vec::new();
     for alike in parts.chunk_by(|a, b| a.format() == b.format()) {
-        let (mut dense, mut narrow) = (Vec::new(), Vec::new());
+        let (mut dense, mut quantized) = (Vec::new(), Vec::new());
         for part in alike {
             match *part {
                 Shard::Dense(source) => dense.push(source),
-                Shard::Quantized(source) => narrow.push(source),
+                Shard::Quantized(source) => quantized.push(source),
             }
         }
         let shape = (alike.iter().map(|part| part.shape().0).sum(), inputs);
@@ -36,8 +36,8 @@ pub fn matrix(cpu: &Cpu, parts: &[Shard]) -> Result<Box<dyn LinearWeight>> {
             None if all(Precision::Bf16) => Box::new(plain::<bf16>(cpu, shape, &dense)?),
             None if all(Precision::F16) => Box::new(plain::<f16>(cpu, shape, &dense)?),
             None => Box::new(plain::<f32>(cpu, shape, &dense)?),
-            Some(Format::Nvfp4) => Box::new(scaled(fp4(cpu, shape, &narrow)?, &narrow)?),
-            Some(_) => Box::new(scaled(fp8(cpu, shape, &narrow)?, &narrow)?),
+            Some(Format::Nvfp4) => Box::new(scaled(fp4(cpu, shape, &quantized)?, &quantized)?),
+            Some(_) => Box::new(scaled(fp8(cpu, shape, &quantized)?, &quantized)?),
         };
         packed.push((shape.0, matrix));
     }
@@ -96,7 +96,7 @@ fn plain<E: Element>(cpu: &Cpu, shape: (usize, usize), parts: &[&dyn RowSource])
                 let wide = parts[part].upcast(rows).and_then(|wide| wide.flatten_all()?.to_vec1::<f32>());
                 into.iter_mut()
                     .zip(wide.map_err(io::Error::other)?)
-                    .for_each(|(into, wide)| *into = E::narrow(wide));
+                    .for_each(|(into, wide)| *into = E::downcast(wide));
                 Ok(())
             },
         )?;

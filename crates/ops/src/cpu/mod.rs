@@ -1,4 +1,4 @@
-//! The CPU form: F32 activations, narrow weights and cache, SIMD chosen at run time.
+//! The CPU form: F32 activations, weights and cache in their stored types, SIMD chosen at run time.
 //!
 //! Every output element is summed in one fixed order, which depends neither on the other rows of the batch nor
 //! on the number of threads. That makes a request's results bit-identical however it is batched or chunked.

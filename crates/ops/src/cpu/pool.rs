@@ -1,4 +1,4 @@
-//! A standing team of threads for jobs that last microseconds.
+//! A thread pool for jobs that last microseconds.
 //!
 //! Threads claim tasks from a counter, and a job is over when its tasks are, whoever ran them. So a thread
 //! that has lost its core holds up nobody unless it was inside a task.

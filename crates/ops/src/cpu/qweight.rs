@@ -83,7 +83,7 @@ impl<E: Element> Code for Plain<E> {
     }
 
     fn number(run: &[E], input: usize, channel: usize) -> Option<f32> {
-        Some(run[input * GROUP + E::place(channel)].widen())
+        Some(run[input * GROUP + E::place(channel)].upcast())
     }
 }
 

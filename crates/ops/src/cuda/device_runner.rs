@@ -91,7 +91,7 @@ impl GpuRunner {
         let view = |section: Section| self.staged.tensor.narrow(0, section.at, section.count);
         let tokens = view(layout.tokens)?;
         // SAFETY: staging has checked that the draws are among the places that the sampler has.
-        unsafe { rowwise::feed_sampled(&self.cuda, &tokens, self.sampler.drawn.address) }?;
+        unsafe { rowwise::feed_sampled(&self.cuda, &tokens, self.sampler.sampled_id.address) }?;
         network(Inputs {
             cache: &mut BatchCache { cuda: &self.cuda, pages: &self.pages, staged: &self.staged, layout },
             tokens,
@@ -115,7 +115,7 @@ impl GpuRunner {
                 logits.tensor(),
                 &self.staged,
                 layout.sample_rows,
-                &self.sampler.drawn,
+                &self.sampler.sampled_id,
             )?;
         }
         Ok(logits)

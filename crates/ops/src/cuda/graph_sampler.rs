@@ -6,7 +6,7 @@ use candle_core::{DType, Result, Tensor, bail};
 
 use super::Cuda;
 use super::memory::{Buffer, Pinned};
-use super::sample_rows::{JOB_WORDS, OutputRange, Packer, Task};
+use super::sample_rows::{OutputRange, Packer, ROW_WORDS, Task};
 use super::sampler::{Places, launch};
 use super::staging::{Layout, Section};
 use crate::plan::GRAPH_SAMPLED_WORDS;
@@ -45,45 +45,46 @@ impl GraphSampler {
         let (without, mut sampled_words) = (words.len(), 0);
         let (mut sample_rows, mut output_ranges) =
             (Vec::with_capacity(requests.len()), Vec::with_capacity(requests.len()));
-        for (drawn, request) in requests.iter().enumerate() {
-            let mut order = self.packer.order(Task::Choose(request, drawn), batch.logits_indices.len())?;
-            if words.len() + order.words.len() > room
-                || sampled_words + order.sampled_words() > GRAPH_SAMPLED_WORDS
-                || drawn == layout.sample_rows.count
+        for (sampled_id, request) in requests.iter().enumerate() {
+            let mut packed =
+                self.packer.pack(Task::Choose(request, sampled_id), batch.logits_indices.len())?;
+            if words.len() + packed.words.len() > room
+                || sampled_words + packed.sampled_words() > GRAPH_SAMPLED_WORDS
+                || sampled_id == layout.sample_rows.count
             {
                 words.truncate(without);
                 return Ok(None);
             }
             let row = batch.logits_indices[request.row] as usize;
             if request.penalties.apply() && matches!(batch.tokens[row], InputToken::OnDevice(_)) {
-                order.also_penalise(layout.tokens.at + row);
+                packed.also_penalise(layout.tokens.at + row);
             }
-            let (sample_row, output_range) = order.place(words.len(), sampled_words);
+            let (sample_row, output_range) = packed.place(words.len(), sampled_words);
             sample_rows.push(sample_row);
             output_ranges.push(output_range);
-            words.extend(&order.words);
-            sampled_words += order.sampled_words();
+            words.extend(&packed.words);
+            sampled_words += packed.sampled_words();
         }
-        words[layout.sample_rows.at..][..sample_rows.len() * JOB_WORDS]
+        words[layout.sample_rows.at..][..sample_rows.len() * ROW_WORDS]
             .copy_from_slice(bytemuck::cast_slice(&sample_rows));
         Ok(Some(output_ranges))
     }
 
-    /// With a block for each job that there may be.
+    /// With a block for each row that there may be.
     pub fn launch(
         &self,
         logits: &Tensor,
         staged: &Buffer,
         sample_rows: Section,
-        drawn: &Buffer,
+        sampled_id: &Buffer,
     ) -> Result<()> {
         let places = Places {
             sample_rows: staged.at(sample_rows.at),
             words: staged.address,
             results: self.sampled_tokens.address,
-            drawn: drawn.address,
+            sampled_id: sampled_id.address,
         };
-        // SAFETY: a job is padding, or `stage` has had it checked and has found room for it.
+        // SAFETY: a row is padding, or `stage` has had it checked and has found room for it.
         unsafe { launch(&self.cuda, logits, sample_rows.count, places) }
     }
 

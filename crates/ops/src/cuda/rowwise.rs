@@ -206,13 +206,13 @@ pub fn cos_sin(cuda: &Cuda, rope: &Rope, positions: &Tensor) -> Result<Activatio
     Ok(result)
 }
 
-/// Replaces each token that stands for a draw with what was drawn.
+/// Replaces each token that stands for a draw with what was sampled_id.
 ///
 /// # Safety
 /// Those tokens must name places that `drawn` has.
-pub unsafe fn feed_sampled(cuda: &Cuda, tokens: &Tensor, drawn: u64) -> Result<()> {
+pub unsafe fn feed_sampled(cuda: &Cuda, tokens: &Tensor, sampled_id: u64) -> Result<()> {
     let count = tokens.dims1()?;
-    let args = FeedArgs { tokens: address(tokens, DType::U32)?, drawn, count: count as i32 };
+    let args = FeedArgs { tokens: address(tokens, DType::U32)?, sampled_id, count: count as i32 };
     // SAFETY: it stays within `count` tokens, and the caller vouches for the rest.
     unsafe { cuda.kernels.feed_sampled.launch([count.div_ceil(THREADS), 1, 1], THREADS, args) }
 }

@@ -11,7 +11,7 @@ const NOT_FINITE: i32 = -1;
 /// The mass of the best token.
 const UNIT_MASS: f64 = (1u64 << 40) as f64;
 
-pub const JOB_WORDS: usize = size_of::<DeviceSampleRow>() / 4;
+pub const ROW_WORDS: usize = size_of::<DeviceSampleRow>() / 4;
 
 const SAMPLED_WORDS: usize = size_of::<DeviceSampledToken>() / 4;
 
@@ -33,7 +33,7 @@ pub enum Task<'a> {
     },
 }
 
-/// One job, whose places count from the start of its own `words` and of its own result.
+/// One row, whose places count from the start of its own `words` and of its own result.
 pub struct PackedArgs {
     sample_row: DeviceSampleRow,
     pub words: Vec<u32>,
@@ -50,7 +50,7 @@ impl PackedArgs {
         self.sample_row.fed = place as i32;
     }
 
-    /// The job once its words and its result have these places, and the way to read that result.
+    /// The row once its words and its result have these places, and the way to read that result.
     pub fn place(&self, words: usize, sampled: usize) -> (DeviceSampleRow, OutputRange) {
         let moved = |place: i32| if place == NONE { NONE } else { place + words as i32 };
         let DeviceSampleRow { mask, grammar, edits, listed, .. } = self.sample_row;
@@ -109,7 +109,7 @@ impl OutputRange {
     }
 }
 
-/// Turns tasks into orders.
+/// Turns tasks into packed_args.
 pub struct Packer {
     /// For each token, its place in `edits`, if the edit there is for that token. So it needs no clearing.
     places: Vec<u32>,
@@ -121,8 +121,8 @@ impl Packer {
         Self { places: vec![0; vocabulary], edits: Vec::new() }
     }
 
-    /// An order has at most five words for each token of the vocabulary, and a few for those that a report lists.
-    pub fn order(&mut self, task: Task, rows: usize) -> Result<PackedArgs> {
+    /// Packed arguments have at most five words for each token of the vocabulary, and a few for those that a report lists.
+    pub fn pack(&mut self, task: Task, rows: usize) -> Result<PackedArgs> {
         let sample_row = DeviceSampleRow {
             given: NONE,
             mask: NONE,
@@ -134,68 +134,68 @@ impl Packer {
             live: 1,
             ..DeviceSampleRow::zeroed()
         };
-        let mut order = PackedArgs { sample_row, words: Vec::new(), normalised: false };
+        let mut packed = PackedArgs { sample_row, words: Vec::new(), normalised: false };
         let (row, report) = match task {
-            Task::Choose(request, drawn) => {
-                order.sample_row.drawn = drawn as i32;
-                self.describe(request, &mut order)?;
+            Task::Choose(request, sampled_id) => {
+                packed.sample_row.sampled_id = sampled_id as i32;
+                self.describe(request, &mut packed)?;
                 (request.row, request.report.as_ref())
             }
             Task::Score { row, token, report } => {
-                order.sample_row.given = self.known(token)? as i32;
+                packed.sample_row.given = self.known(token)? as i32;
                 (row, Some(report))
             }
         };
         if row >= rows {
             bail!("there is no row {row} among {rows} of logits");
         }
-        order.sample_row.row = row as i32;
+        packed.sample_row.row = row as i32;
         if let Some(report) = report {
-            (order.sample_row.processed, order.normalised) = (report.processed.into(), report.normalised);
-            order.sample_row.alternatives =
+            (packed.sample_row.processed, packed.normalised) = (report.processed.into(), report.normalised);
+            packed.sample_row.alternatives =
                 report.tokens.map_or(report.top.min(self.places.len()), <[u32]>::len) as i32;
             if let Some(tokens) = report.tokens {
                 tokens.iter().try_for_each(|&token| self.known(token).map(drop))?;
-                order.sample_row.listed = order.append(tokens);
+                packed.sample_row.listed = packed.append(tokens);
             }
         }
-        Ok(order)
+        Ok(packed)
     }
 
-    fn describe(&mut self, request: &SampleRow, order: &mut PackedArgs) -> Result<()> {
+    fn describe(&mut self, request: &SampleRow, packed: &mut PackedArgs) -> Result<()> {
         if let Some(filters) = request.filters {
             let uniform = (request.uniform * 2f64.powi(64)) as u64;
-            order.sample_row = DeviceSampleRow {
+            packed.sample_row = DeviceSampleRow {
                 uniform: [uniform as u32, (uniform >> 32) as u32],
                 temperature: filters.temperature,
                 log_min_p: filters.min_p.ln(),
                 top_k: filters.top_k.filter(|&k| k < self.places.len()).map_or(NONE, |k| k.max(1) as i32),
                 top_p: filters.top_p,
-                ..order.sample_row
+                ..packed.sample_row
             };
         }
         let mask_words = self.places.len().div_ceil(32);
         if let Some(grammar) = request.grammar {
-            order.sample_row.grammar = order.append(grammar);
-            order.words.resize(order.sample_row.grammar as usize + mask_words, 0);
+            packed.sample_row.grammar = packed.append(grammar);
+            packed.words.resize(packed.sample_row.grammar as usize + mask_words, 0);
         }
         if let Some(allowed) = request.allowed {
             let mut mask = vec![0; mask_words];
             for &token in allowed {
                 mask[self.known(token)? / 32] |= 1 << (token % 32);
             }
-            order.sample_row.mask = order.append(&mask);
+            packed.sample_row.mask = packed.append(&mask);
         }
         self.gather_edits(request)?;
         let Penalties { repetition, frequency, presence, .. } = request.penalties;
-        order.sample_row = DeviceSampleRow {
+        packed.sample_row = DeviceSampleRow {
             repetition,
             frequency,
             presence,
             edit_count: self.edits.len() as i32,
-            ..order.sample_row
+            ..packed.sample_row
         };
-        order.sample_row.edits = order.append(bytemuck::cast_slice(&self.edits));
+        packed.sample_row.edits = packed.append(bytemuck::cast_slice(&self.edits));
         Ok(())
     }
 

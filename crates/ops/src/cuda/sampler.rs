@@ -1,11 +1,11 @@
-//! Runs the sampling kernel through buffers of a fixed size. Jobs that do not fit wait for the earlier ones, so no
+//! Runs the sampling kernel through buffers of a fixed size. Rows that do not fit wait for the earlier ones, so no
 //! request's settings can ask for more memory.
 
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::Cuda;
 use super::memory::{Buffer, Pinned, address};
-use super::sample_rows::{JOB_WORDS, OutputRange, Packer, Task};
+use super::sample_rows::{OutputRange, Packer, ROW_WORDS, Task};
 use crate::abi::{DeviceSampleRow, SampleArgs};
 use crate::plan::{packed_words, sampled_words};
 use crate::{LogprobsSpec, SampleResults, SampleRow, TokenLogprobs};
@@ -32,7 +32,7 @@ impl StagingBuffer {
     }
 }
 
-/// Jobs that are not launched yet.
+/// Rows that are not launched yet.
 #[derive(Default)]
 struct Launch {
     sample_rows: Vec<DeviceSampleRow>,
@@ -43,10 +43,10 @@ struct Launch {
 pub struct Sampler {
     cuda: Cuda,
     packer: Packer,
-    orders: StagingBuffer,
+    packed_args: StagingBuffer,
     sampled_tokens: StagingBuffer,
     /// The tokens of the latest step's sample rows.
-    pub drawn: Buffer,
+    pub sampled_id: Buffer,
     unread: Vec<OutputRange>,
     results: SampleResults,
 }
@@ -63,9 +63,9 @@ impl Sampler {
         Ok(Self {
             cuda: cuda.clone(),
             packer: Packer::new(capacity.vocabulary),
-            orders: StagingBuffer::new(cuda, packed_words(capacity))?,
+            packed_args: StagingBuffer::new(cuda, packed_words(capacity))?,
             sampled_tokens: StagingBuffer::new(cuda, sampled_words(capacity))?,
-            drawn: Buffer::new(&cuda.gpu.device, DType::U32, capacity.rows)?,
+            sampled_id: Buffer::new(&cuda.gpu.device, DType::U32, capacity.rows)?,
             unread: Vec::new(),
             results: Vec::new(),
         })
@@ -79,7 +79,7 @@ impl Sampler {
         }
         self.submit(
             logits,
-            requests.iter().zip(earlier..).map(|(request, drawn)| Task::Choose(request, drawn)),
+            requests.iter().zip(earlier..).map(|(request, sampled_id)| Task::Choose(request, sampled_id)),
         )
     }
 
@@ -110,20 +110,20 @@ impl Sampler {
     fn submit<'a>(&mut self, logits: &Tensor, tasks: impl Iterator<Item = Task<'a>>) -> Result<()> {
         let (rows, mut launch) = (logits.dim(0)?, Launch::default());
         for task in tasks {
-            let order = self.packer.order(task, rows)?;
+            let packed = self.packer.pack(task, rows)?;
             let words =
-                (launch.sample_rows.len() + 1) * JOB_WORDS + launch.words.len() + order.words.len() + 1;
-            let fits = self.orders.has_room(words)
-                && self.sampled_tokens.has_room(launch.sampled_words + order.sampled_words());
+                (launch.sample_rows.len() + 1) * ROW_WORDS + launch.words.len() + packed.words.len() + 1;
+            let fits = self.packed_args.has_room(words)
+                && self.sampled_tokens.has_room(launch.sampled_words + packed.sampled_words());
             if !fits || launch.sample_rows.len() == self.cuda.capacity.logit_rows() {
                 self.start(logits, std::mem::take(&mut launch))?;
                 self.read()?;
             }
             let (sample_row, output_range) =
-                order.place(launch.words.len(), self.sampled_tokens.used + launch.sampled_words);
+                packed.place(launch.words.len(), self.sampled_tokens.used + launch.sampled_words);
             launch.sample_rows.push(sample_row);
-            launch.words.extend(&order.words);
-            launch.sampled_words += order.sampled_words();
+            launch.words.extend(&packed.words);
+            launch.sampled_words += packed.sampled_words();
             self.unread.push(output_range);
         }
         self.start(logits, launch)
@@ -139,20 +139,20 @@ impl Sampler {
             bail!("a sample row asks for {} words of scores", sampled_tokens.len());
         }
         let places = Places {
-            sample_rows: self.orders.device.at(self.orders.used),
-            words: self.orders.device.at(self.orders.used + count * JOB_WORDS),
+            sample_rows: self.packed_args.device.at(self.packed_args.used),
+            words: self.packed_args.device.at(self.packed_args.used + count * ROW_WORDS),
             results: self.sampled_tokens.device.address,
-            drawn: self.drawn.address,
+            sampled_id: self.sampled_id.address,
         };
         let words = [bytemuck::cast_slice(&launch.sample_rows), launch.words.as_slice()].concat();
         // SAFETY: the words past `used` were last copied before results that have since been read. The packer has
         // checked every row and token, and the results have room.
         unsafe {
-            self.orders.host.send(self.orders.used, &words, &self.orders.device)?;
+            self.packed_args.host.send(self.packed_args.used, &words, &self.packed_args.device)?;
             self::launch(&self.cuda, logits, count, places)?;
         }
-        // A job begins with a 64-bit field.
-        self.orders.used += words.len().next_multiple_of(2);
+        // A row begins with a 64-bit field.
+        self.packed_args.used += words.len().next_multiple_of(2);
         self.sampled_tokens.used = sampled_tokens.end;
         self.sampled_tokens.host.fetch(sampled_tokens, &self.sampled_tokens.device)
     }
@@ -161,7 +161,7 @@ impl Sampler {
     fn read(&mut self) -> Result<()> {
         let sampled_tokens = self.sampled_tokens.host.settled()?;
         self.results.extend(self.unread.drain(..).map(|output_range| output_range.read(sampled_tokens)));
-        (self.orders.used, self.sampled_tokens.used) = (0, 0);
+        (self.packed_args.used, self.sampled_tokens.used) = (0, 0);
         Ok(())
     }
 }
@@ -171,25 +171,25 @@ pub struct Places {
     pub sample_rows: u64,
     pub words: u64,
     pub results: u64,
-    pub drawn: u64,
+    pub sampled_id: u64,
 }
 
 /// # Safety
-/// There are `count` jobs, and all that they name is within `logits` and the buffers at these `places`.
+/// There are `count` rows, and all that they name is within `logits` and the buffers at these `places`.
 pub unsafe fn launch(cuda: &Cuda, logits: &Tensor, count: usize, places: Places) -> Result<()> {
     let vocabulary = cuda.capacity.vocabulary;
     if logits.dim(1)? != vocabulary {
         bail!("{logits:?} does not fit a vocabulary of {vocabulary}");
     }
     let (_loan, work) = cuda.arena.lend(DType::F32, (count, vocabulary), cuda.capacity.logit_rows())?;
-    let Places { sample_rows, words, results, drawn } = places;
+    let Places { sample_rows, words, results, sampled_id } = places;
     let args = SampleArgs {
         logits: address(logits, DType::F32)?,
         work,
         sample_rows,
         words,
         results,
-        drawn,
+        sampled_id,
         vocabulary: vocabulary as i32,
     };
     // SAFETY: each block has a row of `work`, and the caller vouches for the rest.

@@ -146,7 +146,8 @@ pub fn self_test(gpu: &Gpu, needs: &Needs) -> Result<Tested> {
 
 impl Tested {
     fn adopt_native(&mut self, gpu: &Gpu, precision: Precision, format: Format) -> Result<()> {
-        let case = QuantLinear { outputs: [128, 128], rows: &[65, 66], ..QuantLinear::rounded(format) };
+        let case =
+            QuantLinear { outputs: [128, 128], rows: &[65, 66], ..QuantLinear::with_act_quant(format) };
         for path in
             Native::possible(&gpu.card, format).into_iter().filter(|path| path.is_worthwhile(&gpu.card))
         {

@@ -74,7 +74,7 @@ pub(crate) fn staged_words(capacity: &Capacity, tilers: &[Tiler], shape: &CacheS
         .fold(5 * rows + runs + pieces + packed_words(capacity) + 32, usize::saturating_add))
 }
 
-/// Room for the largest order, with words to spare.
+/// Room for the largest packed sample row, with words to spare.
 pub(crate) fn packed_words(capacity: &Capacity) -> usize {
     5 * capacity.vocabulary + (1 << 16)
 }
@@ -88,7 +88,7 @@ pub(super) fn sampler_words(capacity: &Capacity) -> usize {
     packed_words(capacity) + sampled_words(capacity) + GRAPH_SAMPLED_WORDS + capacity.rows
 }
 
-/// Of the buffers that quantized weights need: for a dequantized slab, and for the codes and the scales of rounded
+/// Of the buffers that quantized weights need: for a dequantized slab, and for the values and the scales of quantized
 /// activations. A slab of 5,120 rows is as much as cuBLAS needs to run at full speed.
 pub(crate) fn scratch_bytes(capacity: &Capacity) -> [usize; 3] {
     let (inputs, rows) = (capacity.quantized_inputs, capacity.rows.next_multiple_of(SCALE_BLOCK));

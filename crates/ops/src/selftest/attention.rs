@@ -24,7 +24,7 @@ pub struct Attention<'a> {
     pub window: Option<usize>,
     /// Then no context is empty.
     pub skips_first: bool,
-    /// Of the cache, where activations are F32. Narrow ones have a cache of their own type, unless it is FP8.
+    /// Of the cache, where activations are F32. 16-bit ones have a cache of their own type, unless it is FP8.
     pub precision: Precision,
     /// For each sequence, the tokens that it has before the first step.
     pub context: &'a [usize],
@@ -113,7 +113,7 @@ impl Case for Attention<'_> {
         )
     }
 
-    fn room(&self) -> TestLimits {
+    fn limits(&self) -> TestLimits {
         let rows = self.steps.iter().map(|rows| rows.iter().sum()).fold(FILLING_ROWS, usize::max);
         let length = (0..self.context.len()).map(|sequence| self.length(sequence)).fold(0, usize::max);
         TestLimits { rows, length: length.next_multiple_of(PAGE_TOKENS), ..TestLimits::MIN }
@@ -130,7 +130,7 @@ impl Case for Attention<'_> {
 
     fn run(&self, test: &mut TestRun) -> Result<()> {
         let Self { kv_heads, head_dim, .. } = *self;
-        let (sequences, pages) = (self.context.len(), self.room().length / PAGE_TOKENS);
+        let (sequences, pages) = (self.context.len(), self.limits().length / PAGE_TOKENS);
         let precision = if test.precision == Precision::F32 || self.precision == Precision::Fp8 {
             self.precision
         } else {

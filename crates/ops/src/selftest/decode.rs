@@ -21,7 +21,7 @@ impl Case for Decode {
         format!("decode steps{}", if self.graphs { " in CUDA graphs" } else { "" })
     }
 
-    fn room(&self) -> TestLimits {
+    fn limits(&self) -> TestLimits {
         TestLimits { rows: ROWS, vocabulary: VOCABULARY, graphs: self.graphs, ..TestLimits::MIN }
     }
 

@@ -45,7 +45,7 @@ impl Case for Delta<'_> {
         "convolution and delta rule".into()
     }
 
-    fn room(&self) -> TestLimits {
+    fn limits(&self) -> TestLimits {
         let rows =
             self.steps.iter().map(|rows| rows.iter().sum()).fold(RESUMED_ROWS.iter().sum(), usize::max);
         TestLimits { rows, ..TestLimits::MIN }

@@ -43,7 +43,7 @@ impl Case for Linear {
         format!("linear and embedding, {:?} rows", self.rows)
     }
 
-    fn room(&self) -> TestLimits {
+    fn limits(&self) -> TestLimits {
         TestLimits { rows: self.rows.iter().copied().fold(3, usize::max), ..TestLimits::MIN }
     }
 

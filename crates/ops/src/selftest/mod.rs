@@ -85,7 +85,7 @@ impl TestLimits {
 
 pub trait Case: Debug {
     fn name(&self) -> String;
-    fn room(&self) -> TestLimits;
+    fn limits(&self) -> TestLimits;
     fn run(&self, test: &mut TestRun) -> Result<()>;
     /// The error that F32 arithmetic may have.
     fn limit(&self) -> f32;
@@ -98,7 +98,7 @@ pub trait Case: Debug {
 /// One run of a case: its random numbers, and what it has put out.
 pub struct TestRun<'a> {
     backend: &'a dyn Backend,
-    /// The subject's, also while the reference runs, so that both get the same numbers.
+    /// The tested back end's, also while the reference runs, so that both get the same numbers.
     precision: Precision,
     is_reference: bool,
     rng: Rng,
@@ -108,7 +108,7 @@ pub struct TestRun<'a> {
 }
 
 impl<'a> TestRun<'a> {
-    /// `in_place_of` is the subject's precision, if `backend` is the reference.
+    /// `in_place_of` is the tested back end's precision, if `backend` is the reference.
     pub fn run(case: &dyn Case, backend: &'a dyn Backend, in_place_of: Option<Precision>) -> Result<Self> {
         let (precision, is_reference) = (in_place_of.unwrap_or(backend.precision()), in_place_of.is_some());
         let mut test = Self {
@@ -122,7 +122,7 @@ impl<'a> TestRun<'a> {
         case.run(&mut test).map(|()| test)
     }
 
-    /// F32 numbers on the host, from `-spread` to `spread`, that the subject's type holds exactly.
+    /// F32 numbers on the host, from `-spread` to `spread`, that the tested back end's type holds exactly.
     fn random(&mut self, shape: &[usize], spread: f32) -> Result<Tensor> {
         let elements = (0..shape.iter().product()).map(|_| (self.rng.f32() * 2.0 - 1.0) * spread).collect();
         self.rounded(&Tensor::from_vec(elements, shape, &Device::Cpu)?)
@@ -180,8 +180,8 @@ impl TestResult {
     }
 }
 
-pub fn judge(case: &dyn Case, subject: &TestBackend) -> Result<TestResult> {
-    let backend = subject.backend(case.room())?;
+pub fn judge(case: &dyn Case, tested: &TestBackend) -> Result<TestResult> {
+    let backend = tested.backend(case.limits())?;
     let precision = backend.precision();
     let (got, expected) =
         (TestRun::run(case, backend.as_ref(), None)?, TestRun::run(case, &Reference, Some(precision))?);

@@ -67,8 +67,8 @@ impl Quantized for Stored {
     }
 }
 
-/// What is left of activations once they are rounded.
-fn rounded(x: &Tensor, ActQuant { format, global_scale }: ActQuant) -> Result<Tensor> {
+/// What is left of activations once they are quantized.
+fn fake_quantize(x: &Tensor, ActQuant { format, global_scale }: ActQuant) -> Result<Tensor> {
     let span = match format {
         Format::Fp8Rows => x.dim(1)?,
         Format::Fp8Blocks => SCALE_BLOCK,
@@ -108,7 +108,7 @@ pub struct QuantLinear {
     pub inputs: usize,
     pub offloaded_rows: usize,
     pub rows: &'static [usize],
-    /// Whether the subject is to round the activations.
+    /// Whether the tested back end is to quantize the activations.
     pub quantizes_activations: bool,
 }
 
@@ -126,7 +126,7 @@ impl QuantLinear {
         }
     }
 
-    pub const fn rounded(format: Format) -> Self {
+    pub const fn with_act_quant(format: Format) -> Self {
         Self {
             outputs: [256, 128],
             inputs: 640,
@@ -142,11 +142,11 @@ impl Case for QuantLinear {
         format!(
             "{}, {} activations",
             self.format.name(),
-            if self.quantizes_activations { "rounded" } else { "wide" }
+            if self.quantizes_activations { "quantized" } else { "16-bit" }
         )
     }
 
-    fn room(&self) -> TestLimits {
+    fn limits(&self) -> TestLimits {
         let rows = self.rows.iter().copied().fold(1, usize::max);
         TestLimits { rows, quantized_inputs: self.inputs, ..TestLimits::MIN }
     }
@@ -179,7 +179,7 @@ impl Case for QuantLinear {
             let mut x = test.random(&[rows, self.inputs], 1.0)?;
             x = x.broadcast_mul(&Tensor::from_iter(kept, x.device())?.unsqueeze(1)?)?;
             if self.quantizes_activations && test.is_reference {
-                x = rounded(&x, ActQuant { format: self.format, global_scale })?;
+                x = fake_quantize(&x, ActQuant { format: self.format, global_scale })?;
             }
             let x = test.activations(&x)?;
             test.keep(&matrix.linear(&x, rows.is_multiple_of(2).then_some(&bias))?)?;

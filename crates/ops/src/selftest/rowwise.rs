@@ -16,7 +16,7 @@ impl Case for Rowwise {
         "norms, activations and rotations".into()
     }
 
-    fn room(&self) -> TestLimits {
+    fn limits(&self) -> TestLimits {
         TestLimits { rows: self.rows, ..TestLimits::MIN }
     }
 

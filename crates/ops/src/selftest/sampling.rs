@@ -95,7 +95,7 @@ impl Case for Sampling {
         "sampling and logprobs".into()
     }
 
-    fn room(&self) -> TestLimits {
+    fn limits(&self) -> TestLimits {
         TestLimits { rows: self.requests.max(2), vocabulary: self.vocabulary, ..TestLimits::MIN }
     }
 

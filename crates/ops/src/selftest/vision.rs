@@ -16,7 +16,7 @@ impl Case for Vision {
         "the vision tower's norm, GELU and positions".into()
     }
 
-    fn room(&self) -> TestLimits {
+    fn limits(&self) -> TestLimits {
         TestLimits { rows: self.grid.0 * self.grid.1, ..TestLimits::MIN }
     }
 
@@ -25,7 +25,7 @@ impl Case for Vision {
     }
 
     fn run(&self, test: &mut TestRun) -> Result<()> {
-        let (backend, shape) = (test.backend, [self.room().rows, self.width]);
+        let (backend, shape) = (test.backend, [self.limits().rows, self.width]);
         let on_host = |x: Tensor| x.to_dtype(backend.precision().dtype());
         let x = test.random(&shape, 1.0)?;
         let mut x = backend.upload(&on_host(test.rounded(&(x + 0.7)?)?)?)?;

@@ -99,7 +99,7 @@ async fn drain(listener: Listener, connections: GracefulShutdown, app: &Arc<App>
     };
     drop(listener);
     let closing = async {
-        if !finished && let Ok(aborted) = app.order(Control::Abort(None)).await {
+        if !finished && let Ok(aborted) = app.control(Control::Abort(None)).await {
             tracing::warn!("Aborted {aborted} request(s) that have outlasted --shutdown-timeout");
         }
         connections.shutdown().await;

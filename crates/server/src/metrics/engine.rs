@@ -99,8 +99,8 @@ impl Observer for Metrics {
         self.engine.cache_usage.set(load.cache_usage);
     }
 
-    fn condition(&self, condition: EngineState) {
-        let state = [None, Some(1), Some(2)].map(|level| condition.sleep == level);
+    fn engine_state(&self, engine_state: EngineState) {
+        let state = [None, Some(1), Some(2)].map(|level| engine_state.sleep == level);
         self.engine.sleep.iter().zip(state).for_each(|(gauge, holds)| gauge.set(f64::from(holds)));
     }
 

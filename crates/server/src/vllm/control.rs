@@ -71,14 +71,14 @@ pub async fn reset_prefix_cache(
     State(app): State<Arc<App>>,
     params: Params,
 ) -> Result<Json<Value>, ApiError> {
-    let order = Control::DropPrefixCache { preempt: params.switch("reset_running_requests", false)? };
-    Ok(Json(json!({ "success": app.frontend.engine().order(order).await?.is_ok() })))
+    let control = Control::DropPrefixCache { preempt: params.switch("reset_running_requests", false)? };
+    Ok(Json(json!({ "success": app.frontend.engine().control(control).await?.is_ok() })))
 }
 
 /// Forgets the images that have been encoded.
 #[utoipa::path(post, path = "/reset_mm_cache", responses((status = 200, description = "OK")))]
 pub async fn reset_mm_cache(State(app): State<Arc<App>>) -> Result<(), ApiError> {
-    app.order(Control::DropImages).await.map(drop)
+    app.control(Control::DropImages).await.map(drop)
 }
 
 /// The same as `/reset_mm_cache`.
@@ -93,7 +93,7 @@ pub async fn reset_encoder_cache(app: State<Arc<App>>) -> Result<(), ApiError> {
     responses((status = 200, description = "OK", body = Object)),
 )]
 pub async fn pause(State(app): State<Arc<App>>, params: Params) -> Result<Json<Value>, ApiError> {
-    app.order(Control::Pause {
+    app.control(Control::Pause {
         mode: params.one_of("mode", &MODES)?,
         clear_cache: params.switch("clear_cache", true)?,
     })
@@ -104,14 +104,14 @@ pub async fn pause(State(app): State<Arc<App>>, params: Params) -> Result<Json<V
 /// Ends a pause.
 #[utoipa::path(post, path = "/resume", responses((status = 200, description = "OK", body = Object)))]
 pub async fn resume(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {
-    app.order(Control::Resume).await?;
+    app.control(Control::Resume).await?;
     Ok(Json(json!({ "status": "resumed" })))
 }
 
 /// Whether it is paused.
 #[utoipa::path(get, path = "/is_paused", responses((status = 200, description = "OK", body = Object)))]
 pub async fn is_paused(State(app): State<Arc<App>>) -> Json<Value> {
-    Json(json!({ "is_paused": app.frontend.engine().condition().paused }))
+    Json(json!({ "is_paused": app.frontend.engine().engine_state().paused }))
 }
 
 /// Holds new requests, and from level 1 on frees the device's memory.
@@ -121,7 +121,7 @@ pub async fn is_paused(State(app): State<Arc<App>>) -> Json<Value> {
 )]
 pub async fn sleep(State(app): State<Arc<App>>, params: Params) -> Result<Json<Value>, ApiError> {
     let level = params.one_of("level", &[("1", 1), ("0", 0), ("2", 2)])?;
-    app.order(Control::Sleep { mode: params.one_of("mode", &MODES)?, level }).await?;
+    app.control(Control::Sleep { mode: params.one_of("mode", &MODES)?, level }).await?;
     Ok(Json(json!({ "status": "sleeping", "level": level })))
 }
 
@@ -136,15 +136,15 @@ pub async fn wake_up(State(app): State<Arc<App>>, params: Params) -> Result<Json
         return Err(Invalid::new("tags", format!("must be among {TAGS:?}, not {tag:?}")).into());
     }
     let [weights, cache, _] = TAGS.map(|tag| tags.is_empty() || tags.contains(&tag));
-    app.order(Control::Wake { weights, cache }).await?;
-    let status = if app.frontend.engine().condition().sleep.is_some() { "sleeping" } else { "awake" };
+    app.control(Control::Wake { weights, cache }).await?;
+    let status = if app.frontend.engine().engine_state().sleep.is_some() { "sleeping" } else { "awake" };
     Ok(Json(json!({ "status": status, "tags": Some(tags).filter(|tags| !tags.is_empty()) })))
 }
 
 /// Whether it sleeps.
 #[utoipa::path(get, path = "/is_sleeping", responses((status = 200, description = "OK", body = Object)))]
 pub async fn is_sleeping(State(app): State<Arc<App>>) -> Json<Value> {
-    Json(json!({ "is_sleeping": app.frontend.engine().condition().sleep.is_some() }))
+    Json(json!({ "is_sleeping": app.frontend.engine().engine_state().sleep.is_some() }))
 }
 
 /// Ends requests, by the ids of their replies.
@@ -154,6 +154,6 @@ pub async fn is_sleeping(State(app): State<Arc<App>>) -> Json<Value> {
 )]
 pub async fn abort_requests(State(app): State<Arc<App>>, body: JsonBody) -> Result<Json<Value>, ApiError> {
     let AbortRequests { request_ids } = app.read(body).await?;
-    let aborted = app.order(Control::Abort(request_ids.filter(|ids| !ids.is_empty()))).await?;
+    let aborted = app.control(Control::Abort(request_ids.filter(|ids| !ids.is_empty()))).await?;
     Ok(Json(json!({ "status": "aborted", "aborted": aborted })))
 }

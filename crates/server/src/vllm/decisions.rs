@@ -1,4 +1,4 @@
-//! `/v1/systemone`: typed questions about one state, each answered by the odds of one letter.
+//! `/v1/systemone`: typed questions about one state, each answered by the probabilities of letters.
 
 use std::sync::Arc;
 use std::time::Instant;

@@ -203,5 +203,5 @@ pub async fn abort_generations(State(app): State<Arc<App>>, body: JsonBody) -> R
         return Err(ApiError::new(StatusCode::FORBIDDEN, "PermissionDeniedError", None, message));
     }
     let AbortGenerations { request_ids } = app.read(body).await?;
-    app.order(Control::Abort(Some(request_ids))).await.map(drop)
+    app.control(Control::Abort(Some(request_ids))).await.map(drop)
 }

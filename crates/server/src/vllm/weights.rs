@@ -153,7 +153,7 @@ pub async fn update_weights(State(app): State<Arc<App>>, body: JsonBody) -> Resu
         return Err(ApiError::refused("Call /start_weight_update first"));
     }
     *progress = Progress::Started;
-    app.order(Control::StageWeights(Some(folder.into()))).await?;
+    app.control(Control::StageWeights(Some(folder.into()))).await?;
     *progress = Progress::Staged;
     Ok(done("The weights fit, and /finish_weight_update will swap them in"))
 }
@@ -178,7 +178,7 @@ pub async fn finish_weight_update(
                 "Nothing has changed: /update_weights has accepted no weights in this update",
             ));
         }
-        app.order(Control::CommitWeights).await?;
+        app.control(Control::CommitWeights).await?;
         if let Some(version) = version {
             app.weights.version.send_replace(version);
         }
@@ -202,9 +202,9 @@ pub async fn collective_rpc(State(app): State<Arc<App>>, body: JsonBody) -> Resu
     let reload = async move {
         let mut progress = app.weights.progress.lock().await;
         *progress = Progress::Idle;
-        app.order(Control::StageWeights(kwargs.and_then(|kwargs| kwargs.weights_path).map(Into::into)))
+        app.control(Control::StageWeights(kwargs.and_then(|kwargs| kwargs.weights_path).map(Into::into)))
             .await?;
-        app.order(Control::CommitWeights).await.map(drop)
+        app.control(Control::CommitWeights).await.map(drop)
     };
     to_the_end(reload).await.map(|()| Json(json!({ "results": [null] })))
 }

@@ -174,7 +174,7 @@ impl Runner {
     }
 
     /// Returns whether a captured graph has made the `draws` too.
-    fn start(&mut self, spans: &[Span], draws: Option<&[SampleRequest]>) -> Result<bool, Fault> {
+    fn start(&mut self, spans: &[Span], requests: Option<&[SampleRequest]>) -> Result<bool, Fault> {
         // Logits that a graph has sampled in full are still held.
         self.forwarded = None;
         let features = self.encoder.as_mut().map_or(Ok(Vec::new()), |encoder| encoder.features(spans))?;
@@ -188,15 +188,15 @@ impl Runner {
                     .iter()
                     .copied()
                     .map(InputToken::Known)
-                    .chain(span.drawn.map(InputToken::OnDevice)),
+                    .chain(span.sampled_id.map(InputToken::OnDevice)),
             );
-            let first_drawing = batch.tokens.len() as u32 - 1;
+            let first_sampling = batch.tokens.len() as u32 - 1;
             match span.drafts {
                 Drafts::Given(tokens) => batch.tokens.extend(tokens.iter().copied().map(InputToken::Known)),
                 Drafts::Mtp(_) => batch.tokens.extend(drafts.remove(&index).into_iter().flatten()),
             }
             first_rows.push(batch.logits_indices.len());
-            batch.logits_indices.extend((first_drawing..batch.tokens.len() as u32).filter(|_| span.draws));
+            batch.logits_indices.extend((first_sampling..batch.tokens.len() as u32).filter(|_| span.samples));
         }
         let mut next_row = batch.logits_indices.len();
         for (_, first, scoring) in &scored {
@@ -214,7 +214,7 @@ impl Runner {
             state_span,
         );
 
-        let sample_rows = draws.map(|draws| sample_rows(draws, &first_rows));
+        let sample_rows = requests.map(|requests| sample_rows(requests, &first_rows));
         let is_plain = features.is_empty() && scored.is_empty();
         let replayed =
             if is_plain { self.device_runner.replay(&batch, sample_rows.as_deref())? } else { None };
@@ -222,7 +222,7 @@ impl Runner {
             (Vec::new(), matches!(replayed, Some(Replayed::Sampled(_))));
         let selected = match replayed {
             Some(Replayed::Sampled(logits)) => {
-                let spans = draws.into_iter().flatten().map(|draw| draw.span).collect();
+                let spans = requests.into_iter().flatten().map(|request| request.span).collect();
                 self.sampled.push_back(Sampled {
                     spans,
                     prompt_scores: Vec::new(),
@@ -286,8 +286,8 @@ impl Runner {
     }
 }
 
-fn sample_rows<'a>(draws: &'a [SampleRequest], first_rows: &[usize]) -> Vec<SampleRow<'a>> {
-    draws.iter().map(|draw| sample_row(first_rows[draw.span] + draw.drafts, draw)).collect()
+fn sample_rows<'a>(requests: &'a [SampleRequest], first_rows: &[usize]) -> Vec<SampleRow<'a>> {
+    requests.iter().map(|request| sample_row(first_rows[request.span] + request.drafts, request)).collect()
 }
 
 fn forward_pass(
@@ -325,8 +325,8 @@ impl Executor for Runner {
         self.start(spans, None).map(drop)
     }
 
-    fn forward_and_sample(&mut self, spans: &[Span], draws: &[SampleRequest]) -> Result<bool, Fault> {
-        self.start(spans, Some(draws))
+    fn forward_and_sample(&mut self, spans: &[Span], requests: &[SampleRequest]) -> Result<bool, Fault> {
+        self.start(spans, Some(requests))
     }
 
     fn drafts(&mut self) -> Result<Vec<(usize, u32)>, Fault> {
@@ -336,11 +336,11 @@ impl Executor for Runner {
         Ok(self.drafted.drain(..).zip(tokens).collect())
     }
 
-    fn sample(&mut self, draws: &[SampleRequest]) -> Result<(), Fault> {
+    fn sample(&mut self, requests: &[SampleRequest]) -> Result<(), Fault> {
         let Forwarded { selected, first_rows, prompt_scores, is_partly_sampled } =
             self.forwarded.take().ok_or("nothing to sample from")?;
-        self.sample_rows(Stage::Main, &selected, sample_rows(draws, &first_rows))?;
-        let spans = draws.iter().map(|draw| draw.span);
+        self.sample_rows(Stage::Main, &selected, sample_rows(requests, &first_rows))?;
+        let spans = requests.iter().map(|request| request.span);
         match self.sampled.back_mut().filter(|_| is_partly_sampled) {
             Some(sampled) => {
                 sampled.spans.extend(spans);

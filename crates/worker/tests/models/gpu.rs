@@ -6,7 +6,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 
 use sconce_ops::cuda::{Capacity, Cuda, Gpu, GraphUse};
 
-use super::drafts::{Restless, Tally, accepted, drafting};
+use super::drafts::{Tally, accepted, drafting};
 use super::*;
 
 struct Setup {
@@ -70,6 +70,30 @@ fn on_gpu(folder: &Path, setup: &Setup) -> (Engine, GraphUse, Arc<Tally>) {
     )
 }
 
+/// A mask that bans nothing, and so leaves the logprobs as they are.
+#[derive(Debug)]
+struct Anything;
+
+impl Grammar for Anything {
+    fn start(&self) -> Box<dyn Constraint> {
+        Box::new(Self)
+    }
+}
+
+impl Constraint for Anything {
+    fn mask(&mut self) -> Result<Option<Mask>, String> {
+        Ok(Some(vec![u32::MAX; VOCAB_SIZE.div_ceil(32)]))
+    }
+
+    fn advance(&mut self, _token: u32) -> Result<(), String> {
+        Ok(())
+    }
+
+    fn roll_back(&mut self, _tokens: usize) -> Result<(), String> {
+        Ok(())
+    }
+}
+
 /// Of several lengths, so that the batch passes through several graphs as they end.
 fn requests() -> Vec<RequestSpec> {
     let greedy = Sampling { temperature: 0.0, logprobs: Some(Logprobs::default()), ..Sampling::default() };
@@ -79,10 +103,7 @@ fn requests() -> Vec<RequestSpec> {
         spec(random_tokens(1, 1), 40, greedy.clone()),
         spec(random_tokens(2, 290), 12, greedy),
         // It is sampled after the graph, and the others in it.
-        RequestSpec {
-            grammar: Some(Arc::new(Restless::default())),
-            ..spec(random_tokens(4, 5), 20, seeded.clone())
-        },
+        RequestSpec { grammar: Some(Arc::new(Anything)), ..spec(random_tokens(4, 5), 20, seeded.clone()) },
         RequestSpec { n: 8, ..spec(random_tokens(3, 45), 24, seeded.clone()) },
         RequestSpec { prompt_logprobs: Some(0), ..spec(random_tokens(2, 70), 30, seeded) },
     ]

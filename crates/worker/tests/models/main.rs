@@ -66,7 +66,7 @@ fn options(config: EngineConfig) -> Options {
 fn open(folder: &Path, options: Options) -> anyhow::Result<(Model, Shards)> {
     let checkpoint = Checkpoint::open(folder.to_str().unwrap(), "config.json", &HubOptions::default())?;
     let model = Model::declare(&read_json(&checkpoint.required("config.json")?)?, options)?;
-    Shards::open(&checkpoint, &model).map(|shards| (model, shards))
+    model.open_shards(&checkpoint).map(|shards| (model, shards))
 }
 
 fn load(folder: &Path, backend: Box<dyn Backend>, cache: Precision, blocks: usize) -> anyhow::Result<Runner> {

@@ -6,9 +6,9 @@ use sconce_ops::{Format, Shard};
 
 use super::*;
 
-/// Each subject, whether it rounds activations, and the error that its types allow.
+/// Each tested, whether it rounds activations, and the error that its types allow.
 #[cfg(not(feature = "cuda"))]
-fn subjects(_: Format) -> Vec<(TestBackend, bool, f32)> {
+fn test_backends(_: Format) -> Vec<(TestBackend, bool, f32)> {
     Isa::available()
         .into_iter()
         .map(|isa| (TestBackend::Cpu(Cpu::new(isa, 2).unwrap()), false, 1e-5))
@@ -16,7 +16,7 @@ fn subjects(_: Format) -> Vec<(TestBackend, bool, f32)> {
 }
 
 #[cfg(feature = "cuda")]
-fn subjects(format: Format) -> Vec<(TestBackend, bool, f32)> {
+fn test_backends(format: Format) -> Vec<(TestBackend, bool, f32)> {
     use sconce_ops::cuda::{Gpu, Native, Paths};
 
     let gpu = Gpu::open(0).unwrap();
@@ -48,8 +48,8 @@ fn each_kernel_gives_a_layer_s_expected_output() {
             };
             let shape = (elements("output").dim(1).unwrap(), elements("input").dim(1).unwrap());
             let weight = shards.quantized(layer["module"].as_str().unwrap(), shape, None).unwrap().unwrap();
-            for (subject, quantizes_activations, limit) in subjects(weight.format()) {
-                let backend = subject
+            for (tested, quantizes_activations, limit) in test_backends(weight.format()) {
+                let backend = tested
                     .backend(TestLimits { rows: 300, quantized_inputs: shape.1, ..TestLimits::MIN })
                     .unwrap();
                 let matrix = backend.linear_weight(&[Shard::Quantized(weight.as_ref())], 0).unwrap();

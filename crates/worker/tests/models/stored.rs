@@ -107,3 +107,16 @@ fn absent_keys_have_each_family_s_own_defaults() {
         Model::declare(seeing.as_object().unwrap(), Options { images: Some(IMAGES), ..Options::default() });
     assert_eq!(model.unwrap().image_token(), Some(248_056));
 }
+
+#[test]
+fn a_config_that_claims_a_huge_model_is_refused_before_it_is_traced() {
+    for config in [
+        json!({ "model_type": "llama", "hidden_size": 1u32 << 31, "head_dim": 64 }),
+        json!({ "model_type": "llama", "intermediate_size": u32::MAX }),
+        json!({ "model_type": "llama", "num_hidden_layers": 60_000 }),
+        json!({ "model_type": "qwen3_moe", "num_hidden_layers": 200, "num_experts": 1000 }),
+    ] {
+        let error = Model::declare(config.as_object().unwrap(), Options::default()).err().unwrap();
+        assert!(error.to_string().contains("too large"), "{config}: {error}");
+    }
+}

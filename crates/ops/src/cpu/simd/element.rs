@@ -6,8 +6,8 @@ use super::{HALF, Simd};
 use crate::{fp8_code, fp8_value};
 
 pub trait Element: bytemuck::Pod + Send + Sync {
-    fn narrow(value: f32) -> Self;
-    fn widen(self) -> f32;
+    fn downcast(value: f32) -> Self;
+    fn upcast(self) -> f32;
 
     /// Where number `index` of a group is kept.
     #[inline(always)]
@@ -24,12 +24,12 @@ pub trait Element: bytemuck::Pod + Send + Sync {
 
 impl Element for f32 {
     #[inline(always)]
-    fn narrow(value: f32) -> Self {
+    fn downcast(value: f32) -> Self {
         value
     }
 
     #[inline(always)]
-    fn widen(self) -> f32 {
+    fn upcast(self) -> f32 {
         self
     }
 
@@ -47,12 +47,12 @@ pub struct E4m3(u8);
 
 impl Element for E4m3 {
     #[inline(always)]
-    fn narrow(value: f32) -> Self {
+    fn downcast(value: f32) -> Self {
         Self(fp8_code(value))
     }
 
     #[inline(always)]
-    fn widen(self) -> f32 {
+    fn upcast(self) -> f32 {
         fp8_value(self.0)
     }
 
@@ -77,12 +77,12 @@ impl Element for E4m3 {
 impl Element for f16 {
     /// Saturates: a masked key has weight 0, and 0 × infinity would spoil its neighbours' results.
     #[inline(always)]
-    fn narrow(value: f32) -> Self {
+    fn downcast(value: f32) -> Self {
         Self::from_f32(value.clamp(-65504.0, 65504.0))
     }
 
     #[inline(always)]
-    fn widen(self) -> f32 {
+    fn upcast(self) -> f32 {
         self.to_f32()
     }
 
@@ -95,16 +95,16 @@ impl Element for f16 {
 
 impl Element for bf16 {
     #[inline(always)]
-    fn narrow(value: f32) -> Self {
+    fn downcast(value: f32) -> Self {
         Self::from_f32(value)
     }
 
     #[inline(always)]
-    fn widen(self) -> f32 {
+    fn upcast(self) -> f32 {
         self.to_f32()
     }
 
-    /// The halves are interleaved, so that one load, a shift and a mask widen both.
+    /// The halves are interleaved, so that one load, a shift and a mask upcast both.
     #[inline(always)]
     fn place(index: usize) -> usize {
         index % HALF * 2 + index / HALF

@@ -49,7 +49,7 @@ impl Scratch {
     ) -> Result<()> {
         let (rows, width) = result.dims2()?;
         if rows > cuda.capacity.rows || width > cuda.capacity.quantized_inputs || !takes_width(width) {
-            candle_core::bail!("{result:?} does not fit the room for rounded activations");
+            candle_core::bail!("{result:?} does not fit the room for quantized activations");
         }
         let to = ActQuantOut {
             values: self.values.address,

@@ -166,7 +166,7 @@ pub async fn delete_response(
     let stored = app.responses.find(&id)?;
     app.responses.remove(&id);
     if !stored.has_ended() {
-        app.order(Control::Abort(Some(vec![id.clone()]))).await?;
+        app.control(Control::Abort(Some(vec![id.clone()]))).await?;
     }
     Ok(Json(json!({ "id": id, "object": "response", "deleted": true })))
 }
@@ -181,7 +181,7 @@ pub async fn cancel_response(State(app): State<Arc<App>>, PathId(id): PathId) ->
     if stored.has_ended() {
         return Err(ApiError::refused(format!("The response {id} has ended, and cannot be cancelled")));
     }
-    app.order(Control::Abort(Some(vec![id]))).await?;
+    app.control(Control::Abort(Some(vec![id]))).await?;
     stored.ended().await;
     show(&app, &stored, None)
 }

@@ -150,7 +150,7 @@ impl CublasLt {
             // Once for each weight's shape, however many sizes of batch it is true of.
             let same_weight = |other: &Problem| Problem { rows: problem.rows, ..*other } == problem;
             if !algorithms.iter().any(|(other, found)| found.is_none() && same_weight(other)) {
-                tracing::warn!("{lack}, so such steps widen the weight");
+                tracing::warn!("{lack}, so such steps dequantize the weight");
             }
         }
         algorithms.insert(problem, algorithm);
