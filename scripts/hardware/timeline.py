@@ -63,7 +63,9 @@ def steady(events: list[Event], samplings: int) -> list[Event]:
     >>> [event.start for event in steady([Event(at, at + 1, 1, name) for at, name in enumerate(names)], 2)]
     [6, 7, 8, 9]
     """
-    last_prefill = max((index for index, event in enumerate(events) if event.name.startswith("attn_prefill")), default=0)
+    last_prefill = max(
+        (index for index, event in enumerate(events) if event.name.startswith("attn_prefill")), default=0
+    )
     ends = [index + 1 for index, event in enumerate(events) if event.name == "sample" and index > last_prefill]
     return events[ends[2] : ends[2 + samplings]]
 
