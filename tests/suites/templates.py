@@ -184,13 +184,56 @@ def as_served(source: str, message: Json) -> Json:
     return message | {"content": content}
 
 
-def repaired(messages: list[Json]) -> list[Json]:
-    """What sconce renders if a template refuses several instructions, or late ones."""
+def with_instructions_gathered(messages: list[Json]) -> list[Json]:
     instructs = [message["role"] in ("system", "developer") for message in messages]
     leading = [*instructs, False].index(False)
     texts = [as_served("", message)["content"] for message in messages[:leading]]
     rest = [message | {"role": "user"} if late else message for message, late in zip(messages, instructs, strict=True)]
     return [messages[0] | {"content": "\n\n".join(texts)}][:leading] + rest[leading:]
+
+
+def with_a_user_first(messages: list[Json]) -> list[Json]:
+    first = [*(message["role"] in ("system", "developer") for message in messages), False].index(False)
+    has_user = first < len(messages) and messages[first]["role"] == "user"
+    return messages if has_user else [*messages[:first], say("user", "Go ahead."), *messages[first:]]
+
+
+def with_single_calls(messages: list[Json]) -> list[Json]:
+    chat, rest = [], list(messages)
+    while rest:
+        message = rest.pop(0)
+        calls = message.get("tool_calls", [])
+        chat.append(message | {"tool_calls": calls[:1]} if calls else message)
+        for later in calls[1:]:
+            chat += [rest.pop(0)] if rest and rest[0]["role"] == "tool" else []
+            chat.append(say("assistant", "", tool_calls=[later]))
+    return chat
+
+
+def as_parts(content: str | list[Json] | None) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+
+
+def with_roles_alternating(messages: list[Json]) -> list[Json]:
+    chat: list[Json] = []
+    for message in messages:
+        if not chat or chat[-1]["role"] != message["role"] or message["role"] == "tool" or "tool_calls" in chat[-1]:
+            chat.append(message)
+            continue
+        last = chat.pop()
+        chat.append(last | message | {"content": as_parts(last["content"]) + as_parts(message["content"])})
+        if "reasoning_content" in chat[-1]:
+            chat[-1]["reasoning_content"] = last.get("reasoning_content", "") + message.get("reasoning_content", "")
+    return chat
+
+
+def expected(source: str, messages: list[Json], settings: Json) -> str | None:
+    """What transformers renders of the chat, after as many of sconce's documented repairs as the template needs."""
+    for repair in (list, with_instructions_gathered, with_a_user_first, with_single_calls, with_roles_alternating):
+        messages = repair(messages)
+        if (text := theirs(source, [as_served(source, message) for message in messages], settings)) is not None:
+            return text
+    return None
 
 
 def ours(server: httpx.Client, source: str, messages: list[Json], settings: Json) -> str | None:
@@ -207,10 +250,7 @@ def main() -> int:
         for messages, own in cases(file.parent.name):
             variables = {"bos_token": "<s>", "eos_token": "</s>", **own.get("chat_template_kwargs", {})}
             settings = {**own, "chat_template_kwargs": variables}
-            served = [as_served(source, message) for message in messages]
-            wanted, got = theirs(source, served, settings), ours(server, source, messages, settings)
-            if wanted is None:
-                wanted = theirs(source, repaired(served), settings)
+            wanted, got = expected(source, messages, settings), ours(server, source, messages, settings)
             if wanted != got:
                 failed += 1
                 print(f"FAIL {file}, settings {SETTINGS.index(own)}, chat {json.dumps(messages)}")
