@@ -38,7 +38,7 @@ impl CacheSpecs {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct CachePlan {
     groups: Vec<KvGroup>,
     layers_per_block: usize,

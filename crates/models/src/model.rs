@@ -34,6 +34,7 @@ impl Options {
 }
 
 /// What the first pass over a family's constructor has found.
+#[derive(Clone)]
 struct ModelSpec {
     vocab_size: usize,
     max_len: usize,
@@ -53,6 +54,7 @@ pub struct ImageRoom {
     pub cache_bytes: usize,
 }
 
+#[derive(Clone)]
 pub struct Model {
     architecture: &'static str,
     precision: Precision,
@@ -106,8 +108,7 @@ impl Model {
 
     /// Another of the same plan, for these weights, which have to fit it.
     pub fn twin(&self, store: &dyn TensorStore) -> Result<Self> {
-        let mut twin = Self::declare(&self.origin.0, self.origin.1)?;
-        twin.manifest.follow(&self.manifest);
+        let mut twin = self.clone();
         ensure!(
             !twin.has_own_head_in(store)?,
             "the weights have an lm_head of their own, and the served ones are tied"

@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use candle_nn::VarBuilder;
-use sconce_ops::{Activation, KvGroup};
+use sconce_ops::KvGroup;
 use serde::Deserialize;
 use serde_json::json;
 
+use super::llama::Layer;
 use super::sizes::{DERIVED, Defaults, Sizes, act_fn, with_defaults};
-use crate::causal_lm::{CausalLm, DecoderLayer};
+use crate::causal_lm::CausalLm;
 use crate::config::{self, Config};
-use crate::layers::{Attention, AttentionConfig, Embedding, Mlp, Residual, RmsNorm, Step};
+use crate::layers::{Attention, AttentionConfig, Embedding, Mlp, RmsNorm};
 use crate::loader::Loader;
 use crate::rope::RopeConfig;
 
@@ -21,26 +22,6 @@ const DEFAULTS: Defaults = [32_064, 3072, 8192, 32, 32, DERIVED, DERIVED, 4096];
 struct Phi3Config {
     hidden_act: String,
     sliding_window: Option<usize>,
-}
-
-struct Layer {
-    input_layernorm: RmsNorm,
-    self_attn: Attention,
-    post_attention_layernorm: RmsNorm,
-    mlp: Mlp,
-}
-
-impl DecoderLayer for Layer {
-    fn forward(
-        &self,
-        step: &mut Step,
-        x: Activation,
-        residual: &mut Residual,
-    ) -> candle_core::Result<Activation> {
-        let x = self.self_attn.forward(step, self.input_layernorm.add_norm(x, residual))?;
-        let x = step.drop_unused_rows(x, residual)?;
-        self.mlp.forward(step, self.post_attention_layernorm.add_norm(x, residual))
-    }
 }
 
 pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm> {

@@ -19,6 +19,7 @@ pub struct WeightTraffic {
     pub draft_bytes: f64,
 }
 
+#[derive(Clone)]
 pub struct Manifest {
     pub(super) declared: Declared,
     scheme: Option<Scheme>,
@@ -57,12 +58,6 @@ impl Manifest {
         };
         manifest.formats = manifest.declared.linears.iter().map(formats).collect();
         manifest
-    }
-
-    /// Takes over what has been decided for another of the same model.
-    pub fn follow(&mut self, other: &Self) {
-        (self.formats, self.offloaded_rows) = (other.formats.clone(), other.offloaded_rows.clone());
-        self.copies_head = other.copies_head;
     }
 
     pub fn has_formats_of(&self, other: &Self) -> bool {

@@ -32,6 +32,7 @@ impl Role {
 }
 
 /// The weights of one or more modules, merged for one GEMM.
+#[derive(Clone)]
 pub struct LinearSpec {
     /// Each with its rows.
     pub modules: Vec<(String, usize)>,
@@ -53,7 +54,7 @@ impl LinearSpec {
 }
 
 /// All that a constructor has asked for, in its order.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Declared {
     pub linears: Vec<LinearSpec>,
     /// Small tensors, by name and shape. They are kept in F32.

@@ -28,6 +28,7 @@ pub struct Setting {
     pub quantizes_activations: bool,
 }
 
+#[derive(Clone)]
 pub struct Scheme {
     /// The first that matches a module's name holds for it.
     rules: Vec<(RegexSet, Option<Setting>)>,
