@@ -52,7 +52,9 @@ def launch_triton(driver, kernel, grid, arguments, instructions):
     # Triton adds two pointers to scratch memory, which these kernels do not use.
     arguments = [*arguments, c_uint64(), c_uint64()]
     threads = 32 * kernel.metadata.num_warps
-    driver.launch(kernel.asm["ptx"], kernel.metadata.name, grid, threads, kernel.metadata.shared, arguments)
+    # Triton relies on where a card puts a kernel's only shared variable. The simulator gives what is declared.
+    ptx = kernel.asm["ptx"].replace(".align 16 .b8 global_smem", ".align 1024 .b8 global_smem")
+    driver.launch(ptx, kernel.metadata.name, grid, threads, kernel.metadata.shared, arguments)
 
 
 def require(ptx, instructions):
@@ -61,18 +63,32 @@ def require(ptx, instructions):
         raise RuntimeError(f"the kernel does not use {missing}")
 
 
-def triton_product(driver, kind, b_by_rows):
+def triton_product(driver, kind, b_by_rows, hopper=False):
     # The depth is not a whole number of tiles, so that cp.async has to fill with zeros.
     m, n, k = 128, 192, 176
-    constants = {"B_BY_ROWS": b_by_rows, "TILE": TILE, "DEPTH": 32}
+    constants = {"B_BY_ROWS": b_by_rows, "TILE": TILE, "DEPTH": 64 if hopper else 32}
     types = [f"*{kind}", f"*{kind}", "*fp32", "i32", "i32"]
-    kernel = triton_kernels.compile_for(89 if kind == FP8 else 80, triton_kernels.product, types, constants)
+    architecture = 90 if hopper else 89 if kind == FP8 else 80
+    kernel = triton_kernels.compile_for(architecture, triton_kernels.product, types, constants)
     (a, a_bytes), (b, b_bytes), out = numbers(m * k, kind), numbers(k * n, kind), driver.allocate(4 * m * n)
     arguments = [driver.upload(a_bytes), driver.upload(b_bytes), out, c_int(n), c_int(k)]
     mma = "m16n8k32.row.col.f32.e4m3.e4m3.f32" if kind == FP8 else "mma.sync"
     instructions = [mma, "cp.async", "x4.trans" if b_by_rows else "ldmatrix"]
+    if hopper:
+        instructions = ["wgmma.mma_async", "wgmma.wait_group", "cp.async"]
     launch_triton(driver, kernel, (m // TILE, n // TILE), arguments, instructions)
     return driver.download_floats(out, m * n), plain_product(a, b, n, k, b_by_rows)
+
+
+def triton_chained(driver):
+    kernel = triton_kernels.compile_for(90, triton_kernels.chained, ["*bf16"] * 3 + ["*fp32"], {"TILE": TILE})
+    # Small integers, so that the first product is exact in BF16.
+    a, b, c = matrices = [random.choices([-1, 0, 1, 2], k=TILE * TILE) for _ in range(3)]
+    inputs = [driver.upload(b"".join(struct.pack("<f", value)[2:] for value in matrix)) for matrix in matrices]
+    out = driver.allocate(4 * TILE * TILE)
+    launch_triton(driver, kernel, (1, 1), [*inputs, out], ["wgmma.mma_async", "}, {%r", "fence.proxy.async"])
+    first = plain_product(a, b, TILE, TILE, b_by_rows=True)
+    return driver.download_floats(out, TILE * TILE), plain_product(first, c, TILE, TILE, b_by_rows=True)
 
 
 def triton_softmax(driver):
@@ -94,10 +110,26 @@ def compile_both_ways(name, folder, options):
     return (folder / f"{name}.ptx").read_text(), ctypes.CDLL(folder / f"{name}.so")
 
 
-def cutlass_product(driver, folder):
+def cutlass_options(architecture):
     cutlass = Path(importlib.util.find_spec("cutlass_library").origin).parent / "source/include"
-    options = ["--expt-relaxed-constexpr", "-arch=compute_80", f"-I{cutlass}"]
-    ptx, host = compile_both_ways("cutlass_gemm", folder, options)
+    return ["--expt-relaxed-constexpr", f"-arch=compute_{architecture}", f"-I{cutlass}"]
+
+
+def cutlass_pipeline(driver, folder):
+    source = Path(__file__).with_name("cutlass_pipeline.cu")
+    options = ["-std=c++17", "-O3", "-w", "-DNDEBUG", *cutlass_options("90a")]
+    subprocess.run(["nvcc", *options, source, "-ptx", "-o", folder / "pipeline.ptx"], check=True)
+    ptx = (folder / "pipeline.ptx").read_text()
+    require(ptx, ["mbarrier.init", "mbarrier.try_wait.parity", "mbarrier.arrive", "cp.async.mbarrier.arrive.noinc"])
+    count, out = 20, driver.allocate(4 * 32)
+    rows, _ = numbers(32 * count, "bf16")
+    data = driver.upload(struct.pack(f"<{len(rows)}f", *rows))
+    driver.launch(ptx, "sum_rows", (1, 1), 64, 0, [data, out, c_int(count)])
+    return driver.download_floats(out, 32), [sum(rows[lane::32]) for lane in range(32)]
+
+
+def cutlass_product(driver, folder):
+    ptx, host = compile_both_ways("cutlass_gemm", folder, cutlass_options(80))
     require(ptx, ["mma.sync", "cp.async", "ldmatrix"])
 
     # No size is a whole number of tiles.
@@ -142,6 +174,10 @@ def main():
             for layout in ["rows", "columns"]:
                 results = triton_product(driver, kind, b_by_rows=layout == "rows")
                 verdicts.append(agrees(driver, f"Triton {kind} product, B by {layout}", *results))
+                results = triton_product(driver, kind, b_by_rows=layout == "rows", hopper=True)
+                verdicts.append(agrees(driver, f"Triton {kind} wgmma, B by {layout}", *results))
+        verdicts.append(agrees(driver, "Triton wgmma, A in registers", *triton_chained(driver)))
+        verdicts.append(agrees(driver, "CUTLASS pipeline", *cutlass_pipeline(driver, Path(folder))))
         verdicts.append(agrees(driver, "Triton E4M3 product", *triton_product(driver, FP8, b_by_rows=False)))
         verdicts.append(agrees(driver, "Triton softmax", *triton_softmax(driver)))
         verdicts.append(agrees(driver, "CUTLASS bf16 product", *cutlass_product(driver, Path(folder))))

@@ -23,6 +23,14 @@ def product(a, b, out, n, k, B_BY_ROWS: tl.constexpr, TILE: tl.constexpr, DEPTH:
 
 
 @triton.jit
+def chained(a, b, c, out, TILE: tl.constexpr):
+    """The first product stays in registers, as attention's probabilities do."""
+    places = tl.arange(0, TILE)[:, None] * TILE + tl.arange(0, TILE)[None, :]
+    first = tl.dot(tl.load(a + places), tl.load(b + places))
+    tl.store(out + places, tl.dot(first.to(tl.bfloat16), tl.load(c + places)))
+
+
+@triton.jit
 def softmax(scores, out, width, SPAN: tl.constexpr):
     columns = tl.arange(0, SPAN)
     places = tl.program_id(0) * width + columns

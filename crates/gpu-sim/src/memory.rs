@@ -104,6 +104,10 @@ impl Memory {
     }
 }
 
+pub fn allocation_of(address: u64) -> usize {
+    split(address).0
+}
+
 /// The index of an address's allocation and the offset in it. Either wraps around if it is negative.
 fn split(address: u64) -> (usize, usize) {
     let index = (address >> OFFSET_BITS).wrapping_sub(FIRST_RANGE);

@@ -3,14 +3,33 @@
 use std::ffi::{CStr, c_char};
 use std::slice;
 
-use super::Out;
+use super::{Driver, Out};
 use crate::driver::{Handle, Shape};
-use crate::error::fault;
+use crate::error::{Result, fault};
 use crate::machine::aligned;
 use crate::ptx::fatbin;
 
 const MAX_DYNAMIC_SHARED_SIZE: i32 = 8;
 const PREFERRED_CARVE_OUT: i32 = 9;
+const PROGRAMMATIC_STREAM_SERIALIZATION: u32 = 6;
+
+#[repr(C)]
+struct LaunchAttribute {
+    id: u32,
+    padding: u32,
+    value: [u32; 16],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct LaunchConfig {
+    grid: [u32; 3],
+    block: [u32; 3],
+    dynamic_shared: u32,
+    stream: Handle,
+    attributes: *const LaunchAttribute,
+    attribute_count: u32,
+}
 
 export! { driver;
     fn cuModuleLoadData(module: Out<Handle>, image: *const u8) {
@@ -60,19 +79,48 @@ export! { driver;
         arguments: *const *const u8,
         extra: usize,
     ) {
-        let (places, mut parameters) = (driver.context()?.parameters(function)?, Vec::new());
-        if extra != 0 || arguments.is_null() && !places.is_empty() {
-            fault!("arguments must be given as an array of pointers");
-        }
-        for (index, place) in places.into_iter().enumerate() {
-            parameters.resize(place.start, 0);
-            // SAFETY: the caller gives a pointer for each of the kernel's parameters, to a value of its size.
-            parameters.extend(unsafe { slice::from_raw_parts(*arguments.add(index), place.len()) });
-        }
         let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
-        let name = driver.context()?.name_of(function)?.to_owned();
-        driver.fault_if_planted(&name)?;
-        let device = driver.traced(format_args!("{name} grid {grid:?} block {block:?}")).context()?;
-        device.launch(function, Shape { grid, block, dynamic_shared: dynamic_shared as usize }, parameters, stream)
+        let shape = Shape { grid, block, dynamic_shared: dynamic_shared as usize, overlaps: false };
+        // SAFETY: by the caller's promise.
+        unsafe { launch(driver, function, (shape, stream), arguments, extra) }
     }
+
+    fn cuLaunchKernelEx(config: &LaunchConfig, function: Handle, arguments: *const *const u8, extra: usize) {
+        let LaunchConfig { grid, block, dynamic_shared, stream, attributes, attribute_count } = *config;
+        let mut shape = Shape { grid, block, dynamic_shared: dynamic_shared as usize, overlaps: false };
+        for index in 0..attribute_count as usize {
+            // SAFETY: the caller gives that many attributes.
+            match unsafe { &*attributes.add(index) } {
+                LaunchAttribute { id: PROGRAMMATIC_STREAM_SERIALIZATION, value, .. } => shape.overlaps = value[0] != 0,
+                other => fault!("launch attribute {} is not modelled", other.id),
+            }
+        }
+        // SAFETY: by the caller's promise.
+        unsafe { launch(driver, function, (shape, stream), arguments, extra) }
+    }
+}
+
+/// # Safety
+/// `arguments` has a pointer for each of the kernel's parameters, to a value of its size.
+unsafe fn launch(
+    driver: &mut Driver,
+    function: Handle,
+    (shape, stream): (Shape, Handle),
+    arguments: *const *const u8,
+    extra: usize,
+) -> Result<()> {
+    let (places, mut parameters) = (driver.context()?.parameters(function)?, Vec::new());
+    if extra != 0 || arguments.is_null() && !places.is_empty() {
+        fault!("arguments must be given as an array of pointers");
+    }
+    for (index, place) in places.into_iter().enumerate() {
+        parameters.resize(place.start, 0);
+        // SAFETY: by the caller's promise.
+        parameters.extend(unsafe { slice::from_raw_parts(*arguments.add(index), place.len()) });
+    }
+    let name = driver.context()?.name_of(function)?.to_owned();
+    driver.fault_if_planted(&name)?;
+    let (Shape { grid, block, .. }, overlap) = (shape, if shape.overlaps { " overlapping" } else { "" });
+    let device = driver.traced(format_args!("{name} grid {grid:?} block {block:?}{overlap}")).context()?;
+    device.launch(function, shape, parameters, stream)
 }

@@ -1,10 +1,10 @@
 //! Loads, stores, atomics and asynchronous copies.
 
 use super::float::{from_single, single};
-use super::{Decoded, Decoder, SINK, each};
+use super::{Decoded, Decoder, SINK, each, for_lanes, hopper};
 use crate::error::fault;
 use crate::machine::{
-    Access, Action, Mask, Preset, Slot, Space, Trap, Writing, aligned, copied, lanes_of, per_lane,
+    Access, Action, Preset, Slot, Space, Trap, Writing, aligned, copied, lanes_of, per_lane,
 };
 use crate::ptx::{Operand, Type};
 
@@ -33,15 +33,6 @@ fn space(it: &mut Decoder) -> Space {
         _ => None,
     };
     it.modifier(named).unwrap_or(Space::Generic)
-}
-
-/// Does something for each active lane, and blames that lane if it fails.
-#[inline(always)]
-pub fn for_lanes(active: Mask, mut access: impl FnMut(usize) -> Result<(), String>) -> Result<(), Trap> {
-    for lane in lanes_of(active) {
-        access(lane).map_err(|cause| Trap { lane, cause })?;
-    }
-    Ok(())
 }
 
 #[inline(always)]
@@ -84,13 +75,25 @@ fn elements(it: &mut Decoder, count: usize) -> Decoded<Type> {
 pub fn load(it: &mut Decoder) -> Decoded {
     let (space, results, address) = (space(it), it.destinations()?, it.address()?);
     let ty = elements(it, results.len())?;
-    it.flag("nc");
+    let is_read_only = it.flag("nc");
     it.any_of(PREFETCH);
-    with_size!(ty.bytes() * results.len(), [1, 2, 4, 8, 16], load_bytes(space, ty, results, address))
+    with_size!(
+        ty.bytes() * results.len(),
+        [1, 2, 4, 8, 16],
+        load_bytes((space, is_read_only), ty, results, address)
+    )
+}
+
+/// It changes no result, and ignores an address that is not valid.
+pub fn prefetch(it: &mut Decoder) -> Decoded {
+    it.require(&["global"])?;
+    it.one_of(&["L1", "L2"])?;
+    it.address()?;
+    Ok(each(|_, _, _| Ok(())))
 }
 
 fn load_bytes<const N: usize>(
-    space: Space,
+    (space, is_read_only): (Space, bool),
     ty: Type,
     results: Vec<Slot>,
     (base, offset): (Slot, u64),
@@ -103,7 +106,14 @@ fn load_bytes<const N: usize>(
         let uniform = matches!(space, Space::Parameter | Space::Global)
             && bases.iter().fold(0, |differs, base| differs | base ^ bases[first]) == 0;
         for lane in lanes_of(if uniform { 1 << first } else { active }) {
-            let bytes = block.load::<N>(space, bases[lane].wrapping_add(offset), warp.first_thread + lane);
+            let address = bases[lane].wrapping_add(offset);
+            if is_read_only && block.is_recently_written(address) {
+                return Err(Trap {
+                    lane,
+                    cause: "loads as read-only what an overlapping kernel writes".into(),
+                });
+            }
+            let bytes = block.load::<N>(space, address, warp.first_thread + lane);
             let bits = to_bits(bytes.map_err(|cause| Trap { lane, cause })?);
             (words[0][lane], words[1][lane]) = (bits as u64, (bits >> 64) as u64);
         }
@@ -205,6 +215,11 @@ fn exchange<const N: usize>(
 
 pub fn copy(it: &mut Decoder) -> Decoded {
     it.require(&["async"])?;
+    match it.any_of(&["bulk", "mbarrier"]) {
+        Some("bulk") => return hopper::prefetch_bulk(it),
+        Some(_) => return hopper::mbarrier(it),
+        None => {}
+    }
     let newest = match it.one_of(&["ca", "cg", "commit_group", "wait_group", "wait_all"])? {
         "commit_group" => {
             return Ok(each(|warp, _, active| {

@@ -3,9 +3,8 @@
 
 use half::f16;
 
-use super::access::for_lanes;
 use super::float::{from_single, single};
-use super::{Decoded, Decoder, boxed, exactly};
+use super::{Decoded, Decoder, boxed, exactly, for_lanes};
 use crate::machine::{Access, Action, Mask, Members, Run, Slot, Space, aligned, per_lane};
 use crate::minifloat::from_e4m3;
 

@@ -6,23 +6,26 @@ mod collective;
 mod compare;
 mod convert;
 mod float;
+mod hopper;
 mod integer;
 mod matrix;
 mod slots;
+mod wgmma;
 
 use slots::{SINK, Slots, pack};
 
 use crate::error::fault;
-use crate::machine::{Action, Block, Kernel, Mask, Operation, Run, Slot, Trap, Warp, per_lane};
-use crate::ptx::{Entry, Instruction, Module, Operand, Type};
+use crate::machine::{Action, Block, Kernel, Mask, Operation, Run, Slot, Trap, Warp, lanes_of, per_lane};
+use crate::ptx::{Instruction, Module, Operand, Type};
 
 type Decoded<T = Action> = Result<T, String>;
 
 pub fn kernel(module: &Module, name: &str) -> Decoded<Kernel> {
     let entry = module.entry(name)?;
     let mut slots = Slots::assign(&entry);
+    let has_wgmma = entry.instructions.iter().any(|instruction| instruction.opcode.starts_with("wgmma"));
     let code = entry.instructions.iter().map(|instruction| {
-        operation(module.target, &entry, instruction, &mut slots).map_err(|cause| {
+        operation(module, has_wgmma, instruction, &mut slots).map_err(|cause| {
             format!("PTX line {} `{}`: {cause}", instruction.line, module.line(instruction.line))
         })
     });
@@ -40,8 +43,8 @@ pub fn kernel(module: &Module, name: &str) -> Decoded<Kernel> {
 }
 
 fn operation<'a>(
-    target: u32,
-    entry: &Entry,
+    module: &Module,
+    has_wgmma: bool,
     instruction: &'a Instruction,
     slots: &mut Slots<'a>,
 ) -> Decoded<Operation> {
@@ -49,12 +52,16 @@ fn operation<'a>(
     let name = modifiers.remove(0);
     let on_floats = modifiers.last().and_then(|last| Type::named(last)).is_some_and(Type::is_float);
     let guard = instruction.guard.as_ref().map(|guard| slots.predicate(guard)).transpose()?;
-    let it = &mut Decoder { target, name, modifiers, operands: &instruction.operands, slots };
+    let (target, is_specific) = (module.target, module.is_specific);
+    let it = &mut Decoder { target, is_specific, name, modifiers, operands: &instruction.operands, slots };
     let action = match name {
         "bra" => {
             it.flag("uni");
-            let Operand::Name(label) = it.operand()? else { fault!("the target is not a label") };
-            Action::Branch(*entry.labels.get(label).ok_or_else(|| format!("unknown label `{label}`"))?)
+            match it.operand()? {
+                Operand::Label(target) => Action::Branch(*target),
+                Operand::Name(label) => fault!("unknown label `{label}`"),
+                _ => fault!("the target is not a label"),
+            }
         }
         "ret" | "exit" => Action::Exit,
         "trap" => each(|_, _, active| Err(Trap::of(active, "the kernel trapped".into()))),
@@ -67,6 +74,12 @@ fn operation<'a>(
         "st" => access::store(it)?,
         "atom" | "red" => access::atomic(it)?,
         "cp" => access::copy(it)?,
+        "prefetch" => access::prefetch(it)?,
+        "griddepcontrol" => hopper::grid_dependency(it)?,
+        "mbarrier" => hopper::mbarrier(it)?,
+        "setmaxnreg" => hopper::set_registers(it)?,
+        "wgmma" => wgmma::instruction(it)?,
+        "fence" if it.modifiers.contains(&"proxy") => hopper::fence_proxy(it)?,
         "membar" | "fence" => access::fence(it),
         "bar" | "barrier" => collective::barrier(it)?,
         "shfl" => collective::shuffle(it)?,
@@ -77,6 +90,20 @@ fn operation<'a>(
         | "bfi" | "prmt" => bits::manipulate(it)?,
         _ if on_floats => float::arithmetic(it)?,
         _ => integer::arithmetic(it)?,
+    };
+    let action = if has_wgmma && name != "wgmma" {
+        let (mut results, mut sources) = (Vec::new(), Vec::new());
+        for (index, operand) in instruction.operands.iter().enumerate() {
+            let slots = if index == 0 && !matches!(operand, Operand::Address(..)) {
+                &mut results
+            } else {
+                &mut sources
+            };
+            operand.each_register(&mut |register| slots.push(it.slots.of_register[register]));
+        }
+        wgmma::guarded(action, name == "mov", results, sources)
+    } else {
+        action
     };
     match (it.modifiers.first(), it.operands) {
         (None, []) => Ok(Operation { line: instruction.line, guard, action }),
@@ -89,6 +116,7 @@ fn operation<'a>(
 struct Decoder<'a, 'b> {
     /// The module's `.target`.
     target: u32,
+    is_specific: bool,
     name: &'a str,
     modifiers: Vec<&'a str>,
     operands: &'a [Operand<'a>],
@@ -106,6 +134,18 @@ impl<'a> Decoder<'a, '_> {
     /// A card refuses a module whose target is above its own, so the target is all that needs checking.
     fn require_fp8(&self) -> Decoded<()> {
         if self.target < 89 { fault!("FP8 needs `.target sm_89`, not sm_{}", self.target) } else { Ok(()) }
+    }
+
+    fn require_sm_90(&self) -> Decoded<()> {
+        if self.target < 90 { fault!("it needs `.target sm_90`, not sm_{}", self.target) } else { Ok(()) }
+    }
+
+    fn require_sm_90a(&self) -> Decoded<()> {
+        if (self.target, self.is_specific) == (90, true) {
+            Ok(())
+        } else {
+            fault!("it needs `.target sm_90a`")
+        }
     }
 
     /// Takes the first modifier that means something to `meaning`.
@@ -216,4 +256,13 @@ fn lanewise<const N: usize>(
         warp.write(result, active, &values);
         Ok(())
     })
+}
+
+/// Does something for each active lane, and blames that lane if it fails.
+#[inline(always)]
+fn for_lanes(active: Mask, mut access: impl FnMut(usize) -> Result<(), String>) -> Result<(), Trap> {
+    for lane in lanes_of(active) {
+        access(lane).map_err(|cause| Trap { lane, cause })?;
+    }
+    Ok(())
 }

@@ -9,7 +9,7 @@ use crate::ptx::{Entry, Operand, Variable};
 
 pub struct Slots<'a> {
     entry: &'a Entry<'a>,
-    of_register: Vec<Slot>,
+    pub of_register: Vec<Slot>,
     pub count: usize,
     pub presets: HashMap<Preset, Slot>,
     /// The address and size of each shared variable that the kernel uses.
@@ -139,13 +139,17 @@ fn lives(entry: &Entry) -> Vec<(usize, Range<usize>)> {
         let guard = instruction.guard.iter().map(|guard| (1, guard));
         // Backwards, so that a register which is both read and written counts as read first.
         for (index, operand) in instruction.operands.iter().enumerate().rev().chain(guard) {
-            let sets = index == 0 && instruction.guard.is_none() && !matches!(operand, Operand::Address(..));
+            // `wgmma` also reads its results.
+            let sets = index == 0
+                && instruction.guard.is_none()
+                && !matches!(operand, Operand::Address(..))
+                && !instruction.opcode.starts_with("wgmma");
             operand.each_register(&mut |register| {
                 mentions[register].get_or_insert((at..at, sets)).0.end = at + 1
             });
         }
-        if let [Operand::Name(label)] = instruction.operands[..] {
-            branches.extend(entry.labels.get(label).map(|&target| (target, at)));
+        if let [Operand::Label(target)] = instruction.operands[..] {
+            branches.push((target, at));
         }
     }
     branches.sort_unstable();

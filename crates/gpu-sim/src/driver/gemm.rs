@@ -87,6 +87,11 @@ impl Device {
 }
 
 impl Gemm {
+    /// The addresses that C spans.
+    pub(super) fn output(self) -> Range<u64> {
+        self.c.address..self.c.address + self.c.element.bytes((self.n - 1) * self.c.leading + self.m) as u64
+    }
+
     pub(super) fn run(self, [a_scales, b_scales]: [Scales; 2], memory: &mut Memory) -> Result<()> {
         let Self { m, n, k, a, b, c, alpha, beta } = self;
         let padded = k.next_multiple_of(RUN);

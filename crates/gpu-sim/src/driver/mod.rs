@@ -16,8 +16,8 @@ pub use gemm::{Element, Gemm, Matrix};
 use modules::{Function, Loaded};
 use pinned::Pinned;
 pub use scales::{ScaleMode, Scales};
+pub use streams::Place;
 use streams::{Event, Stream, Work};
-pub use transfers::Place;
 
 use crate::card::Card;
 use crate::error::{Result, fault};

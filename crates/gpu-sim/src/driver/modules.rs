@@ -97,21 +97,39 @@ impl Device {
         parameters: Vec<u8>,
         stream: Handle,
     ) -> Result<()> {
+        if shape.overlaps && self.card.architecture < 90 {
+            fault!("programmatic dependent launch needs sm_90");
+        }
         let shared_allowed = self.functions.get(function)?.shared_allowed;
         check_limits(self.kernel(function)?, shape, shared_allowed)
             .map_err(blame(self.name_of(function)?))?;
         self.enqueue(stream, Work::Launch { function, shape, parameters })
     }
 
-    pub(super) fn run_kernel(&mut self, function: Handle, shape: Shape, parameters: &[u8]) -> Result<()> {
+    pub(super) fn run_kernel(
+        &mut self,
+        function: Handle,
+        shape: Shape,
+        parameters: &[u8],
+        stream: Handle,
+    ) -> Result<()> {
         let Function { module, name, kernel, .. } = self.functions.get(function)?;
         let (module, kernel) =
             (&self.modules.get(*module)?.module, kernel.as_mut().expect("its launch decoded it"));
         let mut census = self.census.as_ref().map(|_| Census::default());
         // A broken kernel leaves out its first block.
         let blocks = (shape, self.card.is_broken(name).into());
+        let recent_writes =
+            Some(&mut self.streams.get(stream)?.recent_writes).filter(|_| self.card.architecture >= 90);
         kernel
-            .run(module, blocks, parameters, &mut self.memory, &mut self.shared, census.as_mut())
+            .run(
+                module,
+                blocks,
+                parameters,
+                (&mut self.memory, recent_writes),
+                &mut self.shared,
+                census.as_mut(),
+            )
             .map_err(blame(name))?;
         if let Some((out, census)) = self.census.as_mut().zip(census) {
             let [blocks, threads] = [shape.grid, shape.block].map(|extents| extents.iter().product::<u32>());
@@ -136,7 +154,7 @@ fn check_limits(
     shape: Shape,
     shared_allowed: Option<usize>,
 ) -> std::result::Result<(), String> {
-    let Shape { grid, block, dynamic_shared } = shape;
+    let Shape { grid, block, dynamic_shared, .. } = shape;
     for (what, extents, largest) in
         [("grid", grid, Card::LARGEST_GRID), ("block", block, Card::LARGEST_BLOCK)]
     {

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use super::transfers::Place;
 use super::{Device, Gemm, Handle, Scales, Shape};
 use crate::error::{Error, Result, Status, fault};
+use crate::machine::RecentWrites;
 
 #[derive(Clone)]
 pub enum Work {
@@ -48,6 +48,7 @@ pub struct Mark {
 pub struct Stream {
     queue: VecDeque<Work>,
     pub capture: Option<Vec<Work>>,
+    pub recent_writes: RecentWrites,
 }
 
 pub enum Event {
@@ -79,6 +80,7 @@ impl Device {
     pub fn synchronize(&mut self, stream: Handle) -> Result<()> {
         self.forbid_in_capture(stream, "waiting for the stream")?;
         while self.step(stream)? {}
+        self.streams.get(stream)?.recent_writes = RecentWrites::default();
         Ok(())
     }
 
@@ -110,8 +112,17 @@ impl Device {
                 status => status,
             }
         };
+        // Events between two kernels may or may not keep them apart.
+        if !matches!(work, Work::Launch { shape: Shape { overlaps: true, .. }, .. } | Work::Reach(_)) {
+            self.streams.get(stream)?.recent_writes = RecentWrites::default();
+        }
+        if let Work::Gemm(gemm) | Work::ScaledGemm(gemm, _) = work {
+            self.streams.get(stream)?.recent_writes.add_all(gemm.output());
+        }
         match work {
-            Work::Launch { function, shape, parameters } => self.run_kernel(function, shape, &parameters)?,
+            Work::Launch { function, shape, parameters } => {
+                self.run_kernel(function, shape, &parameters, stream)?
+            }
             Work::Gemm(gemm) => {
                 gemm.run(Default::default(), &mut self.memory).map_err(queued("cublasGemmEx"))?
             }
@@ -199,4 +210,15 @@ impl Device {
         let (start, end) = start.reached.get().zip(end.reached.get()).ok_or(Status::NotReady)?;
         Ok(end.duration_since(*start).as_secs_f32() * 1000.0)
     }
+}
+
+/// One end of a copy.
+#[derive(Clone, Copy)]
+pub enum Place {
+    Device(u64),
+    /// By handle, since another buffer may get the address of a freed one.
+    Pinned {
+        buffer: Handle,
+        offset: usize,
+    },
 }

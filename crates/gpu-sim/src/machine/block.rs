@@ -1,6 +1,6 @@
 //! The memory that a running block can reach.
 
-use super::{Access, Census, Lanes, Mask, Shared, Writing};
+use super::{Access, Census, Lanes, Mask, RecentWrites, Shared, Writing};
 use crate::error::fault;
 use crate::memory::Memory;
 
@@ -66,9 +66,26 @@ pub struct Block<'a> {
     /// Each thread's, one after another.
     pub local: Vec<u8>,
     pub local_per_thread: usize,
+    /// On a card with programmatic dependent launch.
+    pub recent_writes: Option<&'a mut RecentWrites>,
+    /// Whether this launch may overlap those before it.
+    pub overlaps: bool,
+    /// The running warp's lanes that have waited for those, and whether any thread of the launch has.
+    pub waited: Mask,
+    pub has_waited: bool,
 }
 
 impl Block<'_> {
+    #[inline(always)]
+    pub fn is_recently_written(&self, address: u64) -> bool {
+        self.overlaps && self.recent_writes.as_ref().is_some_and(|writes| writes.has(address))
+    }
+
+    #[inline(always)]
+    fn is_early(&self, thread: usize) -> bool {
+        self.overlaps && self.waited >> (thread % 32) & 1 == 0
+    }
+
     /// [`Census::count`], if one is being taken.
     #[inline(always)]
     pub fn count(&mut self, kind: (Space, Access, usize), addresses: (&Lanes, u64), active: Mask) {
@@ -93,6 +110,9 @@ impl Block<'_> {
                     None => fault!("out of bounds: {N} bytes at offset {} of the parameters", address as i32),
                 }
             }
+            _ if self.is_early(thread) && self.is_recently_written(address) => {
+                fault!("reads what an earlier kernel writes, before griddepcontrol.wait")
+            }
             _ => self.memory.stored(address, N).map(|(stored, mask)| masked(copied(stored), mask)),
         }
     }
@@ -111,7 +131,11 @@ impl Block<'_> {
             Space::Shared => _ = self.shared.write(address as u32, thread, writing, change)?,
             Space::Local => self.local(address, thread).map(|bytes| *bytes = change(*bytes))?,
             Space::Parameter => fault!("a kernel's parameters are read-only"),
+            _ if self.is_early(thread) => fault!("writes global memory before griddepcontrol.wait"),
             _ => {
+                if let Some(writes) = &mut self.recent_writes {
+                    writes.add(address);
+                }
                 let (stored, mask) = self.memory.stored(address, N)?;
                 let new = change(masked(copied(stored), mask));
                 stored.copy_from_slice(&masked(new, mask));

@@ -1,16 +1,23 @@
-//! Runs a decoded kernel: one block at a time, and in a block one warp at a time, from barrier to barrier.
+//! Runs a decoded kernel: one block at a time, and in a block one warp at a time, from wait to wait.
 
 mod block;
 mod census;
+mod ordering;
+mod overlap;
 mod shared;
 mod warp;
+mod wgmma;
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 pub use block::{Block, Space, aligned, copied};
 pub use census::{Access, Census};
-pub use shared::{Shared, Writing};
+pub use overlap::RecentWrites;
+pub use shared::{ASYNC_ROW_BYTES, Shared, Writing};
+use warp::Stop;
 pub use warp::{Warp, lanes_of, per_lane};
+pub use wgmma::InFlight;
 
 use crate::memory::{Memory, POISON};
 use crate::ptx::Module;
@@ -45,6 +52,8 @@ pub enum Action {
     Each(Run),
     /// Waits until its members have arrived.
     Together(Members, Run),
+    /// Sets this predicate. Where that is false, the other warps get a turn.
+    Poll(Slot, Run),
     Branch(usize),
     Exit,
     BlockBarrier,
@@ -73,6 +82,8 @@ pub struct Shape {
     pub grid: [u32; 3],
     pub block: [u32; 3],
     pub dynamic_shared: usize,
+    /// Whether it is a programmatic dependent launch.
+    pub overlaps: bool,
 }
 
 pub struct Kernel {
@@ -95,7 +106,7 @@ impl Kernel {
         module: &Module,
         (shape, first_block): (Shape, usize),
         parameters: &[u8],
-        memory: &mut Memory,
+        (memory, recent_writes): (&mut Memory, Option<&mut RecentWrites>),
         shared: &mut Shared,
         census: Option<&mut Census>,
     ) -> Result<(), String> {
@@ -104,7 +115,18 @@ impl Kernel {
         let sized = |&(address, size)| (address, if size == 0 { shape.dynamic_shared } else { size });
         shared.arrange(self.shared.iter().map(sized));
         let (local, local_per_thread) = (vec![0; threads * self.local_per_thread], self.local_per_thread);
-        let mut block = Block { memory, shared, census, parameters, local, local_per_thread };
+        let mut block = Block {
+            memory,
+            shared,
+            census,
+            parameters,
+            local,
+            local_per_thread,
+            recent_writes,
+            overlaps: shape.overlaps,
+            waited: 0,
+            has_waited: false,
+        };
         let axes = self.presets.iter().filter_map(|&(slot, preset)| match preset {
             Preset::Block(axis) => Some((slot, axis)),
             _ => None,
@@ -129,6 +151,11 @@ impl Kernel {
             }
         }
         self.warps = warps;
+        if shape.overlaps && !block.has_waited && first_block == 0 {
+            return Err(
+                "no thread runs griddepcontrol.wait, so the next kernel could overtake earlier ones".into()
+            );
+        }
         Ok(())
     }
 
@@ -165,18 +192,27 @@ impl Kernel {
         block.shared.start_block();
         block.local.fill(POISON);
         loop {
-            let mut barrier = None;
-            for turn in 0..warps.len() {
-                let warp = &mut warps[if backwards { warps.len() - 1 - turn } else { turn }];
+            let (mut barrier, count) = (None, warps.len());
+            let mut turns: VecDeque<usize> =
+                (0..count).map(|turn| if backwards { count - 1 - turn } else { turn }).collect();
+            while let Some(turn) = turns.pop_front() {
+                let warp = &mut warps[turn];
+                block.waited = warp.waited;
                 let stop = warp.run(&self.code, block);
-                let stop =
-                    stop.map_err(|(at, Trap { lane, cause })| (warp.first_thread + lane, at, cause))?;
-                if let Some((at, other)) = stop.zip(barrier).filter(|(at, other)| at != other) {
-                    let cause =
-                        format!("divergent barrier: another warp waits at line {}", self.code[other].line);
-                    return Err((warp.first_thread, at, cause));
+                match stop.map_err(|(at, Trap { lane, cause })| (warp.first_thread + lane, at, cause))? {
+                    Stop::Ended => {}
+                    Stop::Polling => turns.push_back(turn),
+                    Stop::AtBarrier(at) => match barrier.replace(at) {
+                        Some(other) if other != at => {
+                            let cause = format!(
+                                "divergent barrier: another warp waits at line {}",
+                                self.code[other].line
+                            );
+                            return Err((warp.first_thread, at, cause));
+                        }
+                        _ => {}
+                    },
                 }
-                barrier = barrier.or(stop);
             }
             if barrier.is_none() {
                 break;

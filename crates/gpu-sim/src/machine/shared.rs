@@ -3,13 +3,16 @@
 use std::ops::Range;
 
 use super::copied;
+use super::ordering::{Ordering, Stamp, WARPS};
 use crate::memory::POISON;
 
 /// Each variable has a range of addresses to itself, so that an overrun does not reach its neighbour.
 const VARIABLE_BITS: u32 = 20;
 
-/// An access, from the high bits down: the clock, which ticks at every barrier; the manner; the thread.
-type Stamp = u32;
+/// `wgmma`'s reads are kept track of in these pieces.
+pub const ASYNC_ROW_BYTES: usize = 128;
+
+// An access's stamp has, from the high bits down: the clock, which ticks at every barrier; the manner; the thread.
 const THREAD: Stamp = 0x3FF;
 const WARP: Stamp = 0x3E0;
 const MANNER: Stamp = 3 << 10;
@@ -45,6 +48,10 @@ pub struct Shared {
     /// The time of the last block barrier, and of each thread's last warp barrier.
     block_met: Stamp,
     warp_met: Vec<Stamp>,
+    block_began: Stamp,
+    pub ordering: Ordering,
+    /// For each row, when each warp's last `wgmma` on it has ended. Empty until the block starts one.
+    async_reads: Vec<[Stamp; WARPS]>,
 }
 
 impl Shared {
@@ -77,11 +84,78 @@ impl Shared {
         if std::mem::take(&mut self.dirty) {
             self.bytes.fill(POISON);
         }
+        self.ordering.clear();
+        self.async_reads.clear();
         self.block_barrier();
+        self.block_began = self.block_met;
     }
 
     pub fn block_barrier(&mut self) {
         self.block_met = self.tick();
+        self.ordering.block_barrier();
+    }
+
+    pub fn arrive(&mut self, mbarrier: u32, warp: usize) -> Result<(), String> {
+        let now = self.tick();
+        self.ordering.arrive(mbarrier, warp, now)
+    }
+
+    pub fn fence_proxy(&mut self, warp: usize) {
+        let now = self.tick();
+        self.ordering.fence_proxy(warp, now, self.block_met);
+    }
+
+    /// 16 bytes for a `wgmma`, and their row. Its descriptors have room only for an offset, which is taken to be in the
+    /// largest variable.
+    pub fn read_async(&mut self, offset: u32, thread: usize) -> Result<([u8; 16], usize), String> {
+        let largest =
+            self.variables.iter().max_by_key(|(_, place)| place.len()).map_or(0, |variable| variable.0);
+        let at = self.locate(largest >> VARIABLE_BITS << VARIABLE_BITS | offset, 16)?;
+        // The bytes of one access have one stamp, and no store is narrower than an element.
+        for &write in self.writes[at..][..16].iter().step_by(2).filter(|&&write| write >= self.block_began) {
+            if write == IN_FLIGHT || self.races(write, thread) {
+                return Err(race("reads", write, "wrote"));
+            }
+            if self.ordering.view(thread / 32).is_none_or(|view| write >= view.fenced[warp_of(write)]) {
+                return Err(format!(
+                    "reads what thread {} wrote, with no fence.proxy.async between",
+                    write & THREAD
+                ));
+            }
+        }
+        self.async_reads.resize(self.bytes.len().div_ceil(ASYNC_ROW_BYTES), [0; WARPS]);
+        self.async_reads[at / ASYNC_ROW_BYTES][thread / 32] = IN_FLIGHT;
+        Ok((copied(&self.bytes[at..]), at / ASYNC_ROW_BYTES))
+    }
+
+    pub fn end_async_reads(
+        &mut self,
+        warp: usize,
+        ended: impl Iterator<Item = usize>,
+        held: impl Iterator<Item = usize>,
+    ) {
+        ended.for_each(|row| self.async_reads[row][warp] = self.clock);
+        held.for_each(|row| self.async_reads[row][warp] = IN_FLIGHT);
+    }
+
+    fn check_async_reads(&self, at: usize, thread: usize) -> Result<(), String> {
+        let is_unordered = |&(warp, &ended): &(usize, &Stamp)| {
+            ended == IN_FLIGHT
+                || (warp != thread / 32 && ended >= self.block_met && !self.is_ordered(ended, warp, thread))
+        };
+        match self
+            .async_reads
+            .get(at / ASYNC_ROW_BYTES)
+            .and_then(|row| row.iter().enumerate().find(is_unordered))
+        {
+            Some((warp, _)) => Err(format!("overwrites what a wgmma of warp {warp} may still read")),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether `mbarrier`s put what a warp did at an earlier time before what this thread does now.
+    fn is_ordered(&self, earlier: Stamp, warp: usize, thread: usize) -> bool {
+        self.ordering.view(thread / 32).is_some_and(|view| earlier < view.ordered[warp])
     }
 
     pub fn warp_barrier(&mut self, threads: impl Iterator<Item = usize>) {
@@ -90,11 +164,12 @@ impl Shared {
     }
 
     fn tick(&mut self) -> Stamp {
-        // Once in a million barriers the clock starts over. Forgetting can hide a race, but not invent one.
-        if self.clock >= IN_FLIGHT - 2 * TICK {
+        // Twice in a million barriers the clock starts over, though not under a block with `mbarrier`s. Forgetting can
+        // hide a race, but not invent one.
+        if self.clock >= IN_FLIGHT / 2 && !self.ordering.is_used() {
             let stamps = self.writes.iter_mut().chain(&mut self.reads).chain(&mut self.warp_met);
             stamps.filter(|stamp| **stamp != IN_FLIGHT).for_each(|stamp| *stamp = 0);
-            (self.clock, self.block_met) = (0, TICK);
+            (self.clock, self.block_met, self.block_began) = (0, TICK, TICK);
         }
         self.clock += TICK;
         self.clock
@@ -157,6 +232,7 @@ impl Shared {
         if latest(&self.writes[at..][..N]).max(latest(&self.reads[at..][..N])) >= self.block_met {
             self.check_write(at, &new, thread, writing)?;
         }
+        self.check_async_reads(at, thread)?;
         // Storing an asynchronous copy at once is safe, as any look at it before it lands is a fault.
         self.bytes[at..][..N].copy_from_slice(&new);
         self.writes[at..][..N].fill(match writing {
@@ -178,7 +254,10 @@ impl Shared {
         let other = (earlier & THREAD) as usize;
         let met_in_warp =
             other / 32 == thread / 32 && earlier < self.warp_met[thread].min(self.warp_met[other]);
-        earlier >= self.block_met && other != thread && !met_in_warp
+        earlier >= self.block_met
+            && other != thread
+            && !met_in_warp
+            && !self.is_ordered(earlier, other / 32, thread)
     }
 
     fn check_read(&self, place: Range<usize>, thread: usize) -> Result<(), String> {
@@ -207,7 +286,7 @@ impl Shared {
                 SEVERAL_WARPS => true,
                 _ => self.races(read, thread),
             };
-            if read >= self.block_met && unordered {
+            if read >= self.block_met && unordered && !self.is_ordered(read, warp_of(read), thread) {
                 return Err(race(
                     "overwrites",
                     read,
@@ -217,6 +296,10 @@ impl Shared {
         }
         Ok(())
     }
+}
+
+fn warp_of(stamp: Stamp) -> usize {
+    (stamp & THREAD) as usize / 32
 }
 
 #[inline(always)]

@@ -1,12 +1,21 @@
-//! Runs one warp until it ends or reaches a block barrier. Of lanes that have diverged, the hindmost go first.
+//! Runs one warp until it ends or has to wait. Of lanes that have diverged, the hindmost go first.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::{Action, Block, Lanes, Mask, Members, Operation, Shared, Slot, Trap};
+use super::{Action, Block, InFlight, Lanes, Mask, Members, Operation, Shared, Slot, Trap};
 
 /// A warp that branches this often in one block is taken to be stuck.
 const MOST_BRANCHES: u32 = 1 << 24;
+/// The same for polls in a row that fail.
+const MOST_POLLS: u32 = 1 << 17;
+
+pub enum Stop {
+    Ended,
+    /// With the index of the operation.
+    AtBarrier(usize),
+    Polling,
+}
 
 #[derive(Default)]
 pub struct Warp {
@@ -20,6 +29,10 @@ pub struct Warp {
     /// Groups that wait for other lanes to reach the same operation.
     parked: Vec<(usize, Mask)>,
     branches: u32,
+    failed_polls: u32,
+    /// The lanes that have run `griddepcontrol.wait`.
+    pub waited: Mask,
+    pub wgmma: InFlight,
 }
 
 /// One thread's asynchronous copies.
@@ -51,7 +64,8 @@ pub fn per_lane<T: Copy + Default>(value: impl Fn(usize) -> T) -> [T; 32] {
 
 impl Warp {
     pub fn start(&mut self, alive: Mask) {
-        (self.alive, self.branches) = (alive, 0);
+        (self.alive, self.branches, self.failed_polls, self.waited) = (alive, 0, 0, 0);
+        self.wgmma = InFlight::default();
         self.ready.push((0, alive));
     }
 
@@ -86,8 +100,8 @@ impl Warp {
         }
     }
 
-    /// Returns the index of the block barrier that the warp stops at, or of the operation that traps.
-    pub fn run(&mut self, code: &[Operation], block: &mut Block) -> Result<Option<usize>, (usize, Trap)> {
+    /// An error has the index of the operation that traps.
+    pub fn run(&mut self, code: &[Operation], block: &mut Block) -> Result<Stop, (usize, Trap)> {
         while let Some(mut at) = hindmost(&self.ready) {
             let mut lanes = remove(&mut self.ready, at);
             let mut others = hindmost(&self.ready).unwrap_or(usize::MAX);
@@ -105,6 +119,22 @@ impl Warp {
                 }
                 match &operation.action {
                     Action::Each(run) => run(self, block, active).map_err(trap)?,
+                    Action::Poll(result, run) => {
+                        run(self, block, active).map_err(trap)?;
+                        if self.truths((*result, true)) & active == 0 {
+                            self.failed_polls = 0;
+                            continue;
+                        }
+                        self.failed_polls += 1;
+                        if self.failed_polls == MOST_POLLS {
+                            return Err(trap(Trap::of(
+                                lanes,
+                                "deadlock: the mbarrier's phase does not end".into(),
+                            )));
+                        }
+                        self.ready.push((at, lanes));
+                        return Ok(Stop::Polling);
+                    }
                     Action::Branch(target) => {
                         (at, self.branches) = (*target, self.branches + 1);
                         if self.branches == MOST_BRANCHES {
@@ -124,7 +154,7 @@ impl Warp {
                     Action::BlockBarrier => {
                         if self.gather(here, std::mem::take(&mut lanes), Members::Alive).map_err(trap)? != 0 {
                             self.ready.push((at, self.alive));
-                            return Ok(Some(here));
+                            return Ok(Stop::AtBarrier(here));
                         }
                     }
                 }
@@ -133,7 +163,7 @@ impl Warp {
                 self.ready.push((at, lanes));
             }
         }
-        let Some(&(at, lanes)) = self.parked.first() else { return Ok(None) };
+        let Some(&(at, lanes)) = self.parked.first() else { return Ok(Stop::Ended) };
         let cause = format!("deadlock: lanes {lanes:#010x} wait here for lanes that wait elsewhere");
         Err((at, Trap::of(lanes, cause)))
     }

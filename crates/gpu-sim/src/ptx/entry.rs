@@ -20,7 +20,6 @@ pub struct Entry<'a> {
     /// Which of the registers are predicates.
     pub predicates: Vec<Range<usize>>,
     pub instructions: Vec<Instruction<'a>>,
-    pub labels: HashMap<&'a str, usize>,
 }
 
 pub struct Instruction<'a> {
@@ -36,7 +35,9 @@ pub enum Operand<'a> {
     Register(usize),
     Negated(usize),
     Number(u64),
-    /// A variable, a label, a special register or the sink `_`.
+    /// By the instruction that follows it.
+    Label(usize),
+    /// A variable, a special register or the sink `_`.
     Name(&'a str),
     /// `{a, b}`, or the pair of results `a|b`.
     List(Vec<Operand<'a>>),
@@ -49,7 +50,7 @@ impl Operand<'_> {
             Self::Register(register) | Self::Negated(register) => visit(*register),
             Self::List(items) => items.iter().for_each(|item| item.each_register(visit)),
             Self::Address(base, _) => base.each_register(visit),
-            Self::Number(_) | Self::Name(_) => {}
+            Self::Number(_) | Self::Label(_) | Self::Name(_) => {}
         }
     }
 }
@@ -109,11 +110,24 @@ impl<'a> Parser<'a> {
     }
 
     fn body(&mut self) -> Result<(), String> {
+        // For each pair of braces that is open: its first instruction, and its labels.
+        let mut scopes = vec![(0, HashMap::new())];
         while self.depth > 0 {
             match self.lexer.take()? {
                 ";" => {}
-                "{" => self.depth += 1,
+                "{" => {
+                    self.depth += 1;
+                    scopes.push((self.entry.instructions.len(), HashMap::new()));
+                }
                 "}" => {
+                    let (first, labels) = scopes.pop().unwrap_or_default();
+                    for instruction in &mut self.entry.instructions[first..] {
+                        if let [Operand::Name(name)] = instruction.operands[..]
+                            && let Some(&target) = labels.get(name)
+                        {
+                            instruction.operands[0] = Operand::Label(target);
+                        }
+                    }
                     self.depth -= 1;
                     self.visible.retain(|declared| declared.depth <= self.depth);
                 }
@@ -128,7 +142,7 @@ impl<'a> Parser<'a> {
                     self.instruction(Some(guard), opcode)?;
                 }
                 label if self.lexer.accept(":") => {
-                    if self.entry.labels.insert(label, self.entry.instructions.len()).is_some() {
+                    if scopes[self.depth - 1].1.insert(label, self.entry.instructions.len()).is_some() {
                         fault!("the label `{label}` appears twice");
                     }
                 }

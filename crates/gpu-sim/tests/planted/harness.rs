@@ -27,7 +27,7 @@ pub fn ptx(attributes: &str, body: &str) -> String {
 }
 
 pub fn shape(blocks: u32, threads: u32) -> Shape {
-    Shape { grid: [blocks, 1, 1], block: [threads, 1, 1], dynamic_shared: 0 }
+    Shape { grid: [blocks, 1, 1], block: [threads, 1, 1], dynamic_shared: 0, overlaps: false }
 }
 
 pub struct Bench {

@@ -15,7 +15,7 @@ fn nothing_unknown_is_ignored() {
     check(&[("add.s32 %r0, 1, 2", 3)]);
     for (body, cause) in [
         ("sad.s32 %r0, 1, 2, 3;", "PTX line 9 `sad.s32 %r0, 1, 2, 3;`: unknown instruction `sad`"),
-        ("ret; wgmma.fence.sync.aligned;", "unknown instruction `wgmma`"),
+        ("ret; wgmma.fence.sync.aligned;", "it needs `.target sm_90a`"),
         ("testp.finite.f32 %p0, %r0;", "unknown instruction `testp`"),
         ("add.sat.s32 %r0, 1, 2;", "unknown modifier `.sat`"),
         ("max.NaN.f32 %r0, %r0, %r0;", "unknown modifier `.NaN`"),

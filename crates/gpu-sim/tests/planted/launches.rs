@@ -17,7 +17,7 @@ fn launch(attributes: &str, shape: Shape) -> Result<Vec<u32>> {
 
 #[test]
 fn grids_and_blocks_have_limits() {
-    let sized = |grid, block| launch("", Shape { grid, block, dynamic_shared: 0 });
+    let sized = |grid, block| launch("", Shape { grid, block, dynamic_shared: 0, overlaps: false });
     assert_eq!(sized([3, 2, 5], [8, 2, 64]), each(8, |_| 8));
     assert_eq!(sized([1, 65535, 1], [1, 1, 1]), Ok(vec![1]));
     assert_fault(sized([1, 65536, 1], [1, 1, 1]), "a grid of [1, 65536, 1] is empty or larger");

@@ -6,6 +6,7 @@ mod boundary;
 mod census;
 mod gemm;
 mod harness;
+mod hopper;
 mod instructions;
 mod launches;
 mod mapped;
