@@ -160,7 +160,7 @@ impl Tokenizer {
         self.inner.token_to_id(entry)
     }
 
-    /// Empty for the spare ids that some models can draw.
+    /// Empty for the spare ids that some models can sample.
     pub fn bytes(&self, id: u32) -> &[u8] {
         self.starts.get(id as usize..id as usize + 2).map_or(&[], |ends| &self.bytes[ends[0]..ends[1]])
     }

@@ -6,7 +6,7 @@
 
 use super::Offer;
 use super::cursor::{Cursor, Wait};
-use super::parser::Machine;
+use super::machine::Machine;
 use super::sink::Sink;
 use super::typed::{TypedValue, to_json};
 use crate::schema::Kinds;

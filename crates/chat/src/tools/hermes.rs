@@ -9,7 +9,7 @@
 use super::Offer;
 use super::cursor::{Cursor, Wait};
 use super::json_call::JsonCall;
-use super::parser::Machine;
+use super::machine::Machine;
 use super::sink::Sink;
 
 pub const OPEN: &str = "<tool_call>";

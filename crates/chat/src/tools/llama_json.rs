@@ -7,7 +7,7 @@
 use super::Offer;
 use super::cursor::{Cursor, Wait};
 use super::json_call::JsonCall;
-use super::parser::Machine;
+use super::machine::Machine;
 use super::sink::Sink;
 
 pub const TAG: &str = "<|python_tag|>";

@@ -6,6 +6,7 @@ pub(crate) mod function_gemma;
 pub(crate) mod hermes;
 mod json_call;
 pub(crate) mod llama_json;
+mod machine;
 mod offer;
 mod parser;
 pub(crate) mod qwen_xml;

@@ -7,17 +7,11 @@ use super::custom::InputReader;
 use super::function_gemma::FunctionGemma;
 use super::hermes::Hermes;
 use super::llama_json::LlamaJson;
+use super::machine::Machine;
 use super::qwen_xml::QwenXml;
 use super::sink::Sink;
 use super::{Offer, ToolFormat};
 use crate::Delta;
-
-pub trait Machine: Send + Sync {
-    /// Moves the cursor or changes state. If it has to wait, it changes nothing but the cursor, which is put back.
-    fn step(&mut self, cursor: &mut Cursor, offer: &Offer, sink: &mut Sink) -> Result<(), Wait>;
-    /// The model has ended its answer, and all of it has been read.
-    fn end(&mut self, sink: &mut Sink);
-}
 
 pub struct CallParser {
     offer: Arc<Offer>,

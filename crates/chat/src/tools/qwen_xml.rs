@@ -16,7 +16,7 @@ use std::collections::HashSet;
 
 use super::Offer;
 use super::cursor::{Cursor, Wait};
-use super::parser::Machine;
+use super::machine::Machine;
 use super::sink::Sink;
 use super::typed::TypedValue;
 

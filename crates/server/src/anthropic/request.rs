@@ -6,11 +6,10 @@ use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use super::tools::{Tool, ToolChoice, Toolbox};
-use super::turns::Turn;
+use super::turns::{OutputConfig, Turn};
 use crate::app::App;
 use crate::error::ApiError;
 use crate::json::{Fields, Int, TextOr};
-use crate::openai::messages::ReasoningEffort;
 use crate::openai::tools::leave_out;
 use crate::unsupported;
 
@@ -56,13 +55,6 @@ enum Thinking {
     Adaptive,
     BetweenTools,
     Disabled,
-}
-
-#[derive(Deserialize, ToSchema)]
-pub struct OutputConfig {
-    #[schema(inline)]
-    effort: Option<ReasoningEffort>,
-    format: Option<Value>,
 }
 
 impl MessageRequest {

@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use super::request::OutputConfig;
 use super::tools::Toolbox;
 use crate::error::unsupported;
 use crate::json::TextOr;
 use crate::openai::content::{DOCUMENT_END, document_start};
+use crate::openai::messages::ReasoningEffort;
 use crate::openai::tools::transcript;
 
 #[derive(Deserialize, ToSchema)]
@@ -22,6 +22,13 @@ pub struct Turn {
     content: Option<TextOr<Map<String, Value>>>,
     /// In a system message, it sets the effort from there on.
     pub output_config: Option<OutputConfig>,
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct OutputConfig {
+    #[schema(inline)]
+    pub effort: Option<ReasoningEffort>,
+    pub format: Option<Value>,
 }
 
 #[derive(Deserialize, Serialize, ToSchema, PartialEq, Eq)]

@@ -122,7 +122,7 @@ fn rolling_back_is_exact_across_reasoning_its_budget_and_the_end() {
                 }
                 allowed(&mut *drafting);
                 drafting.roll_back(count - kept).unwrap();
-                // The engine goes on with the token that was really drawn before it asks for a mask.
+                // The engine goes on with the token that was really sampled before it asks for a mask.
                 let id = trial.pick(&mut rng, &allowed(&mut *plain), &written);
                 [&mut plain, &mut drafting]
                     .into_iter()
