@@ -70,9 +70,13 @@ struct F16 {
 };
 
 // Exports the template `name` as name_bf16 and name_f16, with these launch bounds.
-#define IN_BOTH_TYPES(name, Args, ...)                                                                           \
-    extern "C" __global__ __launch_bounds__(__VA_ARGS__) void name##_bf16(const Args args) { name<Bf16>(args); } \
-    extern "C" __global__ __launch_bounds__(__VA_ARGS__) void name##_f16(const Args args) { name<F16>(args); }
+#define IN_BOTH_TYPES(name, Args, ...)                                                                         \
+    extern "C" __global__ __launch_bounds__(__VA_ARGS__) void name##_bf16(const __grid_constant__ Args args) { \
+        name<Bf16>(args);                                                                                      \
+    }                                                                                                          \
+    extern "C" __global__ __launch_bounds__(__VA_ARGS__) void name##_f16(const __grid_constant__ Args args) {  \
+        name<F16>(args);                                                                                       \
+    }
 
 // The numbers of one 16-byte access to 16-bit data.
 struct Vec8 {
@@ -89,6 +93,10 @@ struct Vec8 {
         return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
     }
 
+    DEVICE void store(float4* wide, int index) const {
+        wide[2 * index] = {at[0], at[1], at[2], at[3]}, wide[2 * index + 1] = {at[4], at[5], at[6], at[7]};
+    }
+
     template <class T> DEVICE uint4 pack() const {
         return {T::pack(at[0], at[1]), T::pack(at[2], at[3]), T::pack(at[4], at[5]), T::pack(at[6], at[7])};
     }
@@ -103,6 +111,11 @@ DEVICE float fast_exp2(float x) {
 
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E * x)); }
 
+// SiLU and GELU with tanh both have this form.
+DEVICE float activate_and_multiply(float gate, float up, float linear, float cubic) {
+    return up * (gate * sigmoid(gate * (linear + cubic * gate * gate)));
+}
+
 // Over each group of LANES neighbouring lanes, all of which get the result.
 template <int LANES = WARP> DEVICE float warp_sum(float x) {
 #pragma unroll
@@ -110,39 +123,95 @@ template <int LANES = WARP> DEVICE float warp_sum(float x) {
     return x;
 }
 
-template <int LANES = WARP> DEVICE float lanes_max(float x) {
+template <int LANES = WARP> DEVICE float warp_max(float x) {
 #pragma unroll
     for (int step = LANES / 2; step > 0; step /= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, step));
     return x;
 }
 
-// For data that is read once, and should not push anything else out of L1.
-DEVICE uint4 load_streaming(const uint4* source) {
-    uint4 data;
-    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(data.x), "=r"(data.y), "=r"(data.z), "=r"(data.w)
-                 : "l"(__cvta_generic_to_global(source)));
-    return data;
+// Programmatic dependent launch. From sm_90 on a kernel may start while those before it still run, so until it has
+// waited for them it may only read what no kernel of the step writes. At least one block has to wait, or the next
+// kernel's wait would not cover the earlier ones. What they have written must not be read with `__ldg`, which the
+// compiler may move above the wait.
+DEVICE void launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }
 
-// Starts copying 16 bytes to shared memory, or zeros if they are not `logits_indices`.
-DEVICE void cp_async(u32 target, const void* source, bool logits_indices) {
+DEVICE void wait_for_dependencies() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// For a kernel with nothing to load ahead.
+DEVICE void start_in_order() { launch_dependents(), wait_for_dependencies(); }
+
+DEVICE void prefetch_to_l1(const void* source) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(source)));
+}
+
+// Of a multiple of 16 bytes.
+DEVICE void prefetch_to_l2(const void* source, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(source)), "r"(bytes));
+#endif
+}
+
+// Whether this block is the last of `count` to get here, and so sees all that they have written. All its threads call
+// it. The counter starts at zero, and ends there.
+DEVICE bool arrives_last(u32* counter, u32 count) {
+    __shared__ bool is_last;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        u32 earlier;
+        asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                     : "=r"(earlier)
+                     : "l"(__cvta_generic_to_global(counter)), "r"(count - 1)
+                     : "memory");
+        is_last = earlier == count - 1;
+    }
+    __syncthreads();
+    return is_last;
+}
+
+// Starts copying 16 bytes to shared memory, or zeros if they are not `wanted`.
+DEVICE void cp_async(u32 target, const void* source, bool wanted) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target),
-                 "l"(__cvta_generic_to_global(source)), "r"(logits_indices ? 16 : 0)
+                 "l"(__cvta_generic_to_global(source)), "r"(wanted ? 16 : 0)
                  : "memory");
 }
 
-// The same for 8 bytes.
-DEVICE void copy_half_async(u32 target, const void* source, bool logits_indices) {
+// The same for fewer bytes.
+DEVICE void cp_async_8(u32 target, const void* source, bool wanted) {
     asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8, %2;" ::"r"(target),
-                 "l"(__cvta_generic_to_global(source)), "r"(logits_indices ? 8 : 0)
+                 "l"(__cvta_generic_to_global(source)), "r"(wanted ? 8 : 0)
                  : "memory");
 }
 
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+DEVICE void cp_async_4(u32 target, const void* source, bool wanted) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(__cvta_generic_to_global(source)),
+                 "r"(wanted ? 4 : 0)
+                 : "memory");
+}
 
-template <int STILL_PENDING> DEVICE void await_copies() {
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int STILL_PENDING> DEVICE void cp_async_wait() {
     asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
+}
+
+DEVICE void store_shared(u32 target, uint4 data) {
+    asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(target), "r"(data.x), "r"(data.y), "r"(data.z),
+                 "r"(data.w)
+                 : "memory");
+}
+
+// 16x16 sums as the first operand of a further GEMM.
+template <class T> DEVICE uint4 mma_operand(const float (&left)[4], const float (&right)[4]) {
+    return {T::pack(left[0], left[1]), T::pack(left[2], left[3]), T::pack(right[0], right[1]),
+            T::pack(right[2], right[3])};
 }
 
 // Four 8x8 matrices from shared memory. Lane 8m + r names row r of matrix m.
@@ -155,7 +224,7 @@ DEVICE uint4 ldmatrix(u32 row) {
     return data;
 }
 
-DEVICE uint4 load_matrices_transposed(u32 row) {
+DEVICE uint4 ldmatrix_trans(u32 row) {
     uint4 data;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(data.x), "=r"(data.y), "=r"(data.z), "=r"(data.w)

@@ -1,8 +1,8 @@
 // The gated delta net between its two projections: causal convolution, delta rule and gated norm.
 //
-// A block does one value head of one sequence, and holds its state in registers: transposed, a strip of 16 values
-// for each warp, in the layout of `mma`'s sums. Memory has it in that layout too, so both kernels read it whole
-// lines at a time. Each value head keeps its own copy of its key head's last inputs, so no two blocks share any.
+// A warp holds a strip of 16 values of one head's state in registers: transposed, in the layout of `mma`'s sums. Memory
+// has it in that layout too, so it is read whole lines at a time. Each value head keeps its own copy of its key head's
+// last inputs, so no two heads share any.
 #pragma once
 #include "states.cuh"
 
@@ -32,8 +32,9 @@ DEVICE float head_squares(float4 x) { return warp_sum(x.x * x.x + x.y * x.y + x.
 
 template <class T> struct Head {
     const DeltaArgs& args;
-    const StateSpan run = args.states.runs[blockIdx.x];
-    const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, head = blockIdx.y;
+    const StateSpan run;
+    const int head;
+    const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     const int channels = (2 * args.key_heads + args.value_heads) * DIM;
     const int gates = channels + args.value_heads * DIM;
 
@@ -53,20 +54,32 @@ template <class T> struct Head {
         return run.source < 0 ? uint2{} : history(run.source)[part][age][lane];
     }
 
-    DEVICE void load(float (&state)[DIM / 8][4]) const {
+    // All that does not come from the projection. A prefetch is safe even where an earlier launch still writes the
+    // state.
+    DEVICE void prefetch(int strip) const {
+        if (run.source >= 0 && lane == 0) prefetch_to_l2(cell(run.source, head * STRIPS + strip), CELL_BYTES);
+        if (run.source >= 0 && threadIdx.x == 1) prefetch_to_l2(history(run.source), sizeof(History));
+        for (int tap = 0; tap < TAPS && warp < PARTS; ++tap)
+            prefetch_to_l1(args.conv_weight + (tap * channels + channel(warp)) / 4);
+        if (warp == PARTS)
+            prefetch_to_l1(args.norm_weight + lane), prefetch_to_l1((lane ? args.a_log : args.dt_bias) + head);
+        if (warp == PARTS + 1) prefetch_to_l1(args.states.words + run.writes);
+    }
+
+    DEVICE void load(float (&state)[DIM / 8][4], int strip) const {
         if (run.source < 0) return;
-        const float4* strip = reinterpret_cast<float4*>(cell(run.source, head * STRIPS + warp)) + lane;
+        const float4* stored = reinterpret_cast<float4*>(cell(run.source, head * STRIPS + strip)) + lane;
 #pragma unroll
         for (int i = 0; i < DIM / 8; ++i) {
-            const float4 four = strip[i * WARP];
+            const float4 four = stored[i * WARP];
             state[i][0] = four.x, state[i][1] = four.y, state[i][2] = four.z, state[i][3] = four.w;
         }
     }
 
-    DEVICE void store(const float (&state)[DIM / 8][4], int table) const {
-        float4* strip = reinterpret_cast<float4*>(cell(table, head * STRIPS + warp)) + lane;
+    DEVICE void store(const float (&state)[DIM / 8][4], int strip, int table) const {
+        float4* stored = reinterpret_cast<float4*>(cell(table, head * STRIPS + strip)) + lane;
 #pragma unroll
-        for (int i = 0; i < DIM / 8; ++i) strip[i * WARP] = {state[i][0], state[i][1], state[i][2], state[i][3]};
+        for (int i = 0; i < DIM / 8; ++i) stored[i * WARP] = {state[i][0], state[i][1], state[i][2], state[i][3]};
     }
 
     // This lane's first channel.
@@ -74,9 +87,7 @@ template <class T> struct Head {
         return (part * args.key_heads + (part == 2 ? head : head * args.key_heads / args.value_heads)) * DIM + 4 * lane;
     }
 
-    DEVICE uint2 input(int index, int channel) const {
-        return __ldg(reinterpret_cast<const uint2*>(row(index) + channel));
-    }
+    DEVICE uint2 input(int index, int channel) const { return *reinterpret_cast<const uint2*>(row(index) + channel); }
 
     // Of the inputs that end with a token's own. Queries and keys come out with length 1.
     DEVICE float4 convolve(int part, const uint2* inputs) const {
@@ -90,7 +101,7 @@ template <class T> struct Head {
     }
 
     DEVICE float scalar(int index, int which) const {
-        return T::unpack(__ldg(row(index) + gates + which * args.value_heads + head)).x;
+        return T::unpack(row(index)[gates + which * args.value_heads + head]).x;
     }
 
     DEVICE float beta(int index) const { return sigmoid(scalar(index, 0)); }
@@ -101,13 +112,18 @@ template <class T> struct Head {
         return -LOG2_E * fast_exp2(LOG2_E * args.a_log[head]) * softplus;
     }
 
-    DEVICE uint2 gate(int index) const { return input(index, channels + head * DIM + 4 * lane); }
+    DEVICE const uint2* gate(int index) const {
+        return reinterpret_cast<const uint2*>(row(index) + channels + head * DIM) + lane;
+    }
+
+    DEVICE uint2* out(int index) const {
+        return args.out + (u64(run.first_row + index) * args.value_heads + head) * WARP;
+    }
 
     // The queries' factor comes only here, so that F16 never holds numbers that small.
     DEVICE void finish(int index, float4 read, uint2 gate) const {
         read = read * rsqrtf(DIM);
         const float4 normed = read * rsqrtf(head_squares(read) / DIM + args.eps) * __ldg(args.norm_weight + lane);
-        const u64 target = u64(run.first_row + index) * args.value_heads + head;
-        args.out[target * WARP + lane] = pack<T>(normed * silu(unpack<T>(gate)));
+        out(index)[lane] = pack<T>(normed * silu(unpack<T>(gate)));
     }
 };

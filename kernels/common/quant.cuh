@@ -1,4 +1,4 @@
-// The number formats that are narrower than 16 bits, with only the instructions of sm_80.
+// FP8 and FP4, with only the instructions of sm_80.
 //
 // FP8 is E4M3 without infinity, and FP4 is E2M1. Either becomes a wider float by moving its bits to that float's
 // places, which makes it too small by a power of two, subnormal numbers included.
@@ -54,11 +54,18 @@ template <class T> DEVICE u32 fp4_factor(u32 scales, int index) {
     return T::multiply(fp8_pair<T>(scales, index, index), powers_of_two<T>(T::BIAS - 9));
 }
 
-// Eight FP4 elements times their scale, which is exact. Pair i has elements i and i + 4.
+// Eight FP4 elements times their scale, which is exact.
 template <class T> DEVICE uint4 fp4_eight(u32 qweight, u32 factor) {
+    constexpr int SHIFT = T::MANTISSA - 1;
+    constexpr u32 SIGNS = 0x80008000u, SIZES = 0x00070007u << SHIFT;
+    const u32 even = qweight & 0x0f0f0f0f, odd = qweight >> 4 & 0x0f0f0f0f;
     const auto pair = [&](int i) {
-        const u32 top = qweight << (12 - 4 * i);
-        return T::multiply((top & 0x80008000u) | (top & 0x70007000u) >> (13 - T::MANTISSA), factor);
+        // Selector 8 fills a byte with a sign, which is 0 here.
+        const u32 spread = permute(even, odd, 0x8480 + i * 0x101);
+        // Where its two copies do not overlap, a multiplication shifts both, and spares the integer unit.
+        return T::multiply(SHIFT + 4 <= 12 ? spread * (1 << 12 | 1 << SHIFT) & (SIGNS | SIZES)
+                                           : (spread << 12 & SIGNS) | (spread << SHIFT & SIZES),
+                           factor);
     };
     return {pair(0), pair(1), pair(2), pair(3)};
 }

@@ -20,13 +20,18 @@ constexpr int NORM_TURNS = 2;
 template <class T> DEVICE void add_norm_row(const AddNormArgs& args, uint4 (&normed)[NORM_TURNS]) {
     __shared__ float warp_squares[WARP];
     const u64 row = u64(blockIdx.x) * args.chunks;
+    launch_dependents();
     Vec8 weighted[NORM_TURNS];
+#pragma unroll
+    for (int turn = 0; turn < NORM_TURNS; ++turn) {
+        weighted[turn] = Vec8::load(args.weight, min(turn * blockDim.x + threadIdx.x, args.chunks - 1));
+    }
+    wait_for_dependencies();
     float squares = 0;
 #pragma unroll
     for (int turn = 0; turn < NORM_TURNS; ++turn) {
         const int chunk = turn * blockDim.x + threadIdx.x;
         if (chunk >= args.chunks) continue;
-        weighted[turn] = Vec8::load(args.weight, chunk);
         Vec8 sum = Vec8::unpack<T>(args.x[row + chunk]);
         const Vec8 residual = Vec8::unpack<T>(args.residual ? args.residual[row + chunk] : uint4{});
 #pragma unroll
@@ -56,9 +61,6 @@ template <class T> DEVICE uint4 gate_chunk(const GateArgs& args, int chunk) {
     const Vec8 gate = Vec8::unpack<T>(args.gate_up[2 * row + chunk]);
     Vec8 up = Vec8::unpack<T>(args.gate_up[2 * row + args.chunks + chunk]);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-        const float x = gate.at[i], inner = x * (args.linear + args.cubic * x * x);
-        up.at[i] *= x * sigmoid(inner);
-    }
+    for (int i = 0; i < 8; ++i) up.at[i] = activate_and_multiply(gate.at[i], up.at[i], args.linear, args.cubic);
     return args.out[row + chunk] = up.pack<T>();
 }

@@ -2,12 +2,10 @@
 #pragma once
 #include "common.cuh"
 
-template <class T> DEVICE void store_sum(const GemmOut& target, int row, int output, float sum) {
-    if (target.bias) sum += __ldg(target.bias + output);
-    const u64 index = u64(row) * target.stride + output;
+template <class T> DEVICE void store_result(const GemmOut& target, u64 index, float value) {
     if (target.is_f32) {
-        static_cast<float*>(target.first)[index] = sum;
+        static_cast<float*>(target.first)[index] = value;
     } else {
-        static_cast<u16*>(target.first)[index] = u16(T::pack(sum, 0.0f));
+        static_cast<u16*>(target.first)[index] = u16(T::pack(value, 0.0f));
     }
 }

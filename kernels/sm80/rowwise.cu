@@ -10,11 +10,13 @@ template <class T> DEVICE void add_norm(const AddNormArgs& args) {
 IN_BOTH_TYPES(add_norm, AddNormArgs, 1024)
 
 template <class T> DEVICE void gated_activation(const GateArgs& args) {
+    start_in_order();
     if (column() < args.chunks) gate_chunk<T>(args, column());
 }
 IN_BOTH_TYPES(gated_activation, GateArgs, THREADS)
 
 template <class T> DEVICE void gate_heads(const HeadGateArgs& args) {
+    start_in_order();
     if (column() >= args.chunks) return;
     const u64 row = blockIdx.x;
     const int gate_column = column() + (column() / args.head_chunks + 1) * args.head_chunks;
@@ -27,6 +29,7 @@ template <class T> DEVICE void gate_heads(const HeadGateArgs& args) {
 IN_BOTH_TYPES(gate_heads, HeadGateArgs, THREADS)
 
 extern "C" __global__ __launch_bounds__(THREADS) void concat(const ConcatArgs args) {
+    start_in_order();
     if (column() >= args.chunks) return;
     const u64 row = u64(blockIdx.x) * args.chunks;
     args.out[2 * row + column()] = args.left[row + column()];
@@ -35,12 +38,14 @@ extern "C" __global__ __launch_bounds__(THREADS) void concat(const ConcatArgs ar
 
 // What a cuBLAS GEMM is then added to.
 template <class T> DEVICE void spread_bias(const BiasArgs& args) {
+    start_in_order();
     if (column() >= args.chunks) return;
     args.out[u64(blockIdx.x) * args.chunks + column()] = Vec8::load(args.bias, column()).pack<T>();
 }
 IN_BOTH_TYPES(spread_bias, BiasArgs, THREADS)
 
 template <class T> DEVICE void embedding(const EmbeddingArgs& args) {
+    start_in_order();
     const u32 id = args.ids[blockIdx.x] - args.first_id;
     if (column() >= args.chunks || id >= args.id_count) return;
     const u64 source = u64(id) * args.chunks, target = u64(blockIdx.x) * args.chunks;
@@ -52,6 +57,7 @@ template <class T> DEVICE void embedding(const EmbeddingArgs& args) {
 IN_BOTH_TYPES(embedding, EmbeddingArgs, THREADS)
 
 extern "C" __global__ __launch_bounds__(THREADS) void cos_sin(const CosSinArgs args) {
+    start_in_order();
     if (column() >= args.count) return;
     // Models are trained on the angle as F32 rounds it. Whole turns come off in F64, which keeps it exact at any
     // position without the stack that sincosf would need.
@@ -64,8 +70,15 @@ extern "C" __global__ __launch_bounds__(THREADS) void cos_sin(const CosSinArgs a
     row[args.count + column()] = sine * args.magnitude;
 }
 
-// A negative token is the complement of the index of a draw that the host has not seen yet.
+// A negative token is the complement of the index of a sampled token that the host has not seen yet.
 extern "C" __global__ __launch_bounds__(THREADS) void feed_sampled(const FeedArgs args) {
+    start_in_order();
     const int row = blockIdx.x * blockDim.x + threadIdx.x;
     if (row < args.count && args.tokens[row] < 0) args.tokens[row] = args.sampled_id[~args.tokens[row]];
+}
+
+extern "C" __global__ __launch_bounds__(THREADS) void apply_patches(const PatchArgs args) {
+    start_in_order();
+    const u32 *patches = args.words + args.words[0], count = args.words[1];
+    for (u32 i = threadIdx.x; i < count; i += blockDim.x) args.words[patches[2 * i]] = patches[2 * i + 1];
 }

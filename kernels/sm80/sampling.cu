@@ -1,11 +1,14 @@
-// Chooses and scores tokens. A block does one row of logits, with settings of its own.
+// Samples and scores tokens. blockIdx.x is a row of logits, with settings of its own.
 //
-// Nothing is sorted. Each token has a 64-bit key, its logit and then its id, so every filter is a lowest key to
-// keep, which a radix search finds. Probabilities are summed as integers, so no result depends on the order in
-// which threads arrive.
+// Nothing is sorted. Each token has a 64-bit key, its logit and then its id, so every filter is a lowest key to keep,
+// which a radix search finds. Probabilities are summed as integers, so no result depends on the order in which threads
+// arrive.
+//
+// The blocks of a row share out its groups of tokens, apply masks and penalties, and note each group's best key. The
+// last to finish does the rest, and reads only the groups whose best token is still in question.
 #include "common.cuh"
 
-constexpr int THREADS = 1024;
+constexpr int THREADS = LOGIT_GROUPS;
 constexpr int DIGIT_BITS = 11, BINS = 1 << DIGIT_BITS;
 // Five digits cover a logit and an id of 23 bits.
 constexpr int ID_SHIFT = 64 - 5 * DIGIT_BITS;
@@ -23,6 +26,8 @@ struct Scratch {
     u32 masses_low[BINS];
     u32 masses_high[BINS];
     u64 warps[WARP];
+    // Padded, since it is written by columns.
+    u64 group_masses[WARP][WARP + 1];
     u64 found_before;
     u32 found_bin;
     u32 listed;
@@ -35,30 +40,49 @@ DEVICE u64 key_of(float logit, u32 token) {
     return u64(bits ^ (u32(int(bits) >> 31) | 0x80000000u)) << 32 | ~token << ID_SHIFT;
 }
 
+DEVICE float logit_of(u64 key) { return __uint_as_float(u32(key >> 32) ^ (key >> 63 ? 0x80000000u : ~0u)); }
 DEVICE int token_of(u64 key) { return ~u32(key) >> ID_SHIFT; }
 
 // The best token has 2^40.
 DEVICE u64 mass_of(float logit, float best) { return u64(fast_exp2((logit - best) * LOG2_E) * 0x1p40f); }
 
-// Visits begin, begin + stride and so on, with several loads in flight.
-template <class Visit> DEVICE void each_token(const float* row, int begin, int end, int stride, Visit visit) {
-    constexpr int LOADS = 8;
-    int token = begin;
-#pragma unroll 1
-    for (; token + (LOADS - 1) * stride < end; token += LOADS * stride) {
-        float logits[LOADS];
-#pragma unroll
-        for (int i = 0; i < LOADS; ++i) logits[i] = row[token + i * stride];
-#pragma unroll
-        for (int i = 0; i < LOADS; ++i) visit(token + i * stride, logits[i]);
-    }
-#pragma unroll 1
-    for (; token < end; token += stride) visit(token, row[token]);
-}
+// A warp has every 32nd group, since the likely tokens of a real vocabulary lie together.
+DEVICE int group_of(int lane) { return lane * WARP + threadIdx.x / WARP; }
 
-template <class Visit> DEVICE void each_token(const float* row, int vocabulary, Visit visit) {
-    each_token(row, threadIdx.x, vocabulary, THREADS, visit);
-}
+struct Row {
+    const float* logits;
+    int vocabulary, group_size;
+    // Of this thread's group, or 0 if it is empty.
+    u64 best_key;
+
+    // A warp visits the tokens of a group, with several loads in flight.
+    template <class Visit> DEVICE void each_in_group(int group, Visit visit) const {
+        constexpr int LOADS = 8;
+        const int end = min((group + 1) * group_size, vocabulary);
+#pragma unroll 1
+        for (int first = group * group_size + threadIdx.x % WARP; first < end; first += LOADS * WARP) {
+            float loaded[LOADS];
+#pragma unroll
+            for (int i = 0; i < LOADS; ++i) loaded[i] = first + i * WARP < end ? logits[first + i * WARP] : 0.0f;
+#pragma unroll
+            for (int i = 0; i < LOADS; ++i) {
+                if (first + i * WARP < end) visit(first + i * WARP, loaded[i]);
+            }
+        }
+    }
+
+    // Visits those of the warp's groups that reach `floor`, each by the lane that has it.
+    template <class Visit> DEVICE void each_group(u64 floor, Visit visit) const {
+#pragma unroll 1
+        for (u32 left = __ballot_sync(ALL_LANES, best_key >= max(floor, 1ull)); left; left &= left - 1)
+            visit(__ffs(left) - 1);
+    }
+
+    // The block visits the tokens from the key `floor` up, and some others.
+    template <class Visit> DEVICE void each_token(u64 floor, Visit visit) const {
+        each_group(floor, [&](int lane) { each_in_group(group_of(lane), visit); });
+    }
+};
 
 // The sum over this lane and those before it.
 DEVICE u64 lanes_scan(u64 x) {
@@ -70,9 +94,9 @@ DEVICE u64 lanes_scan(u64 x) {
     return x;
 }
 
-DEVICE u64 lanes_greatest(u64 x) {
-#pragma unroll
-    for (int step = 1; step < WARP; step *= 2) x = max(x, __shfl_xor_sync(ALL_LANES, x, step));
+// Over the lanes that are multiples of `apart` from this one.
+DEVICE u64 lanes_greatest(u64 x, int apart = 1) {
+    for (int step = WARP / 2; step >= apart; step /= 2) x = max(x, __shfl_xor_sync(ALL_LANES, x, step));
     return x;
 }
 
@@ -99,8 +123,12 @@ DEVICE Sums block_sums(u64 x) {
 
 // Of the tokens from the key `floor` up, the best that make up `need` tokens, or BY_MASS that `share` of their
 // mass. Returns a key that parts them from the rest.
-template <bool BY_MASS>
-DEVICE u64 cut(const float* row, int vocabulary, u64 floor, u64 need, float share = 0, float best = 0) {
+template <bool BY_MASS> DEVICE u64 cut(const Row& row, u64 floor, u64 need, float share = 0, float best = 0) {
+    if (!BY_MASS && need <= LOGIT_GROUPS) {
+        // The groups fall into at least `need` sets, and the worst of the sets' best tokens has that many from it up.
+        const int sets_in_warp = 1 << (32 - __clz(int(need - 1) / WARP));
+        floor = max(floor, ~block_greatest(~lanes_greatest(row.best_key, sets_in_warp)));
+    }
     u64 prefix = 0, known = 0;
 #pragma unroll 1
     for (int shift = 64 - DIGIT_BITS; shift >= ID_SHIFT; shift -= DIGIT_BITS) {
@@ -112,7 +140,7 @@ DEVICE u64 cut(const float* row, int vocabulary, u64 floor, u64 need, float shar
             scratch.counts[bin] = scratch.masses_low[bin] = scratch.masses_high[bin] = 0;
         }
         __syncthreads();
-        each_token(row, vocabulary, [&](int token, float logit) {
+        row.each_token(max(floor, prefix), [&](int token, float logit) {
             const u64 key = key_of(logit, token);
             if (key < floor || (key & known) != prefix) return;
             const int bin = key >> shift & (BINS - 1);
@@ -148,46 +176,61 @@ DEVICE u64 cut(const float* row, int vocabulary, u64 floor, u64 need, float shar
     return max(prefix, floor);
 }
 
-// The token at which the cumulative mass, in the order of ids, passes `uniform`. Each turn narrows the range of
-// ids to one warp's share of it.
-DEVICE int draw(const float* row, int vocabulary, u64 floor, float best, u64 uniform) {
-    const int lane = threadIdx.x % WARP;
-    int begin = 0, end = vocabulary;
-    u64 target = 0;
-#pragma unroll 1
-    for (bool first = true; end - begin > 1; first = false) {
-        const int share = (end - begin + WARP - 1) / WARP, own = begin + threadIdx.x / WARP * share;
+// The token at which the cumulative mass, in the order of ids, passes `uniform`.
+DEVICE int sample_token(const Row& row, u64 floor, float best, u64 uniform) {
+    const auto kept_mass = [&](int token, float logit) {
+        return key_of(logit, token) >= floor ? mass_of(logit, best) : 0;
+    };
+    u64 own = 0;
+    row.each_group(floor, [&](int lane) {
         u64 mass = 0;
-        each_token(row, own + lane, min(own + share, end), WARP, [&](int token, float logit) {
-            if (key_of(logit, token) >= floor) mass += mass_of(logit, best);
-        });
-        const u64 warps = across_warps(lanes_scan(mass)), through = lanes_scan(warps);
-        if (first) target = __umul64hi(uniform, __shfl_sync(ALL_LANES, through, WARP - 1));
-        const int passed = __popc(__ballot_sync(ALL_LANES, through <= target));
-        target -= __shfl_sync(ALL_LANES, through - warps, passed);
-        begin += passed * share;
-        end = min(begin + share, end);
+        row.each_in_group(group_of(lane), [&](int token, float logit) { mass += kept_mass(token, logit); });
+        mass = __shfl_sync(ALL_LANES, lanes_scan(mass), WARP - 1);
+        if (lane == threadIdx.x % WARP) own = mass;
+    });
+    scratch.group_masses[threadIdx.x % WARP][threadIdx.x / WARP] = own;
+    __syncthreads();
+
+    // Each thread has one of the candidates, in their order. Returns the one in which the target lies, if any.
+    u64 target = 0;
+    const auto find = [&](u64 mass, bool is_first) {
+        const Sums sums = block_sums(mass);
+        if (is_first) target = __umul64hi(uniform, sums.total);
+        if (target >= sums.total) return target -= sums.total, NONE;
+        if (sums.before <= target && target < sums.before + mass)
+            scratch.found_bin = threadIdx.x, scratch.found_before = sums.before;
+        __syncthreads();
+        return target -= scratch.found_before, int(scratch.found_bin);
+    };
+    const int begin = find(scratch.group_masses[threadIdx.x / WARP][threadIdx.x % WARP], true) * row.group_size;
+    const int end = min(begin + row.group_size, row.vocabulary);
+#pragma unroll 1
+    for (int first = begin; first < end; first += THREADS) {
+        const int token = first + threadIdx.x,
+                  found = find(token < end ? kept_mass(token, row.logits[token]) : 0, false);
+        if (found != NONE) return first + found;
     }
-    return begin;
+    return end - 1;
 }
 
-DEVICE void score(const SampleArgs& args, const DeviceSampleRow& sample_row, const float* row, float best, int chosen, DeviceSampledToken* sampled) {
-    const float own = row[chosen];
+DEVICE void score(const SampleArgs& args, const DeviceSampleRow& settings, const Row& row, int chosen,
+                  DeviceSampledToken* sampled) {
+    const float own = row.logits[chosen], best = logit_of(block_greatest(row.best_key));
     u64 mass = 0, better = 0;
-    each_token(row, args.vocabulary, [&](int, float logit) { mass += mass_of(logit, best), better += logit > own; });
+    row.each_token(0, [&](int, float logit) { mass += mass_of(logit, best), better += logit > own; });
     if (threadIdx.x == 0) scratch.listed = 0;
     mass = block_sums(mass).total, better = block_sums(better).total;
     if (threadIdx.x == 0) *sampled = {mass, chosen, own, best, u32(better) + 1};
 
     Alternative* alternatives = reinterpret_cast<Alternative*>(sampled + 1);
-    if (sample_row.listed != NONE) {
-        for (int i = threadIdx.x; i < sample_row.alternatives; i += THREADS) {
-            const int token = args.words[sample_row.listed + i];
-            alternatives[i] = {token, row[token]};
+    if (settings.listed != NONE) {
+        for (int i = threadIdx.x; i < settings.alternatives; i += THREADS) {
+            const int token = args.words[settings.listed + i];
+            alternatives[i] = {token, row.logits[token]};
         }
-    } else if (sample_row.alternatives > 0) {
-        const u64 floor = cut<false>(row, args.vocabulary, 0, sample_row.alternatives);
-        each_token(row, args.vocabulary, [&](int token, float logit) {
+    } else if (settings.alternatives > 0) {
+        const u64 floor = cut<false>(row, 0, settings.alternatives);
+        row.each_token(floor, [&](int token, float logit) {
             if (key_of(logit, token) >= floor) alternatives[atomicAdd(&scratch.listed, 1)] = {token, logit};
         });
     }
@@ -197,91 +240,123 @@ DEVICE bool allows(const SampleArgs& args, int mask, int token) {
     return mask == NONE || args.words[mask + token / 32] >> token % 32 & 1;
 }
 
-// Writes the row as the grammar leaves it. Returns its best logit.
-DEVICE float restrict_to_grammar(const SampleArgs& args, const DeviceSampleRow& sample_row, const float* raw, float* work) {
-    u64 best = 0;
+// Writes a row to `work` without the tokens that it does not `keep`.
+template <class Keep> DEVICE Row restricted(const Row& row, float* work, Keep keep) {
+    Row rest = {work, row.vocabulary, row.group_size, 0};
     __syncthreads();
-    each_token(raw, args.vocabulary, [&](int token, float logit) {
-        work[token] = logit = allows(args, sample_row.grammar, token) ? logit : minus_infinity();
-        best = max(best, key_of(logit, token));
+    row.each_group(0, [&](int lane) {
+        u64 best = 0;
+        row.each_in_group(group_of(lane), [&](int token, float logit) {
+            work[token] = logit = keep(token, logit) ? logit : minus_infinity();
+            best = max(best, key_of(logit, token));
+        });
+        best = lanes_greatest(best);
+        if (lane == threadIdx.x % WARP) rest.best_key = best;
     });
-    return raw[token_of(block_greatest(best))];
+    __syncthreads();
+    return rest;
 }
 
-// Writes the row that the job chooses from. Returns the key of its best token.
-DEVICE u64 adjust(const SampleArgs& args, const DeviceSampleRow& sample_row, const float* raw, float* work) {
+// Finds the best keys of this block's groups. If the row is `adjusted`, it writes their part of the row to sample from.
+DEVICE void adjust(const SampleArgs& args, const DeviceSampleRow& settings, bool adjusted, const Row& raw, float* work,
+                   ulonglong2* maxima) {
+    const int groups = (raw.vocabulary + raw.group_size - 1) / raw.group_size;
+    const int first = groups * blockIdx.y / gridDim.y, end = groups * (blockIdx.y + 1) / gridDim.y;
     const auto store = [&](int token, float logit) {
-        const bool allowed = allows(args, sample_row.grammar, token) && allows(args, sample_row.mask, token);
-        work[token] = !allowed ? minus_infinity() : sample_row.temperature > 0 ? logit / sample_row.temperature : logit;
+        const bool allowed = allows(args, settings.grammar, token) && allows(args, settings.mask, token);
+        work[token] = !allowed ? minus_infinity() : settings.temperature > 0 ? logit / settings.temperature : logit;
     };
-    const int fed = sample_row.fed == NONE ? NONE : int(args.words[sample_row.fed]);
-    const auto apply = [&](Edit edit) {
-        const int count = edit.in_output + (edit.token == fed);
-        float logit = raw[edit.token] + edit.bias;
-        if ((edit.in_prompt || count) && logit > minus_infinity()) {
-            logit = fminf(fmaxf(logit > 0 ? logit / sample_row.repetition : logit * sample_row.repetition, -1e30f), 1e30f);
+    const auto find_best = [&](const Row& row, bool is_raw) {
+#pragma unroll 1
+        for (int group = first + threadIdx.x / WARP; group < end; group += THREADS / WARP) {
+            u64 best = 0;
+            row.each_in_group(group, [&](int token, float logit) {
+                best = max(best, is_raw && !(fabsf(logit) < -minus_infinity()) ? ~0ull : key_of(logit, token));
+                if (is_raw && adjusted) store(token, logit);
+            });
+            best = lanes_greatest(best);
+            if (threadIdx.x % WARP == 0) (is_raw ? maxima[group].x : maxima[group].y) = best;
         }
-        store(edit.token, count ? logit - (sample_row.frequency * count + sample_row.presence) : logit);
     };
-    each_token(raw, args.vocabulary, store);
+    find_best(raw, true);
+    if (!adjusted) return;
+
+    const u32* fed = args.words + settings.fed;
+    const auto apply = [&](Edit edit) {
+        if (edit.token < first * raw.group_size || edit.token >= min(end * raw.group_size, raw.vocabulary)) return;
+        int count = edit.uses / 2;
+#pragma unroll 1
+        for (int i = 0; i < settings.fed_count; ++i) count += fed[i] == edit.token;
+        float logit = raw.logits[edit.token] + edit.bias;
+        if ((edit.uses || count) && logit > minus_infinity()) {
+            logit = fminf(fmaxf(logit > 0 ? logit / settings.repetition : logit * settings.repetition, -1e30f), 1e30f);
+        }
+        store(edit.token, count ? logit - (settings.frequency * count + settings.presence) : logit);
+    };
     __syncthreads();
-    // The token's own edit, if it has one, replaces this.
-    if (fed != NONE && threadIdx.x == 0) apply({u32(fed), 0, 0, 0});
+    // Each pass knows more of a token than the one before, and replaces its result.
+    if (threadIdx.x < settings.fed_count) apply({fed[threadIdx.x], 0, 0});
     __syncthreads();
-    for (int i = threadIdx.x; i < sample_row.edit_count; i += THREADS) {
-        apply(reinterpret_cast<const Edit*>(args.words + sample_row.edits)[i]);
+    for (int i = threadIdx.x; i < settings.history_count; i += THREADS) {
+        const HistoryEntry entry = reinterpret_cast<const HistoryEntry*>(args.words + settings.history)[i];
+        apply({entry.token, 0, entry.uses});
     }
     __syncthreads();
-    u64 best = 0;
-    each_token(work, args.vocabulary, [&](int token, float logit) { best = max(best, key_of(logit, token)); });
-    return block_greatest(best);
+    for (int i = threadIdx.x; i < settings.edit_count; i += THREADS) {
+        apply(reinterpret_cast<const Edit*>(args.words + settings.edits)[i]);
+    }
+    __syncthreads();
+    find_best({work, raw.vocabulary, raw.group_size}, false);
 }
 
 extern "C" __global__ __launch_bounds__(THREADS) void sample(const SampleArgs args) {
-    const DeviceSampleRow& sample_row = args.sample_rows[blockIdx.x];
-    if (!sample_row.live) return;
-    const int vocabulary = args.vocabulary;
-    const float* raw = args.logits + u64(sample_row.row) * vocabulary;
-    float* work = args.work + u64(blockIdx.x) * vocabulary;
-    DeviceSampledToken* sampled = reinterpret_cast<DeviceSampledToken*>(args.results + sample_row.sampled);
+    launch_dependents();
+    const DeviceSampleRow& settings = args.sample_rows[blockIdx.x];
+    const bool is_live = settings.live;
+    wait_for_dependencies();
+    if (!is_live) return;
+    Row raw = {args.logits + u64(settings.row) * args.vocabulary, args.vocabulary, args.group_size, 0};
+    float* work = args.work + u64(blockIdx.x) * args.vocabulary;
+    ulonglong2* maxima = args.maxima + blockIdx.x * LOGIT_GROUPS;
+    const bool edited = settings.edit_count + settings.history_count + settings.fed_count > 0;
+    const bool adjusted = settings.grammar != NONE || settings.mask != NONE || edited || settings.temperature > 0;
+    adjust(args, settings, adjusted, raw, work, maxima);
+    if (!arrives_last(args.counters + blockIdx.x, gridDim.y)) return;
+
+    DeviceSampledToken* sampled = reinterpret_cast<DeviceSampledToken*>(args.results + settings.sampled);
     const auto decide = [&](int token) {
         if (threadIdx.x != 0) return;
         sampled->token = token;
-        // Even a failed draw may be fed to one more step.
-        if (sample_row.given == NONE) args.sampled_id[sample_row.sampled_id] = max(token, 0);
+        // Even a failed sample may be fed to one more step.
+        if (settings.given == NONE) args.sampled_id[settings.sampled_id] = max(token, 0);
     };
-
-    u64 best_key = 0;
-    each_token(raw, vocabulary, [&](int token, float logit) {
-        best_key = max(best_key, fabsf(logit) < -minus_infinity() ? key_of(logit, token) : ~0ull);
-    });
-    best_key = block_greatest(best_key);
+    const int group = group_of(threadIdx.x % WARP);
+    const ulonglong2 own = group * args.group_size < args.vocabulary ? maxima[group] : ulonglong2{};
+    raw.best_key = own.x;
+    u64 best_key = block_greatest(own.x), floor = 0;
     if (best_key == ~0ull) return decide(NOT_FINITE);
-    const float raw_best = raw[token_of(best_key)];
-
-    const bool edited = sample_row.edit_count > 0 || sample_row.fed != NONE;
-    const bool adjusted = sample_row.grammar != NONE || sample_row.mask != NONE || edited || sample_row.temperature > 0;
-    if (adjusted) best_key = adjust(args, sample_row, raw, work);
-    int token = sample_row.given == NONE ? token_of(best_key) : sample_row.given;
-    const float best = adjusted ? work[token_of(best_key)] : raw_best;
+    Row row = raw;
+    if (adjusted) row.logits = work, row.best_key = own.y, best_key = block_greatest(own.y);
+    int token = settings.given == NONE ? token_of(best_key) : settings.given;
+    const float best = logit_of(best_key);
     if (best == minus_infinity()) return decide(ALL_BANNED);
 
-    if (sample_row.temperature > 0) {
+    if (settings.temperature > 0) {
         // Minus zero plus zero has a greater key than it had.
-        u64 floor = min(best_key, key_of(best + sample_row.log_min_p, ~0u));
-        if (sample_row.top_k != NONE) floor = cut<false>(work, vocabulary, floor, sample_row.top_k);
-        if (sample_row.top_p < 1) floor = cut<true>(work, vocabulary, floor, 0, sample_row.top_p, best);
-        token = draw(work, vocabulary, floor, best, sample_row.uniform);
-        if (sample_row.processed) {
-            each_token(work, vocabulary, [&](int id, float logit) {
-                if (key_of(logit, id) < floor) work[id] = minus_infinity();
-            });
-            __syncthreads();
-        }
+        floor = min(best_key, key_of(best + settings.log_min_p, ~0u));
+        if (settings.top_k != NONE) floor = cut<false>(row, floor, settings.top_k);
+        if (settings.top_p < 1) floor = cut<true>(row, floor, 0, settings.top_p, best);
+        token = sample_token(row, floor, best, settings.uniform);
     }
     decide(token);
-    if (sample_row.alternatives == NONE) return;
-    const bool processed = adjusted && sample_row.processed, restricted = !processed && sample_row.grammar != NONE;
-    const float row_max = processed ? best : restricted ? restrict_to_grammar(args, sample_row, raw, work) : raw_best;
-    score(args, sample_row, processed || restricted ? work : raw, row_max, token, sampled);
+    if (settings.alternatives == NONE) return;
+    // Raw scores reflect the grammar, and processed ones the filters.
+    const bool processed = adjusted && settings.processed;
+    if (!processed) row = raw;
+    if (processed || settings.grammar != NONE) {
+        row = restricted(row, work, [&](int id, float logit) {
+            return processed ? key_of(logit, id) >= floor : allows(args, settings.grammar, id);
+        });
+    }
+    score(args, settings, row, token, sampled);
 }

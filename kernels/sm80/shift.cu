@@ -6,6 +6,7 @@ constexpr int CELL_CHUNKS = CELL_BYTES / sizeof(uint4);
 
 // blockIdx.x is the run, and the blocks along z share out its rows.
 extern "C" __global__ __launch_bounds__(THREADS) void shift(const ShiftArgs args) {
+    start_in_order();
     const StateSpan run = args.states.runs[blockIdx.x];
     const int column = blockIdx.y * THREADS + threadIdx.x;
     if (run.rows == 0 || column >= args.chunks) return;

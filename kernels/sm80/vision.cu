@@ -5,6 +5,7 @@ constexpr int THREADS = 256;
 
 // A block has a thread for each chunk.
 template <class T> DEVICE void add_layer_norm(const LayerNormArgs& args) {
+    start_in_order();
     __shared__ float partials[2][WARP];
     const bool busy = threadIdx.x < args.chunks;
     const u64 at = u64(blockIdx.x) * args.chunks + threadIdx.x;
@@ -28,6 +29,7 @@ template <class T> DEVICE void add_layer_norm(const LayerNormArgs& args) {
 IN_BOTH_TYPES(add_layer_norm, LayerNormArgs, 1024)
 
 template <class T> DEVICE void gelu(const GeluArgs& args) {
+    start_in_order();
     if (column() >= args.chunks) return;
     uint4& place = args.x[u64(blockIdx.x) * args.chunks + column()];
     Vec8 elements = Vec8::unpack<T>(place);
@@ -40,6 +42,7 @@ template <class T> DEVICE void gelu(const GeluArgs& args) {
 IN_BOTH_TYPES(gelu, GeluArgs, THREADS)
 
 template <class T> DEVICE void interpolate(const InterpolateArgs& args) {
+    start_in_order();
     if (column() >= args.chunks) return;
     const float y = __fmul_rn(args.positions[3 * blockIdx.x + 1], args.step_down);
     const float x = __fmul_rn(args.positions[3 * blockIdx.x + 2], args.step_across);

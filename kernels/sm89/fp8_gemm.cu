@@ -22,6 +22,7 @@ DEVICE void mma_fp8(float (&sums)[4], uint4 a, u32 b_low, u32 b_high) {
 }
 
 template <class T> DEVICE void fp8_gemm(const Fp8Args& args) {
+    start_in_order();
     extern __shared__ __align__(128) uint4 shared[];
     const QuantWeight& weight = args.weight;
     // Blocks that run at the same time cover a band of a few tiles of x, which then stays in L2.
@@ -48,14 +49,14 @@ template <class T> DEVICE void fp8_gemm(const Fp8Args& args) {
             cp_async(place(step, row, chunk), args.x + x_row * weight.chunks + column, true);
             cp_async(place(step, TILE + row, chunk), weight.qweight + output * weight.chunks + column, true);
         }
-        commit_copies();
+        cp_async_commit();
     };
     for (int step = 0; step < STAGES - 1; ++step) fetch(step);
 
     float totals[4][4][4] = {};
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-        await_copies<STAGES - 2>();
+        cp_async_wait<STAGES - 2>();
         __syncthreads();
         fetch(step + STAGES - 1);
         float scales[8], sums[4][4][4] = {};
@@ -63,7 +64,7 @@ template <class T> DEVICE void fp8_gemm(const Fp8Args& args) {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
             const int row = min(first_row + own_rows + 8 * i + g, args.target.rows - 1);
-            scales[i] = __ldg(args.x_scales + step * args.x_scale_stride + row);
+            scales[i] = args.x_scales[step * args.x_scale_stride + row];
         }
 #pragma unroll
         for (int chunk = 0; chunk < CHUNKS; chunk += 2) {

@@ -29,10 +29,10 @@ template <class T, int COUNT> DEVICE void round_row(const ActQuantOut& to, const
     if (to.span == FP8_ROW) {
 #pragma unroll
         for (uint4 packed : own) row_most = fmaxf(row_most, largest(Vec8::unpack<T>(packed)));
-        row_most = lanes_max(row_most);
+        row_most = warp_max(row_most);
         if (lane == 0) warp_most[threadIdx.x / WARP] = row_most;
         __syncthreads();
-        row_most = lanes_max(lane < blockDim.x / WARP ? warp_most[lane] : 0.0f);
+        row_most = warp_max(lane < blockDim.x / WARP ? warp_most[lane] : 0.0f);
     }
 #pragma unroll
     for (int turn = 0; turn < COUNT; ++turn) {
@@ -40,7 +40,7 @@ template <class T, int COUNT> DEVICE void round_row(const ActQuantOut& to, const
         const u64 index = u64(row) * to.chunks + chunk;
         const Vec8 x = Vec8::unpack<T>(own[turn]);
         if (to.span == FP4_16) {
-            const u32 scale_code = fp8_codes(to.global_scale * lanes_max<2>(largest(x)) / FP4_MAX, 0);
+            const u32 scale_code = fp8_codes(to.global_scale * warp_max<2>(largest(x)) / FP4_MAX, 0);
             if (chunk >= to.chunks) continue;
             const float scale = fp8_value(scale_code);
             u32 values = 0;
@@ -51,7 +51,7 @@ template <class T, int COUNT> DEVICE void round_row(const ActQuantOut& to, const
             if (chunk % 2 == 0)
                 static_cast<unsigned char*>(to.scales)[scale_byte(row, chunk / 2, to.chunks / 2)] = scale_code;
         } else {
-            const float scale = (to.span == FP8_ROW ? row_most : lanes_max<16>(largest(x))) / FP8_MAX;
+            const float scale = (to.span == FP8_ROW ? row_most : warp_max<16>(largest(x))) / FP8_MAX;
             if (chunk >= to.chunks) continue;
             const float divisor = scale > 0 ? scale : 1.0f;
             const auto two = [&](int i) { return fp8_codes(x.at[i] / divisor, x.at[i + 1] / divisor); };
@@ -74,11 +74,13 @@ template <class T, class Make> DEVICE void quantize_made(const ActQuantOut& to, 
 }
 
 template <class T> DEVICE void quantize_rows(const QuantizeArgs& args) {
+    start_in_order();
     quantize_made<T>(args.to, [&](int chunk) { return args.source[u64(blockIdx.x) * args.to.chunks + chunk]; });
 }
 IN_BOTH_TYPES(quantize_rows, QuantizeArgs, 1024)
 
 template <class T> DEVICE void gated_activation_quant(const GateQuantArgs& args) {
+    start_in_order();
     quantize_made<T>(args.to, [&](int chunk) { return gate_chunk<T>(args.source, chunk); });
 }
 IN_BOTH_TYPES(gated_activation_quant, GateQuantArgs, 1024)

@@ -159,6 +159,8 @@ def measure(model: Model, report: dict[str, Any], step: Step) -> Iterator[Row]:
         tested = re.findall(r"Self-tested the GPU in (\S+ s)", server.start_log)[0]
         text = f"self-test {tested}, weights in {read:.2f} s, first token {loaded - read + first:.2f} s later"
         yield Row(f"{model.name} start", "", text)
+        for choices in re.findall(r"Timed the kernels in (.*)", server.start_log):
+            yield Row(f"{model.name} kernels", "", f"timed in {choices}")
         for warning in re.findall(
             r"^WARN.*?\] (.*(?:self-test|no algorithm|Cannot capture).*)", server.start_log, re.MULTILINE
         ):
@@ -173,6 +175,17 @@ def measure(model: Model, report: dict[str, Any], step: Step) -> Iterator[Row]:
         seconds = statistics.median(server.seconds(model.prompts(1, long), 1) for _ in range(3))
         text = f"{seconds * 1e3:.1f} ms, {model.prefill_flops(long) / seconds / rate:.0%} of the BF16 matmul rate"
         yield Row(f"{model.name} prefill of {long}", "", text)
+
+
+def invariant(model: Model, step: Step) -> Iterator[Row]:
+    (long, short, output), times = model.tokens, []
+    for switch in "01":
+        step.environment["VLLM_BATCH_INVARIANT"] = switch
+        with model.serve(step, long + 16) as server:
+            decodes = [decode_seconds(server, model.prompts(streams, short), output) for streams in (1, STREAMS)]
+            times.append([*decodes, min(server.seconds(model.prompts(1, long), 1) for _ in range(2))])
+    for work, plain, same in zip(["decode of 1", f"decode of {STREAMS}", f"prefill of {long}"], *times, strict=True):
+        yield Row(f"{model.name} batch-invariant {work}", "", f"{same / plain:.2f} times the default's time")
 
 
 def saturate(model: Model, count: int, length: int, step: Step) -> Iterator[Row]:

@@ -50,6 +50,7 @@ def doctor(report: dict[str, Any], step: Step) -> Iterator[Row]:
     yield Row("self-tests", verdict(not failed), "; ".join(failed) or f"{len(report['tests'])} passed")
     if not (speed := report["speed"]):
         raise RuntimeError(report["errors"][-1])
+    yield Row("kernels", "", speed["choices"])
     yield Row(
         "ceilings", "", f"{speed['bytes_per_second'] / 1e9:.0f} GB/s, {speed['flops_per_second'] / 1e12:.1f} TFLOP/s"
     )
@@ -88,7 +89,7 @@ def sanitize(tool: str, tests: str, selection: str, step: Step) -> Iterator[Row]
         return
     # cuBLAS's kernels are not ours to mend, and would take most of the time.
     options = ["--tool", tool, "--error-exitcode", "1"]
-    options += [f"--kernel-name-exclude=kns={name}" for name in ("nvjet", "gemm", "cublas", "cutlass")]
+    options += [f"--kernel-name-exclude=kns={name}" for name in ("nvjet", "xmma", "cublas", "cutlass")]
     passed, output = step.run([sanitizer, *options, PACK / "tests" / tests, selection])
     if "Device not supported" in output:
         yield Row(step.name, "skipped", "compute-sanitizer does not support this device or sandbox")
@@ -138,6 +139,7 @@ def checks(report: dict[str, Any], toy: bool) -> Iterator[Planned]:
             yield f"saturated {model.name}", 100, bind(full_size.saturate, model, *model.saturation)
         if model.delta_heads:
             yield f"drafts {model.name}", 100, bind(full_size.draft, model)
+    yield f"invariant {models[0].name}", 100, bind(full_size.invariant, models[0])
     yield from traced[1:]
     for play in plays:
         yield f"scenes {play.name}", 70, bind(scenes.measure, play)

@@ -20,6 +20,7 @@ TRACE = PACK / "logs/timeline.tsv"
 # Several of the tracer's flushes.
 SETTLING_SECONDS = 0.4
 LEAST_SHARE = 0.005
+PREFILL = ("attn_prefill", "attn_wgmma")
 
 
 class Event(NamedTuple):
@@ -63,27 +64,25 @@ def steady(events: list[Event], samplings: int) -> list[Event]:
     >>> [event.start for event in steady([Event(at, at + 1, 1, name) for at, name in enumerate(names)], 2)]
     [6, 7, 8, 9]
     """
-    last_prefill = max(
-        (index for index, event in enumerate(events) if event.name.startswith("attn_prefill")), default=0
-    )
+    last_prefill = max((index for index, event in enumerate(events) if event.name.startswith(PREFILL)), default=0)
     ends = [index + 1 for index, event in enumerate(events) if event.name == "sample" and index > last_prefill]
     return events[ends[2] : ends[2 + samplings]]
 
 
 def summary(title: str, events: list[Event], steps: int) -> Iterator[Row]:
-    """Time that no kernel or copy covers is idle.
+    """Time that no kernel or copy covers is idle. Kernels overlap, so each counts from the end of the one before.
 
     >>> events = [Event(0, 4000, 8, "gemm"), Event(3000, 5000, 1, "norm"), Event(6000, 10000, 8, "gemm")]
     >>> for row in summary("step", events, 2):
     ...     print(row.name, "|", row.text)
     step | 5 us, 1.5 launches, 10% idle
     step: gemm | 80.0%, 1.0 x 4.0 us, 8 blocks
-    step: norm | 20.0%, 0.5 x 2.0 us, 1 blocks
+    step: norm | 10.0%, 0.5 x 1.0 us, 1 blocks
     """
     reached, idle, kernels = events[0].start, 0, defaultdict(list)
     for start, end, blocks, name in events:
+        kernels[name[:48], blocks].append(max(0, end - max(start, reached)))
         idle, reached = idle + max(0, start - reached), max(reached, end)
-        kernels[name[:48], blocks].append(end - start)
     span = reached - events[0].start
     yield Row(title, "", f"{span / steps / 1e3:.0f} us, {len(events) / steps:.1f} launches, {idle / span:.0%} idle")
     for (name, blocks), times in sorted(kernels.items(), key=lambda kernel: -sum(kernel[1])):

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use sconce_models::HubSettings;
 use sconce_ops::Isa;
+use sconce_ops::plan::KernelChoices;
 
 use crate::args::values::{LogLevel, cores, count, gibibytes, positive_limit, seconds, size};
 
@@ -31,6 +32,8 @@ pub struct Environment {
     pub cpu_cache_bytes: Option<usize>,
     pub cpu_threads: Option<usize>,
     pub cpu_isa: Isa,
+    pub batch_invariant: bool,
+    pub kernel_choices: Option<KernelChoices>,
     pub hub: HubSettings,
     unused: Vec<String>,
 }
@@ -87,6 +90,9 @@ impl Environment {
             cpu_cache_bytes: variables.take("VLLM_CPU_KVCACHE_SPACE", gibibytes)?.filter(|&bytes| bytes > 0),
             cpu_threads: variables.take("VLLM_CPU_OMP_THREADS_BIND", cores)?.flatten(),
             cpu_isa: variables.take("SCONCE_CPU_ISA", isa)?.unwrap_or(Isa::available()[0]),
+            batch_invariant: variables.take("VLLM_BATCH_INVARIANT", switch)?.unwrap_or(false),
+            kernel_choices: variables
+                .take("SCONCE_KERNELS", |text| text.parse().map_err(anyhow::Error::msg))?,
             hub: HubSettings::read(&variables.0)?,
             unused: variables.0.into_keys().filter(|name| name.starts_with("VLLM_")).collect(),
         })

@@ -22,6 +22,8 @@ pub fn worker_config(
         async_scheduling: engine.async_scheduling,
         eager: engine.enforce_eager || engine.optimization_level == 0,
         weight_only_gemm: loading.linear_backend.as_deref() == Some("marlin"),
+        batch_invariant: environment.batch_invariant,
+        kernel_choices: environment.kernel_choices,
         graph_stats_interval: (logs.cudagraph_metrics && !logs.disable_log_stats)
             .then_some(environment.stats_interval),
         max_drafts: drafting.map_or(0, |drafting| drafting.tokens),

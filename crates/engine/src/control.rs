@@ -2,8 +2,6 @@
 
 use std::path::PathBuf;
 
-use crate::Fault;
-
 #[derive(Clone, Debug)]
 pub enum Control {
     /// Requests that arrive wait for [`Control::Resume`].
@@ -80,3 +78,6 @@ pub enum CommandError {
     /// No whole model is left.
     Broken(Fault),
 }
+
+/// A failure of the device or of the model as a whole, after which nothing can be served.
+pub type Fault = Box<dyn std::error::Error + Send + Sync>;

@@ -3,16 +3,13 @@
 //! A step is three calls: [`Executor::forward`], [`Executor::sample`] and [`Executor::collect`]. When steps
 //! overlap, the order is forward N+1, collect N, sample N+1: the device has work while the host digests tokens,
 //! and `sample` still knows every earlier token. Calls take effect in the order in which they are made.
-//! If its draws can do without those tokens, the first two calls may be one, which comes before collect N.
+//! If its samples can do without those tokens, the first two calls may be one, which comes before collect N.
 //! A step with drafts overlaps no other, since the next one starts where its drafts stop being right.
 
 use crate::{
-    CacheLayout, CommandError, Failure, Heartbeat, MediaItem, Sampling, Snapshot, Token, TokenLogprobs,
-    WorkerCommand,
+    CacheLayout, CommandError, Failure, Fault, Heartbeat, MediaItem, Sampling, Snapshot, Token,
+    TokenLogprobs, WorkerCommand,
 };
-
-/// A failure of the device or of the model as a whole, after which nothing can be served.
-pub type Fault = Box<dyn std::error::Error + Send + Sync>;
 
 pub trait Executor: Send {
     fn cache_layout(&self) -> &CacheLayout;
@@ -43,14 +40,14 @@ pub trait Executor: Send {
     /// Starts one flat, ragged batch. A span may read pages that an earlier span of the same step writes.
     fn forward(&mut self, spans: &[Span]) -> Result<(), Fault>;
 
-    /// [`Self::forward`], and [`Self::sample`] too if it returns true. Where a span has a `drawn` row, that token is
-    /// missing from the end of its request's `output`. The requests may leave out spans, such as those that wait for a
+    /// [`Self::forward`], and [`Self::sample`] too if it returns true. A span's `sampled_id` token, and the drafts
+    /// that the head is still to make, are missing from the end of its requests' `output`. The requests may leave out spans, such as those that wait for a
     /// mask. A later call of `sample` then adds their tokens after these, and `collect` gives them all.
     fn forward_and_sample(&mut self, spans: &[Span], _requests: &[SampleRequest]) -> Result<bool, Fault> {
         self.forward(spans).map(|()| false)
     }
 
-    /// Waits for the drafts that the head has made for the latest forward pass, but not for that pass. Each is
+    /// Waits for the drafts that the head has made for the latest forward pass, and for that pass only if it has sampled. Each is
     /// given with its span, and those of one span are in order.
     fn drafts(&mut self) -> Result<Vec<(usize, u32)>, Fault>;
 
@@ -69,7 +66,7 @@ pub struct Span<'a> {
     pub tokens: &'a [u32],
     /// All those of the sequence, since they shift the positions that follow them.
     pub images: &'a [MediaItem],
-    /// One more row follows `tokens`: the token of this draw of the step before, which the host has not seen.
+    /// One more row follows `tokens`: the token of this sample of the step before, which the host has not seen.
     pub sampled_id: Option<usize>,
     /// Rows that follow those.
     pub drafts: Drafts<'a>,
@@ -81,7 +78,7 @@ pub struct Span<'a> {
     pub source: Option<&'a [u32]>,
     /// In the order of their positions, which are after `start` and no later than the span's end.
     pub snapshots: &'a [Snapshot],
-    /// Whether a token may be drawn from each row that only drafts follow.
+    /// Whether a token may be sampled from each row that only drafts follow.
     pub samples: bool,
     pub scoring: Option<Scoring<'a>>,
 }
@@ -119,6 +116,8 @@ pub struct Scoring<'a> {
 #[derive(Debug)]
 pub struct SampleRequest<'a> {
     pub span: usize,
+    /// The request's number and the choice, which no other sequence ever has.
+    pub sequence: (u64, usize),
     /// How many drafts come before it. `output` ends with them.
     pub drafts: usize,
     pub sampling: &'a Sampling,
@@ -127,11 +126,11 @@ pub struct SampleRequest<'a> {
     /// A [`crate::Mask`], which scores reflect too.
     pub mask: Option<&'a [u32]>,
     pub banned: Vec<u32>,
-    /// In `[0, 1)`: all the randomness that this draw may use.
+    /// In `[0, 1)`: all the randomness that this sample may use.
     pub uniform: f64,
 }
 
-/// A step's results, each with the index of its span. Tokens are in the order of their draws.
+/// A step's results, each with the index of its span. Tokens are in the order of their samples.
 #[derive(Debug, Default)]
 pub struct Outcome {
     pub prompt_scores: Vec<(usize, Vec<TokenLogprobs>)>,

@@ -26,9 +26,9 @@ mod watchdog;
 
 pub use cache::{CacheGroup, CacheLayout, PAGE_TOKENS, Snapshot};
 pub use constraint::{Cancel, Constraint, Grammar, Mask};
-pub use control::{CommandError, Control, EngineState, PauseMode, WorkerCommand};
+pub use control::{CommandError, Control, EngineState, Fault, PauseMode, WorkerCommand};
 pub use event::{Event, EventKind, Failure, Finish, Token, TokenLogprobs};
-pub use executor::{Drafts, Executor, Fault, Outcome, SampleRequest, Scoring, Span};
+pub use executor::{Drafts, Executor, Outcome, SampleRequest, Scoring, Span};
 pub use handle::{Engine, Events};
 pub use media::MediaItem;
 pub use memory::{Charge, Loan, MemoryBudget, OverBudget};

@@ -22,6 +22,7 @@ const QUICK_MASK: Duration = Duration::from_millis(5);
 /// What the choices of a request have in common.
 pub(crate) struct Origin {
     pub request: Arc<Request>,
+    pub number: u64,
     pub seed: u64,
     pub events: UnboundedSender<Event>,
 }
@@ -37,7 +38,7 @@ pub(crate) struct Work {
     pub drafts: Vec<u32>,
 }
 
-/// What came of a step's draws.
+/// What came of a step's samples.
 pub(crate) struct Taken {
     /// Of its drafts.
     pub accepted: usize,
@@ -49,11 +50,11 @@ pub(crate) struct Sequence {
     choice: usize,
     /// The prompt and the output so far. Empty until [`Sequence::materialise`].
     tokens: Vec<u32>,
-    /// How many more `tokens` has at its end during a step: the drafts after which there is a draw.
+    /// How many more `tokens` has at its end during a step: the drafts after which there is a sample.
     assumed: usize,
     /// Tokens that are in the cache once the planned steps have run.
     computed: usize,
-    /// Output tokens that planned steps draw, whether or not the host has them yet.
+    /// Output tokens that planned steps sample, whether or not the host has them yet.
     promised: usize,
     /// Prompt positions that planned steps score.
     scored: usize,
@@ -226,7 +227,7 @@ impl Sequence {
         self.supervisor.is_none() && self.request().sampling.bad_words.iter().all(|word| word.len() <= 1)
     }
 
-    /// Hands out the grammar state, which is to make the masks of the next draws.
+    /// Hands out the grammar state, which is to make the masks of the next samples.
     pub fn send_grammar_state(&mut self) -> Option<Box<GrammarState>> {
         let mut grammar_state = self.grammar_state.take()?;
         let (output, drafts) = self.output().split_at(self.output().len() - self.assumed);
@@ -244,7 +245,7 @@ impl Sequence {
         self.grammar_state = Some(grammar_state);
     }
 
-    /// Takes back the draw of the step under way, whose masks are late. It has to be preempted.
+    /// Takes back the sample of the step under way, whose masks are late. It has to be preempted.
     pub fn withdraw(&mut self) {
         self.tokens.truncate(self.tokens.len() - std::mem::take(&mut self.assumed));
         (self.promised, self.masks_ahead) = (self.promised - 1, QUICK_MASKS);
@@ -254,13 +255,13 @@ impl Sequence {
         self.masks_ahead > 0
     }
 
-    /// Whether it cannot be planned until its grammar state has made the masks of its next draw.
+    /// Whether it cannot be planned until its grammar state has made the masks of its next sample.
     pub fn awaits_masks(&self) -> bool {
         self.has_slow_masks()
             && !self.grammar_state.as_ref().is_some_and(|grammar_state| grammar_state.is_at(self.promised))
     }
 
-    /// Whether those can be begun: the tokens before that draw are known.
+    /// Whether those can be begun: the tokens before that sample are known.
     pub fn wants_masks(&self) -> bool {
         self.awaits_masks() && self.grammar_state.is_some() && self.output().len() == self.promised
     }
@@ -270,19 +271,27 @@ impl Sequence {
         self.supervisor.as_ref().filter(|_| self.grammar_state.is_none()).map(Supervisor::elapsed)
     }
 
-    /// One after the output, and one after each draft that may hold.
-    pub fn sample_requests(&self, span: usize, work: &Work) -> impl Iterator<Item = SampleRequest<'_>> {
+    /// One after the output, and one after each draft that may hold. The head may still have to make them.
+    pub fn sample_requests(
+        &self,
+        span: usize,
+        work: &Work,
+        awaits_drafts: bool,
+    ) -> impl Iterator<Item = SampleRequest<'_>> {
         let unseen = usize::from(work.tokens.end > self.tokens.len());
         let (request, masks) = (
             self.request(),
             self.grammar_state.as_ref().and_then(|grammar_state| grammar_state.masks.as_ref().ok()),
         );
-        (0..masks.map_or(self.assumed + 1, Vec::len)).map(move |drafts| {
-            let output = &self.output()[..self.output().len() - self.assumed + drafts];
+        let most_drafts = if awaits_drafts { work.drafts.len() } else { self.assumed };
+        (0..masks.map_or(most_drafts + 1, Vec::len)).map(move |drafts| {
+            let certain = self.output().len() - self.assumed;
+            let output = &self.output()[..certain + drafts.min(self.assumed)];
             let mask = masks.and_then(|masks| masks[drafts].as_deref());
-            let position = output.len() + unseen;
+            let position = certain + drafts + unseen;
             SampleRequest {
                 span,
+                sequence: (self.origin.number, self.choice),
                 drafts,
                 sampling: &request.sampling,
                 prompt: self.prompt(),
@@ -299,18 +308,18 @@ impl Sequence {
         self.request().stopping.finish(self.output(), self.max_tokens())
     }
 
-    /// Takes the step's draws for as long as the `drafts` before them were right, and tells of each.
+    /// Takes the step's samples for as long as the `drafts` before them were right, and tells of each.
     pub fn take_samples(
         &mut self,
-        draws: impl Iterator<Item = Result<Token, Failure>>,
+        samples: impl Iterator<Item = Result<Token, Failure>>,
         drafts: &[u32],
         mut speculator: Option<&mut Speculator>,
         at: Instant,
     ) -> Taken {
         self.tokens.truncate(self.tokens.len() - std::mem::take(&mut self.assumed));
         let mut accepted = 0;
-        for draw in draws {
-            let token = match draw.and_then(|token| Ok(self.request().charge_tokens(1).map(|()| token)?)) {
+        for sample in samples {
+            let token = match sample.and_then(|token| Ok(self.request().charge_tokens(1).map(|()| token)?)) {
                 Ok(token) => token,
                 Err(failure) => {
                     self.tell(EventKind::Failed(failure), at);

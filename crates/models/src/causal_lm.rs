@@ -6,13 +6,13 @@ use candle_core::{Result, bail};
 use candle_nn::VarBuilder;
 use sconce_ops::{Activation, LinearWeight, Stage};
 
-use crate::layers::{Embedding, Residual, RmsNorm, Step};
+use crate::layers::{Deferred, Embedding, Residual, RmsNorm, Step};
 use crate::loader::Loader;
 use crate::vision::VisionTower;
 
 pub trait DecoderLayer: Send + 'static {
     /// Takes and returns rows that are yet to be added to the residual stream.
-    fn forward(&self, step: &mut Step, x: Activation, residual: &mut Residual) -> Result<Activation>;
+    fn forward(&self, step: &mut Step, x: Deferred, residual: &mut Residual) -> Result<Deferred>;
 }
 
 /// A small network that guesses the next tokens from the model's hidden states. It declares its own cache.
@@ -86,14 +86,14 @@ impl CausalLm {
     }
 
     fn hidden_states(&self, step: &mut Step, all_rows: bool) -> Result<Activation> {
-        let (mut x, residual) = (self.embed_tokens.forward(step)?, &mut None);
+        let (mut x, residual) = (self.embed_tokens.forward(step)?.into(), &mut None);
         for (index, layer) in self.layers.iter().enumerate() {
             step.may_drop_rows = !all_rows && index + 1 == self.layers.len();
             x = layer.forward(step, x, residual)?;
         }
         // In case the last layer has not.
         let x = step.drop_unused_rows(x, residual)?;
-        self.norm.add_norm(x, residual).compute(step.backend)
+        self.norm.add_norm_alone(step, x, residual)
     }
 
     /// Apart from `forward`, so that the logits of many rows can be made a few rows at a time.

@@ -213,6 +213,11 @@ impl Model {
         self.manifest.quantized_inputs()
     }
 
+    /// Its outputs, its inputs and its format.
+    pub fn largest_projection(&self) -> Option<(usize, usize, Option<Format>)> {
+        self.manifest.largest_projection()
+    }
+
     /// Whether the checkpoint was made for a quantized cache, and is not known to lack its scales.
     pub fn wants_fp8_cache(&self) -> bool {
         self.has_cache_scheme() && self.missing_cache_scale.is_none()
@@ -273,7 +278,7 @@ impl Model {
         self.manifest.bytes(dense)
     }
 
-    /// Of the narrower copy of the head that drafts are to come from, or 0. The weights' bytes leave it out.
+    /// Of the quantized copy of the head that drafts are to come from, or 0. The weights' bytes leave it out.
     pub fn draft_copy_bytes(&self) -> usize {
         self.manifest.draft_copy_bytes()
     }

@@ -2,13 +2,13 @@
 //!
 //! Each file becomes one PTX module, and that same PTX becomes machine code for each card: what the simulator
 //! interprets is the source of everything that ships. A file's folder names its target: `sm89` is for that card and all
-//! later ones, and one such as `sm90a` is for that card alone.
+//! later ones, and one such as `sm90a` is for that card alone. A file for older cards becomes a second module for sm_90
+//! and later, whose PTX has programmatic dependent launch.
 
 #[path = "../src/abi/mod.rs"]
 mod abi;
 mod toolkit;
 
-use std::cmp::Ordering;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -97,6 +97,8 @@ struct Source {
     /// As nvcc spells it after `sm_`.
     target: String,
     capability: u32,
+    /// The last card that takes this module.
+    last_card: u32,
 }
 
 fn sources() -> Vec<Source> {
@@ -107,9 +109,22 @@ fn sources() -> Vec<Source> {
     let source = |file: PathBuf| {
         let target = file.parent()?.file_name()?.to_str()?.strip_prefix("sm")?.to_owned();
         let capability = target.trim_end_matches('a').parse().ok()?;
-        (file.extension() == Some(OsStr::new("cu"))).then_some(Source { file, target, capability })
+        (file.extension() == Some(OsStr::new("cu"))).then_some(Source {
+            file,
+            target,
+            capability,
+            last_card: capability,
+        })
     };
-    files.filter_map(|entry| source(entry.path())).collect()
+    let with_twin = |source: Source| match source.capability {
+        _ if source.is_specific() => vec![source],
+        90.. => vec![Source { last_card: u32::MAX, ..source }],
+        _ => vec![
+            Source { file: source.file.clone(), target: "90".into(), capability: 90, last_card: u32::MAX },
+            Source { last_card: 89, ..source },
+        ],
+    };
+    files.filter_map(|entry| source(entry.path())).flat_map(with_twin).collect()
 }
 
 impl Source {
@@ -147,12 +162,10 @@ fn compile(source: &Source, out: &Path, assemblers: &[(u32, PathBuf)]) -> String
     let mut pack = Command::new(find("fatbinary"));
     pack.args([&format!("--create={}", source.output(out, "fatbin").display()), "--compress=false"]);
     let mut report = String::new();
-    for (card, ptxas) in assemblers {
-        let card = match card.cmp(&source.capability) {
-            Ordering::Equal => target.clone(),
-            Ordering::Greater if !source.is_specific() => card.to_string(),
-            _ => continue,
-        };
+    for (card, ptxas) in
+        assemblers.iter().filter(|(card, _)| (source.capability..=source.last_card).contains(card))
+    {
+        let card = if *card == source.capability { target.clone() } else { card.to_string() };
         let cubin = source.output(out, &format!("{card}.cubin"));
         report +=
             &run(Command::new(ptxas).args(["-v", &format!("-arch=sm_{card}"), "-o"]).args([&cubin, &ptx]));

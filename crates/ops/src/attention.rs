@@ -159,6 +159,18 @@ pub trait KvCache {
     /// Attention of each row over its sequence's stored keys, within the window of the layer's group.
     fn attend(&self, kv_layer: KvLayer, queries: &Activation, scale: f32) -> Result<Activation>;
 
+    /// [`Self::write`], [`Self::attend`] and the output gates in one, where a device has that for this batch.
+    fn fused_attention(
+        &mut self,
+        _kv_layer: KvLayer,
+        _qkv: &Activation,
+        _norm: Option<QkNorm>,
+        _cos_sin: &Activation,
+        _scale: f32,
+    ) -> Result<Option<Activation>> {
+        Ok(None)
+    }
+
     /// Takes the batch through this layer of the gated delta net, from and to the states that its runs name.
     fn gated_delta_rule(
         &mut self,

@@ -35,6 +35,11 @@ impl DeltaShape {
         (self.channels() + self.value_width() + 2 * self.value_heads).next_multiple_of(8)
     }
 
+    /// Of the scratch row in which a GPU's chunked kernels keep a token's queries, keys, factors and decays.
+    pub(crate) fn prepared_width(&self) -> usize {
+        (2 * self.key_heads * self.key_dim + 36 * self.value_heads).next_multiple_of(64)
+    }
+
     /// A cache's shape, if it carries rows such as those of `x`.
     pub(crate) fn carrying(shape: Option<Self>, x: &Tensor) -> Result<Self> {
         match shape.filter(|shape| x.dims().get(1) == Some(&shape.carried)) {

@@ -12,6 +12,7 @@ mod cpu;
 pub mod cuda;
 mod delta;
 mod dummy;
+mod elementwise;
 mod host;
 mod linear;
 pub mod op;
@@ -29,10 +30,11 @@ pub use activation::Activation;
 pub use attention::{
     CacheShape, Footprint, KvCache, KvGroup, KvLayer, PAGE_TOKENS, Position, QkNorm, Rope, Span,
 };
-pub use backend::{ActFn, Backend, EncoderWorkspace, Gelu, Norm};
+pub use backend::{Backend, EncoderWorkspace};
 pub use cpu::{Cpu, Isa};
 pub use delta::{DELTA_TAPS, DeltaShape, DeltaWeights, StateSpan};
 pub use dummy::{DummyWeights, QuantizedNoise};
+pub use elementwise::{ActFn, Gelu, Norm};
 pub use linear::{Epilogue, GemmInput, LinearWeight, Prologue, RowSource};
 pub use op::{Expert, Moe};
 pub use precision::Precision;
@@ -46,5 +48,5 @@ pub use sampling::{
     Filters, GREEDY, LogprobsSpec, Penalties, SampleError, SampleResults, SampleRow, SampledToken,
     TokenLogprobs,
 };
-pub use step::{Batch, DeviceRunner, Head, InputToken, Inputs, Network, Replayed, Stage};
+pub use step::{Batch, DeviceRunner, InputToken, Inputs, Network, Networks, Replayed, Stage};
 pub use trace::Trace;

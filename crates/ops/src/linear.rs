@@ -34,6 +34,18 @@ pub trait LinearWeight: Send + Sync {
         epilogue.activate(backend, product)
     }
 
+    /// A GEMM whose result goes to another, with that one's prologue `next`. A device may do some or all of that prologue
+    /// in this GEMM's epilogue. It returns what is left.
+    fn gemm_before<'a>(
+        &self,
+        backend: &dyn Backend,
+        input: GemmInput,
+        bias: Option<&Tensor>,
+        next: Prologue<'a>,
+    ) -> Result<GemmInput<'a>> {
+        Ok(GemmInput { x: self.gemm(backend, input, Epilogue { bias, gelu: None })?, prologue: next })
+    }
+
     /// `x · Wᵀ` in F32, for at most [`crate::DeviceRunner::logit_rows`] rows.
     fn logits(&self, x: &Activation) -> Result<Activation> {
         self.linear(x, None)
@@ -55,8 +67,19 @@ pub enum Prologue<'a> {
     AddNorm {
         residual: &'a mut Option<Activation>,
         norm: Norm<'a>,
+        /// No element of the norm's weight is larger in size.
+        max_weight: f32,
     },
     GatedActivation(ActFn),
+    /// What a GEMM's epilogue leaves of `AddNorm`. The rows are `sum` times the norm's weight, over `max_weight` so that
+    /// they are no larger than `sum`.
+    DivideByRms {
+        max_weight: f32,
+        sum: Activation,
+        /// For each row, parts of the sum of its squares.
+        squares: Activation,
+        norm: Norm<'a>,
+    },
 }
 
 #[derive(Clone, Copy, Default)]
@@ -76,12 +99,16 @@ impl GemmInput<'_> {
     pub fn compute<B: Backend + ?Sized>(self, backend: &B) -> Result<Activation> {
         match self.prologue {
             Prologue::None => Ok(self.x),
-            Prologue::AddNorm { residual, norm } => {
+            Prologue::AddNorm { residual, norm, .. } => {
                 let (normed, sum) = backend.add_norm(&self.x, residual.as_ref(), norm)?;
                 *residual = Some(sum);
                 Ok(normed)
             }
             Prologue::GatedActivation(act_fn) => backend.gated_activation(&self.x, act_fn),
+            Prologue::DivideByRms { sum, norm, .. } => {
+                drop(self.x);
+                Ok(backend.add_norm(&sum, None, norm)?.0)
+            }
         }
     }
 }

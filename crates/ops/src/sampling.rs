@@ -12,7 +12,7 @@ pub struct SampleRow<'a> {
     pub penalties: Penalties<'a>,
     /// `None` takes the likeliest token, and the lowest id among equals.
     pub filters: Option<Filters>,
-    /// In `[0, 1)`: where the draw falls in the cumulative distribution, taken in the order of token ids.
+    /// In `[0, 1)`: where the sample falls in the cumulative distribution, taken in the order of token ids.
     pub uniform: f64,
     pub report: Option<LogprobsSpec<'a>>,
 }
@@ -24,7 +24,15 @@ pub const GREEDY: SampleRow = SampleRow {
     allowed: None,
     banned: &[],
     bias: &[],
-    penalties: Penalties { prompt: &[], output: &[], repetition: 1.0, frequency: 0.0, presence: 0.0 },
+    penalties: Penalties {
+        prompt: &[],
+        output: &[],
+        fed: 0,
+        sequence: (0, 0),
+        repetition: 1.0,
+        frequency: 0.0,
+        presence: 0.0,
+    },
     filters: None,
     uniform: 0.0,
     report: None,
@@ -34,6 +42,10 @@ pub const GREEDY: SampleRow = SampleRow {
 pub struct Penalties<'a> {
     pub prompt: &'a [u32],
     pub output: &'a [u32],
+    /// Only for a replay: the output goes on with so many of the batch's tokens, which end with this row's.
+    pub fed: usize,
+    /// Tells a replay whose they are, so that it counts only the output that is new.
+    pub sequence: (u64, usize),
     /// Divides the positive logits, and multiplies the negative ones, of tokens in the prompt or output.
     pub repetition: f32,
     /// Subtracted for each time that a token occurs in the output.
@@ -70,7 +82,7 @@ pub struct LogprobsSpec<'a> {
     pub top: usize,
     /// Tokens to list in their place.
     pub tokens: Option<&'a [u32]>,
-    /// Score the row as it is drawn from, not as the model gave it.
+    /// Score the row as it is sampled from, not as the model gave it.
     pub processed: bool,
     /// Log-probabilities rather than logits.
     pub normalised: bool,

@@ -63,12 +63,19 @@ pub struct Inputs<'a> {
 /// a device may record them once and replay them.
 pub type Network<'a> = &'a mut dyn FnMut(Inputs) -> Result<Activation>;
 
-/// From final hidden states to logits, on the same terms.
-pub type Head<'a> = &'a dyn Fn(&Activation) -> Result<Activation>;
+/// All of a model that a graph may record, on the same terms.
+#[derive(Clone, Copy)]
+pub struct Networks<'a> {
+    pub forward: &'a dyn Fn(Stage, Inputs) -> Result<Activation>,
+    /// From final hidden states.
+    pub logits: &'a dyn Fn(Stage, &Activation) -> Result<Activation>,
+}
 
 /// What a captured graph has made of a batch.
 pub enum Replayed {
-    /// Of the logits rows, and perhaps of padding.
+    /// The final hidden states of the logits rows, and perhaps of padding.
+    Hidden(Activation),
+    /// Their logits.
     Logits(Activation),
     /// The same, and it has also sampled the rows that it was given, for [`DeviceRunner::collect_replayed`]. Any that
     /// [`DeviceRunner::sample`] adds count after those.
@@ -81,14 +88,24 @@ pub trait DeviceRunner: Send {
 
     /// Does all that would otherwise happen on a first request. If the logits need warming up too, it returns
     /// hidden states to make them from.
-    fn warm_up(&mut self, _stage: Stage, _network: Network, _head: Head) -> Result<Option<Activation>> {
+    fn warm_up(&mut self, _stage: Stage, _model: Networks) -> Result<Option<Activation>> {
         Ok(None)
     }
 
-    /// Stands in for the warmed up network and head if it can, and perhaps for sampling too. Where a sample row's row is fed
-    /// a drawn token, that is taken to follow its penalties' output.
-    fn replay(&mut self, _batch: &Batch, _picks: Option<&[SampleRow]>) -> Result<Option<Replayed>> {
+    /// Stands in for the warmed up network and head if it can, and perhaps for sampling too.
+    fn replay(&mut self, _batch: &Batch, _sample_rows: Option<&[SampleRow]>) -> Result<Option<Replayed>> {
         Ok(None)
+    }
+
+    /// The same for the drafter's passes, each of whose rows is sampled greedily, then the batch and all its sample rows.
+    /// The results begin with the drafts. If it returns false, it has done nothing.
+    fn replay_round(
+        &mut self,
+        _drafts: &[Batch],
+        _batch: &Batch,
+        _sample_rows: &[SampleRow],
+    ) -> Result<bool> {
+        Ok(false)
     }
 
     /// The sample rows of the earliest replay that is not collected. There may be two such.

@@ -189,6 +189,7 @@ impl KvCache for TracedCache<'_> {
         weights: DeltaWeights,
     ) -> Result<Activation> {
         let delta = DeltaShape::checked(self.shape.delta, layer, projected.tensor(), weights)?;
+        let _prepared = self.trace.rows_of(projected.rows(), delta.prepared_width())?;
         self.trace.rows_of(projected.rows(), delta.value_width())
     }
 

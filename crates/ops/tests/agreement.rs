@@ -56,7 +56,7 @@ fn each_kernel_s_work_can_be_done_without_it() {
         outputs: [130, 22],
         inputs: 264,
         offloaded_rows: 128,
-        rows: &[1, 2, 8, 9, 30],
+        rows: &[1, 2, 8, 9, 30, 70],
     };
     let quantized = Format::ALL.map(|format| QuantLinear {
         dense_outputs: 8,
@@ -65,10 +65,15 @@ fn each_kernel_s_work_can_be_done_without_it() {
     });
     let long = Attention { context: &[1100, 0], steps: &[&[40, 3], &[1, 1], &[4, 20]], ..Attention::PLAIN };
     let windowed = Attention { window: Some(40), ..Attention::PLAIN };
-    let cases: [(&[_], Vec<&dyn Case>); 4] = [
-        (&[Gemv, Cublas], vec![&linear, &quantized[0]]),
+    let fused = FusedGemm::small(None);
+    let cases: [(&[_], Vec<&dyn Case>); 5] = [
+        (&[Fusion, DependentLaunch], vec![&fused, &windowed]),
+        (&[SkinnyGemm, Cublas], vec![&linear, &quantized[0]]),
         (&[QuantizedGemm, Dequantize], quantized.iter().map(|case| case as _).collect()),
-        (&[DecodeAttention, PrefillAttention, SplitKv], vec![&long, &windowed, &Attention::TOWER]),
+        (
+            &[DecodeAttention, PrefillAttention, WgmmaAttention, SplitKv],
+            vec![&long, &windowed, &Attention::TOWER],
+        ),
         (&[DeltaStep, DeltaChunks], vec![&Delta::PLAIN]),
     ];
     for (paths, cases) in cases {
@@ -77,6 +82,54 @@ fn each_kernel_s_work_can_be_done_without_it() {
             let finding = judge(*case, &tested).unwrap();
             assert!(finding.passed(), "{case:?} without {path:?}: {finding:?}");
         }
+    }
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn every_choice_among_kernels_gives_the_same_results() {
+    let gpu = cuda::Gpu::open(0).unwrap();
+    let fused =
+        FusedGemm::FORMATS.map(|format| FusedGemm { rows: &[1, 16, 17, 64], ..FusedGemm::small(format) });
+    let others: [&dyn Case; 2] = [&Delta::PLAIN, &Attention::PLAIN];
+    for choices in ["gemm=16/32/64/library,attention=mma,delta=whole", "gemm=library/64/library/64"] {
+        let paths = cuda::Paths::default().choosing(choices.parse().unwrap());
+        for case in fused.iter().map(|case| case as _).chain(others) {
+            let finding = judge(case, &TestBackend::Gpu(gpu.clone(), Bf16, paths)).unwrap();
+            assert!(finding.passed(), "{case:?} with {choices}: {finding:?}");
+        }
+    }
+}
+
+#[test]
+fn gemms_with_the_norm_the_residual_and_the_activation_in_their_epilogues() {
+    for format in FusedGemm::FORMATS {
+        agree(&FusedGemm { rows: &[1, 3, 8, 9, 16, 17, 32, 33, 64, 65], ..FusedGemm::small(format) });
+        // Blocks share tiles, and the last tile is ragged.
+        agree(&FusedGemm { format, hidden: 1056, inner: 1152, rows: &[1, 30, 50] });
+    }
+}
+
+#[test]
+fn a_residual_near_f16_s_limit_does_not_overflow_with_its_norm_s_weight() {
+    let (dummy, mut results) = (DummyWeights::new(F16).shaped((32, 32)), Vec::new());
+    let backends = test_backends().into_iter().map(|(_, tested)| tested.backend(TestLimits::MIN).unwrap());
+    for backend in [Box::new(Reference) as Box<dyn Backend>].into_iter().chain(backends) {
+        let weight = backend.linear_weight(&[Shard::Dense(&dummy)], 0).unwrap();
+        let row = |value: f32| {
+            let host = Tensor::new(&[[value; 32]], &candle_core::Device::Cpu).unwrap();
+            Activation::from(
+                host.to_dtype(backend.precision().dtype()).unwrap().to_device(backend.device()).unwrap(),
+            )
+        };
+        let norm = Norm { weight: &Tensor::new(&[9f32; 32], backend.device()).unwrap(), eps: 1e-6 };
+        let next = Prologue::AddNorm { residual: &mut Some(row(49152.0)), norm, max_weight: 9.0 };
+        let normed = weight.gemm_before(&*backend, row(0.0).into(), None, next).unwrap();
+        let product = weight.gemm(&*backend, normed, Epilogue::default()).unwrap();
+        results.push(backend.download(&product).unwrap().to_vec2::<f32>().unwrap().remove(0));
+    }
+    for got in &results {
+        assert!(got.iter().zip(&results[0]).all(|(got, expected)| (got - expected).abs() < 0.02), "{got:?}");
     }
 }
 
@@ -388,7 +441,7 @@ fn the_best_token_passes_every_filter_even_as_minus_zero() {
 }
 
 #[test]
-fn picks_that_each_name_the_whole_vocabulary_all_get_their_answers() {
+fn sample_rows_that_each_name_the_whole_vocabulary_all_get_their_answers() {
     const VOCABULARY: u32 = 20_000;
     let everything: Vec<u32> = (0..VOCABULARY).collect();
     let request = |banned| SampleRow {

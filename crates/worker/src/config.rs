@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use sconce_ops::Precision;
+use sconce_ops::plan::{KernelChoices, Paths};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeviceChoice {
@@ -31,11 +32,25 @@ pub struct WorkerConfig {
     pub eager: bool,
     /// Whether quantized weights only ever meet activations that are not.
     pub weight_only_gemm: bool,
+    /// Whether a GPU is to give a request the same bits in any batch. A CPU always does.
+    pub batch_invariant: bool,
+    /// Without them, a GPU times its kernels at start.
+    pub kernel_choices: Option<KernelChoices>,
     /// How often to log the use of graphs.
     pub graph_stats_interval: Option<Duration>,
     /// For one sequence in one step.
     pub max_drafts: usize,
     pub cache: CacheConfig,
+}
+
+impl WorkerConfig {
+    /// All that a GPU may take.
+    pub(crate) fn paths(&self) -> Paths {
+        match self.batch_invariant {
+            true => Paths::batch_invariant(),
+            false => Paths::default(),
+        }
+    }
 }
 
 /// Of the four ways to size the cache, each wins over the next.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use sconce_models::Model;
 use sconce_ops::Precision;
-use sconce_ops::cuda::{self, Capacity, Cuda, Gpu, GraphUse, Needs, Paths, Tested, Unavailable};
+use sconce_ops::cuda::{self, Capacity, Cuda, Gpu, GraphUse, Needs, Paths, Tested, Unavailable, Workload};
 
 use crate::WHAT_TO_SEND;
 use crate::config::{DeviceChoice, WorkerConfig};
@@ -67,19 +67,51 @@ pub fn plan(
         caches: [model.cache_shape(cache)].into_iter().chain(tower).collect(),
         formats: model.formats(),
         draft_format: model.draft_copy_format(),
-        native: !config.weight_only_gemm,
+        native: !config.weight_only_gemm && !config.batch_invariant,
         offloads: config.cpu_offload_bytes > 0,
         graphs: !config.eager,
+        paths: config.paths(),
     };
     // The plan comes first, since it refuses the shapes that no kernel has.
     let (plan, capacity) = memory_plan::gpu::plan(&gpu.card, precisions, model, config)?;
-    let capacity = Capacity { paths: self_test(&gpu, &needs)?, ..capacity };
+    let mut paths = self_test(&gpu, &needs)?;
+    if config.batch_invariant {
+        tracing::info!(
+            "VLLM_BATCH_INVARIANT: every step takes the same kernels, which is slower, above all for prompts"
+        );
+    } else if let Some(choices) = config.kernel_choices {
+        tracing::info!("Kernels are pinned: SCONCE_KERNELS={choices}");
+        paths.choices = choices;
+    } else if let Some(workload) = workload(model, precisions, capacity.rows) {
+        let began = Instant::now();
+        match cuda::autotune(&gpu, paths, workload) {
+            Ok(choices) => {
+                tracing::info!(
+                    "Timed the kernels in {:.2} s, and chose SCONCE_KERNELS={choices}",
+                    began.elapsed().as_secs_f64()
+                );
+                paths.choices = choices;
+            }
+            Err(error) => tracing::warn!(
+                "Cannot time the kernels ({error}), so they are SCONCE_KERNELS={}",
+                paths.choices
+            ),
+        }
+        gpu.settle()?;
+    }
+    let capacity = Capacity { paths, ..capacity };
     let planned = Planned { gpu, precision, capacity, graph_use: GraphUse::default() };
     if let Some(interval) = config.graph_stats_interval {
         let graph_use = planned.graph_use.clone();
         std::thread::spawn(move || log_graph_use(&graph_use, interval));
     }
     Ok((plan, planned))
+}
+
+fn workload(model: &Model, (precision, cache): (Precision, Precision), max_rows: usize) -> Option<Workload> {
+    let (shape, (outputs, hidden, format)) = (model.cache_shape(cache), model.largest_projection()?);
+    let (mlp, attention) = ((hidden, (outputs / 2).next_multiple_of(128)), (*shape.groups.first()?, cache));
+    Some(Workload { precision, mlp, format, attention, delta: shape.delta, max_rows })
 }
 
 fn self_test(gpu: &Gpu, needs: &Needs) -> Result<Paths> {

@@ -76,7 +76,7 @@ fn cublas_is_found_in_nvidia_s_wheel_and_is_asked_for_without_it() {
 /// Each kernel's name, and each library call with its types and scale modes.
 fn paths_in(calls: &Calls) -> BTreeSet<String> {
     let path = |call: &String| match call.split(' ').collect::<Vec<_>>()[..] {
-        ["cuLaunchKernel", kernel, ..] => Some(kernel.to_owned()),
+        ["cuLaunchKernel" | "cuLaunchKernelEx", kernel, ..] => Some(kernel.to_owned()),
         ["cublasLtMatmul", _, _, _, _, _, _, ref mode @ ..] => Some(mode.join(" ")),
         [name @ ("cublasGemmEx" | "cuGraphLaunch"), ..] => Some(name.to_owned()),
         _ => None,
@@ -126,23 +126,27 @@ fn prefill_and_decode(server: &Server) -> Vec<f64> {
 fn a_wrong_kernel_gives_way_to_another_and_is_named() {
     let (hybrid, [quantized, _]) = (checkpoint_of("Qwen3_5"), twins(Exporter::Fp8Blocks));
     let of_hybrid = [
-        ("gemv", "gemv"),
+        ("skinny_gemm", "skinny_gemm"),
         ("cublasGemmEx", "cuBLAS's GEMM"),
         ("attn_decode", "attn_decode"),
-        ("attn_prefill", "attn_prefill"),
+        ("attn_wgmma", "attn_wgmma"),
+        ("attn_wgmma,attn_prefill", "attn_prefill"),
         ("merge_partials", "merge_partials"),
         ("delta_step", "delta_step"),
-        ("delta_chunks", "delta_chunks"),
+        ("delta_scan", "delta_chunks"),
         ("cuGraphLaunch", "CUDA graph"),
         ("add_norm", "norms"),
     ];
-    for (folder, faults) in
-        [(hybrid, &of_hybrid[..]), (quantized, &[("fp8_gemv", "fp8_gemv"), ("dequantize", "dequantize")])]
-    {
+    for (folder, faults) in [
+        (hybrid, &of_hybrid[..]),
+        (quantized, &[("skinny_gemm_fp8", "skinny_gemm_fp8"), ("dequantize", "dequantize")]),
+    ] {
         let expected = prefill_and_decode(&Server::start(&mut command(folder.path(), "--dtype float32")));
         for (broken, name) in faults {
             let flags = "--device cuda --kv-cache-memory-bytes 16M --max-num-seqs 2 --dtype half --linear-backend marlin";
-            let mut traced = Traced::start(command(folder.path(), flags).env("GPU_SIM_BROKEN", broken));
+            let mut traced = Traced::start(
+                command(folder.path(), flags).env("GPU_SIM_CARD", "sm_90").env("GPU_SIM_BROKEN", broken),
+            );
             let warnings: Vec<_> =
                 traced.server.start_log.lines().filter(|line| line.contains("Serving without")).collect();
             assert!(
@@ -154,7 +158,8 @@ fn a_wrong_kernel_gives_way_to_another_and_is_named() {
             let worst =
                 got.iter().zip(&expected).map(|(got, expected)| (got - expected).abs()).fold(0.0, f64::max);
             assert!(got.len() == 302 && worst < 0.1, "{broken}: {worst}");
-            assert_eq!(traced.calls().with(broken), [""; 0]);
+            let calls = traced.calls();
+            broken.split(',').for_each(|kernel| assert_eq!(calls.with(kernel), [""; 0]));
         }
     }
 }
@@ -165,7 +170,7 @@ fn a_wrong_kernel_with_nothing_to_fall_back_on_stops_the_server() {
     for (broken, name) in [
         ("cache_write", "cache and attention"),
         ("sample", "sampling"),
-        ("gemv,cublasGemmEx", "linear"),
+        ("skinny_gemm,cublasGemmEx", "linear"),
         ("attn_", "attention"),
     ] {
         let message = refusal(command(folder.path(), ON_GPU).env("GPU_SIM_BROKEN", broken));
@@ -176,7 +181,7 @@ fn a_wrong_kernel_with_nothing_to_fall_back_on_stops_the_server() {
 #[test]
 fn a_fault_that_ends_the_context_stops_the_server_with_its_cause() {
     let [folder, _] = twins(Exporter::Fp8Blocks);
-    for (faulting, phrase) in [("gemv", "linear"), ("cublasLtMatmul", "--linear-backend marlin")] {
+    for (faulting, phrase) in [("skinny_gemm", "linear"), ("cublasLtMatmul", "--linear-backend marlin")] {
         let mut command = command(folder.path(), ON_GPU);
         let message = refusal(command.env("GPU_SIM_CARD", "sm_90").env("GPU_SIM_FAULTING", faulting));
         assert_says(&message, &[phrase, "illegal memory access", "sconce doctor --json"]);

@@ -1,6 +1,7 @@
 //! What only the simulator can show: the calls that reach the driver, and cards with little memory.
 
 mod first_contact;
+mod launches;
 
 use std::collections::BTreeMap;
 use std::process::Command;
@@ -83,7 +84,7 @@ fn nothing_is_compiled_and_serving_loads_and_allocates_nothing() {
 
         mixed_traffic(&traced.server);
         let serving = traced.calls();
-        assert!(!serving.with("attn_prefill").is_empty() && !serving.with("cublasGemmEx").is_empty());
+        assert!(!serving.with("attn_").is_empty() && !serving.with("cublasGemmEx").is_empty());
         for call in ["cuModule", "Alloc", "Free", "cuGraphInstantiate", "cuStreamSynchronize"] {
             assert_eq!(serving.with(call), [""; 0], "{flags}");
         }
@@ -139,12 +140,13 @@ fn a_decode_step_is_one_upload_one_graph_and_one_download_of_tokens() {
 }
 
 #[test]
-fn a_graph_s_samples_count_the_token_that_the_host_has_not_seen() {
+fn a_graph_s_samples_count_the_drafts_and_the_token_that_the_host_has_not_seen() {
+    let folder = with_head();
     let reply = |flags: &str, settings: &serde_json::Value| {
-        let server = Server::start(&mut command(
-            checkpoint().path(),
-            &format!("{ON_GPU} --logprobs-mode processed_logits {flags}"),
-        ));
+        let server = Server::start(
+            command(folder.path(), &format!("{ON_GPU} --logprobs-mode processed_logits {flags}"))
+                .env("VLLM_BATCH_INVARIANT", "1"),
+        );
         let request = json!({ "prompt": [97], "max_tokens": 12, "seed": 1, "logprobs": 3, "allowed_token_ids": [97, 98, 99, 257] });
         settings
             .as_array()
@@ -158,7 +160,10 @@ fn a_graph_s_samples_count_the_token_that_the_host_has_not_seen() {
         { "frequency_penalty": 0.9, "presence_penalty": 0.4, "logit_bias": { "98": 1 }, "temperature": 1 },
         { "min_tokens": 5, "logit_bias": { "257": 100 }, "ignore_eos": false },
     ]);
-    assert_eq!(reply("", &settings), reply("--enforce-eager --no-async-scheduling", &settings));
+    let expected = reply("--enforce-eager --no-async-scheduling", &settings);
+    for flags in ["", MTP, NGRAM] {
+        assert_eq!(reply(flags, &settings), expected, "{flags}");
+    }
 }
 
 #[test]
@@ -173,23 +178,30 @@ fn a_step_with_drafts_from_the_prompt_is_one_graph_too() {
 }
 
 #[test]
-fn a_round_is_four_graphs_whose_drafts_stay_on_the_device() {
+fn a_round_of_drafts_is_one_upload_one_graph_and_one_download() {
     let mut traced = Traced::start(&mut command(with_head().path(), &format!("{ON_GPU} {MTP}")));
     traced.calls();
     // No draft is this token, so each round gives one. The second step starts before there is a token
-    // to draft from, and the last rounds have room for 2, 1 and 0 drafts.
-    traced.server.complete(json!({ "prompt": [1], "max_tokens": 9, "allowed_token_ids": [97] }));
-    let (calls, passes) = (traced.calls(), 9 + 4 * 3 + 2 + 1);
-    // The sampler is launched apart, except in the three steps without drafts.
-    assert_eq!((calls.with("cuGraphLaunch").len(), calls.with("cuLaunchKernel").len()), (passes, passes - 3));
-    assert_eq!(calls.bytes("cuMemcpyDtoH")[..6], [24, 24, 24, 24, 24, 4 * 24]);
+    // to draft from. Four whole rounds follow, and the last ones have room for 2, 1 and 0 drafts.
+    let request = json!({ "prompt": [1], "max_tokens": 9, "allowed_token_ids": [97], "presence_penalty": 1 });
+    traced.server.complete(request.clone());
+    let (calls, of_short_rounds) = (traced.calls(), 3 + 2);
+    let counts = ["cuGraphLaunch", "cuLaunchKernel"].map(|call| calls.with(call).len());
+    assert_eq!(counts, [2 + 4 + of_short_rounds + 1, of_short_rounds]);
+    assert_eq!(calls.bytes("cuMemcpyDtoH")[..6], [1, 1, 3 + 4, 3 + 4, 3 + 4, 3 + 4].map(|rows| 24 * rows));
+
+    // A grammar makes the masks for its drafts while the model runs, so those come back first.
+    traced.server.complete(merged(request, json!({ "structured_outputs": { "regex": "a{99}" } })));
+    assert_eq!(traced.calls().with("cuGraphLaunch").len(), 2 + 4 * 4 + of_short_rounds + 1);
 }
 
 #[test]
 fn kernels_that_stream_load_16_bytes_at_a_time_and_banks_seldom_conflict() {
     let census = NamedTempFile::new().unwrap();
-    let output =
-        sconce().args(["doctor", "--device", "cuda"]).env("GPU_SIM_CENSUS", census.path()).output().unwrap();
+    let mut doctor = sconce();
+    // Blocks that share a head all load its inputs, which are few beside the states of a batch.
+    doctor.args(["doctor", "--device", "cuda"]).env("SCONCE_KERNELS", "delta=whole");
+    let output = doctor.env("GPU_SIM_CENSUS", census.path()).output().unwrap();
     assert!(output.status.success(), "{output:?}");
     let (census, mut totals) = (std::fs::read_to_string(census.path()).unwrap(), BTreeMap::new());
     for (kernel, counts) in census.lines().filter_map(|line| line.split_once(' ')) {
@@ -198,12 +210,21 @@ fn kernels_that_stream_load_16_bytes_at_a_time_and_banks_seldom_conflict() {
         }
     }
     for (&(kernel, _), conflicts) in totals.iter().filter(|(key, _)| key.1 == "conflicts") {
-        // The sampler's histograms go by their data, and the chunked delta rule reads a few columns.
-        let share = if kernel == "sample" || kernel.starts_with("delta_chunks") { 0.05 } else { 0.0 };
+        // The sampler's histograms go by their data, the chunked delta rule reads a few columns, and FP4's scales lie as
+        // cuBLASLt wants them.
+        let is_excused =
+            ["sample", "delta_prepare", "skinny_gemm_fp4"].iter().any(|name| kernel.starts_with(name));
+        let share = if is_excused { 0.05 } else { 0.0 };
         assert!(*conflicts <= share * totals[&(kernel, "turns")], "{kernel}: {conflicts}");
     }
-    for kernel in ["gemv", "fp8_gemv_8", "fp4_gemv_8", "attn_decode_128", "attn_decode_64_fp8", "delta_step"]
-    {
+    for kernel in [
+        "skinny_gemm_16bit_8",
+        "skinny_gemm_fp8_8",
+        "skinny_gemm_fp4_8",
+        "attn_decode_128",
+        "attn_decode_64_fp8",
+        "delta_step",
+    ] {
         let total = |name| totals[&(format!("{kernel}_bf16").as_str(), name)];
         assert!(total("wide") > 0.9 * total("loaded"), "{kernel}");
     }
@@ -380,5 +401,5 @@ fn three_gib_of_the_27b_are_offloaded_without_any_weight_that_a_step_reads_whole
     );
     assert!(log.contains("Drafts read the whole lm_head") && !log.contains("no room for drafts"), "{log}");
     let log = plan_of("Qwen3.8-27B-NVFP4", &(deployed("agent") + " --max-model-len 120k"), 32_583, 512);
-    assert!(log.contains("Drafts come from a narrower copy"), "{log}");
+    assert!(log.contains("Drafts come from a quantized copy"), "{log}");
 }

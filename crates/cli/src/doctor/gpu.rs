@@ -1,18 +1,19 @@
 //! The doctor's tests and timings on a GPU.
 
 use sconce_ops::cuda::{self, Ceilings, Gpu, Native, Needs, Paths, Tested};
+use sconce_ops::plan::KernelChoices;
 use sconce_ops::selftest::{self, QuantLinear, TestBackend};
 use sconce_ops::{Format, Precision};
 
 use super::report::{Report, Speed, Test, Timing};
 use super::test;
 
-pub fn examine(gpu: &Gpu, report: &mut Report) {
+pub fn examine(gpu: &Gpu, pinned: Option<KernelChoices>, report: &mut Report) {
     let [paths, _] = [Precision::Bf16, Precision::F16].map(|precision| {
         test_kernels(gpu, precision, &mut report.tests);
         start_up(gpu, precision, &mut report.tests)
     });
-    match speed(gpu, paths) {
+    match speed(gpu, paths, pinned) {
         Ok(speed) => report.speed = Some(speed),
         Err(error) => report.errors.push(format!("cannot time the kernels: {error}")),
     }
@@ -48,13 +49,19 @@ fn start_up(gpu: &Gpu, precision: Precision, tests: &mut Vec<Test>) -> Paths {
     paths
 }
 
-fn speed(gpu: &Gpu, paths: Paths) -> anyhow::Result<Speed> {
-    let (ceilings @ Ceilings { bytes_per_second, flops_per_second }, speeds) = cuda::measure(gpu, paths)?;
+fn speed(gpu: &Gpu, paths: Paths, pinned: Option<KernelChoices>) -> anyhow::Result<Speed> {
+    let (ceilings @ Ceilings { bytes_per_second, flops_per_second }, choices, speeds) =
+        cuda::measure(gpu, paths, pinned)?;
     let timing = |speed: &cuda::Speed| Timing {
         kernel: speed.kernel,
         shape: speed.shape.iter().map(|&(name, size)| (name.to_owned(), size.into())).collect(),
         seconds: speed.seconds,
         share_of_ceiling: speed.share(ceilings),
     };
-    Ok(Speed { bytes_per_second, flops_per_second, kernels: speeds.iter().map(timing).collect() })
+    Ok(Speed {
+        bytes_per_second,
+        flops_per_second,
+        choices: choices.to_string(),
+        kernels: speeds.iter().map(timing).collect(),
+    })
 }

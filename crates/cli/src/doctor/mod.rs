@@ -21,7 +21,7 @@ pub fn doctor(args: &DoctorArgs, environment: &Environment) -> Result<()> {
     match Device::open(args.device, environment.cpu_isa, environment.cpu_threads) {
         Ok((device, remark)) => {
             (report.device, report.remark) = (Some(device.to_string()), remark);
-            examine(device, &mut report);
+            examine(device, environment, &mut report);
         }
         Err(error) => {
             report.errors.push(format!("{error:#}"));
@@ -40,7 +40,8 @@ pub fn doctor(args: &DoctorArgs, environment: &Environment) -> Result<()> {
     Ok(())
 }
 
-fn examine(device: Device, report: &mut Report) {
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+fn examine(device: Device, environment: &Environment, report: &mut Report) {
     match device {
         Device::Cpu { cpu, .. } => {
             let tested = TestBackend::Cpu(cpu);
@@ -49,7 +50,7 @@ fn examine(device: Device, report: &mut Report) {
             );
         }
         #[cfg(feature = "cuda")]
-        Device::Gpu(gpu) => gpu::examine(&gpu, report),
+        Device::Gpu(gpu) => gpu::examine(&gpu, environment.kernel_choices, report),
     }
 }
 

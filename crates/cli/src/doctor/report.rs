@@ -50,6 +50,8 @@ pub struct Test {
 pub struct Speed {
     pub bytes_per_second: f64,
     pub flops_per_second: f64,
+    /// As `SCONCE_KERNELS` takes them.
+    pub choices: String,
     pub kernels: Vec<Timing>,
 }
 
@@ -116,6 +118,7 @@ impl fmt::Display for Speed {
             out,
             "  A copy moves {gigabytes:.1} GB/s, and a large product runs at {teraflops:.2} TFLOP/s"
         )?;
+        writeln!(out, "  The kernels are SCONCE_KERNELS={}", self.choices)?;
         for Timing { kernel, shape, seconds, share_of_ceiling } in &self.kernels {
             let shape: Vec<String> = shape.iter().map(|(name, size)| format!("{name} {size}")).collect();
             let (micros, percent) = (seconds * 1e6, share_of_ceiling * 100.0);

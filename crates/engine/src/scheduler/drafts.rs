@@ -41,6 +41,7 @@ impl Scheduler {
 
     /// Puts the head's drafts, each with its span, in the places that the plan has kept for them.
     pub fn receive_drafts(&mut self, plan: &mut Plan, drafts: Vec<(usize, u32)>) {
+        plan.awaits_drafts = false;
         plan.work.iter_mut().for_each(|(_, work)| work.drafts.clear());
         drafts.into_iter().for_each(|(span, draft)| plan.work[span].1.drafts.push(draft));
         for (key, work) in &plan.work {

@@ -14,7 +14,7 @@ use crate::{EventKind, Failure, StepStats};
 pub(crate) type MaskJob = (Key, Box<GrammarState>);
 
 impl Scheduler {
-    /// Those of the sequences that draw and lack their masks. All their earlier tokens have to be known.
+    /// Those of the sequences that sample and lack their masks. All their earlier tokens have to be known.
     pub fn send_grammar_states(&mut self, plan: &Plan) -> Vec<MaskJob> {
         let send = |(key, work): &(Key, Work)| {
             let sequence = self

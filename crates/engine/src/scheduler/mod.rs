@@ -143,7 +143,7 @@ impl Scheduler {
             false => search.or((request.n > 1).then_some(first.request)).map(CacheScope::Request),
         };
         let images = request.images.iter().map(|image| (image.start, *image.hash())).collect();
-        let origin = Arc::new(Origin { request: request.clone(), seed, events });
+        let origin = Arc::new(Origin { request: request.clone(), number: first.request, seed, events });
         for choice in 0..request.choices() {
             let tokens = if choice.is_multiple_of(request.n) { request.prompt_of(choice).len() } else { 0 };
             let sequence = Sequence::new(
@@ -321,7 +321,7 @@ impl Scheduler {
 
     /// If the plan only decodes: for each span, whether it can be sampled before the step in flight is collected.
     pub fn samples_in_graph(&self, plan: &Plan) -> Option<Vec<bool>> {
-        let decodes = !plan.awaits_drafts && plan.work.iter().all(|(_, work)| work.tokens.len() == 1);
+        let decodes = plan.work.iter().all(|(_, work)| work.tokens.len() == 1);
         decodes.then(|| plan.work.iter().map(|(key, _)| self.running[key].samples_in_graph()).collect())
     }
 
@@ -330,7 +330,7 @@ impl Scheduler {
         let mut requests = Vec::with_capacity(plan.work.len());
         for (span, (key, work)) in plan.work.iter().enumerate().filter(|(span, _)| chosen(*span)) {
             if let Some(sequence) = self.running.get(key).filter(|sequence| sequence.samples(work)) {
-                requests.extend(sequence.sample_requests(span, work));
+                requests.extend(sequence.sample_requests(span, work, plan.awaits_drafts));
             }
         }
         requests

@@ -1,11 +1,11 @@
 //! Guesses at a sequence's next tokens, which a step checks beside the token that it has to compute anyway.
 //!
 //! ```text
-//! fed:    token  draft 1  draft 2  draft 3
-//! sampled_id:  a      b        c        d         b counts if draft 1 is a, c if draft 2 is b as well, ...
+//! fed:      token  draft 1  draft 2  draft 3
+//! sampled:  a      b        c        d         b counts if draft 1 is a, c if draft 2 is b as well, ...
 //! ```
 //!
-//! Each draw is the one that a step without drafts would make, so drafts change nothing but the speed.
+//! Each sample is the one that a step without drafts would make, so drafts change nothing but the speed.
 
 mod budget;
 mod lookup;
@@ -70,7 +70,7 @@ impl Speculator {
         self.settings.method == Method::Mtp
     }
 
-    /// Learns from the last of a sequence's `tokens`, which has just been sampled_id, where there may have been a draft.
+    /// Learns from the last of a sequence's `tokens`, which has just been sampled, where there may have been a draft.
     pub fn follow(&mut self, source: &mut Option<Source>, tokens: &[u32], draft: Option<u32>) {
         let source = source.get_or_insert_with(|| match self.settings.method {
             Method::Mtp => Source::Mtp(self.head_odds),

@@ -149,7 +149,7 @@ impl StepLoop {
             let requests = self.scheduler.sample_requests(plan, |span| early[span]);
             let is_sampled = self.executor.forward_and_sample(&self.scheduler.spans(plan), &requests)?;
             let count = if is_sampled { self.scheduler.note_samples(plan, |span| early[span], 0) } else { 0 };
-            self.collect()?;
+            self.catch_up(plan)?;
             if is_sampled && !early.contains(&false) {
                 return Ok(());
             }
@@ -159,13 +159,19 @@ impl StepLoop {
             self.make_masks(plan, |executor, scheduler| executor.forward(&scheduler.spans(plan)))?;
         } else {
             self.executor.forward(&self.scheduler.spans(plan))?;
-            self.collect()?;
-            if plan.awaits_drafts {
-                self.scheduler.receive_drafts(plan, self.executor.drafts()?);
-            }
+            self.catch_up(plan)?;
             self.make_masks(plan, |_, _| Ok(()))?;
         }
         self.sample(plan, |_| true, 0)
+    }
+
+    /// Gets all the tokens that come before the plan's samples.
+    fn catch_up(&mut self, plan: &mut Plan) -> Result<(), Fault> {
+        self.collect()?;
+        if plan.awaits_drafts {
+            self.scheduler.receive_drafts(plan, self.executor.drafts()?);
+        }
+        Ok(())
     }
 
     /// The `chosen` spans, after the `earlier` samples that a graph has taken.

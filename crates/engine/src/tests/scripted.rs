@@ -16,7 +16,7 @@ pub fn digest(tokens: &[u32]) -> u64 {
     tokens.iter().fold(0, |digest, &token| mix(digest, token.into()))
 }
 
-/// The token that the model draws after a sequence with this digest. Mostly it counts on from the `last`, so that
+/// The token that the model samples after a sequence with this digest. Mostly it counts on from the `last`, so that
 /// drafts are often right.
 pub fn next_token(digest: u64, last: u32, uniform: f64, mask: Option<&[u32]>) -> u32 {
     let random = mix(digest, uniform.to_bits());
@@ -40,7 +40,7 @@ pub struct Scripted {
     layout: CacheLayout,
     config: EngineConfig,
     arena: Vec<[Slot; PAGE_TOKENS]>,
-    /// Of the latest forward pass: the digests of each span's rows that draw, and the scores.
+    /// Of the latest forward pass: the digests of each span's rows that sample, and the scores.
     forwarded: (Vec<Vec<u64>>, Outcome),
     drafts: Vec<(usize, u32)>,
     sampled_id: Vec<u32>,
@@ -211,13 +211,13 @@ impl Executor for Scripted {
             return Ok(false);
         }
         let output = |request: &SampleRequest| {
-            Vec::from_iter(
-                request
-                    .output
-                    .iter()
-                    .copied()
-                    .chain(spans[request.span].sampled_id.map(|at| self.sampled_id[at])),
-            )
+            let drafts = self.drafts.iter().filter(|draft| draft.0 == request.span).map(|draft| draft.1);
+            let unseen = spans[request.span]
+                .sampled_id
+                .map(|at| self.sampled_id[at])
+                .into_iter()
+                .chain(drafts.take(request.drafts));
+            Vec::from_iter(request.output.iter().copied().chain(unseen))
         };
         let outputs: Vec<_> = requests.iter().map(output).collect();
         let requests = requests.iter().zip(&outputs);

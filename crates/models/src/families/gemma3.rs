@@ -5,14 +5,16 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use candle_nn::VarBuilder;
-use sconce_ops::{Activation, KvGroup};
+use sconce_ops::KvGroup;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::sizes::{Defaults, LayerType, Sizes, act_fn};
 use crate::causal_lm::{CausalLm, DecoderLayer};
 use crate::config::{self, Config};
-use crate::layers::{Attention, AttentionConfig, Embedding, Mlp, NormConfig, Residual, RmsNorm, Step};
+use crate::layers::{
+    Attention, AttentionConfig, Deferred, Embedding, Mlp, NormConfig, Residual, RmsNorm, Step,
+};
 use crate::loader::Loader;
 use crate::rope::RopeConfig;
 
@@ -41,14 +43,14 @@ impl DecoderLayer for Layer {
     fn forward(
         &self,
         step: &mut Step,
-        x: Activation,
+        x: Deferred,
         residual: &mut Residual,
-    ) -> candle_core::Result<Activation> {
-        let x = self.self_attn.forward(step, self.input_layernorm.add_norm(x, residual))?;
+    ) -> candle_core::Result<Deferred> {
+        let x = self.self_attn.forward(step, self.input_layernorm.add_norm(step, x, residual)?)?;
         let x = step.drop_unused_rows(x, residual)?;
-        let x = self.post_attention_layernorm.forward(step, x)?;
-        let x = self.mlp.forward(step, self.pre_feedforward_layernorm.add_norm(x, residual))?;
-        self.post_feedforward_layernorm.forward(step, x)
+        let x = self.post_attention_layernorm.forward(step, x)?.into();
+        let x = self.mlp.forward(step, self.pre_feedforward_layernorm.add_norm(step, x, residual)?)?;
+        self.post_feedforward_layernorm.forward(step, x).map(Deferred::from)
     }
 }
 

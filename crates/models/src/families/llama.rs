@@ -4,13 +4,15 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use candle_nn::VarBuilder;
-use sconce_ops::{Activation, KvGroup};
+use sconce_ops::KvGroup;
 use serde::Deserialize;
 
 use super::sizes::{DERIVED, LayerType, Sizes, act_fn};
 use crate::causal_lm::{CausalLm, DecoderLayer};
 use crate::config::{self, Config};
-use crate::layers::{Attention, AttentionConfig, Embedding, Mlp, NormConfig, Residual, RmsNorm, Step};
+use crate::layers::{
+    Attention, AttentionConfig, Deferred, Embedding, Mlp, NormConfig, Residual, RmsNorm, Step,
+};
 use crate::loader::Loader;
 use crate::rope::RopeConfig;
 
@@ -48,12 +50,12 @@ impl DecoderLayer for Layer {
     fn forward(
         &self,
         step: &mut Step,
-        x: Activation,
+        x: Deferred,
         residual: &mut Residual,
-    ) -> candle_core::Result<Activation> {
-        let x = self.self_attn.forward(step, self.input_layernorm.add_norm(x, residual))?;
+    ) -> candle_core::Result<Deferred> {
+        let x = self.self_attn.forward(step, self.input_layernorm.add_norm(step, x, residual)?)?;
         let x = step.drop_unused_rows(x, residual)?;
-        self.mlp.forward(step, self.post_attention_layernorm.add_norm(x, residual))
+        self.mlp.forward(step, self.post_attention_layernorm.add_norm(step, x, residual)?)
     }
 }
 

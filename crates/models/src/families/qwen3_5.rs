@@ -13,7 +13,8 @@ use super::sizes::{Defaults, LayerType, Sizes, with_defaults};
 use crate::causal_lm::{CausalLm, DecoderLayer, Drafter};
 use crate::config::{self, Config};
 use crate::layers::{
-    Attention, AttentionConfig, DeltaNet, Embedding, Linear, Mlp, NormConfig, Residual, RmsNorm, Step,
+    Attention, AttentionConfig, Deferred, DeltaNet, Embedding, Linear, Mlp, NormConfig, Residual, RmsNorm,
+    Step,
 };
 use crate::loader::{Loader, MTP, TOWER};
 use crate::rope::RopeConfig;
@@ -97,16 +98,16 @@ impl DecoderLayer for Layer {
     fn forward(
         &self,
         step: &mut Step,
-        x: Activation,
+        x: Deferred,
         residual: &mut Residual,
-    ) -> candle_core::Result<Activation> {
-        let x = self.input_layernorm.add_norm(x, residual);
+    ) -> candle_core::Result<Deferred> {
+        let x = self.input_layernorm.add_norm(step, x, residual)?;
         let x = match &self.mixer {
             Mixer::Attention(self_attn) => self_attn.forward(step, x)?,
             Mixer::Delta(linear_attn) => linear_attn.forward(step, x)?,
         };
         let x = step.drop_unused_rows(x, residual)?;
-        self.mlp.forward(step, self.post_attention_layernorm.add_norm(x, residual))
+        self.mlp.forward(step, self.post_attention_layernorm.add_norm(step, x, residual)?)
     }
 }
 
@@ -145,15 +146,10 @@ impl Mtp {
         })
     }
 
-    fn input(
-        &self,
-        step: &Step,
-        embedded: Activation,
-        earlier: Activation,
-    ) -> candle_core::Result<Activation> {
+    fn input(&self, step: &Step, embedded: Activation, earlier: Activation) -> candle_core::Result<Deferred> {
         let embedded = self.pre_fc_norm_embedding.forward(step, embedded)?;
         let earlier = self.pre_fc_norm_hidden.forward(step, earlier)?;
-        self.fc.forward(step, step.backend.concat(&embedded, &earlier)?)
+        Ok(self.fc.defer(step.backend.concat(&embedded, &earlier)?))
     }
 }
 
@@ -164,7 +160,7 @@ impl Drafter for Mtp {
         };
         let (embedded, earlier) = (self.embed_tokens.forward(step)?, step.inputs.cache.shift(hidden)?);
         let x = self.input(step, embedded, earlier)?;
-        self_attn.write(step, self.layer.input_layernorm.add_norm(x, &mut None)).map(drop)
+        self_attn.write(step, self.layer.input_layernorm.add_norm(step, x, &mut None)?)
     }
 
     fn draft(&self, step: &mut Step) -> candle_core::Result<Activation> {
@@ -173,7 +169,7 @@ impl Drafter for Mtp {
         let earlier = step.inputs.cache.shift(&embedded)?;
         let x = self.input(step, embedded, earlier)?;
         let x = self.layer.forward(step, x, residual)?;
-        let hidden = self.norm.add_norm(x, residual).compute(step.backend)?;
+        let hidden = self.norm.add_norm_alone(step, x, residual)?;
         step.inputs.cache.shift(&hidden)?;
         Ok(hidden)
     }

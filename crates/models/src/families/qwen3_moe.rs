@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use candle_nn::VarBuilder;
-use sconce_ops::{Activation, KvGroup};
+use sconce_ops::KvGroup;
 use serde::Deserialize;
 use serde_json::json;
 
@@ -13,7 +13,8 @@ use super::sizes::{DERIVED, Defaults, Sizes, act_fn, with_defaults};
 use crate::causal_lm::{CausalLm, DecoderLayer};
 use crate::config::{self, Config};
 use crate::layers::{
-    Attention, AttentionConfig, Embedding, Mlp, MoeConfig, NormConfig, Residual, RmsNorm, SparseMoe, Step,
+    Attention, AttentionConfig, Deferred, Embedding, Mlp, MoeConfig, NormConfig, Residual, RmsNorm,
+    SparseMoe, Step,
 };
 use crate::loader::Loader;
 use crate::rope::RopeConfig;
@@ -51,15 +52,15 @@ impl DecoderLayer for Layer {
     fn forward(
         &self,
         step: &mut Step,
-        x: Activation,
+        x: Deferred,
         residual: &mut Residual,
-    ) -> candle_core::Result<Activation> {
-        let x = self.self_attn.forward(step, self.input_layernorm.add_norm(x, residual))?;
+    ) -> candle_core::Result<Deferred> {
+        let x = self.self_attn.forward(step, self.input_layernorm.add_norm(step, x, residual)?)?;
         let x = step.drop_unused_rows(x, residual)?;
-        let x = self.post_attention_layernorm.add_norm(x, residual);
+        let x = self.post_attention_layernorm.add_norm(step, x, residual)?;
         match &self.mlp {
             FeedForward::Dense(mlp) => mlp.forward(step, x),
-            FeedForward::Sparse(moe) => moe.forward(step, x),
+            FeedForward::Sparse(moe) => moe.forward(step, x).map(Deferred::from),
         }
     }
 }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use candle_core::Result;
 use candle_nn::VarBuilder;
-use sconce_ops::{Activation, GemmInput, KvGroup, KvLayer, QkNorm, Rope};
+use sconce_ops::{GemmInput, KvGroup, KvLayer, QkNorm, Rope};
 
-use super::{Linear, NormConfig, RmsNorm, Step};
+use super::{Deferred, Linear, NormConfig, RmsNorm, Step};
 use crate::loader::Loader;
 
 /// Of one layer. A model's layers may differ in all of it.
@@ -84,23 +84,29 @@ impl Attention {
         self
     }
 
-    /// Only fills the cache. Returns the projection, and the queries.
-    pub fn write(&self, step: &mut Step, x: GemmInput) -> Result<(Activation, Activation)> {
-        let norm = self
-            .qk_norms
-            .as_ref()
-            .map(|[query, key]| QkNorm { query: query.parameters(), key: key.parameters() });
-        let (cos_sin, projected) = (step.cos_sin(&self.rope)?, self.qkv_proj.forward(step, x)?);
-        let queries = step.inputs.cache.write(self.kv_layer, &projected, norm, &cos_sin)?;
-        Ok((projected, queries))
+    fn qk_norm(&self) -> Option<QkNorm<'_>> {
+        self.qk_norms.as_ref().map(|[query, key]| QkNorm { query: query.parameters(), key: key.parameters() })
     }
 
-    pub fn forward(&self, step: &mut Step, x: GemmInput) -> Result<Activation> {
-        let (projected, mut x) = self.write(step, x)?;
-        x = step.inputs.cache.attend(self.kv_layer, &x, self.scale)?;
+    /// Only fills the cache.
+    pub fn write(&self, step: &mut Step, x: GemmInput) -> Result<()> {
+        let (cos_sin, projected) = (step.cos_sin(&self.rope)?, self.qkv_proj.forward(step, x)?);
+        step.inputs.cache.write(self.kv_layer, &projected, self.qk_norm(), &cos_sin).map(drop)
+    }
+
+    pub fn forward(&self, step: &mut Step, x: GemmInput) -> Result<Deferred> {
+        let (cos_sin, projected) = (step.cos_sin(&self.rope)?, self.qkv_proj.forward(step, x)?);
+        let cache = &mut step.inputs.cache;
+        if let Some(x) =
+            cache.fused_attention(self.kv_layer, &projected, self.qk_norm(), &cos_sin, self.scale)?
+        {
+            return Ok(self.o_proj.defer(x));
+        }
+        let mut x = cache.write(self.kv_layer, &projected, self.qk_norm(), &cos_sin)?;
+        x = cache.attend(self.kv_layer, &x, self.scale)?;
         if self.heads.gated {
             x = step.backend.gate_heads(&x, &projected, self.heads.head_dim)?;
         }
-        self.o_proj.forward(step, x)
+        Ok(self.o_proj.defer(x))
     }
 }

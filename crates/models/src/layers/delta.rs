@@ -2,10 +2,10 @@
 
 use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
-use sconce_ops::{Activation, DELTA_TAPS, DeltaShape, DeltaWeights, GemmInput};
+use sconce_ops::{DELTA_TAPS, DeltaShape, DeltaWeights, GemmInput};
 
 use super::linear::projections;
-use super::{Linear, NormConfig, RmsNorm, Step};
+use super::{Deferred, Linear, NormConfig, RmsNorm, Step};
 use crate::loader::Loader;
 
 pub struct DeltaNet {
@@ -47,11 +47,11 @@ impl DeltaNet {
         })
     }
 
-    pub fn forward(&self, step: &mut Step, x: GemmInput) -> Result<Activation> {
+    pub fn forward(&self, step: &mut Step, x: GemmInput) -> Result<Deferred> {
         let Self { conv_weight, a_log, dt_bias, .. } = self;
         let weights = DeltaWeights { conv_weight, a_log, dt_bias, norm: self.norm.parameters() };
         let mut x = self.in_proj.forward(step, x)?;
         x = step.inputs.cache.gated_delta_rule(self.index, &x, weights)?;
-        self.out_proj.forward(step, x)
+        Ok(self.out_proj.defer(x))
     }
 }

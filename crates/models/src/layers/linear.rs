@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
-use sconce_ops::{Activation, Backend, Epilogue, Gelu, GemmInput, LinearWeight};
+use sconce_ops::{Activation, Backend, Epilogue, Gelu, GemmInput, LinearWeight, Prologue};
 
 use super::Step;
 use crate::loader::{HEAD, LinearSpec, Loader, Role};
@@ -20,6 +20,7 @@ fn single(shape: &[usize], role: Role, vb: &VarBuilder) -> LinearSpec {
     LinearSpec { modules: vec![(vb.prefix(), shape[0])], padding: 0, stored_columns: shape[1..].into(), role }
 }
 
+#[derive(Clone)]
 pub struct Linear {
     pub(super) weight: Arc<dyn LinearWeight>,
     bias: Option<Tensor>,
@@ -58,8 +59,42 @@ impl Linear {
         self.gemm(step.backend, x.into(), None)
     }
 
+    pub fn defer(&self, x: impl Into<GemmInput<'static>>) -> Deferred {
+        Deferred { input: x.into(), linear: Some(self.clone()) }
+    }
+
+    /// For a result that goes to another GEMM, whose prologue is `next`.
+    pub(super) fn before<'a>(&self, step: &Step, x: GemmInput, next: Prologue<'a>) -> Result<GemmInput<'a>> {
+        self.weight.gemm_before(step.backend, x, self.bias.as_ref(), next)
+    }
+
     pub fn gemm(&self, backend: &dyn Backend, x: GemmInput, gelu: Option<Gelu>) -> Result<Activation> {
         self.weight.gemm(backend, x, Epilogue { bias: self.bias.as_ref(), gelu })
+    }
+}
+
+/// Rows whose last GEMM has not run yet, so that it can take the residual and the norm after it into its epilogue.
+pub struct Deferred {
+    input: GemmInput<'static>,
+    linear: Option<Linear>,
+}
+
+impl From<Activation> for Deferred {
+    fn from(x: Activation) -> Self {
+        Self { input: x.into(), linear: None }
+    }
+}
+
+impl Deferred {
+    pub fn compute(self, step: &Step) -> Result<Activation> {
+        self.before(step, Prologue::None)?.compute(step.backend)
+    }
+
+    pub(super) fn before<'a>(self, step: &Step, next: Prologue<'a>) -> Result<GemmInput<'a>> {
+        match self.linear {
+            Some(linear) => linear.before(step, self.input, next),
+            None => Ok(GemmInput { x: self.input.x, prologue: next }),
+        }
     }
 }
 

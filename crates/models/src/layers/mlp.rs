@@ -6,7 +6,7 @@ use candle_nn::VarBuilder;
 use sconce_ops::{ActFn, Activation, Expert, GemmInput, Moe, Prologue};
 
 use super::linear::projections;
-use super::{Linear, Step};
+use super::{Deferred, Linear, Step};
 use crate::loader::{LinearSpec, Loader, Role};
 
 /// No release has half as many, and a config can claim any number.
@@ -41,9 +41,8 @@ impl Mlp {
         Ok(Self { gate_up, down: Linear::new(&[("down_proj", hidden)], inner, false, vb, cx)?, act_fn })
     }
 
-    pub fn forward(&self, step: &Step, x: GemmInput) -> Result<Activation> {
-        let x = self.gate_up.forward(step, x)?;
-        self.down.forward(step, GemmInput { x, prologue: Prologue::GatedActivation(self.act_fn) })
+    pub fn forward(&self, step: &Step, x: GemmInput) -> Result<Deferred> {
+        Ok(self.down.defer(self.gate_up.before(step, x, Prologue::GatedActivation(self.act_fn))?))
     }
 }
 

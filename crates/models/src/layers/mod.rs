@@ -9,7 +9,7 @@ mod step;
 
 pub use self::attention::{Attention, AttentionConfig};
 pub use self::delta::DeltaNet;
-pub use self::linear::{Embedding, Linear};
+pub use self::linear::{Deferred, Embedding, Linear};
 pub use self::mlp::{Mlp, MoeConfig, SparseMoe};
 pub use self::norm::{NormConfig, RmsNorm};
 pub use self::step::{Residual, Step};

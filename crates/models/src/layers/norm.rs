@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
 use sconce_ops::{Activation, GemmInput, Norm, Prologue};
 
-use super::{Residual, Step};
+use super::{Deferred, Residual, Step};
 use crate::loader::Loader;
 
 #[derive(Clone, Copy)]
@@ -17,29 +17,39 @@ pub struct NormConfig {
 
 pub struct RmsNorm {
     weight: Tensor,
+    max_weight: f32,
     eps: f32,
 }
 
 impl RmsNorm {
     pub fn new(config: NormConfig, vb: &VarBuilder, cx: &Loader) -> anyhow::Result<Self> {
         let weight = vb.get(config.width, "weight")?;
-        Ok(Self {
-            weight: cx.vector(if config.zero_centred { (weight + 1.0)? } else { weight })?,
-            eps: config.eps,
-        })
+        let weight = if config.zero_centred { (weight + 1.0)? } else { weight };
+        Ok(Self { max_weight: cx.max_abs(&weight)?, weight: cx.vector(weight)?, eps: config.eps })
     }
 
     pub(super) fn parameters(&self) -> Norm<'_> {
         Norm { weight: &self.weight, eps: self.eps }
     }
 
-    /// Adds `x` to the residual stream, and norms the sum. That runs as the prologue of the GEMM that takes it.
-    pub fn add_norm<'a>(&'a self, x: Activation, residual: &'a mut Residual) -> GemmInput<'a> {
-        GemmInput { x, prologue: Prologue::AddNorm { residual, norm: self.parameters() } }
+    /// Adds `x` to the residual stream, and norms the sum. The GEMM that makes `x` and the one that takes the result
+    /// share that work.
+    pub fn add_norm<'a>(
+        &'a self,
+        step: &Step,
+        x: Deferred,
+        residual: &'a mut Residual,
+    ) -> Result<GemmInput<'a>> {
+        x.before(step, Prologue::AddNorm { residual, norm: self.parameters(), max_weight: self.max_weight })
+    }
+
+    /// The same, for a result that no GEMM takes.
+    pub fn add_norm_alone(&self, step: &Step, x: Deferred, residual: &mut Residual) -> Result<Activation> {
+        self.add_norm(step, x.compute(step)?.into(), residual)?.compute(step.backend)
     }
 
     /// Norms `x` alone.
-    pub fn forward(&self, step: &Step, x: Activation) -> Result<Activation> {
-        self.add_norm(x, &mut None).compute(step.backend)
+    pub fn forward(&self, step: &Step, x: impl Into<Deferred>) -> Result<Activation> {
+        self.add_norm_alone(step, x.into(), &mut None)
     }
 }

@@ -94,7 +94,7 @@ impl Manifest {
         self.modules().filter_map(|(.., format)| format).collect()
     }
 
-    /// The head that drafts are to come from a copy of, and the copy's format. That is one step narrower: from 16 bits
+    /// The head that drafts are to come from a copy of, and the copy's format. That has half the bits: from 16 bits
     /// straight to 4 would lose more drafts than it saves time.
     pub(super) fn draft_copy(&self) -> Option<(&LinearSpec, Format)> {
         let wanted = self.declared.wants_draft_head && self.copies_head;
@@ -178,6 +178,13 @@ impl Manifest {
             .chain(self.draft_copy().map(|(head, _)| head.columns()))
             .max()
             .unwrap_or(0)
+    }
+
+    /// The outputs, the inputs and the format of the largest of the layers' GEMMs, which is an MLP's first.
+    pub fn largest_projection(&self) -> Option<(usize, usize, Option<Format>)> {
+        let projections = self.modules().filter(|(_, spec, ..)| spec.role == Role::Projection);
+        let shapes = projections.map(|(_, spec, _, format)| (spec.rows(), spec.columns(), format));
+        shapes.max_by_key(|&(rows, columns, _)| rows.saturating_mul(columns))
     }
 
     /// Offloaded ones included. `dense` is the type of those that are not quantized.

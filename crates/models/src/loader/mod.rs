@@ -73,6 +73,11 @@ impl<'a> Loader<'a> {
         self.source.to_device(host.flatten_all()?)
     }
 
+    /// Of a vector on the host. A blank is not read, since a config can claim any size.
+    pub fn max_abs(&self, host: &Tensor) -> Result<f32> {
+        Ok(if self.plan.is_some() { host.abs()?.max_all()?.to_scalar()? } else { 0.0 })
+    }
+
     /// Gives an attention layer its place in the cache.
     pub fn kv_layer(&mut self, group: KvGroup) -> Result<KvLayer> {
         let index = self.specs.attention.len();

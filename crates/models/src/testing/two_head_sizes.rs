@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use candle_nn::VarBuilder;
-use sconce_ops::{Activation, KvGroup};
+use sconce_ops::KvGroup;
 
 use crate::causal_lm::{CausalLm, DecoderLayer};
 use crate::config::Config;
 use crate::families::Sizes;
-use crate::layers::{Attention, AttentionConfig, Embedding, Mlp, Residual, RmsNorm, Step};
+use crate::layers::{Attention, AttentionConfig, Deferred, Embedding, Mlp, Residual, RmsNorm, Step};
 use crate::loader::Loader;
 use crate::rope::RopeConfig;
 
@@ -20,12 +20,12 @@ impl DecoderLayer for Layer {
     fn forward(
         &self,
         step: &mut Step,
-        x: Activation,
+        x: Deferred,
         residual: &mut Residual,
-    ) -> candle_core::Result<Activation> {
+    ) -> candle_core::Result<Deferred> {
         let Self(norms, attention, mlp) = self;
-        let x = attention.forward(step, norms[0].add_norm(x, residual))?;
-        mlp.forward(step, norms[1].add_norm(x, residual))
+        let x = attention.forward(step, norms[0].add_norm(step, x, residual)?)?;
+        mlp.forward(step, norms[1].add_norm(step, x, residual)?)
     }
 }
 

@@ -14,6 +14,12 @@ pub type U64 = [u32; 2];
 kernel_abi! {
     /// Tokens in a page of the cache.
     const PAGE_TOKENS = 16;
+    /// What a partial result of attention has beyond its outputs.
+    const PARTIAL_EXTRA = 4;
+    /// Of shared memory, for each warp of decode attention.
+    const DECODE_WARP_BYTES = 16 << 10;
+    /// A row of logits is cut into at most these many groups, whose maxima the sampler keeps.
+    const LOGIT_GROUPS = 1024;
     /// Of a recurrent head.
     const DELTA_DIM = 128;
     /// A recurrent state is cut into cells of 16 rows of one head.
@@ -21,10 +27,18 @@ kernel_abi! {
     const HISTORIES_PER_CELL = 3;
     /// The most that a span has in `delta_step`.
     const DELTA_STEP_ROWS = 16;
-    const DELTA_CHUNKS_SHARED_BYTES = 60160;
+    /// The most that a block of `delta_prepare` takes.
+    const DELTA_TILE_ROWS = 64;
+    /// For each head.
+    const DELTA_SCAN_BLOCKS = 2;
     const FP8_GEMM_SHARED_BYTES = 96 << 10;
+    /// The most that its pipeline has.
+    const SKINNY_GEMM_STAGES = 8;
+    /// Of its largest tile.
+    const SKINNY_GEMM_TILE_SUMS = 64 * 128;
     ;
 
+    #[derive(Zeroable)]
     struct GemmOut {
         first: *mut void,
         /// May be null.
@@ -36,6 +50,7 @@ kernel_abi! {
     }
 
     /// A row-major FP8 or FP4 matrix.
+    #[derive(Zeroable)]
     struct QuantWeight {
         qweight: *const uint4,
         /// Only FP4 has them.
@@ -49,22 +64,54 @@ kernel_abi! {
         unused: i32,
     }
 
-    struct GemvArgs {
-        target: GemmOut,
-        x: *const uint4,
-        weight: *const uint4,
-        outputs: i32,
-        /// Inputs, in 16-byte accesses.
-        chunks: i32,
+    /// A segment of a weight, and how the blocks share it out. A 16-bit one has no scales.
+    #[derive(Zeroable)]
+    struct GemmPart {
+        weight: QuantWeight,
+        /// Its first column of the result.
+        first_output: i32,
+        blocks: i32,
+        /// Of the steps of all tiles, one after another.
+        steps_per_block: i32,
+        stages: i32,
     }
 
-    struct QuantGemmArgs {
-        weight: QuantWeight,
+    /// Partial sums of the squares of each row.
+    #[derive(Zeroable)]
+    struct Squares {
+        /// `[rows][parts]`, or null.
+        sums: *mut float,
+        parts: i32,
+        eps: f32,
+        /// What the rows have been divided by, so that they cannot overflow F16 before their norm.
+        max_weight: f32,
+        unused: i32,
+    }
+
+    #[derive(Zeroable)]
+    struct SkinnyGemmArgs {
+        main: GemmPart,
+        /// A 16-bit segment after a quantized one. It may have no blocks.
+        tail: GemmPart,
         target: GemmOut,
         x: *const uint4,
-        /// `[splits][rows][outputs]`
-        partials: *mut float,
-        splits: i32,
+        /// If `x` still has to be divided by its root mean square.
+        x_squares: Squares,
+        /// Two tiles for each block.
+        partials: *mut float2,
+        /// One for each block.
+        counters: *mut u32,
+        /// With a `norm_weight`, the product plus `residual`, which may be null, goes to `sum`. The target gets that
+        /// times the weight.
+        norm_weight: *const float,
+        residual: *const u16,
+        sum: *mut u16,
+        sum_squares: Squares,
+        /// As in `GateArgs`, if the target gets the gated activation of the product. Otherwise 0.
+        linear: f32,
+        cubic: f32,
+        /// How many more steps than its stages a block asks L2 for, before it waits.
+        prefetched_steps: i32,
     }
 
     struct DequantizeArgs {
@@ -146,6 +193,11 @@ kernel_abi! {
         out: *mut float,
         count: i32,
         magnitude: f32,
+    }
+
+    struct PatchArgs {
+        /// The first two are the place of the patches among them, and their number. A patch is a place and its word.
+        words: *mut u32,
     }
 
     struct FeedArgs {
@@ -230,6 +282,8 @@ kernel_abi! {
         table: i32,
         key_begin: i32,
         key_end: i32,
+        /// Its index, if the results are partial.
+        merge: i32,
     }
 
     #[derive(Debug, Pod, Zeroable)]
@@ -238,11 +292,42 @@ kernel_abi! {
         parts: i32,
     }
 
+    #[derive(Zeroable)]
+    struct CacheWriteArgs {
+        qkv: *const uint4,
+        cos_sin: *const float2,
+        /// Both are null without a norm.
+        query_weight: *const float2,
+        key_weight: *const float2,
+        /// For each row its block, and its slot in the page or -1 if the row is padding.
+        slot_mapping: *const int2,
+        queries: *mut uint4,
+        cache: *mut uint4,
+        heads: i32,
+        kv_heads: i32,
+        head_chunks: i32,
+        /// The power of two from `head_chunks` up.
+        head_lanes: i32,
+        /// In heads: 2 where a gate follows each query.
+        query_stride: i32,
+        cosine_pairs: i32,
+        query_eps: f32,
+        key_eps: f32,
+        /// What an FP8 cache holds is divided by these. They are 0 for a 16-bit one.
+        key_scale: f32,
+        value_scale: f32,
+        page_rows: i32,
+    }
+
     struct AttentionArgs {
+        /// Zeros, unless the decode kernel is to do that work too.
+        write: CacheWriteArgs,
         queries: *const u16,
         cache: *const char,
-        /// Tiles, or merges.
-        work: *const void,
+        tiles: *const Tile,
+        merges: *const Merge,
+        /// One for each merge and KV head.
+        counters: *mut u32,
         tables: *const u32,
         out: *mut u16,
         partials: *mut float,
@@ -257,31 +342,9 @@ kernel_abi! {
         first_key: i32,
         /// From one block's page to the next, in rows of `head_dim`.
         page_rows: i32,
-    }
-
-    /// Lanes work on pairs of neighbouring numbers.
-    struct CacheWriteArgs {
-        qkv: *const u32,
-        cos_sin: *const float2,
-        /// Both are null without a norm.
-        query_weight: *const float2,
-        key_weight: *const float2,
-        /// For each row its block, and its slot in the page or -1 if the row is padding.
-        slot_mapping: *const int2,
-        queries: *mut u32,
-        cache: *mut u32,
-        heads: i32,
-        kv_heads: i32,
-        head_pairs: i32,
-        /// In heads: 2 where a gate follows each query.
-        query_stride: i32,
-        cosine_pairs: i32,
-        query_eps: f32,
-        key_eps: f32,
-        /// What an FP8 cache holds is divided by these. They are 0 for a 16-bit one.
-        key_scale: f32,
-        value_scale: f32,
-        page_rows: i32,
+        tile_count: i32,
+        /// Of one wait for an `mbarrier`, or 0 for no limit.
+        max_polls: u32,
     }
 
     /// One sequence's rows. None, if it only pads a graph's launch.
@@ -307,6 +370,14 @@ kernel_abi! {
         first_cell: i32,
     }
 
+    /// Rows of a run with no stop among them. None, if it only pads a graph's launch.
+    #[derive(Debug, Pod, Zeroable)]
+    struct DeltaTile {
+        run: i32,
+        begin: i32,
+        rows: i32,
+    }
+
     struct DeltaArgs {
         /// Each row has all queries, keys, values, output gates, strengths and decay inputs.
         projected: *const u16,
@@ -317,6 +388,13 @@ kernel_abi! {
         norm_weight: *const float4,
         out: *mut uint2,
         states: States,
+        tiles: *const DeltaTile,
+        /// What `delta_prepare` leaves of each row, besides its values.
+        prepared: *mut uint4,
+        /// For each run and head that `delta_step` splits: room for its rows, and a counter.
+        reads: *mut float4,
+        counters: *mut u32,
+        prepared_chunks: i32,
         key_heads: i32,
         value_heads: i32,
         eps: f32,
@@ -329,7 +407,7 @@ kernel_abi! {
         chunks: i32,
     }
 
-    /// `mask`, `grammar`, `edits`, `listed` and `fed` are places in `words`.
+    /// `mask`, `grammar`, `edits`, `history`, `listed` and `fed` are places in `words`.
     #[derive(Debug, Pod, Zeroable)]
     struct DeviceSampleRow {
         /// A fraction of 2^64.
@@ -361,8 +439,13 @@ kernel_abi! {
         grammar: i32,
         frequency: f32,
         presence: f32,
-        /// The output's last token, if the edits were made without it. Or NONE.
+        /// The output's last tokens, which the edits and the history do not count yet.
         fed: i32,
+        fed_count: i32,
+        /// Tokens to penalize. A token's edit, if it has one, replaces its entry.
+        history: i32,
+        history_count: i32,
+        unused: i32,
         /// 0 in padding.
         live: i32,
     }
@@ -372,9 +455,15 @@ kernel_abi! {
     struct Edit {
         token: u32,
         bias: f32,
-        in_prompt: u32,
-        /// How often.
-        in_output: u32,
+        /// As in `HistoryEntry`.
+        uses: u32,
+    }
+
+    #[derive(Debug, Pod, Zeroable)]
+    struct HistoryEntry {
+        token: u32,
+        /// 1 if it is in the prompt, and 2 for each time that it is in the output.
+        uses: u32,
     }
 
     /// The alternatives follow it, in no order.
@@ -390,12 +479,18 @@ kernel_abi! {
 
     struct SampleArgs {
         logits: *const float,
-        /// A row for each block.
+        /// As many rows as there are sample rows.
         work: *mut float,
         sample_rows: *const DeviceSampleRow,
         words: *const u32,
         results: *mut u32,
         sampled_id: *mut int,
+        /// For each row and group, the best key of its logits and that of its `work`.
+        maxima: *mut ulonglong2,
+        /// One for each row.
+        counters: *mut u32,
         vocabulary: i32,
+        /// In tokens.
+        group_size: i32,
     }
 }

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::memory::{CACHE_LINE, Output};
-use super::pack::{PLANES, Packed, RUN, Runs};
-use super::qweight::{Code, Plain, Staging, times};
+use super::pack::{PLANES, Packed, Runs};
+use super::qweight::{Code, Plain, RUN, Staging, times};
 use super::simd::{Element, GROUP, HALF, Kernel, Simd, accumulate, with_rows};
 
 /// Rows that pass over a panel while it is in cache. They should fit in the second-level cache themselves.

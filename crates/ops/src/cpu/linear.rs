@@ -8,10 +8,11 @@ use candle_core::{Device, Result, Tensor, bail};
 use super::Floats;
 use super::gemm::{Product, ROWS_PER_BAND, Scratch};
 use super::memory::Output;
-use super::pack::{Packed, RUN};
-use super::qweight::Code;
+use super::pack::Packed;
+use super::qweight::{Code, RUN};
 use super::shares::{Shares, share};
 use super::simd::GROUP;
+use crate::{Activation, LinearWeight};
 
 thread_local! {
     /// Each thread makes its own copy of a band, which then stays in its cache.
@@ -65,4 +66,14 @@ pub fn linear<C: Code>(weight: &Packed<C>, x: &Tensor, bias: Option<&Tensor>) ->
     });
     // SAFETY: the bands and panels cover every row and channel.
     Tensor::from_vec(unsafe { out.finish() }, (rows, weight.outputs), &Device::Cpu)
+}
+
+impl<C: Code> LinearWeight for Packed<C> {
+    fn linear(&self, x: &Activation, bias: Option<&Tensor>) -> Result<Activation> {
+        Ok(linear(self, x.tensor(), bias)?.into())
+    }
+
+    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Activation> {
+        self.gather(ids, scale).map(Activation::from)
+    }
 }

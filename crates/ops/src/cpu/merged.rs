@@ -6,8 +6,8 @@ use candle_core::{Result, Tensor, bail};
 use half::{bf16, f16};
 
 use super::Cpu;
-use super::pack::{Packed, RUN, Transpose};
-use super::qweight::{Code, Fp4, Fp8, Plain};
+use super::pack::{Packed, Transpose};
+use super::qweight::{Code, Fp4, Fp8, Plain, RUN};
 use super::simd::{E4m3, Element, GROUP, HALF};
 use crate::quant::scale_at;
 use crate::{

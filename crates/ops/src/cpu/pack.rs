@@ -10,14 +10,11 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor, bail};
 
+use super::Cpu;
 use super::memory::Region;
-use super::qweight::Code;
+use super::qweight::{Code, RUN};
 use super::simd::{Element, GROUP, Kernel, Simd};
-use super::{Cpu, linear};
-use crate::{Activation, LinearWeight};
 
-/// A panel is padded with zeros to a whole number of runs of this many inputs.
-pub const RUN: usize = 16;
 pub const PLANES: usize = 4;
 
 pub struct Packed<C> {
@@ -149,12 +146,8 @@ impl<E: Element> Kernel for Transpose<'_, E> {
     }
 }
 
-impl<C: Code> LinearWeight for Packed<C> {
-    fn linear(&self, x: &Activation, bias: Option<&Tensor>) -> Result<Activation> {
-        Ok(linear::linear(self, x.tensor(), bias)?.into())
-    }
-
-    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Activation> {
+impl<C: Code> Packed<C> {
+    pub fn gather(&self, ids: &Tensor, scale: f32) -> Result<Tensor> {
         let ids = ids.to_vec1::<u32>()?;
         if C::SHORTFALL.is_some() {
             bail!("an embedding cannot be quantized");
@@ -172,6 +165,6 @@ impl<C: Code> LinearWeight for Packed<C> {
                 }
             }
         })?;
-        Ok(out.into())
+        Ok(out)
     }
 }

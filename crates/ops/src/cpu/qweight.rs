@@ -5,9 +5,11 @@ use std::mem::MaybeUninit;
 
 use half::f16;
 
-use super::pack::RUN;
 use super::simd::{E4m3, Element, GROUP, HALF, Simd};
 use crate::quant::fp8_as_f16;
+
+/// A panel is padded with zeros to a whole number of runs of this many inputs.
+pub const RUN: usize = 16;
 
 /// Room for a run that is half way to F32.
 #[repr(align(64))]

@@ -35,7 +35,7 @@ pub fn sample(raw: &[f32], request: &SampleRow) -> Result<SampledToken, SampleEr
         None => position(&logits, max),
         Some(filters) => {
             filter(logits.to_mut(), max, filters);
-            draw(&weights(&logits, max / filters.temperature), request.uniform)
+            sample_index(&weights(&logits, max / filters.temperature), request.uniform)
         }
     };
     let token = token.ok_or(SampleError::NotFinite)? as u32;
@@ -211,7 +211,7 @@ fn total(weights: &[f32]) -> f64 {
 }
 
 #[inline(always)]
-fn draw(weights: &[f32], uniform: f64) -> Option<usize> {
+fn sample_index(weights: &[f32], uniform: f64) -> Option<usize> {
     let mut left = uniform * total(weights);
     for (index, run) in weights.chunks(RUN).enumerate() {
         let mass = f64::from(math::sum(run));

@@ -4,13 +4,21 @@ use std::fmt;
 
 use candle_core::{Result, bail};
 
-use super::loader::Version;
-
 const FIRST_BLACKWELL: i32 = 100;
 /// Of driver 615, the first whose compiler is known to be right for nested branches on Blackwell.
 const BLACKWELL_JIT: Version = Version(13, 4);
 
 pub const BUILD: Build = include!(concat!(env!("OUT_DIR"), "/build.rs"));
+
+/// Of CUDA or of cuBLAS: major and minor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version(pub i32, pub i32);
+
+impl fmt::Display for Version {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}.{}", self.0, self.1)
+    }
+}
 
 pub struct Build {
     nvcc: &'static str,

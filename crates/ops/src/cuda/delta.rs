@@ -2,57 +2,19 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::cache::BatchCache;
 use super::memory::address;
+use super::pages::BatchCache;
 use super::rowwise::chunks;
 use super::staging::Section;
-use crate::abi::{CELL_BYTES, DELTA_STEP_ROWS, DeltaArgs, ShiftArgs, StateSpan as DeviceSpan, States};
-use crate::plan::{Capacity, Path, cells_per_layer, page_bytes};
-use crate::{Activation, DeltaShape, DeltaWeights, StateSpan};
+use crate::abi::{CELL_BYTES, DELTA_SCAN_BLOCKS, DeltaArgs, ShiftArgs, StateSpan as DeviceSpan, States};
+use crate::plan::{Path, cells_per_layer, page_bytes};
+use crate::{Activation, DeltaShape, DeltaWeights};
 
 const THREADS: usize = 256;
+/// Of 16 values, in a head's state.
+const STRIPS: usize = 8;
 /// How many blocks share out the rows of a long run that is shifted.
 const SHIFTING_BLOCKS: usize = 64;
-
-/// The runs of a token and its drafts, and the longer ones. Their tables and stops are appended to `words`.
-///
-/// Without `delta_chunks`, each longer one is cut into pieces that `delta_step` takes one after another.
-pub fn describe(runs: &[StateSpan], capacity: &Capacity, words: &mut Vec<u32>) -> [Vec<DeviceSpan>; 2] {
-    let (mut work, mut first_row) = ([Vec::new(), Vec::new()], 0);
-    let (few, whole) = (DELTA_STEP_ROWS.min(1 + capacity.drafts), capacity.paths.uses(Path::DeltaChunks));
-    let mut append = |part: &[u32]| {
-        words.extend(part);
-        (words.len() - part.len()) as u32
-    };
-    for run in runs {
-        let writes: Vec<[u32; 2]> =
-            run.writes.iter().map(|&(rows, table)| [rows as u32, append(table)]).collect();
-        let (Some(&(_, own)), Some(&[rows, own_at])) = (run.writes.last(), writes.last()) else { continue };
-        let mut source = run.source.map(|table| if table == own { own_at } else { append(table) });
-        let piece = if whole { rows.max(1) } else { DELTA_STEP_ROWS as u32 };
-        for begin in (0..rows).step_by(piece as usize) {
-            let end = rows.min(begin + piece);
-            let within = writes.iter().filter(|stop| (begin + 1..=end).contains(&stop[0]));
-            let writes: Vec<u32> = within
-                .chain((end < rows).then_some(&[end, own_at]))
-                .flat_map(|&[at, table]| [at - begin, table])
-                .collect();
-            work[usize::from(run.rows() > few)].push(DeviceSpan {
-                first_row: first_row + begin as i32,
-                rows: (end - begin) as i32,
-                source: source.replace(own_at).map_or(-1, |at| at as i32),
-                writes: append(&writes) as i32,
-                stop_count: writes.len() as i32 / 2,
-            });
-        }
-        first_row += rows as i32;
-    }
-    if whole {
-        // A block's time goes with its rows, and blocks start in order.
-        work[1].sort_by_key(|work| std::cmp::Reverse(work.rows));
-    }
-    work
-}
 
 /// The runs of each launch, and whether they may be long.
 fn launches(cache: &BatchCache) -> impl Iterator<Item = (Section, bool)> {
@@ -70,7 +32,7 @@ impl States {
         let (page_bytes, layers) = (page_bytes(&pages.shape), pages.shape.layers);
         Self {
             runs: staged.at(runs.at),
-            words: staged.at(layout.tables),
+            words: staged.at(layout.states),
             cache: pages.arena.address,
             layer_bytes: (pages.arena.tensor.elem_count() / layers) as u64,
             page_bytes: page_bytes as i32,
@@ -110,9 +72,9 @@ pub fn gated_delta_rule(
         bail!("recur: {projected:?} does not fit the batch");
     }
     let (result, out) = cuda.output(layout.tokens.count, delta.value_width())?;
+    let (_loan, prepared) = cuda.output(layout.tokens.count, delta.prepared_width())?;
     for (runs, long) in launches(cache) {
-        let chunked = long || !cuda.capacity.paths.uses(Path::DeltaStep);
-        let kernel = if chunked { &cuda.kernels.delta_chunks } else { &cuda.kernels.delta_step };
+        let (tiles, kernels) = (layout.delta_tiles[usize::from(long)], &cuda.kernels);
         let args = DeltaArgs {
             projected: cuda.input(projected)?,
             conv_weight: address(weights.conv_weight, DType::F32)?,
@@ -121,12 +83,29 @@ pub fn gated_delta_rule(
             norm_weight: address(weights.norm.weight, DType::F32)?,
             out,
             states: States::new(cache, runs, delta, layer),
+            tiles: cache.staged.at(tiles.at),
+            prepared,
+            reads: cuda.gpu.workspace.address,
+            counters: cuda.reductions.counters.address,
+            prepared_chunks: delta.prepared_width() as i32 / 8,
             key_heads: delta.key_heads as i32,
             value_heads: delta.value_heads as i32,
             eps: weights.norm.eps,
         };
-        // SAFETY: the tensors have been checked against the shape, and the runs as the batch was staged.
-        unsafe { kernel.launch([runs.count, delta.value_heads, 1], THREADS, args) }?;
+        let room = if cuda.capacity.paths.choices.splits_delta { cuda.gpu.card.multiprocessors } else { 1 };
+        let split = room.div_ceil(runs.count * delta.value_heads).next_power_of_two().min(STRIPS);
+        // SAFETY: the tensors have been checked against the shape, and the runs as the batch was staged. Heads are split
+        // only if they are fewer than the multiprocessors, so the workspace and the counters have room.
+        unsafe {
+            if long || !cuda.uses(Path::DeltaStep) {
+                kernels.delta_prepare.launch([tiles.count, delta.key_heads, 1], THREADS, args)?;
+                let grid = [runs.count, delta.value_heads, DELTA_SCAN_BLOCKS];
+                kernels.delta_scan.launch(grid, THREADS / DELTA_SCAN_BLOCKS, args)?;
+                kernels.delta_finish.launch([tiles.count, delta.value_heads, 1], THREADS, args)?;
+            } else {
+                kernels.delta_step.launch([runs.count, delta.value_heads, split], THREADS, args)?;
+            }
+        }
     }
     Ok(result)
 }

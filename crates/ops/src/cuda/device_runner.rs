@@ -9,16 +9,18 @@ use candle_core::cuda::WrapErr;
 use candle_core::{DType, Result, bail};
 
 use super::arena::Claim;
-use super::cache::{BatchCache, Pages};
 use super::graph::Graph;
 use super::graph_sampler::GraphSampler;
-use super::memory::{Buffer, Pinned};
+use super::memory::Buffer;
+use super::pages::{BatchCache, Pages};
+use super::pinned::Pinned;
 use super::sampler::Sampler;
-use super::staging::{Layout, Section, Stager};
+use super::staging::{Layout, Padding, Section, Stager};
 use super::{Cuda, lock, rowwise};
+use crate::abi::PatchArgs;
 use crate::plan::tiles::Tiler;
 use crate::{
-    Activation, Batch, CacheShape, DeviceRunner, Head, Inputs, LogprobsSpec, Network, Replayed,
+    Activation, Batch, CacheShape, DeviceRunner, GREEDY, Inputs, LogprobsSpec, Network, Networks, Replayed,
     SampleResults, SampleRow, Stage, TokenLogprobs,
 };
 
@@ -38,16 +40,27 @@ impl GraphUse {
     }
 }
 
+/// What a graph runs.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    Pass(Stage),
+    /// All the drafter's passes, and then the model's. Its padding is that of the drafter's.
+    Round,
+}
+
+/// One of a graph's passes.
+type Pass = (Stage, Padding);
+
 struct CapturedGraph {
     graph: Graph,
-    layout: Layout,
-    logits: Claim,
+    layouts: Vec<Layout>,
+    /// The last pass's logits, or for a mixed batch its hidden states.
+    result: Claim,
 }
 
 pub struct GpuRunner {
     cuda: Cuda,
-    /// By their stage and their rows.
-    graphs: BTreeMap<(Stage, usize), CapturedGraph>,
+    graphs: BTreeMap<(Kind, Padding), CapturedGraph>,
     pages: Pages,
     stager: Stager,
     outbox: Pinned,
@@ -61,12 +74,14 @@ pub struct GpuRunner {
 impl GpuRunner {
     pub fn new(cuda: &Cuda, shape: &CacheShape, blocks: usize) -> Result<Self> {
         let tilers = Tiler::for_groups(&cuda.gpu.card, shape, &cuda.capacity)?;
-        let words = crate::plan::staged_words(&cuda.capacity, &tilers, shape)?;
+        let pages = Pages::new(cuda, shape, blocks, &tilers)?;
+        let stager = Stager::new(tilers, shape, blocks, cuda.capacity)?;
+        let words = stager.device_words();
         Ok(Self {
             cuda: cuda.clone(),
             graphs: BTreeMap::new(),
-            pages: Pages::new(cuda, shape, blocks, &tilers)?,
-            stager: Stager::new(tilers, shape, blocks, cuda.capacity)?,
+            pages,
+            stager,
             outbox: Pinned::new(&cuda.gpu, words)?,
             staged: Buffer::new(&cuda.gpu.device, DType::U32, words)?,
             sampler: Sampler::new(cuda)?,
@@ -75,22 +90,47 @@ impl GpuRunner {
         })
     }
 
-    fn send(&mut self, batch: &Batch, padded: Option<usize>) -> Result<Layout> {
-        let layout = self.stager.stage(batch, padded)?;
-        self.upload().map(|()| layout)
+    fn send(&mut self, passes: &[(&Batch, Option<Padding>)]) -> Result<Vec<Layout>> {
+        let Some(layouts) = self.stager.stage(passes)? else {
+            bail!("a step's inputs are more than were planned")
+        };
+        self.upload().map(|()| layouts)
     }
 
     fn upload(&mut self) -> Result<()> {
         // The last upload came before the last step's kernels, so this seldom waits.
         self.outbox.settled()?;
-        // SAFETY: no copy is under way.
-        unsafe { self.outbox.send(0, &self.stager.words, &self.staged) }
+        let (words, resident) = self.stager.finish();
+        for (at, words) in resident.into_iter().chain([(0, words)]) {
+            // SAFETY: no copy of these places is under way.
+            unsafe { self.outbox.send(at, words, &self.staged) }?;
+        }
+        Ok(())
+    }
+
+    /// The first launch after an upload.
+    fn apply_patches(&self) -> Result<()> {
+        // SAFETY: the stager has put the patches in these words, and their places are within them.
+        unsafe {
+            self.cuda.kernels.apply_patches.launch([1; 3], 256, PatchArgs { words: self.staged.address })
+        }
+    }
+
+    fn passes(&self, kind: Kind, padding: Padding) -> Vec<Pass> {
+        let drafts = self.cuda.capacity.drafts;
+        match kind {
+            Kind::Pass(stage) => vec![(stage, padding)],
+            Kind::Round => {
+                let main = (Stage::Main, Padding { rows: (1 + drafts) * padding.rows, ..padding });
+                std::iter::repeat_n((Stage::Draft, padding), drafts).chain([main]).collect()
+            }
+        }
     }
 
     fn launch(&self, layout: &Layout, network: Network) -> Result<Activation> {
         let view = |section: Section| self.staged.tensor.narrow(0, section.at, section.count);
         let tokens = view(layout.tokens)?;
-        // SAFETY: staging has checked that the draws are among the places that the sampler has.
+        // SAFETY: staging has checked that the sampled tokens are among the places that the sampler has.
         unsafe { rowwise::feed_sampled(&self.cuda, &tokens, self.sampler.sampled_id.address) }?;
         network(Inputs {
             cache: &mut BatchCache { cuda: &self.cuda, pages: &self.pages, staged: &self.staged, layout },
@@ -101,24 +141,92 @@ impl GpuRunner {
         })
     }
 
-    /// All that a graph does. Returns the logits.
+    /// All that a graph does. Few of a mixed batch's rows need logits, so its graph ends before them.
     fn launch_whole(
         &self,
-        stage: Stage,
-        layout: &Layout,
-        network: Network,
-        head: Head,
+        kind: Kind,
+        passes: &[Pass],
+        layouts: &[Layout],
+        model: Networks,
     ) -> Result<Activation> {
-        let logits = head(&self.launch(layout, network)?)?;
-        if stage == Stage::Main {
-            self.graph_sampler.launch(
-                logits.tensor(),
-                &self.staged,
-                layout.sample_rows,
-                &self.sampler.sampled_id,
-            )?;
+        self.apply_patches()?;
+        let mut result = None;
+        for (&(stage, _), layout) in passes.iter().zip(layouts) {
+            drop(result.take());
+            let hidden = self.launch(layout, &mut |inputs| (model.forward)(stage, inputs))?;
+            if !layout.only_decodes {
+                return Ok(hidden);
+            }
+            let logits = result.insert((model.logits)(stage, &hidden)?);
+            if kind != Kind::Pass(Stage::Draft) {
+                self.graph_sampler.launch(
+                    logits.tensor(),
+                    &self.staged,
+                    layout.sample_rows,
+                    &self.sampler.sampled_id,
+                )?;
+            }
         }
-        Ok(logits)
+        result.ok_or_else(|| candle_core::Error::msg("a graph has no pass"))
+    }
+
+    /// Returns whether larger graphs are worth trying. Batches of nothing but padding do, since no launch of a graph
+    /// depends on what a batch holds.
+    fn capture(&mut self, kind: Kind, padding: Padding, model: Networks) -> Result<bool> {
+        let (passes, empty) = (self.passes(kind, padding), Batch::default());
+        let layouts = self.send(&Vec::from_iter(passes.iter().map(|pass| (&empty, Some(pass.1)))))?;
+        // For real first, so that whatever has to be allocated or loaded is.
+        let launch = || self.launch_whole(kind, &passes, &layouts, model);
+        self.cuda.has_waited.store(false, Ordering::Relaxed);
+        launch()?;
+        if self.cuda.has_waited.load(Ordering::Relaxed) {
+            tracing::warn!(
+                "The model has an operation without a GPU kernel. It runs on the host, and steps have no CUDA graphs"
+            );
+            return Ok(false);
+        }
+        let (graph, result) = match Graph::record(&self.cuda.gpu, launch) {
+            Err(error) if !self.cuda.capacity.paths.strict => {
+                tracing::warn!(
+                    "Cannot capture a CUDA graph of {} rows ({error}), so such steps and larger ones are \
+                     launched kernel by kernel",
+                    padding.rows
+                );
+                return Ok(false);
+            }
+            recorded => recorded?,
+        };
+        let result = self.cuda.arena.claim(&result)?;
+        self.graphs.insert((kind, padding), CapturedGraph { graph, layouts, result });
+        Ok(true)
+    }
+
+    /// Stages the batches for the smallest graph that has room for them, and returns its key.
+    fn stage_for_graph(
+        &mut self,
+        kind: Kind,
+        least: Padding,
+        batches: &[&Batch],
+    ) -> Result<Option<(Kind, Padding)>> {
+        let most = Padding { rows: usize::MAX, ..least };
+        let Some((&key, recorded)) = self.graphs.range((kind, least)..(kind, most)).next() else {
+            return Ok(None);
+        };
+        let passes = self.passes(kind, key.1);
+        let padded = Vec::from_iter(batches.iter().zip(passes).map(|(&batch, pass)| (batch, Some(pass.1))));
+        // They differ if a batch has more of some kind of work than the graph has room for.
+        Ok((self.stager.stage(&padded)?.as_ref() == Some(&recorded.layouts)).then_some(key))
+    }
+
+    fn replay_staged(&mut self, key: (Kind, Padding), batches: &[&Batch]) -> Result<Activation> {
+        batches
+            .iter()
+            .zip(self.passes(key.0, key.1))
+            .for_each(|(batch, pass)| self.count(batch, Some(pass.1.rows)));
+        self.upload()?;
+        self.cuda.arena.ensure_idle()?;
+        self.graphs[&key].graph.replay()?;
+        self.graphs[&key].result.redeem()
     }
 
     fn count(&self, batch: &Batch, padded: Option<usize>) {
@@ -131,72 +239,71 @@ impl DeviceRunner for GpuRunner {
         self.cuda.capacity.logit_rows()
     }
 
-    /// Batches of nothing but padding do, since no launch of a graph depends on what a batch holds.
-    fn warm_up(&mut self, stage: Stage, network: Network, head: Head) -> Result<Option<Activation>> {
+    fn warm_up(&mut self, stage: Stage, model: Networks) -> Result<Option<Activation>> {
         self.cuda.uploader.release();
-        for rows in self.cuda.capacity.graph_rows(stage) {
-            let layout = self.send(&Batch::default(), Some(rows))?;
-            // For real first, so that whatever has to be allocated or loaded is.
-            let mut launch = || self.launch_whole(stage, &layout, network, head);
-            self.cuda.has_waited.store(false, Ordering::Relaxed);
-            launch()?;
-            if self.cuda.has_waited.load(Ordering::Relaxed) {
-                tracing::warn!(
-                    "The model has an operation without a GPU kernel. It runs on the host, and steps have no CUDA graphs"
-                );
+        let capacity = self.cuda.capacity;
+        let others = match stage {
+            Stage::Main => (Kind::Pass(stage), true, capacity.mixed_graph_rows()),
+            Stage::Draft => (Kind::Round, false, capacity.round_graph_sequences()),
+        };
+        let kinds = [(Kind::Pass(stage), false, capacity.graph_rows(stage)), others].into_iter();
+        for (kind, padding) in kinds.flat_map(|(kind, is_mixed, rows)| {
+            rows.into_iter().map(move |rows| (kind, Padding { is_mixed, rows }))
+        }) {
+            if !self.capture(kind, padding, model)? {
                 break;
             }
-            let (graph, logits) = match Graph::record(&self.cuda.gpu, launch) {
-                Err(error) if !self.cuda.capacity.paths.strict => {
-                    tracing::warn!(
-                        "Cannot capture a CUDA graph of {rows} rows ({error}), so such steps and larger ones are \
-                         launched kernel by kernel"
-                    );
-                    break;
-                }
-                recorded => recorded?,
-            };
-            self.graphs.insert(
-                (stage, rows),
-                CapturedGraph { graph, layout, logits: self.cuda.arena.claim(&logits)? },
-            );
         }
-        let layout = self.send(&Batch::default(), Some(self.cuda.capacity.rows.min(WARM_UP_ROWS)))?;
-        let hidden = self.launch(&layout, network)?;
+        let padding = Padding { is_mixed: true, rows: capacity.rows.min(WARM_UP_ROWS) };
+        let layouts = self.send(&[(&Batch::default(), Some(padding))])?;
+        self.apply_patches()?;
+        let hidden = self.launch(&layouts[0], &mut |inputs| (model.forward)(stage, inputs))?;
         self.cuda.gpu.stream.synchronize().w()?;
         Ok(Some(hidden))
     }
 
     fn replay(&mut self, batch: &Batch, requests: Option<&[SampleRow]>) -> Result<Option<Replayed>> {
-        let decodes = batch.groups.iter().flatten().all(|span| span.rows <= 1 + self.cuda.capacity.drafts);
-        let mut large_enough =
-            self.graphs.range((batch.stage, batch.tokens.len())..(batch.stage, usize::MAX));
-        let Some((&key @ (_, padded), recorded)) = large_enough.next().filter(|_| decodes) else {
+        let least = Padding { is_mixed: !self.stager.only_decodes(batch), rows: batch.tokens.len() };
+        let Some(key) = self.stage_for_graph(Kind::Pass(batch.stage), least, &[batch])? else {
             return Ok(None);
         };
-        let layout = self.stager.stage(batch, Some(padded))?;
-        if layout != recorded.layout {
-            bail!("a batch is laid out as {layout:?}, and its graph as {:?}", recorded.layout);
-        }
-        let room = self.staged.tensor.elem_count();
-        let output_ranges = match requests.filter(|_| batch.stage == Stage::Main) {
-            Some(requests) => {
-                self.graph_sampler.stage(batch, requests, &layout, &mut self.stager.words, room)?
-            }
+        let output_ranges = match requests.filter(|_| batch.stage == Stage::Main && !least.is_mixed) {
+            Some(requests) => self
+                .graph_sampler
+                .stage(&[(batch, &self.graphs[&key].layouts[0], requests)], &mut self.stager)?,
             None => None,
         };
-        self.count(batch, Some(padded));
-        self.upload()?;
-        self.cuda.arena.ensure_idle()?;
-        self.graphs[&key].graph.replay()?;
         self.sampled_in_graph = output_ranges.as_ref().map_or(0, Vec::len);
-        let logits = self.graphs[&key].logits.redeem()?;
+        let result = self.replay_staged(key, &[batch])?;
         Ok(Some(match output_ranges {
             Some(output_ranges) => {
-                self.graph_sampler.fetch(output_ranges).map(|()| Replayed::Sampled(logits))?
+                self.graph_sampler.fetch(output_ranges).map(|()| Replayed::Sampled(result))?
             }
-            None => Replayed::Logits(logits),
+            None if least.is_mixed => Replayed::Hidden(result),
+            None => Replayed::Logits(result),
         }))
+    }
+
+    fn replay_round(&mut self, drafts: &[Batch], batch: &Batch, requests: &[SampleRow]) -> Result<bool> {
+        let Some(first) = drafts.first().filter(|_| drafts.len() == self.cuda.capacity.drafts) else {
+            return Ok(false);
+        };
+        let rows = first.tokens.len().max(batch.tokens.len().div_ceil(1 + drafts.len()));
+        let batches = Vec::from_iter(drafts.iter().chain([batch]));
+        let Some(key) = self.stage_for_graph(Kind::Round, Padding { is_mixed: false, rows }, &batches)?
+        else {
+            return Ok(false);
+        };
+        let greedy = Vec::from_iter((0..rows).map(|row| SampleRow { row, ..GREEDY }));
+        let sample_rows = drafts.iter().map(|draft| &greedy[..draft.tokens.len()]).chain([requests]);
+        let passes = batches.iter().zip(&self.graphs[&key].layouts).zip(sample_rows);
+        let passes =
+            Vec::from_iter(passes.map(|((&batch, layout), sample_rows)| (batch, layout, sample_rows)));
+        let Some(output_ranges) = self.graph_sampler.stage(&passes, &mut self.stager)? else {
+            return Ok(false);
+        };
+        self.replay_staged(key, &batches)?;
+        self.graph_sampler.fetch(output_ranges).map(|()| true)
     }
 
     fn collect_replayed(&mut self) -> Result<SampleResults> {
@@ -206,8 +313,9 @@ impl DeviceRunner for GpuRunner {
     fn forward(&mut self, batch: &Batch, network: Network) -> Result<Activation> {
         self.count(batch, None);
         self.sampled_in_graph = 0;
-        let layout = self.send(batch, None)?;
-        self.launch(&layout, network)
+        let layouts = self.send(&[(batch, None)])?;
+        self.apply_patches()?;
+        self.launch(&layouts[0], network)
     }
 
     fn sample(&mut self, logits: &Activation, requests: &[SampleRow]) -> Result<()> {

@@ -24,9 +24,10 @@ pub struct Gpu {
     pub(super) stream: Arc<CudaStream>,
     pub(super) blas: Arc<CudaBlas>,
     pub(super) blas_lt: Arc<CublasLt>,
+    /// For cuBLAS, and for any one of our kernels.
     pub(super) workspace: Buffer,
-    /// In BF16 and in F16, once they are asked for.
-    kernels: Arc<Mutex<[Option<Arc<Kernels>>; 2]>>,
+    /// In BF16 and in F16, each without dependent launch and with, once they are asked for.
+    kernels: Arc<Mutex<[Option<Arc<Kernels>>; 4]>>,
 }
 
 impl Gpu {
@@ -56,11 +57,17 @@ impl Gpu {
         Ok(Self { card, libraries, device, stream, blas, blas_lt, workspace, kernels: Arc::default() })
     }
 
-    pub(super) fn kernels(&self, precision: Precision) -> Result<Arc<Kernels>> {
-        Ok(match &mut lock(&self.kernels)[usize::from(precision == Precision::F16)] {
-            Some(kernels) => kernels.clone(),
-            none => none.insert(Kernels::load(self, precision)?.into()).clone(),
-        })
+    pub(super) fn kernels(&self, precision: Precision, overlap: bool) -> Result<Arc<Kernels>> {
+        Ok(
+            match &mut lock(&self.kernels)
+                [2 * usize::from(precision == Precision::F16) + usize::from(overlap)]
+            {
+                Some(kernels) => kernels.clone(),
+                none => {
+                    none.insert(Kernels::load(&self.stream, &self.card, precision, overlap)?.into()).clone()
+                }
+            },
+        )
     }
 
     /// Waits for all work. Only then does the driver give freed memory back to other programs.

@@ -1,20 +1,25 @@
 //! Sample rows that are known before their step starts. They go up with its inputs, and its graph makes them.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::Cuda;
-use super::memory::{Buffer, Pinned};
+use super::history::History;
+use super::memory::Buffer;
+use super::pinned::Pinned;
+use super::resident::Key;
 use super::sample_rows::{OutputRange, Packer, ROW_WORDS, Task};
 use super::sampler::{Places, launch};
-use super::staging::{Layout, Section};
+use super::staging::{Layout, Section, Stager};
 use crate::plan::GRAPH_SAMPLED_WORDS;
-use crate::{Batch, InputToken, SampleResults, SampleRow};
+use crate::{Batch, Penalties, SampleResults, SampleRow};
 
 pub struct GraphSampler {
     cuda: Cuda,
     packer: Packer,
+    /// Of the sequences with penalties in the latest step.
+    histories: HashMap<(u64, usize), History>,
     sampled_tokens: Buffer,
     /// A step's results may come back before those of the step before it have been read.
     spare: Vec<Pinned>,
@@ -27,46 +32,69 @@ impl GraphSampler {
         Ok(Self {
             cuda: cuda.clone(),
             packer: Packer::new(cuda.capacity.vocabulary),
+            histories: HashMap::new(),
             sampled_tokens: Buffer::new(&cuda.gpu.device, DType::U32, GRAPH_SAMPLED_WORDS)?,
             spare: vec![inbox()?, inbox()?],
             unread: VecDeque::new(),
         })
     }
 
-    /// Adds the sample rows to a staged batch, unless they need more than `room` words in all, or too many for their results.
+    /// Adds each pass's sample rows to a staged step, unless there is no room for them or for their results.
+    ///
+    /// A drafter's tokens get places one after another. Those of the last pass start again at 0.
     pub fn stage(
         &mut self,
-        batch: &Batch,
-        requests: &[SampleRow],
-        layout: &Layout,
-        words: &mut Vec<u32>,
-        room: usize,
+        passes: &[(&Batch, &Layout, &[SampleRow])],
+        stager: &mut Stager,
     ) -> Result<Option<Vec<OutputRange>>> {
-        let (without, mut sampled_words) = (words.len(), 0);
-        let (mut sample_rows, mut output_ranges) =
-            (Vec::with_capacity(requests.len()), Vec::with_capacity(requests.len()));
-        for (sampled_id, request) in requests.iter().enumerate() {
-            let mut packed =
-                self.packer.pack(Task::Choose(request, sampled_id), batch.logits_indices.len())?;
-            if words.len() + packed.words.len() > room
-                || sampled_words + packed.sampled_words() > GRAPH_SAMPLED_WORDS
-                || sampled_id == layout.sample_rows.count
-            {
-                words.truncate(without);
-                return Ok(None);
+        let (without, mut earlier) = (stager.words.len(), std::mem::take(&mut self.histories));
+        let (mut output_ranges, mut filled) = (Vec::<OutputRange>::new(), Vec::new());
+        for (pass, &(batch, layout, requests)) in passes.iter().enumerate() {
+            let first_id = if pass + 1 == passes.len() { 0 } else { output_ranges.len() };
+            for (index, request) in requests.iter().enumerate() {
+                let Penalties { sequence, fed, .. } = request.penalties;
+                let history = request.penalties.apply().then(|| {
+                    let history = self
+                        .histories
+                        .entry(sequence)
+                        .or_insert_with(|| earlier.remove(&sequence).unwrap_or_default());
+                    history.follow(request.penalties);
+                    &*history
+                });
+                let mut packed = self
+                    .packer
+                    .pack(Task::Choose(request, first_id + index, history), batch.logits_indices.len())?;
+                let sampled_words = output_ranges.last().map_or(0, OutputRange::end);
+                let mut fits = packed.words.len() <= stager.room()
+                    && sampled_words + packed.sampled_words() <= GRAPH_SAMPLED_WORDS
+                    && index < layout.sample_rows.count;
+                if let Some(history) = history {
+                    let (words, end) = (
+                        bytemuck::cast_slice(&history.entries),
+                        batch.logits_indices[request.row] as usize + 1,
+                    );
+                    let Some(first) = end.checked_sub(fed) else {
+                        bail!("row {end} does not follow {fed} tokens")
+                    };
+                    match stager.resident.put(Key::History(sequence), words) {
+                        Some(at) => packed
+                            .penalize(at..at + words.len(), layout.tokens.at + first..layout.tokens.at + end),
+                        None => fits = false,
+                    }
+                }
+                if !fits {
+                    stager.words.truncate(without);
+                    return Ok(None);
+                }
+                let (sample_row, output_range) = packed.place(stager.words.len(), sampled_words);
+                filled.push((layout.sample_rows.at + index * ROW_WORDS, sample_row));
+                output_ranges.push(output_range);
+                stager.words.extend(&packed.words);
             }
-            let row = batch.logits_indices[request.row] as usize;
-            if request.penalties.apply() && matches!(batch.tokens[row], InputToken::OnDevice(_)) {
-                packed.also_penalise(layout.tokens.at + row);
-            }
-            let (sample_row, output_range) = packed.place(words.len(), sampled_words);
-            sample_rows.push(sample_row);
-            output_ranges.push(output_range);
-            words.extend(&packed.words);
-            sampled_words += packed.sampled_words();
         }
-        words[layout.sample_rows.at..][..sample_rows.len() * ROW_WORDS]
-            .copy_from_slice(bytemuck::cast_slice(&sample_rows));
+        for (at, sample_row) in filled {
+            stager.words[at..][..ROW_WORDS].copy_from_slice(bytemuck::cast_slice(&[sample_row]));
+        }
         Ok(Some(output_ranges))
     }
 

@@ -4,16 +4,15 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use candle_core::cuda::WrapErr;
-use candle_core::cuda::cudarc::driver::sys::CUfunction_attribute as Attribute;
-use candle_core::cuda::cudarc::driver::{CudaFunction, CudaModule, CudaStream, result};
+use candle_core::cuda::cudarc::driver::sys::{self, CUfunction_attribute as Attribute};
+use candle_core::cuda::cudarc::driver::{CudaFunction, CudaModule, CudaStream};
 use candle_core::cuda::cudarc::nvrtc::Ptx;
 use candle_core::{Error, Result};
 
-use super::Gpu;
-use super::linear::{QUANT_GEMM_ROWS, quant_gemm_shared_bytes};
 use crate::Precision;
 use crate::abi::*;
 use crate::plan::tiles::{Form, HEAD_SIZES};
+use crate::plan::{DeviceInfo, skinny};
 
 /// One file of `kernels/`.
 struct Module {
@@ -37,20 +36,31 @@ fn best_module<'a>(modules: &'a [Module], name: &str, card: i32) -> Option<&'a M
 
 /// A module on a card.
 struct Loaded<'a> {
-    gpu: &'a Gpu,
+    stream: &'a Arc<CudaStream>,
     module: Arc<CudaModule>,
     /// Of the activations' type.
     suffix: &'static str,
+    overlaps: bool,
 }
 
 impl<'a> Loaded<'a> {
-    fn new(gpu: &'a Gpu, name: &str, precision: Precision) -> Result<Self> {
-        let module = best_module(MODULES, name, gpu.card.capability);
-        let image = module.ok_or_else(|| Error::msg(format!("{name}.cu has no form for this card")))?.image;
-        let module = gpu.stream.context().load_module(Ptx::from_binary(image.to_vec())).map_err(|error| {
-            Error::msg(format!("the driver cannot load kernels built with {}: {error}", super::BUILD))
-        })?;
-        Ok(Self { gpu, module, suffix: if precision == Precision::Bf16 { "bf16" } else { "f16" } })
+    fn new(
+        stream: &'a Arc<CudaStream>,
+        module: &Module,
+        precision: Precision,
+        overlap: bool,
+    ) -> Result<Self> {
+        let overlaps = overlap && module.capability >= 90;
+        let module =
+            stream.context().load_module(Ptx::from_binary(module.image.to_vec())).map_err(|error| {
+                Error::msg(format!("the driver cannot load kernels built with {}: {error}", super::BUILD))
+            })?;
+        Ok(Self {
+            stream,
+            module,
+            suffix: if precision == Precision::Bf16 { "bf16" } else { "f16" },
+            overlaps,
+        })
     }
 
     fn typed<A>(&self, name: &str) -> Result<Kernel<A>> {
@@ -68,8 +78,15 @@ impl<'a> Loaded<'a> {
     }
 
     fn untyped<A>(&self, name: &str) -> Result<Kernel<A>> {
-        let (function, stream) = (self.module.load_function(name).w()?, self.gpu.stream.clone());
-        Ok(Kernel { name: name.into(), function, shared_bytes: 0, stream, args: PhantomData })
+        let (function, stream) = (self.module.load_function(name).w()?, self.stream.clone());
+        Ok(Kernel {
+            name: name.into(),
+            function,
+            shared_bytes: 0,
+            overlaps: self.overlaps,
+            stream,
+            args: PhantomData,
+        })
     }
 }
 
@@ -78,6 +95,8 @@ pub struct Kernel<A> {
     name: String,
     function: CudaFunction,
     shared_bytes: usize,
+    /// Whether it may start before the kernels before it have ended, and waits for them itself.
+    overlaps: bool,
     stream: Arc<CudaStream>,
     args: PhantomData<A>,
 }
@@ -85,16 +104,58 @@ pub struct Kernel<A> {
 impl<A> Kernel<A> {
     /// # Safety
     /// The addresses in `args` must be good for all that the kernel does with them.
-    pub unsafe fn launch(&self, [x, y, z]: [usize; 3], threads: usize, mut args: A) -> Result<()> {
-        let (grid, block) = ((x as u32, y as u32, z as u32), (threads as u32, 1, 1));
+    pub unsafe fn launch(&self, grid: [usize; 3], threads: usize, args: A) -> Result<()> {
+        // SAFETY: by the caller's promise.
+        unsafe { self.launch_sharing(grid, threads, self.shared_bytes, args) }
+    }
+
+    /// With less dynamic shared memory than it may have.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`], and that memory is enough for `args`.
+    pub unsafe fn launch_sharing(
+        &self,
+        [x, y, z]: [usize; 3],
+        threads: usize,
+        shared_bytes: usize,
+        mut args: A,
+    ) -> Result<()> {
+        let mut overlap = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
+        };
+        overlap.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: x as u32,
+            gridDimY: y as u32,
+            gridDimZ: z as u32,
+            blockDimX: threads as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: shared_bytes as u32,
+            hStream: self.stream.cu_stream(),
+            attrs: &raw mut overlap,
+            numAttrs: self.overlaps.into(),
+        };
         self.stream.context().bind_to_thread().w()?;
-        let (function, stream) = (self.function.cu_function(), self.stream.cu_stream());
-        let parameters = &mut [(&raw mut args).cast()];
+        let mut parameters = [(&raw mut args).cast()];
         // SAFETY: the caller vouches for the struct, which the driver copies before it returns.
-        unsafe { result::launch_kernel(function, grid, block, self.shared_bytes as u32, stream, parameters) }
-            .map_err(|error| Error::msg(format!("cannot launch {}: {error}", self.name)))
+        unsafe {
+            sys::cuLaunchKernelEx(
+                &config,
+                self.function.cu_function(),
+                parameters.as_mut_ptr(),
+                std::ptr::null_mut(),
+            )
+        }
+        .result()
+        .map_err(|error| Error::msg(format!("cannot launch {}: {error}", self.name)))
     }
 }
+
+/// For a 16-bit cache and an FP8 one, and for each of [`HEAD_SIZES`].
+pub type AttentionKernels = [Vec<Kernel<AttentionArgs>>; 2];
 
 /// Those that need sm_89.
 pub struct QuantKernels {
@@ -112,22 +173,25 @@ pub struct Kernels {
     pub spread_bias: Kernel<BiasArgs>,
     pub embedding: Kernel<EmbeddingArgs>,
     pub cos_sin: Kernel<CosSinArgs>,
+    pub apply_patches: Kernel<PatchArgs>,
     pub feed_sampled: Kernel<FeedArgs>,
     pub add_layer_norm: Kernel<LayerNormArgs>,
     pub gelu: Kernel<GeluArgs>,
     pub interpolate: Kernel<InterpolateArgs>,
-    pub gemv: Kernel<GemvArgs>,
-    /// For FP8 and for FP4, with room for each of [`QUANT_GEMM_ROWS`].
-    pub quant_gemm: [Vec<Kernel<QuantGemmArgs>>; 2],
-    pub add_partials: Kernel<QuantGemmArgs>,
+    /// For each of [`skinny::BITS`] and of [`skinny::ROWS`].
+    pub skinny_gemm: [Vec<Kernel<SkinnyGemmArgs>>; 3],
     pub dequantize: Kernel<DequantizeArgs>,
     quant_kernels: Option<QuantKernels>,
     pub cache_write: Kernel<CacheWriteArgs>,
-    /// For a 16-bit cache and an FP8 one, and for each of [`HEAD_SIZES`], in the order of [`Form::both`].
-    pub attend: [Vec<[Kernel<AttentionArgs>; 2]>; 2],
+    pub attn_decode: AttentionKernels,
+    pub attn_prefill: AttentionKernels,
+    /// Only sm_90 has them.
+    pub attn_wgmma: Option<AttentionKernels>,
     pub merge_partials: Kernel<AttentionArgs>,
     pub delta_step: Kernel<DeltaArgs>,
-    pub delta_chunks: Kernel<DeltaArgs>,
+    pub delta_prepare: Kernel<DeltaArgs>,
+    pub delta_scan: Kernel<DeltaArgs>,
+    pub delta_finish: Kernel<DeltaArgs>,
     pub shift: Kernel<ShiftArgs>,
     pub sample: Kernel<SampleArgs>,
 }
@@ -137,15 +201,23 @@ impl Kernels {
         self.quant_kernels.as_ref().ok_or_else(|| Error::msg("this card has no FP8 instructions"))
     }
 
-    pub fn load(gpu: &Gpu, precision: Precision) -> Result<Self> {
-        let module = |name| Loaded::new(gpu, name, precision);
-        let (rowwise, attention) = (module("rowwise")?, module("attention")?);
-        let (quant_gemm, vision) = (module("quant_gemm")?, module("vision")?);
-        let quantized = |bits: usize| {
-            let kernel = |rows| {
-                quant_gemm.sharing(&format!("fp{bits}_gemv_{rows}"), quant_gemm_shared_bytes(bits == 4, rows))
-            };
-            QUANT_GEMM_ROWS.into_iter().map(kernel).collect::<Result<_>>()
+    /// With `overlap`, they use programmatic dependent launch where the card has it.
+    pub fn load(
+        stream: &Arc<CudaStream>,
+        card: &DeviceInfo,
+        precision: Precision,
+        overlap: bool,
+    ) -> Result<Self> {
+        let module = |name: &str| match best_module(MODULES, name, card.capability) {
+            Some(module) => Loaded::new(stream, module, precision, overlap),
+            None => Err(Error::msg(format!("{name}.cu has no form for this card"))),
+        };
+        let (rowwise, prefill, vision) =
+            (module("rowwise")?, module("attention_prefill")?, module("vision")?);
+        let skinny_gemm = |name: &str| -> Result<Vec<_>> {
+            let module = module(name)?;
+            let kernel = |rows| module.sharing(&format!("{name}_{rows}"), skinny::max_shared_bytes(card));
+            skinny::ROWS.into_iter().map(kernel).collect()
         };
         let quant_kernels = || -> Result<QuantKernels> {
             let quantize = module("quantize")?;
@@ -156,13 +228,16 @@ impl Kernels {
                 fp8_gemm: module("fp8_gemm")?.sharing("fp8_gemm", FP8_GEMM_SHARED_BYTES)?,
             })
         };
-        let attend = |size: usize, cache: &str| {
-            let [decode, prefill] = Form::both(size).map(|form| {
-                attention.sharing(&format!("attn_{}_{size}{cache}", form.name), form.shared_bytes)
+        let attention = |module: &Loaded, name: &str, form: fn(usize) -> Form| -> Result<AttentionKernels> {
+            let [wide, fp8] = ["", "_fp8"].map(|cache| {
+                let kernel =
+                    |size| module.sharing(&format!("attn_{name}_{size}{cache}"), form(size).shared_bytes);
+                HEAD_SIZES.into_iter().map(kernel).collect::<Result<_>>()
             });
-            Ok([decode?, prefill?])
+            Ok([wide?, fp8?])
         };
-        let attend = |cache| HEAD_SIZES.into_iter().map(|size| attend(size, cache)).collect::<Result<_>>();
+        let attn_wgmma = || attention(&module("attention_wgmma")?, "wgmma", Form::wgmma);
+        let delta_chunks = module("delta_chunks")?;
         Ok(Self {
             add_norm: rowwise.typed("add_norm")?,
             gated_activation: rowwise.typed("gated_activation")?,
@@ -171,20 +246,28 @@ impl Kernels {
             concat: rowwise.untyped("concat")?,
             embedding: rowwise.typed("embedding")?,
             cos_sin: rowwise.untyped("cos_sin")?,
-            feed_sampled: rowwise.untyped("feed_sampled")?,
+            apply_patches: rowwise.untyped("apply_patches")?,
+            // Later kernels read page tables before they wait, so the patches have to be in by then.
+            feed_sampled: Kernel { overlaps: false, ..rowwise.untyped("feed_sampled")? },
             add_layer_norm: vision.typed("add_layer_norm")?,
             gelu: vision.typed("gelu")?,
             interpolate: vision.typed("interpolate")?,
-            gemv: module("gemv")?.typed("gemv")?,
-            quant_gemm: [quantized(8)?, quantized(4)?],
-            add_partials: quant_gemm.typed("add_partials")?,
-            dequantize: quant_gemm.typed("dequantize")?,
-            quant_kernels: (gpu.card.capability >= 89).then(quant_kernels).transpose()?,
+            skinny_gemm: [
+                skinny_gemm("skinny_gemm_16bit")?,
+                skinny_gemm("skinny_gemm_fp8")?,
+                skinny_gemm("skinny_gemm_fp4")?,
+            ],
+            dequantize: module("dequantize")?.typed("dequantize")?,
+            quant_kernels: (card.capability >= 89).then(quant_kernels).transpose()?,
             cache_write: module("cache_write")?.typed("cache_write")?,
-            attend: [attend("")?, attend("_fp8")?],
-            merge_partials: attention.typed("merge_partials")?,
+            attn_decode: attention(&module("attention_decode")?, "decode", Form::decode)?,
+            attn_prefill: attention(&prefill, "prefill", Form::prefill)?,
+            attn_wgmma: (card.capability == 90).then(attn_wgmma).transpose()?,
+            merge_partials: prefill.typed("merge_partials")?,
             delta_step: module("delta_step")?.typed("delta_step")?,
-            delta_chunks: module("delta_chunks")?.sharing("delta_chunks", DELTA_CHUNKS_SHARED_BYTES)?,
+            delta_prepare: delta_chunks.typed("delta_prepare")?,
+            delta_scan: delta_chunks.typed("delta_scan")?,
+            delta_finish: delta_chunks.typed("delta_finish")?,
             shift: module("shift")?.untyped("shift")?,
             sample: module("sampling")?.untyped("sample")?,
         })

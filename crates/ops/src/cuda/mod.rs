@@ -13,16 +13,22 @@ mod device_runner;
 mod gpu;
 mod graph;
 mod graph_sampler;
+mod history;
 mod kernels;
 mod linear;
 mod loader;
 mod memory;
+mod pages;
+mod pinned;
+mod reductions;
+mod resident;
 mod rowwise;
 mod sample_rows;
 mod sampler;
 mod self_test;
 mod speed;
 mod staging;
+mod state_spans;
 mod transfer;
 mod upload;
 mod vision;
@@ -40,8 +46,9 @@ pub use self::gpu::Gpu;
 use self::kernels::Kernels;
 use self::linear::Scratch;
 pub use self::loader::{Libraries, Unavailable, libraries};
+use self::reductions::Reductions;
 pub use self::self_test::{Needs, Tested, self_test};
-pub use self::speed::{Ceilings, Speed, measure};
+pub use self::speed::{Ceilings, Speed, Workload, autotune, measure};
 pub use crate::plan::{Capacity, DeviceInfo, Native, Path, Paths, footprint};
 use crate::{
     ActFn, Activation, Backend, CacheShape, DeviceRunner, EncoderWorkspace, Footprint, Gelu, LinearWeight,
@@ -58,6 +65,7 @@ pub struct Shared {
     capacity: Capacity,
     kernels: Arc<Kernels>,
     arena: Arena,
+    reductions: Arc<Reductions>,
     uploader: Arc<upload::Uploader>,
     /// If there are quantized weights.
     scratch: Option<Scratch>,
@@ -86,7 +94,8 @@ impl Cuda {
             bail!("the GPU computes in bfloat16 or float16, not in {}", precision.name());
         }
         Ok(Self(Arc::new(Shared {
-            kernels: gpu.kernels(precision)?,
+            kernels: gpu.kernels(precision, capacity.paths.uses(Path::DependentLaunch))?,
+            reductions: Reductions::new(&gpu)?.into(),
             scratch: (capacity.quantized_inputs > 0).then(|| Scratch::new(&gpu, &capacity)).transpose()?,
             arena: Arena::new(gpu.device.clone(), capacity.arena_bytes()),
             uploader: Arc::default(),
@@ -140,6 +149,7 @@ impl Backend for Cuda {
             capacity,
             kernels: self.kernels.clone(),
             arena: Arena::new(self.gpu.device.clone(), capacity.arena_bytes()),
+            reductions: self.reductions.clone(),
             uploader: self.uploader.clone(),
             scratch: None,
             ropes: Mutex::default(),

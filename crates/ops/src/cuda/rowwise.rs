@@ -206,10 +206,10 @@ pub fn cos_sin(cuda: &Cuda, rope: &Rope, positions: &Tensor) -> Result<Activatio
     Ok(result)
 }
 
-/// Replaces each token that stands for a draw with what was sampled_id.
+/// Replaces each token that stands for a sample with what was sampled.
 ///
 /// # Safety
-/// Those tokens must name places that `drawn` has.
+/// Those tokens must name places that `sampled_id` has.
 pub unsafe fn feed_sampled(cuda: &Cuda, tokens: &Tensor, sampled_id: u64) -> Result<()> {
     let count = tokens.dims1()?;
     let args = FeedArgs { tokens: address(tokens, DType::U32)?, sampled_id, count: count as i32 };

@@ -1,9 +1,12 @@
-//! Picks as `sampling.cu` takes them, and its results as results. The structs are twins of those there.
+//! Packs sample rows as `sampling.cu` takes them, and reads its results.
+
+use std::ops::Range;
 
 use bytemuck::Zeroable;
 use candle_core::{Result, bail};
 
-use crate::abi::{DeviceSampleRow, DeviceSampledToken, Edit};
+use super::history::History;
+use crate::abi::{DeviceSampleRow, DeviceSampledToken, Edit, HistoryEntry};
 use crate::{LogprobsSpec, Penalties, SampleError, SampleRow, SampledToken, TokenLogprobs};
 
 const NONE: i32 = -1;
@@ -24,8 +27,8 @@ impl DeviceSampleRow {
 /// What the kernel is to do with a row.
 #[derive(Clone, Copy)]
 pub enum Task<'a> {
-    /// Choose, and keep the token at this place on the device.
-    Choose(&'a SampleRow<'a>, usize),
+    /// Choose, and keep the token at this place on the device. Without a history, the penalties become edits.
+    Choose(&'a SampleRow<'a>, usize, Option<&'a History>),
     Score {
         row: usize,
         token: u32,
@@ -45,9 +48,12 @@ impl PackedArgs {
         self.sample_row.sampled_words()
     }
 
-    /// Counts the token at this final place as output too.
-    pub fn also_penalise(&mut self, place: usize) {
-        self.sample_row.fed = place as i32;
+    /// Both ranges are final places: of the history, and of the tokens that follow it.
+    pub fn penalize(&mut self, history: Range<usize>, fed: Range<usize>) {
+        let row = &mut self.sample_row;
+        (row.history, row.history_count) =
+            (history.start as i32, (4 * history.len() / size_of::<HistoryEntry>()) as i32);
+        (row.fed, row.fed_count) = (fed.start as i32, fed.len() as i32);
     }
 
     /// The row once its words and its result have these places, and the way to read that result.
@@ -109,7 +115,6 @@ impl OutputRange {
     }
 }
 
-/// Turns tasks into packed_args.
 pub struct Packer {
     /// For each token, its place in `edits`, if the edit there is for that token. So it needs no clearing.
     places: Vec<u32>,
@@ -130,15 +135,14 @@ impl Packer {
             top_k: NONE,
             alternatives: NONE,
             listed: NONE,
-            fed: NONE,
             live: 1,
             ..DeviceSampleRow::zeroed()
         };
         let mut packed = PackedArgs { sample_row, words: Vec::new(), normalised: false };
         let (row, report) = match task {
-            Task::Choose(request, sampled_id) => {
+            Task::Choose(request, sampled_id, history) => {
                 packed.sample_row.sampled_id = sampled_id as i32;
-                self.describe(request, &mut packed)?;
+                self.describe(request, history, &mut packed)?;
                 (request.row, request.report.as_ref())
             }
             Task::Score { row, token, report } => {
@@ -162,7 +166,12 @@ impl Packer {
         Ok(packed)
     }
 
-    fn describe(&mut self, request: &SampleRow, packed: &mut PackedArgs) -> Result<()> {
+    fn describe(
+        &mut self,
+        request: &SampleRow,
+        history: Option<&History>,
+        packed: &mut PackedArgs,
+    ) -> Result<()> {
         if let Some(filters) = request.filters {
             let uniform = (request.uniform * 2f64.powi(64)) as u64;
             packed.sample_row = DeviceSampleRow {
@@ -186,7 +195,7 @@ impl Packer {
             }
             packed.sample_row.mask = packed.append(&mask);
         }
-        self.gather_edits(request)?;
+        self.gather_edits(request, history)?;
         let Penalties { repetition, frequency, presence, .. } = request.penalties;
         packed.sample_row = DeviceSampleRow {
             repetition,
@@ -200,17 +209,17 @@ impl Packer {
     }
 
     /// One edit for each token, so that the kernel needs no atomics and a long history makes no long upload.
-    fn gather_edits(&mut self, request: &SampleRow) -> Result<()> {
+    fn gather_edits(&mut self, request: &SampleRow, history: Option<&History>) -> Result<()> {
         let penalties = request.penalties;
         self.edits.clear();
-        if penalties.apply() {
+        if history.is_none() && penalties.apply() {
             for &token in penalties.output {
-                self.edit(token)?.in_output += 1;
+                self.edit(token)?.uses += 2;
             }
         }
-        if penalties.repetition != 1.0 {
+        if history.is_none() && penalties.repetition != 1.0 {
             for &token in penalties.prompt {
-                self.edit(token)?.in_prompt = 1;
+                self.edit(token)?.uses |= 1;
             }
         }
         for &(token, bias) in request.bias {
@@ -218,6 +227,9 @@ impl Packer {
         }
         for &token in request.banned {
             self.edit(token)?.bias = f32::NEG_INFINITY;
+        }
+        if let Some(history) = history {
+            self.edits.iter_mut().for_each(|edit| edit.uses = history.uses(edit.token));
         }
         Ok(())
     }

@@ -4,13 +4,15 @@
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::Cuda;
-use super::memory::{Buffer, Pinned, address};
+use super::memory::{Buffer, address};
+use super::pinned::Pinned;
 use super::sample_rows::{OutputRange, Packer, ROW_WORDS, Task};
-use crate::abi::{DeviceSampleRow, SampleArgs};
+use crate::abi::{DeviceSampleRow, LOGIT_GROUPS, SampleArgs};
 use crate::plan::{packed_words, sampled_words};
 use crate::{LogprobsSpec, SampleResults, SampleRow, TokenLogprobs};
 
-const THREADS: usize = 1024;
+/// The fewest groups that a block takes.
+const MIN_GROUPS: usize = 4;
 /// The kernel's keys have this room for an id.
 const MAX_TOKENS: usize = 1 << 23;
 
@@ -79,7 +81,10 @@ impl Sampler {
         }
         self.submit(
             logits,
-            requests.iter().zip(earlier..).map(|(request, sampled_id)| Task::Choose(request, sampled_id)),
+            requests
+                .iter()
+                .zip(earlier..)
+                .map(|(request, sampled_id)| Task::Choose(request, sampled_id, None)),
         )
     }
 
@@ -183,6 +188,8 @@ pub unsafe fn launch(cuda: &Cuda, logits: &Tensor, count: usize, places: Places)
     }
     let (_loan, work) = cuda.arena.lend(DType::F32, (count, vocabulary), cuda.capacity.logit_rows())?;
     let Places { sample_rows, words, results, sampled_id } = places;
+    let group_size = vocabulary.div_ceil(LOGIT_GROUPS).next_multiple_of(32);
+    let blocks = (cuda.gpu.card.multiprocessors / count).min(vocabulary / group_size / MIN_GROUPS).max(1);
     let args = SampleArgs {
         logits: address(logits, DType::F32)?,
         work,
@@ -190,8 +197,11 @@ pub unsafe fn launch(cuda: &Cuda, logits: &Tensor, count: usize, places: Places)
         words,
         results,
         sampled_id,
+        maxima: cuda.gpu.workspace.address,
+        counters: cuda.reductions.counters.address,
         vocabulary: vocabulary as i32,
+        group_size: group_size as i32,
     };
-    // SAFETY: each block has a row of `work`, and the caller vouches for the rest.
-    unsafe { cuda.kernels.sample.launch([count, 1, 1], THREADS, args) }
+    // SAFETY: `work`, the workspace and the counters have room for these rows, and the caller vouches for the rest.
+    unsafe { cuda.kernels.sample.launch([count, blocks, 1], LOGIT_GROUPS, args) }
 }

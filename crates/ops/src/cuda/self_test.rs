@@ -7,7 +7,8 @@ use candle_core::{Result, bail};
 use super::Gpu;
 use crate::plan::{Native, Path, Paths};
 use crate::selftest::{
-    self, Attention, Case, Decode, Delta, Linear, QuantLinear, Rowwise, Sampling, TestBackend, Vision,
+    self, Attention, Case, Decode, Delta, FusedGemm, Linear, QuantLinear, Rowwise, Sampling, TestBackend,
+    Vision,
 };
 use crate::{CacheShape, DeltaShape, Format, KvGroup, Precision};
 
@@ -27,6 +28,8 @@ pub struct Needs {
     pub native: bool,
     pub offloads: bool,
     pub graphs: bool,
+    /// All that it may take.
+    pub paths: Paths,
 }
 
 impl Needs {
@@ -47,6 +50,7 @@ impl Needs {
             native: true,
             offloads: true,
             graphs: true,
+            paths: Paths::default(),
         }
     }
 
@@ -54,10 +58,11 @@ impl Needs {
     fn cases(&self) -> Vec<(Box<dyn Case>, &'static [Path])> {
         let (stored, offloaded_rows) = ([self.precision; 2], if self.offloads { 128 } else { 0 });
         let linear =
-            Linear { stored, outputs: [128, 24], inputs: 1160, offloaded_rows, rows: &[1, 8, 9, 30] };
+            Linear { stored, outputs: [128, 24], inputs: 1160, offloaded_rows, rows: &[1, 9, 30, 64, 66] };
         let mut cases: Vec<(Box<dyn Case>, &[Path])> = vec![
             (Box::new(Rowwise { rows: 3, width: 3584 }), &[Path::Rowwise]),
-            (Box::new(linear), &[Path::Gemv, Path::Cublas]),
+            (Box::new(linear), &[Path::SkinnyGemm, Path::Cublas]),
+            (Box::new(FusedGemm::small(None)), &[Path::Fusion]),
             (Box::new(Sampling { vocabulary: 9000, rounds: 1, requests: 6 }), &[]),
             (Box::new(Decode { graphs: self.graphs }), &[Path::Graphs]),
         ];
@@ -67,6 +72,7 @@ impl Needs {
             let case =
                 QuantLinear { inputs, outputs: [128, 8], offloaded_rows, ..QuantLinear::unrounded(format) };
             cases.push((Box::new(case), &[Path::QuantizedGemm, Path::Dequantize]));
+            cases.push((Box::new(FusedGemm::small(Some(format))), &[Path::Fusion]));
         }
         let mut groups = Vec::new();
         for (shape, &group) in
@@ -95,7 +101,13 @@ impl Needs {
             // Enough keys that both kernels split them.
             let long =
                 Attention { kv_heads: 1, window: None, context: &[1010], steps: &[&[17], &[1]], ..short };
-            let paths = &[Path::SplitKv, Path::DecodeAttention, Path::PrefillAttention];
+            let paths = &[
+                Path::Fusion,
+                Path::SplitKv,
+                Path::DecodeAttention,
+                Path::WgmmaAttention,
+                Path::PrefillAttention,
+            ];
             cases.extend([short, long].map(|case| (Box::new(case) as _, &paths[..])));
             if shape.delta.is_some() {
                 let case = Delta { steps: &[&[49, 1], &[1, 4]], ..Delta::PLAIN };
@@ -118,14 +130,18 @@ pub struct Tested {
 
 /// An error means that the model cannot be served on this GPU.
 pub fn self_test(gpu: &Gpu, needs: &Needs) -> Result<Tested> {
-    let (cases, mut tested) = (needs.cases(), Tested { paths: Paths::default(), warnings: Vec::new() });
+    let (cases, mut tested) = (needs.cases(), Tested { paths: needs.paths, warnings: Vec::new() });
     let mut next = 0;
     while let Some((case, optional)) = cases.get(next) {
         next += 1;
         let failure = |paths| failure(gpu, needs.precision, paths, case.as_ref());
         let Some(how) = failure(tested.paths)? else { continue };
         let mut mended = None;
-        for (path, rest) in optional.iter().filter_map(|&path| Some((path, tested.paths.without(path)?))) {
+        for (path, rest) in optional
+            .iter()
+            .chain(&[Path::DependentLaunch])
+            .filter_map(|&path| Some((path, tested.paths.without(path)?)))
+        {
             if failure(rest)?.is_none() {
                 mended = Some((path.describe(), rest));
                 break;

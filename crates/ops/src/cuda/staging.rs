@@ -1,12 +1,14 @@
-//! Packs all that a step's kernels need to know into one run of words, for one upload.
+//! Packs all that a step's kernels need to know into one run of words, for one upload. Page tables stay on the device.
 
 use bytemuck::Pod;
 use candle_core::{Result, bail};
 
-use super::{Capacity, delta};
+use super::resident::{Key, Resident, Update};
+use super::{Capacity, state_spans};
 use crate::abi::DeviceSampleRow;
 use crate::plan::tiles::Tiler;
-use crate::{Batch, CacheShape, InputToken, Span, StateSpan};
+use crate::plan::{MAX_PATCHES, MIXED_GRAPH_RUNS, Path, resident_words, staged_words};
+use crate::{Batch, CacheShape, InputToken, PAGE_TOKENS, Span, StateSpan};
 
 /// A list in the words.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,24 +20,35 @@ pub struct Section {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GroupLayout {
     pub slot_mapping: Section,
+    /// For decode and for prefill.
     pub tiles: [Section; 2],
-    pub merges: Section,
-    /// The most queries in any merge.
-    pub merged_queries: usize,
+    pub merges: [Section; 2],
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout {
+    /// Whether every span is a token and its drafts, and reads no page that another writes.
+    pub only_decodes: bool,
     pub tokens: Section,
     pub positions: Section,
     pub logits_indices: Section,
     pub groups: Vec<GroupLayout>,
     /// Those of a token and its drafts, and the longer ones.
     pub runs: [Section; 2],
+    /// Of those runs, where the chunked kernels take them.
+    pub delta_tiles: [Section; 2],
     /// Room for a graph's sample rows, all padding until they are filled in.
     pub sample_rows: Section,
-    /// They come last, so that their length moves nothing else.
-    pub tables: usize,
+    /// The tables and stops of the runs. They come last, so that their length moves nothing else.
+    pub states: usize,
+}
+
+/// What a batch is padded to, so that a graph can be recorded for it. Padding stores nothing and attends to nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Padding {
+    /// Whether it has room for spans of any length.
+    pub is_mixed: bool,
+    pub rows: usize,
 }
 
 pub struct Stager {
@@ -45,12 +58,18 @@ pub struct Stager {
     state_blocks: usize,
     capacity: Capacity,
     pub words: Vec<u32>,
+    /// Of `words`. The resident lists follow.
+    max_words: usize,
+    pub resident: Resident,
 }
 
 impl Stager {
     pub fn new(tilers: Vec<Tiler>, shape: &CacheShape, blocks: usize, capacity: Capacity) -> Result<Self> {
         let state_blocks = crate::plan::footprint(shape)?.state_blocks;
+        let max_words = staged_words(&capacity, &tilers, shape)?;
         Ok(Self {
+            max_words,
+            resident: Resident::new(max_words..max_words + resident_words(&capacity, shape)),
             tilers,
             windows: shape.groups.iter().map(|group| group.window).collect(),
             blocks,
@@ -60,58 +79,150 @@ impl Stager {
         })
     }
 
-    /// With `padded`, no span has more than a token and its drafts, and the layout depends on that number alone: a
-    /// graph can be recorded for it. Padding rows store nothing and attend to nothing.
-    pub fn stage(&mut self, batch: &Batch, padded: Option<usize>) -> Result<Layout> {
-        self.check(batch)?;
-        self.words.clear();
+    /// As in [`Layout`].
+    pub fn only_decodes(&self, batch: &Batch) -> bool {
+        batch.groups.iter().all(|spans| {
+            // A page is shared once it is full, which may be by the end of this step.
+            let is_own = |writer: &Span, page: usize| {
+                spans.iter().filter(|span| span.table.get(page) == writer.table.get(page)).count() == 1
+            };
+            spans.iter().all(|span| {
+                let mut filled = span.start / PAGE_TOKENS..(span.start + span.rows) / PAGE_TOKENS;
+                span.rows <= 1 + self.capacity.drafts && filled.all(|page| is_own(span, page))
+            })
+        })
+    }
+
+    /// Of the device's buffer.
+    pub fn device_words(&self) -> usize {
+        self.resident.end()
+    }
+
+    /// For more words in this step.
+    pub fn room(&self) -> usize {
+        (self.max_words - 2 * MAX_PATCHES).saturating_sub(self.words.len())
+    }
+
+    /// The passes of one step, if there is room. A single one always has it. With padding, the layouts depend on that
+    /// alone, if the batches fit it.
+    pub fn stage(&mut self, passes: &[(&Batch, Option<Padding>)]) -> Result<Option<Vec<Layout>>> {
+        passes.iter().try_for_each(|(batch, _)| self.check(batch))?;
+        self.resident.begin_step();
+        for _ in 0..2 {
+            // As in `PatchArgs`.
+            self.words.clear();
+            self.words.extend([0; 2]);
+            let mut states = Vec::new();
+            let layouts: Result<Option<Vec<_>>> =
+                passes.iter().map(|&(batch, padding)| self.stage_pass(batch, padding, &mut states)).collect();
+            if let Some(mut layouts) = layouts? {
+                let at = self.push(states, None, 0).at;
+                layouts.iter_mut().for_each(|layout| layout.states = at);
+                return Ok(Some(layouts).filter(|_| self.room() > 0));
+            }
+            self.resident.forget();
+        }
+        Ok(None)
+    }
+
+    /// Adds the changes of the resident lists to the words. If they are many, it returns them apart, with their place.
+    pub fn finish(&mut self) -> (&[u32], Option<(usize, &[u32])>) {
+        let run = match self.resident.take_update() {
+            Update::Patches(patches) => {
+                (self.words[0], self.words[1]) = (self.words.len() as u32, patches.len() as u32);
+                self.words.extend(patches.as_flattened());
+                None
+            }
+            Update::Run(at, words) => Some((at, words)),
+        };
+        (&self.words, run)
+    }
+
+    /// `None` if the resident lists are full.
+    fn stage_pass(
+        &mut self,
+        batch: &Batch,
+        padding: Option<Padding>,
+        states: &mut Vec<u32>,
+    ) -> Result<Option<Layout>> {
+        let (padded, mixed) =
+            (padding.map(|padding| padding.rows), padding.filter(|padding| padding.is_mixed));
         let tokens = batch.tokens.iter().map(|fed| match *fed {
             InputToken::Known(token) => token,
             InputToken::OnDevice(request) => !(request as u32),
         });
         let tokens = self.push(tokens, padded, 0);
         let positions = self.push(batch.positions(), padded, [0; 3]);
-        let logits_indices = self.push(batch.logits_indices.iter().copied(), padded, 0);
+        let logits_indices = self.push(
+            batch.logits_indices.iter().copied(),
+            padded.map(|rows| rows.min(self.max_logits_rows())),
+            0,
+        );
 
-        let (mut groups, mut tables) = (Vec::new(), Vec::new());
+        let (mut groups, mut last_block, mut is_full) = (Vec::new(), None, false);
         for group in 0..self.windows.len() {
             let spans = batch.groups.get(group).map_or(&[][..], Vec::as_slice);
             let slot_mapping =
                 spans.iter().flat_map(Span::slots).map(|(block, slot)| [block as i32, slot as i32]);
-            let work = self.tilers[group].cut(spans, self.windows[group], &mut tables);
-            let ([few, many], max) = (work.tiles, padded.map(|rows| self.tilers[group].max(0, rows)));
-            let deepest = work.merges.iter().map(|merge| merge.queries.count as usize).max().unwrap_or(0);
+            let work = self.tilers[group].cut(spans, self.windows[group], |span, pages| {
+                last_block = last_block.max(pages.iter().copied().reduce(u32::max));
+                let place = self.resident.put(Key::Table(span.table.as_ptr().addr()), pages);
+                is_full |= place.is_none();
+                place.unwrap_or(0)
+            });
+            let max = [(0, padding), (1, mixed)]
+                .map(|(form, padding)| Some(self.tilers[group].max(form, padding?.rows)));
+            let ([few, many], [few_merges, many_merges]) = (work.tiles, work.merges);
             groups.push(GroupLayout {
                 slot_mapping: self.push(slot_mapping, padded, [0, -1]),
-                tiles: [self.push_work(few, max.map(|max| max.0)), self.push_work(many, None)],
-                merges: self.push_work(work.merges, max.map(|max| max.1)),
-                merged_queries: if padded.is_some() {
-                    (self.tilers[group].group * (1 + self.capacity.drafts)).min(16)
-                } else {
-                    deepest
-                },
+                tiles: [(few, max[0]), (many, max[1])]
+                    .map(|(tiles, max)| self.push_work(tiles, max.map(|max| max.0))),
+                merges: [(few_merges, max[0]), (many_merges, max[1])]
+                    .map(|(merges, max)| self.push_work(merges, max.map(|max| max.1))),
             });
         }
-        if let Some(block) = tables.iter().copied().max().filter(|&block| block as usize >= self.blocks) {
+        if let Some(block) = last_block.filter(|&block| block as usize >= self.blocks) {
             bail!("a table names block {block} of {}", self.blocks);
         }
-        let [decoding, longer] = delta::describe(&batch.runs, &self.capacity, &mut tables);
-        let runs = [
-            self.push_work(decoding, padded.filter(|_| self.state_blocks > 0)),
-            self.push_work(longer, None),
+        let [decoding, longer] = state_spans::describe(&batch.runs, &self.capacity, states);
+        let max_runs = match mixed {
+            _ if self.state_blocks == 0 => [None; 2],
+            Some(_) => MIXED_GRAPH_RUNS.map(|max| Some(max.min(self.capacity.sequences))),
+            None => [padded.map(|rows| rows.min(self.capacity.sequences)), None],
+        };
+        let paths = self.capacity.paths;
+        let kinds = [
+            (&decoding, !paths.uses(Path::DeltaStep), 1),
+            (&longer, paths.uses(Path::DeltaChunks), PAGE_TOKENS),
         ];
-        let sample_rows = self.push_work(Vec::<DeviceSampleRow>::new(), padded);
+        let delta_tiles = [0, 1].map(|kind| {
+            let (runs, is_chunked, rows_between_stops) = kinds[kind];
+            let max =
+                max_runs[kind].zip(padded).map(|(runs, rows)| rows.min(rows / rows_between_stops + 2 * runs));
+            self.push_work(
+                if is_chunked { state_spans::tiles(runs, states) } else { Vec::new() },
+                max.filter(|_| is_chunked),
+            )
+        });
+        let runs = [self.push_work(decoding, max_runs[0]), self.push_work(longer, max_runs[1])];
+        let sample_rows = self.push_work(Vec::<DeviceSampleRow>::new(), padded.filter(|_| mixed.is_none()));
         let layout = Layout {
+            only_decodes: mixed.is_none() && self.only_decodes(batch),
             tokens,
             positions,
             logits_indices,
             groups,
             runs,
+            delta_tiles,
             sample_rows,
-            tables: self.push([], None, 0).at,
+            states: 0,
         };
-        self.words.extend(tables);
-        Ok(layout)
+        Ok(Some(layout).filter(|_| !is_full))
+    }
+
+    /// But for the prompts that are scored.
+    fn max_logits_rows(&self) -> usize {
+        self.capacity.decoding_rows().max(self.capacity.logit_rows())
     }
 
     /// Kernels follow these indices blindly.

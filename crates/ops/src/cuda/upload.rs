@@ -5,7 +5,8 @@ use std::sync::Mutex;
 
 use candle_core::{DType, Error, Result, bail};
 
-use super::memory::{Buffer, Pinned};
+use super::memory::Buffer;
+use super::pinned::Pinned;
 use super::{Gpu, lock};
 
 /// One thread reads a few GB a second from the page cache, and a PCIe link takes several times that.

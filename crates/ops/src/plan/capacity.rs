@@ -1,17 +1,14 @@
 //! The largest step that will ever run, from which the size of every buffer follows.
 
-use candle_core::{Result, bail};
-
-use super::sizes::{
-    BLAS_WORKSPACE_BYTES, CUBLASLT_ROWS, footprint, sampler_words, scratch_bytes, staged_words,
-};
-use super::tiles::{Tiler, partial_elements};
-use super::{DeviceInfo, Path, Paths};
-use crate::{CacheShape, EncoderWorkspace, PAGE_TOKENS, Stage};
+use super::{Path, Paths};
+use crate::{EncoderWorkspace, Stage};
 
 /// Above this a step takes far longer than its launches, which overlap with the step before.
 const MAX_GRAPH_ROWS: usize = 256;
 const MAX_LOGIT_ROWS: usize = 256;
+
+/// Rows are padded to a multiple of it. cuBLASLt's manual asks for 4, but its block scales are known to need 8.
+pub(crate) const CUBLASLT_ROWS: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
@@ -31,36 +28,6 @@ pub struct Capacity {
 }
 
 impl Capacity {
-    /// All device memory but the weights and the cache. It refuses a shape that the kernels do not have.
-    pub fn working_bytes(&self, card: &DeviceInfo, shape: &CacheShape) -> Result<usize> {
-        let tilers = Tiler::for_groups(card, shape, self)?;
-        // Kernels count positions and places in a step's inputs in 32 bits.
-        let staged = staged_words(self, &tilers, shape)?;
-        if staged.max(self.length) > 1 << 29 {
-            bail!(
-                "{} sequences of {} tokens in steps of {} are too many. Lower --max-num-seqs or --max-model-len",
-                self.sequences,
-                self.length,
-                self.rows
-            );
-        }
-        let words = staged + partial_elements(&tilers) + sampler_words(self);
-        let others = [self.arena_bytes(), 4 * words, BLAS_WORKSPACE_BYTES];
-        Ok(scratch_bytes(self).into_iter().chain(others).fold(0, usize::saturating_add))
-    }
-
-    /// All that an encoder workspace takes beside its weights. It shares cuBLAS's workspace.
-    pub fn encoder_workspace_bytes(
-        &self,
-        card: &DeviceInfo,
-        encoder_workspace: EncoderWorkspace,
-        shape: &CacheShape,
-    ) -> Result<usize> {
-        let cache = encoder_workspace.rows.div_ceil(PAGE_TOKENS) * footprint(shape)?.block_bytes;
-        Ok(self.encoder_workspace(encoder_workspace).working_bytes(card, shape)? - BLAS_WORKSPACE_BYTES
-            + cache)
-    }
-
     pub(crate) fn encoder_workspace(&self, EncoderWorkspace { rows, row_bytes }: EncoderWorkspace) -> Self {
         Self {
             rows,
@@ -79,7 +46,7 @@ impl Capacity {
         self.rows.next_multiple_of(CUBLASLT_ROWS)
     }
 
-    /// Logits exist twice: as the model gives them, and as they are drawn from.
+    /// Logits exist twice: as the model gives them, and as they are sampled from.
     pub(crate) fn arena_bytes(&self) -> usize {
         let activations = self.padded_rows().saturating_mul(self.row_bytes);
         activations.saturating_add(2 * self.logit_rows() * self.vocabulary * 4)
@@ -90,7 +57,7 @@ impl Capacity {
         self.decoding_rows().clamp(16, MAX_LOGIT_ROWS).min(self.rows)
     }
 
-    fn decoding_rows(&self) -> usize {
+    pub(crate) fn decoding_rows(&self) -> usize {
         self.sequences.saturating_mul(1 + self.drafts)
     }
 
@@ -106,6 +73,20 @@ impl Capacity {
             (rows < max).then(|| max.min(rows + step))
         };
         std::iter::successors((self.graphs && self.paths.uses(Path::Graphs)).then_some(1), next).collect()
+    }
+
+    /// The numbers of sequences for which a whole round with all its drafts has a graph.
+    pub(crate) fn round_graph_sequences(&self) -> Vec<usize> {
+        let fits = |sequences: &usize| sequences * (1 + self.drafts) <= self.rows.min(MAX_GRAPH_ROWS);
+        self.graph_rows(Stage::Draft).into_iter().filter(fits).collect()
+    }
+
+    /// The same for batches with part of a prompt. Up to there, padding costs little beside reading the weights.
+    pub(crate) fn mixed_graph_rows(&self) -> Vec<usize> {
+        let max = self.rows.min(MAX_GRAPH_ROWS);
+        let next = |&rows: &usize| (rows < max).then(|| max.min(rows + if rows < 64 { 16 } else { 32 }));
+        let has_any = self.graphs && self.paths.uses(Path::Graphs) && self.paths.uses(Path::DeltaChunks);
+        std::iter::successors(has_any.then_some(max.min(16)), next).collect()
     }
 }
 

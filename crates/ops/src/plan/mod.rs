@@ -2,11 +2,16 @@
 #![cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "the rest is for `cuda`"))]
 
 mod capacity;
+mod choices;
 mod paths;
 mod sizes;
+pub(crate) mod skinny;
 pub(crate) mod tiles;
 
+#[cfg(feature = "cuda")]
+pub(crate) use self::capacity::CUBLASLT_ROWS;
 pub use self::capacity::Capacity;
+pub use self::choices::{GemmChoice, KernelChoices};
 pub use self::paths::{Native, Path, Paths};
 pub use self::sizes::footprint;
 #[cfg(feature = "cuda")]
@@ -24,4 +29,19 @@ pub struct DeviceInfo {
     pub free_bytes: usize,
     /// Whether its memory is the host's, as on GB10.
     pub integrated: bool,
+}
+
+impl DeviceInfo {
+    /// With this much memory, for a plan that is made without a card.
+    pub fn h100(total_bytes: usize, free_bytes: usize) -> Self {
+        Self {
+            name: String::new(),
+            capability: 90,
+            multiprocessors: 132,
+            shared_bytes_per_multiprocessor: 228 << 10,
+            total_bytes,
+            free_bytes,
+            integrated: false,
+        }
+    }
 }

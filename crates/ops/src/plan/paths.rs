@@ -1,5 +1,7 @@
 //! Which of several ways to compute the same thing a GPU takes.
 
+use super::skinny::MAX_ROWS;
+use super::{GemmChoice, KernelChoices};
 use crate::Format;
 
 /// A card's own arithmetic for a quantized format.
@@ -22,12 +24,15 @@ impl Native {
 /// A kernel or a feature of the driver whose work another can do, more slowly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Path {
-    Gemv,
+    DependentLaunch,
+    Fusion,
+    SkinnyGemm,
     Cublas,
     QuantizedGemm,
     Dequantize,
     DecodeAttention,
     PrefillAttention,
+    WgmmaAttention,
     SplitKv,
     DeltaStep,
     DeltaChunks,
@@ -40,12 +45,15 @@ impl Path {
     /// Its name, and what happens without it.
     pub fn describe(self) -> (&'static str, &'static str) {
         match self {
-            Self::Gemv => ("the GEMV kernel gemv", "cuBLAS does GEMMs of every size"),
-            Self::Cublas => {
-                ("cuBLAS's GEMM", "sconce's kernels take a few rows at a time, which is far slower")
+            Self::DependentLaunch => {
+                ("programmatic dependent launch", "each kernel starts after the one before has ended")
             }
+            Self::Fusion => ("kernel fusion", "norms, activations and RoPE have launches of their own"),
+            Self::SkinnyGemm => ("the GEMM kernel skinny_gemm_16bit", "cuBLAS does GEMMs of every size"),
+            Self::WgmmaAttention => ("the prefill kernel attn_wgmma", "prefill attention uses mma.sync"),
+            Self::Cublas => ("cuBLAS's GEMM", "sconce's kernels take 64 rows at a time, which is far slower"),
             Self::QuantizedGemm => (
-                "the quantized GEMM kernels fp8_gemv and fp4_gemv",
+                "the quantized GEMM kernels skinny_gemm_fp8 and skinny_gemm_fp4",
                 "every step dequantizes its weights for cuBLAS",
             ),
             Self::Dequantize => {
@@ -60,7 +68,7 @@ impl Path {
             Self::SplitKv => ("split-KV attention (merge_partials)", "long contexts are not split"),
             Self::DeltaStep => ("the decode kernel delta_step", "the chunked kernel decodes too"),
             Self::DeltaChunks => {
-                ("the prefill kernel delta_chunks", "prompts take the delta rule token by token")
+                ("the prefill kernels of delta_chunks", "prompts take the delta rule token by token")
             }
             Self::Rowwise => (
                 "the kernels for norms, activations and RoPE",
@@ -80,11 +88,22 @@ pub struct Paths {
     native: [Option<Native>; Format::ALL.len()],
     /// A bit for each path that is not taken.
     left_out: u16,
+    pub choices: KernelChoices,
     /// For tests: what the driver or cuBLASLt refuses is an error, and nothing takes its place.
     pub(crate) strict: bool,
 }
 
 impl Paths {
+    /// Those on which a row's arithmetic depends on nothing but its own sequence. A prompt takes the kernels for decode.
+    pub fn batch_invariant() -> Self {
+        let varying = [Path::Cublas, Path::PrefillAttention, Path::SplitKv, Path::DeltaChunks, Path::Fusion];
+        Self {
+            left_out: varying.into_iter().map(|path| 1 << path as u16).sum(),
+            choices: KernelChoices { gemm: [GemmChoice::skinny(MAX_ROWS); _], ..KernelChoices::default() },
+            ..Self::default()
+        }
+    }
+
     /// For a test of that path.
     pub fn only(format: Format, path: Native) -> Self {
         Self { strict: true, ..Self::default() }.with(format, path)
@@ -95,6 +114,10 @@ impl Paths {
         self
     }
 
+    pub fn choosing(self, choices: KernelChoices) -> Self {
+        Self { choices, ..self }
+    }
+
     pub fn native(self, format: Format) -> Option<Native> {
         self.native[format as usize]
     }
@@ -102,6 +125,7 @@ impl Paths {
     pub fn uses(self, path: Path) -> bool {
         let needed = match path {
             Path::Dequantize => Some(Path::Cublas),
+            Path::WgmmaAttention => Some(Path::PrefillAttention),
             Path::Graphs => Some(Path::Rowwise),
             _ => None,
         };
@@ -112,7 +136,7 @@ impl Paths {
     pub fn without(self, path: Path) -> Option<Self> {
         let rest = Self { left_out: self.left_out | 1 << path as u16, ..self };
         let pairs = [
-            [Path::Gemv, Path::Cublas],
+            [Path::SkinnyGemm, Path::Cublas],
             [Path::QuantizedGemm, Path::Dequantize],
             [Path::DecodeAttention, Path::PrefillAttention],
             [Path::DeltaStep, Path::DeltaChunks],

@@ -1,59 +1,66 @@
-//! Cuts a batch's attention into tiles for `attention.cu`, so that every multiprocessor has work however few and
+//! Cuts a batch's attention into tiles for the kernels of `attention.cuh`, so that every multiprocessor has work however few and
 //! long the sequences are.
 
 use candle_core::{Result, bail};
 
 use super::{Capacity, DeviceInfo, Path, Paths};
-use crate::abi::{Merge, Queries, Tile};
-use crate::{CacheShape, KvGroup, PAGE_TOKENS, Span};
+use crate::abi::{DECODE_WARP_BYTES, Merge, PARTIAL_EXTRA, Queries, Tile};
+use crate::{CacheShape, KvGroup, PAGE_TOKENS, Precision, Span};
 
 /// A head of another size is padded to the next.
 pub const HEAD_SIZES: [usize; 3] = [64, 128, 256];
-/// What one block of `merge_partials` takes.
-const MAX_PARTS: usize = 128;
-/// Every kernel's round of keys divides it.
-const KEY_STEP: usize = 64;
-/// What the driver takes of shared memory for each block.
-const RESERVED_SHARED_BYTES: usize = 1024;
+/// A merge reads them one after another.
+const MAX_PARTS: usize = 144;
 
-/// One of the kernel's shapes.
+/// One of the kernels' shapes.
 #[derive(Clone, Copy)]
 pub struct Form {
-    pub name: &'static str,
     pub queries: usize,
     pub shared_bytes: usize,
-    /// How many blocks the registers of a multiprocessor hold.
-    max_blocks: usize,
+    /// How many blocks keep a multiprocessor busy.
+    blocks: usize,
     /// A part with fewer keys would cost more to merge than it saves.
     min_keys: usize,
+    /// A part has a multiple of these many keys.
+    key_step: usize,
 }
 
 impl Form {
-    /// For a few queries, whose warps share out the keys, and for many.
-    pub fn both(size: usize) -> [Self; 2] {
-        // As the `SHAPE` lines of `attention.cu` have them. Keys in shared memory are stages times a round.
-        let (queries, few_keys, many_keys, max_blocks) = match size {
-            64 => (128, 4 * 64, 2 * 64, 4),
-            128 => (128, 4 * 64, 2 * 32, 4),
-            _ => (64, 2 * 64, 2 * 32, 2),
+    pub fn decode(size: usize) -> Self {
+        let shared_bytes = 4 * DECODE_WARP_BYTES + 2 * size * 16;
+        Self { queries: 16, shared_bytes, blocks: 1, min_keys: 128, key_step: PAGE_TOKENS }
+    }
+
+    /// As the `SHAPE` lines of `attention_prefill.cu` have it.
+    pub fn prefill(size: usize) -> Self {
+        let (queries, keys) = match size {
+            64 => (128, 64),
+            128 => (128, 32),
+            _ => (64, 32),
         };
-        let bytes = |rows: usize| 2 * size * rows;
-        [
-            Self {
-                name: "decode",
-                queries: 16,
-                shared_bytes: bytes(16 + few_keys),
-                max_blocks,
-                min_keys: 128,
-            },
-            Self {
-                name: "prefill",
-                queries,
-                shared_bytes: bytes(queries + many_keys),
-                max_blocks: 2,
-                min_keys: 512,
-            },
-        ]
+        Self {
+            queries,
+            shared_bytes: 2 * size * (queries + 2 * keys),
+            blocks: 2,
+            min_keys: 512,
+            key_step: 64,
+        }
+    }
+
+    /// As those of `attention_wgmma.cu` have it. The barriers come last.
+    pub fn wgmma(size: usize) -> Self {
+        let (keys, buffers) = match size {
+            64 => (128, 6),
+            128 => (128, 4),
+            _ => (64, 4),
+        };
+        Self {
+            queries: 128,
+            shared_bytes: 2 * size * (128 + buffers * keys) + 256,
+            blocks: 1,
+            min_keys: 512,
+            key_step: keys,
+        }
     }
 }
 
@@ -69,16 +76,18 @@ impl Tile {
 
 #[derive(Default)]
 pub struct Work {
-    /// In the order of [`Form::both`].
+    /// For decode and for prefill.
     pub tiles: [Vec<Tile>; 2],
-    pub merges: Vec<Merge>,
+    pub merges: [Vec<Merge>; 2],
 }
 
+#[derive(Clone)]
 pub struct Tiler {
     /// An index into [`HEAD_SIZES`].
     pub size: usize,
     pub group: usize,
-    forms: [Form; 2],
+    pub uses_wgmma: bool,
+    pub forms: [Form; 2],
     /// How many tiles of each form the card runs at once.
     room: [usize; 2],
     elements_per_partial: usize,
@@ -96,10 +105,10 @@ pub fn partial_elements(tilers: &[Tiler]) -> usize {
 impl Tiler {
     /// One for each group of the cache.
     pub fn for_groups(card: &DeviceInfo, shape: &CacheShape, capacity: &Capacity) -> Result<Vec<Self>> {
-        shape.groups.iter().map(|group| Self::new(card, group, capacity)).collect()
+        shape.groups.iter().map(|group| Self::new(card, group, shape.precision, capacity)).collect()
     }
 
-    fn new(card: &DeviceInfo, shape: &KvGroup, capacity: &Capacity) -> Result<Self> {
+    fn new(card: &DeviceInfo, shape: &KvGroup, cache: Precision, capacity: &Capacity) -> Result<Self> {
         let head_dim = shape.head_dim;
         let Some(size) = HEAD_SIZES.iter().position(|&size| size >= head_dim && head_dim.is_multiple_of(8))
         else {
@@ -107,15 +116,19 @@ impl Tiler {
                 "on a GPU the head size must be a multiple of 8 up to 256, not {head_dim}. Pass --device cpu"
             );
         };
-        let forms = Form::both(HEAD_SIZES[size]);
-        let room = forms.map(|form| {
-            let blocks = card.shared_bytes_per_multiprocessor / (form.shared_bytes + RESERVED_SHARED_BYTES);
-            (blocks.min(form.max_blocks) * card.multiprocessors / shape.kv_heads).max(1)
-        });
-        let (group, elements_per_partial) = (shape.heads / shape.kv_heads, shape.kv_heads * (head_dim + 2));
+        let uses_wgmma = card.capability == 90
+            && capacity.paths.uses(Path::WgmmaAttention)
+            && capacity.paths.choices.wgmma
+            && (head_dim * cache.bytes()).is_multiple_of(16);
+        let prefill = if uses_wgmma { Form::wgmma } else { Form::prefill };
+        let forms = [Form::decode(HEAD_SIZES[size]), prefill(HEAD_SIZES[size])];
+        let room = forms.map(|form| (form.blocks * card.multiprocessors / shape.kv_heads).max(1));
+        let (group, elements_per_partial) =
+            (shape.heads / shape.kv_heads, shape.kv_heads * (head_dim + PARTIAL_EXTRA));
         Ok(Self {
             size,
             group,
+            uses_wgmma,
             forms,
             room,
             elements_per_partial,
@@ -132,23 +145,36 @@ impl Tiler {
 
     /// The most tiles of one form, and merges of them, that a batch of these many rows can have.
     pub fn max(&self, form: usize, rows: usize) -> (usize, usize) {
-        let whole = rows * self.group.div_ceil(self.forms[form].queries);
+        let whole = match form {
+            0 => rows * self.group.div_ceil(self.forms[0].queries),
+            _ => (rows * self.group).div_ceil(self.forms[1].queries) + rows / self.min_prefill_rows(),
+        };
         (whole + self.room[form], whole.min(self.room[form] / 2))
     }
 
-    /// Appends to `tables` the part of each span's table that its tiles read.
-    pub fn cut(&self, spans: &[Span], window: Option<usize>, tables: &mut Vec<u32>) -> Work {
+    /// Fewer are a token and its drafts, or fill at most two tiles for decode.
+    fn min_prefill_rows(&self) -> usize {
+        self.decoding_rows.max(2 * self.forms[0].queries / self.group) + 1
+    }
+
+    /// `place` gets the part of each span's table that its tiles read, and returns where the device has it.
+    pub fn cut(
+        &self,
+        spans: &[Span],
+        window: Option<usize>,
+        mut place: impl FnMut(&Span, &[u32]) -> usize,
+    ) -> Work {
         let (mut work, mut first_row) = (Work::default(), 0);
         let earliest = |position: usize| window.map_or(0, |window| (position + 1).saturating_sub(window));
         for span in spans {
             let first_page = earliest(span.start) / PAGE_TOKENS;
-            let table = tables.len() as i32 - first_page as i32;
-            tables.extend(&span.table[first_page..(span.start + span.rows).div_ceil(PAGE_TOKENS)]);
+            let pages = &span.table[first_page..(span.start + span.rows).div_ceil(PAGE_TOKENS)];
+            let table = place(span, pages) as i32 - first_page as i32;
             // Rows that stand at the end see all keys.
             let (all, end) = (span.rows * self.group, span.start + span.rows);
             let position = if self.causal { span.start } else { end };
-            let many = span.rows > self.decoding_rows && all > 2 * self.forms[0].queries;
-            let form = usize::from(many && self.paths.uses(Path::PrefillAttention));
+            let form =
+                usize::from(span.rows >= self.min_prefill_rows() && self.paths.uses(Path::PrefillAttention));
             work.tiles[form].extend((0..all).step_by(self.forms[form].queries).map(|begin| {
                 let count = self.forms[form].queries.min(all - begin);
                 Tile {
@@ -157,13 +183,14 @@ impl Tiler {
                     table,
                     key_begin: earliest(span.start + begin / self.group) as i32,
                     key_end: end.min(position + (begin + count - 1) / self.group + 1) as i32,
+                    merge: -1,
                 }
             }));
             first_row += span.rows as i32;
         }
         let mut partials = 0;
         for (form, tiles) in work.tiles.iter_mut().enumerate() {
-            *tiles = self.split(form, tiles, &mut partials, &mut work.merges);
+            *tiles = self.split(form, tiles, &mut partials, &mut work.merges[form]);
             // Blocks start in order, and the card should not end up waiting for one long tile.
             tiles.sort_by_key(|tile| std::cmp::Reverse(tile.keys()));
         }
@@ -176,8 +203,10 @@ impl Tiler {
         let share = all_keys.div_ceil(self.room[form]).max(self.forms[form].min_keys);
         let mut parts = Vec::with_capacity(tiles.len());
         for tile in tiles {
-            let step =
-                tile.keys().div_ceil((tile.keys() / share).clamp(1, MAX_PARTS)).next_multiple_of(KEY_STEP);
+            let step = tile
+                .keys()
+                .div_ceil((tile.keys() / share).clamp(1, MAX_PARTS))
+                .next_multiple_of(self.forms[form].key_step);
             if step >= tile.keys() || !self.paths.uses(Path::SplitKv) {
                 parts.push(*tile);
                 continue;
@@ -189,6 +218,7 @@ impl Tiler {
                     queries: Queries { partial: *partials, ..queries },
                     key_begin: begin.max(tile.key_begin),
                     key_end: tile.key_end.min(begin + step as i32),
+                    merge: merges.len() as i32 - 1,
                     ..*tile
                 });
                 *partials += queries.count;
@@ -203,6 +233,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn one_row_s_long_context_is_spread_over_an_h100() {
+        let table = vec![0; 2048];
+        for kv_heads in [1, 2, 4, 8] {
+            let capacity = crate::selftest::TestLimits::MIN.capacity(Paths::default());
+            let group = KvGroup::plain(4 * kv_heads, kv_heads, 128);
+            let tiler = Tiler::new(&DeviceInfo::h100(80 << 30, 80 << 30), &group, Precision::Bf16, &capacity)
+                .unwrap();
+            let work = tiler.cut(&[Span { start: 32_767, rows: 1, table: &table }], None, |_, _| 0);
+            assert!(work.tiles[0].len() * kv_heads >= 128, "{kv_heads}: {}", work.tiles[0].len());
+        }
+    }
+
+    #[test]
     fn tiles_cover_each_query_s_keys_once_and_stay_within_their_bounds() {
         let (mut rng, table) = (fastrand::Rng::with_seed(1), vec![0; 20_000]);
         for _ in 0..300 {
@@ -211,7 +254,8 @@ mod tests {
             let tiler = Tiler {
                 size: 1,
                 group,
-                forms: Form::both(128),
+                uses_wgmma: false,
+                forms: [Form::decode(128), Form::prefill(128)],
                 room,
                 elements_per_partial: 1,
                 decoding_rows: rng.usize(1..9),
@@ -227,7 +271,7 @@ mod tests {
                 .collect();
             let positions: Vec<usize> =
                 spans.iter().flat_map(|span| span.start..span.start + span.rows).collect();
-            let work = tiler.cut(&spans, window, &mut Vec::new());
+            let work = tiler.cut(&spans, window, |_, _| 0);
 
             let earliest = |position: usize| (position + 1).saturating_sub(window.unwrap_or(usize::MAX));
             let mut seen = vec![0; positions.len() * group];
@@ -247,10 +291,14 @@ mod tests {
             for (index, seen) in seen.into_iter().enumerate() {
                 assert_eq!(seen, positions[index / group] + 1 - earliest(positions[index / group]));
             }
-            let max = [0, 1].map(|form| tiler.max(form, positions.len()));
-            assert!(work.tiles[0].len() <= max[0].0 && work.tiles[1].len() <= max[1].0);
-            assert!(work.merges.len() <= max[0].1 + if work.tiles[1].is_empty() { 0 } else { max[1].1 });
-            assert!(work.merges.iter().all(|merge| (2..=MAX_PARTS as i32).contains(&merge.parts)));
+            for form in [0, 1] {
+                let (tiles, merges) = tiler.max(form, positions.len());
+                assert!(work.tiles[form].len() <= tiles && work.merges[form].len() <= merges);
+                for (index, merge) in (0..).zip(&work.merges[form]) {
+                    let parts = work.tiles[form].iter().filter(|tile| tile.merge == index).count();
+                    assert!(parts == merge.parts as usize && (2..=MAX_PARTS).contains(&parts));
+                }
+            }
         }
     }
 }

@@ -10,6 +10,7 @@ use crate::{
 
 /// Rows that are only written go in steps of this many.
 const FILLING_ROWS: usize = 256;
+const SCALE: f32 = 0.7;
 const KV_LAYER: KvLayer = KvLayer { scales: [0.004, 0.011], ..KvLayer::new(0, 1) };
 
 #[derive(Clone, Copy, Debug)]
@@ -57,13 +58,14 @@ impl Attention<'_> {
 
 struct Layer {
     device_runner: Box<dyn DeviceRunner>,
+    group: KvGroup,
     kv_layer: KvLayer,
     rope: Rope,
     norm_weights: Option<[Tensor; 2]>,
 }
 
 impl Layer {
-    /// Returns the queries, and if it `attends` their results beside them.
+    /// Returns the queries. If it `attends`, their results follow, and how far the fused form is from those.
     fn step(&mut self, test: &TestRun, spans: Vec<Span>, qkv: &Tensor, attends: bool) -> Result<Tensor> {
         let batch = Batch {
             tokens: vec![InputToken::Known(0); qkv.dim(0)?],
@@ -77,20 +79,36 @@ impl Layer {
             QkNorm { query, key }
         });
         let result = self.device_runner.forward(&batch, &mut |inputs| {
-            let queries = inputs.cache.write(
-                self.kv_layer,
-                &test.activations(qkv)?,
-                norm,
-                &test.on_device(cos_sin.tensor())?.into(),
-            )?;
-            let queries = on_host(&queries)?;
+            let (projected, cos_sin) = (test.activations(qkv)?, test.on_device(cos_sin.tensor())?.into());
+            let fused = match attends {
+                true => inputs.cache.fused_attention(self.kv_layer, &projected, norm, &cos_sin, SCALE)?,
+                false => None,
+            };
+            // What the fused form has stored is under test, and must stay.
+            let written = KvLayer { layer: usize::from(fused.is_none()), ..self.kv_layer };
+            let queries = on_host(&inputs.cache.write(written, &projected, norm, &cos_sin)?)?;
             if !attends {
                 return Ok(queries.into());
             }
             // The reference starts from rounded queries too.
-            let results =
-                inputs.cache.attend(self.kv_layer, &test.activations(&test.rounded(&queries)?)?, 0.7)?;
-            Ok(Tensor::cat(&[queries, on_host(&results)?], 1)?.into())
+            let results = on_host(&inputs.cache.attend(
+                self.kv_layer,
+                &test.activations(&test.rounded(&queries)?)?,
+                SCALE,
+            )?)?;
+            let difference = match fused {
+                None => results.zeros_like()?,
+                Some(fused) if self.group.gated => {
+                    let gated = Reference.gate_heads(
+                        &results.clone().into(),
+                        &qkv.clone().into(),
+                        self.group.head_dim,
+                    )?;
+                    (on_host(&fused)? - gated.tensor())?
+                }
+                Some(fused) => (on_host(&fused)? - &results)?,
+            };
+            Ok(Tensor::cat(&[queries, results, difference], 1)?.into())
         })?;
         Ok(result.tensor().clone())
     }
@@ -142,6 +160,7 @@ impl Case for Attention<'_> {
         let shape = CacheShape::of(2, group, precision);
         let mut layer = Layer {
             device_runner: test.backend.device_runner(&shape, sequences * pages)?,
+            group,
             kv_layer: KvLayer { skips_first: self.skips_first, ..KV_LAYER },
             rope: Rope::in_time(test.random(&[self.rotated / 2], 1.0)?.to_vec1()?, 1.0),
             norm_weights: Some([test.random_vector(head_dim)?, test.random_vector(head_dim)?])

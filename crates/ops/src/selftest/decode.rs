@@ -4,10 +4,11 @@ use candle_core::Result;
 
 use super::linear::Stored;
 use super::{Case, TestLimits, TestRun};
-use crate::{Batch, CacheShape, GREEDY, InputToken, Inputs, Replayed, SampleRow, Shard, Span, Stage};
+use crate::{
+    Batch, CacheShape, GREEDY, InputToken, Inputs, Networks, Replayed, SampleRow, Shard, Span, Stage,
+};
 
 const VOCABULARY: usize = 64;
-/// More than a GPU's own GEMV takes, so that a graph holds a call of cuBLAS.
 const ROWS: usize = 12;
 
 /// The model's next token is always 7 further on, by a margin that no rounding can upset.
@@ -40,12 +41,14 @@ impl Case for Decode {
             )
         };
         let (embedding, head) = (shifted_identity(0)?, shifted_identity(7)?);
-        let network = &mut |inputs: Inputs| {
+        let mut network = |inputs: Inputs| {
             backend.select(&embedding.embedding(&inputs.tokens, 1.0)?, &inputs.logits_indices)
         };
         let mut device_runner =
             backend.device_runner(&CacheShape::plain(1, 1, 1, 8, backend.precision()), ROWS)?;
-        device_runner.warm_up(Stage::Main, network, &|hidden| head.logits(hidden))?;
+        let model =
+            Networks { forward: &|_, inputs| network(inputs), logits: &|_, hidden| head.logits(hidden) };
+        device_runner.warm_up(Stage::Main, model)?;
 
         let blocks: Vec<u32> = (0..ROWS as u32).collect();
         for (step, rows) in [ROWS, ROWS, 3].into_iter().enumerate() {
@@ -68,7 +71,8 @@ impl Case for Decode {
             let logits = match device_runner.replay(&batch, Some(&requests))? {
                 Some(Replayed::Sampled(_)) => None,
                 Some(Replayed::Logits(logits)) => Some(logits),
-                None => Some(head.logits(&device_runner.forward(&batch, network)?)?),
+                Some(Replayed::Hidden(hidden)) => Some(head.logits(&hidden)?),
+                None => Some(head.logits(&device_runner.forward(&batch, &mut network)?)?),
             };
             let results = match logits {
                 Some(logits) => {

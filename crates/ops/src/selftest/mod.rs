@@ -4,6 +4,7 @@
 mod attention;
 mod decode;
 mod delta;
+mod fused;
 mod linear;
 mod quant;
 mod rowwise;
@@ -18,6 +19,7 @@ use fastrand::Rng;
 pub use self::attention::Attention;
 pub use self::decode::Decode;
 pub use self::delta::Delta;
+pub use self::fused::FusedGemm;
 pub use self::linear::Linear;
 pub use self::quant::QuantLinear;
 pub use self::rowwise::Rowwise;
@@ -203,7 +205,7 @@ pub fn self_tests() -> Vec<Box<dyn Case>> {
     let stored = [Precision::Bf16; 2];
     let mut cases: Vec<Box<dyn Case>> = vec![
         Box::new(Linear { stored, outputs: [200, 64], inputs: 1160, offloaded_rows: 0, rows: &[1, 2, 8] }),
-        Box::new(Linear { stored, outputs: [200, 64], inputs: 256, offloaded_rows: 128, rows: &[9, 30] }),
+        Box::new(Linear { stored, outputs: [200, 64], inputs: 256, offloaded_rows: 128, rows: &[9, 30, 66] }),
         Box::new(Rowwise { rows: 3, width: 3584 }),
         Box::new(Vision { grid: (2, 6), width: 1152 }),
         Box::new(Attention { steps: &[&[140, 4]], ..Attention::TOWER }),
@@ -214,7 +216,7 @@ pub fn self_tests() -> Vec<Box<dyn Case>> {
             normed: true,
             gated: head_dim == 256,
             context: &[0, 600],
-            steps: &[&[37, 1]],
+            steps: &[&[37, 1], &[1, 1]],
             ..plain
         }));
     }
@@ -223,10 +225,11 @@ pub fn self_tests() -> Vec<Box<dyn Case>> {
         precision: Precision::Fp8,
         rotated: 4,
         context: &[0, 600],
-        steps: &[&[37, 1]],
+        steps: &[&[37, 1], &[1, 1]],
         ..Attention::PLAIN
     }));
     cases.extend(Format::ALL.map(|format| Box::new(QuantLinear::unrounded(format)) as _));
+    cases.extend(FusedGemm::FORMATS.map(|format| Box::new(FusedGemm::small(format)) as _));
     cases.push(Box::new(Delta { steps: &[&[70, 1], &[1, 4]], ..Delta::PLAIN }));
     cases.push(Box::new(Sampling { vocabulary: 9000, rounds: 2, requests: 6 }));
     cases.push(Box::new(Decode { graphs: false }));

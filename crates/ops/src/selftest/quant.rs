@@ -17,7 +17,7 @@ const WIDEST_NORM: usize = 16384;
 /// Of NVFP4 activations.
 const GLOBAL_SCALE: f32 = 300.0;
 
-struct Stored {
+pub(super) struct Stored {
     format: Format,
     shape: (usize, usize),
     qweight: Vec<u8>,
@@ -27,7 +27,7 @@ struct Stored {
 
 impl Stored {
     /// With every code but NaN, and scales that keep a GEMM near 1.
-    fn new(rng: &mut Rng, format: Format, shape @ (rows, inputs): (usize, usize)) -> Self {
+    pub fn new(rng: &mut Rng, format: Format, shape @ (rows, inputs): (usize, usize)) -> Self {
         let mut code = |max: u8| rng.u8(..=max) | rng.u8(..) & 0x80;
         let max = if format == Format::Nvfp4 { 0x7f } else { 0x7e };
         let qweight = (0..rows * format.qweight_bytes(inputs)).map(|_| code(max)).collect();
@@ -194,7 +194,10 @@ impl Case for QuantLinear {
                 let (matrix, mut results) = (matrix.as_ref(), Vec::new());
                 for fuses in [true, false].into_iter().filter(|_| self.inputs <= WIDEST_NORM) {
                     let residual = &mut Some(x.view());
-                    let input = GemmInput { x: x.view(), prologue: Prologue::AddNorm { residual, norm } };
+                    let input = GemmInput {
+                        x: x.view(),
+                        prologue: Prologue::AddNorm { residual, norm, max_weight: 1.0 },
+                    };
                     results.push(multiply(backend, matrix, input, fuses)?);
                 }
                 for fuses in [true, false] {

@@ -70,6 +70,8 @@ impl Lists {
             banned: &self.banned,
             bias: &[(1, 2.5)],
             penalties: Penalties {
+                fed: 0,
+                sequence: (0, 0),
                 prompt: &self.prompt,
                 output: &self.output,
                 repetition: [1.0, 1.3, 1e-38][rng.usize(..3)],

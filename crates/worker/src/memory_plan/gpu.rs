@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use sconce_models::{Model, Offloaded};
 use sconce_ops::Precision;
-use sconce_ops::plan::{Capacity, DeviceInfo, Paths, footprint};
+use sconce_ops::plan::{Capacity, DeviceInfo, footprint};
 
 use super::{CostModel, Memory, MemoryPlan, Steps, gib, log_image_room, settle, size_cache};
 use crate::config::WorkerConfig;
@@ -28,15 +28,7 @@ pub fn plan_for_stated_gpu(
         gib(total_bytes),
         gib(CONTEXT_BYTES)
     );
-    let card = DeviceInfo {
-        name: String::new(),
-        capability: 90,
-        multiprocessors: 132,
-        shared_bytes_per_multiprocessor: 228 << 10,
-        total_bytes,
-        free_bytes: total_bytes - CONTEXT_BYTES,
-        integrated: false,
-    };
+    let card = DeviceInfo::h100(total_bytes, total_bytes - CONTEXT_BYTES);
     let precisions = precisions(model, config)?;
     model.check_cache(precisions.1)?;
     Ok(plan(&card, precisions, model, config)?.0)
@@ -65,7 +57,7 @@ pub fn plan(
         row_bytes: model.row_bytes(),
         graphs: !config.eager,
         quantized_inputs: model.quantized_inputs(),
-        paths: Paths::default(),
+        paths: config.paths(),
     };
 
     let shape = model.cache_shape(cache);
@@ -111,12 +103,12 @@ fn offload(model: &mut Model, budget: usize, precision: Precision) -> usize {
 
 /// Of the activations and of the weights that are not quantized, and of the cache.
 pub fn precisions(model: &Model, config: &WorkerConfig) -> Result<(Precision, Precision)> {
-    let narrowed = if model.precision() == Precision::F16 && !model.overflows_f16() {
+    let default = if model.precision() == Precision::F16 && !model.overflows_f16() {
         Precision::F16
     } else {
         Precision::Bf16
     };
-    let precision = config.dtype.unwrap_or(narrowed);
+    let precision = config.dtype.unwrap_or(default);
     ensure!(
         precision != Precision::F32,
         "a GPU does not serve --dtype float32. Pass bfloat16 or float16, or --device cpu"

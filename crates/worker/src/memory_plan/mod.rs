@@ -104,11 +104,11 @@ fn settle_draft_copy(model: &mut Model, cache: &CacheSize) {
     match model.draft_copy_bytes() {
         0 => {}
         bytes if cache.holds_copy => {
-            tracing::info!("Drafts come from a narrower copy of lm_head, which takes {} more", gib(bytes))
+            tracing::info!("Drafts come from a quantized copy of lm_head, which takes {} more", gib(bytes))
         }
         bytes => {
             tracing::info!(
-                "Drafts read the whole lm_head: a narrower copy, which is faster, needs {} more",
+                "Drafts read the whole lm_head: a quantized copy, which is faster, needs {} more",
                 gib(bytes)
             );
             model.drop_draft_copy();

@@ -13,13 +13,13 @@ use sconce_engine::{
 };
 use sconce_models::{CausalLm, Model, Step, TensorStore};
 use sconce_ops::{
-    self as ops, Activation, Backend, Batch, CacheShape, DeviceRunner, GREEDY, InputToken, Inputs, Precision,
-    Replayed, SampleError, SampleRow, Stage, StateSpan,
+    self as ops, Activation, Backend, Batch, CacheShape, DeviceRunner, GREEDY, InputToken, Inputs, Networks,
+    Precision, Replayed, SampleError, SampleResults, SampleRow, Stage, StateSpan,
 };
 
 use self::encoder::Encoder;
 pub use self::terms::cache_groups;
-use self::terms::{engine_scores, place, sample_row, state_span, top_logprobs};
+use self::terms::{engine_scores, place, replayed_sample_row, sample_row, state_span, top_logprobs};
 
 const _: () = assert!(sconce_engine::PAGE_TOKENS == ops::PAGE_TOKENS);
 
@@ -34,7 +34,7 @@ enum Selected {
 /// What a forward pass leaves for sampling.
 struct Forwarded {
     selected: Selected,
-    /// For each span that draws, the first logits row to draw from. These come first, and in order.
+    /// For each span that samples, the first logits row to sample from. These come first, and in order.
     first_rows: Vec<usize>,
     prompt_scores: PromptScores,
     /// Whether a graph has sampled some of its rows already.
@@ -42,13 +42,22 @@ struct Forwarded {
 }
 
 /// A step whose tokens the device may still be choosing.
+#[derive(Default)]
 struct Sampled {
-    /// The span of each draw.
+    /// The span of each sample.
     spans: Vec<usize>,
     prompt_scores: PromptScores,
     /// Whether a captured graph has sampled the first of them, and whether the sampler has been called for any others.
     in_graph: bool,
     after_graph: bool,
+    /// Those that came back with the drafts of their graph.
+    collected: SampleResults,
+}
+
+impl Sampled {
+    fn in_graph(spans: Vec<usize>) -> Self {
+        Self { spans, in_graph: true, ..Self::default() }
+    }
 }
 
 pub struct Runner {
@@ -107,12 +116,14 @@ impl Runner {
     /// Makes the device take all its memory, load all its kernels and record its graphs before any request comes.
     pub fn warm_up(&mut self) -> anyhow::Result<()> {
         for stage in self.network.stages() {
-            let mut network = forward_pass(stage, &self.network, self.backend.as_ref(), &[]);
-            let head = |hidden: &Activation| self.network.logits(stage, hidden);
-            let hidden = self
-                .device_runner
-                .warm_up(stage, &mut network, &head)
-                .context("the first forward pass has failed")?;
+            let model = Networks {
+                forward: &|stage, inputs| {
+                    forward_pass(stage, &self.network, self.backend.as_ref(), &[])(inputs)
+                },
+                logits: &|stage, hidden| self.network.logits(stage, hidden),
+            };
+            let hidden =
+                self.device_runner.warm_up(stage, model).context("the first forward pass has failed")?;
             if let Some(hidden) = hidden {
                 let rows = self.device_runner.logit_rows();
                 let logits = self.network.logits(stage, &hidden.narrow(0..rows)?)?;
@@ -125,10 +136,10 @@ impl Runner {
         Ok(())
     }
 
-    /// Starts the head's passes, each of which is fed the sample rows of the one before without the host seeing them.
-    /// Returns the drafts by their spans.
-    fn draft(&mut self, spans: &[Span]) -> candle_core::Result<BTreeMap<usize, Vec<InputToken>>> {
-        let mut drafts = BTreeMap::<usize, Vec<InputToken>>::new();
+    /// The head's passes, each of which is fed the sample rows of the one before without the host seeing them, and the
+    /// drafts by their spans.
+    fn plan_drafts<'a>(&mut self, spans: &'a [Span]) -> (Vec<Batch<'a>>, BTreeMap<usize, Vec<InputToken>>) {
+        let (mut passes, mut drafts) = (Vec::new(), BTreeMap::<usize, Vec<InputToken>>::new());
         for depth in 0.. {
             let wants = |&index: &usize| matches!(spans[index].drafts, Drafts::Mtp(count) if count > depth);
             let indices: Vec<usize> = (0..spans.len()).filter(wants).collect();
@@ -156,29 +167,31 @@ impl Runner {
                     StateSpan { source: Some(if depth == 0 { own } else { spare }), writes: vec![(1, spare)] }
                 },
             );
-            let selected = match self.device_runner.replay(&batch, None)? {
-                Some(Replayed::Logits(logits)) => Selected::Logits(logits),
-                _ => Selected::Hidden(self.compute(&batch, &[])?),
-            };
-            self.sample_rows(
-                Stage::Draft,
-                &selected,
-                (0..indices.len()).map(|row| SampleRow { row, ..GREEDY }).collect(),
-            )?;
+            passes.push(batch);
             for index in indices {
                 drafts.entry(index).or_default().push(InputToken::OnDevice(self.drafted.len()));
                 self.drafted.push(index);
             }
         }
-        Ok(drafts)
+        (passes, drafts)
     }
 
-    /// Returns whether a captured graph has made the `draws` too.
-    fn start(&mut self, spans: &[Span], requests: Option<&[SampleRequest]>) -> Result<bool, Fault> {
+    fn draft(&mut self, batch: &Batch) -> candle_core::Result<()> {
+        let selected = match self.device_runner.replay(batch, None)? {
+            Some(Replayed::Logits(logits)) => Selected::Logits(logits),
+            Some(Replayed::Hidden(hidden)) => Selected::Hidden(hidden),
+            _ => Selected::Hidden(self.compute(batch, &[])?),
+        };
+        let greedy = (0..batch.tokens.len()).map(|row| SampleRow { row, ..GREEDY });
+        self.sample_rows(Stage::Draft, &selected, greedy.collect())
+    }
+
+    /// Returns whether a captured graph has sampled the `requests` too.
+    fn start<'a>(&mut self, spans: &[Span], requests: Option<&'a [SampleRequest]>) -> Result<bool, Fault> {
         // Logits that a graph has sampled in full are still held.
         self.forwarded = None;
         let features = self.encoder.as_mut().map_or(Ok(Vec::new()), |encoder| encoder.features(spans))?;
-        let mut drafts = self.draft(spans)?;
+        let (draft_passes, mut drafts) = self.plan_drafts(spans);
         let (mut batch, mut first_rows, mut scored) = (Batch::default(), Vec::new(), Vec::new());
         for (index, span) in spans.iter().enumerate() {
             scored
@@ -214,24 +227,32 @@ impl Runner {
             state_span,
         );
 
-        let sample_rows = requests.map(|requests| sample_rows(requests, &first_rows));
+        let sample_row = |request: &'a SampleRequest| {
+            replayed_sample_row(first_rows[request.span] + request.drafts, request, &spans[request.span])
+        };
+        let mut sample_rows = requests.map(|requests| Vec::from_iter(requests.iter().map(sample_row)));
         let is_plain = features.is_empty() && scored.is_empty();
+        let in_graph =
+            || Sampled::in_graph(requests.into_iter().flatten().map(|request| request.span).collect());
+        if let Some(sample_rows) = sample_rows.take_if(|_| !draft_passes.is_empty())
+            && is_plain
+            && self.device_runner.replay_round(&draft_passes, &batch, &sample_rows)?
+        {
+            self.sampled.push_back(in_graph());
+            return Ok(true);
+        }
+        draft_passes.iter().try_for_each(|batch| self.draft(batch))?;
         let replayed =
             if is_plain { self.device_runner.replay(&batch, sample_rows.as_deref())? } else { None };
         let (mut prompt_scores, is_partly_sampled) =
             (Vec::new(), matches!(replayed, Some(Replayed::Sampled(_))));
         let selected = match replayed {
             Some(Replayed::Sampled(logits)) => {
-                let spans = requests.into_iter().flatten().map(|request| request.span).collect();
-                self.sampled.push_back(Sampled {
-                    spans,
-                    prompt_scores: Vec::new(),
-                    in_graph: true,
-                    after_graph: false,
-                });
+                self.sampled.push_back(in_graph());
                 Selected::Logits(logits)
             }
             Some(Replayed::Logits(logits)) => Selected::Logits(logits),
+            Some(Replayed::Hidden(hidden)) => Selected::Hidden(hidden),
             None => {
                 let hidden = self.compute(&batch, &features)?;
                 for (span, _, scoring) in scored {
@@ -330,9 +351,16 @@ impl Executor for Runner {
     }
 
     fn drafts(&mut self) -> Result<Vec<(usize, u32)>, Fault> {
+        let results = match self.sampled.back_mut().filter(|sampled| sampled.in_graph) {
+            Some(round) => {
+                let mut results = self.device_runner.collect_replayed()?;
+                (round.collected, round.in_graph) = (results.split_off(self.drafted.len()), false);
+                results
+            }
+            None => self.device_runner.collect()?,
+        };
         // The device has fed token 0 where a sample row failed.
-        let tokens =
-            self.device_runner.collect()?.into_iter().map(|result| result.map_or(0, |sampled| sampled.token));
+        let tokens = results.into_iter().map(|result| result.map_or(0, |sampled| sampled.token));
         Ok(self.drafted.drain(..).zip(tokens).collect())
     }
 
@@ -349,17 +377,17 @@ impl Executor for Runner {
             None => self.sampled.push_back(Sampled {
                 spans: spans.collect(),
                 prompt_scores,
-                in_graph: false,
                 after_graph: true,
+                ..Sampled::default()
             }),
         }
         Ok(())
     }
 
     fn collect(&mut self) -> Result<Outcome, Fault> {
-        let Sampled { spans, prompt_scores, in_graph, after_graph } =
+        let Sampled { spans, prompt_scores, in_graph, after_graph, collected } =
             self.sampled.pop_front().ok_or("nothing to collect")?;
-        let mut results = if in_graph { self.device_runner.collect_replayed()? } else { Vec::new() };
+        let mut results = if in_graph { self.device_runner.collect_replayed()? } else { collected };
         if after_graph {
             results.extend(self.device_runner.collect()?);
         }

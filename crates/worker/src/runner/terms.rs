@@ -1,6 +1,6 @@
 //! From the engine's terms to those of the operations, and back.
 
-use sconce_engine::{CacheGroup, CacheLayout, SampleRequest, Span, TokenLogprobs};
+use sconce_engine::{CacheGroup, CacheLayout, Drafts, SampleRequest, Span, TokenLogprobs};
 use sconce_models::VisionTower;
 use sconce_ops::{
     self as ops, Batch, CacheShape, Filters, Footprint, LogprobsSpec, Penalties, SampleRow, StateSpan,
@@ -65,6 +65,8 @@ pub fn sample_row<'a>(row: usize, request: &'a SampleRequest) -> SampleRow<'a> {
         penalties: Penalties {
             prompt: request.prompt,
             output: request.output,
+            fed: 0,
+            sequence: request.sequence,
             repetition: sampling.repetition_penalty,
             frequency: sampling.frequency_penalty,
             presence: sampling.presence_penalty,
@@ -83,6 +85,16 @@ pub fn sample_row<'a>(row: usize, request: &'a SampleRequest) -> SampleRow<'a> {
             normalised: !logprobs.mode.logits,
         }),
     }
+}
+
+/// For a replay, which finds the drafts and a token that the host has not seen in its batch.
+pub fn replayed_sample_row<'a>(row: usize, request: &'a SampleRequest, span: &Span) -> SampleRow<'a> {
+    let mut sample_row = sample_row(row, request);
+    if let Drafts::Given(_) = span.drafts {
+        sample_row.penalties.output = &request.output[..request.output.len() - request.drafts];
+    }
+    sample_row.penalties.fed = usize::from(span.sampled_id.is_some()) + request.drafts;
+    sample_row
 }
 
 pub fn engine_scores(scores: ops::TokenLogprobs) -> TokenLogprobs {

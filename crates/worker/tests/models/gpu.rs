@@ -4,7 +4,7 @@
 use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
-use sconce_ops::cuda::{Capacity, Cuda, Gpu, GraphUse};
+use sconce_ops::cuda::{Capacity, Cuda, Gpu, GraphUse, Paths};
 
 use super::drafts::{Tally, accepted, drafting};
 use super::*;
@@ -12,6 +12,7 @@ use super::*;
 struct Setup {
     precision: Precision,
     graphs: bool,
+    paths: fn() -> Paths,
     blocks: usize,
     config: EngineConfig,
 }
@@ -19,6 +20,7 @@ struct Setup {
 const PLAIN: Setup = Setup {
     precision: Precision::F16,
     graphs: true,
+    paths: Paths::default,
     blocks: 1000,
     config: EngineConfig { overlap: true, ..CONFIG },
 };
@@ -57,7 +59,7 @@ fn on_gpu(folder: &Path, setup: &Setup) -> (Engine, GraphUse, Arc<Tally>) {
         row_bytes: model.row_bytes(),
         graphs: setup.graphs,
         quantized_inputs: model.quantized_inputs(),
-        paths: Default::default(),
+        paths: (setup.paths)(),
     };
     let graph_use = GraphUse::default();
     let cuda = Cuda::counted(Gpu::open(0).unwrap(), setup.precision, capacity, graph_use.clone()).unwrap();
@@ -214,6 +216,37 @@ fn drafts_from_the_head_and_from_lookups() {
         let config = EngineConfig { overlap: true, prefix_caching: true, ..drafting(method, tokens) };
         let folder = checkpoint(family, json!({ "mtp_num_hidden_layers": 1 }));
         agrees_with_the_cpu(folder.path(), Setup { graphs, config, ..PLAIN });
+    }
+}
+
+#[test]
+fn batch_invariance_holds_batched_chunked_cached_eager_and_with_drafts() {
+    let sliding = json!({ "use_sliding_window": true, "sliding_window": 40, "max_window_layers": 1 });
+    let lookup = Method::Ngram { shortest: 1, longest: 4 };
+    for (family, changes, method) in
+        [("Qwen3", sliding, lookup), ("Qwen3_5", json!({ "mtp_num_hidden_layers": 1 }), Method::Mtp)]
+    {
+        let (folder, mut requests) = (checkpoint(family, changes), requests());
+        requests[1].prompts[0].truncate(150);
+        requests[3].n = 3;
+        let engine = |graphs, config| {
+            on_gpu(
+                folder.path(),
+                &Setup { precision: Precision::Bf16, paths: Paths::batch_invariant, graphs, config, ..PLAIN },
+            )
+            .0
+        };
+        let alone = exact(&generate(&engine(true, EngineConfig { max_num_seqs: 1, ..CONFIG }), &requests));
+        let check = |how: &str, engine: &Engine| {
+            let replies = generate(engine, &requests);
+            assert!(exact(&replies) == alone, "{family} differs when {how}");
+            replies
+        };
+        check("chunked", &engine(false, EngineConfig { max_num_batched_tokens: 23, ..PLAIN.config }));
+        check("drafting", &engine(true, drafting(method, 3)));
+        let caching = engine(true, EngineConfig { prefix_caching: true, ..PLAIN.config });
+        check("batched", &caching);
+        assert_eq!(check("cached", &caching)[1].cached_tokens, 144);
     }
 }
 

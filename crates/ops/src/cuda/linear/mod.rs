@@ -2,18 +2,20 @@
 //! memory, and each writes its own columns of the result.
 
 mod dense;
+mod fused;
 mod gemm;
 mod paths;
 mod quant;
 mod scratch;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor, bail};
 
 use self::dense::Dense;
-pub use self::gemm::{CublasLt, QUANT_GEMM_ROWS, quant_gemm_shared_bytes};
-use self::gemm::{GemmProblem, MAX_GEMV_ROWS};
+pub use self::gemm::CublasLt;
+use self::gemm::GemmProblem;
 use self::quant::QuantLinear;
 pub use self::scratch::Scratch;
 use super::{Cuda, rowwise};
@@ -89,10 +91,20 @@ pub enum Segment {
     QuantLinear(QuantLinear),
 }
 
+impl Segment {
+    /// Outputs and inputs.
+    fn shape(&self) -> (usize, usize) {
+        match self {
+            Self::Dense(dense) => (dense.outputs, dense.inputs),
+            Self::QuantLinear(weight) => weight.shape,
+        }
+    }
+}
+
 pub struct Weight {
     cuda: Cuda,
     /// Each with its first output.
-    segments: Vec<(usize, Segment)>,
+    segments: Arc<[(usize, Segment)]>,
     outputs: usize,
     inputs: usize,
 }
@@ -133,46 +145,63 @@ impl Weight {
             segments.push((first, segment));
             first += shape.0;
         }
-        Ok(Self { cuda: cuda.clone(), segments, outputs, inputs })
+        Ok(Self { cuda: cuda.clone(), segments: segments.into(), outputs, inputs })
+    }
+
+    /// The same memory, for a back end that differs only in its choices.
+    pub fn on(&self, cuda: &Cuda) -> Self {
+        Self { cuda: cuda.clone(), segments: self.segments.clone(), ..*self }
     }
 
     fn problem<'a>(&'a self, segment: &'a Segment, rows: usize, dtype: DType) -> GemmProblem<'a> {
         GemmProblem { cuda: &self.cuda, segment, rows, is_f32: dtype == DType::F32 }
     }
 
-    /// `quantized` says how the scratch has `x` already, if it does.
+    fn check_input(&self, x: &Tensor) -> Result<()> {
+        if x.dim(1)? != self.inputs {
+            bail!("linear: {x:?} does not fit a weight of {:?}", (self.outputs, self.inputs));
+        }
+        Ok(())
+    }
+
+    fn output(
+        &self,
+        (rows, width): (usize, usize),
+        bias: Option<&Tensor>,
+        dtype: DType,
+    ) -> Result<(Activation, GemmOut)> {
+        let capacity = &self.cuda.capacity;
+        let max_rows = if dtype == DType::F32 { capacity.logit_rows() } else { capacity.padded_rows() };
+        let (out, first) = self.cuda.arena.lend(dtype, (rows, width), max_rows)?;
+        let target = GemmOut {
+            first,
+            bias: bias.map_or(Ok(0), |bias| rowwise::vector(bias, self.outputs))?,
+            rows: rows as i32,
+            stride: width as i32,
+            is_f32: (dtype == DType::F32).into(),
+            unused: 0,
+        };
+        Ok((out, target))
+    }
+
+    /// Segment by segment. `quantized` says how the scratch has `x` already, if it does.
     fn multiply(
         &self,
         (x, mut quantized): (&Tensor, Option<ActQuant>),
         bias: Option<&Tensor>,
         dtype: DType,
     ) -> Result<Activation> {
-        let max_rows = if dtype == DType::F32 {
-            self.cuda.capacity.logit_rows()
-        } else {
-            self.cuda.capacity.padded_rows()
-        };
-        let (cuda, (rows, inputs)) = (&self.cuda, x.dims2()?);
-        if inputs != self.inputs {
-            bail!("linear: {x:?} does not fit a weight of {:?}", (self.outputs, self.inputs));
-        }
-        let (out, first) = cuda.arena.lend(dtype, (rows, self.outputs), max_rows)?;
-        let target = GemmOut {
-            first,
-            bias: bias.map_or(Ok(0), |bias| rowwise::vector(bias, self.outputs))?,
-            rows: rows as i32,
-            stride: self.outputs as i32,
-            is_f32: (dtype == DType::F32).into(),
-            unused: 0,
-        };
+        self.check_input(x)?;
+        let (cuda, rows) = (&self.cuda, x.dim(0)?);
+        let (out, target) = self.output((rows, self.outputs), bias, dtype)?;
         // The libraries add their GEMM to it, and our own kernels write over it.
-        let paths = cuda.capacity.paths;
-        let by_library = rows > MAX_GEMV_ROWS || !paths.uses(Path::Gemv) || !paths.uses(Path::QuantizedGemm);
+        let by_library =
+            self.segments.iter().any(|(_, segment)| !self.problem(segment, rows, dtype).is_skinny());
         if let Some(bias) = bias.filter(|_| by_library) {
             rowwise::spread_bias(cuda, bias, out.tensor())?;
         }
         let source = cuda.input(x)?;
-        for (first, segment) in &self.segments {
+        for (first, segment) in self.segments.iter() {
             let problem = self.problem(segment, rows, dtype);
             for kernel in problem.kernels() {
                 if let Some(wanted) = kernel.act_quant(problem).filter(|&wanted| quantized != Some(wanted)) {
@@ -195,19 +224,25 @@ impl Weight {
 
 impl LinearWeight for Weight {
     fn linear(&self, x: &Activation, bias: Option<&Tensor>) -> Result<Activation> {
-        self.multiply((x.tensor(), None), bias, self.cuda.precision.dtype())
+        self.gemm(&self.cuda, x.view().into(), Epilogue { bias, gelu: None })
     }
 
     /// A prologue's kernel also quantizes its result, if the GEMM wants that.
     fn gemm(&self, backend: &dyn Backend, input: GemmInput, epilogue: Epilogue) -> Result<Activation> {
         let (cuda, dtype) = (&self.cuda, self.cuda.precision.dtype());
+        if let Some(segments) = self.as_one_launch(input.x.rows()) {
+            return epilogue
+                .activate(backend, self.multiply_fused(segments, input, epilogue.bias, Prologue::None)?.x);
+        }
         let mut problems =
             self.segments.iter().map(|(_, segment)| self.problem(segment, input.x.rows(), dtype));
         let wanted = problems.find_map(|problem| problem.kernels().next()?.act_quant(problem));
-        let quantized =
-            wanted.filter(|_| cuda.uses(Path::Rowwise) && !matches!(input.prologue, Prologue::None));
+        let quantized = wanted.filter(|_| {
+            cuda.uses(Path::Rowwise)
+                && matches!(input.prologue, Prologue::AddNorm { .. } | Prologue::GatedActivation(_))
+        });
         let x = match (input, quantized) {
-            (GemmInput { x, prologue: Prologue::AddNorm { residual, norm } }, Some(_)) => {
+            (GemmInput { x, prologue: Prologue::AddNorm { residual, norm, .. } }, Some(_)) => {
                 let (normed, sum) = rowwise::add_norm(
                     cuda,
                     x.tensor(),
@@ -226,6 +261,21 @@ impl LinearWeight for Weight {
         let product = self.multiply((x.tensor(), quantized), epilogue.bias, dtype)?;
         drop(x);
         epilogue.activate(backend, product)
+    }
+
+    fn gemm_before<'a>(
+        &self,
+        backend: &dyn Backend,
+        input: GemmInput,
+        bias: Option<&Tensor>,
+        next: Prologue<'a>,
+    ) -> Result<GemmInput<'a>> {
+        match self.as_one_launch(input.x.rows()) {
+            Some(segments) => self.multiply_fused(segments, input, bias, next),
+            None => {
+                Ok(GemmInput { x: self.gemm(backend, input, Epilogue { bias, gelu: None })?, prologue: next })
+            }
+        }
     }
 
     fn logits(&self, x: &Activation) -> Result<Activation> {

@@ -20,7 +20,7 @@ pub fn takes_width(inputs: usize) -> bool {
 
 /// What quantized weights need beside themselves. One GEMM at a time uses it.
 pub struct Scratch {
-    /// For a slab of a weight in 16 bits, or for partial sums.
+    /// For a slab of a weight in 16 bits.
     pub wide: Buffer,
     /// Quantized activations.
     pub values: Buffer,

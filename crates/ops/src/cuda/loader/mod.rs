@@ -15,19 +15,10 @@ use candle_core::cuda::cudarc::driver::{CudaContext, DriverError};
 use libloading::Library;
 
 use super::BUILD;
+use super::build::Version;
 
 /// The first with all of cuBLASLt's scale modes.
 const OLDEST_CUBLAS: Version = Version(12, 9);
-
-/// Of CUDA or of cuBLAS: major and minor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Version(pub i32, pub i32);
-
-impl fmt::Display for Version {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{}.{}", self.0, self.1)
-    }
-}
 
 #[derive(Clone, Debug)]
 pub struct Libraries {

@@ -50,6 +50,7 @@ imports! { DRIVER:
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventSynchronize
     cuGraphDestroy cuGraphExecDestroy cuGraphInstantiateWithFlags cuGraphLaunch cuGraphUpload
     cuModuleGetFunction cuModuleLoad cuModuleLoadData cuModuleUnload cuFuncSetAttribute cuLaunchKernel
+    cuLaunchKernelEx
     cuMemAlloc_v2 cuMemAllocAsync cuMemFree_v2 cuMemFreeAsync cuMemGetInfo_v2
     cuMemFreeHost cuMemHostAlloc cuMemHostGetDevicePointer_v2
     cuMemcpyDtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyHtoDAsync_v2 cuMemcpyPeerAsync cuMemsetD8Async

@@ -2,15 +2,14 @@
 
 use candle_core::{Device, Result, Tensor};
 
-use super::{Bench, Sizes, Speed};
+use super::{Bench, HEAD_DIM, Sizes, Speed};
 use crate::{
     ActFn, Activation, Backend, Batch, CacheShape, DELTA_TAPS, DeltaShape, DeltaWeights, Filters, Format,
-    InputToken, KvLayer, Norm, PAGE_TOKENS, Penalties, Precision, QuantizedNoise, Rope, SampleRow, Shard,
+    InputToken, KvGroup, KvLayer, LinearWeight, Norm, PAGE_TOKENS, Penalties, Precision, Rope, SampleRow,
     Span, StateSpan,
 };
 use crate::{GREEDY, selftest};
 
-const HEAD_DIM: usize = 128;
 const STREAMS: usize = 32;
 
 impl Bench {
@@ -19,7 +18,8 @@ impl Bench {
         let (hidden, mut speeds) = (heads * HEAD_DIM, Vec::new());
         let joined = (heads + 2 * kv_heads) * HEAD_DIM;
         for (outputs, inputs) in [(joined, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner)] {
-            let weights = (0..self.copies(2 * outputs * inputs)).map(|_| self.weight(outputs, inputs));
+            let weights =
+                (0..self.copies(2 * outputs * inputs)).map(|_| self.weight((outputs, inputs), None));
             let weights = weights.collect::<Result<Vec<_>>>()?;
             for rows in [1, 8, STREAMS, prompt] {
                 let x = self.activations(rows, inputs)?;
@@ -54,13 +54,7 @@ impl Bench {
                     * format.map_or(2 * inputs, |format| {
                         format.qweight_bytes(inputs) + format.scale_bytes(inputs)
                     });
-                let weight = |_| match format {
-                    Some(format) => self.cuda.linear_weight(
-                        &[Shard::Quantized(&QuantizedNoise::new(format, (outputs, inputs), true))],
-                        0,
-                    ),
-                    None => self.weight(outputs, inputs),
-                };
+                let weight = |_| self.weight((outputs, inputs), format);
                 let weights = (0..self.copies(bytes)).map(weight).collect::<Result<Vec<_>>>()?;
                 for rows in [1, STREAMS, prompt] {
                     speeds.push(Speed {
@@ -81,7 +75,8 @@ impl Bench {
     pub fn rowwise(&self) -> Result<Vec<Speed>> {
         let (cuda, Sizes { heads, inner, prompt, .. }) = (&self.cuda, self.sizes);
         let (hidden, mut speeds) = (heads * HEAD_DIM, Vec::new());
-        let (weight, table) = (Tensor::new(vec![1f32; hidden], cuda.device())?, self.weight(prompt, hidden)?);
+        let (weight, table) =
+            (Tensor::new(vec![1f32; hidden], cuda.device())?, self.weight((prompt, hidden), None)?);
         for rows in [1, prompt] {
             let (x, residual) = (self.activations(rows, hidden)?, self.activations(rows, hidden)?);
             let (gate_up, ids) =
@@ -98,7 +93,7 @@ impl Bench {
             time("gated_activation", inner, 6, &|| cuda.gated_activation(&gate_up, ActFn::Silu))?;
             time("gate_heads", hidden, 6, &|| cuda.gate_heads(&x, &gate_up, HEAD_DIM))?;
             let positions = Tensor::from_iter(0..3 * rows as u32, cuda.device())?.reshape((rows, 3))?;
-            time("rotations", HEAD_DIM, 4, &|| cuda.cos_sin(&rope(), &positions))?;
+            time("rotations", HEAD_DIM, 4, &|| cuda.cos_sin(&rope(HEAD_DIM), &positions))?;
         }
         Ok(speeds)
     }
@@ -110,42 +105,8 @@ impl Bench {
             [(1, 1, prompt / 4), (1, 1, 8 * prompt), (STREAMS, 1, prompt / 4), (1, prompt, prompt)]
         {
             let cached_bytes = 4 * sequences * keys * kv_heads * HEAD_DIM;
-            let (layers, precision) = (self.copies(cached_bytes), Precision::Bf16);
-            let shape = CacheShape::plain(layers, heads, kv_heads, HEAD_DIM, precision);
-            let mut blocks: Vec<u32> = (0..(sequences * keys / PAGE_TOKENS) as u32).collect();
-            fastrand::Rng::with_seed(0).shuffle(&mut blocks);
-            let mut device_runner = self.cuda.device_runner(&shape, blocks.len())?;
-            let (kv_layer, tables) = (|layer| KvLayer::new(0, layer), blocks.chunks(keys / PAGE_TOKENS));
-
-            let filling = tables.clone().flat_map(|table| {
-                (0..keys)
-                    .step_by(prompt)
-                    .map(move |start| vec![Span { start, rows: prompt.min(keys), table }])
-            });
-            let timed = tables.map(|table| Span { start: keys - rows, rows, table }).collect();
-            let mut seconds = [0.0; 2];
-            for (spans, is_timed) in filling.map(|spans| (spans, false)).chain([(timed, true)]) {
-                let count = spans.iter().map(|span| span.rows).sum();
-                let qkv = self.activations(count, width)?;
-                let batch = Batch {
-                    tokens: vec![InputToken::Known(0); count],
-                    groups: vec![spans],
-                    logits_indices: vec![0],
-                    ..Batch::default()
-                };
-                device_runner.forward(&batch, &mut |inputs| {
-                    let cos_sin = self.cuda.cos_sin(&rope(), &inputs.positions)?;
-                    let mut write = |layer| inputs.cache.write(kv_layer(layer), &qkv, None, &cos_sin);
-                    let queries = write(0)?;
-                    (1..layers).try_for_each(|layer| write(layer).map(drop))?;
-                    if is_timed {
-                        seconds[0] = self.seconds(layers, write)?;
-                        seconds[1] = self
-                            .seconds(layers, |layer| inputs.cache.attend(kv_layer(layer), &queries, 0.1))?;
-                    }
-                    Ok(queries)
-                })?;
-            }
+            let seconds =
+                self.attention_seconds(self.sizes.kv_group(), Precision::Bf16, (sequences, rows, keys))?;
             let (all_rows, head) =
                 (sequences * rows, [("heads", heads), ("kv_heads", kv_heads), ("head_dim", HEAD_DIM)]);
             let shape = [[("sequences", sequences), ("rows", rows), ("keys", keys)], head].concat();
@@ -168,51 +129,60 @@ impl Bench {
         Ok(speeds)
     }
 
+    /// Of the cache write, and of attention.
+    pub fn attention_seconds(
+        &self,
+        group: KvGroup,
+        cache: Precision,
+        (sequences, rows, keys): (usize, usize, usize),
+    ) -> Result<[f64; 2]> {
+        let cached_bytes = 2 * cache.bytes() * sequences * keys * group.kv_heads * group.head_dim;
+        // A prompt's time is that of its arithmetic, wherever its keys are.
+        let (layers, prompt) = (if rows == 1 { self.copies(cached_bytes) } else { 1 }, self.sizes.prompt);
+        let shape = CacheShape::of(layers, group, cache);
+        let mut blocks: Vec<u32> = (0..(sequences * keys / PAGE_TOKENS) as u32).collect();
+        fastrand::Rng::with_seed(0).shuffle(&mut blocks);
+        let mut device_runner = self.cuda.device_runner(&shape, blocks.len())?;
+        let (kv_layer, tables) = (|layer| KvLayer::new(0, layer), blocks.chunks(keys / PAGE_TOKENS));
+
+        let filling = tables.clone().flat_map(|table| {
+            (0..keys).step_by(prompt).map(move |start| vec![Span { start, rows: prompt.min(keys), table }])
+        });
+        let timed = tables.map(|table| Span { start: keys - rows, rows, table }).collect();
+        let mut seconds = [0.0; 2];
+        for (spans, is_timed) in filling.map(|spans| (spans, false)).chain([(timed, true)]) {
+            let count = spans.iter().map(|span| span.rows).sum();
+            let qkv = self.activations(count, group.projected_width())?;
+            let batch = Batch {
+                tokens: vec![InputToken::Known(0); count],
+                groups: vec![spans],
+                logits_indices: vec![0],
+                ..Batch::default()
+            };
+            device_runner.forward(&batch, &mut |inputs| {
+                let cos_sin = self.cuda.cos_sin(&rope(group.head_dim), &inputs.positions)?;
+                let mut write = |layer| inputs.cache.write(kv_layer(layer), &qkv, None, &cos_sin);
+                let queries = write(0)?;
+                (1..layers).try_for_each(|layer| write(layer).map(drop))?;
+                if is_timed {
+                    seconds[0] = self.seconds(layers, write)?;
+                    seconds[1] =
+                        self.seconds(layers, |layer| inputs.cache.attend(kv_layer(layer), &queries, 0.1))?;
+                }
+                Ok(queries)
+            })?;
+        }
+        Ok(seconds)
+    }
+
     /// At the heads of Qwen3.5-27B, or tiny ones.
     pub fn delta(&self) -> Result<Vec<Speed>> {
         let (Sizes { delta_heads: [key_heads, value_heads], prompt, .. }, mut speeds) =
             (self.sizes, Vec::new());
         for (sequences, rows) in [(1, 1), (STREAMS, 1), (1, prompt)] {
             let state_bytes = 4 * sequences * value_heads * HEAD_DIM * HEAD_DIM;
-            let layers = if rows == 1 { self.copies(state_bytes) } else { 1 };
-            let delta = DeltaShape {
-                layers,
-                key_heads,
-                value_heads,
-                key_dim: HEAD_DIM,
-                value_dim: HEAD_DIM,
-                carried: 0,
-            };
-            let plain = CacheShape::plain(16, 4, 4, 256, Precision::Bf16);
-            let shape = CacheShape { delta: Some(delta), ..plain };
-            let size = self.cuda.footprint(&shape)?.state_blocks;
-            let blocks: Vec<u32> = (0..(sequences * size) as u32).collect();
-            let (mut device_runner, count) =
-                (self.cuda.device_runner(&shape, blocks.len())?, sequences * rows);
-
-            let vector = |len| Tensor::new(vec![0.5f32; len], self.cuda.device());
-            let (scalars, projected) =
-                (&vector(value_heads)?, self.activations(count, delta.projected_width())?);
-            let norm = Norm { weight: &vector(HEAD_DIM)?, eps: 1e-6 };
-            let conv_weight = &vector(DELTA_TAPS * delta.channels())?;
-            let weights = DeltaWeights { conv_weight, a_log: scalars, dt_bias: scalars, norm };
-            let mut seconds = 0.0;
-            // The first pass only fills the states.
-            for resumes in [false, true] {
-                let run = |table| StateSpan { source: resumes.then_some(table), writes: vec![(rows, table)] };
-                let runs = blocks.chunks(size).map(run).collect();
-                let batch = Batch {
-                    tokens: vec![InputToken::Known(0); count],
-                    runs,
-                    logits_indices: vec![0],
-                    ..Batch::default()
-                };
-                device_runner.forward(&batch, &mut |inputs| {
-                    seconds = self
-                        .seconds(layers, |layer| inputs.cache.gated_delta_rule(layer, &projected, weights))?;
-                    Ok(projected.view())
-                })?;
-            }
+            let (delta, count) = (self.sizes.delta(), sequences * rows);
+            let seconds = self.delta_seconds(delta, (sequences, rows))?;
             speeds.push(Speed {
                 kernel: "delta_net",
                 shape: vec![
@@ -227,6 +197,42 @@ impl Bench {
             });
         }
         Ok(speeds)
+    }
+
+    pub fn delta_seconds(&self, delta: DeltaShape, (sequences, rows): (usize, usize)) -> Result<f64> {
+        let layers =
+            if rows == 1 { self.copies(4 * sequences * delta.value_width() * delta.key_dim) } else { 1 };
+        let delta = DeltaShape { layers, ..delta };
+        let plain = CacheShape::plain(16, 4, 4, 256, self.cuda.precision);
+        let shape = CacheShape { delta: Some(delta), ..plain };
+        let size = self.cuda.footprint(&shape)?.state_blocks;
+        let blocks: Vec<u32> = (0..(sequences * size) as u32).collect();
+        let (mut device_runner, count) = (self.cuda.device_runner(&shape, blocks.len())?, sequences * rows);
+
+        let vector = |len| Tensor::new(vec![0.5f32; len], self.cuda.device());
+        let (scalars, projected) =
+            (&vector(delta.value_heads)?, self.activations(count, delta.projected_width())?);
+        let norm = Norm { weight: &vector(HEAD_DIM)?, eps: 1e-6 };
+        let conv_weight = &vector(DELTA_TAPS * delta.channels())?;
+        let weights = DeltaWeights { conv_weight, a_log: scalars, dt_bias: scalars, norm };
+        let mut seconds = 0.0;
+        // The first pass only fills the states.
+        for resumes in [false, true] {
+            let run = |table| StateSpan { source: resumes.then_some(table), writes: vec![(rows, table)] };
+            let runs = blocks.chunks(size).map(run).collect();
+            let batch = Batch {
+                tokens: vec![InputToken::Known(0); count],
+                runs,
+                logits_indices: vec![0],
+                ..Batch::default()
+            };
+            device_runner.forward(&batch, &mut |inputs| {
+                seconds =
+                    self.seconds(layers, |layer| inputs.cache.gated_delta_rule(layer, &projected, weights))?;
+                Ok(projected.view())
+            })?;
+        }
+        Ok(seconds)
     }
 
     /// With the host's share and both copies, which is what a step pays.
@@ -256,6 +262,6 @@ impl Bench {
     }
 }
 
-fn rope() -> Rope {
-    Rope::in_time((0..HEAD_DIM / 2).map(|index| 0.8f32.powi(index as i32)).collect(), 1.0)
+fn rope(head_dim: usize) -> Rope {
+    Rope::in_time((0..head_dim / 2).map(|index| 0.8f32.powi(index as i32)).collect(), 1.0)
 }

@@ -1,5 +1,6 @@
 //! Each kernel's speed, beside the two ceilings of the card that it runs on.
 
+mod autotune;
 mod cases;
 
 use std::time::Instant;
@@ -8,14 +9,20 @@ use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::result::memcpy_dtod_async;
 use candle_core::{DType, Result, Tensor};
 
+pub use self::autotune::{Workload, autotune};
 use super::graph::Graph;
+use super::linear::Weight;
 use super::memory::Buffer;
-use super::{Cuda, Gpu, Paths};
+use super::{Cuda, Gpu};
+use crate::plan::{KernelChoices, Paths};
 use crate::selftest::TestLimits;
-use crate::{Backend, DummyWeights, LinearWeight, Precision, RowSource, Shard};
+use crate::{
+    DeltaShape, DummyWeights, Format, KvGroup, LinearWeight, Precision, QuantizedNoise, RowSource, Shard,
+};
 
 /// Each time is the median of these many replays.
 const REPLAYS: usize = 5;
+const HEAD_DIM: usize = 128;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Ceilings {
@@ -62,6 +69,17 @@ struct Sizes {
     working_set: usize,
 }
 
+impl Sizes {
+    fn kv_group(self) -> KvGroup {
+        KvGroup::plain(self.heads, self.kv_heads, HEAD_DIM)
+    }
+
+    fn delta(self) -> DeltaShape {
+        let [key_heads, value_heads] = self.delta_heads;
+        DeltaShape { layers: 1, key_heads, value_heads, key_dim: HEAD_DIM, value_dim: HEAD_DIM, carried: 0 }
+    }
+}
+
 const QWEN_7B: Sizes = Sizes {
     heads: 28,
     kv_heads: 4,
@@ -89,17 +107,22 @@ const TOY: Sizes = Sizes {
 };
 
 /// The shapes are those of Qwen2.5-7B, or tiny on a device that lacks the memory or would take minutes.
-pub fn measure(gpu: &Gpu, paths: Paths) -> Result<(Ceilings, Vec<Speed>)> {
+pub fn measure(
+    gpu: &Gpu,
+    paths: Paths,
+    pinned: Option<KernelChoices>,
+) -> Result<(Ceilings, KernelChoices, Vec<Speed>)> {
     let capable =
         gpu.card.free_bytes > 6 << 30 && Bench::new(gpu, TOY, paths)?.ceilings()?.flops_per_second > 1e11;
     let sizes = if capable { QWEN_7B } else { TOY };
     let (ceilings, mut speeds) = (Bench::new(gpu, sizes, paths)?.ceilings()?, Vec::new());
+    let paths = paths.choosing(pinned.map_or_else(|| autotune(gpu, paths, Workload::of(sizes)), Ok)?);
     for family in
         [Bench::linear, Bench::quantized, Bench::rowwise, Bench::attention, Bench::delta, Bench::sampling]
     {
         speeds.extend(family(&Bench::new(gpu, sizes, paths)?)?);
     }
-    Ok((ceilings, speeds))
+    Ok((ceilings, paths.choices, speeds))
 }
 
 struct Bench {
@@ -110,6 +133,10 @@ struct Bench {
 
 impl Bench {
     fn new(gpu: &Gpu, sizes: Sizes, paths: Paths) -> Result<Self> {
+        Self::typed(gpu, sizes, paths, Precision::Bf16)
+    }
+
+    fn typed(gpu: &Gpu, sizes: Sizes, paths: Paths, precision: Precision) -> Result<Self> {
         let room = TestLimits {
             rows: sizes.prompt,
             length: 8 * sizes.prompt,
@@ -117,19 +144,25 @@ impl Bench {
             quantized_inputs: sizes.quantized[1],
             graphs: false,
         };
-        let cuda = Cuda::new(gpu.clone(), Precision::Bf16, room.capacity(paths))?;
-        Ok(Self { cuda, sizes, noise: DummyWeights::new(Precision::Bf16) })
+        let cuda = Cuda::new(gpu.clone(), precision, room.capacity(paths))?;
+        Ok(Self { cuda, sizes, noise: DummyWeights::new(precision) })
     }
 
-    fn weight(&self, outputs: usize, inputs: usize) -> Result<Box<dyn LinearWeight>> {
-        self.cuda.linear_weight(&[Shard::Dense(&self.noise.shaped((outputs, inputs)))], 0)
+    fn weight(&self, shape: (usize, usize), format: Option<Format>) -> Result<Weight> {
+        match format {
+            Some(format) => {
+                Weight::new(&self.cuda, &[Shard::Quantized(&QuantizedNoise::new(format, shape, true))], 0)
+            }
+            None => Weight::new(&self.cuda, &[Shard::Dense(&self.noise.shaped(shape))], 0),
+        }
     }
 
     /// Random, since zeros draw less power and so run faster.
     fn activations(&self, rows: usize, width: usize) -> Result<crate::Activation> {
         let mut bytes = vec![0; 2 * rows * width];
         self.noise.shaped((rows, width)).read(0..rows, &mut bytes)?;
-        Tensor::from_raw_buffer(&bytes, DType::BF16, &[rows, width], self.cuda.device()).map(Into::into)
+        Tensor::from_raw_buffer(&bytes, self.cuda.precision.dtype(), &[rows, width], &self.cuda.gpu.device)
+            .map(Into::into)
     }
 
     /// How many copies of data of this size the calls take turns with.
@@ -169,7 +202,7 @@ impl Bench {
         let copy = self.seconds(1, |_| unsafe {
             memcpy_dtod_async(target.address, source_address, bytes, gpu.bound()?).w()
         })?;
-        let (weight, x) = (self.weight(square, square)?, self.activations(prompt, square)?);
+        let (weight, x) = (self.weight((square, square), None)?, self.activations(prompt, square)?);
         let product = self.seconds(1, |_| weight.linear(&x, None))?;
         Ok(Ceilings {
             bytes_per_second: 2.0 * bytes as f64 / copy,

@@ -5,7 +5,7 @@ use candle_core::Result;
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::cublas::{result::gemm_ex, sys as blas};
 
-use super::{GemmKernel, GemmProblem, Segment, gemv};
+use super::{GemmKernel, GemmProblem, Segment};
 use crate::Precision;
 use crate::abi::GemmOut;
 use crate::cuda::Cuda;
@@ -56,10 +56,10 @@ pub(super) unsafe fn gemm(
 pub struct Cublas;
 
 impl GemmKernel for Cublas {
-    fn supports(&self, problem @ GemmProblem { cuda, rows, .. }: GemmProblem) -> bool {
+    fn supports(&self, problem @ GemmProblem { cuda, .. }: GemmProblem) -> bool {
         problem.quantized().is_none()
             && cuda.uses(Path::Cublas)
-            && (rows > gemv::MAX_ROWS || !cuda.uses(Path::Gemv))
+            && (problem.prefers_library() || !cuda.uses(Path::SkinnyGemm))
     }
 
     unsafe fn run(&self, problem: GemmProblem, x: u64, target: GemmOut) -> Result<bool> {

@@ -4,30 +4,22 @@ mod cublas;
 mod cublas_lt;
 mod dequantize;
 mod fp8_gemm;
-mod gemv;
-mod quant_gemv;
+mod skinny;
 
 use candle_core::Result;
 
 pub use self::cublas_lt::CublasLt;
-pub use self::gemv::MAX_ROWS as MAX_GEMV_ROWS;
-pub use self::quant_gemv::{ROWS as QUANT_GEMM_ROWS, shared_bytes as quant_gemm_shared_bytes};
+pub use self::skinny::Segments;
 use super::Segment;
 use super::quant::QuantLinear;
 use crate::ActQuant;
 use crate::abi::GemmOut;
 use crate::cuda::Cuda;
-use crate::plan::Native;
+use crate::plan::{GemmChoice, Native};
 
-/// The first that supports a problem serves it.
-pub const KERNELS: [&dyn GemmKernel; 6] = [
-    &cublas_lt::ScaledKernel,
-    &fp8_gemm::Fp8Gemm,
-    &dequantize::Dequantize,
-    &quant_gemv::QuantGemv,
-    &cublas::Cublas,
-    &gemv::Gemv,
-];
+/// The first that supports a problem serves it. The last supports all.
+pub const KERNELS: [&dyn GemmKernel; 5] =
+    [&cublas_lt::ScaledKernel, &fp8_gemm::Fp8Gemm, &dequantize::Dequantize, &cublas::Cublas, &skinny::Skinny];
 
 #[derive(Clone, Copy)]
 pub struct GemmProblem<'a> {
@@ -58,6 +50,15 @@ impl<'a> GemmProblem<'a> {
         KERNELS.into_iter().filter(move |kernel| kernel.supports(self))
     }
 
+    /// Whether no kernel comes before the skinny GEMM.
+    pub fn is_skinny(self) -> bool {
+        self.kernels().nth(1).is_none()
+    }
+
+    fn prefers_library(self) -> bool {
+        self.cuda.capacity.paths.choices.gemm(self.rows) == GemmChoice::Library
+    }
+
     fn quantized(self) -> Option<&'a QuantLinear> {
         if let Segment::QuantLinear(weight) = self.segment { Some(weight) } else { None }
     }
@@ -65,6 +66,6 @@ impl<'a> GemmProblem<'a> {
     /// If that `kernel` is to multiply in the weight's own format. Few rows take no longer in 16 bits.
     fn native(self, kernel: Native) -> Option<ActQuant> {
         let (chosen, act_quant) = self.quantized()?.native?;
-        (chosen == kernel && self.rows > quant_gemv::MAX_ROWS && !self.is_f32).then_some(act_quant)
+        (chosen == kernel && self.prefers_library() && !self.is_f32).then_some(act_quant)
     }
 }

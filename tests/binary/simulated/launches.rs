@@ -1,0 +1,162 @@
+//! How many kernels a step launches, on how many blocks, and which ones.
+
+use sconce_models::testing::Exporter;
+use serde_json::{Value, json};
+
+use super::{Calls, Traced};
+use crate::gpu::ON_GPU;
+use crate::harness::*;
+use crate::quantized::twins;
+
+impl Calls {
+    fn launches(&self) -> Vec<&String> {
+        self.0
+            .iter()
+            .filter(|call| call.starts_with("cuLaunchKernel") || call.starts_with("cublas"))
+            .collect()
+    }
+}
+
+/// One step, in which each of these many sequences has one row.
+fn one_step(traced: &mut Traced, rows: usize) -> Calls {
+    traced.calls();
+    let prompts = Vec::from_iter((0..rows).map(|token| [token]));
+    traced.server.complete(json!({ "prompt": prompts, "max_tokens": 1 }));
+    traced.calls()
+}
+
+fn eager(folder: &std::path::Path, card: &str, flags: &str) -> Traced {
+    let flags =
+        format!("--device cuda --kv-cache-memory-bytes 256M --max-num-seqs 128 --enforce-eager {flags}");
+    Traced::start(command(folder, &flags).env("GPU_SIM_CARD", card))
+}
+
+#[test]
+fn a_layer_is_five_launches_in_every_format_and_they_overlap_from_sm_90_on() {
+    use Exporter::{CompressedChannel, CompressedNvfp4, Fp8Blocks};
+
+    let quantized = [Fp8Blocks, CompressedChannel, CompressedNvfp4].map(|exporter| {
+        let [folder, _] = twins(exporter);
+        (folder, "sm_90")
+    });
+    let dense = [("Llama", "sm_89"), ("Qwen3", "sm_120"), ("Qwen3_5", "sm_90")];
+    for (folder, card) in
+        dense.map(|(family, card)| (checkpoint_of(family), card)).into_iter().chain(quantized)
+    {
+        let dtype = if card == "sm_120" { "float16" } else { "bfloat16" };
+        let mut traced = eager(
+            folder.path(),
+            card,
+            &format!("--dtype {dtype} --load-format dummy --hf-overrides.intermediate_size 256"),
+        );
+        for rows in [1, 9, 64] {
+            let calls = one_step(&mut traced, rows);
+            // The rotations are made once for all layers.
+            let launches =
+                Vec::from_iter(calls.launches().into_iter().filter(|call| !call.contains("cos_sin")));
+            let is_mixer = |call: &&String| call.contains("attn_decode") || call.contains("delta_step");
+            let layers: Vec<_> = launches.split_inclusive(is_mixer).skip(1).collect();
+            // The last of them is the rest of the step.
+            let between = &layers[..layers.len() - 1];
+            assert!(
+                !between.is_empty() && between.iter().all(|layer| layer.len() <= 5),
+                "{rows}: {launches:#?}"
+            );
+            // The page tables are patched and the tokens fed first.
+            assert!(
+                launches[2..].iter().all(|call| call.ends_with("overlapping") == (card != "sm_89")),
+                "{launches:#?}"
+            );
+        }
+    }
+}
+
+/// Of the last launch of that kernel.
+fn blocks(calls: &Calls, kernel: &str) -> usize {
+    let call = calls.with(kernel).pop().expect(kernel);
+    let grid = call.split(['[', ']']).nth(1).expect(call);
+    grid.split(", ").map(|side| side.parse::<usize>().unwrap()).product()
+}
+
+#[test]
+fn one_row_spreads_the_delta_rule_and_the_sampler_over_the_card() {
+    let sizes = json!({ "linear_num_key_heads": 16, "linear_num_value_heads": 48, "vocab_size": 151_936 });
+    let (folder, flags) = (checkpoint_of("Qwen3_5"), format!("--load-format dummy --hf-overrides {sizes}"));
+    let flags = format!(
+        "{ON_GPU} --enforce-eager --max-model-len 64 --max-num-batched-tokens 8 --kv-cache-memory-bytes 64M {flags}"
+    );
+    let mut traced = Traced::start(command(folder.path(), &flags).env("GPU_SIM_CARD", "sm_90"));
+    let calls = one_step(&mut traced, 1);
+    assert!(["delta_step", " sample "].iter().all(|kernel| blocks(&calls, kernel) >= 128), "{calls:?}");
+}
+
+#[test]
+fn a_short_prompt_replays_a_graph_and_launches_only_its_logits_and_its_sampler() {
+    for family in ["Llama", "Qwen3_5"] {
+        let mut traced = Traced::start(&mut command(checkpoint_of(family).path(), ON_GPU));
+        traced.calls();
+        traced.server.complete(json!({ "prompt": vec![97; 40], "max_tokens": 1 }));
+        let calls = traced.calls();
+        assert_eq!((calls.with("cuGraphLaunch").len(), calls.launches().len()), (1, 2), "{calls:?}");
+    }
+}
+
+#[test]
+fn a_step_s_upload_does_not_grow_with_its_context_or_its_penalties() {
+    let flags = format!("{ON_GPU} --max-model-len 3000 --hf-overrides.max_position_embeddings 3000");
+    let mut traced = Traced::start(&mut command(checkpoint().path(), &flags));
+    let [short, long] = [2, 2000].map(|length| {
+        let prompt = Vec::from_iter((0..length).map(|at| at % 251));
+        traced.server.complete(json!({ "prompt": prompt, "max_tokens": 8, "repetition_penalty": 1.2 }));
+        traced.calls().bytes("cuMemcpyHtoD").pop().unwrap()
+    });
+    // But for a changed count or a new token, with their places.
+    assert!(long.abs_diff(short) <= 16, "{short} and {long}");
+}
+
+#[test]
+fn kernels_are_timed_at_start_unless_they_are_pinned() {
+    let folder = checkpoint();
+    let start = |kernels: &str| {
+        let mut command =
+            command(folder.path(), &format!("{ON_GPU} --enforce-eager --max-num-batched-tokens 64"));
+        command.env("GPU_SIM_CARD", "sm_90").env("SCONCE_KERNELS", kernels);
+        command
+    };
+    let timed = Server::start(&mut start(""));
+    let chosen = timed.start_log.split("and chose SCONCE_KERNELS=").nth(1).expect(&timed.start_log);
+    let chosen = chosen.lines().next().unwrap();
+    let (pinned, request) =
+        (Server::start(&mut start(chosen)), json!({ "prompt": vec![97; 40], "logprobs": 2 }));
+    assert!(pinned.start_log.contains(&format!("pinned: SCONCE_KERNELS={chosen}")), "{}", pinned.start_log);
+    let replies: [Value; 2] = [timed, pinned].map(|server| server.complete(request.clone()));
+    assert_eq!(replies[0], replies[1]);
+
+    for (kernels, used, unused) in [
+        ("default", ["skinny_gemm_16bit_64", "attn_wgmma"], ["cublasGemmEx", "attn_prefill"]),
+        ("gemm=8/16/32/library,attention=mma", ["cublasGemmEx", "attn_prefill"], ["_16bit_64", "attn_wgmma"]),
+    ] {
+        let mut traced = Traced::start(&mut start(kernels));
+        traced.calls();
+        traced.server.complete(request.clone());
+        let calls = traced.calls();
+        assert_eq!(
+            [used, unused].map(|names| names.map(|name| calls.with(name).is_empty())),
+            [[false; 2], [true; 2]]
+        );
+    }
+    assert!(refusal(&mut start("attention=fast")).contains("SCONCE_KERNELS"));
+}
+
+#[test]
+fn vllm_s_variable_makes_a_quantized_model_batch_invariant() {
+    let [folder, _] = twins(Exporter::Fp8Blocks);
+    let server = Server::start(
+        command(folder.path(), &format!("{ON_GPU} --no-enable-prefix-caching"))
+            .env("VLLM_BATCH_INVARIANT", "1"),
+    );
+    let prompts = [30, 100, 1].map(|length| Vec::from_iter((0..length).map(|at| at * at % 251)));
+    let first =
+        |prompts: &[Vec<u32>]| server.complete(json!({ "prompt": prompts, "logprobs": 3, "max_tokens": 5 }));
+    assert_eq!(first(&prompts[..1]), first(&prompts));
+}
