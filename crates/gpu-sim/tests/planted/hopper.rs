@@ -88,7 +88,7 @@ fn wgmma_needs_each_of_its_fences_and_waits() {
         ("wgmma.fence.sync.aligned;", "", "since the last wgmma.fence"),
         ("wgmma.commit_group.sync.aligned;", "", "has not been waited for"),
         ("wait_group.sync.aligned 0;", "wait_group.sync.aligned 1;", "has not been waited for"),
-        ("wgmma.wait_group.sync.aligned 0;", "bar.sync 0; st.shared.u32 [%r2], 0;", "may still read"),
+        ("wgmma.wait_group.sync.aligned 0;", "bar.sync 0; st.shared.u32 [dynamic], 0;", "may still read"),
         ("bar.sync 0; st.shared.u32", "st.shared.u32", "overwrites what"),
     ] {
         assert_fault(product(line, instead), cause);
