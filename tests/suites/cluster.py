@@ -53,7 +53,8 @@ def served(url: str) -> float:
 def take_turn(url: str, chat: list[dict[str, str]], stream: bool) -> None:
     chat.append({"role": "user", "content": "Go on, go on, go on."})
     body = {"model": MODEL, "messages": chat, "max_tokens": 8, "ignore_eos": True, "temperature": 0, "stream": stream}
-    reply = http.post(url + "/v1/chat/completions", json=body)
+    # A reply of one token repeats itself, and so is sure to have drafts.
+    reply = http.post(url + "/v1/chat/completions", json=body | {"allowed_token_ids": [100]})
     assert reply.status_code == 200 and "length" in reply.text, reply.text
     chat.append({"role": "assistant", "content": "So it goes."})
 
