@@ -421,7 +421,7 @@ template <class Main, class Tail> DEVICE void skinny_gemm(const SkinnyGemmArgs& 
 template <class T, int ROWS>
 using DenseGemm = SkinnyGemm<T, 16, ROWS, ROWS <= 16 ? 1 : 2, ROWS <= 16 ? 1 : 2, ROWS <= 16 ? 64 : 16>;
 
-// BLOCKS is how many a multiprocessor's registers have to hold.
+// BLOCKS is how many a multiprocessor's registers have to hold, on sm_90 and sm_100.
 #define SHAPE(name, ROWS, BLOCKS, ...)                                         \
     template <class T> DEVICE void name##_##ROWS(const SkinnyGemmArgs& args) { \
         skinny_gemm<__VA_ARGS__, DenseGemm<T, ROWS>>(args);                    \

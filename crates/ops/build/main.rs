@@ -165,10 +165,14 @@ fn compile(source: &Source, out: &Path, assemblers: &[(u32, PathBuf)]) -> String
     for (card, ptxas) in
         assemblers.iter().filter(|(card, _)| (source.capability..=source.last_card).contains(card))
     {
+        let mut ptxas = Command::new(ptxas);
+        // Only those two have the shared memory for a second block of it, so the others need not spare registers.
+        if source.name().starts_with("skinny_gemm") && ![90, 100].contains(card) {
+            ptxas.args(["--override-directive-values", "--minnctapersm", "1"]);
+        }
         let card = if *card == source.capability { target.clone() } else { card.to_string() };
         let cubin = source.output(out, &format!("{card}.cubin"));
-        report +=
-            &run(Command::new(ptxas).args(["-v", &format!("-arch=sm_{card}"), "-o"]).args([&cubin, &ptx]));
+        report += &run(ptxas.args(["-v", &format!("-arch=sm_{card}"), "-o"]).args([&cubin, &ptx]));
         pack.arg(format!("--image3=kind=elf,sm={card},file={}", cubin.display()));
     }
     run(pack.arg(format!("--image3=kind=ptx,sm={target},file={}", ptx.display())));
