@@ -71,8 +71,9 @@ impl Shape {
         blocks: usize,
     ) -> Schedule {
         let (tiles, steps) = (self.tiles(outputs), chunks.div_ceil(self.chunks));
-        // Small tiles are many enough to go whole, which spares them the partial sums.
-        let steps_per_block = match self.outputs <= 32 {
+        // Small tiles go whole, which spares them the partial sums. But dequantizing FP4 takes nearly all multiprocessors.
+        let busy = tiles.div_ceil(tiles.div_ceil(blocks));
+        let steps_per_block = match self.outputs <= 32 && (self.bits > 4 || 8 * busy >= 7 * blocks) {
             true => tiles.div_ceil(blocks) * steps,
             false => (tiles * steps).div_ceil(blocks).max(steps.min(4)),
         };
