@@ -31,7 +31,7 @@ pub use attention::{
     CacheShape, Footprint, KvCache, KvGroup, KvLayer, PAGE_TOKENS, Position, QkNorm, Rope, Span,
 };
 pub use backend::{Backend, EncoderWorkspace};
-pub use cpu::{Cpu, Isa};
+pub use cpu::{Bf16Dot, Cpu, Isa};
 pub use delta::{DELTA_TAPS, DeltaShape, DeltaWeights, StateSpan};
 pub use dummy::{DummyWeights, QuantizedNoise};
 pub use elementwise::{ActFn, Gelu, Norm};

@@ -6,7 +6,8 @@ use std::num::NonZeroUsize;
 use anyhow::{Context, Result};
 use sconce_engine::Heartbeat;
 use sconce_models::Model;
-use sconce_ops::{Backend, Cpu, Isa, Precision};
+use sconce_ops::selftest::{ExactInBf16, TestBackend, judge};
+use sconce_ops::{Backend, Bf16Dot, Cpu, Isa, Precision};
 
 use crate::config::{DeviceChoice, WorkerConfig};
 use crate::memory_plan::{self, MemoryPlan};
@@ -112,7 +113,11 @@ impl Device {
     pub fn plan(self, model: &mut Model, config: &WorkerConfig) -> Result<(MemoryPlan, Backends)> {
         let precisions = self.precisions(model, config)?;
         match self {
-            Self::Cpu { cpu, .. } => {
+            Self::Cpu { cpu, isa, .. } => {
+                let cpu = match config.dtype {
+                    Some(Precision::Bf16) if isa.name() == "avx512" => with_bf16_dot(cpu),
+                    _ => cpu,
+                };
                 Ok((memory_plan::cpu::plan(&cpu, precisions.1, model, config)?, Backends::Cpu(cpu)))
             }
             #[cfg(feature = "cuda")]
@@ -120,6 +125,25 @@ impl Device {
                 let (plan, planned) = crate::gpu::plan(gpu, precisions, model, config)?;
                 Ok((plan, Backends::Gpu(Box::new(planned))))
             }
+        }
+    }
+}
+
+/// If the processor has one that is faster than F32, and that passes its self-test.
+fn with_bf16_dot(cpu: Cpu) -> Cpu {
+    let Some(dot) = Bf16Dot::native().filter(|dot| dot.is_faster()) else { return cpu };
+    let rounding = cpu.with_bf16_dot(dot);
+    match judge(&ExactInBf16::SMALL, &TestBackend::Cpu(rounding.clone())) {
+        Ok(result) if result.passed() => {
+            tracing::info!("GEMMs with BF16 weights round their inputs to BF16, for AVX512-BF16");
+            rounding
+        }
+        failure => {
+            tracing::warn!(
+                "Serving without AVX512-BF16, whose self-test gives {failure:?}. {}",
+                crate::WHAT_TO_SEND
+            );
+            cpu
         }
     }
 }

@@ -36,15 +36,21 @@ fn interleave(x: &[f32], inputs: usize, tiles: &[Range<usize>], band: &mut [[f32
     }
 }
 
-pub fn linear<C: Code>(weight: &Packed<C>, x: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+/// `run` has an instruction set whose registers fit a tile of `tile_rows`.
+pub fn linear<C: Code>(
+    weight: &Packed<C>,
+    x: &Tensor,
+    bias: Option<&Tensor>,
+    tile_rows: usize,
+    run: impl Fn(Product<C>) + Sync,
+) -> Result<Tensor> {
     let (cpu, (rows, inputs)) = (&weight.cpu, x.dims2()?);
     if inputs != weight.inputs || bias.is_some_and(|bias| bias.dims() != [weight.outputs]) {
         bail!("linear: the input or the bias does not fit a weight of {:?}", (weight.outputs, weight.inputs));
     }
     let bias = bias.map(Floats::of).transpose()?;
     let (bias, x, out) = (bias.as_deref(), &*Floats::of(x)?, Output::new(rows * weight.outputs));
-    // The rows of a tile fit the registers.
-    let count = rows.div_ceil(cpu.isa.rows());
+    let count = rows.div_ceil(tile_rows);
     let tiles = Vec::from_iter((0..count).map(|tile| share(rows, count, tile)));
 
     let (panels, bands) = (weight.outputs.div_ceil(GROUP), rows.div_ceil(ROWS_PER_BAND));
@@ -60,7 +66,7 @@ pub fn linear<C: Code>(weight: &Packed<C>, x: &Tensor, bias: Option<&Tensor>) ->
                     copy.resize(copy.len().max(runs), [0.0; RUN]);
                     interleave(x, inputs, tiles, copy);
                 }
-                cpu.isa.run(Product { weight, panel, tiles, band: copy, bias, out: &out, scratch });
+                run(Product { weight, panel, tiles, band: copy, bias, out: &out, scratch });
             }
         })
     });
@@ -70,10 +76,11 @@ pub fn linear<C: Code>(weight: &Packed<C>, x: &Tensor, bias: Option<&Tensor>) ->
 
 impl<C: Code> LinearWeight for Packed<C> {
     fn linear(&self, x: &Activation, bias: Option<&Tensor>) -> Result<Activation> {
-        Ok(linear(self, x.tensor(), bias)?.into())
+        let isa = self.cpu.isa;
+        Ok(linear(self, x.tensor(), bias, isa.rows(), |product| isa.run(product))?.into())
     }
 
     fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Activation> {
-        self.gather(ids, scale).map(Activation::from)
+        self.gather(ids, |number| [number * scale]).map(Activation::from)
     }
 }

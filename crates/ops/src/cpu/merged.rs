@@ -6,6 +6,7 @@ use candle_core::{Result, Tensor, bail};
 use half::{bf16, f16};
 
 use super::Cpu;
+use super::bf16_linear::Bf16Linear;
 use super::pack::{Packed, Transpose};
 use super::qweight::{Code, Fp4, Fp8, Plain, RUN};
 use super::simd::{E4m3, Element, GROUP, HALF};
@@ -33,7 +34,10 @@ pub fn matrix(cpu: &Cpu, parts: &[Shard]) -> Result<Box<dyn LinearWeight>> {
         let shape = (alike.iter().map(|part| part.shape().0).sum(), inputs);
         let all = |precision| dense.iter().all(|part| part.precision() == precision);
         let matrix: Box<dyn LinearWeight> = match alike[0].format() {
-            None if all(Precision::Bf16) => Box::new(plain::<bf16>(cpu, shape, &dense)?),
+            None if all(Precision::Bf16) => match cpu.bf16_dot.filter(|_| inputs.is_multiple_of(2)) {
+                Some(dot) => Box::new(Bf16Linear { pairs: pairs(cpu, shape, &dense)?, dot }),
+                None => Box::new(plain::<bf16>(cpu, shape, &dense)?),
+            },
             None if all(Precision::F16) => Box::new(plain::<f16>(cpu, shape, &dense)?),
             None => Box::new(plain::<f32>(cpu, shape, &dense)?),
             Some(Format::Nvfp4) => Box::new(scaled(fp4(cpu, shape, &quantized)?, &quantized)?),
@@ -100,6 +104,22 @@ fn plain<E: Element>(cpu: &Cpu, shape: (usize, usize), parts: &[&dyn RowSource])
                 Ok(())
             },
         )?;
+        cpu.isa.run(Transpose { rows: &rows, runs });
+        Ok(())
+    })
+}
+
+/// The parts are all BF16. Each two inputs are packed as one F32.
+fn pairs(
+    cpu: &Cpu,
+    (outputs, inputs): (usize, usize),
+    parts: &[&dyn RowSource],
+) -> Result<Packed<Plain<f32>>> {
+    Packed::new(cpu, (outputs, inputs / 2), |index, runs| {
+        let counts = parts.iter().map(|part| part.shape().0);
+        let rows = read_panel(counts, index, inputs / 2, |part, rows, into: &mut [f32]| {
+            parts[part].read(rows, bytemuck::cast_slice_mut(into))
+        })?;
         cpu.isa.run(Transpose { rows: &rows, runs });
         Ok(())
     })

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod bf16_linear;
 mod cache;
 mod delta;
 mod gemm;
@@ -33,6 +34,7 @@ use self::pool::ThreadPool;
 use self::shares::Shares;
 use self::simd::E4m3;
 pub use self::simd::Isa;
+pub use self::simd::dot::Bf16Dot;
 use crate::host::{HostCache, HostRunner, HostSampler};
 use crate::{
     ActFn, Activation, Backend, CacheShape, DeviceRunner, EncoderWorkspace, Footprint, Gelu, LinearWeight,
@@ -45,13 +47,19 @@ const ELEMENTS_PER_TASK: usize = 8192;
 #[derive(Clone)]
 pub struct Cpu {
     isa: Isa,
+    bf16_dot: Option<Bf16Dot>,
     pool: Arc<ThreadPool>,
     slabs: Arc<Slabs>,
 }
 
 impl Cpu {
     pub fn new(isa: Isa, threads: usize) -> std::io::Result<Self> {
-        Ok(Self { isa, pool: Arc::new(ThreadPool::new(threads)?), slabs: Arc::default() })
+        Ok(Self { isa, bf16_dot: None, pool: Arc::new(ThreadPool::new(threads)?), slabs: Arc::default() })
+    }
+
+    /// The same, but GEMMs with a BF16 weight round their rows to BF16 and use this dot product.
+    pub fn with_bf16_dot(&self, dot: Bf16Dot) -> Self {
+        Self { bf16_dot: Some(dot), ..self.clone() }
     }
 
     /// The same threads, with memory that is freed apart from this one's.

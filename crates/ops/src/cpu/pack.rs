@@ -147,7 +147,12 @@ impl<E: Element> Kernel for Transpose<'_, E> {
 }
 
 impl<C: Code> Packed<C> {
-    pub fn gather(&self, ids: &Tensor, scale: f32) -> Result<Tensor> {
+    /// The rows at these indices. `expand` makes `N` numbers of each that is stored.
+    pub fn gather<const N: usize>(
+        &self,
+        ids: &Tensor,
+        expand: impl Fn(f32) -> [f32; N] + Sync,
+    ) -> Result<Tensor> {
         let ids = ids.to_vec1::<u32>()?;
         if C::SHORTFALL.is_some() {
             bail!("an embedding cannot be quantized");
@@ -155,13 +160,13 @@ impl<C: Code> Packed<C> {
         if let Some(id) = ids.iter().find(|&&id| id as usize >= self.outputs) {
             bail!("there is no row {id} among {}", self.outputs);
         }
-        let [out] = self.cpu.by_rows((ids.len(), self.inputs), |row, [out]| {
+        let [out] = self.cpu.by_rows((ids.len(), N * self.inputs), |row, [out]| {
             let id = ids[row] as usize;
             let panel = self.piece(id / GROUP, 0..self.runs);
-            for (run, out) in out.chunks_mut(RUN).enumerate() {
+            for (run, out) in out.as_chunks_mut().0.chunks_mut(RUN).enumerate() {
                 let run = &panel.planes[panel.offset(run)..];
                 for (input, out) in out.iter_mut().enumerate() {
-                    *out = C::number(run, input, id % GROUP).unwrap_or_default() * scale;
+                    *out = expand(C::number(run, input, id % GROUP).unwrap_or_default());
                 }
             }
         })?;

@@ -20,7 +20,7 @@ pub use self::attention::Attention;
 pub use self::decode::Decode;
 pub use self::delta::Delta;
 pub use self::fused::FusedGemm;
-pub use self::linear::Linear;
+pub use self::linear::{ExactInBf16, Linear};
 pub use self::quant::QuantLinear;
 pub use self::rowwise::Rowwise;
 pub use self::sampling::Sampling;

@@ -3,6 +3,7 @@
 //! A kernel is written once, as a [`Kernel`], and [`Isa::run`] compiles it for every set. All that a kernel
 //! calls is `#[inline(always)]`, because a function that is not inlined is compiled without those features.
 
+pub mod dot;
 mod element;
 #[cfg(target_arch = "aarch64")]
 mod neon;

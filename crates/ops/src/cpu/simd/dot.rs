@@ -1,0 +1,192 @@
+//! Dot products of BF16 pairs, which do two multiply-adds in each lane.
+//!
+//! A pair has the size of an F32, so [`Pairs`] poses as a [`Simd`] whose numbers are pairs. Only the sums are really F32.
+#![allow(unsafe_op_in_unsafe_fn)]
+
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::{__cpuid, __m512, __m512bh, _mm512_dpbf16_ps};
+use std::marker::PhantomData;
+
+use half::{bf16, f16};
+
+use super::portable::Portable;
+#[cfg(target_arch = "x86_64")]
+use super::x86::Avx512;
+use super::{Kernel, Simd};
+
+/// The first number is in the low half.
+#[inline(always)]
+pub fn unpack(pair: f32) -> [f32; 2] {
+    [pair.to_bits() << 16, pair.to_bits() & 0xffff_0000].map(f32::from_bits)
+}
+
+/// Rounds each to the nearest BF16, or the even one of two.
+#[inline(always)]
+pub fn pack(numbers: [f32; 2]) -> f32 {
+    let round = |number: f32| match number.to_bits() {
+        _ if number.is_nan() => bf16::NAN.to_bits().into(),
+        bits => (bits + 0x7fff + (bits >> 16 & 1)) >> 16,
+    };
+    f32::from_bits(round(numbers[0]) | round(numbers[1]) << 16)
+}
+
+/// # Safety
+/// For every method: the processor has the instruction.
+trait Dot: Simd {
+    unsafe fn dot(a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
+    /// In a function of its own, which is compiled for that instruction.
+    unsafe fn run<K: Kernel>(kernel: K) -> K::Output;
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Dot for Avx512 {
+    #[inline(always)]
+    unsafe fn dot(a: __m512, b: __m512, sum: __m512) -> __m512 {
+        use std::mem::transmute;
+
+        _mm512_dpbf16_ps(sum, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))
+    }
+
+    #[inline(never)]
+    #[target_feature(enable = "avx512f,avx512bf16,avx2,fma,f16c")]
+    unsafe fn run<K: Kernel>(kernel: K) -> K::Output {
+        kernel.run::<Pairs<Self>>()
+    }
+}
+
+impl Dot for Portable {
+    /// In the order of x86's instruction. A product of two BF16 numbers is exact.
+    #[inline(always)]
+    unsafe fn dot(a: [f32; 4], b: [f32; 4], sum: [f32; 4]) -> [f32; 4] {
+        std::array::from_fn(|lane| {
+            let (a, b) = (unpack(a[lane]), unpack(b[lane]));
+            sum[lane] + a[1] * b[1] + a[0] * b[0]
+        })
+    }
+
+    #[inline(never)]
+    unsafe fn run<K: Kernel>(kernel: K) -> K::Output {
+        kernel.run::<Pairs<Self>>()
+    }
+}
+
+struct Pairs<S>(PhantomData<S>);
+
+impl<S: Dot> Simd for Pairs<S> {
+    type Vector = S::Vector;
+    const LANES: usize = S::LANES;
+    const ROWS: usize = S::ROWS;
+
+    #[inline(always)]
+    unsafe fn splat(value: f32) -> S::Vector {
+        S::splat(value)
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add(a: S::Vector, b: S::Vector, sum: S::Vector) -> S::Vector {
+        S::dot(a, b, sum)
+    }
+
+    #[inline(always)]
+    unsafe fn store(to: *mut f32, vector: S::Vector) {
+        S::store(to, vector);
+    }
+
+    #[inline(always)]
+    unsafe fn load_f32(from: *const f32) -> S::Vector {
+        S::load_f32(from)
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(from: *const f16) -> S::Vector {
+        S::load_f16(from)
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16_pairs(from: *const bf16) -> [S::Vector; 2] {
+        S::load_bf16_pairs(from)
+    }
+
+    #[inline(always)]
+    unsafe fn apart<K: Kernel>(kernel: K) -> K::Output {
+        S::run(kernel)
+    }
+
+    #[inline(always)]
+    unsafe fn prefetch(address: *const u8) {
+        S::prefetch(address);
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Set {
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+    Portable,
+}
+
+/// A dot product that this processor has.
+#[derive(Clone, Copy, Debug)]
+pub struct Bf16Dot(Set);
+
+impl Bf16Dot {
+    /// The same arithmetic in plain code, for tests on any processor.
+    pub const PORTABLE: Self = Self(Set::Portable);
+
+    pub fn native() -> Option<Self> {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bf16") {
+            return Some(Self(Set::Avx512));
+        }
+        None
+    }
+
+    /// Than two multiply-adds in F32. That is measured only on AMD's processors.
+    pub fn is_faster(self) -> bool {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512 => __cpuid(0).ebx.to_le_bytes() == *b"Auth",
+            Set::Portable => false,
+        }
+    }
+
+    /// The most rows in one tile of a GEMM.
+    pub(crate) fn rows(self) -> usize {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512 => Avx512::ROWS,
+            Set::Portable => Portable::ROWS,
+        }
+    }
+
+    pub(crate) fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        // SAFETY: only `native` names an instruction, after finding it on this processor.
+        unsafe {
+            match self.0 {
+                #[cfg(target_arch = "x86_64")]
+                Set::Avx512 => Avx512::run(kernel),
+                Set::Portable => Portable::run(kernel),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pair_is_rounded_as_bf16_is() {
+        // Every BF16 number, every tie, and their neighbours.
+        for bits in (0..=u32::from(u16::MAX))
+            .flat_map(|top| [0, 1, 0x7fff, 0x8000, 0x8001, 0xffff].map(|low| top << 16 | low))
+        {
+            let number = f32::from_bits(bits);
+            let ([low, high], expected) = (unpack(pack([number, -number])), bf16::from_f32(number).to_f32());
+            assert!(
+                (low, high) == (expected, -expected) || (number.is_nan() && low.is_nan() && high.is_nan()),
+                "{number}"
+            );
+        }
+    }
+}
