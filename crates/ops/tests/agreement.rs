@@ -126,7 +126,16 @@ fn a_residual_near_f16_s_limit_does_not_overflow_with_its_norm_s_weight() {
         let next = Prologue::AddNorm { residual: &mut Some(row(49152.0)), norm, max_weight: 9.0 };
         let normed = weight.gemm_before(&*backend, row(0.0).into(), None, next).unwrap();
         let product = weight.gemm(&*backend, normed, Epilogue::default()).unwrap();
-        results.push(backend.download(&product).unwrap().to_vec2::<f32>().unwrap().remove(0));
+        results.push(
+            backend
+                .download(&product)
+                .unwrap()
+                .to_dtype(F32.dtype())
+                .unwrap()
+                .to_vec2::<f32>()
+                .unwrap()
+                .remove(0),
+        );
     }
     for got in &results {
         assert!(got.iter().zip(&results[0]).all(|(got, expected)| (got - expected).abs() < 0.02), "{got:?}");
