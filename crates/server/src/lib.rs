@@ -23,6 +23,7 @@ mod params;
 mod reply_size;
 mod routes;
 mod run;
+mod start;
 mod traces;
 mod unsupported;
 mod vllm;

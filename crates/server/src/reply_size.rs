@@ -1,10 +1,10 @@
 //! What a reply is charged to the memory budget: an estimate for each token, over all the forms that it passes through.
 
-use sconce_chat::{Pace, Prepared};
+use sconce_chat::Prepared;
 use sconce_engine::{OverBudget, Request};
 
 use crate::metrics::Dialect;
-use crate::run::Start;
+use crate::start::Start;
 
 /// A token's id and text, in a delta and in JSON.
 pub const TOKEN_BYTES: usize = 32;
@@ -16,13 +16,6 @@ const EVENT_BYTES: usize = 96;
 const RESPONSES_FACTORS: (usize, usize) = (4, 16);
 /// A beam's copy of a token, in its step's request and in the engine.
 const BEAM_TOKEN_BYTES: usize = 16;
-
-impl Start {
-    /// Whether tokens stay in memory until the reply has ended.
-    pub fn keeps_tokens(&self) -> bool {
-        self.pace == Pace::Whole || self.dialect == Dialect::Responses || self.beams.is_some()
-    }
-}
 
 /// Charges for the prompt's logprobs, and returns what each token of output is to be charged.
 pub fn charge_reply(Prepared { request, memory, .. }: &Prepared, start: &Start) -> Result<usize, OverBudget> {

@@ -1,30 +1,16 @@
 //! A request in progress, with what every dialect logs and counts of it.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use opentelemetry::Context;
-use sconce_chat::{BeamSearch, Delta, Generation, Pace, Prepared};
+use sconce_chat::{Delta, Generation, Pace, Prepared};
 
 use crate::app::App;
 use crate::error::ApiError;
 use crate::listen::Hold;
-use crate::metrics::{Dialect, ToolOutcomes};
+use crate::metrics::ToolOutcomes;
 use crate::reply_size::charge_reply;
-
-pub struct Start {
-    pub id: String,
-    pub dialect: Dialect,
-    pub pace: Pace,
-    pub beams: Option<BeamSearch>,
-    pub arrived: Instant,
-}
-
-impl Start {
-    pub fn whole(id: String, arrived: Instant) -> Self {
-        Self { id, dialect: Dialect::Other, pace: Pace::Whole, beams: None, arrived }
-    }
-}
+use crate::start::Start;
 
 pub struct Run {
     pub app: Arc<App>,

@@ -5,16 +5,18 @@ mod census;
 mod ordering;
 mod overlap;
 mod shared;
+mod space;
 mod warp;
 mod wgmma;
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
-pub use block::{Block, Space, aligned, copied};
+pub use block::Block;
 pub use census::{Access, Census};
 pub use overlap::RecentWrites;
 pub use shared::{ASYNC_ROW_BYTES, Shared, Writing};
+pub use space::{Space, aligned, copied};
 use warp::Stop;
 pub use warp::{Warp, lanes_of, per_lane};
 pub use wgmma::InFlight;

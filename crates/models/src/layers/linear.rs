@@ -6,7 +6,7 @@ use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
 use sconce_ops::{Activation, Backend, Epilogue, Gelu, GemmInput, LinearWeight, Prologue};
 
-use super::Step;
+use super::{Residual, Step};
 use crate::loader::{HEAD, LinearSpec, Loader, Role};
 
 /// The projections of `modules`, each with its number of outputs, merged.
@@ -70,6 +70,18 @@ impl Linear {
 
     pub fn gemm(&self, backend: &dyn Backend, x: GemmInput, gelu: Option<Gelu>) -> Result<Activation> {
         self.weight.gemm(backend, x, Epilogue { bias: self.bias.as_ref(), gelu })
+    }
+}
+
+impl Step<'_> {
+    /// For a layer to call once it has filled the cache. In the last layer, the rest is needed only for rows with logits.
+    pub(crate) fn drop_unused_rows(&mut self, x: Deferred, residual: &mut Residual) -> Result<Deferred> {
+        if !std::mem::take(&mut self.may_drop_rows) {
+            return Ok(x);
+        }
+        let x = x.compute(self)?;
+        *residual = residual.as_ref().map(|residual| self.logits_rows(residual)).transpose()?;
+        self.logits_rows(&x).map(Deferred::from)
     }
 }
 

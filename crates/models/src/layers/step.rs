@@ -5,8 +5,6 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor};
 use sconce_ops::{Activation, Backend, Inputs, Rope};
 
-use super::Deferred;
-
 /// The residual stream without the latest result, which the next norm adds. It is `None` before the first layer.
 pub type Residual = Option<Activation>;
 
@@ -44,15 +42,5 @@ impl<'a> Step<'a> {
 
     pub(crate) fn logits_rows(&self, x: &Activation) -> Result<Activation> {
         self.backend.select(x, &self.inputs.logits_indices)
-    }
-
-    /// For a layer to call once it has filled the cache. In the last layer, the rest is needed only for rows with logits.
-    pub(crate) fn drop_unused_rows(&mut self, x: Deferred, residual: &mut Residual) -> Result<Deferred> {
-        if !std::mem::take(&mut self.may_drop_rows) {
-            return Ok(x);
-        }
-        let x = x.compute(self)?;
-        *residual = residual.as_ref().map(|residual| self.logits_rows(residual)).transpose()?;
-        self.logits_rows(&x).map(Deferred::from)
     }
 }

@@ -25,7 +25,8 @@ use crate::intake::Pending;
 use crate::narration::{EventWriter, event_stream, named, narrate};
 use crate::openai::chat;
 use crate::openai::messages::ConversationFields;
-use crate::run::{Run, Start};
+use crate::run::Run;
+use crate::start::Start;
 
 /// An error in Anthropic's envelope.
 pub struct Refusal(pub ApiError);

@@ -18,7 +18,8 @@ use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::intake::Pending;
 use crate::json::Fields;
-use crate::run::{Run, Start};
+use crate::run::Run;
+use crate::start::Start;
 
 /// The other fields are read, and their schema compiled, once for each conversation.
 const MAX_REPEATED_BYTES: usize = 8 << 20;

@@ -19,7 +19,8 @@ use crate::intake::Pending;
 use crate::json::Fields;
 use crate::metrics::Dialect;
 use crate::narration::event_stream;
-use crate::run::{Run, Start};
+use crate::run::Run;
+use crate::start::Start;
 
 /// Without a limit, a small request could ask for a reply of gigabytes.
 const MAX_LISTED_ENTRIES: usize = 1 << 22;

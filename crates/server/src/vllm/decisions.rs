@@ -17,7 +17,7 @@ use crate::app::{App, random_id, unix_time};
 use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::intake::Pending;
-use crate::run::Start;
+use crate::start::Start;
 
 const MAX_QUESTIONS: usize = 64;
 

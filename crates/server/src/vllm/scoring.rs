@@ -18,7 +18,8 @@ use crate::intake::Pending;
 use crate::json::Int;
 use crate::openai::options::{check_salt, token_ids};
 use crate::openai::reply::Heading;
-use crate::run::{Run, Start};
+use crate::run::Run;
+use crate::start::Start;
 
 /// The query is repeated for each item.
 const MAX_TOKENS: usize = 1 << 24;

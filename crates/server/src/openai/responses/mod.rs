@@ -31,7 +31,8 @@ use crate::json::Fields;
 use crate::metrics::Dialect;
 use crate::narration::{EventWriter, event_stream, named, narrate};
 use crate::params::{Params, PathId};
-use crate::run::{Run, Start};
+use crate::run::Run;
+use crate::start::Start;
 
 /// Makes a response. With `stream`, the reply is a series of server-sent events.
 #[utoipa::path(
