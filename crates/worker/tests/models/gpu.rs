@@ -157,7 +157,9 @@ fn each_family_with_graphs_and_without() {
 
 #[test]
 fn every_family_gives_the_logprobs_of_transformers() {
-    crate::golden::check(0.03, |folder| on_gpu(folder, &Setup { graphs: false, ..PLAIN }).0);
+    crate::golden::check(0.03, Some(crate::golden::NEAR_TIE), |folder| {
+        on_gpu(folder, &Setup { graphs: false, ..PLAIN }).0
+    });
 }
 
 #[test]
