@@ -185,6 +185,11 @@ impl Sequence {
         ))
     }
 
+    /// If its first token is being sampled, how many drafts its output will have room for after that.
+    pub fn first_room(&self) -> Option<usize> {
+        (self.source.is_none() && self.promised == 1).then(|| self.max_tokens().saturating_sub(2))
+    }
+
     pub fn drafts(&self, count: usize) -> Vec<u32> {
         self.source.as_ref().map_or(Vec::new(), |source| source.drafts(&self.tokens, count))
     }

@@ -181,18 +181,21 @@ fn a_step_with_drafts_from_the_prompt_is_one_graph_too() {
 fn a_round_of_drafts_is_one_upload_one_graph_and_one_download() {
     let mut traced = Traced::start(&mut command(with_head().path(), &format!("{ON_GPU} {MTP}")));
     traced.calls();
-    // No draft is this token, so each round gives one. The second step starts before there is a token
-    // to draft from. Four whole rounds follow, and the last ones have room for 2, 1 and 0 drafts.
+    // No draft is this token, so each round gives one. Five whole rounds follow the first step,
+    // and the last ones have room for 2, 1 and 0 drafts.
     let request = json!({ "prompt": [1], "max_tokens": 9, "allowed_token_ids": [97], "presence_penalty": 1 });
     traced.server.complete(request.clone());
     let (calls, of_short_rounds) = (traced.calls(), 3 + 2);
     let counts = ["cuGraphLaunch", "cuLaunchKernel"].map(|call| calls.with(call).len());
-    assert_eq!(counts, [2 + 4 + of_short_rounds + 1, of_short_rounds]);
-    assert_eq!(calls.bytes("cuMemcpyDtoH")[..6], [1, 1, 3 + 4, 3 + 4, 3 + 4, 3 + 4].map(|rows| 24 * rows));
+    assert_eq!(counts, [1 + 5 + of_short_rounds + 1, of_short_rounds]);
+    assert_eq!(
+        calls.bytes("cuMemcpyDtoH")[..6],
+        [1, 3 + 4, 3 + 4, 3 + 4, 3 + 4, 3 + 4].map(|rows| 24 * rows)
+    );
 
     // A grammar makes the masks for its drafts while the model runs, so those come back first.
     traced.server.complete(merged(request, json!({ "structured_outputs": { "regex": "a{99}" } })));
-    assert_eq!(traced.calls().with("cuGraphLaunch").len(), 2 + 4 * 4 + of_short_rounds + 1);
+    assert_eq!(traced.calls().with("cuGraphLaunch").len(), 1 + 5 * 4 + of_short_rounds + 1);
 }
 
 #[test]

@@ -6,8 +6,11 @@ impl Scheduler {
     /// Whether it is worth waiting for the step in flight, so that the next can have drafts.
     pub fn wants_drafts(&self) -> bool {
         self.speculator.as_ref().is_some_and(|speculator| {
-            let sequences: Vec<_> =
-                self.running.values().filter_map(|sequence| sequence.drafting()).collect();
+            let first = speculator.first_source();
+            let running = self.running.values();
+            let sequences: Vec<_> = running
+                .filter_map(|sequence| sequence.drafting().or(first.as_ref().zip(sequence.first_room())))
+                .collect();
             speculator.share_out(&sequences).iter().any(|&count| count > 0)
         })
     }

@@ -70,6 +70,11 @@ impl Speculator {
         self.settings.method == Method::Mtp
     }
 
+    /// What a sequence will draft from after its first token, if that is known without the token.
+    pub fn first_source(&self) -> Option<Source> {
+        self.uses_head().then_some(Source::Mtp(self.head_odds))
+    }
+
     /// Learns from the last of a sequence's `tokens`, which has just been sampled, where there may have been a draft.
     pub fn follow(&mut self, source: &mut Option<Source>, tokens: &[u32], draft: Option<u32>) {
         let source = source.get_or_insert_with(|| match self.settings.method {
