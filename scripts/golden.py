@@ -16,7 +16,7 @@ import transformers
 
 ROOT = Path(__file__).resolve().parent.parent
 GOLDEN = ROOT / "crates/worker/tests/models/golden.json"
-MODEL_TYPES = {"Gemma3": "gemma3_text", "Qwen3_5": "qwen3_5_text", "Qwen3Moe": "qwen3_moe"}
+MODEL_TYPES = {"Gemma3": "gemma3_text", "Qwen3_5": "qwen3_5_text", "Qwen3_5Moe": "qwen3_5_moe_text", "Qwen3Moe": "qwen3_moe"}
 PATCH, MERGE, FRAMES = 16, 2, 2
 
 
@@ -25,6 +25,7 @@ def load(folder: Path) -> Any:
     (name,) = config["architectures"]
     family = name.partition("For")[0]
     config["model_type"] = MODEL_TYPES.get(family, family.lower())
+    config = {key: value for key, value in config.items() if value is not None}
     config |= dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
     if "vision_config" in config:
         vision = config.pop("vision_config") | {"out_hidden_size": config["hidden_size"]}

@@ -3,6 +3,7 @@
 // Every kernel takes one struct by value. Those are declared in crates/ops/src/abi.
 #pragma once
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
@@ -28,8 +29,8 @@ struct Bf16 {
     static constexpr int BIAS = 127, MANTISSA = 7;
 
     // Pair by pair. Adding minus zero changes nothing.
-    static DEVICE u32 multiply(u32 a, u32 b) {
-        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000u));
+    static DEVICE u32 multiply(u32 a, u32 b, u32 added = 0x80008000u) {
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(added));
         return a;
     }
 
@@ -48,8 +49,8 @@ struct F16 {
     static constexpr int BIAS = 15, MANTISSA = 10;
 
     // Pair by pair. Adding minus zero changes nothing.
-    static DEVICE u32 multiply(u32 a, u32 b) {
-        asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000u));
+    static DEVICE u32 multiply(u32 a, u32 b, u32 added = 0x80008000u) {
+        asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(added));
         return a;
     }
 
@@ -159,19 +160,22 @@ DEVICE void prefetch_to_l2(const void* source, u32 bytes) {
 #endif
 }
 
-// Whether this block is the last of `count` to get here, and so sees all that they have written. All its threads call
-// it. The counter starts at zero, and ends there.
+// Whether this is the last of `count` calls, and so sees all that was written before the others. The counter starts at
+// zero, and ends there.
+DEVICE bool counts_last(u32* counter, u32 count) {
+    u32 earlier;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "l"(__cvta_generic_to_global(counter)), "r"(count - 1)
+                 : "memory");
+    return earlier == count - 1;
+}
+
+// The same of blocks. All threads of each call it.
 DEVICE bool arrives_last(u32* counter, u32 count) {
     __shared__ bool is_last;
     __syncthreads();
-    if (threadIdx.x == 0) {
-        u32 earlier;
-        asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                     : "=r"(earlier)
-                     : "l"(__cvta_generic_to_global(counter)), "r"(count - 1)
-                     : "memory");
-        is_last = earlier == count - 1;
-    }
+    if (threadIdx.x == 0) is_last = counts_last(counter, count);
     __syncthreads();
     return is_last;
 }

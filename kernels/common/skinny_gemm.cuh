@@ -1,12 +1,8 @@
-// x * W^T for up to 64 rows of x, at the speed of reading W once. W is 16-bit, or FP8 or FP4 that is dequantized in
-// registers.
+// x * W^T for up to 64 rows of x, at the speed of reading W once. W is 16-bit, or is dequantized in registers.
 //
 // W is cut into tiles of outputs, and each tile into steps of inputs. A block streams an equal share of all those steps
 // through shared memory, and fills its stages before it waits for the kernel that makes x. Where several blocks share a
 // tile (stream-K), the last to finish adds up their partial sums, always in the same order.
-//
-// W is the 16x16 operand of `mma`. A sum does not mind the order of its terms, so a lane takes neighbouring inputs of
-// both W and x, in place of the scattered ones that the instruction assigns to it.
 #pragma once
 #include "quant.cuh"
 #include "target.cuh"
@@ -15,7 +11,9 @@ constexpr int WARPS = 8, THREADS = WARPS * WARP;
 
 // A tile's outputs are shared out among TILE_WARPS, which each have STRIPS times 16. The other warps share out a step's
 // CHUNKS of 16 bytes. crates/ops/src/plan/skinny.rs sizes the stages.
-template <class T, int BITS, int ROWS, int TILE_WARPS, int STRIPS, int CHUNKS> struct SkinnyGemm {
+template <class T, Code CODE, int ROWS, int TILE_WARPS, int STRIPS, int CHUNKS> struct SkinnyGemm {
+    static constexpr int BITS = BITS_OF<CODE>;
+    static constexpr bool IS_INTEGER = CODE == INT4 || CODE == INT8;
     static constexpr int OUTPUTS = TILE_WARPS * STRIPS * 16, STEP_WARPS = WARPS / TILE_WARPS, OCTETS = ROWS / 8;
     // A tile has two halves: neighbours, or gates and what they gate.
     static constexpr int HALF = OUTPUTS / 2;
@@ -25,7 +23,8 @@ template <class T, int BITS, int ROWS, int TILE_WARPS, int STRIPS, int CHUNKS> s
     static constexpr int COPIES = OUTPUTS * CHUNKS / THREADS;
     // A stage has W, its scales and x, in units of 16 bytes.
     static constexpr int SCALES_AT = OUTPUTS * CHUNKS;
-    static constexpr int X_AT = SCALES_AT + (BITS == 4 ? SCALES_AT / 8 : BITS == 8 ? 8 : 0);
+    static constexpr int ZERO_POINTS_AT = SCALES_AT + (CODE == WIDE ? 0 : CODE == FP8 ? 8 : SCALES_AT / 8);
+    static constexpr int X_AT = ZERO_POINTS_AT + (IS_INTEGER ? SCALES_AT / 16 : 0);
     // After the sums a thread has one column of each half, in every ROW_STRIDE-th row.
     static constexpr int ROW_STRIDE = THREADS / HALF, TURNS = (ROWS + ROW_STRIDE - 1) / ROW_STRIDE;
     static_assert(OWN_CHUNKS == 4 || OWN_CHUNKS == 8, "a warp's inputs in a step have one FP8 block scale");
@@ -58,7 +57,7 @@ template <class T, int BITS, int ROWS, int TILE_WARPS, int STRIPS, int CHUNKS> s
     DEVICE int output(int tile, int index) const {
         const int first = gated ? tile * HALF + index / HALF * columns : tile * OUTPUTS + index / HALF * HALF;
         const int within = index % HALF;
-        if (BITS != 4) return first + within;
+        if (CODE != FP4) return first + within;
         return (first & -128) + (first & 127) / 4 + within / (HALF / 4) * 32 + within % (HALF / 4);
     }
 
@@ -91,13 +90,23 @@ template <class T, int BITS, int ROWS, int TILE_WARPS, int STRIPS, int CHUNKS> s
             cp_async(address(at.stage, weight_place(index, own)),
                      weight.qweight + row * weight.chunks + (real ? chunk : 0), real);
         }
-        if (BITS == 8 && weight.scale_stride && threadIdx.x < 2 * CHUNKS / 8) {
+        if (CODE == FP8 && weight.scale_stride && threadIdx.x < 2 * CHUNKS / 8) {
             const int band = min(output(at.tile, threadIdx.x % 2 * HALF), weight.outputs - 1) / 128;
             const int column = min(at.step * CHUNKS + threadIdx.x / 2 * 8, weight.chunks - 1) / 8;
             cp_async_4(address(at.stage, SCALES_AT) + 4 * threadIdx.x,
                        weight.scales + band * weight.scale_stride + column, true);
         }
-        if (BITS == 4 && threadIdx.x < SCALES_AT / 8) {
+        // Each band of 8 rows has room for as many groups as chunks.
+        if (IS_INTEGER && threadIdx.x < SCALES_AT / 8 && own <= (CHUNKS - 1) >> weight.group_shift) {
+            const int row = output(at.tile, threadIdx.x / CHUNKS * 8);
+            const int group = (at.step * CHUNKS >> weight.group_shift) + own;
+            const bool has = group < weight.groups && row < weight.outputs;
+            const int index = has ? row / 8 * weight.groups + group : 0;
+            cp_async(address(at.stage, SCALES_AT + threadIdx.x), weight.group_scales + index, has);
+            if (weight.zero_points)
+                cp_async_8(address(at.stage, ZERO_POINTS_AT) + 8 * threadIdx.x, weight.zero_points + index, has);
+        }
+        if (CODE == FP4 && threadIdx.x < SCALES_AT / 8) {
             // 16 bytes have the scales of two chunks, for one neighbour in each quarter.
             const int neighbour = threadIdx.x % (OUTPUTS / 4),
                       first = at.step * CHUNKS + threadIdx.x / (OUTPUTS / 4) * 2;
@@ -140,22 +149,25 @@ template <class T, int BITS, int ROWS, int TILE_WARPS, int STRIPS, int CHUNKS> s
     using Sums = float[OCTETS][STRIPS][4];
 
     DEVICE void multiply(const uint4* stage, Sums& sums) const {
-        const auto word = [](const uint4& four, int index) {
-            return index == 0 ? four.x : index == 1 ? four.y : index == 2 ? four.z : four.w;
-        };
         const int first_index = warp % TILE_WARPS * STRIPS * 16, first_chunk = warp / TILE_WARPS * OWN_CHUNKS;
         Sums unscaled = {};
-        Sums& totals = BITS == 8 ? unscaled : sums;
+        Sums& totals = CODE == FP8 ? unscaled : sums;
 #pragma unroll
         for (int load = 0; load < OWN_CHUNKS; load += 4) {
             const int chunk = first_chunk + load + t;
             uint4 qweight[2 * STRIPS];
-            u32 scales[2 * STRIPS];
+            u32 scales[2 * STRIPS], zero_points[2 * STRIPS];
 #pragma unroll
             for (int i = 0; i < 2 * STRIPS; ++i) {
                 const int index = first_index + 8 * i + g, within = index % HALF;
                 qweight[i] = stage[weight_place(index, chunk)];
-                if (BITS == 4) {
+                scales[i] = u16(FP8_UNIT<T>), zero_points[i] = 1 << (BITS - 1);
+                if (IS_INTEGER) {
+                    const int place = (index / 8 * CHUNKS + (chunk >> weight.group_shift)) * 8 + g;
+                    scales[i] = reinterpret_cast<const u16*>(stage + SCALES_AT)[place];
+                    if (weight.zero_points) zero_points[i] = reinterpret_cast<const u8*>(stage + ZERO_POINTS_AT)[place];
+                }
+                if (CODE == FP4) {
                     const int place = scale_place(chunk / 2, index / HALF * (HALF / 4) + within % (HALF / 4));
                     scales[i] = reinterpret_cast<const u16*>(stage + place)[within / (HALF / 4) * 2 + t % 2];
                 }
@@ -165,9 +177,7 @@ template <class T, int BITS, int ROWS, int TILE_WARPS, int STRIPS, int CHUNKS> s
                 uint4 wide[2 * STRIPS];
 #pragma unroll
                 for (int i = 0; i < 2 * STRIPS; ++i) {
-                    wide[i] = BITS == 4   ? fp4_eight<T>(word(qweight[i], piece), fp4_factor<T>(scales[i], piece / 2))
-                              : BITS == 8 ? fp8_eight<T>(word(qweight[i], 2 * piece), word(qweight[i], 2 * piece + 1))
-                                          : qweight[i];
+                    wide[i] = dequantize_octet<T, CODE>(qweight[i], piece, scales[i], zero_points[i]);
                 }
 #pragma unroll
                 for (int octet = 0; octet < OCTETS; ++octet) {
@@ -175,15 +185,13 @@ template <class T, int BITS, int ROWS, int TILE_WARPS, int STRIPS, int CHUNKS> s
                     const uint4 x = stage[x_place(min(8 * octet + g, rows - 1), chunk * SPREAD + piece)];
 #pragma unroll
                     for (int strip = 0; strip < STRIPS; ++strip) {
-                        const uint4 &upper = wide[2 * strip], &lower = wide[2 * strip + 1];
-                        T::mma(totals[octet][strip], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
-                        T::mma(totals[octet][strip], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
+                        mma_octets<T>(totals[octet][strip], wide[2 * strip], wide[2 * strip + 1], x);
                     }
                 }
             }
         }
 #pragma unroll
-        for (int i = 0; i < (BITS == 8 ? 2 * STRIPS : 0); ++i) {
+        for (int i = 0; i < (CODE == FP8 ? 2 * STRIPS : 0); ++i) {
             const int place = first_chunk / 8 * 2 + (first_index + 8 * i) / HALF;
             const float scale = weight.scale_stride ? reinterpret_cast<const float*>(stage + SCALES_AT)[place] : 1.0f;
 #pragma unroll
@@ -280,9 +288,9 @@ template <class T, int BITS, int ROWS, int TILE_WARPS, int STRIPS, int CHUNKS> s
         const int own = output(tile, half * HALF + threadIdx.x % HALF), inside = min(own, weight.outputs - 1);
         const int place = part.first_output + inside;
         if (threadIdx.x / HALF >= rows) return {own};
-        return {own, BITS == 16 ? 1.0f : row_scale_of(weight, inside),
+        return {own, CODE == WIDE ? 1.0f : row_scale_of(weight, inside),
                 args.target.bias ? __ldg(args.target.bias + place) : 0.0f,
-                args.norm_weight ? __fdividef(__ldg(args.norm_weight + place), args.sum_squares.max_weight) : 0.0f};
+                args.norm.weight ? __fdividef(__ldg(args.norm.weight + place), args.norm.squares.max_weight) : 0.0f};
     }
 
     DEVICE u64 target_index(int row, Column column) const {
@@ -291,8 +299,8 @@ template <class T, int BITS, int ROWS, int TILE_WARPS, int STRIPS, int CHUNKS> s
 
     DEVICE u32 residual(int turn, const Column (&own)[2]) const {
         const auto one = [&](Column column) -> u32 {
-            const bool has = args.residual && own_row(turn) < rows && column.output < columns;
-            return has ? args.residual[target_index(own_row(turn), column)] : 0;
+            const bool has = args.norm.residual && own_row(turn) < rows && column.output < columns;
+            return has ? args.norm.residual[target_index(own_row(turn), column)] : 0;
         };
         return one(own[0]) | one(own[1]) << 16;
     }
@@ -302,7 +310,7 @@ template <class T, int BITS, int ROWS, int TILE_WARPS, int STRIPS, int CHUNKS> s
         for (int turn = 0; turn < TURNS; ++turn) {
             const int row = own_row(turn);
             const float scale =
-                (BITS == 4 ? FP4_SHORTFALL : 1.0f) * (args.x_squares.sums ? row_scales[row % ROWS] : 1.0f);
+                (CODE == FP4 ? FP4_SHORTFALL : 1.0f) * (args.x_squares.sums ? row_scales[row % ROWS] : 1.0f);
             float values[2] = {results[turn].x * scale * own[0].scale + own[0].bias,
                                results[turn].y * scale * own[1].scale + own[1].bias};
             if (gated) values[0] = activate_and_multiply(values[0], values[1], args.linear, args.cubic);
@@ -312,18 +320,18 @@ template <class T, int BITS, int ROWS, int TILE_WARPS, int STRIPS, int CHUNKS> s
             for (int half = 0; half < 2; ++half) {
                 if (row >= rows || own[half].output >= columns) continue;
                 const u64 index = target_index(row, own[half]);
-                if (args.norm_weight) {
+                if (args.norm.weight) {
                     const float sum = values[half] + (half ? added.y : added.x);
-                    args.sum[index] = u16(T::pack(sum, 0.0f));
+                    args.norm.sum[index] = u16(T::pack(sum, 0.0f));
                     squares += sum * sum, values[half] = sum * own[half].norm_weight;
                 }
                 store_result<T>(args.target, index, values[half]);
             }
-            if (args.norm_weight) {
+            if (args.norm.weight) {
                 constexpr int LANES = HALF < WARP ? HALF : WARP;
                 squares = warp_sum<LANES>(squares);
-                const int place = row * args.sum_squares.parts + (tile * HALF + threadIdx.x % HALF) / LANES;
-                if (row < rows && threadIdx.x % LANES == 0) args.sum_squares.sums[place] = squares;
+                const int place = row * args.norm.squares.parts + (tile * HALF + threadIdx.x % HALF) / LANES;
+                if (row < rows && threadIdx.x % LANES == 0) args.norm.squares.sums[place] = squares;
             }
         }
     }
@@ -351,7 +359,7 @@ template <class T, int BITS, int ROWS, int TILE_WARPS, int STRIPS, int CHUNKS> s
 
     DEVICE void run() const {
         // Tiles of FP4 cover whole bands of 128 rows.
-        const int covered = BITS == 4 ? (weight.outputs + 127) & -128 : weight.outputs;
+        const int covered = CODE == FP4 ? (weight.outputs + 127) & -128 : weight.outputs;
         const int begin = block * part.steps_per_block;
         const int count = min(part.steps_per_block, (covered + OUTPUTS - 1) / OUTPUTS * steps - begin);
         const int ahead = min(part.stages - 1, count);
@@ -419,7 +427,7 @@ template <class Main, class Tail> DEVICE void skinny_gemm(const SkinnyGemmArgs& 
 
 // The shapes for a 16-bit weight, which a quantized one's tail has too.
 template <class T, int ROWS>
-using DenseGemm = SkinnyGemm<T, 16, ROWS, ROWS <= 16 ? 1 : 2, ROWS <= 16 ? 1 : 2, ROWS <= 16 ? 64 : 16>;
+using DenseGemm = SkinnyGemm<T, WIDE, ROWS, ROWS <= 16 ? 1 : 2, ROWS <= 16 ? 1 : 2, ROWS <= 16 ? 64 : 16>;
 
 // BLOCKS is how many a multiprocessor's registers have to hold, on sm_90 and sm_100.
 #define SHAPE(name, ROWS, BLOCKS, ...)                                         \

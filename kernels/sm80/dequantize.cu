@@ -9,10 +9,22 @@ template <class T> DEVICE void dequantize(const DequantizeArgs& args) {
     if (octet >= args.octets) return;
     const u64 index = u64(row) * args.octets + octet;
     Vec8 wide;
-    if (weight.group_scales) {
+    if (weight.code == INT4 || weight.code == INT8) {
+        const int bits = weight.code == INT4 ? 4 : 8;
+        const u64 place = (u64(row / 8) * weight.groups + (octet * bits / 16 >> weight.group_shift)) * 8 + row % 8;
+        const u32 factor = reinterpret_cast<const u16*>(weight.group_scales)[place];
+        const u32 zero_point =
+            weight.zero_points ? reinterpret_cast<const u8*>(weight.zero_points)[place] : 1 << (bits - 1);
+        const u32* words = reinterpret_cast<const u32*>(weight.qweight) + index * bits / 4;
+        wide = Vec8::unpack<T>(bits == 4 ? dequantize_octet<T, INT4>({words[0]}, 0, factor, zero_point)
+                                         : dequantize_octet<T, INT8>({words[0], words[1]}, 0, factor, zero_point));
+        const float scale = row_scale_of(weight, row);
+#pragma unroll
+        for (float& number : wide.at) number *= scale;
+    } else if (weight.code == FP4) {
         const u32 qweight = reinterpret_cast<const u32*>(weight.qweight)[index];
-        const float scale = fp8_value(
-            reinterpret_cast<const unsigned char*>(weight.group_scales)[scale_byte(row, octet / 2, args.octets / 2)]);
+        const float scale =
+            fp8_value(reinterpret_cast<const u8*>(weight.group_scales)[scale_byte(row, octet / 2, args.octets / 2)]);
 #pragma unroll
         for (int i = 0; i < 8; ++i) wide.at[i] = fp4_value(qweight >> 4 * i) * scale;
     } else {

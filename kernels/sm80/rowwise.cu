@@ -36,6 +36,13 @@ extern "C" __global__ __launch_bounds__(THREADS) void concat(const ConcatArgs ar
     args.out[2 * row + args.chunks + column()] = args.right[row + column()];
 }
 
+// Puts a row's inputs in the order of a weight's columns.
+extern "C" __global__ __launch_bounds__(THREADS) void permute_inputs(const PermuteArgs args) {
+    start_in_order();
+    const u64 row = u64(blockIdx.x) * args.width;
+    if (column() < args.width) args.out[row + column()] = args.x[row + args.order[column()]];
+}
+
 // What a cuBLAS GEMM is then added to.
 template <class T> DEVICE void spread_bias(const BiasArgs& args) {
     start_in_order();

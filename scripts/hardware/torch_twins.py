@@ -40,7 +40,7 @@ def linear(rows: int, outputs: int, inputs: int) -> list[Call]:
     return copies(2 * outputs * inputs, make)
 
 
-def linear_fp8_gemv(rows: int, outputs: int, inputs: int) -> list[Call]:
+def linear_fp8_rows(rows: int, outputs: int, inputs: int) -> list[Call]:
     """With scales for rows, and activations that are rounded already."""
     x, x_scales = noise(rows, inputs).to(torch.float8_e4m3fn), torch.ones(rows, 1, device=DEVICE)
 
@@ -123,10 +123,11 @@ def fastest_attention(calls: list[Call]) -> float:
 
 TWINS: dict[str, Callable[..., list[Call]]] = {
     "linear": linear,
-    "linear_fp8_gemv": linear_fp8_gemv,
+    "linear_fp8_rows": linear_fp8_rows,
     # These two have no twin that runs on every card, so they stand beside the same FP8 product.
-    "linear_fp8_blocks": linear_fp8_gemv,
-    "linear_nvfp4": linear_fp8_gemv,
+    "linear_fp8_blocks": linear_fp8_rows,
+    "linear_nvfp4": linear_fp8_rows,
+    "linear_int4": linear,
     "attention": attention,
     "embedding": embedding,
     "add_norm": add_norm,

@@ -77,7 +77,7 @@ fn what_a_gpu_cannot_serve_is_refused_with_the_remedy() {
 
 #[test]
 fn quantized_checkpoints_give_the_numbers_of_their_twins() {
-    for exporter in Exporter::ALL {
+    for exporter in Exporter::all() {
         let [folder, twin] = twins(exporter);
         let flags = format!("{ON_GPU} --dtype half --kv-cache-dtype float16 --linear-backend marlin");
         let got = logprobs(&Server::start(&mut command(folder.path(), &flags)));

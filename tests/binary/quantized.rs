@@ -1,6 +1,6 @@
 //! Each exporter's checkpoints against their twins, which have the same weights in F32.
 
-use sconce_models::testing::{Exporter, edit_tensors, quantize};
+use sconce_models::testing::{Exporter, IntExporter, edit_tensors, quantize};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -39,9 +39,33 @@ pub fn mean_error(got: &[f64], expected: &[f64]) -> f64 {
 
 #[test]
 fn every_layout_gives_the_numbers_of_its_twin() {
-    for exporter in Exporter::ALL {
+    for exporter in Exporter::all() {
         let [got, expected] = twins(exporter).map(|folder| on_cpu(&folder, "--dtype float32"));
         assert!(mean_error(&got, &expected) < 2e-5, "{exporter:?}: {}", mean_error(&got, &expected));
+    }
+}
+
+#[test]
+fn an_early_export_s_settings_are_found_in_their_own_file() {
+    for (exporter, flag, file, settings) in [
+        (
+            IntExporter::Gptq,
+            "gptq",
+            "quantize_config.json",
+            json!({ "bits": 4, "group_size": 64, "sym": false }),
+        ),
+        (
+            IntExporter::Awq,
+            "awq",
+            "quant_config.json",
+            json!({ "w_bit": 4, "q_group_size": 32, "zero_point": true }),
+        ),
+    ] {
+        let [folder, twin] = twins(Exporter::Int(exporter));
+        let expected = on_cpu(&folder, "");
+        std::fs::copy(twin.path().join("config.json"), folder.path().join("config.json")).unwrap();
+        std::fs::write(folder.path().join(file), settings.to_string()).unwrap();
+        assert_eq!(on_cpu(&folder, &format!("--quantization {flag}")), expected);
     }
 }
 
@@ -90,13 +114,18 @@ fn any_other_scheme_is_refused_by_name() {
     let folder = checkpoint();
     let group = |weights| json!({ "quant_method": "compressed-tensors", "config_groups": { "0": { "format": "pack-quantized", "weights": weights } } });
     for (settings, phrase) in [
-        (json!({ "quant_method": "gptq" }), "gptq"),
+        (json!({ "quant_method": "bitsandbytes" }), "bitsandbytes"),
+        (json!({ "quant_method": "gptq", "bits": 3, "group_size": 128 }), "3 bits"),
+        (json!({ "quant_method": "gptq", "bits": 4, "group_size": 48 }), "group_size of 48"),
+        (json!({ "quant_method": "gptq", "checkpoint_format": "marlin" }), "marlin"),
+        (json!({ "quant_method": "awq", "version": "gemv" }), "gemv"),
+        (json!({ "quant_method": "auto-round", "bits": 4, "data_type": "mx_fp" }), "mx_fp"),
         (json!({ "quant_method": "fp8", "fmt": "e5m2" }), "e5m2"),
         (json!({ "quant_method": "fp8", "weight_block_size": [1, 32] }), "[1,32]"),
         (json!({ "quant_method": "modelopt", "quant_algo": "NVFP4_AWQ" }), "NVFP4_AWQ"),
         (
-            group(json!({ "type": "int", "num_bits": 4, "strategy": "group" })),
-            "pack-quantized, with 4-bit int",
+            group(json!({ "type": "int", "num_bits": 2, "strategy": "group" })),
+            "pack-quantized, with 2-bit int",
         ),
         (group(json!({ "type": "float", "num_bits": 4, "group_size": 32 })), "4-bit float"),
         (
@@ -110,9 +139,12 @@ fn any_other_scheme_is_refused_by_name() {
         );
         assert!(message.contains(phrase) && message.contains("NVFP4 one"), "{message}");
     }
-    for (flags, phrase) in
-        [("-q awq", "awq"), ("-q modelopt", "not quantized"), ("--kv-cache-dtype fp8_e5m2", "fp8_e5m2")]
-    {
+    for (flags, phrase) in [
+        ("-q gguf", "gguf"),
+        ("-q awq_marlin", "not quantized"),
+        ("-q modelopt", "not quantized"),
+        ("--kv-cache-dtype fp8_e5m2", "fp8_e5m2"),
+    ] {
         assert!(refusal(&mut command(folder.path(), flags)).contains(phrase), "{flags}");
     }
 }

@@ -5,6 +5,7 @@ use sconce_chat::ChatTemplate;
 use sconce_models::{Checkpoint, HubOptions, Shards, WITHOUT_OVERRIDES, merge_json, read_json};
 use serde_json::Value;
 
+use crate::args::values::Quantization;
 use crate::args::{self, Object, ServeArgs};
 use crate::environment::Environment;
 use crate::text;
@@ -69,6 +70,9 @@ fn open_tokenizer(
 pub fn model_config(checkpoint: &Checkpoint, args: &args::Loading) -> Result<Object> {
     let mut config = read_json(&checkpoint.required(CONFIG)?)?;
     add_modelopt_settings(checkpoint, &mut config)?;
+    if args.quantization == Some(Quantization::Stored) {
+        add_separate_settings(checkpoint, &mut config)?;
+    }
     let own = config.clone();
     let mut overrides = args.hf_overrides.clone().unwrap_or_default();
     overrides.extend(args.rope_scaling.clone().map(|scaling| ("rope_scaling".into(), scaling.into())));
@@ -111,6 +115,21 @@ fn add_modelopt_settings(checkpoint: &Checkpoint, config: &mut Object) -> Result
         let given = given.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
         merge_json(&mut settings, given.map(|(key, value)| (key.clone(), value.clone())).collect());
         config.insert("quantization_config".into(), settings.into());
+    }
+    Ok(())
+}
+
+/// Early GPTQ and AWQ exports have their settings in a file of their own. As in vLLM, it takes `--quantization` to look.
+fn add_separate_settings(checkpoint: &Checkpoint, config: &mut Object) -> Result<()> {
+    for (file, method) in [("quantize_config.json", "gptq"), ("quant_config.json", "awq")] {
+        if config.get("quantization_config").is_some_and(|settings| !settings.is_null()) {
+            break;
+        }
+        let mut settings = checkpoint.optional_json(file)?;
+        if !settings.is_empty() {
+            settings.entry("quant_method").or_insert(method.into());
+            config.insert("quantization_config".into(), settings.into());
+        }
     }
     Ok(())
 }

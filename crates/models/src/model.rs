@@ -69,6 +69,7 @@ pub struct Model {
 /// Bytes that are to stay in host memory.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Offloaded {
+    pub experts: usize,
     pub embedding: usize,
     pub tower: usize,
     /// Those that every step reads.
@@ -187,6 +188,7 @@ impl Model {
     /// What the checkpoint's own config would read, the user's overrides have left out on purpose.
     fn check_all_are_read(&self, shards: &Shards) -> Result<()> {
         let mut names = unread::significant(shards.unused(), self.spec.tower.is_some());
+        names.retain(|name| !shards.is_zero_bias(name));
         let (config, options) = &self.origin;
         if let Some(own) =
             config.get(WITHOUT_OVERRIDES).and_then(|own| own.as_object()).filter(|_| !names.is_empty())
@@ -204,8 +206,25 @@ impl Model {
         unread::refuse(&names)
     }
 
+    /// One layer of the checkpoint, if it is quantized.
+    #[cfg(feature = "testing")]
+    pub fn quantized_layer<'a>(
+        &self,
+        shards: &'a Shards,
+        module: &str,
+        shape: (usize, usize),
+    ) -> Result<Option<Box<dyn sconce_ops::Quantized + 'a>>> {
+        shards.quantized(module, shape, self.manifest.scheme().and_then(|scheme| scheme.of_stored(module)))
+    }
+
+    /// But for the experts'.
     pub fn formats(&self) -> BTreeSet<Format> {
         self.manifest.formats()
+    }
+
+    /// With `None` for 16 bits.
+    pub fn expert_formats(&self) -> BTreeSet<Option<Format>> {
+        self.manifest.expert_formats()
     }
 
     /// The most inputs of any quantized weight, or 0.
@@ -239,20 +258,21 @@ impl Model {
         }
     }
 
-    /// Chooses up to `budget` bytes for host memory, starting with what is read least.
+    /// Chooses up to `budget` bytes for host memory, starting with what no step reads whole.
     pub fn offload(&mut self, budget: usize, dense: Precision) -> Offloaded {
         let mut left = budget;
-        let kinds: [&[Role]; 3] = [
+        let kinds: [&[Role]; 4] = [
+            &[Role::Expert],
             &[Role::Embedding],
             &[Role::Tower, Role::Merger],
-            &[Role::Projection, Role::Router, Role::Head, Role::TiedEmbedding],
+            &[Role::Projection, Role::SharedExpert, Role::Head, Role::TiedEmbedding],
         ];
-        let [embedding, tower, layers] = kinds.map(|roles| {
+        let [experts, embedding, tower, layers] = kinds.map(|roles| {
             let taken = self.manifest.offload(left, dense, roles);
             left -= taken;
             taken
         });
-        Offloaded { embedding, tower, layers }
+        Offloaded { experts, embedding, tower, layers }
     }
 
     pub fn architecture(&self) -> &'static str {

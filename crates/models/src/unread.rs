@@ -15,9 +15,9 @@ static DISPENSABLE: LazyLock<RegexSet> = LazyLock::new(|| {
         // Buffers that older versions of transformers saved, and that follow from the config.
         r"(^|\.)(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids)$",
         // Calibration of activations, which get scales of their own or stay wide.
-        r"\.(input|input_global|output|activation|q|k|v|kv|prob)_scale$|[._]amax$",
+        r"(\.|_proj_)(input|input_global|output|activation|q|k|v|kv|prob)_scale$|[._]amax$",
         // What exporters of the symmetric formats write beside a weight.
-        r"_zero_point$|\.weight_shape$",
+        r"_zero_point$|(\.weight|_proj)_shape$",
     ];
     RegexSet::new(patterns).expect("the patterns are valid")
 });

@@ -42,8 +42,12 @@ fn linear(
     format: Option<Format>,
     shape @ (outputs, inputs): (usize, usize),
 ) -> Result<()> {
-    let label =
-        |rows| format!("{set} {} {outputs}x{inputs}, rows: {rows}.", format.map_or("BF16", Format::name));
+    let label = |rows| {
+        format!(
+            "{set} {} {outputs}x{inputs}, rows: {rows}.",
+            format.map_or("BF16".into(), |format| format.to_string())
+        )
+    };
     let cases = Vec::from_iter([1usize, 4, 8, 16, 512].into_iter().filter(|&rows| is_wanted(&label(rows))));
     if cases.is_empty() {
         return Ok(());

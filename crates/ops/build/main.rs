@@ -166,8 +166,10 @@ fn compile(source: &Source, out: &Path, assemblers: &[(u32, PathBuf)]) -> String
         assemblers.iter().filter(|(card, _)| (source.capability..=source.last_card).contains(card))
     {
         let mut ptxas = Command::new(ptxas);
-        // Only those two have the shared memory for a second block of it, so the others need not spare registers.
-        if source.name().starts_with("skinny_gemm") && ![90, 100].contains(card) {
+        // Only those two have the shared memory for as many blocks as these ask for, so the others need not spare registers.
+        if ["skinny_gemm", "moe_tiles"].iter().any(|name| source.name().starts_with(name))
+            && ![90, 100].contains(card)
+        {
             ptxas.args(["--override-directive-values", "--minnctapersm", "1"]);
         }
         let card = if *card == source.capability { target.clone() } else { card.to_string() };

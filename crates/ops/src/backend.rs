@@ -1,10 +1,12 @@
 //! What a device has to offer to run a model.
 
+use std::sync::Arc;
+
 use candle_core::{Device, Result, Tensor};
 
 use crate::{
-    ActFn, Activation, CacheShape, DeviceRunner, Footprint, Gelu, LinearWeight, Moe, Norm, Precision, Rope,
-    Shard, op,
+    ActFn, Activation, CacheShape, DeviceRunner, Footprint, Gelu, LinearWeight, Moe, MoeShards, Norm,
+    Precision, Rope, Shard, op,
 };
 
 /// The working memory of an encoder, which takes one sequence at a time.
@@ -36,6 +38,10 @@ pub trait Backend: Send + Sync {
     /// Merges `shards` into one weight, so that one GEMM serves several projections. A device with memory of its own
     /// leaves about the first `offloaded_rows` in the host's.
     fn linear_weight(&self, shards: &[Shard], offloaded_rows: usize) -> Result<Box<dyn LinearWeight>>;
+
+    fn moe(&self, shards: &MoeShards) -> Result<Arc<dyn Moe>> {
+        op::moe(self, shards)
+    }
 
     fn footprint(&self, shape: &CacheShape) -> Result<Footprint>;
 
@@ -116,10 +122,5 @@ pub trait Backend: Send + Sync {
     /// The rows of `x` at the U32 indices `rows`.
     fn select(&self, x: &Activation, rows: &Tensor) -> Result<Activation> {
         op::select(self, x, rows)
-    }
-
-    /// Takes each row through the experts that its `router_logits` choose, and adds up their weighted results.
-    fn moe(&self, x: &Activation, router_logits: &Activation, moe: Moe) -> Result<Activation> {
-        op::moe(self, x, router_logits, moe)
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Format, Precision, Quantized, RowSource, fp8_code};
+use crate::{Format, IntGroup, Precision, Quantized, RowSource, fp8_code};
 
 /// A prime, so that rows of any length begin at different places in it.
 const PERIOD: usize = 65_521;
@@ -63,8 +63,10 @@ impl QuantizedNoise {
     /// If it `quantizes_activations`, its activations may be quantized.
     pub fn new(format: Format, shape: (usize, usize), quantizes_activations: bool) -> Self {
         // FP8 stays below 2, which also keeps clear of NaN.
-        let (mut rng, mask) =
-            (fastrand::Rng::with_seed(0), if format == Format::Nvfp4 { 0xff } else { 0xbf });
+        let (mut rng, mask) = (
+            fastrand::Rng::with_seed(0),
+            if matches!(format, Format::Fp8Rows | Format::Fp8Blocks) { 0xbf } else { 0xff },
+        );
         let period = (0..PERIOD).map(|_| rng.u8(..) & mask).collect();
         let qweight = DummyWeights {
             precision: Precision::Fp8,
@@ -89,12 +91,20 @@ impl Quantized for QuantizedNoise {
     }
 
     fn read_group_scales(&self, _rows: Range<usize>, bytes: &mut [u8]) -> std::io::Result<()> {
-        bytes.fill(fp8_code(0.25));
+        match self.format {
+            Format::Int(int) => {
+                let zero_point = int.midpoint();
+                bytemuck::cast_slice_mut(bytes)
+                    .fill(IntGroup { scale: 1.0 / 32.0 / f32::from(zero_point), zero_point });
+            }
+            _ => bytes.fill(fp8_code(0.25)),
+        }
         Ok(())
     }
 
     fn scales(&self) -> std::io::Result<Vec<f32>> {
-        Ok(vec![1.0 / 32.0; self.format.scale_count(self.shape)])
+        let scale = if matches!(self.format, Format::Int(_)) { 1.0 } else { 1.0 / 32.0 };
+        Ok(vec![scale; self.format.scale_count(self.shape)])
     }
 
     fn activation_scale(&self) -> std::io::Result<Option<f32>> {

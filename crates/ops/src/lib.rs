@@ -15,6 +15,7 @@ mod dummy;
 mod elementwise;
 mod host;
 mod linear;
+mod moe;
 pub mod op;
 pub mod plan;
 mod precision;
@@ -36,12 +37,12 @@ pub use delta::{DELTA_TAPS, DeltaShape, DeltaWeights, StateSpan};
 pub use dummy::{DummyWeights, QuantizedNoise};
 pub use elementwise::{ActFn, Gelu, Norm};
 pub use linear::{Epilogue, GemmInput, LinearWeight, Prologue, RowSource};
-pub use op::{Expert, Moe};
+pub use moe::{ExpertShards, Moe, MoeShape, MoeShards, PendingMoe, Routing};
 pub use precision::Precision;
 pub use presence::machine_has_gpu;
 pub use quant::{
-    ActQuant, FP4_GROUP, FP4_VALUES, FP8_MAX, Format, Quantized, SCALE_BLOCK, Shard, fp8_code, fp8_value,
-    scale_at,
+    ActQuant, FP4_GROUP, FP4_VALUES, FP8_MAX, Format, IntFormat, IntGroup, Quantized, SCALE_BLOCK, Shard,
+    fp8_code, fp8_value, scale_at,
 };
 pub use reference::Reference;
 pub use sampling::{

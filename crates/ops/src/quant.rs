@@ -1,7 +1,8 @@
-//! Weights of 8 and 4 bits. FP8 is E4M3 without infinity, and FP4 is E2M1 with the even input in the low nibble.
+//! Weights of 8 and 4 bits. FP8 is E4M3 without infinity, FP4 is E2M1, and integers are unsigned. Of two codes in a byte,
+//! the even input has the low nibble.
 
-use std::io;
 use std::ops::Range;
+use std::{fmt, io};
 
 use candle_core::{Device, Result, Tensor};
 use half::f16;
@@ -38,7 +39,38 @@ pub fn fp8_code(x: f32) -> u8 {
     code as u8 | (x.to_bits() >> 24) as u8 & 0x80
 }
 
-/// In the order of `Span` in `quantize.cu`, which is given one as a number.
+/// A weight is `(code - zero point) · scale`, with one of each for every group of a row's inputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct IntFormat {
+    /// 4 or 8.
+    pub bits: usize,
+    /// A power of two from [`Self::MIN_GROUP`] up, or `None` for the whole row.
+    pub group_size: Option<usize>,
+    /// Whether every zero point is [`Self::midpoint`].
+    pub symmetric: bool,
+}
+
+impl IntFormat {
+    pub const MIN_GROUP: usize = 32;
+
+    pub fn midpoint(self) -> u8 {
+        1 << (self.bits - 1)
+    }
+
+    /// Of one row.
+    pub fn groups(self, inputs: usize) -> usize {
+        self.group_size.map_or(1, |size| inputs.div_ceil(size))
+    }
+}
+
+/// What [`Quantized::read_group_scales`] gives for each group of an [`IntFormat`].
+#[repr(C, packed)]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct IntGroup {
+    pub scale: f32,
+    pub zero_point: u8,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Format {
     /// With a scale for each row. A scale for the whole tensor is the same one many times.
@@ -47,22 +79,41 @@ pub enum Format {
     Fp8Blocks,
     /// With an FP8 scale for each group of a row, and one scale for the whole.
     Nvfp4,
+    Int(IntFormat),
 }
 
 impl Format {
-    pub const ALL: [Self; 3] = [Self::Fp8Rows, Self::Fp8Blocks, Self::Nvfp4];
+    /// Those that activations can be quantized to as well, in the order of `Span` in `quantize.cu`.
+    pub const FLOATS: [Self; 3] = [Self::Fp8Rows, Self::Fp8Blocks, Self::Nvfp4];
+    /// The commonest of its kind.
+    pub const INT4: Self = Self::Int(IntFormat { bits: 4, group_size: Some(128), symmetric: true });
+    /// Enough to reach every kernel, with each way to scale.
+    pub const ALL: [Self; 7] = [
+        Self::Fp8Rows,
+        Self::Fp8Blocks,
+        Self::Nvfp4,
+        Self::INT4,
+        Self::Int(IntFormat { bits: 4, group_size: Some(32), symmetric: false }),
+        Self::Int(IntFormat { bits: 8, group_size: Some(64), symmetric: false }),
+        Self::Int(IntFormat { bits: 8, group_size: None, symmetric: true }),
+    ];
 
-    pub fn name(self) -> &'static str {
+    /// Its place among [`Self::FLOATS`].
+    pub(crate) fn float_index(self) -> Option<usize> {
+        Self::FLOATS.into_iter().position(|float| float == self)
+    }
+
+    pub fn bits(self) -> usize {
         match self {
-            Self::Fp8Rows => "FP8 by rows",
-            Self::Fp8Blocks => "FP8 by blocks",
-            Self::Nvfp4 => "NVFP4",
+            Self::Fp8Rows | Self::Fp8Blocks => 8,
+            Self::Nvfp4 => 4,
+            Self::Int(int) => int.bits,
         }
     }
 
     /// Of one row.
     pub fn qweight_bytes(self, inputs: usize) -> usize {
-        if self == Self::Nvfp4 { inputs / 2 } else { inputs }
+        inputs / (8 / self.bits())
     }
 
     /// How many [`Quantized::scales`] a matrix of this shape has.
@@ -70,29 +121,64 @@ impl Format {
         match self {
             Self::Fp8Rows => rows,
             Self::Fp8Blocks => rows.div_ceil(SCALE_BLOCK) * inputs.div_ceil(SCALE_BLOCK),
-            Self::Nvfp4 => 1,
+            Self::Nvfp4 | Self::Int(_) => 1,
         }
     }
 
-    /// About what a row's scales take.
+    /// What [`Quantized::read_group_scales`] gives for one row.
+    pub(crate) fn group_scale_bytes(self, inputs: usize) -> usize {
+        match self {
+            Self::Fp8Rows | Self::Fp8Blocks => 0,
+            Self::Nvfp4 => inputs / FP4_GROUP,
+            Self::Int(int) => int.groups(inputs) * size_of::<IntGroup>(),
+        }
+    }
+
+    /// About what a row's scales take in memory.
     pub fn scale_bytes(self, inputs: usize) -> usize {
-        4 + if self == Self::Nvfp4 { inputs / FP4_GROUP } else { 0 }
+        match self {
+            Self::Fp8Rows | Self::Fp8Blocks => 4,
+            Self::Nvfp4 => 4 + inputs / FP4_GROUP,
+            Self::Int(int) => {
+                int.groups(inputs) * (2 + usize::from(!int.symmetric))
+                    + 4 * usize::from(int.group_size.is_none())
+            }
+        }
     }
 }
 
-/// A stored row-major FP8 or FP4 matrix that is read a few rows at a time.
+impl fmt::Display for Format {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match *self {
+            Self::Fp8Rows => write!(out, "FP8 by rows"),
+            Self::Fp8Blocks => write!(out, "FP8 by blocks"),
+            Self::Nvfp4 => write!(out, "NVFP4"),
+            Self::Int(IntFormat { bits, group_size, symmetric }) => {
+                let span = group_size.map_or("rows".into(), |size| format!("groups of {size}"));
+                write!(out, "INT{bits} by {span}{}", if symmetric { "" } else { " with zero points" })
+            }
+        }
+    }
+}
+
+/// A stored row-major matrix of codes that is read a few rows at a time.
 pub trait Quantized: Sync {
     fn format(&self) -> Format;
-    /// Activation and columns.
+    /// Rows and columns.
     fn shape(&self) -> (usize, usize);
     fn read_qweight(&self, rows: Range<usize>, bytes: &mut [u8]) -> io::Result<()>;
-    /// Only NVFP4 has them.
+    /// FP8 codes for NVFP4, and [`IntGroup`]s for integers. FP8 has none.
     fn read_group_scales(&self, rows: Range<usize>, bytes: &mut [u8]) -> io::Result<()>;
     /// The factors for each row, for each block by rows of blocks, or for the whole. They may cost less once the
     /// codes have been read.
     fn scales(&self) -> io::Result<Vec<f32>>;
     /// If its activations may be quantized to its own format, their global scale, which is 1 for FP8.
     fn activation_scale(&self) -> io::Result<Option<f32>>;
+
+    /// If its columns are sorted by their groups (GPTQ's activation order), the input that each stands for.
+    fn input_order(&self) -> io::Result<Option<Vec<u32>>> {
+        Ok(None)
+    }
 }
 
 /// Of a weight's [`Quantized::scales`], the one for this place.
@@ -102,7 +188,7 @@ pub fn scale_at(source: &dyn Quantized, scales: &[f32], row: usize, input: usize
         Format::Fp8Blocks => {
             scales[row / SCALE_BLOCK * source.shape().1.div_ceil(SCALE_BLOCK) + input / SCALE_BLOCK]
         }
-        Format::Nvfp4 => scales[0],
+        Format::Nvfp4 | Format::Int(_) => scales[0],
     }
 }
 
@@ -113,7 +199,7 @@ pub enum Shard<'a> {
     Quantized(&'a dyn Quantized),
 }
 
-impl Shard<'_> {
+impl<'a> Shard<'a> {
     pub fn shape(self) -> (usize, usize) {
         match self {
             Self::Dense(source) => source.shape(),
@@ -125,30 +211,49 @@ impl Shard<'_> {
         if let Self::Quantized(source) = self { Some(source.format()) } else { None }
     }
 
+    #[cfg(feature = "cuda")]
+    pub(crate) fn quantized(self) -> Result<&'a dyn Quantized> {
+        match self {
+            Self::Quantized(source) => Ok(source),
+            Self::Dense(_) => candle_core::bail!("parts that are packed together must have one format"),
+        }
+    }
+
+    pub(crate) fn input_order(self) -> io::Result<Option<Vec<u32>>> {
+        if let Self::Quantized(source) = self { source.input_order() } else { Ok(None) }
+    }
+
     /// The whole matrix in F32.
     pub(crate) fn upcast(self) -> Result<Tensor> {
-        let (source, (rows, inputs)) = match self {
+        let (source, format, (rows, inputs)) = match self {
             Self::Dense(source) => return source.upcast(0..source.shape().0),
-            Self::Quantized(source) => (source, source.shape()),
+            Self::Quantized(source) => (source, source.format(), source.shape()),
         };
-        let fp4 = source.format() == Format::Nvfp4;
-        let mut qweight = vec![0; rows * source.format().qweight_bytes(inputs)];
-        let mut group_scales = vec![0; rows * inputs / FP4_GROUP];
+        let mut qweight = vec![0; rows * format.qweight_bytes(inputs)];
+        let mut group_scales = vec![0; rows * format.group_scale_bytes(inputs)];
         source.read_qweight(0..rows, &mut qweight)?;
-        if fp4 {
+        if !group_scales.is_empty() {
             source.read_group_scales(0..rows, &mut group_scales)?;
         }
-        let scales = source.scales()?;
-        let number = |index: usize| {
-            let scale = scale_at(source, &scales, index / inputs, index % inputs);
-            if fp4 {
-                let code = qweight[index / 2] >> (index % 2 * 4) & 15;
-                FP4_VALUES[usize::from(code)] * fp8_value(group_scales[index / FP4_GROUP]) * scale
-            } else {
-                fp8_value(qweight[index]) * scale
-            }
-        };
-        Tensor::from_vec((0..rows * inputs).map(number).collect(), (rows, inputs), &Device::Cpu)
+        let (scales, order) = (source.scales()?, source.input_order()?);
+        let mut elements = vec![0.0; rows * inputs];
+        for index in 0..rows * inputs {
+            let (row, column) = (index / inputs, index % inputs);
+            let code =
+                if format.bits() == 4 { qweight[index / 2] >> (index % 2 * 4) & 15 } else { qweight[index] };
+            let value = match format {
+                Format::Fp8Rows | Format::Fp8Blocks => fp8_value(code),
+                Format::Nvfp4 => FP4_VALUES[usize::from(code)] * fp8_value(group_scales[index / FP4_GROUP]),
+                Format::Int(int) => {
+                    let place = row * int.groups(inputs) + column / int.group_size.unwrap_or(inputs);
+                    let IntGroup { scale, zero_point } = bytemuck::cast_slice(&group_scales)[place];
+                    (f32::from(code) - f32::from(zero_point)) * scale
+                }
+            };
+            let input = order.as_ref().map_or(column, |order| order[column] as usize);
+            elements[row * inputs + input] = value * scale_at(source, &scales, row, column);
+        }
+        Tensor::from_vec(elements, (rows, inputs), &Device::Cpu)
     }
 }
 

@@ -11,7 +11,7 @@ use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 
 use crate::{
     Activation, Backend, CacheShape, DeltaShape, DeltaWeights, DeviceRunner, EncoderWorkspace, Footprint,
-    Inputs, KvCache, KvLayer, LinearWeight, Precision, QkNorm, Shard,
+    GemmInput, Inputs, KvCache, KvLayer, LinearWeight, Moe, MoeShape, PendingMoe, Precision, QkNorm, Shard,
 };
 
 /// For all of a trace's results together. No real model comes near it, and a config can claim any size.
@@ -60,6 +60,10 @@ impl Trace {
     /// A weight with so many outputs and inputs.
     pub fn weight(&self, shape: (usize, usize)) -> Box<dyn LinearWeight> {
         Box::new(TracedWeight { trace: self.clone(), shape })
+    }
+
+    pub fn moe(&self, shape: MoeShape) -> Arc<dyn Moe> {
+        Arc::new(TracedMoe { trace: self.clone(), shape })
     }
 
     /// Gives `network` a batch of these many rows.
@@ -158,6 +162,23 @@ impl LinearWeight for TracedWeight {
 
     fn embedding(&self, ids: &Tensor, _scale: f32) -> Result<Activation> {
         self.trace.rows_of(ids.dims1()?, self.shape.1)
+    }
+}
+
+struct TracedMoe {
+    trace: Trace,
+    shape: MoeShape,
+}
+
+impl Moe for TracedMoe {
+    fn forward(self: Arc<Self>, backend: &dyn Backend, input: GemmInput) -> Result<PendingMoe> {
+        let x = input.compute(backend)?;
+        let buffers = self.shape.workspace(self.trace.precision).into_iter();
+        let workspace = buffers.map(|(dtype, width)| self.trace.output((x.rows(), width), dtype));
+        let workspace = workspace.collect::<Result<Vec<_>>>()?;
+        Ok(Box::new(move |prologue| {
+            Ok(GemmInput { x: self.trace.rows_of(workspace[0].rows(), self.shape.hidden)?, prologue })
+        }))
     }
 }
 

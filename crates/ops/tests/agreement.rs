@@ -66,7 +66,9 @@ fn each_kernel_s_work_can_be_done_without_it() {
     let long = Attention { context: &[1100, 0], steps: &[&[40, 3], &[1, 1], &[4, 20]], ..Attention::PLAIN };
     let windowed = Attention { window: Some(40), ..Attention::PLAIN };
     let fused = FusedGemm::small(None);
-    let cases: [(&[_], Vec<&dyn Case>); 5] = [
+    let experts = Experts::small(None);
+    let cases: [(&[_], Vec<&dyn Case>); 6] = [
+        (&[MoeDecode, Fusion], vec![&experts]),
         (&[Fusion, DependentLaunch], vec![&fused, &windowed]),
         (&[SkinnyGemm, Cublas], vec![&linear, &quantized[0]]),
         (&[QuantizedGemm, Dequantize], quantized.iter().map(|case| case as _).collect()),
@@ -89,8 +91,9 @@ fn each_kernel_s_work_can_be_done_without_it() {
 #[test]
 fn every_choice_among_kernels_gives_the_same_results() {
     let gpu = cuda::Gpu::open(0).unwrap();
-    let fused =
-        FusedGemm::FORMATS.map(|format| FusedGemm { rows: &[1, 16, 17, 64], ..FusedGemm::small(format) });
+    let fused = Vec::from_iter(
+        all_formats().map(|format| FusedGemm { rows: &[1, 16, 17, 64], ..FusedGemm::small(format) }),
+    );
     let others: [&dyn Case; 2] = [&Delta::PLAIN, &Attention::PLAIN];
     for choices in ["gemm=16/32/64/library,attention=mma,delta=whole", "gemm=library/64/library/64"] {
         let paths = cuda::Paths::default().choosing(choices.parse().unwrap());
@@ -103,7 +106,7 @@ fn every_choice_among_kernels_gives_the_same_results() {
 
 #[test]
 fn gemms_with_the_norm_the_residual_and_the_activation_in_their_epilogues() {
-    for format in FusedGemm::FORMATS {
+    for format in all_formats() {
         agree(&FusedGemm { rows: &[1, 3, 8, 9, 16, 17, 32, 33, 64, 65], ..FusedGemm::small(format) });
         // Blocks share tiles, and the last tile is ragged.
         agree(&FusedGemm { format, hidden: 1056, inner: 1152, rows: &[1, 30, 50] });
@@ -242,6 +245,64 @@ fn quantized_weights_with_ragged_edges_mixed_parts_and_offloaded_rows() {
     }
 }
 
+#[test]
+fn integers_in_activation_order() {
+    for format in Format::ALL.into_iter().filter(|format| matches!(format, Format::Int(_))) {
+        let plain = QuantLinear { inputs: 160, rows: &[1, 70, 600], ..QuantLinear::unrounded(format) };
+        agree(&QuantLinear { is_shuffled: true, dense_outputs: 8, ..plain });
+        agree(&Experts { is_shuffled: true, rows: &[1, 70], ..Experts::small(Some(format)) });
+    }
+}
+
+#[test]
+fn experts_in_every_format_at_the_edges_of_their_tiles() {
+    for format in all_formats() {
+        let small = Experts::small(format);
+        agree(&Experts { rows: &[2, 8, 9, 33, 65, 130], offloaded: 2, ..small });
+        let routing = Routing {
+            renormalize: false,
+            has_shared_expert: false,
+            act_fn: ActFn::GeluTanh,
+            ..small.routing
+        };
+        agree(&Experts { routing, hidden: 1056, inner: 288, rows: &[1, 7, 11], ..small });
+    }
+}
+
+#[test]
+fn routing_among_as_many_experts_as_there_may_be() {
+    let small = Experts { hidden: 40, inner: 8, shared_inner: 24, rows: &[1, 8, 21], ..Experts::small(None) };
+    for (experts, top_k, renormalize) in
+        [(1, 1, true), (256, 8, true), (257, 10, false), (Routing::MAX_EXPERTS, Routing::MAX_TOP_K, false)]
+    {
+        agree(&Experts { routing: Routing { experts, top_k, renormalize, ..small.routing }, ..small });
+    }
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn an_operation_with_only_a_candle_body_runs_outside_graphs() {
+    let limits = TestLimits { rows: 2, vocabulary: 8, graphs: true, ..TestLimits::MIN };
+    let backend = test_backends().remove(0).1.backend(limits).unwrap();
+    let table = backend.linear_weight(&[Shard::Dense(&DummyWeights::new(Bf16).shaped((8, 8)))], 0).unwrap();
+    let groups = vec![vec![Span { start: 0, rows: 1, table: &[0] }]];
+    let batch =
+        Batch { tokens: vec![InputToken::Known(1)], groups, logits_indices: vec![0], ..Batch::default() };
+    for on_host in [false, true] {
+        let forward = &|_, inputs: Inputs| {
+            let x = table.embedding(&inputs.tokens, 1.0)?;
+            if on_host {
+                op::select(&*backend, &x, &inputs.logits_indices)
+            } else {
+                backend.select(&x, &inputs.logits_indices)
+            }
+        };
+        let mut runner = sampler(&*backend).unwrap();
+        runner.warm_up(Stage::Main, Networks { forward, logits: &|_, hidden| table.logits(hidden) }).unwrap();
+        assert_eq!(runner.replay(&batch, None).unwrap().is_none(), on_host);
+    }
+}
+
 /// The inputs of Qwen3.5-27B's projections.
 const REAL_INPUTS: [usize; 3] = [5120, 6144, 17408];
 
@@ -263,7 +324,7 @@ fn quantized_weights_with_real_widths() {
 #[test]
 fn every_narrow_arithmetic_that_the_card_has() {
     let gpu = cuda::Gpu::open(0).unwrap();
-    for format in Format::ALL {
+    for format in Format::FLOATS {
         let small = QuantLinear::with_act_quant(format);
         let ragged = QuantLinear {
             outputs: [128, 48],

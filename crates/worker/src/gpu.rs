@@ -66,6 +66,7 @@ pub fn plan(
         precision,
         caches: [model.cache_shape(cache)].into_iter().chain(tower).collect(),
         formats: model.formats(),
+        expert_formats: model.expert_formats(),
         draft_format: model.draft_copy_format(),
         native: !config.weight_only_gemm && !config.batch_invariant,
         offloads: config.cpu_offload_bytes > 0,
@@ -125,7 +126,7 @@ fn self_test(gpu: &Gpu, needs: &Needs) -> Result<Paths> {
         tracing::warn!("{warning}. {WHAT_TO_SEND}");
     }
     for &format in &needs.formats {
-        match (format.name(), paths.native(format)) {
+        match (format, paths.native(format)) {
             (name, Some(path)) => {
                 tracing::info!(
                     "{name}: steps of over 64 tokens may quantize activations, for {}",

@@ -1,6 +1,6 @@
 //! How many kernels a step launches, on how many blocks, and which ones.
 
-use sconce_models::testing::Exporter;
+use sconce_models::testing::{Exporter, IntExporter, quantize};
 use serde_json::{Value, json};
 
 use super::{Calls, Traced};
@@ -33,12 +33,15 @@ fn eager(folder: &std::path::Path, card: &str, flags: &str) -> Traced {
 
 #[test]
 fn a_layer_is_five_launches_in_every_format_and_they_overlap_from_sm_90_on() {
-    use Exporter::{CompressedChannel, CompressedNvfp4, Fp8Blocks};
+    use Exporter::{CompressedChannel, CompressedNvfp4, Fp8Blocks, Int};
 
-    let quantized = [Fp8Blocks, CompressedChannel, CompressedNvfp4].map(|exporter| {
-        let [folder, _] = twins(exporter);
-        (folder, "sm_90")
-    });
+    let quantized =
+        [Fp8Blocks, CompressedChannel, CompressedNvfp4, Int(IntExporter::Awq), Int(IntExporter::W8A8)].map(
+            |exporter| {
+                let [folder, _] = twins(exporter);
+                (folder, "sm_90")
+            },
+        );
     let dense = [("Llama", "sm_89"), ("Qwen3", "sm_120"), ("Qwen3_5", "sm_90")];
     for (folder, card) in
         dense.map(|(family, card)| (checkpoint_of(family), card)).into_iter().chain(quantized)
@@ -68,6 +71,49 @@ fn a_layer_is_five_launches_in_every_format_and_they_overlap_from_sm_90_on() {
                 "{launches:#?}"
             );
         }
+    }
+}
+
+#[test]
+fn a_mixture_of_experts_is_three_launches_for_a_few_rows_and_four_for_more() {
+    let folders = [None, Some(Exporter::Fp8Blocks), Some(Exporter::Int(IntExporter::Gptq))].map(|exporter| {
+        let folder = checkpoint_of("Qwen3_5Moe");
+        exporter.inspect(|&exporter| {
+            quantize(folder.path(), tempfile::tempdir().unwrap().path(), exporter).unwrap()
+        });
+        folder
+    });
+    for folder in folders {
+        let mut traced = eager(folder.path(), "sm_90", "");
+        for (rows, launches) in [(1, 3), (8, 3), (9, 4), (64, 4)] {
+            let calls = one_step(&mut traced, rows);
+            let all = calls.launches();
+            let [first, second] = ["delta_step", "attn_decode"]
+                .map(|name| all.iter().position(|call| call.contains(name)).unwrap());
+            // With the projections after one mixer and before the next.
+            assert_eq!(second - first - 1, launches + 2, "{rows}: {all:#?}");
+            assert!(all[2..].iter().all(|call| call.ends_with("overlapping")), "{all:#?}");
+        }
+    }
+}
+
+#[test]
+fn a_decode_step_reads_each_chosen_expert_once_and_none_for_its_padding() {
+    const EXPERT_BYTES: usize = 2 * 3 * 96 * 512;
+    let sizes = json!({ "num_experts": 64, "moe_intermediate_size": 512, "num_hidden_layers": 1 });
+    let (folder, census) = (checkpoint_with("Qwen3Moe", sizes), tempfile::NamedTempFile::new().unwrap());
+    let flags = format!("{ON_GPU} --max-num-seqs 4 --max-num-batched-tokens 4");
+    let server = Server::start(command(folder.path(), &flags).env("GPU_SIM_CENSUS", census.path()));
+    // Three rows replay the graph for four.
+    let [alone, alike] = [1, 3].map(|rows| {
+        std::fs::write(census.path(), "").unwrap();
+        server.complete(json!({ "prompt": vec![[7]; rows], "max_tokens": 1 }));
+        let text = std::fs::read_to_string(census.path()).unwrap();
+        let counts = text.lines().filter(|line| line.contains("moe_decode")).flat_map(str::split_whitespace);
+        counts.filter_map(|count| count.strip_prefix("read=")?.parse::<usize>().ok()).sum::<usize>()
+    });
+    for bytes in [alone, alike] {
+        assert!((2 * EXPERT_BYTES..2 * EXPERT_BYTES * 104 / 100).contains(&bytes), "{alone} and {alike}");
     }
 }
 

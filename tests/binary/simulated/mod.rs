@@ -70,6 +70,7 @@ fn nothing_is_compiled_and_serving_loads_and_allocates_nothing() {
         ("Gemma3", "--enforce-eager"),
         ("Qwen3_5", ""),
         ("Qwen3_5", MTP),
+        ("Qwen3_5Moe", "--cpu-offload-gb 0.0001"),
         ("Llama", "--kv-cache-dtype fp8 --cpu-offload-gb 1"),
     ] {
         let folder = if flags == MTP { with_head() } else { checkpoint_of(family) };

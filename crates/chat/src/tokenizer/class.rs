@@ -31,9 +31,9 @@ impl Class {
         let model_type = model_config.get("model_type").and_then(Value::as_str).unwrap_or_default();
         // For some model types, transformers knows better than the name in the checkpoint.
         let (own, overrules) = match model_type {
-            "mistral" => (None, true),
+            "mistral" | "mixtral" => (None, true),
             "qwen2" => (Some(Self::Qwen2), true),
-            "qwen3" => (Some(Self::Qwen2), false),
+            "qwen3" | "qwen3_moe" => (Some(Self::Qwen2), false),
             "qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text" => (Some(Self::Qwen3_5), true),
             "qwen3_5_text" => (Some(Self::Qwen3_5), false),
             "gemma3" | "gemma3_text" => (Some(Self::Gemma), false),

@@ -70,7 +70,7 @@ pub struct Loading {
     /// On a GPU, `marlin` never rounds activations to FP8 or FP4. Other names change nothing
     #[arg(long, value_name = "NAME")]
     pub linear_backend: Option<String>,
-    /// On a GPU, keep this much of the weights in host memory, starting with what is read least
+    /// On a GPU, keep this much of the weights in host memory, starting with experts and the embedding
     #[arg(long, value_name = "GIB", default_value = "0", value_parser = gibibytes)]
     pub cpu_offload_gb: usize,
     /// A branch, tag or commit on the hub

@@ -149,8 +149,11 @@ pub fn quantization(text: &str) -> Result<Quantization> {
     match text {
         "" | "auto" | "none" | "None" => Ok(Quantization::Auto),
         "fp8" => Ok(Quantization::Fp8),
-        "compressed-tensors" | "modelopt" | "modelopt_fp4" | "modelopt_mixed" => Ok(Quantization::Stored),
-        _ => bail!("only fp8, compressed-tensors and modelopt are supported"),
+        "compressed-tensors" | "modelopt" | "modelopt_fp4" | "modelopt_mixed" | "awq" | "awq_marlin"
+        | "auto_awq" | "gptq" | "gptq_marlin" | "auto_gptq" | "moe_wna16" | "auto-round" | "inc" => {
+            Ok(Quantization::Stored)
+        }
+        _ => bail!("only fp8, awq, gptq, auto-round, compressed-tensors and modelopt are supported"),
     }
 }
 

@@ -28,7 +28,7 @@ fn test_kernels(gpu: &Gpu, precision: Precision, tests: &mut Vec<Test>) {
     tests.extend(
         selftest::self_tests().iter().map(|case| test(case.as_ref(), &tested(Paths::default()), precision)),
     );
-    for format in Format::ALL {
+    for format in Format::FLOATS {
         for path in Native::possible(&gpu.card, format) {
             let test =
                 test(&QuantLinear::with_act_quant(format), &tested(Paths::only(format, path)), precision);

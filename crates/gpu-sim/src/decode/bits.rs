@@ -58,6 +58,12 @@ pub fn manipulate(it: &mut Decoder) -> Decoded {
             let place = ones(length as u8 as u32).unbounded_shl(start as u8 as u32);
             into & !place | field.unbounded_shl(start as u8 as u32) & place
         }),
+        // The table has a bit for each value of the three operands' bits, of which the first is the highest.
+        "lop3" => it.compute(|[a, b, c, table]| {
+            let literal = |operand: u64, is_set: u64| if is_set == 0 { !operand } else { operand };
+            let term = |row: u64| literal(a, row & 4) & literal(b, row & 2) & literal(c, row & 1);
+            (0..8).fold(0, |result, row| result | term(row) & (table >> row & 1).wrapping_neg())
+        }),
         "prmt" => it.compute(|[low, high, selectors]| permute(high << 32 | low & ones(32), selectors)),
         _ => it.unknown(),
     }

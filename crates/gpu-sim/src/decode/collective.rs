@@ -76,3 +76,19 @@ pub fn vote(it: &mut Decoder) -> Decoded {
     });
     Ok(Action::Together(Members::Named(members), run))
 }
+
+pub fn reduce(it: &mut Decoder) -> Decoded {
+    it.require(&["sync", "u32"])?;
+    let join: fn(u32, u32) -> u32 = if it.one_of(&["min", "max"])? == "min" { u32::min } else { u32::max };
+    let (result, source, members) = (it.destination()?, it.source()?, it.source()?);
+    let run = boxed(move |warp, _, active| {
+        let (source, members) = (&warp.registers[source], &warp.registers[members]);
+        let results = per_lane(|lane| {
+            let values = lanes_of(members[lane] as Mask & active).map(|other| source[other] as u32);
+            values.reduce(join).unwrap_or_default().into()
+        });
+        warp.write(result, active, &results);
+        Ok(())
+    });
+    Ok(Action::Together(Members::Named(members), run))
+}

@@ -84,10 +84,11 @@ fn operation<'a>(
         "bar" | "barrier" => collective::barrier(it)?,
         "shfl" => collective::shuffle(it)?,
         "vote" => collective::vote(it)?,
+        "redux" => collective::reduce(it)?,
         "ldmatrix" => matrix::load(it)?,
         "mma" => matrix::multiply(it)?,
         "and" | "or" | "xor" | "not" | "shl" | "shr" | "shf" | "popc" | "clz" | "brev" | "bfind" | "bfe"
-        | "bfi" | "prmt" => bits::manipulate(it)?,
+        | "bfi" | "prmt" | "lop3" => bits::manipulate(it)?,
         _ if on_floats => float::arithmetic(it)?,
         _ => integer::arithmetic(it)?,
     };

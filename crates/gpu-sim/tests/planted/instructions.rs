@@ -65,6 +65,9 @@ fn integers() {
 fn bits() {
     check(&[
         ("shl.b32 %r0, 1, 32", 0),
+        // NVIDIA's manual defines a table as the result for these three operands.
+        ("lop3.b32 %r0, 0xF0, 0xCC, 0xAA, 0x6A", 0x6A),
+        ("lop3.b32 %r0, 0x12345678, 0x000F000F, 0x43004300, 0xEA", 0x4304_4308),
         ("shr.s32 %r0, 0x80000000, 99", u32::MAX),
         ("shf.l.wrap.b32 %r0, 0xA0000000, 1, 36", 0x1A),
         ("shf.r.clamp.b32 %r0, 1, 2, 40", 2),

@@ -8,16 +8,17 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use safetensors::Dtype;
-use safetensors::tensor::TensorInfo;
 use sconce_ops::{Precision, RowSource};
 
 #[derive(Clone)]
 pub struct Entry<'a> {
     pub(super) name: String,
-    pub(super) info: &'a TensorInfo,
+    pub(super) dtype: Dtype,
+    pub(super) shape: &'a [usize],
     pub(super) path: &'a Path,
     pub(super) file: &'a File,
-    pub(super) data_start: u64,
+    /// In the file.
+    pub(super) start: u64,
 }
 
 impl fmt::Display for Entry<'_> {
@@ -28,15 +29,40 @@ impl fmt::Display for Entry<'_> {
 
 impl<'a> Entry<'a> {
     pub fn dtype(&self) -> Dtype {
-        self.info.dtype
+        self.dtype
     }
 
     pub fn shape(&self) -> &[usize] {
-        &self.info.shape
+        self.shape
     }
 
     pub fn len(&self) -> usize {
         self.shape().iter().product()
+    }
+
+    fn bytes(&self) -> usize {
+        self.len() * self.dtype.bitsize() / 8
+    }
+
+    /// One of the `count` tensors that are stacked in it. It stays whole if it has no such dimension.
+    pub fn unstacked(self, index: usize, count: usize) -> Self {
+        match self.shape.split_first() {
+            Some((&first, shape)) if first == count => {
+                Self { start: self.start + (self.bytes() / count * index) as u64, shape, ..self }
+            }
+            _ => self,
+        }
+    }
+
+    pub fn typed(self, dtype: Dtype) -> Result<Self> {
+        ensure!(self.dtype == dtype, "{self} is stored as {:?}, where {dtype:?} is expected", self.dtype);
+        Ok(self)
+    }
+
+    /// All of it, whatever its type.
+    pub fn read_all<T: bytemuck::Pod>(&self) -> std::io::Result<Vec<T>> {
+        let mut all = vec![T::zeroed(); self.bytes() / size_of::<T>()];
+        self.file.read_exact_at(bytemuck::cast_slice_mut(&mut all), self.start).map(|()| all)
     }
 
     pub fn shaped(self, shape: &[usize]) -> Result<Self> {
@@ -51,10 +77,7 @@ impl<'a> Entry<'a> {
     /// Rows are of the last dimension.
     pub fn read_rows(&self, rows: Range<usize>, bytes: &mut [u8]) -> std::io::Result<()> {
         let row_bytes = super::as_rows(self.shape()).1 * self.dtype().bitsize() / 8;
-        self.file.read_exact_at(
-            bytes,
-            self.data_start + (self.info.data_offsets.0 + rows.start * row_bytes) as u64,
-        )
+        self.file.read_exact_at(bytes, self.start + (rows.start * row_bytes) as u64)
     }
 
     /// Whether it has the other's type, shape and bytes.
@@ -63,12 +86,11 @@ impl<'a> Entry<'a> {
         if (self.dtype(), self.shape()) != (other.dtype(), other.shape()) {
             return Ok(false);
         }
-        let (length, mut pieces) =
-            (self.info.data_offsets.1 - self.info.data_offsets.0, [Vec::new(), Vec::new()]);
+        let (length, mut pieces) = (self.bytes(), [Vec::new(), Vec::new()]);
         for start in (0..length).step_by(PIECE) {
             for (entry, piece) in [self, other].into_iter().zip(&mut pieces) {
                 piece.resize(PIECE.min(length - start), 0);
-                let at = entry.data_start + (entry.info.data_offsets.0 + start) as u64;
+                let at = entry.start + start as u64;
                 entry.file.read_exact_at(piece, at).with_context(|| format!("cannot read {entry}"))?;
             }
             if pieces[0] != pieces[1] {

@@ -2,14 +2,13 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
-
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
-
 use safetensors::tensor::Metadata;
 use sconce_ops::{Quantized, RowSource};
 use serde::Deserialize;
@@ -19,6 +18,9 @@ use crate::loader::HEAD;
 use crate::quantization::{Setting, StoredLinear};
 
 const SINGLE: &str = "model.safetensors";
+/// An export of a multimodal model's text part may have the first level or not, whatever its config says. transformers
+/// has the second name for Mixtral's experts when it stacks them.
+const OTHER_SPELLINGS: [(&str, &str); 2] = [(".language_model.", "."), (".block_sparse_moe.", ".mlp.")];
 const MAX_HEADER_BYTES: u64 = 100 << 20;
 
 struct Shard {
@@ -65,7 +67,8 @@ impl Shard {
 
 pub struct Shards {
     shards: Vec<Shard>,
-    asked_for: Mutex<BTreeSet<String>>,
+    /// Each tensor's shard, and whether it has been asked for.
+    tensors: HashMap<String, (usize, AtomicBool)>,
     /// Remembered, since finding out reads both tensors whole.
     head_differs: OnceLock<bool>,
 }
@@ -108,24 +111,35 @@ impl Shards {
             );
             Shard::open(checkpoint.required(name)?)
         };
-        let shards = names.iter().map(open).collect::<Result<_>>()?;
-        Ok(Self { shards, asked_for: Mutex::default(), head_differs: OnceLock::new() })
-    }
-
-    fn asked_for(&self) -> MutexGuard<'_, BTreeSet<String>> {
-        self.asked_for.lock().unwrap_or_else(PoisonError::into_inner)
+        let shards: Vec<Shard> = names.iter().map(open).collect::<Result<_>>()?;
+        // Of two with one name, the earlier shard's counts.
+        let tensors = shards.iter().enumerate().rev().flat_map(|(index, shard)| {
+            shard.header.offset_keys().into_iter().map(move |name| (name, (index, false.into())))
+        });
+        Ok(Self { tensors: tensors.collect(), shards, head_differs: OnceLock::new() })
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<Entry<'_>> {
-        // An export of a multimodal model's text part may have this level or not, whatever its config says.
-        let entry =
-            [name.to_owned(), name.replace(".language_model.", ".")].into_iter().find_map(|name| {
-                let (shard, info) =
-                    self.shards.iter().find_map(|shard| Some((shard, shard.header.info(&name)?)))?;
-                Some(Entry { name, info, path: &shard.path, file: &shard.file, data_start: shard.data_start })
-            })?;
-        self.asked_for().insert(entry.name.clone());
-        Some(entry)
+        let (name, (shard, is_asked_for)) = self.tensors.get_key_value(name).or_else(|| {
+            let mut others = OTHER_SPELLINGS.into_iter().filter(|(own, _)| name.contains(own));
+            others.find_map(|(own, other)| self.tensors.get_key_value(&name.replace(own, other)))
+        })?;
+        is_asked_for.store(true, Ordering::Relaxed);
+        let Shard { path, file, data_start, header, .. } = &self.shards[*shard];
+        let info = header.info(name)?;
+        let start = data_start + info.data_offsets.0 as u64;
+        Some(Entry { name: name.clone(), dtype: info.dtype, shape: &info.shape, path, file, start })
+    }
+
+    /// Whether the tensor is a bias that changes no result, as GPTQ's exporters write for every layer.
+    pub(crate) fn is_zero_bias(&self, name: &str) -> bool {
+        let Some((_, is_asked_for)) = self.tensors.get(name).filter(|_| name.ends_with(".bias")) else {
+            return false;
+        };
+        let elements = self.find(name).and_then(|entry| entry.elements().ok());
+        let is_zero = elements.is_some_and(|elements| elements.iter().all(|&element| element == 0.0));
+        is_asked_for.store(is_zero, Ordering::Relaxed);
+        is_zero
     }
 
     pub(crate) fn entry(&self, name: &str) -> Result<Entry<'_>> {
@@ -139,8 +153,9 @@ impl Shards {
         if let Some(&known) = self.head_differs.get() {
             return Ok(known);
         }
-        let head =
-            ["weight", "weight_packed"].into_iter().find_map(|leaf| self.find(&format!("{HEAD}.{leaf}")));
+        let head = ["weight", "weight_packed", "qweight"]
+            .into_iter()
+            .find_map(|leaf| self.find(&format!("{HEAD}.{leaf}")));
         let differs = match head.zip(self.find(&format!("{embedding}.weight"))) {
             Some((head, embedding)) => !head.equals(&embedding)?,
             None => false,
@@ -158,8 +173,9 @@ impl Shards {
 
     /// The tensors that nothing has asked for.
     pub fn unused(&self) -> BTreeSet<String> {
-        let all: BTreeSet<String> = self.shards.iter().flat_map(|shard| shard.header.offset_keys()).collect();
-        &all - &self.asked_for()
+        let unused =
+            self.tensors.iter().filter(|(_, (_, is_asked_for))| !is_asked_for.load(Ordering::Relaxed));
+        unused.map(|(name, _)| name.clone()).collect()
     }
 }
 
@@ -174,8 +190,7 @@ impl TensorStore for Shards {
         shape: (usize, usize),
         setting: Option<Setting>,
     ) -> Result<Option<Box<dyn Quantized + '_>>> {
-        let quantizes_activations = setting.is_none_or(|setting| setting.quantizes_activations);
-        StoredLinear { shards: self, module, shape, quantizes_activations }.open()
+        StoredLinear { shards: self, module, stacked: None, shape, setting }.open()
     }
 
     fn scale(&self, name: &str) -> Result<Option<f32>> {

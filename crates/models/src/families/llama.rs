@@ -11,7 +11,7 @@ use super::sizes::{DERIVED, LayerType, Sizes, act_fn};
 use crate::causal_lm::{CausalLm, DecoderLayer};
 use crate::config::{self, Config};
 use crate::layers::{
-    Attention, AttentionConfig, Deferred, Embedding, Mlp, NormConfig, Residual, RmsNorm, Step,
+    Attention, AttentionConfig, Deferred, Embedding, FeedForward, Mlp, NormConfig, Residual, RmsNorm, Step,
 };
 use crate::loader::Loader;
 use crate::rope::RopeConfig;
@@ -43,7 +43,7 @@ pub struct Layer {
     pub input_layernorm: RmsNorm,
     pub self_attn: Attention,
     pub post_attention_layernorm: RmsNorm,
-    pub mlp: Mlp,
+    pub mlp: FeedForward,
 }
 
 impl DecoderLayer for Layer {
@@ -98,7 +98,13 @@ pub fn load(family: Family, json: &Config, vb: &VarBuilder, cx: &mut Loader) -> 
             input_layernorm: RmsNorm::new(norm, &vb.pp("input_layernorm"), cx)?,
             self_attn: Attention::new(&attention, &vb.pp("self_attn"), cx)?,
             post_attention_layernorm: RmsNorm::new(norm, &vb.pp("post_attention_layernorm"), cx)?,
-            mlp: Mlp::new((sizes.hidden(), sizes.intermediate()), mlp_bias, act_fn, &vb.pp("mlp"), cx)?,
+            mlp: FeedForward::Dense(Mlp::new(
+                (sizes.hidden(), sizes.intermediate()),
+                mlp_bias,
+                act_fn,
+                &vb.pp("mlp"),
+                cx,
+            )?),
         });
     }
     CausalLm::new(embed_tokens, layers, RmsNorm::new(norm, &model.pp("norm"), cx)?, max_len, vb, cx)

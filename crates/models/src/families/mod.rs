@@ -2,8 +2,10 @@
 
 mod gemma3;
 mod llama;
+mod mixtral;
 mod phi3;
 mod qwen3_5;
+mod qwen3_5_moe;
 mod qwen3_moe;
 mod sizes;
 
@@ -12,6 +14,8 @@ use candle_nn::VarBuilder;
 use serde_json::Value;
 
 use self::llama::Family;
+use self::qwen3_5::DENSE;
+use self::qwen3_5_moe::MOE;
 #[cfg(feature = "testing")]
 pub use self::sizes::Sizes;
 use crate::causal_lm::CausalLm;
@@ -24,13 +28,20 @@ pub type Build = fn(&Config, &VarBuilder, &mut Loader) -> Result<CausalLm>;
 const KNOWN: &[(&str, &str, Build)] = &[
     ("LlamaForCausalLM", "llama", |json, vb, cx| llama::load(Family::Llama, json, vb, cx)),
     ("MistralForCausalLM", "mistral", |json, vb, cx| llama::load(Family::Mistral, json, vb, cx)),
+    ("MixtralForCausalLM", "mixtral", mixtral::load),
     ("Qwen2ForCausalLM", "qwen2", |json, vb, cx| llama::load(Family::Qwen2, json, vb, cx)),
     ("Qwen3ForCausalLM", "qwen3", |json, vb, cx| llama::load(Family::Qwen3, json, vb, cx)),
     ("Qwen3MoeForCausalLM", "qwen3_moe", qwen3_moe::load),
     ("Gemma3ForCausalLM", "gemma3_text", gemma3::load),
     ("Phi3ForCausalLM", "phi3", phi3::load),
-    ("Qwen3_5ForConditionalGeneration", "qwen3_5", qwen3_5::load_with_vision),
-    ("Qwen3_5ForCausalLM", "qwen3_5_text", qwen3_5::load),
+    ("Qwen3_5ForConditionalGeneration", "qwen3_5", |json, vb, cx| {
+        qwen3_5::load_with_vision(DENSE, json, vb, cx)
+    }),
+    ("Qwen3_5ForCausalLM", "qwen3_5_text", |json, vb, cx| qwen3_5::load(DENSE, json, vb, cx)),
+    ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", |json, vb, cx| {
+        qwen3_5::load_with_vision(MOE, json, vb, cx)
+    }),
+    ("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", |json, vb, cx| qwen3_5::load(MOE, json, vb, cx)),
     #[cfg(feature = "testing")]
     ("TwoHeadSizesForCausalLM", "two_head_sizes", crate::testing::two_head_sizes::load),
 ];

@@ -12,7 +12,7 @@ use super::llama::Layer;
 use super::sizes::{DERIVED, Defaults, Sizes, act_fn, with_defaults};
 use crate::causal_lm::CausalLm;
 use crate::config::{self, Config};
-use crate::layers::{Attention, AttentionConfig, Embedding, Mlp, RmsNorm};
+use crate::layers::{Attention, AttentionConfig, Embedding, FeedForward, Mlp, RmsNorm};
 use crate::loader::Loader;
 use crate::rope::RopeConfig;
 
@@ -51,7 +51,12 @@ pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm>
             input_layernorm: RmsNorm::new(norm, &vb.pp("input_layernorm"), cx)?,
             self_attn: Attention::new(&attention, &vb.pp("self_attn"), cx)?,
             post_attention_layernorm: RmsNorm::new(norm, &vb.pp("post_attention_layernorm"), cx)?,
-            mlp: Mlp::stored_merged((sizes.hidden(), sizes.intermediate()), act_fn, &vb.pp("mlp"), cx)?,
+            mlp: FeedForward::Dense(Mlp::stored_merged(
+                (sizes.hidden(), sizes.intermediate()),
+                act_fn,
+                &vb.pp("mlp"),
+                cx,
+            )?),
         });
     }
     CausalLm::new(embed_tokens, layers, RmsNorm::new(norm, &model.pp("norm"), cx)?, max_len, vb, cx)

@@ -13,14 +13,26 @@ use super::sizes::{Defaults, LayerType, Sizes, with_defaults};
 use crate::causal_lm::{CausalLm, DecoderLayer, Drafter};
 use crate::config::{self, Config};
 use crate::layers::{
-    Attention, AttentionConfig, Deferred, DeltaNet, Embedding, Linear, Mlp, NormConfig, Residual, RmsNorm,
-    Step,
+    Attention, AttentionConfig, Deferred, DeltaNet, Embedding, FeedForward, Linear, Mlp, NormConfig,
+    Residual, RmsNorm, Step,
 };
 use crate::loader::{Loader, MTP, TOWER};
 use crate::rope::RopeConfig;
 use crate::vision::{QwenTower, QwenTowerConfig};
 
-const DEFAULTS: Defaults = [248_320, 4096, 12_288, 32, 16, 4, 256, 32_768];
+/// All that a dense model and a mixture of experts differ in.
+#[derive(Clone, Copy)]
+pub struct Variant {
+    pub defaults: Defaults,
+    pub feed_forward: fn(&Config, &Sizes, &VarBuilder, &Loader) -> Result<FeedForward>,
+}
+
+pub const DENSE: Variant = Variant {
+    defaults: [248_320, 4096, 12_288, 32, 16, 4, 256, 32_768],
+    feed_forward: |_, sizes, vb, cx| {
+        Mlp::new((sizes.hidden(), sizes.intermediate()), false, ActFn::Silu, vb, cx).map(FeedForward::Dense)
+    },
+};
 
 #[derive(Deserialize)]
 struct QwenConfig {
@@ -80,19 +92,11 @@ struct Layer {
     input_layernorm: RmsNorm,
     mixer: Mixer,
     post_attention_layernorm: RmsNorm,
-    mlp: Mlp,
+    mlp: FeedForward,
 }
 
-impl Layer {
-    fn new(sizes: &Sizes, mixer: Mixer, vb: &VarBuilder, cx: &Loader) -> Result<Self> {
-        Ok(Self {
-            input_layernorm: RmsNorm::new(sizes.norm(true), &vb.pp("input_layernorm"), cx)?,
-            mixer,
-            post_attention_layernorm: RmsNorm::new(sizes.norm(true), &vb.pp("post_attention_layernorm"), cx)?,
-            mlp: Mlp::new((sizes.hidden(), sizes.intermediate()), false, ActFn::Silu, &vb.pp("mlp"), cx)?,
-        })
-    }
-}
+/// Loads the rest of a layer that has this mixer.
+type NewLayer<'a> = &'a dyn Fn(Mixer, &VarBuilder, &Loader) -> Result<Layer>;
 
 impl DecoderLayer for Layer {
     fn forward(
@@ -128,7 +132,7 @@ struct Mtp {
 impl Mtp {
     fn new(
         sizes: &Sizes,
-        attention: &AttentionConfig,
+        (attention, new_layer): (&AttentionConfig, NewLayer),
         embed_tokens: Embedding,
         vb: &VarBuilder,
         cx: &mut Loader,
@@ -141,7 +145,7 @@ impl Mtp {
             pre_fc_norm_embedding: RmsNorm::new(norm, &vb.pp("pre_fc_norm_embedding"), cx)?,
             pre_fc_norm_hidden: RmsNorm::new(norm, &vb.pp("pre_fc_norm_hidden"), cx)?,
             fc: Linear::new(&[("fc", hidden)], 2 * hidden, false, vb, cx)?,
-            layer: Layer::new(sizes, Mixer::Attention(self_attn), &layer, cx)?,
+            layer: new_layer(Mixer::Attention(self_attn), &layer, cx)?,
             norm: RmsNorm::new(norm, &vb.pp("norm"), cx)?,
         })
     }
@@ -175,8 +179,8 @@ impl Drafter for Mtp {
     }
 }
 
-pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm> {
-    let (sizes, config) = (Sizes::read(json, DEFAULTS)?, QwenConfig::read(json)?);
+pub fn load(variant: Variant, json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm> {
+    let (sizes, config) = (Sizes::read(json, variant.defaults)?, QwenConfig::read(json)?);
     let (biased, norm, delta) = (sizes.attention_bias == Some(true), sizes.norm(true), config.delta()?);
     let (heads, rope) =
         (KvGroup { gated: true, ..sizes.heads()? }, RopeConfig::new(json)?.or_defaults(1e4, 0.25));
@@ -192,6 +196,15 @@ pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm>
     let recurrent = sizes.layers_are(LayerType::Linear, |layer| !(layer + 1).is_multiple_of(period))?;
     ensure!(recurrent.contains(&false), "config.json: at least one layer must have full attention");
 
+    let new_layer: NewLayer = &|mixer, vb, cx| {
+        Ok(Layer {
+            input_layernorm: RmsNorm::new(norm, &vb.pp("input_layernorm"), cx)?,
+            mixer,
+            post_attention_layernorm: RmsNorm::new(norm, &vb.pp("post_attention_layernorm"), cx)?,
+            mlp: (variant.feed_forward)(json, &sizes, &vb.pp("mlp"), cx)?,
+        })
+    };
+
     let (model, tied) = (vb.pp("model.language_model"), sizes.tie_word_embeddings == Some(true));
     let embed_tokens = Embedding::new(sizes.table(), tied, &model.pp("embed_tokens"), cx)?;
     let mut layers = Vec::new();
@@ -201,7 +214,7 @@ pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm>
             true => Mixer::Delta(DeltaNet::new(delta, sizes.hidden(), norm.eps, &vb.pp("linear_attn"), cx)?),
             false => Mixer::Attention(Attention::new(&attention, &vb.pp("self_attn"), cx)?),
         };
-        layers.push(Layer::new(&sizes, mixer, &vb, cx)?);
+        layers.push(new_layer(mixer, &vb, cx)?);
     }
     let norm = RmsNorm::new(norm, &model.pp("norm"), cx)?;
     let lm = CausalLm::new(embed_tokens.clone(), layers, norm, max_len, vb, cx)?;
@@ -209,17 +222,25 @@ pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm>
         return Ok(lm);
     }
     ensure!(config.mtp_num_hidden_layers == 1, "config.json: an MTP head of several layers is not supported");
-    lm.with_drafter(Mtp::new(&sizes, &attention, embed_tokens, &vb.pp(MTP.trim_end_matches('.')), cx)?, cx)
+    lm.with_drafter(
+        Mtp::new(&sizes, (&attention, new_layer), embed_tokens, &vb.pp(MTP.trim_end_matches('.')), cx)?,
+        cx,
+    )
 }
 
-pub fn load_with_vision(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm> {
+pub fn load_with_vision(
+    variant: Variant,
+    json: &Config,
+    vb: &VarBuilder,
+    cx: &mut Loader,
+) -> Result<CausalLm> {
     #[derive(Deserialize)]
     struct Vision {
         vision_config: QwenTowerConfig,
         image_token_id: u32,
     }
 
-    let lm = load(json, vb, cx)?;
+    let lm = load(variant, json, vb, cx)?;
     let Some(vision) = json.get("vision_config").filter(|vision| cx.wanted.vision && !vision.is_null())
     else {
         return Ok(lm);
@@ -233,7 +254,7 @@ pub fn load_with_vision(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Resu
         json.insert("vision_config".into(), with_defaults(vision, defaults).into());
     }
     let Vision { vision_config, image_token_id } = config::parse(&json)?;
-    let (hidden, vb) = (Sizes::read(&json, DEFAULTS)?.hidden(), vb.pp(TOWER.trim_end_matches('.')));
+    let (hidden, vb) = (Sizes::read(&json, variant.defaults)?.hidden(), vb.pp(TOWER.trim_end_matches('.')));
     Ok(CausalLm {
         vision: Some(Arc::new(QwenTower::new(&vision_config, image_token_id, hidden, &vb, cx)?)),
         ..lm

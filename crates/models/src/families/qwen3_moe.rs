@@ -9,12 +9,12 @@ use sconce_ops::KvGroup;
 use serde::Deserialize;
 use serde_json::json;
 
+use super::llama::Layer;
 use super::sizes::{DERIVED, Defaults, Sizes, act_fn, with_defaults};
-use crate::causal_lm::{CausalLm, DecoderLayer};
+use crate::causal_lm::CausalLm;
 use crate::config::{self, Config};
 use crate::layers::{
-    Attention, AttentionConfig, Deferred, Embedding, Mlp, MoeConfig, NormConfig, Residual, RmsNorm,
-    SparseMoe, Step,
+    Attention, AttentionConfig, Embedding, FeedForward, GATE_UP_DOWN, Mlp, MoeConfig, NormConfig, RmsNorm,
 };
 use crate::loader::Loader;
 use crate::rope::RopeConfig;
@@ -34,35 +34,6 @@ struct MoeFamilyConfig {
     mlp_only_layers: Vec<usize>,
     use_sliding_window: bool,
     sliding_window: Option<usize>,
-}
-
-enum FeedForward {
-    Dense(Mlp),
-    Sparse(SparseMoe),
-}
-
-struct Layer {
-    input_layernorm: RmsNorm,
-    self_attn: Attention,
-    post_attention_layernorm: RmsNorm,
-    mlp: FeedForward,
-}
-
-impl DecoderLayer for Layer {
-    fn forward(
-        &self,
-        step: &mut Step,
-        x: Deferred,
-        residual: &mut Residual,
-    ) -> candle_core::Result<Deferred> {
-        let x = self.self_attn.forward(step, self.input_layernorm.add_norm(step, x, residual)?)?;
-        let x = step.drop_unused_rows(x, residual)?;
-        let x = self.post_attention_layernorm.add_norm(step, x, residual)?;
-        match &self.mlp {
-            FeedForward::Dense(mlp) => mlp.forward(step, x),
-            FeedForward::Sparse(moe) => moe.forward(step, x).map(Deferred::from),
-        }
-    }
 }
 
 pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm> {
@@ -92,6 +63,8 @@ pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm>
         experts: config.num_local_experts.unwrap_or(config.num_experts).into(),
         top_k: config.num_experts_per_tok.get().into(),
         renormalize: config.norm_topk_prob,
+        shared_intermediate: None,
+        projections: GATE_UP_DOWN,
         act_fn: act_fn("hidden_act", &config.hidden_act)?,
     };
 
@@ -108,7 +81,7 @@ pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm>
             self_attn: Attention::new(&attention, &vb.pp("self_attn"), cx)?,
             post_attention_layernorm: RmsNorm::new(norm, &vb.pp("post_attention_layernorm"), cx)?,
             mlp: match is_sparse {
-                true => FeedForward::Sparse(SparseMoe::new(moe, &vb.pp("mlp"), cx)?),
+                true => moe.load(&vb.pp("mlp"), cx)?,
                 false => FeedForward::Dense(Mlp::new(
                     (moe.hidden, sizes.intermediate()),
                     false,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
-use sconce_ops::{Activation, Backend, Epilogue, Gelu, GemmInput, LinearWeight, Prologue};
+use sconce_ops::{Activation, Backend, Epilogue, Gelu, GemmInput, LinearWeight, PendingMoe, Prologue};
 
 use super::{Residual, Step};
 use crate::loader::{HEAD, LinearSpec, Loader, Role};
@@ -12,17 +12,23 @@ use crate::loader::{HEAD, LinearSpec, Loader, Role};
 /// The projections of `modules`, each with its number of outputs, merged.
 pub(super) fn projections(modules: &[(&str, usize)], inputs: usize, vb: &VarBuilder) -> LinearSpec {
     let modules = modules.iter().map(|&(module, rows)| (vb.pp(module).prefix(), rows)).collect();
-    LinearSpec { modules, padding: 0, stored_columns: vec![inputs], role: Role::Projection }
+    LinearSpec { modules, padding: 0, stored_columns: vec![inputs], role: Role::Projection, stack: None }
 }
 
 /// The weight of the module that `vb` is at, stored in this shape.
 fn single(shape: &[usize], role: Role, vb: &VarBuilder) -> LinearSpec {
-    LinearSpec { modules: vec![(vb.prefix(), shape[0])], padding: 0, stored_columns: shape[1..].into(), role }
+    LinearSpec {
+        modules: vec![(vb.prefix(), shape[0])],
+        padding: 0,
+        stored_columns: shape[1..].into(),
+        role,
+        stack: None,
+    }
 }
 
 #[derive(Clone)]
 pub struct Linear {
-    pub(super) weight: Arc<dyn LinearWeight>,
+    weight: Arc<dyn LinearWeight>,
     bias: Option<Tensor>,
 }
 
@@ -60,7 +66,7 @@ impl Linear {
     }
 
     pub fn defer(&self, x: impl Into<GemmInput<'static>>) -> Deferred {
-        Deferred { input: x.into(), linear: Some(self.clone()) }
+        Deferred::Linear(self.clone(), x.into())
     }
 
     /// For a result that goes to another GEMM, whose prologue is `next`.
@@ -86,14 +92,15 @@ impl Step<'_> {
 }
 
 /// Rows whose last GEMM has not run yet, so that it can take the residual and the norm after it into its epilogue.
-pub struct Deferred {
-    input: GemmInput<'static>,
-    linear: Option<Linear>,
+pub enum Deferred {
+    Computed(Activation),
+    Linear(Linear, GemmInput<'static>),
+    Moe(PendingMoe),
 }
 
 impl From<Activation> for Deferred {
     fn from(x: Activation) -> Self {
-        Self { input: x.into(), linear: None }
+        Self::Computed(x)
     }
 }
 
@@ -103,9 +110,10 @@ impl Deferred {
     }
 
     pub(super) fn before<'a>(self, step: &Step, next: Prologue<'a>) -> Result<GemmInput<'a>> {
-        match self.linear {
-            Some(linear) => linear.before(step, self.input, next),
-            None => Ok(GemmInput { x: self.input.x, prologue: next }),
+        match self {
+            Self::Computed(x) => Ok(GemmInput { x, prologue: next }),
+            Self::Linear(linear, input) => linear.before(step, input, next),
+            Self::Moe(pending) => pending(next),
         }
     }
 }

@@ -1,16 +1,13 @@
-//! The gated MLP, and a mixture of them.
+//! The gated MLP.
 
-use anyhow::ensure;
+use std::sync::Arc;
+
 use candle_core::Result;
 use candle_nn::VarBuilder;
-use sconce_ops::{ActFn, Activation, Expert, GemmInput, Moe, Prologue};
+use sconce_ops::{ActFn, GemmInput, Moe, Prologue};
 
-use super::linear::projections;
 use super::{Deferred, Linear, Step};
-use crate::loader::{LinearSpec, Loader, Role};
-
-/// No release has half as many, and a config can claim any number.
-const MAX_EXPERTS: usize = 1024;
+use crate::loader::Loader;
 
 pub struct Mlp {
     gate_up: Linear,
@@ -46,46 +43,17 @@ impl Mlp {
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct MoeConfig {
-    pub hidden: usize,
-    pub intermediate: usize,
-    pub experts: usize,
-    pub top_k: usize,
-    pub renormalize: bool,
-    pub act_fn: ActFn,
+/// What follows attention in a layer.
+pub enum FeedForward {
+    Dense(Mlp),
+    Sparse(Arc<dyn Moe>),
 }
 
-/// A softmax router named `gate`, and its `experts`.
-pub struct SparseMoe {
-    gate: Linear,
-    experts: Vec<Expert>,
-    config: MoeConfig,
-}
-
-impl SparseMoe {
-    pub fn new(config: MoeConfig, vb: &VarBuilder, cx: &Loader) -> anyhow::Result<Self> {
-        let MoeConfig { hidden, intermediate, experts, top_k, act_fn, .. } = config;
-        ensure!(
-            experts <= MAX_EXPERTS,
-            "config.json: {experts} experts are more than the {MAX_EXPERTS} that are supported"
-        );
-        ensure!(top_k <= experts, "config.json: a token cannot take {top_k} of {experts} experts");
-        let gate = Linear::unbiased(
-            LinearSpec { role: Role::Router, ..projections(&[("gate", experts)], hidden, vb) },
-            cx,
-        )?;
-        let expert = |index| {
-            let Mlp { gate_up, down, .. } =
-                Mlp::new((hidden, intermediate), false, act_fn, &vb.pp("experts").pp(index), cx)?;
-            Ok(Expert { gate_up: gate_up.weight, down: down.weight })
-        };
-        Ok(Self { gate, experts: (0..experts).map(expert).collect::<anyhow::Result<_>>()?, config })
-    }
-
-    pub fn forward(&self, step: &Step, x: GemmInput) -> Result<Activation> {
-        let (x, MoeConfig { top_k, renormalize, act_fn, .. }) = (x.compute(step.backend)?, self.config);
-        let router_logits = self.gate.forward(step, x.view())?;
-        step.backend.moe(&x, &router_logits, Moe { experts: &self.experts, top_k, renormalize, act_fn })
+impl FeedForward {
+    pub fn forward(&self, step: &Step, x: GemmInput) -> Result<Deferred> {
+        match self {
+            Self::Dense(mlp) => mlp.forward(step, x),
+            Self::Sparse(moe) => moe.clone().forward(step.backend, x).map(Deferred::Moe),
+        }
     }
 }

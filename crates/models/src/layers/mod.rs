@@ -4,12 +4,14 @@ mod attention;
 mod delta;
 mod linear;
 mod mlp;
+mod moe;
 mod norm;
 mod step;
 
 pub use self::attention::{Attention, AttentionConfig};
 pub use self::delta::DeltaNet;
 pub use self::linear::{Deferred, Embedding, Linear};
-pub use self::mlp::{Mlp, MoeConfig, SparseMoe};
+pub use self::mlp::{FeedForward, Mlp};
+pub use self::moe::{GATE_UP_DOWN, MoeConfig};
 pub use self::norm::{NormConfig, RmsNorm};
 pub use self::step::{Residual, Step};

@@ -10,12 +10,14 @@ use crate::quantization::{Scheme, Setting};
 /// Smaller layers, such as those that steer the delta net's decay, save nothing in FP8 and suffer most from it.
 const MIN_ONLINE_ROWS: usize = 64;
 
-/// The weights that a step reads, from which the cost of drafts is estimated.
+/// The weights that a step of one row reads, from which the cost of drafts is estimated.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct WeightTraffic {
     pub elements: f64,
     pub bytes: f64,
-    /// In one pass of the head for drafts. The other two are of the main model.
+    /// Those of the bytes that are the row's own experts'.
+    pub expert_bytes: f64,
+    /// In one pass of the head for drafts. The others are of the main model.
     pub draft_bytes: f64,
 }
 
@@ -70,17 +72,20 @@ impl Manifest {
 
     pub(super) fn goes_online(&self, spec: &LinearSpec, rows: usize) -> bool {
         self.online
-            && spec.role == Role::Projection
+            && (spec.role == Role::Projection || spec.role.is_expert())
             && rows >= MIN_ONLINE_ROWS
             && spec.columns().is_multiple_of(16)
     }
 
     pub(super) fn may_be_quantized(&self, spec: &LinearSpec) -> Option<&Scheme> {
-        self.scheme.as_ref().filter(|_| matches!(spec.role, Role::Projection | Role::Router | Role::Head))
+        self.scheme.as_ref().filter(|_| {
+            spec.role.is_expert() || matches!(spec.role, Role::Projection | Role::Router | Role::Head)
+        })
     }
 
+    /// By the config alone. Exporters leave routers as they are, often without saying so.
     pub(super) fn setting(&self, spec: &LinearSpec, module: &str) -> Option<Setting> {
-        self.may_be_quantized(spec)?.of(module)
+        self.may_be_quantized(spec).filter(|_| spec.role != Role::Router)?.of(module)
     }
 
     /// Each module's weight, by its index, and its rows and format.
@@ -91,7 +96,14 @@ impl Manifest {
     }
 
     pub fn formats(&self) -> BTreeSet<Format> {
-        self.modules().filter_map(|(.., format)| format).collect()
+        self.modules()
+            .filter(|(_, spec, ..)| !spec.role.is_expert())
+            .filter_map(|(.., format)| format)
+            .collect()
+    }
+
+    pub fn expert_formats(&self) -> BTreeSet<Option<Format>> {
+        self.modules().filter(|(_, spec, ..)| spec.role.is_expert()).map(|(.., format)| format).collect()
     }
 
     /// The head that drafts are to come from a copy of, and the copy's format. That has half the bits: from 16 bits
@@ -102,7 +114,7 @@ impl Manifest {
         let format = match format {
             None => Format::Fp8Rows,
             Some(Format::Fp8Rows | Format::Fp8Blocks) => Format::Nvfp4,
-            Some(Format::Nvfp4) => return None,
+            Some(Format::Nvfp4 | Format::Int(_)) => return None,
         };
         head.columns().is_multiple_of(2 * FP4_GROUP).then_some((head, format))
     }
@@ -143,7 +155,9 @@ impl Manifest {
         let owner = tensor.rsplit_once('.').filter(|(_, leaf)| *leaf != "bias").map(|(module, _)| module);
         let mut modules = self.declared.linears.iter().flat_map(|spec| &spec.modules);
         let mut vectors = self.declared.vectors.iter();
+        let mut stacks = self.declared.linears.iter().filter_map(|spec| spec.stack.as_ref());
         modules.any(|(module, _)| Some(&*short(module)) == owner)
+            || stacks.any(|stack| stack.index == 0 && tensor.starts_with(&short(&stack.name)))
             || vectors.any(|(name, _)| short(name) == tensor)
     }
 
@@ -153,10 +167,12 @@ impl Manifest {
         for (_, spec, rows, format) in
             self.modules().filter(|(_, spec, ..)| spec.role != Role::Embedding && !spec.role.is_vision())
         {
-            let (bytes, drafts) = (
-                rows as f64 * row_bytes(format, spec.columns(), dense) as f64,
-                spec.modules[0].0.starts_with(MTP),
-            );
+            let share = spec
+                .stack
+                .as_ref()
+                .map_or(1.0, |stack| stack.routing.top_k as f64 / stack.routing.experts as f64);
+            let (rows, drafts) = (rows as f64 * share, spec.modules[0].0.starts_with(MTP));
+            let bytes = rows * row_bytes(format, spec.columns(), dense) as f64;
             if drafts
                 || (spec.role.is_head() && self.declared.wants_draft_head && self.draft_copy().is_none())
             {
@@ -164,16 +180,17 @@ impl Manifest {
             }
             if !drafts {
                 traffic.bytes += bytes;
-                traffic.elements += rows as f64 * spec.columns() as f64;
+                traffic.expert_bytes += if spec.role == Role::Expert { bytes } else { 0.0 };
+                traffic.elements += rows * spec.columns() as f64;
             }
         }
         traffic
     }
 
-    /// The most inputs of any quantized weight, or 0.
+    /// The most inputs of any quantized weight but the experts', or 0.
     pub fn quantized_inputs(&self) -> usize {
         self.modules()
-            .filter(|(.., format)| format.is_some())
+            .filter(|(_, spec, _, format)| format.is_some() && !spec.role.is_expert())
             .map(|(_, spec, ..)| spec.columns())
             .chain(self.draft_copy().map(|(head, _)| head.columns()))
             .max()
@@ -205,6 +222,10 @@ impl Manifest {
         for (index, spec, rows, format) in modules {
             let each =
                 format.map_or(spec.columns() * dense.bytes(), |format| format.qweight_bytes(spec.columns()));
+            // Each of an expert's two weights goes whole or not at all.
+            if spec.role.is_expert() && offloaded[index] == 0 && left / each < spec.rows() {
+                break;
+            }
             // A part of a module ends where a block of scales does.
             let taken = if left / each >= rows { rows } else { left / each / SCALE_BLOCK * SCALE_BLOCK };
             (offloaded[index], left) = (offloaded[index] + taken, left - taken * each);

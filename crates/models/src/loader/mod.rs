@@ -3,6 +3,7 @@
 //! A constructor runs twice. The first time, [`recording`] only notes names and shapes. So a model's size is known before
 //! a download, and every tensor is checked before the first is read. The second time, [`reading`] loads them.
 
+mod finding;
 mod manifest;
 mod reading;
 mod recording;
@@ -12,17 +13,18 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use candle_core::Tensor;
-use sconce_ops::{DeltaShape, KvGroup, KvLayer, LinearWeight};
+use sconce_ops::{DeltaShape, KvGroup, KvLayer, LinearWeight, Moe};
 
 pub use self::manifest::{Manifest, WeightTraffic};
 pub use self::reading::Reader;
 pub use self::recording::Recorder;
-pub use self::spec::{HEAD, LinearSpec, MTP, Role, TOWER};
+pub use self::spec::{HEAD, LinearSpec, MTP, MoeSpec, Role, Stack, TOWER};
 use crate::cache_plan::{CachePlan, CacheSpecs};
 
 /// What a `VarBuilder` cannot give, because it is not one plain tensor.
 pub trait WeightSource {
     fn linear(&self, spec: LinearSpec) -> Result<Arc<dyn LinearWeight>>;
+    fn moe(&self, spec: MoeSpec) -> Result<Arc<dyn Moe>>;
     fn draft_head(&self) -> Result<Option<Arc<dyn LinearWeight>>>;
     fn scale(&self, names: Vec<String>) -> Result<f32>;
     fn to_device(&self, host: Tensor) -> Result<Tensor>;
@@ -56,6 +58,11 @@ impl<'a> Loader<'a> {
     /// A weight in whatever format the checkpoint has it, packed for the device.
     pub fn linear(&self, spec: LinearSpec) -> Result<Arc<dyn LinearWeight>> {
         self.source.linear(spec)
+    }
+
+    /// The same of a router and its experts.
+    pub fn moe(&self, spec: MoeSpec) -> Result<Arc<dyn Moe>> {
+        self.source.moe(spec)
     }
 
     /// A quantized copy of `lm_head` for drafts, if the memory plan has one.

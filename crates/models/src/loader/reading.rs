@@ -1,34 +1,23 @@
-//! The second pass over a constructor, which finds its weights in a checkpoint and reads them.
+//! The second pass over a constructor, which reads its weights from a checkpoint.
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use candle_core::{DType, Device, Shape, Tensor};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 use indicatif::{ProgressBar, ProgressStyle};
-use sconce_ops::{Backend, LinearWeight, Precision, Quantized, RowSource, Shard};
+use sconce_ops::{
+    Backend, ExpertShards, LinearWeight, Moe, MoeShards, Precision, Quantized, RowSource, Shard,
+};
 
-use super::spec::{HEAD, LinearSpec, MTP, Role};
+use super::finding::Source;
+use super::spec::{LinearSpec, MoeSpec, Role};
 use super::{Manifest, WeightSource};
-use crate::checkpoint::{Shards, TensorStore};
+use crate::checkpoint::TensorStore;
 use crate::quantization::{Fp4Copy, Online};
-
-enum Source<'a> {
-    Dense(Box<dyn RowSource + 'a>),
-    Quantized(Box<dyn Quantized + 'a>),
-}
-
-impl Source<'_> {
-    fn shard(&self) -> Shard<'_> {
-        match self {
-            Self::Dense(source) => Shard::Dense(source.as_ref()),
-            Self::Quantized(source) => Shard::Quantized(source.as_ref()),
-        }
-    }
-}
 
 struct Zeros(Precision, (usize, usize));
 
@@ -47,59 +36,6 @@ impl RowSource for Zeros {
     }
 }
 
-impl Manifest {
-    /// Checks every tensor's name and shape, and takes each layer's format from what is there.
-    pub fn inspect(&mut self, store: &dyn TensorStore) -> Result<()> {
-        let formats =
-            |spec| Ok(self.find(store, spec)?.iter().map(|source| source.shard().format()).collect());
-        self.formats = self.declared.linears.iter().map(formats).collect::<Result<_>>()?;
-        self.declared.vectors.iter().try_for_each(|(name, shape)| store.tensor(name, shape).map(drop))?;
-        // Scales count as known, but only an FP8 cache minds what they hold.
-        self.declared.scales.iter().flatten().for_each(|name| drop(store.scale(name)));
-        Ok(())
-    }
-
-    /// The first scale of the main model's cache that the checkpoint lacks. A drafter's change no output, and releases
-    /// have none.
-    pub fn missing_cache_scale(&self, shards: &Shards) -> Option<String> {
-        let is_missing = |names: &&Vec<String>| names.iter().all(|name| shards.find(name).is_none());
-        let scales = self.declared.scales.iter().filter(|names| !names[0].starts_with(MTP));
-        scales.filter(is_missing).map(|names| names[0].clone()).next()
-    }
-
-    /// Each module of a weight, checked but not read.
-    fn find<'a>(&self, store: &'a dyn TensorStore, spec: &LinearSpec) -> Result<Vec<Source<'a>>> {
-        let source = |module: &str, rows: usize| {
-            if self.may_be_quantized(spec).is_some()
-                && let Some(source) =
-                    store.quantized(module, (rows, spec.columns()), self.setting(spec, module))?
-            {
-                return Ok(Source::Quantized(source));
-            }
-            // Of two tied tensors, a checkpoint may have kept either.
-            let is_stored = |module: &str| {
-                store.shards().is_some_and(|shards| shards.find(&format!("{module}.weight")).is_some())
-            };
-            let swapped = spec.role == Role::TiedEmbedding && !is_stored(module) && is_stored(HEAD);
-            let module = if swapped { HEAD } else { module };
-            let source = match store
-                .matrix(&format!("{module}.weight"), &[&[rows], &spec.stored_columns[..]].concat())
-            {
-                Err(error) if spec.role.is_vision() => {
-                    bail!("{error:#}. --language-model-only does without the vision tower")
-                }
-                source => source?,
-            };
-            Ok(if self.goes_online(spec, rows) {
-                Source::Quantized(Box::new(Online::new(source)))
-            } else {
-                Source::Dense(source)
-            })
-        };
-        spec.modules.iter().map(|(module, rows)| source(module, *rows)).collect()
-    }
-}
-
 pub struct Reader<'a> {
     manifest: &'a Manifest,
     store: &'a dyn TensorStore,
@@ -115,6 +51,10 @@ fn elements(spec: &LinearSpec) -> u64 {
     (spec.rows() * spec.columns()) as u64
 }
 
+fn shards<'a>(sources: &'a [Source]) -> Vec<Shard<'a>> {
+    sources.iter().map(Source::shard).collect()
+}
+
 impl<'a> Reader<'a> {
     /// The manifest has inspected the store.
     pub fn new(
@@ -126,6 +66,23 @@ impl<'a> Reader<'a> {
         let bar = ProgressBar::new(manifest.declared.linears.iter().map(elements).sum());
         bar.set_style(ProgressStyle::with_template("Loading weights {wide_bar} {percent}% {eta}")?);
         Ok(Self { manifest, store, backends, cache, linears: AtomicUsize::new(0), bar })
+    }
+
+    /// Of the manifest's next weight: its parts, and how many of its rows are offloaded.
+    fn next(&self, spec: &LinearSpec) -> Result<(Vec<Source<'a>>, usize)> {
+        let index = self.linears.fetch_add(1, Ordering::Relaxed);
+        let offloaded =
+            *self.manifest.offloaded_rows.get(index).context("a weight is not in the manifest")?;
+        let mut sources = self.manifest.find(self.store, spec)?;
+        if spec.padding > 0 {
+            // In its neighbour's type, so that the two are packed as one.
+            let precision = match sources.last() {
+                Some(Source::Dense(source)) => source.precision(),
+                _ => Precision::Bf16,
+            };
+            sources.push(Source::Dense(Box::new(Zeros(precision, (spec.padding, spec.columns())))));
+        }
+        Ok((sources, offloaded))
     }
 
     pub fn var_builder(&self) -> VarBuilder<'_> {
@@ -154,23 +111,28 @@ impl SimpleBackend for &Reader<'_> {
 
 impl WeightSource for Reader<'_> {
     fn linear(&self, spec: LinearSpec) -> Result<Arc<dyn LinearWeight>> {
-        let index = self.linears.fetch_add(1, Ordering::Relaxed);
-        let offloaded =
-            *self.manifest.offloaded_rows.get(index).context("a weight is not in the manifest")?;
-        let mut sources = self.manifest.find(self.store, &spec)?;
-        if spec.padding > 0 {
-            // In its neighbour's type, so that the two are packed as one.
-            let precision = match sources.last() {
-                Some(Source::Dense(source)) => source.precision(),
-                _ => Precision::Bf16,
-            };
-            sources.push(Source::Dense(Box::new(Zeros(precision, (spec.padding, spec.columns())))));
-        }
+        let (sources, offloaded) = self.next(&spec)?;
         let weight = self.backends[usize::from(spec.role == Role::Tower)]
-            .linear_weight(&sources.iter().map(Source::shard).collect::<Vec<_>>(), offloaded)
+            .linear_weight(&shards(&sources), offloaded)
             .with_context(|| format!("cannot load {}", spec.modules[0].0))?;
         self.bar.inc(elements(&spec));
         Ok(weight.into())
+    }
+
+    fn moe(&self, MoeSpec { routing, router, experts }: MoeSpec) -> Result<Arc<dyn Moe>> {
+        let (router_sources, _) = self.next(&router)?;
+        let sources =
+            experts.as_flattened().iter().map(|spec| self.next(spec)).collect::<Result<Vec<_>>>()?;
+        let stored = sources.as_chunks().0.iter().map(|[gate_up, down]| ExpertShards {
+            gate_up: shards(&gate_up.0),
+            down: shards(&down.0),
+            offloaded: [gate_up.1 > 0, down.1 > 0],
+        });
+        let moe = self.backends[0]
+            .moe(&MoeShards { routing, router: shards(&router_sources), experts: stored.collect() })
+            .with_context(|| format!("cannot load the experts of {}", router.modules[0].0))?;
+        self.bar.inc(experts.as_flattened().iter().chain([&router]).map(elements).sum());
+        Ok(moe)
     }
 
     fn draft_head(&self) -> Result<Option<Arc<dyn LinearWeight>>> {

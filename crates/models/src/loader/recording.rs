@@ -7,10 +7,10 @@ use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Shape, Tensor, bail};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
-use sconce_ops::{LinearWeight, Trace};
+use sconce_ops::{LinearWeight, Moe, MoeShape, Trace};
 
 use super::WeightSource;
-use super::spec::{Declared, LinearSpec, Role};
+use super::spec::{Declared, LinearSpec, MoeSpec, Role};
 
 /// For all of a model. A constructor may compute on a blank, and a config can claim any size.
 const MAX_VECTOR_ELEMENTS: usize = 1 << 26;
@@ -34,6 +34,16 @@ impl<'a> Recorder<'a> {
 
     pub fn finish(self) -> Declared {
         std::mem::take(&mut self.declared())
+    }
+
+    fn record(&self, spec: LinearSpec) -> Result<()> {
+        let linears = &mut self.declared().linears;
+        ensure!(
+            linears.len() < MAX_LINEARS,
+            "config.json implies over {MAX_LINEARS} weights, which is too large"
+        );
+        linears.push(spec);
+        Ok(())
     }
 
     fn declared(&self) -> MutexGuard<'_, Declared> {
@@ -72,13 +82,15 @@ impl SimpleBackend for &Recorder<'_> {
 
 impl WeightSource for Recorder<'_> {
     fn linear(&self, spec: LinearSpec) -> Result<Arc<dyn LinearWeight>> {
-        ensure!(
-            self.declared().linears.len() < MAX_LINEARS,
-            "config.json implies over {MAX_LINEARS} weights, which is too large"
-        );
         let weight = self.traces[usize::from(spec.role == Role::Tower)].weight((spec.rows(), spec.columns()));
-        self.declared().linears.push(spec);
-        Ok(weight.into())
+        self.record(spec).map(|()| weight.into())
+    }
+
+    fn moe(&self, MoeSpec { routing, router, experts }: MoeSpec) -> Result<Arc<dyn Moe>> {
+        let inner = experts.iter().map(|[_, down]| down.columns()).max().unwrap_or(0);
+        let shape = MoeShape { routing, router_outputs: router.rows(), hidden: router.columns(), inner };
+        [router].into_iter().chain(experts.into_flattened()).try_for_each(|spec| self.record(spec))?;
+        Ok(self.traces[0].moe(shape))
     }
 
     fn draft_head(&self) -> Result<Option<Arc<dyn LinearWeight>>> {

@@ -1,5 +1,7 @@
 //! What a constructor says of the tensors that it wants.
 
+use sconce_ops::Routing;
+
 /// The names of a drafter's modules, a vision tower's and the LM head's begin so.
 pub const MTP: &str = "mtp.";
 pub const TOWER: &str = "model.visual.";
@@ -10,6 +12,9 @@ pub enum Role {
     Projection,
     /// Chooses experts. A small error changes the choice, so `--quantization` leaves it alone.
     Router,
+    /// One of a mixture, which a step reads only if a token chooses it.
+    Expert,
+    SharedExpert,
     Head,
     /// A step reads only a few of its rows.
     Embedding,
@@ -24,6 +29,10 @@ pub enum Role {
 impl Role {
     pub fn is_vision(self) -> bool {
         matches!(self, Self::Tower | Self::Merger)
+    }
+
+    pub fn is_expert(self) -> bool {
+        matches!(self, Self::Expert | Self::SharedExpert)
     }
 
     pub fn is_head(self) -> bool {
@@ -41,6 +50,23 @@ pub struct LinearSpec {
     /// The dimensions that a checkpoint has for the columns.
     pub stored_columns: Vec<usize>,
     pub role: Role,
+    /// Of an expert's weight.
+    pub stack: Option<Stack>,
+}
+
+/// A checkpoint may have the same weight of all of a mixture's experts as one tensor, in place of their modules.
+#[derive(Clone)]
+pub struct Stack {
+    pub name: String,
+    pub index: usize,
+    pub routing: Routing,
+}
+
+pub struct MoeSpec {
+    pub routing: Routing,
+    pub router: LinearSpec,
+    /// The gate and up projections, and the down projection. The shared expert is last.
+    pub experts: Vec<[LinearSpec; 2]>,
 }
 
 impl LinearSpec {

@@ -2,12 +2,15 @@
 //! refusing early what cannot be served, for the activations' settings, and for dummy weights.
 
 mod fp4_copy;
+mod methods;
 mod online;
 mod schemes;
 
-use anyhow::{Context, Result, bail, ensure};
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
 use regex::{Regex, RegexSet};
-use sconce_ops::{Format, SCALE_BLOCK};
+use sconce_ops::Format;
 use serde_json::{Value, json};
 
 pub use self::fp4_copy::Fp4Copy;
@@ -17,8 +20,8 @@ use crate::config::Config;
 
 /// Early exports of compressed-tensors have the second.
 const SECTIONS: [&str; 2] = ["quantization_config", "compression_config"];
-const SUPPORTED: &str =
-    "Use a BF16 or F16 release, or an FP8 or NVFP4 one from fp8, compressed-tensors or modelopt";
+const SUPPORTED: &str = "Use a BF16 or F16 release, an INT4 or INT8 one from awq, gptq, auto-round or compressed-tensors, \
+    or an FP8 or NVFP4 one from fp8, compressed-tensors or modelopt";
 
 /// What the config says of one linear layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,22 +29,49 @@ pub struct Setting {
     pub format: Format,
     /// Whether it was made for activations that are quantized too.
     pub quantizes_activations: bool,
+    pub packing: Packing,
+    /// Whether it has to have a tensor with the group of each input.
+    pub is_reordered: bool,
 }
 
-#[derive(Clone)]
+impl Setting {
+    fn new(format: Format, quantizes_activations: bool) -> Self {
+        Self { format, quantizes_activations, packing: Packing::Named, is_reordered: false }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Packing {
+    /// The tensors' names and types say all of it.
+    Named,
+    Awq,
+    /// With what has been taken off each zero point.
+    Gptq {
+        zeros_less: u8,
+    },
+}
+
+/// Some modules.
+enum Target {
+    Name(String),
+    Pattern(String),
+}
+
+impl Target {
+    const ALL: Self = Self::Pattern(String::new());
+}
+
+#[derive(Clone, Default)]
 pub struct Scheme {
-    /// The first that matches a module's name holds for it.
-    rules: Vec<(RegexSet, Option<Setting>)>,
+    /// Of each rule. The first rule that names a module or matches it holds for it.
+    settings: Vec<Option<Setting>>,
+    /// With their rules. There may be a name for each expert.
+    names: HashMap<String, usize>,
+    patterns: Vec<(RegexSet, usize)>,
+    /// What the config has for integer layers in general.
+    integers: Option<Setting>,
     /// Whether it was made for a quantized cache. The error names one that is not FP8 with a scale for each layer.
     pub cache: Option<std::result::Result<(), String>>,
-}
-
-fn exactly(name: &str) -> String {
-    format!("^{}$", regex::escape(name))
-}
-
-fn names(list: &Value) -> impl Iterator<Item = &str> {
-    list.as_array().into_iter().flatten().filter_map(Value::as_str)
 }
 
 /// Null, or empty.
@@ -57,110 +87,45 @@ impl Scheme {
         else {
             return Ok(None);
         };
-        let mut scheme = Self { rules: Vec::new(), cache: cache_scheme(settings) };
-        match settings["quant_method"].as_str() {
-            Some("fp8") => scheme.read_fp8(settings),
-            Some("compressed-tensors") => scheme.read_compressed_tensors(settings),
-            Some(method) if method.starts_with("modelopt") => scheme.read_modelopt(settings),
-            None if settings["quant_algo"].is_string() => scheme.read_modelopt(settings),
-            method => Err(anyhow::anyhow!("{} is not supported", method.unwrap_or("an unnamed method"))),
-        }
-        .map_err(|problem| anyhow::anyhow!("the checkpoint's quantization: {problem:#}. {SUPPORTED}"))?;
+        let mut scheme = Self { cache: cache_scheme(settings), ..Self::default() };
+        scheme
+            .read_method(settings)
+            .map_err(|problem| anyhow::anyhow!("the checkpoint's quantization: {problem:#}. {SUPPORTED}"))?;
         Ok(Some(scheme))
     }
 
     pub fn of(&self, module: &str) -> Option<Setting> {
-        self.rules.iter().find(|(names, _)| names.is_match(module)).and_then(|(_, setting)| *setting)
+        // A layer's experts may be named as one.
+        let experts = module.find(".experts.").map(|at| &module[..at + ".experts".len()]);
+        let named = [Some(module), experts].into_iter().filter_map(|name| self.names.get(name?));
+        let matched =
+            self.patterns.iter().find(|(patterns, _)| patterns.is_match(module)).map(|(_, rule)| rule);
+        self.settings[*named.chain(matched).min()?]
     }
 
-    fn add(&mut self, patterns: impl IntoIterator<Item = String>, setting: Option<Setting>) -> Result<()> {
-        // Patterns are Python's, which has look-around too. The tensors will say what such a one would have.
-        let (usable, others): (Vec<_>, Vec<_>) =
-            patterns.into_iter().partition(|pattern| Regex::new(pattern).is_ok());
-        others
-            .iter()
-            .for_each(|pattern| tracing::warn!("The quantization config's pattern {pattern:?} is skipped"));
-        self.rules.push((RegexSet::new(usable).context("there are too many patterns for layers")?, setting));
-        Ok(())
+    /// The same for a module whose tensors may have integers, though no rule says so.
+    pub fn of_stored(&self, module: &str) -> Option<Setting> {
+        self.of(module).or(self.integers)
     }
 
-    fn read_fp8(&mut self, settings: &Value) -> Result<()> {
-        ensure!(
-            settings["fmt"].as_str().is_none_or(|name| name == "e4m3"),
-            "FP8 as {} is not supported",
-            settings["fmt"]
-        );
-        let format = match &settings["weight_block_size"] {
-            Value::Null => Format::Fp8Rows,
-            size => blocks(size)?,
-        };
-        let kept = names(&settings["ignored_layers"]).chain(names(&settings["modules_to_not_convert"]));
-        self.add(kept.chain(["lm_head"]).map(exactly), None)?;
-        self.add([String::new()], Some(Setting { format, quantizes_activations: true }))
-    }
-
-    fn read_compressed_tensors(&mut self, settings: &Value) -> Result<()> {
-        for key in ["transform_config", "sparsity_config"] {
-            ensure!(
-                is_blank(&settings[key]) || settings[key]["format"] == "dense",
-                "a {key} is not supported"
-            );
-        }
-        let pattern = |entry: &str| {
-            entry.strip_prefix("re:").map_or_else(|| exactly(entry), |regex| format!("^(?:{regex})"))
-        };
-        self.add(names(&settings["ignore"]).map(pattern), None)?;
-        let mut by_class = None;
-        for group in settings["config_groups"].as_object().into_iter().flat_map(|groups| groups.values()) {
-            let weights = &group["weights"];
-            let (kind, strategy) =
-                (weights["type"].as_str().unwrap_or("int"), weights["strategy"].as_str().unwrap_or("tensor"));
-            let format = match (kind, weights["num_bits"].as_u64(), strategy) {
-                _ if weights.is_null() => continue,
-                ("float", Some(8), "tensor" | "channel") => Format::Fp8Rows,
-                ("float", Some(8), "block") => blocks(&weights["block_structure"])?,
-                ("float", Some(4), _) if weights["group_size"] == 16 => Format::Nvfp4,
-                (_, bits, _) => {
-                    let name = group["format"]
-                        .as_str()
-                        .or(settings["format"].as_str())
-                        .unwrap_or("compressed-tensors");
-                    bail!(
-                        "{name}, with {}-bit {kind} weights by {strategy}, is not supported",
-                        bits.unwrap_or(8)
-                    )
+    fn add(&mut self, targets: impl IntoIterator<Item = Target>, setting: Option<Setting>) -> Result<()> {
+        let (rule, mut patterns) = (self.settings.len(), Vec::new());
+        self.settings.push(setting);
+        for target in targets {
+            match target {
+                Target::Name(name) => _ = self.names.entry(name).or_insert(rule),
+                Target::Pattern(pattern) if Regex::new(&pattern).is_ok() => patterns.push(pattern),
+                // Patterns are Python's, which has look-around too. The tensors will say what such a one would have.
+                Target::Pattern(pattern) => {
+                    tracing::warn!("The quantization config's pattern {pattern:?} is skipped")
                 }
-            };
-            let setting =
-                Some(Setting { format, quantizes_activations: !group["input_activations"].is_null() });
-            self.add(names(&group["targets"]).map(pattern), setting)?;
-            by_class =
-                by_class.or(setting.filter(|_| names(&group["targets"]).any(|target| target == "Linear")));
+            }
         }
-        self.add([String::new()], by_class)
-    }
-
-    fn read_modelopt(&mut self, settings: &Value) -> Result<()> {
-        let setting = |settings: &Value| {
-            let (format, quantizes_activations) =
-                match settings["quant_algo"].as_str().unwrap_or("(none)").to_uppercase().as_str() {
-                    "FP8" | "FP8_PER_CHANNEL_PER_TOKEN" => (Format::Fp8Rows, true),
-                    "W8A16_FP8" => (Format::Fp8Rows, false),
-                    "FP8_PB_WO" => (Format::Fp8Blocks, false),
-                    "NVFP4" => (Format::Nvfp4, true),
-                    "W4A16_NVFP4" => (Format::Nvfp4, false),
-                    other => bail!("ModelOpt's {other} is not supported"),
-                };
-            Ok(Some(Setting { format, quantizes_activations }))
-        };
-        let kept = names(&settings["exclude_modules"]).chain(names(&settings["ignore"]));
-        self.add(kept.map(|glob| regex::escape(glob).replace(r"\*", ".*") + "$"), None)?;
-        if settings["quant_algo"] != "MIXED_PRECISION" {
-            return self.add([String::new()], setting(settings)?);
+        if !patterns.is_empty() {
+            self.patterns
+                .push((RegexSet::new(patterns).context("there are too many patterns for layers")?, rule));
         }
-        let layers =
-            settings["quantized_layers"].as_object().context("MIXED_PRECISION has no quantized_layers")?;
-        layers.iter().try_for_each(|(module, own)| self.add([exactly(module)], setting(own)?))
+        Ok(())
     }
 }
 
@@ -173,9 +138,4 @@ fn cache_scheme(settings: &Value) -> Option<std::result::Result<(), String>> {
         || named == "static"
         || (named["type"] == "float" && named["num_bits"] == 8 && per_tensor);
     Some(if is_fp8 { Ok(()) } else { Err(named.to_string()) })
-}
-
-fn blocks(size: &Value) -> Result<Format> {
-    ensure!(*size == json!([SCALE_BLOCK, SCALE_BLOCK]), "FP8 in blocks of {size} is not supported");
-    Ok(Format::Fp8Blocks)
 }

@@ -1,18 +1,20 @@
 //! Tiny random checkpoints in the real layouts, for tests. The tensors are listed here on their own, not taken
 //! from the families, so that a wrong name there is caught.
 
+mod integers;
 mod quantized;
 mod release;
 mod tower;
 pub(crate) mod two_head_sizes;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
 use serde_json::{Map, Value, json};
 
+pub use self::integers::IntExporter;
 pub use self::quantized::{Exporter, quantize};
 pub use self::release::write_release;
 pub use self::tower::{IMAGE_TOKEN, with_tower};
@@ -47,8 +49,10 @@ pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<(
         "Qwen3Moe" => json!({
             "head_dim": 16, "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": true,
         }),
+        "Mixtral" => json!({ "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64 }),
         "Phi3" => json!({ "pad_token_id": null }),
-        "Qwen3_5" => json!({
+        "Qwen3_5" | "Qwen3_5Moe" => json!({
+            "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64,
             "head_dim": 128, "num_attention_heads": 4, "num_hidden_layers": 3, "full_attention_interval": 2,
             "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
         }),
@@ -56,7 +60,7 @@ pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<(
     };
     merge_json(&mut config, serde_json::from_value(own)?);
     merge_json(&mut config, serde_json::from_value(changes)?);
-    let zero_centred = matches!(family, "Gemma3" | "Qwen3_5");
+    let zero_centred = matches!(family, "Gemma3" | "Qwen3_5" | "Qwen3_5Moe");
     let head =
         if config["tie_word_embeddings"] == true { "model.embed_tokens.weight" } else { "lm_head.weight" };
     let mut rng = fastrand::Rng::with_seed(7);
@@ -114,6 +118,30 @@ pub fn edit_tensors(folder: &Path, edit: impl FnOnce(&mut HashMap<String, Tensor
     Ok(candle_core::safetensors::save(&tensors, folder.join("model.safetensors"))?)
 }
 
+/// Makes one tensor of each kind that a layer's experts have, as transformers does. Gates come before what they gate.
+pub fn stack_experts(folder: &Path) -> Result<()> {
+    let pattern = regex::Regex::new(r"^(.*)\.\w+\.experts\.(\d+)\.(\w+)\.weight(.*)$")?;
+    let (mut tensors, mut stacks) =
+        (HashMap::new(), HashMap::<String, BTreeMap<(usize, bool), Tensor>>::new());
+    edit_tensors(folder, |all| tensors = std::mem::take(all))?;
+    for (name, tensor) in std::mem::take(&mut tensors) {
+        let Some((_, [layer, expert, module, leaf])) = pattern.captures(&name).map(|found| found.extract())
+        else {
+            tensors.insert(name.replace("block_sparse_moe", "mlp"), tensor);
+            continue;
+        };
+        let stack = if matches!(module, "down_proj" | "w2") { "down_proj" } else { "gate_up_proj" };
+        let place = (expert.parse()?, matches!(module, "up_proj" | "w3"));
+        stacks.entry(format!("{layer}.mlp.experts.{stack}{leaf}")).or_default().insert(place, tensor);
+    }
+    for (name, parts) in stacks {
+        let experts = parts.keys().filter(|(_, is_up)| !is_up).count();
+        let all = Tensor::cat(&Vec::from_iter(parts.into_values()), 0)?;
+        tensors.insert(name, all.reshape((experts, (), all.dim(1)?))?);
+    }
+    edit_tensors(folder, |all| *all = tensors)
+}
+
 fn tensors(family: &str, config: &Map<String, Value>) -> Option<Vec<(String, Vec<usize>)>> {
     let size = |key: &str| Some(config.get(key)?.as_u64()? as usize);
     let flag = |key: &str| config.get(key) == Some(&Value::Bool(true));
@@ -122,6 +150,7 @@ fn tensors(family: &str, config: &Map<String, Value>) -> Option<Vec<(String, Vec
     let head_dim = size("head_dim").unwrap_or(hidden / heads);
     let (width, kv_width) = (heads * head_dim, size("num_key_value_heads")? * head_dim);
     let vocab_size = size("vocab_size")?;
+    let is_hybrid = family.starts_with("Qwen3_5");
     let qkv_bias = family == "Qwen2" || flag("attention_bias");
 
     let mut tensors = vec![
@@ -132,15 +161,12 @@ fn tensors(family: &str, config: &Map<String, Value>) -> Option<Vec<(String, Vec
         (!flag("tie_word_embeddings")).then(|| ("lm_head.weight".to_owned(), vec![vocab_size, hidden])),
     );
     let (layers, has_mtp) =
-        (size("num_hidden_layers")?, family == "Qwen3_5" && size("mtp_num_hidden_layers") == Some(1));
+        (size("num_hidden_layers")?, is_hybrid && size("mtp_num_hidden_layers") == Some(1));
     for layer in 0..layers + usize::from(has_mtp) {
         let prefix = if layer < layers { format!("model.layers.{layer}") } else { "mtp.layers.0".into() };
         let mut modules =
             vec![("input_layernorm", vec![hidden], false), ("post_attention_layernorm", vec![hidden], false)];
-        if family == "Qwen3_5"
-            && layer < layers
-            && !(layer + 1).is_multiple_of(size("full_attention_interval")?)
-        {
+        if is_hybrid && layer < layers && !(layer + 1).is_multiple_of(size("full_attention_interval")?) {
             let (heads, value_dim) = (size("linear_num_value_heads")?, size("linear_value_head_dim")?);
             let channels =
                 2 * size("linear_num_key_heads")? * size("linear_key_head_dim")? + heads * value_dim;
@@ -163,19 +189,13 @@ fn tensors(family: &str, config: &Map<String, Value>) -> Option<Vec<(String, Vec
             ]);
         } else {
             modules.extend([
-                (
-                    "self_attn.q_proj",
-                    vec![if family == "Qwen3_5" { 2 * width } else { width }, hidden],
-                    qkv_bias,
-                ),
+                ("self_attn.q_proj", vec![if is_hybrid { 2 * width } else { width }, hidden], qkv_bias),
                 ("self_attn.k_proj", vec![kv_width, hidden], qkv_bias),
                 ("self_attn.v_proj", vec![kv_width, hidden], qkv_bias),
                 ("self_attn.o_proj", vec![hidden, width], flag("attention_bias")),
             ]);
             let norms = ["self_attn.q_norm", "self_attn.k_norm"].map(|name| (name, vec![head_dim], false));
-            modules.extend(
-                norms.into_iter().filter(|_| matches!(family, "Qwen3" | "Qwen3Moe" | "Gemma3" | "Qwen3_5")),
-            );
+            modules.extend(norms.into_iter().filter(|_| family.starts_with("Qwen3") || family == "Gemma3"));
         }
         let mlp = |module: &str, inner: usize| {
             [("gate", [inner, hidden]), ("up", [inner, hidden]), ("down", [hidden, inner])]
@@ -183,7 +203,26 @@ fn tensors(family: &str, config: &Map<String, Value>) -> Option<Vec<(String, Vec
         };
         let dense = config.get("mlp_only_layers").and_then(Value::as_array);
         match family {
-            "Qwen3Moe" if dense.is_none_or(|dense| !dense.contains(&layer.into())) => {
+            "Mixtral" => {
+                modules.push(("block_sparse_moe.gate", vec![size("num_local_experts")?, hidden], false));
+                for expert in 0..size("num_local_experts")? {
+                    tensors.extend(
+                        [("w1", [inner, hidden]), ("w2", [hidden, inner]), ("w3", [inner, hidden])].map(
+                            |(name, shape)| {
+                                (
+                                    format!("{prefix}.block_sparse_moe.experts.{expert}.{name}.weight"),
+                                    shape.to_vec(),
+                                )
+                            },
+                        ),
+                    );
+                }
+            }
+            "Qwen3Moe" | "Qwen3_5Moe" if dense.is_none_or(|dense| !dense.contains(&layer.into())) => {
+                if is_hybrid {
+                    modules.push(("mlp.shared_expert_gate", vec![1, hidden], false));
+                    tensors.extend(mlp("mlp.shared_expert", size("shared_expert_intermediate_size")?));
+                }
                 modules.push(("mlp.gate", vec![size("num_experts")?, hidden], false));
                 for expert in 0..size("num_experts")? {
                     tensors.extend(mlp(&format!("mlp.experts.{expert}"), size("moe_intermediate_size")?));

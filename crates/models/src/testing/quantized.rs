@@ -7,7 +7,7 @@ use anyhow::Result;
 use candle_core::{D, DType, Device, Tensor};
 use serde_json::{Value, json};
 
-use super::edit_tensors;
+use super::{IntExporter, edit_tensors};
 use crate::read_json;
 
 type Tensors = HashMap<String, Tensor>;
@@ -27,12 +27,13 @@ pub enum Exporter {
     ModelOptMixed,
     /// Weight-only FP8, by tensor for attention and in blocks for the MLPs. Only `hf_quant_config.json` lists them.
     ModelOptWeightOnly,
+    Int(IntExporter),
 }
 
 use Exporter::*;
 
 impl Exporter {
-    pub const ALL: [Self; 10] = [
+    pub const FLOATS: [Self; 10] = [
         Fp8Tensor,
         Fp8Blocks,
         CompressedTensor,
@@ -45,6 +46,10 @@ impl Exporter {
         ModelOptWeightOnly,
     ];
 
+    pub fn all() -> impl Iterator<Item = Self> {
+        Self::FLOATS.into_iter().chain(IntExporter::ALL.map(Int))
+    }
+
     fn settings(self, layers: Value) -> Value {
         let compressed = |weights: Value| {
             let group = json!({ "targets": ["Linear"], "weights": weights, "input_activations": { "dynamic": true } });
@@ -52,6 +57,7 @@ impl Exporter {
         };
         let fp8 = |strategy: &str| json!({ "type": "float", "num_bits": 8, "strategy": strategy, "block_structure": [128, 128] });
         match self {
+            Int(exporter) => exporter.settings(),
             Fp8Tensor => json!({ "quant_method": "fp8", "activation_scheme": "static" }),
             Fp8Blocks => json!({ "quant_method": "fp8", "weight_block_size": [128, 128] }),
             CompressedTensor => compressed(fp8("tensor")),
@@ -90,8 +96,13 @@ pub fn quantize(folder: &Path, twin: &Path, exporter: Exporter) -> Result<()> {
             ModelOptWeightOnly => ("W8A16_FP8", ModelOptFp8),
             _ => (if fp4 { "W4A16_NVFP4" } else { "FP8" }, exporter),
         };
-        let (stored, upcast) = if fp4 { nvfp4 } else { fp8 }(&weight.to_dtype(DType::F32)?, layout)?;
-        quantized.extend(stored.into_iter().map(|(leaf, tensor)| (format!("{module}.{leaf}"), tensor)));
+        let (stored, upcast) = match (exporter, weight.to_dtype(DType::F32)?) {
+            (Int(exporter), weight) => exporter.export(module, &weight),
+            (_, weight) => (if fp4 { nvfp4 } else { fp8 })(&weight, layout),
+        }?;
+        for (leaf, tensor) in stored {
+            quantized.entry(format!("{module}.{leaf}")).or_insert(tensor);
+        }
         layers[module] = json!({ "quant_algo": algorithm });
         for leaf in ["k", "v"] {
             if exporter == ModelOptMixed && module.ends_with(&format!(".{leaf}_proj")) {
@@ -101,6 +112,11 @@ pub fn quantize(folder: &Path, twin: &Path, exporter: Exporter) -> Result<()> {
         *weight = upcast;
     }
     candle_core::safetensors::save(&quantized, folder.join("model.safetensors"))?;
+    if exporter == Int(IntExporter::W8A8) {
+        let bytes = std::fs::read(folder.join("model.safetensors"))?;
+        let signed = regex::bytes::Regex::new(r#""dtype":"U8""#)?.replace_all(&bytes, br#""dtype":"I8""#);
+        std::fs::write(folder.join("model.safetensors"), signed)?;
+    }
     candle_core::safetensors::save(&wide, twin.join("model.safetensors"))?;
     for name in ["config.json", "tokenizer.json"] {
         std::fs::copy(folder.join(name), twin.join(name))?;
@@ -119,7 +135,7 @@ pub fn quantize(folder: &Path, twin: &Path, exporter: Exporter) -> Result<()> {
 }
 
 /// The module's tensors by their last names, and the weight that they stand for.
-type Exported = (Vec<(&'static str, Tensor)>, Tensor);
+pub(super) type Exported = (Vec<(&'static str, Tensor)>, Tensor);
 
 fn fp8(weight: &Tensor, exporter: Exporter) -> Result<Exported> {
     let (rows, inputs) = weight.dims2()?;

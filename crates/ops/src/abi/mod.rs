@@ -36,6 +36,12 @@ kernel_abi! {
     const SKINNY_GEMM_STAGES = 8;
     /// Of its largest tile.
     const SKINNY_GEMM_TILE_SUMS = 64 * 128;
+    /// The most tokens that a block of `moe_tiles` takes, and its outputs.
+    const MOE_TILE_ROWS = 64;
+    const MOE_TILE_OUTPUTS = 128;
+    const MOE_TILE_SHARED_BYTES = 48 << 10;
+    /// Of a block of `moe_decode`. Each routes one row, so it takes no more rows.
+    const MOE_DECODE_WARPS = 8;
     ;
 
     #[derive(Zeroable)]
@@ -49,31 +55,28 @@ kernel_abi! {
         unused: i32,
     }
 
-    /// A row-major FP8 or FP4 matrix.
-    #[derive(Zeroable)]
+    /// A matrix of codes. It is row-major, unless it is an expert's.
+    #[derive(Pod, Zeroable)]
     struct QuantWeight {
         qweight: *const uint4,
-        /// Only FP4 has them.
+        /// For integers, 16 bits each, as `[outputs / 8][groups][8]`. `quant.cuh` and `moe.cuh` have the others.
         group_scales: *const uint4,
-        /// One for each row; or, if `scale_stride` is not 0, for each block of 128x128, with that many to a row of blocks.
+        /// A byte for each of those, or null if all are the middle code.
+        zero_points: *const uint2,
+        /// One for each row, or null; or, if `scale_stride` is not 0, one for each block of 128x128, with that many to a row
+        /// of blocks.
         scales: *const float,
+        /// The input that each column stands for, or null.
+        input_order: *const u32,
         scale_stride: i32,
         outputs: i32,
         /// A row's length in 16-byte accesses.
         chunks: i32,
-        unused: i32,
-    }
-
-    /// A segment of a weight, and how the blocks share it out. A 16-bit one has no scales.
-    #[derive(Zeroable)]
-    struct GemmPart {
-        weight: QuantWeight,
-        /// Its first column of the result.
-        first_output: i32,
-        blocks: i32,
-        /// Of the steps of all tiles, one after another.
-        steps_per_block: i32,
-        stages: i32,
+        /// A group has `1 << group_shift` of those.
+        group_shift: i32,
+        groups: i32,
+        /// A `Code`, as a number.
+        code: i32,
     }
 
     /// Partial sums of the squares of each row.
@@ -86,6 +89,28 @@ kernel_abi! {
         /// What the rows have been divided by, so that they cannot overflow F16 before their norm.
         max_weight: f32,
         unused: i32,
+    }
+
+    /// What a GEMM does of the next norm, if it has a `weight`: its product plus `residual`, which may be null, goes to
+    /// `sum`, and its target gets that times the weight.
+    #[derive(Zeroable)]
+    struct NormEpilogue {
+        weight: *const float,
+        residual: *const u16,
+        sum: *mut u16,
+        squares: Squares,
+    }
+
+    /// A segment of a weight, and how the blocks share it out. A 16-bit one has no scales.
+    #[derive(Zeroable)]
+    struct GemmPart {
+        weight: QuantWeight,
+        /// Its first column of the result.
+        first_output: i32,
+        blocks: i32,
+        /// Of the steps of all tiles, one after another.
+        steps_per_block: i32,
+        stages: i32,
     }
 
     #[derive(Zeroable)]
@@ -101,17 +126,83 @@ kernel_abi! {
         partials: *mut float2,
         /// One for each block.
         counters: *mut u32,
-        /// With a `norm_weight`, the product plus `residual`, which may be null, goes to `sum`. The target gets that
-        /// times the weight.
-        norm_weight: *const float,
-        residual: *const u16,
-        sum: *mut u16,
-        sum_squares: Squares,
+        norm: NormEpilogue,
         /// As in `GateArgs`, if the target gets the gated activation of the product. Otherwise 0.
         linear: f32,
         cubic: f32,
         /// How many more steps than its stages a block asks L2 for, before it waits.
         prefetched_steps: i32,
+    }
+
+    /// One of a row's experts.
+    struct MoeChoice {
+        expert: i32,
+        weight: f32,
+    }
+
+    /// Choices of one expert. None, if it only pads a launch.
+    struct MoeTile {
+        expert: i32,
+        /// A place in `sorted`.
+        first: i32,
+        count: i32,
+    }
+
+    #[derive(Zeroable)]
+    struct MoeArgs {
+        /// For each expert, its gate and up projections and its down projection.
+        weights: *const QuantWeight,
+        /// The router's, which like `x` may still have to be divided by the root mean square.
+        logits: *const float,
+        x: *const uint4,
+        x_squares: Squares,
+        /// How many rows are not padding, or null for all.
+        live_rows: *const int,
+        /// `[rows][choices]`. A choice is known by its place here.
+        choices: *mut MoeChoice,
+        tiles: *mut MoeTile,
+        /// `[experts][rows]`: the choices of each expert, in any order.
+        sorted: *mut int,
+        /// `[rows][arrival_stride]`: how many of a row's results are there, for each block of outputs.
+        arrivals: *mut u32,
+        row_scales: *mut float,
+        /// One for the blocks, and one for each expert.
+        counters: *mut u32,
+        /// For each choice, the activations within its expert and those after it.
+        inner: *mut u16,
+        results: *mut u16,
+        out: *mut u16,
+        norm: NormEpilogue,
+        rows: i32,
+        hidden: i32,
+        inner_stride: i32,
+        logit_stride: i32,
+        arrival_stride: i32,
+        /// Without the shared one.
+        experts: i32,
+        top_k: i32,
+        /// One more than `top_k` with a shared expert.
+        choices_per_row: i32,
+        renormalize: i32,
+        /// As in `GateArgs`.
+        linear: f32,
+        cubic: f32,
+        max_tiles: i32,
+        /// Which of an expert's two weights this launch takes.
+        is_down: i32,
+        /// Whether `results` has each choice's `x`, in the order of its expert's columns.
+        is_permuted: i32,
+        /// Of `moe_decode`, that share a strip of outputs.
+        strip_warps: i32,
+        /// Whether `moe_decode` asks L2 for the down projections as it takes the others.
+        prefetches: i32,
+    }
+
+    struct PermuteArgs {
+        x: *const u16,
+        order: *const u32,
+        out: *mut u16,
+        width: i32,
     }
 
     struct DequantizeArgs {

@@ -1,13 +1,14 @@
 //! A BF16 weight whose GEMMs round their rows to BF16 too, and multiply both in pairs of inputs.
 
-use candle_core::{Result, Tensor, bail};
+use std::cell::Cell;
 
-use super::Floats;
-use super::linear::linear;
+use candle_core::{Result, Tensor};
+
+use super::gemm::{PanelTask, Product};
+use super::linear::Segment;
 use super::pack::Packed;
 use super::qweight::Plain;
 use super::simd::dot::{Bf16Dot, pack, unpack};
-use crate::{Activation, LinearWeight};
 
 pub struct Bf16Linear {
     /// Each of its inputs is a pair.
@@ -15,25 +16,34 @@ pub struct Bf16Linear {
     pub dot: Bf16Dot,
 }
 
-impl LinearWeight for Bf16Linear {
-    fn linear(&self, x: &Activation, bias: Option<&Tensor>) -> Result<Activation> {
-        let (Self { pairs, dot }, (rows, inputs)) = (self, x.tensor().dims2()?);
-        if inputs != 2 * pairs.inputs {
-            bail!("linear: the input does not fit a weight of {:?}", (pairs.outputs, 2 * pairs.inputs));
-        }
-        let x = &*Floats::of(x.tensor())?;
-        let [rounded] = pairs.cpu.by_rows(
-            (rows, pairs.inputs),
-            #[inline(always)]
-            |row, [out]| {
-                let source = x[row * inputs..][..inputs].as_chunks().0;
-                out.iter_mut().zip(source).for_each(|(out, &pair)| *out = pack(pair));
-            },
-        )?;
-        Ok(linear(pairs, &rounded, bias, dot.rows(), |product| dot.run(product))?.into())
+impl Segment for Bf16Linear {
+    fn outputs(&self) -> usize {
+        self.pairs.outputs
     }
 
-    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Activation> {
-        self.pairs.gather(ids, |pair| unpack(pair).map(|number| number * scale)).map(Activation::from)
+    fn runs(&self) -> usize {
+        self.pairs.runs
+    }
+
+    fn tile_rows(&self) -> usize {
+        self.dot.rows()
+    }
+
+    fn prepare<'a>(&self, row: &'a [f32], room: &'a mut Vec<f32>) -> &'a [f32] {
+        room.resize(self.pairs.inputs, 0.0);
+        let rounded = Cell::from_mut(&mut room[..]).as_slice_of_cells();
+        self.pairs.cpu.isa.run(
+            #[inline(always)]
+            || rounded.iter().zip(row.as_chunks().0).for_each(|(out, &pair)| out.set(pack(pair))),
+        );
+        room
+    }
+
+    fn multiply(&self, task: PanelTask) {
+        self.dot.run(Product(&self.pairs, task));
+    }
+
+    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Tensor> {
+        self.pairs.gather(ids, |pair| unpack(pair).map(|number| number * scale))
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::memory::{CACHE_LINE, Output};
 use super::pack::{PLANES, Packed, Runs};
-use super::qweight::{Code, Plain, RUN, Staging, times};
+use super::qweight::{Code, Plain, RUN, Staging, affine};
 use super::simd::{Element, GROUP, HALF, Kernel, Simd, accumulate, with_rows};
 
 /// Rows that pass over a panel while it is in cache. They should fit in the second-level cache themselves.
@@ -27,23 +27,33 @@ pub struct Scratch {
     wide: [[f32; RUN * GROUP]; RUNS_PER_WIDE_PIECE],
 }
 
-pub struct Product<'a, C> {
-    pub weight: &'a Packed<C>,
+/// Where the results of a GEMM go.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    pub out: &'a Output,
+    /// The place of its first row's first result, and the distance from one row to the next.
+    pub first: usize,
+    pub stride: usize,
+    pub bias: Option<&'a [f32]>,
+}
+
+pub struct PanelTask<'a> {
     pub panel: usize,
     pub tiles: &'a [Range<usize>],
     /// The tiles' rows, interleaved run by run.
     pub band: &'a [[f32; RUN]],
-    pub bias: Option<&'a [f32]>,
-    pub out: &'a Output,
+    pub target: Target<'a>,
     pub scratch: &'a mut Scratch,
 }
+
+pub struct Product<'a, C>(pub &'a Packed<C>, pub PanelTask<'a>);
 
 impl<C: Code> Kernel for Product<'_, C> {
     type Output = ();
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self) {
-        let Self { weight, panel, tiles, band, bias, out, scratch: Scratch { sums, wide } } = self;
+        let Self(weight, PanelTask { panel, tiles, band, target, scratch: Scratch { sums, wide } }) = self;
         let passes: usize = tiles.iter().map(|tile| passes::<S>(tile.len())).sum();
         // Scaling a weight anew for each tile would take half as long as the tile's GEMMs.
         let upcasts = C::SHORTFALL.is_some() && tiles.len() > 1;
@@ -65,7 +75,7 @@ impl<C: Code> Kernel for Product<'_, C> {
                 // SAFETY: the caller vouches for `S`, and these rows of this panel belong to this task alone.
                 unsafe {
                     for row in tile.clone().filter(|_| is_last) {
-                        let results = out.address(row * weight.outputs + panel * GROUP);
+                        let results = target.out.address(target.first + row * target.stride + panel * GROUP);
                         S::prefetch(results);
                         S::prefetch(results.wrapping_add(CACHE_LINE));
                     }
@@ -75,7 +85,7 @@ impl<C: Code> Kernel for Product<'_, C> {
                         None => S::apart(Passes::<C, ROWS>(work, &piece)),
                     });
                     if is_last {
-                        store(sums, bias, out, weight.outputs, (tile.start, panel * GROUP));
+                        store(sums, target, weight.outputs, (tile.start, panel * GROUP));
                     }
                 }
             }
@@ -90,8 +100,7 @@ impl<C: Code> Kernel for Product<'_, C> {
 #[inline(always)]
 unsafe fn store(
     sums: &mut [[f32; GROUP]],
-    bias: Option<&[f32]>,
-    out: &Output,
+    Target { out, first, stride, bias }: Target,
     outputs: usize,
     (first_row, channel): (usize, usize),
 ) {
@@ -100,7 +109,7 @@ unsafe fn store(
             sums.iter_mut().zip(&bias[channel..]).for_each(|(sum, bias)| *sum += bias);
         }
         // SAFETY: by the caller's promise.
-        let write = |sums: &[f32]| unsafe { out.write(row * outputs + channel, sums) };
+        let write = |sums: &[f32]| unsafe { out.write(first + row * stride + channel, sums) };
         // Two calls, so that the usual one has a constant length.
         if channel + GROUP <= outputs { write(sums) } else { write(&sums[..outputs - channel]) }
     }
@@ -150,21 +159,6 @@ fn passes<S: Simd>(rows: usize) -> usize {
     if rows * HALF <= S::ROWS * S::LANES { 1 } else { HALF / S::LANES }
 }
 
-/// What a run's weights for the channels `lane..` and `HALF + lane..` are scaled by.
-///
-/// # Safety
-/// The processor has `S`, `run` is one of the piece's, and `lane + S::LANES <= HALF`.
-#[inline(always)]
-unsafe fn factors<S: Simd, C: Code>(piece: &Runs<C>, run: usize, lane: usize) -> [S::Vector; 2] {
-    // SAFETY: by the caller's promise.
-    unsafe {
-        match C::SHORTFALL {
-            Some(_) => C::refine::<S>(piece.at(run), lane, f32::load::<S>(piece.scales(run).as_ptr(), lane)),
-            None => [S::splat(1.0); 2],
-        }
-    }
-}
-
 /// # Safety
 /// The processor has `S`, and the piece has at most as many runs as there is room for.
 #[inline(always)]
@@ -180,9 +174,9 @@ unsafe fn upcast<'a, S: Simd, C: Code>(
         for lane in (0..HALF).step_by(S::LANES) {
             // SAFETY: by the caller's promise, and the stores stay within a run.
             unsafe {
-                let factors = factors::<S, C>(piece, run, lane);
+                let factors = piece.factors::<S>(run, lane);
                 for input in 0..RUN {
-                    let [low, high] = times::<S>(C::load::<S>(piece.at(run), &staged, input, lane), factors);
+                    let [low, high] = affine::<S>(C::load::<S>(piece.at(run), &staged, input, lane), factors);
                     S::store(wide.add(input * GROUP + lane), low);
                     S::store(wide.add(input * GROUP + HALF + lane), high);
                 }
@@ -233,18 +227,18 @@ impl<C: Code, const ROWS: usize> Kernel for Passes<'_, C, ROWS> {
                     prefetch.take_share(piece.len())
                 };
                 for run in 0..piece.len() {
-                    let (qweight, mut scales) = (piece.at(run), [[S::splat(1.0); 2]; MAX_VECTORS]);
+                    let (qweight, mut scales) = (piece.at(run), [[[S::splat(1.0); 2]; 2]; MAX_VECTORS]);
                     coming.ask::<S, C>(piece, run);
                     C::stage::<S>(qweight, &mut staged);
                     for (vector, scales) in scales[..vectors].iter_mut().enumerate() {
-                        *scales = factors::<S, C>(piece, run, lane(vector));
+                        *scales = piece.factors::<S>(run, lane(vector));
                     }
                     for turn in 0..RUN / INPUTS_PER_TURN {
                         for input in (0..INPUTS_PER_TURN).map(|at| turn * INPUTS_PER_TURN + at) {
                             for (vector, sums) in sums[..vectors].iter_mut().enumerate() {
                                 let mut columns = C::load::<S>(qweight, &staged, input, lane(vector));
                                 if C::SHORTFALL.is_some() {
-                                    columns = times::<S>(columns, scales[vector]);
+                                    columns = affine::<S>(columns, scales[vector]);
                                 }
                                 accumulate::<S, ROWS>(sums, x.add(run * ROWS * RUN + input), RUN, columns);
                             }

@@ -1,86 +1,189 @@
-//! The matrix GEMM. One kernel serves one row and thousands, which threads share out in bands and panels.
+//! GEMMs. One kernel serves one row and thousands, which threads share out in bands and panels. Several GEMMs can be one
+//! job of the pool: those of a weight's segments, or of a mixture's experts.
 
 use std::cell::RefCell;
 use std::ops::Range;
 
 use candle_core::{Device, Result, Tensor, bail};
 
-use super::Floats;
-use super::gemm::{Product, ROWS_PER_BAND, Scratch};
+use super::gemm::{PanelTask, Product, ROWS_PER_BAND, Scratch, Target};
 use super::memory::Output;
 use super::pack::Packed;
 use super::qweight::{Code, RUN};
 use super::shares::{Shares, share};
 use super::simd::GROUP;
+use super::{Cpu, Floats};
 use crate::{Activation, LinearWeight};
 
-thread_local! {
-    /// Each thread makes its own copy of a band, which then stays in its cache.
-    static OWN: RefCell<(Vec<[f32; RUN]>, Box<Scratch>)> =
-        RefCell::new((Vec::new(), Box::new(bytemuck::Zeroable::zeroed())));
+/// Consecutive outputs of a weight that are packed in one format.
+pub trait Segment: Send + Sync {
+    fn outputs(&self) -> usize;
+    /// Of a panel.
+    fn runs(&self) -> usize;
+    /// The most rows whose sums fit the registers.
+    fn tile_rows(&self) -> usize;
+    /// A row as the kernel takes it, made in `room` if that differs.
+    fn prepare<'a>(&self, row: &'a [f32], room: &'a mut Vec<f32>) -> &'a [f32];
+    fn multiply(&self, task: PanelTask);
+    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Tensor>;
 }
 
-/// Copies some tiles of rows. A tile's rows are interleaved run by run, so that one pointer reaches them all.
-fn interleave(x: &[f32], inputs: usize, tiles: &[Range<usize>], band: &mut [[f32; RUN]]) {
-    for tile in tiles {
-        let out = &mut band[(tile.start - tiles[0].start) * inputs.div_ceil(RUN)..];
-        for (row, source) in x[tile.start * inputs..tile.end * inputs].chunks(inputs).enumerate() {
-            let (runs, rest) = source.as_chunks::<RUN>();
-            for (index, run) in runs.iter().enumerate() {
-                out[index * tile.len() + row] = *run;
-            }
-            if !rest.is_empty() {
-                out[runs.len() * tile.len() + row] = std::array::from_fn(|at| *rest.get(at).unwrap_or(&0.0));
+impl<C: Code> Segment for Packed<C> {
+    fn outputs(&self) -> usize {
+        self.outputs
+    }
+
+    fn runs(&self) -> usize {
+        self.runs
+    }
+
+    fn tile_rows(&self) -> usize {
+        self.cpu.isa.rows()
+    }
+
+    fn prepare<'a>(&self, row: &'a [f32], room: &'a mut Vec<f32>) -> &'a [f32] {
+        let Some(order) = &self.input_order else { return row };
+        room.clear();
+        room.extend(order.iter().map(|&input| row[input as usize]));
+        room
+    }
+
+    fn multiply(&self, task: PanelTask) {
+        self.cpu.isa.run(Product(self, task));
+    }
+
+    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Tensor> {
+        self.gather(ids, |number| [number * scale])
+    }
+}
+
+/// Each thread makes its own copy of a band, which then stays in its cache.
+struct Own {
+    band: Vec<[f32; RUN]>,
+    row: Vec<f32>,
+    scratch: Box<Scratch>,
+}
+
+thread_local! {
+    static OWN: RefCell<Own> =
+        RefCell::new(Own { band: Vec::new(), row: Vec::new(), scratch: Box::new(bytemuck::Zeroable::zeroed()) });
+}
+
+/// Some rows times one segment.
+pub struct Gemm<'a> {
+    segment: &'a dyn Segment,
+    rows: &'a [&'a [f32]],
+    tiles: Vec<Range<usize>>,
+    target: Target<'a>,
+}
+
+impl Gemm<'_> {
+    fn bands(&self) -> usize {
+        self.rows.len().div_ceil(ROWS_PER_BAND)
+    }
+
+    fn panels(&self) -> usize {
+        self.segment.outputs().div_ceil(GROUP)
+    }
+
+    /// Copies some tiles of rows. A tile's rows are interleaved run by run, so that one pointer reaches them all.
+    fn interleave(&self, tiles: &[Range<usize>], Own { band, row: room, .. }: &mut Own) {
+        let (first, runs) = (tiles[0].start, self.segment.runs());
+        band.resize(band.len().max((tiles[tiles.len() - 1].end - first) * runs), [0.0; RUN]);
+        for tile in tiles {
+            let out = &mut band[(tile.start - first) * runs..];
+            for (row, source) in self.rows[tile.clone()].iter().enumerate() {
+                let (runs, rest) = self.segment.prepare(source, room).as_chunks::<RUN>();
+                for (index, run) in runs.iter().enumerate() {
+                    out[index * tile.len() + row] = *run;
+                }
+                if !rest.is_empty() {
+                    out[runs.len() * tile.len() + row] =
+                        std::array::from_fn(|at| *rest.get(at).unwrap_or(&0.0));
+                }
             }
         }
     }
 }
 
-/// `run` has an instruction set whose registers fit a tile of `tile_rows`.
-pub fn linear<C: Code>(
-    weight: &Packed<C>,
-    x: &Tensor,
-    bias: Option<&Tensor>,
-    tile_rows: usize,
-    run: impl Fn(Product<C>) + Sync,
-) -> Result<Tensor> {
-    let (cpu, (rows, inputs)) = (&weight.cpu, x.dims2()?);
-    if inputs != weight.inputs || bias.is_some_and(|bias| bias.dims() != [weight.outputs]) {
-        bail!("linear: the input or the bias does not fit a weight of {:?}", (weight.outputs, weight.inputs));
-    }
-    let bias = bias.map(Floats::of).transpose()?;
-    let (bias, x, out) = (bias.as_deref(), &*Floats::of(x)?, Output::new(rows * weight.outputs));
-    let count = rows.div_ceil(tile_rows);
-    let tiles = Vec::from_iter((0..count).map(|tile| share(rows, count, tile)));
-
-    let (panels, bands) = (weight.outputs.div_ceil(GROUP), rows.div_ceil(ROWS_PER_BAND));
-    let shares = Shares::new(bands * panels, cpu.pool.threads());
+/// # Safety
+/// No two of the GEMMs write the same place, and nothing else uses their targets meanwhile.
+pub unsafe fn multiply(cpu: &Cpu, gemms: &[Gemm]) {
+    let mut total = 0;
+    let starts = Vec::from_iter(gemms.iter().map(|gemm| {
+        let start = total;
+        total += gemm.bands() * gemm.panels();
+        start
+    }));
+    let shares = Shares::new(total, cpu.pool.threads());
     cpu.pool.run(shares.count(), &|task| {
-        OWN.with_borrow_mut(|(copy, scratch)| {
+        OWN.with_borrow_mut(|own| {
             let mut copied = None;
             for piece in shares.claims(task) {
-                let (band, panel) = (piece / panels, piece % panels);
-                let tiles = &tiles[share(count, bands, band)];
-                if copied.replace(band) != Some(band) {
-                    let runs = (tiles[tiles.len() - 1].end - tiles[0].start) * weight.runs;
-                    copy.resize(copy.len().max(runs), [0.0; RUN]);
-                    interleave(x, inputs, tiles, copy);
+                let index = starts.partition_point(|&start| start <= piece) - 1;
+                let (gemm, piece) = (&gemms[index], piece - starts[index]);
+                let (band, panel) = (piece / gemm.panels(), piece % gemm.panels());
+                let tiles = &gemm.tiles[share(gemm.tiles.len(), gemm.bands(), band)];
+                if copied.replace((index, band)) != Some((index, band)) {
+                    gemm.interleave(tiles, own);
                 }
-                run(Product { weight, panel, tiles, band: copy, bias, out: &out, scratch });
+                let (band, scratch) = (&own.band[..], &mut *own.scratch);
+                gemm.segment.multiply(PanelTask { panel, tiles, band, target: gemm.target, scratch });
             }
         })
     });
-    // SAFETY: the bands and panels cover every row and channel.
-    Tensor::from_vec(unsafe { out.finish() }, (rows, weight.outputs), &Device::Cpu)
 }
 
-impl<C: Code> LinearWeight for Packed<C> {
+pub struct Weight {
+    pub cpu: Cpu,
+    pub segments: Vec<Box<dyn Segment>>,
+    pub outputs: usize,
+    pub inputs: usize,
+}
+
+impl Weight {
+    /// Those that multiply `rows`, each of its width, by the whole weight.
+    pub fn gemms<'a>(
+        &'a self,
+        rows: &'a [&'a [f32]],
+        mut target: Target<'a>,
+    ) -> impl Iterator<Item = Gemm<'a>> {
+        self.segments.iter().map(move |segment| {
+            let (count, outputs) = (rows.len().div_ceil(segment.tile_rows()), segment.outputs());
+            let tiles = (0..count).map(|tile| share(rows.len(), count, tile)).collect();
+            let gemm = Gemm { segment: segment.as_ref(), rows, tiles, target };
+            target = Target {
+                first: target.first + outputs,
+                bias: target.bias.map(|bias| &bias[outputs..]),
+                ..target
+            };
+            gemm
+        })
+    }
+}
+
+impl LinearWeight for Weight {
     fn linear(&self, x: &Activation, bias: Option<&Tensor>) -> Result<Activation> {
-        let isa = self.cpu.isa;
-        Ok(linear(self, x.tensor(), bias, isa.rows(), |product| isa.run(product))?.into())
+        let Self { outputs, inputs, .. } = *self;
+        if x.width() != inputs || bias.is_some_and(|bias| bias.dims() != [outputs]) {
+            bail!("linear: the input or the bias does not fit a weight of {:?}", (outputs, inputs));
+        }
+        let (bias, x) = (bias.map(Floats::of).transpose()?, Floats::of(x.tensor())?);
+        let rows = Vec::from_iter(x.chunks(inputs));
+        let out = Output::new(rows.len() * outputs);
+        let target = Target { out: &out, first: 0, stride: outputs, bias: bias.as_deref() };
+        // SAFETY: each segment has columns of its own, and together they have all.
+        let results = unsafe {
+            multiply(&self.cpu, &Vec::from_iter(self.gemms(&rows, target)));
+            out.finish()
+        };
+        Tensor::from_vec(results, (rows.len(), outputs), &Device::Cpu).map(Activation::from)
     }
 
     fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Activation> {
-        self.gather(ids, |number| [number * scale]).map(Activation::from)
+        match &self.segments[..] {
+            [segment] => segment.embedding(ids, scale).map(Activation::from),
+            _ => bail!("an embedding cannot be quantized"),
+        }
     }
 }

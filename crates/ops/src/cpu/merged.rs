@@ -2,69 +2,57 @@
 
 use std::io;
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Result, bail};
 use half::{bf16, f16};
 
 use super::Cpu;
 use super::bf16_linear::Bf16Linear;
+use super::linear::{Segment, Weight};
 use super::pack::{Packed, Transpose};
-use super::qweight::{Code, Fp4, Fp8, Plain, RUN};
+use super::qweight::{Code, Fp4, Fp8, Int4, Int8, Plain, RUN};
+use super::scales::Scales;
 use super::simd::{E4m3, Element, GROUP, HALF};
-use crate::quant::scale_at;
-use crate::{
-    Activation, FP4_GROUP, Format, LinearWeight, Precision, Quantized, RowSource, SCALE_BLOCK, Shard,
-};
+use crate::moe::stacked_shape;
+use crate::{FP4_GROUP, Format, Precision, Quantized, RowSource, Shard};
 
-const _: () = assert!(RUN == FP4_GROUP && (SCALE_BLOCK / RUN).is_power_of_two());
+const _: () = assert!(RUN == FP4_GROUP);
 
-pub fn matrix(cpu: &Cpu, parts: &[Shard]) -> Result<Box<dyn LinearWeight>> {
-    let inputs = parts.first().map_or(0, |part| part.shape().1);
-    if inputs == 0 || parts.iter().any(|part| part.shape().1 != inputs) {
+pub fn weight(cpu: &Cpu, parts: &[Shard]) -> Result<Weight> {
+    let Some((outputs, inputs)) = stacked_shape(parts).filter(|shape| shape.1 > 0) else {
         bail!("the parts of a weight must have the same number of columns, above 0");
-    }
-    let mut packed = Vec::new();
-    for alike in parts.chunk_by(|a, b| a.format() == b.format()) {
+    };
+    let kinds = parts.iter().map(|&part| Ok(((part.format(), part.input_order()?), part)));
+    let (kinds, mut segments) = (kinds.collect::<Result<Vec<_>>>()?, Vec::new());
+    for alike in kinds.chunk_by(|a, b| a.0 == b.0) {
         let (mut dense, mut quantized) = (Vec::new(), Vec::new());
-        for part in alike {
+        for (_, part) in alike {
             match *part {
                 Shard::Dense(source) => dense.push(source),
                 Shard::Quantized(source) => quantized.push(source),
             }
         }
-        let shape = (alike.iter().map(|part| part.shape().0).sum(), inputs);
+        let shape = (alike.iter().map(|(_, part)| part.shape().0).sum(), inputs);
         let all = |precision| dense.iter().all(|part| part.precision() == precision);
-        let matrix: Box<dyn LinearWeight> = match alike[0].format() {
+        segments.push(match alike[0].1.format() {
             None if all(Precision::Bf16) => match cpu.bf16_dot.filter(|_| inputs.is_multiple_of(2)) {
-                Some(dot) => Box::new(Bf16Linear { pairs: pairs(cpu, shape, &dense)?, dot }),
+                Some(dot) => {
+                    Box::new(Bf16Linear { pairs: pairs(cpu, shape, &dense)?, dot }) as Box<dyn Segment>
+                }
                 None => Box::new(plain::<bf16>(cpu, shape, &dense)?),
             },
             None if all(Precision::F16) => Box::new(plain::<f16>(cpu, shape, &dense)?),
             None => Box::new(plain::<f32>(cpu, shape, &dense)?),
-            Some(Format::Nvfp4) => Box::new(scaled(fp4(cpu, shape, &quantized)?, &quantized)?),
-            Some(_) => Box::new(scaled(fp8(cpu, shape, &quantized)?, &quantized)?),
-        };
-        packed.push((shape.0, matrix));
+            Some(Format::Fp8Rows | Format::Fp8Blocks) => {
+                scaled(bytes::<Fp8>(cpu, shape, &quantized)?, &quantized)?
+            }
+            Some(Format::Nvfp4) => scaled(nibbles::<Fp4>(cpu, shape, &quantized)?, &quantized)?,
+            Some(Format::Int(int)) if int.bits == 4 => {
+                scaled(nibbles::<Int4>(cpu, shape, &quantized)?, &quantized)?
+            }
+            Some(Format::Int(_)) => scaled(bytes::<Int8>(cpu, shape, &quantized)?, &quantized)?,
+        });
     }
-    Ok(if packed.len() == 1 { packed.remove(0).1 } else { Box::new(Mixed(packed)) })
-}
-
-/// Each with its outputs.
-struct Mixed(Vec<(usize, Box<dyn LinearWeight>)>);
-
-impl LinearWeight for Mixed {
-    fn linear(&self, x: &Activation, bias: Option<&Tensor>) -> Result<Activation> {
-        let (mut products, mut first) = (Vec::new(), 0);
-        for (outputs, matrix) in &self.0 {
-            let bias = bias.map(|bias| bias.narrow(0, first, *outputs)).transpose()?;
-            products.push(matrix.linear(x, bias.as_ref())?.tensor().clone());
-            first += outputs;
-        }
-        Ok(Tensor::cat(&products, 1)?.into())
-    }
-
-    fn embedding(&self, _ids: &Tensor, _scale: f32) -> Result<Activation> {
-        bail!("an embedding cannot be quantized")
-    }
+    Ok(Weight { cpu: cpu.clone(), segments, outputs, inputs })
 }
 
 /// Reads the rows of one panel, `width` units each, from the parts that have them. Rows past the last part keep their
@@ -129,9 +117,13 @@ fn counts(parts: &[&dyn Quantized]) -> impl Iterator<Item = usize> {
     parts.iter().map(|part| part.shape().0)
 }
 
-fn fp8(cpu: &Cpu, shape: (usize, usize), parts: &[&dyn Quantized]) -> Result<Packed<Fp8>> {
+fn bytes<C: Code<Unit: Element>>(
+    cpu: &Cpu,
+    shape: (usize, usize),
+    parts: &[&dyn Quantized],
+) -> Result<Packed<C>> {
     Packed::new(cpu, shape, |index, runs| {
-        let rows = read_panel(counts(parts), index, shape.1, |part, rows, into: &mut [E4m3]| {
+        let rows = read_panel(counts(parts), index, shape.1, |part, rows, into: &mut [C::Unit]| {
             parts[part].read_qweight(rows, bytemuck::cast_slice_mut(into))
         })?;
         cpu.isa.run(Transpose { rows: &rows, runs });
@@ -139,27 +131,40 @@ fn fp8(cpu: &Cpu, shape: (usize, usize), parts: &[&dyn Quantized]) -> Result<Pac
     })
 }
 
-fn fp4(cpu: &Cpu, shape @ (_, inputs): (usize, usize), parts: &[&dyn Quantized]) -> Result<Packed<Fp4>> {
-    if !inputs.is_multiple_of(FP4_GROUP) {
-        bail!("NVFP4 needs a multiple of {FP4_GROUP} inputs, not {inputs}");
+fn nibbles<C: Code<Unit = u8>>(
+    cpu: &Cpu,
+    shape @ (_, inputs): (usize, usize),
+    parts: &[&dyn Quantized],
+) -> Result<Packed<C>> {
+    let format = parts[0].format();
+    let (multiple, groups) = if format == Format::Nvfp4 { (FP4_GROUP, inputs / FP4_GROUP) } else { (2, 0) };
+    if !inputs.is_multiple_of(multiple) {
+        bail!("{format} needs a multiple of {multiple} inputs, not {inputs}");
     }
-    let (width, groups) = (inputs / 2, inputs / FP4_GROUP);
+    let width = inputs / 2;
     Packed::new(cpu, shape, |index, runs: Vec<&mut [u8]>| {
         let rows =
             read_panel(counts(parts), index, width, |part, rows, into| parts[part].read_qweight(rows, into))?;
-        let scales = read_panel(counts(parts), index, groups, |part, rows, into| {
-            parts[part].read_group_scales(rows, into)
+        // Each group of these has two inputs of every channel.
+        let mut by_input = vec![[0; RUN * GROUP]; width.div_ceil(RUN)];
+        cpu.isa.run(Transpose { rows: &rows, runs: by_input.iter_mut().map(|run| &mut run[..]).collect() });
+        let scales = read_panel(counts(parts), index, groups, |part, rows, into| match groups {
+            0 => Ok(()),
+            _ => parts[part].read_group_scales(rows, into),
         })?;
-        for (group, run) in runs.into_iter().enumerate() {
+        for (group, (run, source)) in
+            runs.into_iter().zip(by_input.as_flattened().chunks(RUN * HALF)).enumerate()
+        {
             let (qweight, own_scales) = run.split_at_mut(RUN * HALF);
-            for (pair, qweight) in qweight.chunks_exact_mut(2 * HALF).enumerate() {
+            for (qweight, source) in
+                qweight.as_chunks_mut::<GROUP>().0.iter_mut().zip(source.as_chunks::<GROUP>().0)
+            {
                 for lane in 0..HALF {
-                    let [low, high] =
-                        [lane, HALF + lane].map(|channel| rows[channel * width + group * RUN / 2 + pair]);
+                    let (low, high) = (source[lane], source[HALF + lane]);
                     (qweight[lane], qweight[HALF + lane]) = (low & 15 | high << 4, low >> 4 | high & 0xf0);
                 }
             }
-            for channel in 0..GROUP {
+            for channel in 0..own_scales.len() {
                 own_scales[E4m3::place(channel)] = scales[channel * groups + group];
             }
         }
@@ -167,24 +172,8 @@ fn fp4(cpu: &Cpu, shape @ (_, inputs): (usize, usize), parts: &[&dyn Quantized])
     })
 }
 
-/// Gives each channel scales of its own, so that parts need not end where panels or blocks do.
-fn scaled<C: Code>(mut packed: Packed<C>, parts: &[&dyn Quantized]) -> Result<Packed<C>> {
-    let by_blocks = parts[0].format() == Format::Fp8Blocks;
-    let runs_per_scale = if by_blocks { SCALE_BLOCK / RUN } else { packed.runs.next_power_of_two() };
-    let (stretches, mut channel) = (packed.runs.div_ceil(runs_per_scale), 0);
-    packed.scale_shift = runs_per_scale.ilog2();
-    packed.scales = vec![[0.0; GROUP]; packed.outputs.div_ceil(GROUP) * stretches];
-    for &part in parts {
-        let scales = part.scales()?;
-        for row in 0..part.shape().0 {
-            for (block, group) in
-                packed.scales[channel / GROUP * stretches..][..stretches].iter_mut().enumerate()
-            {
-                group[channel % GROUP] =
-                    scale_at(part, &scales, row, block * SCALE_BLOCK) * C::SHORTFALL.unwrap_or(1.0);
-            }
-            channel += 1;
-        }
-    }
-    Ok(packed)
+fn scaled<C: Code + 'static>(mut packed: Packed<C>, parts: &[&dyn Quantized]) -> Result<Box<dyn Segment>> {
+    packed.scales = Scales::read::<C>(parts, (packed.outputs, packed.inputs))?;
+    packed.input_order = parts[0].input_order()?;
+    Ok(Box::new(packed))
 }

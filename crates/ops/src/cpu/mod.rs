@@ -13,11 +13,13 @@ mod linear;
 mod math;
 mod memory;
 mod merged;
+mod moe;
 mod pack;
 mod pool;
 mod qweight;
 mod rowwise;
 mod sampling;
+mod scales;
 mod shares;
 mod simd;
 mod vision;
@@ -38,7 +40,7 @@ pub use self::simd::dot::Bf16Dot;
 use crate::host::{HostCache, HostRunner, HostSampler};
 use crate::{
     ActFn, Activation, Backend, CacheShape, DeviceRunner, EncoderWorkspace, Footprint, Gelu, LinearWeight,
-    LogprobsSpec, Norm, Precision, Rope, SampleResults, SampleRow, Shard, TokenLogprobs,
+    LogprobsSpec, Moe, MoeShards, Norm, Precision, Rope, SampleResults, SampleRow, Shard, TokenLogprobs,
 };
 
 /// The fewest numbers that are worth handing to another thread.
@@ -139,7 +141,11 @@ impl Backend for Cpu {
     }
 
     fn linear_weight(&self, parts: &[Shard], _offloaded_rows: usize) -> Result<Box<dyn LinearWeight>> {
-        merged::matrix(self, parts)
+        Ok(Box::new(merged::weight(self, parts)?))
+    }
+
+    fn moe(&self, shards: &MoeShards) -> Result<Arc<dyn Moe>> {
+        Ok(Arc::new(moe::CpuMoe::new(self, shards)?))
     }
 
     fn footprint(&self, shape: &CacheShape) -> Result<Footprint> {

@@ -13,6 +13,7 @@ use candle_core::{Result, Tensor, bail};
 use super::Cpu;
 use super::memory::Region;
 use super::qweight::{Code, RUN};
+use super::scales::Scales;
 use super::simd::{Element, GROUP, Kernel, Simd};
 
 pub const PLANES: usize = 4;
@@ -23,9 +24,9 @@ pub struct Packed<C> {
     pub inputs: usize,
     /// In a panel.
     pub runs: usize,
-    /// If the code has scales: for each panel, a group for every `1 << scale_shift` runs.
-    pub scales: Vec<[f32; GROUP]>,
-    pub scale_shift: u32,
+    pub scales: Scales,
+    /// The input that each column stands for, if they are not in order.
+    pub input_order: Option<Vec<u32>>,
     planes: Region,
     plane_len: usize,
     code: PhantomData<C>,
@@ -48,19 +49,28 @@ impl<C: Code> Packed<C> {
         };
         let fill = |panel: usize| fill(panel, (panel * runs..(panel + 1) * runs).map(run).collect());
         cpu.pool.map(count, fill).into_iter().collect::<io::Result<()>>()?;
-        let (cpu, scales) = (cpu.clone(), Vec::new());
-        Ok(Self { cpu, outputs, inputs, runs, scales, scale_shift: 0, planes, plane_len, code: PhantomData })
+        let (cpu, scales) = (cpu.clone(), Scales::default());
+        Ok(Self {
+            cpu,
+            outputs,
+            inputs,
+            runs,
+            scales,
+            input_order: None,
+            planes,
+            plane_len,
+            code: PhantomData,
+        })
     }
 
     #[inline(always)]
     pub fn piece(&self, panel: usize, runs: Range<usize>) -> Runs<'_, C> {
-        let stretches = if C::SHORTFALL.is_some() { ((self.runs - 1) >> self.scale_shift) + 1 } else { 0 };
         Runs {
             planes: &self.planes.as_slice()[..PLANES * self.plane_len],
+            panel,
             panel_start: panel * self.runs,
             runs,
-            scales: &self.scales[panel * stretches..][..stretches],
-            scale_shift: self.scale_shift,
+            scales: &self.scales,
         }
     }
 }
@@ -74,18 +84,18 @@ fn place<C: Code>(run: usize, plane_len: usize) -> usize {
 #[derive(Clone)]
 pub struct Runs<'a, C: Code> {
     planes: &'a [C::Unit],
+    panel: usize,
     /// Among the runs of all panels.
     panel_start: usize,
     /// Within the panel.
     runs: Range<usize>,
-    scales: &'a [[f32; GROUP]],
-    scale_shift: u32,
+    scales: &'a Scales,
 }
 
 impl<'a, C: Code> Runs<'a, C> {
     #[inline(always)]
     pub fn unscaled(planes: &'a [C::Unit], len: usize) -> Self {
-        Self { planes, panel_start: 0, runs: 0..len, scales: &[], scale_shift: 0 }
+        Self { planes, panel: 0, panel_start: 0, runs: 0..len, scales: Scales::NONE }
     }
 
     #[inline(always)]
@@ -103,9 +113,20 @@ impl<'a, C: Code> Runs<'a, C> {
         self.planes.as_ptr().wrapping_add(self.offset(run))
     }
 
+    /// What a run's codes for the channels `lane..` and `HALF + lane..` are multiplied by, and what is then added.
+    ///
+    /// # Safety
+    /// The processor has `S`, `run` is one of these, and `lane + S::LANES <= HALF`.
     #[inline(always)]
-    pub fn scales(&self, run: usize) -> &[f32; GROUP] {
-        &self.scales[(self.runs.start + run) >> self.scale_shift]
+    pub unsafe fn factors<S: Simd>(&self, run: usize, lane: usize) -> [[S::Vector; 2]; 2] {
+        // SAFETY: by the caller's promise.
+        unsafe {
+            if C::SHORTFALL.is_none() {
+                return [[S::splat(1.0); 2], [S::splat(0.0); 2]];
+            }
+            let [scales, offsets] = self.scales.load::<S, C>(self.panel, self.runs.start + run, lane);
+            [C::refine::<S>(self.at(run), lane, scales), offsets]
+        }
     }
 }
 

@@ -25,6 +25,8 @@ pub trait Code: Clone + Send + Sync {
     const RUN_BYTES: usize = Self::RUN_LEN * size_of::<Self::Unit>();
     /// What the scales of a panel have to make up for, or `None` if it has no scales.
     const SHORTFALL: Option<f32> = None;
+    /// The zero point of integer codes, unless the panel has its own.
+    const MIDPOINT: Option<u8> = None;
 
     /// Comes before the loads of a run.
     ///
@@ -63,12 +65,14 @@ pub trait Code: Clone + Send + Sync {
     }
 }
 
+/// `a · b + offsets`
+///
 /// # Safety
 /// The processor has `S`.
 #[inline(always)]
-pub unsafe fn times<S: Simd>(a: [S::Vector; 2], b: [S::Vector; 2]) -> [S::Vector; 2] {
+pub unsafe fn affine<S: Simd>(a: [S::Vector; 2], [b, offsets]: [[S::Vector; 2]; 2]) -> [S::Vector; 2] {
     // SAFETY: by the caller's promise.
-    unsafe { [S::mul_add(a[0], b[0], S::splat(0.0)), S::mul_add(a[1], b[1], S::splat(0.0))] }
+    unsafe { [S::mul_add(a[0], b[0], offsets[0]), S::mul_add(a[1], b[1], offsets[1])] }
 }
 
 #[derive(Clone)]
@@ -150,6 +154,41 @@ impl Code for Fp4 {
     #[inline(always)]
     unsafe fn refine<S: Simd>(run: *const u8, lane: usize, scales: [S::Vector; 2]) -> [S::Vector; 2] {
         // SAFETY: the run ends with a group of scales.
-        unsafe { times::<S>(S::load_fp8_pairs(run.add(RUN * HALF + 2 * lane)), scales) }
+        unsafe {
+            affine::<S>(S::load_fp8_pairs(run.add(RUN * HALF + 2 * lane)), [scales, [S::splat(0.0); 2]])
+        }
+    }
+}
+
+/// A byte has a channel of each half.
+#[derive(Clone)]
+pub struct Int4;
+
+impl Code for Int4 {
+    type Unit = u8;
+    const RUN_LEN: usize = RUN * HALF;
+    const SHORTFALL: Option<f32> = Some(1.0);
+    const MIDPOINT: Option<u8> = Some(8);
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(run: *const u8, _: &Staging, input: usize, lane: usize) -> [S::Vector; 2] {
+        // SAFETY: the run has half a group of bytes for each input.
+        unsafe { S::load_u4_pairs(run.add(input * HALF + lane)) }
+    }
+}
+
+#[derive(Clone)]
+pub struct Int8;
+
+impl Code for Int8 {
+    type Unit = u8;
+    const RUN_LEN: usize = RUN * GROUP;
+    const SHORTFALL: Option<f32> = Some(1.0);
+    const MIDPOINT: Option<u8> = Some(128);
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(run: *const u8, _: &Staging, input: usize, lane: usize) -> [S::Vector; 2] {
+        // SAFETY: the run has a group for each input.
+        unsafe { u8::load::<S>(run.add(input * GROUP), lane) }
     }
 }

@@ -29,19 +29,21 @@ pub fn add_norm(cpu: &Cpu, x: &Tensor, residual: Option<&Tensor>, norm: Norm) ->
     Ok((normed, sum))
 }
 
+/// Of one row.
+#[inline(always)]
+pub fn gate(gate_up: &[f32], activation: ActFn, out: &mut [f32]) {
+    let ((linear, cubic), (gate, up)) = (activation.coefficients(), gate_up.split_at(gate_up.len() / 2));
+    for ((out, &x), up) in out.iter_mut().zip(gate).zip(up) {
+        *out = x / (1.0 + math::exp(-x * (linear + cubic * x * x))) * up;
+    }
+}
+
 pub fn gated_activation(cpu: &Cpu, gate_up: &Tensor, activation: ActFn) -> Result<Tensor> {
-    let (linear, cubic) = activation.coefficients();
-    let (rows, both) = gate_up.dims2()?;
-    let gate_up = &*Floats::of(gate_up)?;
+    let ((rows, both), gate_up) = (gate_up.dims2()?, &*Floats::of(gate_up)?);
     let [out] = cpu.by_rows(
         (rows, both / 2),
         #[inline(always)]
-        |row, [out]| {
-            let (gate, up) = gate_up[row * both..][..both].split_at(both / 2);
-            for ((out, &x), up) in out.iter_mut().zip(gate).zip(up) {
-                *out = x / (1.0 + math::exp(-x * (linear + cubic * x * x))) * up;
-            }
-        },
+        |row, [out]| gate(&gate_up[row * both..][..both], activation, out),
     )?;
     Ok(out)
 }

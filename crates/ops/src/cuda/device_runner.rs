@@ -53,6 +53,7 @@ type Pass = (Stage, Padding);
 
 struct CapturedGraph {
     graph: Graph,
+    passes: Vec<Pass>,
     layouts: Vec<Layout>,
     /// The last pass's logits, or for a mixed batch its hidden states.
     result: Claim,
@@ -132,13 +133,17 @@ impl GpuRunner {
         let tokens = view(layout.tokens)?;
         // SAFETY: staging has checked that the sampled tokens are among the places that the sampler has.
         unsafe { rowwise::feed_sampled(&self.cuda, &tokens, self.sampler.sampled_id.address) }?;
-        network(Inputs {
+        let inputs = Inputs {
             cache: &mut BatchCache { cuda: &self.cuda, pages: &self.pages, staged: &self.staged, layout },
             tokens,
             positions: view(Section { count: 3 * layout.positions.count, ..layout.positions })?
                 .reshape(((), 3))?,
             logits_indices: view(layout.logits_indices)?,
-        })
+        };
+        self.cuda.live_rows.store(self.staged.at(layout.live_rows.at), Ordering::Relaxed);
+        let hidden = network(inputs);
+        self.cuda.live_rows.store(0, Ordering::Relaxed);
+        hidden
     }
 
     /// All that a graph does. Few of a mixed batch's rows need logits, so its graph ends before them.
@@ -197,7 +202,7 @@ impl GpuRunner {
             recorded => recorded?,
         };
         let result = self.cuda.arena.claim(&result)?;
-        self.graphs.insert((kind, padding), CapturedGraph { graph, layouts, result });
+        self.graphs.insert((kind, padding), CapturedGraph { graph, passes, layouts, result });
         Ok(true)
     }
 
@@ -212,8 +217,8 @@ impl GpuRunner {
         let Some((&key, recorded)) = self.graphs.range((kind, least)..(kind, most)).next() else {
             return Ok(None);
         };
-        let passes = self.passes(kind, key.1);
-        let padded = Vec::from_iter(batches.iter().zip(passes).map(|(&batch, pass)| (batch, Some(pass.1))));
+        let padded =
+            Vec::from_iter(batches.iter().zip(&recorded.passes).map(|(&batch, pass)| (batch, Some(pass.1))));
         // They differ if a batch has more of some kind of work than the graph has room for.
         Ok((self.stager.stage(&padded)?.as_ref() == Some(&recorded.layouts)).then_some(key))
     }
@@ -221,7 +226,7 @@ impl GpuRunner {
     fn replay_staged(&mut self, key: (Kind, Padding), batches: &[&Batch]) -> Result<Activation> {
         batches
             .iter()
-            .zip(self.passes(key.0, key.1))
+            .zip(&self.graphs[&key].passes)
             .for_each(|(batch, pass)| self.count(batch, Some(pass.1.rows)));
         self.upload()?;
         self.cuda.arena.ensure_idle()?;

@@ -170,6 +170,7 @@ pub struct Kernels {
     pub gated_activation: Kernel<GateArgs>,
     pub gate_heads: Kernel<HeadGateArgs>,
     pub concat: Kernel<ConcatArgs>,
+    pub permute_inputs: Kernel<PermuteArgs>,
     pub spread_bias: Kernel<BiasArgs>,
     pub embedding: Kernel<EmbeddingArgs>,
     pub cos_sin: Kernel<CosSinArgs>,
@@ -178,10 +179,14 @@ pub struct Kernels {
     pub add_layer_norm: Kernel<LayerNormArgs>,
     pub gelu: Kernel<GeluArgs>,
     pub interpolate: Kernel<InterpolateArgs>,
-    /// For each of [`skinny::BITS`] and of [`skinny::ROWS`].
-    pub skinny_gemm: [Vec<Kernel<SkinnyGemmArgs>>; 3],
+    /// For each of [`skinny::Code::NAMES`] and of [`skinny::ROWS`].
+    pub skinny_gemm: Vec<Vec<Kernel<SkinnyGemmArgs>>>,
     pub dequantize: Kernel<DequantizeArgs>,
     quant_kernels: Option<QuantKernels>,
+    pub moe_decode: Kernel<MoeArgs>,
+    pub moe_route: Kernel<MoeArgs>,
+    pub moe_permute: Kernel<MoeArgs>,
+    pub moe_tiles: Kernel<MoeArgs>,
     pub cache_write: Kernel<CacheWriteArgs>,
     pub attn_decode: AttentionKernels,
     pub attn_prefill: AttentionKernels,
@@ -214,8 +219,9 @@ impl Kernels {
         };
         let (rowwise, prefill, vision) =
             (module("rowwise")?, module("attention_prefill")?, module("vision")?);
-        let skinny_gemm = |name: &str| -> Result<Vec<_>> {
-            let module = module(name)?;
+        let skinny_gemm = |code: &str| -> Result<Vec<_>> {
+            let name = format!("skinny_gemm_{code}");
+            let module = module(&name)?;
             let kernel = |rows| module.sharing(&format!("{name}_{rows}"), skinny::max_shared_bytes(card));
             skinny::ROWS.into_iter().map(kernel).collect()
         };
@@ -237,10 +243,11 @@ impl Kernels {
             Ok([wide?, fp8?])
         };
         let attn_wgmma = || attention(&module("attention_wgmma")?, "wgmma", Form::wgmma);
-        let delta_chunks = module("delta_chunks")?;
+        let (delta_chunks, moe_tiles) = (module("delta_chunks")?, module("moe_tiles")?);
         Ok(Self {
             add_norm: rowwise.typed("add_norm")?,
             gated_activation: rowwise.typed("gated_activation")?,
+            permute_inputs: rowwise.untyped("permute_inputs")?,
             spread_bias: rowwise.typed("spread_bias")?,
             gate_heads: rowwise.typed("gate_heads")?,
             concat: rowwise.untyped("concat")?,
@@ -252,13 +259,13 @@ impl Kernels {
             add_layer_norm: vision.typed("add_layer_norm")?,
             gelu: vision.typed("gelu")?,
             interpolate: vision.typed("interpolate")?,
-            skinny_gemm: [
-                skinny_gemm("skinny_gemm_16bit")?,
-                skinny_gemm("skinny_gemm_fp8")?,
-                skinny_gemm("skinny_gemm_fp4")?,
-            ],
+            skinny_gemm: skinny::Code::NAMES.into_iter().map(skinny_gemm).collect::<Result<_>>()?,
             dequantize: module("dequantize")?.typed("dequantize")?,
             quant_kernels: (card.capability >= 89).then(quant_kernels).transpose()?,
+            moe_decode: module("moe_decode")?.typed("moe_decode")?,
+            moe_route: moe_tiles.untyped("moe_route")?,
+            moe_permute: moe_tiles.untyped("moe_permute")?,
+            moe_tiles: moe_tiles.sharing("moe_tiles", MOE_TILE_SHARED_BYTES)?,
             cache_write: module("cache_write")?.typed("cache_write")?,
             attn_decode: attention(&module("attention_decode")?, "decode", Form::decode)?,
             attn_prefill: attention(&prefill, "prefill", Form::prefill)?,

@@ -18,6 +18,7 @@ mod kernels;
 mod linear;
 mod loader;
 mod memory;
+mod moe;
 mod pages;
 mod pinned;
 mod reductions;
@@ -34,7 +35,7 @@ mod upload;
 mod vision;
 
 use std::ops::Deref;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use candle_core::{DType, Device, Result, Tensor, bail};
@@ -52,7 +53,7 @@ pub use self::speed::{Ceilings, Speed, Workload, autotune, measure};
 pub use crate::plan::{Capacity, DeviceInfo, Native, Path, Paths, footprint};
 use crate::{
     ActFn, Activation, Backend, CacheShape, DeviceRunner, EncoderWorkspace, Footprint, Gelu, LinearWeight,
-    Norm, Precision, Rope, Shard, op,
+    Moe, MoeShards, Norm, Precision, Rope, Shard, op,
 };
 
 #[derive(Clone)]
@@ -74,6 +75,8 @@ pub struct Shared {
     graph_use: GraphUse,
     /// Set by each wait for a tensor, which no graph can have.
     has_waited: AtomicBool,
+    /// During a forward pass, the address of how many of its rows are not padding.
+    live_rows: AtomicU64,
 }
 
 impl Deref for Cuda {
@@ -101,6 +104,7 @@ impl Cuda {
             uploader: Arc::default(),
             ropes: Mutex::default(),
             has_waited: false.into(),
+            live_rows: 0.into(),
             graph_use,
             gpu,
             precision,
@@ -154,12 +158,17 @@ impl Backend for Cuda {
             scratch: None,
             ropes: Mutex::default(),
             has_waited: false.into(),
+            live_rows: 0.into(),
             graph_use: GraphUse::default(),
         })))
     }
 
     fn linear_weight(&self, parts: &[Shard], offloaded_rows: usize) -> Result<Box<dyn LinearWeight>> {
         Ok(Box::new(linear::Weight::new(self, parts, offloaded_rows)?))
+    }
+
+    fn moe(&self, shards: &MoeShards) -> Result<Arc<dyn Moe>> {
+        Ok(Arc::new(moe::GpuMoe::new(self, shards)?))
     }
 
     fn footprint(&self, shape: &CacheShape) -> Result<Footprint> {

@@ -7,8 +7,8 @@ use candle_core::{Result, bail};
 use super::Gpu;
 use crate::plan::{Native, Path, Paths};
 use crate::selftest::{
-    self, Attention, Case, Decode, Delta, FusedGemm, Linear, QuantLinear, Rowwise, Sampling, TestBackend,
-    Vision,
+    self, Attention, Case, Decode, Delta, Experts, FusedGemm, Linear, QuantLinear, Rowwise, Sampling,
+    TestBackend, Vision,
 };
 use crate::{CacheShape, DeltaShape, Format, KvGroup, Precision};
 
@@ -22,6 +22,8 @@ pub struct Needs {
     /// Its own, and its vision tower's.
     pub caches: Vec<CacheShape>,
     pub formats: BTreeSet<Format>,
+    /// Of experts, with `None` for 16 bits.
+    pub expert_formats: BTreeSet<Option<Format>>,
     /// Of the copy of the head that drafts come from, whose activations are never quantized.
     pub draft_format: Option<Format>,
     /// Whether activations may be quantized too.
@@ -46,6 +48,7 @@ impl Needs {
             precision,
             caches,
             formats: Format::ALL.into(),
+            expert_formats: selftest::all_formats().collect(),
             draft_format: None,
             native: true,
             offloads: true,
@@ -67,12 +70,23 @@ impl Needs {
             (Box::new(Decode { graphs: self.graphs }), &[Path::Graphs]),
         ];
         for format in BTreeSet::from_iter(self.formats.iter().copied().chain(self.draft_format)) {
-            // FP4 needs more inputs before its sums are split.
-            let inputs = if format == Format::Nvfp4 { 2080 } else { 1056 };
+            // Four bits need more inputs before its sums are split.
+            let inputs = if format.bits() == 4 { 2080 } else { 1056 };
             let case =
                 QuantLinear { inputs, outputs: [128, 8], offloaded_rows, ..QuantLinear::unrounded(format) };
             cases.push((Box::new(case), &[Path::QuantizedGemm, Path::Dequantize]));
             cases.push((Box::new(FusedGemm::small(Some(format))), &[Path::Fusion]));
+            if let Format::Int(_) = format {
+                cases
+                    .push((Box::new(QuantLinear { is_shuffled: true, inputs: 96, rows: &[2], ..case }), &[]));
+            }
+        }
+        for &format in &self.expert_formats {
+            let case = Experts { offloaded: if self.offloads { 2 } else { 0 }, ..Experts::small(format) };
+            cases.push((Box::new(case), &[Path::MoeDecode, Path::Fusion]));
+            if let Some(Format::Int(_)) = format {
+                cases.push((Box::new(Experts { is_shuffled: true, rows: &[2], ..case }), &[]));
+            }
         }
         let mut groups = Vec::new();
         for (shape, &group) in
@@ -180,7 +194,7 @@ impl Tested {
             };
             self.warnings.push(format!(
                 "Serving {} without {}, whose self-test {how}: weights are dequantized",
-                format.name(),
+                format,
                 path.name()
             ));
         }

@@ -29,6 +29,8 @@ pub struct GroupLayout {
 pub struct Layout {
     /// Whether every span is a token and its drafts, and reads no page that another writes.
     pub only_decodes: bool,
+    /// One word: how many rows are not padding.
+    pub live_rows: Section,
     pub tokens: Section,
     pub positions: Section,
     pub logits_indices: Section,
@@ -151,6 +153,7 @@ impl Stager {
             InputToken::Known(token) => token,
             InputToken::OnDevice(request) => !(request as u32),
         });
+        let live_rows = self.push([batch.tokens.len() as u32], None, 0);
         let tokens = self.push(tokens, padded, 0);
         let positions = self.push(batch.positions(), padded, [0; 3]);
         let logits_indices = self.push(
@@ -208,6 +211,7 @@ impl Stager {
         let sample_rows = self.push_work(Vec::<DeviceSampleRow>::new(), padded.filter(|_| mixed.is_none()));
         let layout = Layout {
             only_decodes: mixed.is_none() && self.only_decodes(batch),
+            live_rows,
             tokens,
             positions,
             logits_indices,

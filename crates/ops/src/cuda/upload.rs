@@ -19,7 +19,12 @@ pub struct Resident {
     _owner: Box<dyn Send + Sync>,
 }
 
-/// Activation to upload.
+/// 0 for none.
+pub fn address_of(resident: &Option<Resident>) -> u64 {
+    resident.as_ref().map_or(0, |resident| resident.address)
+}
+
+/// Rows to upload.
 #[derive(Clone, Copy)]
 pub struct Load {
     pub rows: usize,
@@ -74,6 +79,18 @@ impl Uploader {
             Ok(())
         })?;
         Ok(Resident { address: buffer.address, _owner: Box::new(buffer) })
+    }
+
+    /// What is already whole in host memory, to the device's. `None` if it is empty.
+    pub fn upload_all<T: bytemuck::Pod>(&self, gpu: &Gpu, items: &[T]) -> Result<Option<Resident>> {
+        let source: &[u8] = bytemuck::cast_slice(items);
+        let load = Load { rows: source.len().div_ceil(16), row_bytes: 16, on_host: false };
+        let fill = |rows: Range<usize>, bytes: &mut [u8]| {
+            let own = &source[16 * rows.start..source.len().min(16 * rows.end)];
+            bytes[..own.len()].copy_from_slice(own);
+            Ok(())
+        };
+        (!source.is_empty()).then(|| self.upload(gpu, load, fill)).transpose()
     }
 
     pub fn release(&self) {

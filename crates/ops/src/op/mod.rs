@@ -8,7 +8,7 @@ mod moe;
 
 use candle_core::{D, DType, Device, Result, Tensor, bail};
 
-pub use self::moe::{Expert, Moe, moe};
+pub use self::moe::moe;
 use crate::{ActFn, Activation, Backend, Gelu, Norm, Rope};
 
 fn load<B: Backend + ?Sized>(backend: &B, x: &Activation) -> Result<Tensor> {

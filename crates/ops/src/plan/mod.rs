@@ -3,6 +3,7 @@
 
 mod capacity;
 mod choices;
+mod moe;
 mod paths;
 mod sizes;
 pub(crate) mod skinny;

@@ -36,6 +36,7 @@ pub enum Path {
     SplitKv,
     DeltaStep,
     DeltaChunks,
+    MoeDecode,
     Graphs,
     Rowwise,
     Vision,
@@ -53,7 +54,7 @@ impl Path {
             Self::WgmmaAttention => ("the prefill kernel attn_wgmma", "prefill attention uses mma.sync"),
             Self::Cublas => ("cuBLAS's GEMM", "sconce's kernels take 64 rows at a time, which is far slower"),
             Self::QuantizedGemm => (
-                "the quantized GEMM kernels skinny_gemm_fp8 and skinny_gemm_fp4",
+                "the skinny GEMM kernels for quantized weights",
                 "every step dequantizes its weights for cuBLAS",
             ),
             Self::Dequantize => {
@@ -70,6 +71,7 @@ impl Path {
             Self::DeltaChunks => {
                 ("the prefill kernels of delta_chunks", "prompts take the delta rule token by token")
             }
+            Self::MoeDecode => ("the decode kernel moe_decode", "experts take tiles of tokens at every size"),
             Self::Rowwise => (
                 "the kernels for norms, activations and RoPE",
                 "the host computes those, which is far slower",
@@ -85,7 +87,7 @@ impl Path {
 /// By default every [`Path`], and no native arithmetic.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Paths {
-    native: [Option<Native>; Format::ALL.len()],
+    native: [Option<Native>; Format::FLOATS.len()],
     /// A bit for each path that is not taken.
     left_out: u16,
     pub choices: KernelChoices,
@@ -96,7 +98,14 @@ pub struct Paths {
 impl Paths {
     /// Those on which a row's arithmetic depends on nothing but its own sequence. A prompt takes the kernels for decode.
     pub fn batch_invariant() -> Self {
-        let varying = [Path::Cublas, Path::PrefillAttention, Path::SplitKv, Path::DeltaChunks, Path::Fusion];
+        let varying = [
+            Path::Cublas,
+            Path::PrefillAttention,
+            Path::SplitKv,
+            Path::DeltaChunks,
+            Path::MoeDecode,
+            Path::Fusion,
+        ];
         Self {
             left_out: varying.into_iter().map(|path| 1 << path as u16).sum(),
             choices: KernelChoices { gemm: [GemmChoice::skinny(MAX_ROWS); _], ..KernelChoices::default() },
@@ -110,7 +119,9 @@ impl Paths {
     }
 
     pub fn with(mut self, format: Format, path: Native) -> Self {
-        self.native[format as usize] = Some(path);
+        if let Some(index) = format.float_index() {
+            self.native[index] = Some(path);
+        }
         self
     }
 
@@ -119,7 +130,7 @@ impl Paths {
     }
 
     pub fn native(self, format: Format) -> Option<Native> {
-        self.native[format as usize]
+        self.native[format.float_index()?]
     }
 
     pub fn uses(self, path: Path) -> bool {

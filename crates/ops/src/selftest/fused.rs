@@ -2,7 +2,7 @@
 
 use candle_core::Result;
 
-use super::{Case, TestLimits, TestRun, linear, quant};
+use super::{Case, TestLimits, TestRun, format_name, linear, quant};
 use crate::{ActFn, Format, LinearWeight, Norm, Prologue, Shard};
 
 #[derive(Clone, Copy, Debug)]
@@ -15,9 +15,6 @@ pub struct FusedGemm {
 }
 
 impl FusedGemm {
-    pub const FORMATS: [Option<Format>; 4] =
-        [None, Some(Format::Fp8Rows), Some(Format::Fp8Blocks), Some(Format::Nvfp4)];
-
     pub const fn small(format: Option<Format>) -> Self {
         Self { format, hidden: 160, inner: 128, rows: &[2, 19] }
     }
@@ -43,7 +40,7 @@ impl FusedGemm {
 
 impl Case for FusedGemm {
     fn name(&self) -> String {
-        format!("fused GEMMs in {}", self.format.map_or("16 bits", Format::name))
+        format!("fused GEMMs in {}", format_name(self.format))
     }
 
     fn limits(&self) -> TestLimits {

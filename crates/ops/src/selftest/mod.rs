@@ -6,6 +6,7 @@ mod decode;
 mod delta;
 mod fused;
 mod linear;
+mod moe;
 mod quant;
 mod rowwise;
 mod sampling;
@@ -21,6 +22,7 @@ pub use self::decode::Decode;
 pub use self::delta::Delta;
 pub use self::fused::FusedGemm;
 pub use self::linear::{ExactInBf16, Linear};
+pub use self::moe::Experts;
 pub use self::quant::QuantLinear;
 pub use self::rowwise::Rowwise;
 pub use self::sampling::Sampling;
@@ -200,6 +202,15 @@ pub fn judge(case: &dyn Case, tested: &TestBackend) -> Result<TestResult> {
     Ok(TestResult { error: if got.exact == expected.exact { error } else { f32::INFINITY }, limit })
 }
 
+/// Those that have kernels of their own, 16-bit weights first.
+pub fn all_formats() -> impl Iterator<Item = Option<Format>> {
+    [None].into_iter().chain(Format::ALL.map(Some))
+}
+
+fn format_name(format: Option<Format>) -> String {
+    format.map_or("16 bits".into(), |format| format.to_string())
+}
+
 /// Small cases that reach every kernel between them.
 pub fn self_tests() -> Vec<Box<dyn Case>> {
     let stored = [Precision::Bf16; 2];
@@ -229,7 +240,14 @@ pub fn self_tests() -> Vec<Box<dyn Case>> {
         ..Attention::PLAIN
     }));
     cases.extend(Format::ALL.map(|format| Box::new(QuantLinear::unrounded(format)) as _));
-    cases.extend(FusedGemm::FORMATS.map(|format| Box::new(FusedGemm::small(format)) as _));
+    cases.extend(all_formats().map(|format| Box::new(FusedGemm::small(format)) as _));
+    cases.extend(all_formats().map(|format| Box::new(Experts::small(format)) as _));
+    cases.push(Box::new(QuantLinear {
+        is_shuffled: true,
+        inputs: 288,
+        ..QuantLinear::unrounded(Format::INT4)
+    }));
+    cases.push(Box::new(Experts { is_shuffled: true, ..Experts::small(Some(Format::INT4)) }));
     cases.push(Box::new(Delta { steps: &[&[70, 1], &[1, 4]], ..Delta::PLAIN }));
     cases.push(Box::new(Sampling { vocabulary: 9000, rounds: 2, requests: 6 }));
     cases.push(Box::new(Decode { graphs: false }));

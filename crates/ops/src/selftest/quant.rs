@@ -1,4 +1,4 @@
-//! A case for GEMMs with FP8 and FP4 weights.
+//! A case for GEMMs with quantized weights.
 
 use std::io;
 use std::ops::Range;
@@ -9,7 +9,7 @@ use fastrand::Rng;
 use super::{Case, TestLimits, TestRun, on_host};
 use crate::{
     ActFn, ActQuant, Backend, DummyWeights, Epilogue, FP4_GROUP, FP4_VALUES, FP8_MAX, Format, GemmInput,
-    LinearWeight, Norm, Prologue, Quantized, SCALE_BLOCK, Shard, fp8_code, fp8_value,
+    IntGroup, LinearWeight, Norm, Precision, Prologue, Quantized, SCALE_BLOCK, Shard, fp8_code, fp8_value,
 };
 
 /// The most that a GPU's norm takes.
@@ -23,19 +23,47 @@ pub(super) struct Stored {
     qweight: Vec<u8>,
     group_scales: Vec<u8>,
     scales: Vec<f32>,
+    input_order: Option<Vec<u32>>,
 }
 
 impl Stored {
     /// With every code but NaN, and scales that keep a GEMM near 1.
     pub fn new(rng: &mut Rng, format: Format, shape @ (rows, inputs): (usize, usize)) -> Self {
-        let mut code = |max: u8| rng.u8(..=max) | rng.u8(..) & 0x80;
-        let max = if format == Format::Nvfp4 { 0x7f } else { 0x7e };
-        let qweight = (0..rows * format.qweight_bytes(inputs)).map(|_| code(max)).collect();
-        let group_scales = (0..rows * inputs / FP4_GROUP).map(|_| code(0x7e) & 0x7f).collect();
-        let count = format.scale_count(shape);
-        let typical = if format == Format::Nvfp4 { 300.0 } else { 100.0 };
-        let scales = (0..count).map(|_| (0.5 + rng.f32()) / typical / (inputs as f32).sqrt()).collect();
-        Self { format, shape, qweight, group_scales, scales }
+        let max = if matches!(format, Format::Fp8Rows | Format::Fp8Blocks) { 0x7e } else { 0x7f };
+        let qweight =
+            (0..rows * format.qweight_bytes(inputs)).map(|_| rng.u8(..=max) | rng.u8(..) & 0x80).collect();
+        let typical = match format {
+            Format::Fp8Rows | Format::Fp8Blocks => 100.0,
+            Format::Nvfp4 => 300.0,
+            Format::Int(int) => f32::from(int.midpoint()),
+        };
+        let scale = |rng: &mut Rng| (0.5 + rng.f32()) / typical / (inputs as f32).sqrt();
+        let (group_scales, scales) = match format {
+            Format::Int(int) => {
+                // Both 16-bit types hold these scales, of which AutoRound makes half negative.
+                let group = |_| IntGroup {
+                    scale: Precision::F16.round(Precision::Bf16.round(scale(rng)))
+                        * if rng.bool() { 1.0 } else { -1.0 },
+                    zero_point: if int.symmetric { int.midpoint() } else { rng.u8(..) >> (8 - int.bits) },
+                };
+                (
+                    bytemuck::cast_slice(&Vec::from_iter((0..rows * int.groups(inputs)).map(group))).into(),
+                    vec![1.0],
+                )
+            }
+            _ => (
+                (0..rows * format.group_scale_bytes(inputs)).map(|_| rng.u8(..=0x7e)).collect(),
+                (0..format.scale_count(shape)).map(|_| scale(rng)).collect(),
+            ),
+        };
+        Self { format, shape, qweight, group_scales, scales, input_order: None }
+    }
+
+    /// With its columns in the order that the seed gives.
+    pub fn shuffled(self, seed: u64) -> Self {
+        let mut order = Vec::from_iter(0..self.shape.1 as u32);
+        Rng::with_seed(seed).shuffle(&mut order);
+        Self { input_order: Some(order), ..self }
     }
 }
 
@@ -65,12 +93,16 @@ impl Quantized for Stored {
     fn activation_scale(&self) -> io::Result<Option<f32>> {
         Ok(Some(if self.format == Format::Nvfp4 { GLOBAL_SCALE } else { 1.0 }))
     }
+
+    fn input_order(&self) -> io::Result<Option<Vec<u32>>> {
+        Ok(self.input_order.clone())
+    }
 }
 
 /// What is left of activations once they are quantized.
 fn fake_quantize(x: &Tensor, ActQuant { format, global_scale }: ActQuant) -> Result<Tensor> {
     let span = match format {
-        Format::Fp8Rows => x.dim(1)?,
+        Format::Fp8Rows | Format::Int(_) => x.dim(1)?,
         Format::Fp8Blocks => SCALE_BLOCK,
         Format::Nvfp4 => FP4_GROUP,
     };
@@ -110,6 +142,8 @@ pub struct QuantLinear {
     pub rows: &'static [usize],
     /// Whether the tested back end is to quantize the activations.
     pub quantizes_activations: bool,
+    /// Whether each part has its columns in an order of its own.
+    pub is_shuffled: bool,
 }
 
 impl QuantLinear {
@@ -123,6 +157,7 @@ impl QuantLinear {
             offloaded_rows: 0,
             rows,
             quantizes_activations: false,
+            is_shuffled: false,
         }
     }
 
@@ -140,8 +175,9 @@ impl QuantLinear {
 impl Case for QuantLinear {
     fn name(&self) -> String {
         format!(
-            "{}, {} activations",
-            self.format.name(),
+            "{}{}, {} activations",
+            self.format,
+            if self.is_shuffled { " in activation order" } else { "" },
             if self.quantizes_activations { "quantized" } else { "16-bit" }
         )
     }
@@ -156,7 +192,7 @@ impl Case for QuantLinear {
         if self.quantizes_activations { 2e-3 } else { 2e-5 }
     }
 
-    /// The result. FP8 that is dequantized in memory is rounded too, by errors that add up at random to about 0.35 of
+    /// The result. Integers, and FP8 that is dequantized in memory, are rounded too, by errors that add up at random to about 0.35 of
     /// one rounding, which makes 2 in the worst of many sums.
     fn roundings(&self) -> f32 {
         if self.quantizes_activations || self.format == Format::Nvfp4 { 1.0 } else { 3.0 }
@@ -164,7 +200,10 @@ impl Case for QuantLinear {
 
     fn run(&self, test: &mut TestRun) -> Result<()> {
         let backend = test.backend;
-        let stored = self.outputs.map(|rows| Stored::new(&mut test.rng, self.format, (rows, self.inputs)));
+        let stored = self.outputs.map(|rows| {
+            let stored = Stored::new(&mut test.rng, self.format, (rows, self.inputs));
+            if self.is_shuffled { stored.shuffled(test.rng.u64(..)) } else { stored }
+        });
         let dense = DummyWeights::new(test.precision).shaped((self.dense_outputs, self.inputs));
         let parts = stored.iter().map(|part| Shard::Quantized(part));
         let parts: Vec<Shard> =

@@ -33,8 +33,9 @@ impl CostModel {
     pub fn costs(self, traffic: WeightTraffic, state_bytes: usize) -> Costs {
         let Self { arithmetic, idle } = self;
         let pass = if traffic.draft_bytes > 0.0 { traffic.draft_bytes + PASS_IDLE_SHARE * idle } else { 0.0 };
-        let [arithmetic, row, pass] =
-            [arithmetic, state_bytes as f64, pass].map(|bytes| (bytes / (traffic.bytes + idle)) as f32);
+        // At worst, a row shares none of its experts.
+        let [arithmetic, row, pass] = [arithmetic, state_bytes as f64 + traffic.expert_bytes, pass]
+            .map(|bytes| (bytes / (traffic.bytes + idle)) as f32);
         Costs { arithmetic, row, pass }
     }
 }

@@ -89,16 +89,17 @@ pub fn plan(
 
 /// Returns how much of the weights will not be on the GPU.
 fn offload(model: &mut Model, budget: usize, precision: Precision) -> usize {
-    let Offloaded { embedding, tower, layers } = model.offload(budget, precision);
+    let Offloaded { experts, embedding, tower, layers } = model.offload(budget, precision);
     if budget > 0 {
+        let experts = if experts > 0 { format!("{} of experts, ", gib(experts)) } else { String::new() };
         tracing::info!(
-            "Offloading {} of the embedding, {} of the vision tower and {} of weights that every step reads",
+            "Offloading {experts}{} of the embedding, {} of the vision tower and {} of weights that every step reads",
             gib(embedding),
             gib(tower),
             gib(layers)
         );
     }
-    embedding + tower + layers
+    experts + embedding + tower + layers
 }
 
 /// Of the activations and of the weights that are not quantized, and of the cache.

@@ -47,6 +47,8 @@ fn cases() -> Vec<Case> {
         plain("phi3-short-factors", "Phi3", long_rope(LIMITS.max_model_len)),
         plain("qwen3-moe", "Qwen3Moe", json!({})),
         plain("qwen3-moe-mixed", "Qwen3Moe", json!({ "norm_topk_prob": false, "mlp_only_layers": [0] })),
+        plain("qwen3.5-moe", "Qwen3_5Moe", json!({})),
+        plain("mixtral", "Mixtral", json!({ "sliding_window": 20, "rope_theta": null })),
         plain("qwen3.5-three-heads", "Qwen3_5", few_heads),
         plain("llama", "Llama", json!({ "attention_bias": true })),
         plain("mistral", "Mistral", json!({ "sliding_window": 20 })),

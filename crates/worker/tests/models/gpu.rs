@@ -172,17 +172,15 @@ fn layers_with_two_head_sizes_or_three_value_heads_beside_narrow_keys() {
 
 /// Every token takes every expert, since rounding would change some choices between near ties.
 #[test]
-fn an_operation_with_only_a_candle_body_runs_outside_graphs() {
-    let folder = checkpoint("Qwen3Moe", json!({ "num_experts": 2, "num_hidden_layers": 1 }));
-    let (engine, graph_use, _) = on_gpu(folder.path(), &PLAIN);
-    let cpu = start(load(folder.path(), cpu(1), Precision::F32, 200).unwrap(), CONFIG);
-    let [got, expected] =
-        [&engine, &cpu].map(|engine| generate(engine, &requests()[..1]).remove(0).choices.remove(0));
-    for (got, expected) in got.iter().zip(&expected).take(8) {
-        let logprob = |token: &Token| token.scores.as_ref().unwrap().logprob;
-        assert!((logprob(got) - logprob(expected)).abs() < 0.03, "{got:?} for {expected:?}");
-    }
-    assert!(graph_use.take().keys().all(|(_, graph)| graph.is_none()));
+fn experts_in_graphs_and_with_drafts() {
+    let mut all =
+        json!({ "num_experts": 3, "num_local_experts": 3, "num_experts_per_tok": 3, "num_hidden_layers": 2 });
+    agrees_with_the_cpu(checkpoint("Mixtral", all.clone()).path(), PLAIN);
+    all["mtp_num_hidden_layers"] = 1.into();
+    agrees_with_the_cpu(
+        checkpoint("Qwen3_5Moe", all).path(),
+        Setup { config: drafting(Method::Mtp, 2), ..PLAIN },
+    );
 }
 
 #[test]
@@ -225,9 +223,11 @@ fn drafts_from_the_head_and_from_lookups() {
 fn batch_invariance_holds_batched_chunked_cached_eager_and_with_drafts() {
     let sliding = json!({ "use_sliding_window": true, "sliding_window": 40, "max_window_layers": 1 });
     let lookup = Method::Ngram { shortest: 1, longest: 4 };
-    for (family, changes, method) in
-        [("Qwen3", sliding, lookup), ("Qwen3_5", json!({ "mtp_num_hidden_layers": 1 }), Method::Mtp)]
-    {
+    for (family, changes, method) in [
+        ("Qwen3", sliding, lookup),
+        ("Qwen3_5", json!({ "mtp_num_hidden_layers": 1 }), Method::Mtp),
+        ("Qwen3Moe", json!({}), lookup),
+    ] {
         let (folder, mut requests) = (checkpoint(family, changes), requests());
         requests[1].prompts[0].truncate(150);
         requests[3].n = 3;

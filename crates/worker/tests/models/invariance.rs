@@ -28,6 +28,7 @@ fn alone_batched_chunked_cached_preempted_and_overlapped() {
         ("Gemma3", json!({}), Precision::Bf16, 31),
         ("Qwen3_5", json!({}), Precision::Bf16, 2 * 34 + 12),
         ("Qwen3Moe", json!({}), Precision::Bf16, 25),
+        ("Qwen3_5Moe", json!({}), Precision::Bf16, 2 * 34 + 12),
         ("TwoHeadSizes", json!({}), Precision::Bf16, 32),
     ] {
         let (folder, requests) = (checkpoint(family, changes), requests());

@@ -11,6 +11,7 @@ fn it_asks_for_exactly_the_tensors_of_the_text_model() {
         ("Qwen3.8-27B", 1199, &[][..], 50.1),
         ("Qwen3.8-27B-FP8", 1606, &[Fp8Blocks], 27.5),
         ("Qwen3.8-27B-NVFP4", 1968, &[Fp8Rows, Nvfp4], 20.2),
+        ("Qwen3.5-35B-A3B", 693, &[], 64.6),
         ("Qwen2.5-7B-Instruct", 339, &[], 14.2),
         ("functiongemma-270m-it", 236, &[], 0.5),
     ] {

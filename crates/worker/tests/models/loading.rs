@@ -31,7 +31,7 @@ fn assert_refused(damage: impl FnOnce(&Path), phrases: &[&str]) {
 fn a_bad_config_is_refused_by_name() {
     for (changes, phrases) in [
         (json!({ "architectures": ["GPT2LMHeadModel"] }), ["GPT2LMHeadModel", "Qwen3ForCausalLM"]),
-        (json!({ "quantization_config": { "quant_method": "awq" } }), ["awq", "BF16"]),
+        (json!({ "quantization_config": { "quant_method": "hqq" } }), ["hqq", "BF16"]),
         (
             json!({ "intermediate_size": 128 }),
             ["gate_proj.weight", "[136, 96], but config.json implies [128, 96]"],

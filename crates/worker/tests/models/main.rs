@@ -1,10 +1,12 @@
 //! Whole models on tiny random checkpoints.
 
 mod drafts;
+mod experts;
 mod golden;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod images;
+mod integers;
 mod invariance;
 mod listings;
 mod loading;

@@ -33,9 +33,16 @@ fn test_backends(format: Format) -> Vec<(TestBackend, bool, f32)> {
 #[test]
 #[ignore = "needs SCONCE_ORACLE, the folder of the tiny checkpoints"]
 fn each_kernel_gives_a_layer_s_expected_output() {
-    for name in ["qwen3.5-fp8", "qwen3.5-nvfp4"] {
+    for name in [
+        "qwen3.5-fp8",
+        "qwen3.5-nvfp4",
+        "qwen2-awq",
+        "qwen3.5-w4a16",
+        "qwen3.5-autoround",
+        "qwen3.5-moe-gptq",
+    ] {
         let folder = format!("{}/{name}", std::env::var("SCONCE_ORACLE").unwrap());
-        let (_, shards) = open(Path::new(&folder), Options::default()).unwrap();
+        let (model, shards) = open(Path::new(&folder), Options::default()).unwrap();
         let layers = read_json(&Path::new(&folder).join("expected.json")).unwrap()["linears"].take();
         assert!(!layers.as_array().unwrap().is_empty());
         for layer in layers.as_array().unwrap() {
@@ -47,7 +54,8 @@ fn each_kernel_gives_a_layer_s_expected_output() {
                 .unwrap()
             };
             let shape = (elements("output").dim(1).unwrap(), elements("input").dim(1).unwrap());
-            let weight = shards.quantized(layer["module"].as_str().unwrap(), shape, None).unwrap().unwrap();
+            let weight =
+                model.quantized_layer(&shards, layer["module"].as_str().unwrap(), shape).unwrap().unwrap();
             for (tested, quantizes_activations, limit) in test_backends(weight.format()) {
                 let backend = tested
                     .backend(TestLimits { rows: 300, quantized_inputs: shape.1, ..TestLimits::MIN })

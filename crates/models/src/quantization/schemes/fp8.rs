@@ -23,8 +23,14 @@ pub fn open<'a>(layer: &StoredLinear<'a, '_>) -> Result<Option<Box<dyn Quantized
     let Some(qweight) = layer.optional("weight").filter(|weight| weight.dtype() == Dtype::F8_E4M3) else {
         return Ok(None);
     };
-    let StoredLinear { shape: shape @ (rows, inputs), quantizes_activations, .. } = *layer;
-    let scales = layer.optional("weight_scale_inv").map_or_else(|| layer.needed("weight_scale"), Ok)?;
+    let (shape @ (rows, inputs), quantizes_activations) = (layer.shape, layer.quantizes_activations());
+    let usual = if layer.setting.is_some_and(|setting| setting.format == Format::Fp8Blocks) {
+        "weight_scale_inv"
+    } else {
+        "weight_scale"
+    };
+    let scales = layer.optional("weight_scale_inv").or_else(|| layer.optional("weight_scale"));
+    let scales = scales.map_or_else(|| layer.needed(usual), Ok)?;
     let grid = [rows, inputs].map(|size| size.div_ceil(SCALE_BLOCK));
     let format = match scales.shape() {
         [] | [1] | [1, 1] | [1, 1, 1, 1] => Format::Fp8Rows,

@@ -42,7 +42,7 @@ pub fn open<'a>(layer: &StoredLinear<'a, '_>) -> Result<Option<Box<dyn Quantized
         ensure!(scale.len() == 1, "{scale} has shape {:?}, but has to be one number", scale.shape());
     }
     let qweight = qweight.shaped(&[rows, Format::Nvfp4.qweight_bytes(inputs)])?;
-    let input_scale = input_scale.filter(|_| layer.quantizes_activations);
+    let input_scale = input_scale.filter(|_| layer.quantizes_activations());
     Ok(Some(Box::new(Nvfp4 { shape, qweight, group_scales, global_scale, input_scale, divides })))
 }
 

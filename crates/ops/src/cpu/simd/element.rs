@@ -40,6 +40,24 @@ impl Element for f32 {
     }
 }
 
+impl Element for u8 {
+    #[inline(always)]
+    fn downcast(value: f32) -> Self {
+        value as u8
+    }
+
+    #[inline(always)]
+    fn upcast(self) -> f32 {
+        self.into()
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(group: *const Self, lane: usize) -> [S::Vector; 2] {
+        // SAFETY: both loads lie within the group, by the caller's promise.
+        unsafe { [S::load_u8(group.add(lane)), S::load_u8(group.add(HALF + lane))] }
+    }
+}
+
 /// An FP8 number.
 #[repr(transparent)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]

@@ -58,15 +58,24 @@ pub trait Simd: Sized {
     /// The FP4 numbers in the low nibbles, and those in the high ones.
     #[inline(always)]
     unsafe fn load_fp4_pairs(from: *const u8) -> [Self::Vector; 2] {
-        let mut wide = [[0.0; HALF]; 2];
-        // SAFETY: as above.
+        // SAFETY: by the caller's promise.
         unsafe {
-            for (lane, &qweight) in std::slice::from_raw_parts(from, Self::LANES).iter().enumerate() {
-                let qweight = usize::from(qweight);
-                (wide[0][lane], wide[1][lane]) = (FP4_VALUES[qweight & 15], FP4_VALUES[qweight >> 4]);
-            }
-            [Self::load_f32(wide[0].as_ptr()), Self::load_f32(wide[1].as_ptr())]
+            [0, 4]
+                .map(|shift| convert_bytes::<Self>(from, |byte| FP4_VALUES[usize::from(byte >> shift & 15)]))
         }
+    }
+
+    /// The same of unsigned integers.
+    #[inline(always)]
+    unsafe fn load_u4_pairs(from: *const u8) -> [Self::Vector; 2] {
+        // SAFETY: by the caller's promise.
+        unsafe { [0, 4].map(|shift| convert_bytes::<Self>(from, |byte| f32::from(byte >> shift & 15))) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_u8(from: *const u8) -> Self::Vector {
+        // SAFETY: by the caller's promise.
+        unsafe { convert_bytes::<Self>(from, f32::from) }
     }
 
     /// Runs a loop that needs every register as a function of its own. Within a large one, some would spill.
@@ -79,6 +88,20 @@ pub trait Simd: Sized {
     /// Asks for a cache line. The address need not be valid.
     #[inline(always)]
     unsafe fn prefetch(_address: *const u8) {}
+}
+
+/// # Safety
+/// The processor has `S`, and `from` is valid for its lanes.
+#[inline(always)]
+unsafe fn convert_bytes<S: Simd>(from: *const u8, convert: impl Fn(u8) -> f32) -> S::Vector {
+    let mut wide = [0.0; HALF];
+    // SAFETY: by the caller's promise, and no set has more lanes than `wide`.
+    unsafe {
+        for (wide, &byte) in wide.iter_mut().zip(std::slice::from_raw_parts(from, S::LANES)) {
+            *wide = convert(byte);
+        }
+        S::load_f32(wide.as_ptr())
+    }
 }
 
 /// The step that every GEMM is made of: `sums[r] += x[r · stride] · columns` for each row `r`.

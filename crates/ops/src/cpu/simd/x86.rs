@@ -13,6 +13,7 @@ const FP8_BITS: i16 = 0xbf80_u16 as i16;
 /// The factors of a pair of bytes that drop the high one, and move the low one to those bits with its sign.
 const LOW_BYTE_UP: i16 = 1 << 7;
 const HIGH_HALF: i32 = 0xffff_0000_u32 as i32;
+const NIBBLES: [f32; 16] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
 
 #[inline(never)]
 #[target_feature(enable = "avx512f,avx2,fma,f16c")]
@@ -24,6 +25,13 @@ pub unsafe fn run_avx512<K: Kernel>(kernel: K) -> K::Output {
 #[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe fn run_avx2<K: Kernel>(kernel: K) -> K::Output {
     kernel.run::<Avx2>()
+}
+
+#[inline(always)]
+unsafe fn look_up_nibbles(from: *const u8, table: &[f32; 16]) -> [__m512; 2] {
+    let (bytes, table) =
+        (_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())), _mm512_loadu_ps(table.as_ptr()));
+    [_mm512_permutexvar_ps(bytes, table), _mm512_permutexvar_ps(_mm512_srli_epi32::<4>(bytes), table)]
 }
 
 pub struct Avx512;
@@ -75,12 +83,17 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     unsafe fn load_fp4_pairs(from: *const u8) -> [__m512; 2] {
-        let (qweight, values) =
-            (_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())), _mm512_loadu_ps(FP4_VALUES.as_ptr()));
-        [
-            _mm512_permutexvar_ps(qweight, values),
-            _mm512_permutexvar_ps(_mm512_srli_epi32::<4>(qweight), values),
-        ]
+        look_up_nibbles(from, &FP4_VALUES)
+    }
+
+    #[inline(always)]
+    unsafe fn load_u4_pairs(from: *const u8) -> [__m512; 2] {
+        look_up_nibbles(from, &NIBBLES)
+    }
+
+    #[inline(always)]
+    unsafe fn load_u8(from: *const u8) -> __m512 {
+        _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())))
     }
 
     #[inline(always)]
@@ -158,6 +171,18 @@ impl Simd for Avx2 {
                 _mm256_slli_epi32::<28>(high),
             )),
         ]
+    }
+
+    #[inline(always)]
+    unsafe fn load_u4_pairs(from: *const u8) -> [__m256; 2] {
+        let bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()));
+        let (low, high) = (_mm256_and_si256(bytes, _mm256_set1_epi32(15)), _mm256_srli_epi32::<4>(bytes));
+        [_mm256_cvtepi32_ps(low), _mm256_cvtepi32_ps(high)]
+    }
+
+    #[inline(always)]
+    unsafe fn load_u8(from: *const u8) -> __m256 {
+        _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast())))
     }
 
     #[inline(always)]

@@ -1,15 +1,73 @@
 //! A whole weight in one launch of the skinny GEMM, with the norm before it, and the activation or the residual after.
 
 use bytemuck::Zeroable;
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 use super::gemm::Segments;
 use super::{Segment, Weight};
-use crate::abi::{SkinnyGemmArgs, Squares};
-use crate::cuda::{memory, rowwise};
+use crate::abi::{NormEpilogue, SkinnyGemmArgs, Squares};
+use crate::cuda::{Cuda, memory, rowwise};
 use crate::plan::skinny::MAX_ROWS;
 use crate::plan::{MAX_SQUARE_PARTS, Path};
 use crate::{Activation, GemmInput, Prologue};
+
+fn describe(sums: &Activation, eps: f32, max_weight: f32) -> Result<Squares> {
+    Ok(Squares {
+        sums: memory::address(sums.tensor(), DType::F32)?,
+        parts: sums.width() as i32,
+        eps,
+        max_weight: max_weight.max(1e-6),
+        unused: 0,
+    })
+}
+
+/// The rows for a kernel that can divide its results by their root mean square.
+pub struct NormInput {
+    pub x: Activation,
+    /// Zeros if that is not needed.
+    pub squares: Squares,
+    _sums: Option<Activation>,
+}
+
+impl NormInput {
+    /// Runs any other prologue.
+    pub fn new(cuda: &Cuda, input: GemmInput) -> Result<Self> {
+        Ok(match input {
+            GemmInput { x, prologue: Prologue::DivideByRms { squares, norm, max_weight, .. } } => {
+                Self { x, squares: describe(&squares, norm.eps, max_weight)?, _sums: Some(squares) }
+            }
+            input => Self { x: input.compute(cuda)?, squares: Zeroable::zeroed(), _sums: None },
+        })
+    }
+}
+
+/// Moves what it can of `next` to the `epilogue` of a kernel that sums the squares of a row in these many `parts`, and
+/// returns the rest. `old_residual` has to be kept until the launch.
+pub fn fuse_norm<'a>(
+    cuda: &Cuda,
+    next: Prologue<'a>,
+    (rows, width, parts): (usize, usize, usize),
+    epilogue: &mut NormEpilogue,
+    old_residual: &mut Option<Activation>,
+) -> Result<Prologue<'a>> {
+    let fits = rows <= MAX_ROWS && parts <= MAX_SQUARE_PARTS && cuda.uses(Path::Fusion);
+    Ok(match (next, cuda.reductions.lend_squares(rows, parts).filter(|_| fits)) {
+        (Prologue::AddNorm { residual, norm, max_weight }, Some(squares))
+            if residual.as_ref().is_none_or(|residual| residual.tensor().dims() == [rows, width]) =>
+        {
+            let (sum, address) = cuda.output(rows, width)?;
+            *old_residual = residual.replace(sum.view());
+            *epilogue = NormEpilogue {
+                weight: rowwise::vector(norm.weight, width)?,
+                residual: old_residual.as_ref().map_or(Ok(0), |residual| cuda.input(residual.tensor()))?,
+                sum: address,
+                squares: describe(&squares, norm.eps, max_weight)?,
+            };
+            Prologue::DivideByRms { sum, squares, norm, max_weight }
+        }
+        (next, _) => next,
+    })
+}
 
 impl Weight {
     /// If one launch is the way to multiply these many rows.
@@ -25,7 +83,8 @@ impl Weight {
             _ => return None,
         };
         let is_best = self.problem(segments.main, rows, self.cuda.precision.dtype()).is_skinny();
-        let is_allowed = segments.tail.is_none() || self.cuda.uses(Path::SkinnyGemm);
+        let is_allowed = (segments.tail.is_none() || self.cuda.uses(Path::SkinnyGemm))
+            && segments.main.input_order().is_none();
         (rows <= MAX_ROWS && self.cuda.uses(Path::Fusion) && is_best && is_allowed).then_some(segments)
     }
 
@@ -38,53 +97,28 @@ impl Weight {
         next: Prologue<'a>,
     ) -> Result<GemmInput<'a>> {
         let (cuda, rows) = (&self.cuda, input.x.rows());
-        let squares = |sums: &Activation, (eps, max_weight): (f32, f32)| -> Result<Squares> {
-            Ok(Squares {
-                sums: memory::address(sums.tensor(), candle_core::DType::F32)?,
-                parts: sums.width() as i32,
-                eps,
-                max_weight: max_weight.max(1e-6),
-                unused: 0,
-            })
-        };
-        let (x, x_squares) = match input {
-            GemmInput { x, prologue: Prologue::DivideByRms { squares, norm, max_weight, .. } } => {
-                (x, Some((squares, (norm.eps, max_weight))))
-            }
-            input => (input.compute(cuda)?, None),
-        };
-        self.check_input(x.tensor())?;
+        let input = NormInput::new(cuda, input)?;
+        self.check_input(input.x.tensor())?;
         let mut args = SkinnyGemmArgs {
-            x: cuda.input(x.tensor())?,
-            x_squares: x_squares
-                .as_ref()
-                .map_or(Ok(Zeroable::zeroed()), |(sums, norm)| squares(sums, *norm))?,
+            x: cuda.input(input.x.tensor())?,
+            x_squares: input.squares,
             ..Zeroable::zeroed()
         };
         let (shape, is_whole, dtype) =
             (segments.shape(cuda, rows), segments.tail.is_none(), cuda.precision.dtype());
         let parts = shape.square_parts(self.outputs);
-        let can_norm = is_whole && parts <= MAX_SQUARE_PARTS;
         let can_gate = is_whole && self.outputs.is_multiple_of(2) && shape.pairs(self.outputs / 2);
 
         let (mut width, mut old_residual) = (self.outputs, None);
-        let prologue = match (next, cuda.reductions.lend_squares(rows, parts).filter(|_| can_norm)) {
-            (Prologue::GatedActivation(act_fn), _) if can_gate => {
+        let prologue = match next {
+            Prologue::GatedActivation(act_fn) if can_gate => {
                 (width, (args.linear, args.cubic)) = (self.outputs / 2, act_fn.coefficients());
                 Prologue::None
             }
-            (Prologue::AddNorm { residual, norm, max_weight }, Some(sums))
-                if residual.as_ref().is_none_or(|residual| residual.tensor().dims() == [rows, width]) =>
-            {
-                let (sum, address) = cuda.output(rows, width)?;
-                old_residual = residual.replace(sum.view());
-                args.residual =
-                    old_residual.as_ref().map_or(Ok(0), |residual| cuda.input(residual.tensor()))?;
-                (args.sum, args.sum_squares) = (address, squares(&sums, (norm.eps, max_weight))?);
-                args.norm_weight = rowwise::vector(norm.weight, width)?;
-                Prologue::DivideByRms { sum, squares: sums, norm, max_weight }
+            next if is_whole => {
+                fuse_norm(cuda, next, (rows, width, parts), &mut args.norm, &mut old_residual)?
             }
-            (next, _) => next,
+            next => next,
         };
         let out;
         (out, args.target) = self.output((rows, width), bias, dtype)?;

@@ -5,25 +5,25 @@ mod dense;
 mod fused;
 mod gemm;
 mod paths;
+pub(super) mod pieces;
 mod quant;
 mod scratch;
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor, bail};
 
 use self::dense::Dense;
+pub use self::fused::{NormInput, fuse_norm};
 pub use self::gemm::CublasLt;
 use self::gemm::GemmProblem;
+use self::pieces::Piece;
 use self::quant::QuantLinear;
 pub use self::scratch::Scratch;
-use super::{Cuda, rowwise};
-use crate::abi::{GemmOut, QuantizeArgs};
-use crate::plan::{Native, Path};
-use crate::{
-    ActQuant, Activation, Backend, Epilogue, Format, GemmInput, LinearWeight, Prologue, SCALE_BLOCK, Shard,
-};
+use super::{Cuda, memory, rowwise};
+use crate::abi::{GemmOut, PermuteArgs, QuantizeArgs};
+use crate::plan::{CUBLASLT_ROWS, Native, Path};
+use crate::{ActQuant, Activation, Backend, Epilogue, GemmInput, LinearWeight, Prologue, SCALE_BLOCK, Shard};
 
 impl GemmOut {
     /// From this row and column on.
@@ -42,50 +42,6 @@ impl GemmOut {
     }
 }
 
-/// Some rows of a stored part.
-struct Piece<'a> {
-    part: Shard<'a>,
-    rows: Range<usize>,
-    on_host: bool,
-}
-
-impl Piece<'_> {
-    /// Whether `next` can follow it in one segment.
-    fn joins(&self, next: &Self) -> Result<bool> {
-        let whole_blocks = self.rows.len().is_multiple_of(SCALE_BLOCK);
-        Ok(self.on_host == next.on_host
-            && match (self.part, next.part) {
-                (Shard::Dense(_), Shard::Dense(_)) => true,
-                (Shard::Quantized(a), Shard::Quantized(b)) => {
-                    (a.format(), a.activation_scale()?) == (b.format(), b.activation_scale()?)
-                        && (whole_blocks || a.format() == Format::Fp8Rows)
-                        && (a.format() != Format::Nvfp4 || a.scales()? == b.scales()?)
-                }
-                _ => false,
-            })
-    }
-}
-
-/// Calls `read` for each piece that has some of these `rows` of a segment: with its part's rows, and their share of
-/// `bytes`.
-fn read_pieces(
-    pieces: &[Piece],
-    rows: Range<usize>,
-    bytes: &mut [u8],
-    read: impl Fn(Shard, Range<usize>, &mut [u8]) -> Result<()>,
-) -> Result<()> {
-    let (width, mut first) = (bytes.len() / rows.len(), 0);
-    for piece in pieces {
-        let (start, end) = (rows.start.max(first), rows.end.min(first + piece.rows.len()));
-        if start < end {
-            let own = piece.rows.start + start - first..piece.rows.start + end - first;
-            read(piece.part, own, &mut bytes[(start - rows.start) * width..(end - rows.start) * width])?;
-        }
-        first += piece.rows.len();
-    }
-    Ok(())
-}
-
 pub enum Segment {
     Dense(Dense),
     QuantLinear(QuantLinear),
@@ -97,6 +53,14 @@ impl Segment {
         match self {
             Self::Dense(dense) => (dense.outputs, dense.inputs),
             Self::QuantLinear(weight) => weight.shape,
+        }
+    }
+
+    /// The address of the input that each column stands for, if they are not in order.
+    fn input_order(&self) -> Option<u64> {
+        match self {
+            Self::Dense(_) => None,
+            Self::QuantLinear(weight) => Some(weight.layout.input_order).filter(|&address| address != 0),
         }
     }
 }
@@ -172,28 +136,45 @@ impl Weight {
     ) -> Result<(Activation, GemmOut)> {
         let capacity = &self.cuda.capacity;
         let max_rows = if dtype == DType::F32 { capacity.logit_rows() } else { capacity.padded_rows() };
-        let (out, first) = self.cuda.arena.lend(dtype, (rows, width), max_rows)?;
-        let target = GemmOut {
-            first,
-            bias: bias.map_or(Ok(0), |bias| rowwise::vector(bias, self.outputs))?,
-            rows: rows as i32,
-            stride: width as i32,
-            is_f32: (dtype == DType::F32).into(),
-            unused: 0,
-        };
-        Ok((out, target))
+        let (out, _) = self.cuda.arena.lend(dtype, (rows, width), max_rows)?;
+        self.target(&out, bias).map(|target| (out, target))
     }
 
-    /// Segment by segment. `quantized` says how the scratch has `x` already, if it does.
+    fn target(&self, out: &Activation, bias: Option<&Tensor>) -> Result<GemmOut> {
+        let dtype = out.tensor().dtype();
+        Ok(GemmOut {
+            first: memory::address(out.tensor(), dtype)?,
+            bias: bias.map_or(Ok(0), |bias| rowwise::vector(bias, self.outputs))?,
+            rows: out.rows() as i32,
+            stride: out.width() as i32,
+            is_f32: (dtype == DType::F32).into(),
+            unused: 0,
+        })
+    }
+
     fn multiply(
         &self,
-        (x, mut quantized): (&Tensor, Option<ActQuant>),
+        x: (&Tensor, Option<ActQuant>),
         bias: Option<&Tensor>,
         dtype: DType,
     ) -> Result<Activation> {
+        let (out, _) = self.output((x.0.dim(0)?, self.outputs), bias, dtype)?;
+        self.multiply_into(x, bias, &out).map(|()| out)
+    }
+
+    /// Segment by segment, into a slot of the arena. `quantized` says how the scratch has `x` already, if it does.
+    pub fn multiply_into(
+        &self,
+        (x, mut quantized): (&Tensor, Option<ActQuant>),
+        bias: Option<&Tensor>,
+        out: &Activation,
+    ) -> Result<()> {
         self.check_input(x)?;
-        let (cuda, rows) = (&self.cuda, x.dim(0)?);
-        let (out, target) = self.output((rows, self.outputs), bias, dtype)?;
+        let (cuda, rows, dtype, target) =
+            (&self.cuda, x.dim(0)?, out.tensor().dtype(), self.target(out, bias)?);
+        if out.tensor().dims() != [rows, self.outputs] {
+            bail!("linear: {out:?} does not fit the product of {x:?}");
+        }
         // The libraries add their GEMM to it, and our own kernels write over it.
         let by_library =
             self.segments.iter().any(|(_, segment)| !self.problem(segment, rows, dtype).is_skinny());
@@ -203,6 +184,12 @@ impl Weight {
         let source = cuda.input(x)?;
         for (first, segment) in self.segments.iter() {
             let problem = self.problem(segment, rows, dtype);
+            if let Some(order) = segment.input_order() {
+                // SAFETY: `x` has been checked against the weight, and the target has the segment's columns for its rows.
+                unsafe { multiply_permuted(problem, source, order, target.at(0, *first)) }?;
+                quantized = None;
+                continue;
+            }
             for kernel in problem.kernels() {
                 if let Some(wanted) = kernel.act_quant(problem).filter(|&wanted| quantized != Some(wanted)) {
                     let args = (|to| QuantizeArgs { source, to }, 0);
@@ -212,14 +199,37 @@ impl Weight {
                     }?;
                     quantized = Some(wanted);
                 }
-                // SAFETY: `x` has been checked against the weight, and the target has the segment's columns for its rows.
+                // SAFETY: as above.
                 if unsafe { kernel.run(problem, source, target.at(0, *first)) }? {
                     break;
                 }
             }
         }
-        Ok(out)
+        Ok(())
     }
+}
+
+/// Copies as many rows at a time as the scratch holds, in the `order` of the segment's columns.
+///
+/// # Safety
+/// As for [`gemm::GemmKernel::run`], and `order` is the segment's.
+unsafe fn multiply_permuted(problem: GemmProblem, x: u64, order: u64, target: GemmOut) -> Result<()> {
+    let (cuda, width) = (problem.cuda, problem.segment.shape().1);
+    let room = &cuda.scratch()?.values;
+    for (first, target) in
+        target.groups(room.tensor.elem_count() / (2 * width) / CUBLASLT_ROWS * CUBLASLT_ROWS)
+    {
+        let problem = GemmProblem { rows: target.rows as usize, ..problem };
+        let args =
+            PermuteArgs { x: x + (2 * first * width) as u64, order, out: room.address, width: width as i32 };
+        let kernel = problem.kernels().next().unwrap_or(&gemm::Skinny);
+        // SAFETY: by the caller's promise, and the scratch has room for these rows.
+        unsafe {
+            cuda.kernels.permute_inputs.launch(rowwise::grid(problem.rows, width), rowwise::THREADS, args)?;
+            kernel.run(problem, room.address, target)?;
+        }
+    }
+    Ok(())
 }
 
 impl LinearWeight for Weight {

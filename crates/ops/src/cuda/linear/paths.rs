@@ -6,6 +6,9 @@ use crate::plan::{DeviceInfo, Native};
 impl Native {
     /// All that the card can run for this format, the fastest first.
     pub fn possible(card: &DeviceInfo, format: Format) -> Vec<Self> {
+        if let Format::Int(_) = format {
+            return Vec::new();
+        }
         let library = if format == Format::Nvfp4 { card.capability >= 100 } else { card.capability == 90 };
         let own = format != Format::Nvfp4 && card.capability >= 89;
         [(Self::Library, library), (Self::Own, own)]

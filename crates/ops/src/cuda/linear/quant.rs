@@ -1,14 +1,15 @@
-//! An FP8 or FP4 segment. One copy of its weights and scales serves all kernels, so their layouts are those that
+//! A quantized segment. One copy of its weights and scales serves all kernels, so FP8's and FP4's layouts are those that
 //! cuBLASLt wants.
 
 use candle_core::{Result, bail};
 
-use super::{Native, Piece, read_pieces, scratch};
+use super::pieces::{BandedScales, Piece, float_scales, read_codes, read_pieces, row_bytes};
+use super::{Native, scratch};
 use crate::abi::QuantWeight;
 use crate::cuda::Cuda;
-use crate::cuda::upload::{Load, Resident};
-use crate::quant::scale_at;
-use crate::{ActQuant, FP4_GROUP, Format, Quantized, SCALE_BLOCK, Shard};
+use crate::cuda::upload::{Load, Resident, address_of};
+use crate::plan::skinny::Code;
+use crate::{ActQuant, FP4_GROUP, Format, Quantized, SCALE_BLOCK};
 
 pub struct QuantLinear {
     pub layout: QuantWeight,
@@ -21,13 +22,6 @@ pub struct QuantLinear {
     _memory: Vec<Resident>,
 }
 
-fn quantized(part: Shard<'_>) -> Result<&dyn Quantized> {
-    match part {
-        Shard::Quantized(source) => Ok(source),
-        Shard::Dense(_) => bail!("a segment has one format"),
-    }
-}
-
 impl QuantLinear {
     /// `source` is one of the pieces' parts. If `aligned`, the result's rows begin at multiples of 16 bytes.
     pub(super) fn new(
@@ -38,62 +32,61 @@ impl QuantLinear {
         aligned: bool,
     ) -> Result<Self> {
         let (format, (outputs, inputs)) = (source.format(), shape);
-        let row_bytes = format.qweight_bytes(inputs);
-        if !row_bytes.is_multiple_of(16) {
-            let multiple = if format == Format::Nvfp4 { 32 } else { 16 };
-            bail!(
-                "on a GPU, {} needs a multiple of {multiple} inputs, not {inputs}. Pass --device cpu",
-                format.name()
-            );
-        }
+        let row_bytes = row_bytes(Some(format), inputs)?;
         if inputs > cuda.capacity.quantized_inputs {
             bail!("the plan has no room for a quantized weight of {inputs} inputs");
         }
         let load = Load { rows: outputs, row_bytes, on_host: pieces[0].on_host };
-        let qweight = cuda.uploader.upload(&cuda.gpu, load, |rows, bytes| {
-            read_pieces(pieces, rows, bytes, |part, rows, bytes| {
-                Ok(quantized(part)?.read_qweight(rows, bytes)?)
-            })
-        })?;
-        let group_scales =
-            (format == Format::Nvfp4).then(|| upload_group_scales(cuda, pieces, shape)).transpose()?;
-
+        let qweight =
+            cuda.uploader.upload(&cuda.gpu, load, |rows, bytes| read_codes(cuda, pieces, rows, bytes))?;
         // Rows of blocks are padded to a multiple of 4.
-        let (blocks, mut scales) = (inputs.div_ceil(SCALE_BLOCK), Vec::new());
-        let scale_stride = if format == Format::Fp8Blocks { blocks.next_multiple_of(4) } else { 0 };
-        for piece in pieces {
-            let source = quantized(piece.part)?;
-            let own = source.scales()?;
-            for row in piece.rows.clone().step_by(if scale_stride > 0 { SCALE_BLOCK } else { 1 }) {
-                let at = |block: usize| scale_at(source, &own, row, block.min(blocks - 1) * SCALE_BLOCK);
-                scales.extend((0..scale_stride.max(1)).map(at));
-            }
-        }
-        let load = Load { rows: scales.len(), row_bytes: 4, on_host: false };
-        let on_device = cuda.uploader.upload(&cuda.gpu, load, |rows, bytes| {
-            bytes.copy_from_slice(bytemuck::cast_slice(&scales[rows]));
-            Ok(())
-        })?;
+        let scale_stride =
+            if format == Format::Fp8Blocks { inputs.div_ceil(SCALE_BLOCK).next_multiple_of(4) } else { 0 };
+        let banded = match format {
+            Format::Int(int) => BandedScales::of_integers(cuda, int, pieces, shape)?,
+            _ => BandedScales {
+                row_scales: float_scales(pieces, inputs, scale_stride)?,
+                ..BandedScales::default()
+            },
+        };
+        let (uploader, gpu) = (&cuda.uploader, &cuda.gpu);
+        let memory = [
+            match format {
+                Format::Nvfp4 => Some(upload_group_scales(cuda, pieces, shape)?),
+                _ => uploader.upload_all(gpu, &banded.group_scales)?,
+            },
+            uploader.upload_all(gpu, &banded.zero_points)?,
+            uploader.upload_all(gpu, &banded.row_scales)?,
+            uploader.upload_all(gpu, &source.input_order()?.unwrap_or_default())?,
+        ];
 
         // On sm_103, cuBLASLt before CUDA 13.2 gets other NVFP4 shapes wrong.
         let multiple = if cuda.gpu.card.capability == 103 { 64 } else { 16 };
         let fits = aligned && outputs.is_multiple_of(multiple) && scratch::takes_width(inputs);
         let act_quant =
             source.activation_scale()?.filter(|_| fits).map(|global_scale| ActQuant { format, global_scale });
+        let [group_scales, zero_points, scales, input_order] = memory.each_ref().map(address_of);
         let layout = QuantWeight {
             qweight: qweight.address,
-            group_scales: group_scales.as_ref().map_or(0, |scales| scales.address),
-            scales: on_device.address,
+            group_scales,
+            zero_points,
+            scales,
+            input_order,
             scale_stride: scale_stride as i32,
             outputs: outputs as i32,
             chunks: row_bytes as i32 / 16,
-            unused: 0,
+            group_shift: banded.group_shift as i32,
+            groups: banded.groups as i32,
+            code: Code::of(Some(format)) as i32,
         };
-        let (native, _memory) = (
-            cuda.capacity.paths.native(format).zip(act_quant),
-            [qweight, on_device].into_iter().chain(group_scales).collect(),
-        );
-        Ok(Self { layout, format, shape, global_scale: scales[0], native, _memory })
+        Ok(Self {
+            layout,
+            format,
+            shape,
+            global_scale: banded.row_scales.first().copied().unwrap_or(1.0),
+            native: cuda.capacity.paths.native(format).zip(act_quant),
+            _memory: memory.into_iter().flatten().chain([qweight]).collect(),
+        })
     }
 }
 
@@ -106,7 +99,7 @@ fn upload_group_scales(cuda: &Cuda, pieces: &[Piece], (outputs, inputs): (usize,
         let rows = bands.start * SCALE_BLOCK..outputs.min(bands.end * SCALE_BLOCK);
         let mut plain = vec![0; rows.len() * groups];
         read_pieces(pieces, rows, &mut plain, |part, rows, bytes| {
-            Ok(quantized(part)?.read_group_scales(rows, bytes)?)
+            Ok(part.quantized()?.read_group_scales(rows, bytes)?)
         })?;
         bytes.fill(0);
         for (row, scales) in plain.chunks_exact(groups).enumerate() {

@@ -22,7 +22,7 @@ pub fn takes_width(inputs: usize) -> bool {
 pub struct Scratch {
     /// For a slab of a weight in 16 bits.
     pub wide: Buffer,
-    /// Quantized activations.
+    /// Activations that are quantized, or permuted.
     pub values: Buffer,
     pub scales: Buffer,
 }
@@ -54,7 +54,7 @@ impl Scratch {
         let to = ActQuantOut {
             values: self.values.address,
             scales: self.scales.address,
-            span: act_quant.format as i32,
+            span: act_quant.format.float_index().unwrap_or_default() as i32,
             padded_rows: rows.next_multiple_of(CUBLASLT_ROWS) as i32,
             global_scale: act_quant.global_scale,
             chunks: width as i32 / 8,

@@ -13,7 +13,7 @@ use crate::{
     Prologue,
 };
 
-/// No timing starts after it. One takes a few milliseconds, so all end within a second.
+/// No timing starts after it, which leaves the last one the rest of a second.
 const BUDGET: Duration = Duration::from_millis(700);
 /// Of the default's time, that another kernel has to beat. So noise seldom changes a choice between two starts.
 const MARGIN: f64 = 0.97;

@@ -4,9 +4,9 @@ use candle_core::{Device, Result, Tensor};
 
 use super::{Bench, HEAD_DIM, Sizes, Speed};
 use crate::{
-    ActFn, Activation, Backend, Batch, CacheShape, DELTA_TAPS, DeltaShape, DeltaWeights, Filters, Format,
-    InputToken, KvGroup, KvLayer, LinearWeight, Norm, PAGE_TOKENS, Penalties, Precision, Rope, SampleRow,
-    Span, StateSpan,
+    ActFn, Activation, Backend, Batch, CacheShape, DELTA_TAPS, DeltaShape, DeltaWeights, ExpertShards,
+    Filters, Format, InputToken, KvGroup, KvLayer, LinearWeight, MoeShards, Norm, PAGE_TOKENS, Penalties,
+    Precision, Prologue, QuantizedNoise, Rope, Routing, SampleRow, Shard, Span, StateSpan,
 };
 use crate::{GREEDY, selftest};
 
@@ -41,22 +41,20 @@ impl Bench {
         let mixed = (hidden * 6 / 5).next_multiple_of(128).min(inner);
         let formats = [
             ("linear", None),
-            ("linear_fp8_gemv", Some(Format::Fp8Rows)),
+            ("linear_fp8_rows", Some(Format::Fp8Rows)),
             ("linear_fp8_blocks", Some(Format::Fp8Blocks)),
             ("linear_nvfp4", Some(Format::Nvfp4)),
+            ("linear_int4", Some(Format::INT4)),
         ];
         for (outputs, inputs) in
             [(2 * hidden + mixed, hidden), (hidden, mixed), (2 * inner, hidden), (hidden, inner)]
         {
             let all_rows = self.activations(prompt, inputs)?;
             for (kernel, format) in formats {
-                let bytes = outputs
-                    * format.map_or(2 * inputs, |format| {
-                        format.qweight_bytes(inputs) + format.scale_bytes(inputs)
-                    });
+                let bytes = outputs * row_bytes(format, inputs);
                 let weight = |_| self.weight((outputs, inputs), format);
                 let weights = (0..self.copies(bytes)).map(weight).collect::<Result<Vec<_>>>()?;
-                for rows in [1, STREAMS, prompt] {
+                for rows in [1, 16, STREAMS, prompt] {
                     speeds.push(Speed {
                         kernel,
                         shape: vec![("rows", rows), ("outputs", outputs), ("inputs", inputs)],
@@ -67,6 +65,63 @@ impl Bench {
                         flops: 2 * rows * outputs * inputs,
                     });
                 }
+            }
+        }
+        Ok(speeds)
+    }
+
+    /// A whole block, at the shapes of Qwen3.5-35B-A3B. The bytes are of as many experts as random choices come to.
+    pub fn experts(&self) -> Result<Vec<Speed>> {
+        let (Sizes { moe: [experts, top_k, hidden, inner], prompt, .. }, mut speeds) =
+            (self.sizes, Vec::new());
+        let routing =
+            Routing { experts, top_k, renormalize: true, has_shared_expert: true, act_fn: ActFn::Silu };
+        let (shapes, all_rows) = ([(2 * inner, hidden), (hidden, inner)], self.activations(prompt, hidden)?);
+        let router = self.noise.shaped(((experts + 1).next_multiple_of(8), hidden));
+        let formats = [
+            ("moe", None),
+            ("moe_fp8_blocks", Some(Format::Fp8Blocks)),
+            ("moe_nvfp4", Some(Format::Nvfp4)),
+            ("moe_int4", Some(Format::INT4)),
+        ];
+        for (kernel, format) in formats {
+            let dense = shapes.map(|shape| self.noise.shaped(shape));
+            let quantized =
+                format.map(|format| shapes.map(|shape| QuantizedNoise::new(format, shape, false)));
+            let shard = |which: usize| {
+                vec![
+                    quantized
+                        .as_ref()
+                        .map_or(Shard::Dense(&dense[which]), |both| Shard::Quantized(&both[which])),
+                ]
+            };
+            let all = (0..=experts).map(|_| ExpertShards {
+                gate_up: shard(0),
+                down: shard(1),
+                offloaded: [false; 2],
+            });
+            let moe = self.cuda.moe(&MoeShards {
+                routing,
+                router: vec![Shard::Dense(&router)],
+                experts: all.collect(),
+            })?;
+            let expert_bytes: usize =
+                shapes.iter().map(|&(outputs, inputs)| outputs * row_bytes(format, inputs)).sum();
+            for rows in [1, 8, STREAMS, prompt] {
+                let chosen =
+                    1.0 + experts as f64 * (1.0 - (1.0 - top_k as f64 / experts as f64).powi(rows as i32));
+                // Other rows choose other experts, so that those do not come from L2.
+                let seconds = self.seconds((prompt / rows).min(self.sizes.calls), |turn| {
+                    let x = all_rows.narrow(turn * rows..(turn + 1) * rows)?;
+                    moe.clone().forward(&self.cuda, x.into())?(Prologue::None)
+                })?;
+                speeds.push(Speed {
+                    kernel,
+                    shape: vec![("rows", rows), ("experts", experts), ("hidden", hidden), ("inner", inner)],
+                    seconds,
+                    bytes: (chosen * expert_bytes as f64) as usize + 2 * hidden * (experts + 2 * rows),
+                    flops: 6 * rows * (top_k + 1) * hidden * inner,
+                });
             }
         }
         Ok(speeds)
@@ -260,6 +315,10 @@ impl Bench {
         };
         [("sample_greedy", GREEDY), ("sample_filtered", filtered)].into_iter().map(time).collect()
     }
+}
+
+fn row_bytes(format: Option<Format>, inputs: usize) -> usize {
+    format.map_or(2 * inputs, |format| format.qweight_bytes(inputs) + format.scale_bytes(inputs))
 }
 
 fn rope(head_dim: usize) -> Rope {

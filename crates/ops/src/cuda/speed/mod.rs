@@ -59,6 +59,8 @@ struct Sizes {
     inner: usize,
     /// The hidden and inner sizes for quantized weights.
     quantized: [usize; 2],
+    /// How many experts there are and a row takes, and their hidden and inner sizes.
+    moe: [usize; 4],
     vocabulary: usize,
     prompt: usize,
     /// The side of the ceiling's GEMM.
@@ -86,6 +88,7 @@ const QWEN_7B: Sizes = Sizes {
     delta_heads: [16, 48],
     inner: 18944,
     quantized: [5120, 17408],
+    moe: [256, 8, 2048, 512],
     vocabulary: 152_064,
     prompt: 4096,
     square: 8192,
@@ -98,6 +101,7 @@ const TOY: Sizes = Sizes {
     delta_heads: [2, 4],
     inner: 256,
     quantized: [128, 128],
+    moe: [4, 2, 128, 32],
     vocabulary: 512,
     prompt: 64,
     // Enough that a real card's time is not all latency.
@@ -117,9 +121,15 @@ pub fn measure(
     let sizes = if capable { QWEN_7B } else { TOY };
     let (ceilings, mut speeds) = (Bench::new(gpu, sizes, paths)?.ceilings()?, Vec::new());
     let paths = paths.choosing(pinned.map_or_else(|| autotune(gpu, paths, Workload::of(sizes)), Ok)?);
-    for family in
-        [Bench::linear, Bench::quantized, Bench::rowwise, Bench::attention, Bench::delta, Bench::sampling]
-    {
+    for family in [
+        Bench::linear,
+        Bench::quantized,
+        Bench::experts,
+        Bench::rowwise,
+        Bench::attention,
+        Bench::delta,
+        Bench::sampling,
+    ] {
         speeds.extend(family(&Bench::new(gpu, sizes, paths)?)?);
     }
     Ok((ceilings, paths.choices, speeds))

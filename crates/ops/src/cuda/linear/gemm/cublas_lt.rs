@@ -90,6 +90,7 @@ impl CublasLt {
             Format::Fp8Rows => (Type::CUDA_R_8F_E4M3, Scale::CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F),
             Format::Fp8Blocks => (Type::CUDA_R_8F_E4M3, Scale::CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F),
             Format::Nvfp4 => (Type::CUDA_R_4F_E2M1, Scale::CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3),
+            Format::Int(_) => return Ok(false),
         };
         let problem = Problem {
             weight,
@@ -140,7 +141,7 @@ impl CublasLt {
             Err(error) => return Err(Error::wrap(error)),
         };
         if algorithm.is_none() {
-            let ((outputs, inputs), format, rows) = (gemm.shape, gemm.format.name(), target.rows);
+            let ((outputs, inputs), format, rows) = (gemm.shape, gemm.format, target.rows);
             let lack = format!(
                 "cuBLASLt has no algorithm for {rows} rows by a weight of {outputs}x{inputs} in {format}"
             );

@@ -9,7 +9,7 @@ mod skinny;
 use candle_core::Result;
 
 pub use self::cublas_lt::CublasLt;
-pub use self::skinny::Segments;
+pub use self::skinny::{Segments, Skinny};
 use super::Segment;
 use super::quant::QuantLinear;
 use crate::ActQuant;

@@ -4,11 +4,10 @@ use bytemuck::Zeroable;
 use candle_core::Result;
 
 use super::{GemmKernel, GemmProblem, Segment};
-use crate::Format;
 use crate::abi::{GemmOut, GemmPart, QuantWeight, SkinnyGemmArgs};
 use crate::cuda::Cuda;
 use crate::plan::GemmChoice;
-use crate::plan::skinny::{BITS, MAX_ROWS, ROWS, Shape};
+use crate::plan::skinny::{Code, MAX_ROWS, ROWS, Shape};
 
 const THREADS: usize = 256;
 /// About the most that a small second segment gets.
@@ -34,14 +33,14 @@ impl GemmKernel for Skinny {
 }
 
 impl Segment {
-    fn layout(&self) -> (usize, QuantWeight) {
+    fn layout(&self) -> (Code, QuantWeight) {
         match self {
             Self::Dense(dense) => {
                 let (qweight, outputs, chunks) =
                     (dense.elements.address, dense.outputs as i32, dense.inputs as i32 / 8);
-                (16, QuantWeight { qweight, outputs, chunks, ..Zeroable::zeroed() })
+                (Code::Wide, QuantWeight { qweight, outputs, chunks, ..Zeroable::zeroed() })
             }
-            Self::QuantLinear(weight) => (if weight.format == Format::Nvfp4 { 4 } else { 8 }, weight.layout),
+            Self::QuantLinear(weight) => (Code::of(Some(weight.format)), weight.layout),
         }
     }
 }
@@ -71,8 +70,8 @@ impl Segments<'_> {
         let (card, rows) = (&cuda.gpu.card, args.target.rows as usize);
         let shape = self.shape(cuda, rows);
         let part = |segment: &Segment, first_output: usize, blocks| {
-            let (bits, weight) = segment.layout();
-            let schedule = Shape::new(bits, ROWS[shape.size]).schedule(
+            let (code, weight) = segment.layout();
+            let schedule = Shape::new(code, ROWS[shape.size]).schedule(
                 card,
                 (weight.outputs as usize, weight.chunks as usize),
                 rows,
@@ -99,7 +98,7 @@ impl Segments<'_> {
             prefetched_steps: PREFETCHED_STEPS,
             ..args
         };
-        let kernel = &cuda.kernels.skinny_gemm[BITS.partition_point(|&bits| bits > shape.bits)][shape.size];
+        let kernel = &cuda.kernels.skinny_gemm[shape.code as usize][shape.size];
         // SAFETY: by the caller's promise, and the workspace and the counters have room for these many blocks.
         unsafe {
             kernel.launch_sharing(

@@ -1,0 +1,112 @@
+//! Finds the tensors of each declared weight in a checkpoint, and checks them without reading any.
+
+use anyhow::{Result, bail};
+use sconce_ops::{Quantized, RowSource, Shard};
+
+use super::Manifest;
+use super::spec::{HEAD, LinearSpec, MTP, Role, Stack};
+use crate::checkpoint::{Shards, TensorStore};
+use crate::quantization::{Online, StoredLinear};
+
+pub(super) enum Source<'a> {
+    Dense(Box<dyn RowSource + 'a>),
+    Quantized(Box<dyn Quantized + 'a>),
+}
+
+impl Source<'_> {
+    pub fn shard(&self) -> Shard<'_> {
+        match self {
+            Self::Dense(source) => Shard::Dense(source.as_ref()),
+            Self::Quantized(source) => Shard::Quantized(source.as_ref()),
+        }
+    }
+}
+
+impl Manifest {
+    /// Checks every tensor's name and shape, and takes each layer's format from what is there.
+    pub fn inspect(&mut self, store: &dyn TensorStore) -> Result<()> {
+        let formats = |spec: &LinearSpec| {
+            // One stacked tensor may have all the modules.
+            let sources = self.find(store, spec)?;
+            Ok(sources
+                .iter()
+                .cycle()
+                .take(spec.modules.len())
+                .map(|source| source.shard().format())
+                .collect())
+        };
+        self.formats = self.declared.linears.iter().map(formats).collect::<Result<_>>()?;
+        self.declared.vectors.iter().try_for_each(|(name, shape)| store.tensor(name, shape).map(drop))?;
+        // Scales count as known, but only an FP8 cache minds what they hold.
+        self.declared.scales.iter().flatten().for_each(|name| drop(store.scale(name)));
+        Ok(())
+    }
+
+    /// The first scale of the main model's cache that the checkpoint lacks. A drafter's change no output, and releases
+    /// have none.
+    pub fn missing_cache_scale(&self, shards: &Shards) -> Option<String> {
+        let is_missing = |names: &&Vec<String>| names.iter().all(|name| shards.find(name).is_none());
+        let scales = self.declared.scales.iter().filter(|names| !names[0].starts_with(MTP));
+        scales.filter(is_missing).map(|names| names[0].clone()).next()
+    }
+
+    /// Each module of a weight, checked but not read.
+    pub(super) fn find<'a>(&self, store: &'a dyn TensorStore, spec: &LinearSpec) -> Result<Vec<Source<'a>>> {
+        if let Some((shards, stack)) = store.shards().zip(spec.stack.as_ref())
+            && let Some(source) = self.find_stacked(shards, stack, spec)?
+        {
+            return Ok(vec![source]);
+        }
+        let source = |module: &str, rows: usize| {
+            if let Some(scheme) = self.may_be_quantized(spec) {
+                let setting =
+                    store.shards().map_or_else(|| self.setting(spec, module), |_| scheme.of_stored(module));
+                if let Some(source) = store.quantized(module, (rows, spec.columns()), setting)? {
+                    return Ok(Source::Quantized(source));
+                }
+            }
+            // Of two tied tensors, a checkpoint may have kept either.
+            let is_stored = |module: &str| {
+                store.shards().is_some_and(|shards| shards.find(&format!("{module}.weight")).is_some())
+            };
+            let swapped = spec.role == Role::TiedEmbedding && !is_stored(module) && is_stored(HEAD);
+            let module = if swapped { HEAD } else { module };
+            let source = match store
+                .matrix(&format!("{module}.weight"), &[&[rows], &spec.stored_columns[..]].concat())
+            {
+                Err(error) if spec.role.is_vision() => {
+                    bail!("{error:#}. --language-model-only does without the vision tower")
+                }
+                source => source?,
+            };
+            Ok(self.unquantized(source, spec, rows))
+        };
+        spec.modules.iter().map(|(module, rows)| source(module, *rows)).collect()
+    }
+
+    fn find_stacked<'a>(
+        &self,
+        shards: &'a Shards,
+        stack: &Stack,
+        spec: &LinearSpec,
+    ) -> Result<Option<Source<'a>>> {
+        let (Stack { name, index, routing }, shape) = (stack, (spec.rows(), spec.columns()));
+        if let Some(scheme) = self.may_be_quantized(spec) {
+            let (stacked, setting) = (Some((*index, routing.experts)), scheme.of_stored(&spec.modules[0].0));
+            if let Some(source) = (StoredLinear { shards, module: name, stacked, shape, setting }).open()? {
+                return Ok(Some(Source::Quantized(source)));
+            }
+        }
+        let Some(all) = shards.find(name) else { return Ok(None) };
+        let own = all.shaped(&[routing.experts, shape.0, shape.1])?.unstacked(*index, routing.experts);
+        Ok(Some(self.unquantized(Box::new(own.floats()?), spec, spec.modules[0].1)))
+    }
+
+    /// `rows` are those of its module.
+    fn unquantized<'a>(&self, source: Box<dyn RowSource + 'a>, spec: &LinearSpec, rows: usize) -> Source<'a> {
+        match self.goes_online(spec, rows) {
+            true => Source::Quantized(Box::new(Online::new(source))),
+            false => Source::Dense(source),
+        }
+    }
+}
