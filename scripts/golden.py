@@ -16,7 +16,12 @@ import transformers
 
 ROOT = Path(__file__).resolve().parent.parent
 GOLDEN = ROOT / "crates/worker/tests/models/golden.json"
-MODEL_TYPES = {"Gemma3": "gemma3_text", "Qwen3_5": "qwen3_5_text", "Qwen3_5Moe": "qwen3_5_moe_text", "Qwen3Moe": "qwen3_moe"}
+MODEL_TYPES = {
+    "Gemma3": "gemma3_text",
+    "Qwen3_5": "qwen3_5_text",
+    "Qwen3_5Moe": "qwen3_5_moe_text",
+    "Qwen3Moe": "qwen3_moe",
+}
 PATCH, MERGE, FRAMES = 16, 2, 2
 
 

@@ -48,9 +48,10 @@ def decode_step(model: full_size.Model) -> tuple[dict[str, list[Launch]], float]
         launches = defaultdict(list)
         for name, *counts in map(str.split, log.read_text().splitlines()):
             launches[name].append({key: int(value) for key, value in (count.split("=") for count in counts)})
-    # Four layers have one with attention, and three states.
+    # Four layers have one with attention, three states, and twice the experts.
     twin = replace(model, vocabulary=VOCABULARY, layers=4 if model.delta_heads else 1)
     states = 4 * twin.state_numbers()
+    weight_bytes += twin.idle_expert_bytes(1) / 2
     # A sequence's first step writes its state, and reads none.
     return launches, twin.step_bytes(weight_bytes, 1, 1) - 2 * states + states / 3
 
@@ -73,7 +74,7 @@ def report(model: full_size.Model) -> None:
 
 if __name__ == "__main__":
     if "GPU_SIM_CARD" not in os.environ:
-        sys.exit("usage: with-gpu-sim sm_90 python3 census.py")
+        sys.exit("usage: with-gpu-sim sm_90 python3 census.py [PART_OF_NAME]")
     for each in full_size.MODELS:
-        if each.name == "Qwen2.5-7B" or each.release:
+        if (each.family == "Qwen2" or each.release) and all(word in each.name for word in sys.argv[1:]):
             report(each)

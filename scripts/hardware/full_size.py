@@ -7,9 +7,9 @@ import re
 import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness import PACK, Row, Server, Step, verdict, write_tokenizer
 
@@ -21,12 +21,21 @@ FP8 = ["--quantization", "fp8", "--kv-cache-dtype", "fp8"]
 SAMPLED = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
 
 
+class Experts(NamedTuple):
+    total: int
+    chosen: int
+    inner: int
+    # Of a weight, with its share of the scales.
+    bits: float
+
+
 @dataclass(frozen=True)
 class Model:
     name: str
     family: str
     layers: int
     hidden: int
+    # With experts, the widths of all that a token goes through.
     inner: int
     heads: int
     kv_heads: int
@@ -37,6 +46,9 @@ class Model:
     delta_heads: tuple[int, int] | None = None
     # The release whose quantization it has.
     release: str | None = None
+    # Keys that it adds to the config.
+    more: dict[str, object] = field(default_factory=dict)
+    experts: Experts | None = None
     # The traffic's lengths: the long prompt, and each stream's prompt and output.
     tokens: tuple[int, int, int] = (4096, 550, 250)
     # How many requests saturate it in FP8, and the tokens that each takes in and gives out.
@@ -61,7 +73,7 @@ class Model:
             config |= {"linear_key_head_dim": DELTA_DIM, "linear_value_head_dim": DELTA_DIM}
         if self.release:
             config = json.loads((PACK / "releases" / self.release / "config.json").read_text())
-        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "config.json").write_text(json.dumps(config | self.more))
         write_tokenizer(folder)
 
     @contextlib.contextmanager
@@ -69,7 +81,7 @@ class Model:
         with tempfile.TemporaryDirectory() as folder:
             self.write(Path(folder))
             dummy = ["--load-format", "dummy", "--no-enable-prefix-caching", "--max-model-len", str(length)]
-            with step.server([folder, *dummy, *flags]) as server:
+            with step.server([folder, *dummy, "--language-model-only", *flags]) as server:
                 yield server
 
     def prompts(self, count: int, length: int) -> list[list[int]]:
@@ -90,11 +102,19 @@ class Model:
         mixers = self.attending_layers() * attention + (self.layers - self.attending_layers()) * delta
         return self.hidden * (mixers + self.layers * 3 * self.inner)
 
+    def idle_expert_bytes(self, streams: int) -> float:
+        """Of the experts that no stream chooses, if each chooses at random."""
+        if not self.experts:
+            return 0
+        total, chosen, inner, bits = self.experts
+        return total * (1 - chosen / total) ** streams * self.layers * 3 * self.hidden * inner * bits / 8
+
     def step_bytes(self, weight_bytes: float, streams: int, tokens: float) -> float:
-        """What a decode step has to move: every weight but the embedding, the pages, and the states both ways."""
+        """What a decode step has to move: the weights that it uses, the pages, and the states both ways."""
         pages = 4 * self.attending_layers() * self.kv_heads * self.head_dim * tokens
         embedding = 0 if self.tied else 2 * self.vocabulary * self.hidden
-        return weight_bytes - embedding + streams * (pages + 8 * self.state_numbers())
+        used = weight_bytes - embedding - self.idle_expert_bytes(streams)
+        return used + streams * (pages + 8 * self.state_numbers())
 
     def prefill_flops(self, tokens: int) -> float:
         """The last layer's MLP runs only for the last token, and does not count."""
@@ -115,12 +135,33 @@ HYBRID = Model(
     delta_heads=(16, 48),
     tokens=(4096, 550, 100),
 )
+SEVEN = Model("Qwen2.5-7B", "Qwen2", 28, 3584, 18944, 28, 4, 152_064, saturation=(512, 1000))
+BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": ["lm_head"]}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
+SPARSE = replace(
+    HYBRID,
+    name="Qwen3.5-35B-A3B-FP8",
+    layers=40,
+    hidden=2048,
+    inner=9 * 512,
+    heads=16,
+    kv_heads=2,
+    delta_heads=(16, 32),
+    release="Qwen3.5-35B-A3B",
+    more={"quantization_config": BLOCKS},
+    experts=Experts(256, 8, 512, 8),
+)
 MODELS = [
-    Model("Qwen2.5-7B", "Qwen2", 28, 3584, 18944, 28, 4, 152_064, saturation=(512, 1000)),
+    SEVEN,
     HYBRID,
     replace(HYBRID, name="Qwen3.8-27B-FP8", release="Qwen3.8-27B-FP8", tokens=(8192, 550, 100)),
     replace(HYBRID, name="Qwen3.8-27B-NVFP4", release="Qwen3.8-27B-NVFP4"),
     Model("Qwen3-0.6B", "Qwen3", 28, 1024, 3072, 16, 8, 151_936, tied=True),
+    SPARSE,
+    replace(
+        SPARSE, name="Qwen3.5-35B-A3B-INT4", more={"quantization_config": GPTQ}, experts=Experts(256, 8, 512, 4.25)
+    ),
+    replace(SEVEN, name="Qwen2.5-7B-INT4", more={"quantization_config": GPTQ}, saturation=None),
 ]
 TOY = Model("toy", "Qwen3_5", 4, 128, 128, 2, 2, 512, delta_heads=(2, 4), tokens=(128, 8, 6), saturation=(4, 8))
 

@@ -35,7 +35,7 @@ class Play(NamedTuple):
         return max(scene.context for scene in self.scenes) + 2 * TIMED_TOKENS
 
 
-SEVEN, _, BLOCKS, NVFP4, SMALL = MODELS
+SEVEN, _, BLOCKS, NVFP4, SMALL, SPARSE, _, INT4 = MODELS
 ONE, MANY, LONG = Scene(1, 550, {}), Scene(32, 550, SAMPLED), Scene(1, 30000, {})
 # Random tokens, so that dummy weights accept next to no drafts.
 HOT = {"temperature": 2}
@@ -43,6 +43,8 @@ PLAYS = [
     Play(SEVEN.name, SEVEN, [], [ONE, MANY, Scene(1, 4096), LONG, Scene(1, 30000)]),
     Play(BLOCKS.name, BLOCKS, [], [ONE, MANY, Scene(1, 8192), LONG]),
     Play(f"{BLOCKS.name} MTP-3", BLOCKS, DRAFTS, [Scene(1, 550, HOT), Scene(16, 550, HOT)]),
+    Play(SPARSE.name, SPARSE, [], [ONE, MANY, Scene(1, 4096)]),
+    Play(INT4.name, INT4, [], [ONE, Scene(16, 550, {}), Scene(1, 4096)]),
     Play(NVFP4.name, NVFP4, [], [ONE, Scene(1, 4096)]),
     Play(f"{SEVEN.name} in FP8", SEVEN, FP8, [ONE, Scene(256, 1000, {}), Scene(1, 4096)]),
     Play(SMALL.name, SMALL, [], [ONE, MANY]),
