@@ -7,22 +7,32 @@
 #include "cache.cuh"
 #include "quant.cuh"
 
-// Some queries for one KV head.
+// Some queries for one KV head, and for one slice of its values.
 struct HeadQueries : Queries {
     const AttentionArgs& args;
     int kv_head;
+    int slice = 0;
 
     DEVICE int row(int index) const { return first_row + u32(begin + index) / args.group; }
     DEVICE int head(int index) const { return kv_head * args.group + u32(begin + index) % args.group; }
 
-    // Where a query, and its result, is in the batch.
+    // Where a query is in the batch.
     DEVICE u64 offset(int index) const {
         return (u64(row(index)) * args.kv_heads * args.group + head(index)) * args.head_dim;
     }
 
-    // A partial result is head_dim normalized outputs, then the log2 of its softmax's denominator.
+    DEVICE u16* result(int index) const { return args.out + offset(index) + slice * VALUE_SLICE; }
+
+    // A partial result is head_dim normalized outputs, then for each slice the log2 of its softmax's denominator.
     DEVICE float* partial_result(int index) const {
-        return args.partials + (u64(partial + index) * args.kv_heads + kv_head) * (args.head_dim + PARTIAL_EXTRA);
+        return args.partials + (u64(partial + index) * args.kv_heads + kv_head) * (args.head_dim + PARTIAL_EXTRA) +
+               slice * VALUE_SLICE;
+    }
+    DEVICE int log_place() const { return args.head_dim - slice * (VALUE_SLICE - 1); }
+
+    // As a log2. Partial results leave it out, so that it counts once.
+    DEVICE float sink(int index) const {
+        return args.sinks ? __ldg(args.sinks + head(index)) * LOG2_E : minus_infinity();
     }
 };
 
@@ -32,11 +42,12 @@ struct KeyMask {
     const Tile& tile;
     const int first_query, queries;
     const int all_see_from = earliest(end_of(first_query + queries - 1));
-    const int all_see_to = min(end_of(first_query), tile.key_end);
+    const int all_see_to = last(end_of(first_query));
 
-    // A query sees the keys from earliest(end) up to its end.
+    // A query sees the keys from earliest(end) up to last(end).
     DEVICE int end_of(int index) const { return tile.position + int(u32(tile.queries.begin + index) / args.group) + 1; }
     DEVICE int earliest(int end) const { return max(end - args.window, tile.key_begin); }
+    DEVICE int last(int end) const { return min(max(end, tile.least_end), tile.key_end); }
 
     // To the scores of this strip of 16 queries.
     template <int OCTETS> DEVICE void apply(float (&scores)[OCTETS][4], int strip, int first_key) const {
@@ -45,7 +56,7 @@ struct KeyMask {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const int end = end_of(first_query + 16 * strip + 8 * half + lane / 4);
-            const int from = earliest(end) - own_key, to = min(end, tile.key_end) - own_key;
+            const int from = earliest(end) - own_key, to = last(end) - own_key;
 #pragma unroll
             for (int i = 0; i < 2 * OCTETS; ++i) {
                 const int key = i / 2 * 8 + i % 2;
@@ -95,10 +106,12 @@ template <int DIM> struct OnlineSoftmax {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const int index = first + g + 8 * half;
-            const float sum = warp_sum<4>(total[half]), inverse = sum == 0 ? 0.0f : __fdividef(args.value_scale, sum);
+            float sum = warp_sum<4>(total[half]);
             if (index >= queries.count) continue;
+            if (queries.partial < 0) sum += fast_exp2(queries.sink(index) - row_max[half]);
+            const float inverse = sum == 0 ? 0.0f : __fdividef(args.value_scale, sum);
             if (queries.partial < 0) {
-                u32* target = reinterpret_cast<u32*>(args.out + queries.offset(index)) + t;
+                u32* target = reinterpret_cast<u32*>(queries.result(index)) + t;
 #pragma unroll
                 for (int i = 0; i < DIM / 8; ++i) {
                     const u32 pair = T::pack(out[i][2 * half] * inverse, out[i][2 * half + 1] * inverse);
@@ -111,7 +124,7 @@ template <int DIM> struct OnlineSoftmax {
                     const float2 pair = {out[i][2 * half] * inverse, out[i][2 * half + 1] * inverse};
                     if (8 * i < args.head_dim) reinterpret_cast<float2*>(target)[4 * i + t] = pair;
                 }
-                if (t == 0) target[args.head_dim] = row_max[half] + __log2f(sum);
+                if (t == 0) target[queries.log_place()] = row_max[half] + __log2f(sum);
             }
         }
     }
@@ -143,6 +156,7 @@ struct Combined {
 DEVICE Vec8 merge_parts(const HeadQueries& queries, int parts, int index, int chunk) {
     constexpr int TOGETHER = 9;
     Combined combined;
+    combined.add({}, queries.sink(index));
 #pragma unroll 1
     for (int first = 0; first < parts; first += TOGETHER) {
         Vec8 outputs[TOGETHER];
@@ -150,8 +164,7 @@ DEVICE Vec8 merge_parts(const HeadQueries& queries, int parts, int index, int ch
 #pragma unroll
         for (int i = 0; i < TOGETHER; ++i) {
             const float* part = queries.partial_result(min(first + i, parts - 1) * queries.count + index);
-            outputs[i] = Vec8::load(reinterpret_cast<const float4*>(part), chunk),
-            logs[i] = part[queries.args.head_dim];
+            outputs[i] = Vec8::load(reinterpret_cast<const float4*>(part), chunk), logs[i] = part[queries.log_place()];
         }
 #pragma unroll
         for (int i = 0; i < TOGETHER; ++i) combined.add(outputs[i], first + i < parts ? logs[i] : minus_infinity());

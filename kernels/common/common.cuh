@@ -112,6 +112,9 @@ DEVICE float fast_exp2(float x) {
 
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E * x)); }
 
+// Unlike fminf and fmaxf, it keeps a NaN.
+DEVICE float clamp(float x, float least, float most) { return x < least ? least : x > most ? most : x; }
+
 // SiLU and GELU with tanh both have this form.
 DEVICE float activate_and_multiply(float gate, float up, float linear, float cubic) {
     return up * (gate * sigmoid(gate * (linear + cubic * gate * gate)));

@@ -54,6 +54,19 @@ struct Expert {
                 shortfall * row_scale_of(weight, 8 * band(strip, 1) + g)};
     }
 
+    // Any column will do past the end.
+    DEVICE float2 gate_up_bias(int column) const {
+        const bool has = args.gate_up_bias && !args.is_down;
+        return has ? __ldg(args.gate_up_bias + index * args.inner_stride + min(column, width - 1)) : float2{};
+    }
+
+    DEVICE float activate(float gate, float up, float2 bias) const {
+        gate += bias.x, up += bias.y;
+        if (args.limit > 0)
+            gate = clamp(gate, minus_infinity(), args.limit), up = clamp(up, -args.limit, args.limit) + 1;
+        return activate_and_multiply(gate, up, args.linear, args.cubic);
+    }
+
     // The inputs of a choice.
     DEVICE const uint4* x(int choice) const {
         if (args.is_down) return reinterpret_cast<const uint4*>(args.inner + u64(choice) * args.inner_stride);
@@ -112,7 +125,14 @@ template <int EACH> DEVICE Routed route_among(const MoeArgs& args, int row) {
 #pragma unroll
     for (int i = 0; i < EACH; ++i) keys[i] = __float_as_uint(logits[min(i * WARP + lane, args.experts - 1)]);
     const float shared_logit = logits[args.experts - 1 + args.choices_per_row - args.top_k];
-    const float scale = norm_scale(args, row);
+    const float scale = norm_scale(args, row), logit_scale = args.router_bias ? 1.0f : scale;
+    if (args.router_bias) {
+#pragma unroll
+        for (int i = 0; i < EACH; ++i) {
+            const float bias = __ldg(args.router_bias + min(i * WARP + lane, args.experts - 1));
+            keys[i] = __float_as_uint(fmaf(__uint_as_float(keys[i]), scale, bias));
+        }
+    }
 #pragma unroll
     for (int i = 0; i < EACH; ++i)
         keys[i] = i * WARP + lane < args.experts ? max(keys[i] >> 31 ? ~keys[i] : keys[i] | 1u << 31, 1u) : 0;
@@ -134,7 +154,7 @@ template <int EACH> DEVICE Routed route_among(const MoeArgs& args, int row) {
     }
 
     const float top = value(__shfl_sync(ALL_LANES, own, 0));
-    const auto mass = [&](u32 key) { return key ? fast_exp2((value(key) - top) * scale * LOG2_E) : 0.0f; };
+    const auto mass = [&](u32 key) { return key ? fast_exp2((value(key) - top) * logit_scale * LOG2_E) : 0.0f; };
     float total = mass(own);
     if (!args.renormalize) {
 #pragma unroll
@@ -154,6 +174,7 @@ DEVICE Routed route(const MoeArgs& args, int row) {
 // Keeps what the down projection's launch needs of it.
 DEVICE void keep_route(const MoeArgs& args, int row, MoeChoice choice) {
     const int lane = threadIdx.x % WARP;
+    if (choice.expert >= 0 && args.expert_scales) choice.weight *= __ldg(args.expert_scales + choice.expert);
     if (choice.expert >= 0) args.choices[row * args.choices_per_row + lane] = choice;
     for (int block = lane; block < args.arrival_stride; block += WARP)
         args.arrivals[u64(row) * args.arrival_stride + block] = 0;
@@ -166,7 +187,7 @@ template <class T> DEVICE void weighted_sum(const MoeArgs& args, int row, int co
     const bool has = 4 * lane < columns && column < args.hidden;
     const u64 index = (u64(row) * args.hidden + column) / 4;
     const NormEpilogue& norm = args.norm;
-    const float weight = lane < args.choices_per_row ? args.choices[first + lane].weight : 0.0f;
+    const MoeChoice own = lane < args.choices_per_row ? args.choices[first + lane] : MoeChoice{};
     const uint2 residual = has && norm.residual ? reinterpret_cast<const uint2*>(norm.residual)[index] : uint2{};
     const float4 factors = has && norm.weight ? __ldg(reinterpret_cast<const float4*>(norm.weight + column)) : float4{};
     float4 sum = {};
@@ -184,7 +205,14 @@ template <class T> DEVICE void weighted_sum(const MoeArgs& args, int row, int co
                     reinterpret_cast<const uint2*>(args.results + u64(first + begin + i) * args.hidden + column));
         }
 #pragma unroll
-        for (int i = 0; i < TOGETHER; ++i) add(results[i], __shfl_sync(ALL_LANES, weight, (begin + i) % WARP));
+        for (int i = 0; i < TOGETHER; ++i) add(results[i], __shfl_sync(ALL_LANES, own.weight, (begin + i) % WARP));
+    }
+#pragma unroll 4
+    for (int i = 0; i < (args.down_bias ? args.choices_per_row : 0); ++i) {
+        const float* bias = args.down_bias + __shfl_sync(ALL_LANES, own.expert, i) * args.hidden + column;
+        const float4 four = has ? __ldg(reinterpret_cast<const float4*>(bias)) : float4{};
+        const float by = __shfl_sync(ALL_LANES, own.weight, i);
+        sum = {sum.x + by * four.x, sum.y + by * four.y, sum.z + by * four.z, sum.w + by * four.w};
     }
     const auto store = [&](u16* target) {
         if (has) reinterpret_cast<uint2*>(target)[index] = {T::pack(sum.x, sum.y), T::pack(sum.z, sum.w)};

@@ -7,11 +7,12 @@ enum HeadKind { QUERY, KEY, VALUE };
 
 DEVICE const uint4* projected_head(const CacheWriteArgs& args, int row, HeadKind kind, int head) {
     const int queries = args.heads * args.query_stride;
-    const int place = kind == QUERY ? head * args.query_stride : queries + (kind - KEY) * args.kv_heads + head;
-    return args.qkv + (u64(row) * (queries + 2 * args.kv_heads) + place) * args.head_chunks;
+    const int all = queries + args.kv_sets * args.kv_heads;
+    const int place = kind == QUERY ? head * args.query_stride : (kind == KEY ? queries : all - args.kv_heads) + head;
+    return args.qkv + (u64(row) * all + place) * args.head_chunks;
 }
 
-// For a whole warp, in which each group of `lanes` has one head. Lanes past a head's end get zeros.
+// For a whole warp, in which each group of `lanes` has one head, or for two. Lanes past a head's end get zeros.
 template <class T> DEVICE Vec8 prepare_head(const CacheWriteArgs& args, int row, HeadKind kind, int head, int lanes) {
     const uint4* source = projected_head(args, row, kind, head);
     const float2* weight = kind == QUERY ? args.query_weight : kind == KEY ? args.key_weight : nullptr;
@@ -36,9 +37,14 @@ template <class T> DEVICE Vec8 prepare_head(const CacheWriteArgs& args, int row,
         low = fmaf(low * own_weight.x, cosine.x, sign * partner.x * other_weight.x * sine.x);
         high = fmaf(high * own_weight.y, cosine.y, sign * partner.y * other_weight.y * sine.y);
     }
-    for (int step = lanes / 2; step > 0; step /= 2) squares += __shfl_xor_sync(ALL_LANES, squares, step);
+    if (lanes > WARP) {
+        const Vec8 others = Vec8::unpack<T>(source[chunk ^ WARP]);
+#pragma unroll
+        for (float element : others.at) squares = fmaf(element, element, squares);
+    }
+    for (int step = min(lanes, WARP) / 2; step > 0; step /= 2) squares += __shfl_xor_sync(ALL_LANES, squares, step);
     const float eps = kind == QUERY ? args.query_eps : args.key_eps;
-    const float scale = weight ? rsqrtf(squares / (8 * args.head_chunks) + eps) : 1.0f;
+    const float scale = weight || args.norms_values ? rsqrtf(squares / (8 * args.head_chunks) + eps) : 1.0f;
 #pragma unroll
     for (float& element : x.at) element *= scale;
     return x;

@@ -10,8 +10,10 @@
 
 constexpr int WARPS = 4, THREADS = WARPS * WARP, QUERIES = 16;
 
-// DIM is head_dim or more; the rest is zeros in shared memory.
-template <class T, bool FP8, int DIM> struct Decode {
+// DIM is head_dim or more; the rest is zeros in shared memory. Or else a head has SLICES times DIM: then a page's keys
+// come a slice at a time, blockIdx.z is the slice of the values, and the cache has to be written beforehand.
+template <class T, bool FP8, int DIM, int SLICES> struct Decode {
+    static constexpr int PAGE_STAGES = SLICES + 1;
     static constexpr int CHUNKS = DIM / 8, STORED = FP8 ? 1 : 2;
     // A buffer has a page's keys or its values, as they are stored.
     static constexpr int ROW_CHUNKS = DIM * STORED / 16, BUFFER_BYTES = PAGE_TOKENS * DIM * STORED;
@@ -22,10 +24,11 @@ template <class T, bool FP8, int DIM> struct Decode {
     char* const shared;
 
     const CacheWriteArgs& write = args.write;
-    const HeadQueries queries = {tile.queries, args, int(blockIdx.y)};
+    const HeadQueries queries = {tile.queries, args, int(blockIdx.y), SLICES > 1 ? int(blockIdx.z) : 0};
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+    const bool writes = SLICES == 1 && write.kv_sets > 0;
     // The keys from here on are not in the cache yet.
-    const int stored_end = write.qkv ? min(tile.position, tile.key_end) : tile.key_end;
+    const int stored_end = writes ? min(tile.position, tile.key_end) : tile.key_end;
     // A page goes to the same warp whatever the tile, so that a query's sums do not depend on its neighbours.
     const int first_page = tile.key_begin / PAGE_TOKENS + ((warp - tile.key_begin / PAGE_TOKENS) & (WARPS - 1));
     const int pages = ((tile.key_end + PAGE_TOKENS - 1) / PAGE_TOKENS - first_page + WARPS - 1) / WARPS;
@@ -36,19 +39,24 @@ template <class T, bool FP8, int DIM> struct Decode {
     }
 
     DEVICE u32 address(const char* pointer) const { return __cvta_generic_to_shared(pointer); }
-    DEVICE char* query_buffer() const { return shared + WARPS * DECODE_WARP_BYTES; }
-    // Even stages are keys, and odd ones values.
+    DEVICE char* query_buffer(int slice) const {
+        return shared + WARPS * DECODE_WARP_BYTES + slice * QUERIES * 2 * DIM;
+    }
+    // The last stage of a page is its values.
+    static DEVICE bool has_values(u32 stage) { return stage % PAGE_STAGES == SLICES; }
     DEVICE char* buffer(u32 stage) const { return shared + warp * DECODE_WARP_BYTES + stage % BUFFERS * BUFFER_BYTES; }
-    DEVICE int page(u32 stage) const { return first_page + stage / 2 * WARPS; }
+    DEVICE int page(u32 stage) const { return first_page + stage / PAGE_STAGES * WARPS; }
 
     DEVICE u64 page_offset(u32 stage) const {
-        return page_row(__ldg(args.tables + tile.table + page(stage)), args.page_rows, blockIdx.y, stage % 2) *
-               args.head_dim * STORED;
+        const u64 row =
+            page_row(__ldg(args.tables + tile.table + page(stage)), args.page_rows, blockIdx.y, has_values(stage));
+        const int slice = SLICES == 1 ? 0 : has_values(stage) ? queries.slice : stage % PAGE_STAGES;
+        return (row * args.head_dim + slice * DIM) * STORED;
     }
 
     // Slots outside the tile's keys become zeros: they may hold NaN, which a probability of 0 would not cancel.
     DEVICE void fetch(int stage) const {
-        if (stage < 2 * pages) {
+        if (stage < PAGE_STAGES * pages) {
             const int chunk = lane % ROW_CHUNKS, own_row = lane / ROW_CHUNKS, row_bytes = args.head_dim * STORED;
             const bool in_head = 16 * chunk < row_bytes, whole = 16 * chunk + 8 < row_bytes;
             const char* source = args.cache + page_offset(stage) + own_row * row_bytes + (in_head ? 16 * chunk : 0);
@@ -73,9 +81,10 @@ template <class T, bool FP8, int DIM> struct Decode {
     DEVICE u32 receive(int stage) const {
         cp_async_wait<BUFFERS - 1>();
         __syncwarp();
+        if (SLICES > 1) return address(buffer(stage));
         const int first = page(stage) * PAGE_TOKENS, end = min(first + PAGE_TOKENS, tile.key_end),
                   chunk = lane % CHUNKS;
-        const HeadKind kind = stage % 2 ? VALUE : KEY;
+        const HeadKind kind = has_values(stage) ? VALUE : KEY;
 #pragma unroll 1
         for (int begin = max(first, max(stored_end, tile.key_begin)); begin < end; begin += WARP / CHUNKS) {
             const int key = begin + lane / CHUNKS, slot = key - first;
@@ -97,9 +106,9 @@ template <class T, bool FP8, int DIM> struct Decode {
         return address(buffer(stage));
     }
 
-    DEVICE void load_queries() const {
+    DEVICE void load_queries(int slice) const {
         const int chunk = threadIdx.x % CHUNKS;
-        if (write.qkv && stored_end < tile.key_end && threadIdx.x < 2 * write.head_chunks) {
+        if (stored_end < tile.key_end && threadIdx.x < 2 * write.head_chunks) {
             const HeadKind kind = threadIdx.x % 2 ? VALUE : KEY;
             prefetch_to_l1(projected_head(write, queries.first_row, kind, blockIdx.y) + threadIdx.x / 2);
         }
@@ -107,13 +116,13 @@ template <class T, bool FP8, int DIM> struct Decode {
         for (int first = 0; first < QUERIES; first += THREADS / CHUNKS) {
             const int index = first + threadIdx.x / CHUNKS, real = min(index, queries.count - 1);
             uint4 x = {};
-            if (first < queries.count && write.qkv) {
+            if (SLICES == 1 && first < queries.count && write.qkv) {
                 x = prepare_head<T>(write, queries.row(real), QUERY, queries.head(real), CHUNKS).template pack<T>();
             } else if (first < queries.count && 8 * chunk < args.head_dim) {
-                x = reinterpret_cast<const uint4*>(args.queries + queries.offset(real))[chunk];
+                x = reinterpret_cast<const uint4*>(args.queries + queries.offset(real))[slice * CHUNKS + chunk];
             }
             const auto half = [&](int which, int offset) -> uint2& {
-                return *reinterpret_cast<uint2*>(query_buffer() + place<CHUNKS>(index, which) + offset);
+                return *reinterpret_cast<uint2*>(query_buffer(slice) + place<CHUNKS>(index, which) + offset);
             };
             if (FP8) {
                 // A lane gets 4 neighbouring elements of an FP8 key, so the queries are put in that order.
@@ -128,9 +137,9 @@ template <class T, bool FP8, int DIM> struct Decode {
         }
     }
 
-    DEVICE void multiply_keys(u32 keys, float (&scores)[2][4]) const {
-        const auto query = [&](int slice) {
-            return ldmatrix(address(query_buffer()) + place<CHUNKS>(lane % 16, 2 * slice + lane / 16));
+    DEVICE void multiply_keys(u32 keys, int slice, float (&scores)[2][4]) const {
+        const auto query = [&](int step) {
+            return ldmatrix(address(query_buffer(slice)) + place<CHUNKS>(lane % 16, 2 * step + lane / 16));
         };
         // Two chains of sums, which the tensor cores overlap.
         float odd[2][4] = {};
@@ -221,11 +230,11 @@ template <class T, bool FP8, int DIM> struct Decode {
         const Vec8 gates = Vec8::unpack<T>(gate);
 #pragma unroll
         for (int i = 0; i < 8; ++i) result.at[i] *= write.query_stride == 2 ? sigmoid(gates.at[i]) : 1.0f;
-        reinterpret_cast<uint4*>(args.out + queries.offset(index))[chunk] = result.pack<T>();
+        reinterpret_cast<uint4*>(queries.result(index))[chunk] = result.pack<T>();
     }
 
     DEVICE void run(float (&logs)[WARPS][QUERIES]) const {
-        if (!write.qkv) wait_for_dependencies();
+        if (!writes) wait_for_dependencies();
 #pragma unroll 1
         for (int stage = 0; stage < BUFFERS; ++stage) fetch(stage);
         if (write.query_weight && threadIdx.x < DIM / 16 && threadIdx.x / 2 * 32 < args.head_dim) {
@@ -233,22 +242,26 @@ template <class T, bool FP8, int DIM> struct Decode {
         }
         const Merge merge = queries.partial < 0 ? Merge{} : args.merges[tile.merge];
         wait_for_dependencies();
-        load_queries();
+#pragma unroll
+        for (int slice = 0; slice < SLICES; ++slice) load_queries(slice);
         __syncthreads();
 
         const KeyMask mask{args, tile, 0, queries.count};
         OnlineSoftmax<DIM> softmax;
 #pragma unroll 1
-        for (int stage = 0; stage < 2 * pages; stage += 2) {
+        for (int stage = 0; stage < PAGE_STAGES * pages; stage += PAGE_STAGES) {
             float scores[2][4] = {};
-            multiply_keys(receive(stage), scores);
-            __syncwarp();
-            fetch(stage + BUFFERS);
+#pragma unroll
+            for (int slice = 0; slice < SLICES; ++slice) {
+                multiply_keys(receive(stage + slice), slice, scores);
+                __syncwarp();
+                fetch(stage + slice + BUFFERS);
+            }
             mask.apply(scores, 0, page(stage) * PAGE_TOKENS);
             softmax.rescale(softmax.exponentiate(scores, args.scale));
-            multiply_values(receive(stage + 1), mma_operand<T>(scores[0], scores[1]), softmax.out);
+            multiply_values(receive(stage + SLICES), mma_operand<T>(scores[0], scores[1]), softmax.out);
             __syncwarp();
-            fetch(stage + 1 + BUFFERS);
+            fetch(stage + SLICES + BUFFERS);
         }
         hand_over(softmax, logs[warp]);
         __syncthreads();
@@ -256,6 +269,7 @@ template <class T, bool FP8, int DIM> struct Decode {
         each_output([&](int index, int chunk) {
             const uint4 own_gate = gate(index, chunk);
             Combined combined;
+            if (queries.partial < 0) combined.add({}, queries.sink(index));
 #pragma unroll
             for (int of = 0; of < WARPS; ++of) {
                 const float4 quads[] = {*warp_result(of, index, 2 * chunk), *warp_result(of, index, 2 * chunk + 1)};
@@ -265,13 +279,14 @@ template <class T, bool FP8, int DIM> struct Decode {
             if (queries.partial < 0) return store(index, chunk, result, own_gate);
             float* target = queries.partial_result(index);
             result.store(reinterpret_cast<float4*>(target), chunk);
-            if (chunk == 0) target[args.head_dim] = combined.row_max + __log2f(combined.total);
+            if (chunk == 0) target[queries.log_place()] = combined.row_max + __log2f(combined.total);
         });
-        if (queries.partial < 0 || !arrives_last(args.counters + tile.merge * args.kv_heads + blockIdx.y, merge.parts))
-            return;
+        u32* counter = args.counters + (tile.merge * args.kv_heads + blockIdx.y) * SLICES + queries.slice;
+        if (queries.partial < 0 || !arrives_last(counter, merge.parts)) return;
         each_output([&](int index, int chunk) {
             const uint4 own_gate = gate(index, chunk);
-            store(index, chunk, merge_parts({merge.queries, args, queries.kv_head}, merge.parts, index, chunk),
+            store(index, chunk,
+                  merge_parts({merge.queries, args, queries.kv_head, queries.slice}, merge.parts, index, chunk),
                   own_gate);
         });
     }
@@ -280,10 +295,11 @@ template <class T, bool FP8, int DIM> struct Decode {
 template <class T, bool FP8, int DIM> DEVICE void attend(const AttentionArgs& args) {
     extern __shared__ __align__(128) char shared[];
     __shared__ float logs[WARPS][QUERIES];
+    constexpr int SLICES = (DIM + VALUE_SLICE - 1) / VALUE_SLICE;
     launch_dependents();
     Tile tile = args.tiles[blockIdx.x];
     tile.key_begin = max(tile.key_begin, args.first_key);
-    if (tile.queries.count > 0) return Decode<T, FP8, DIM>{args, tile, shared}.run(logs);
+    if (tile.queries.count > 0) return Decode<T, FP8, DIM / SLICES, SLICES>{args, tile, shared}.run(logs);
     // Padding leaves its place to the next kernel.
     if (blockIdx.x == 0) wait_for_dependencies();
 }
@@ -296,3 +312,4 @@ template <class T, bool FP8, int DIM> DEVICE void attend(const AttentionArgs& ar
 SHAPE(attn_decode_64, 64)
 SHAPE(attn_decode_128, 128)
 SHAPE(attn_decode_256, 256)
+SHAPE(attn_decode_512, 512)

@@ -4,13 +4,14 @@
 constexpr int THREADS = 128;
 
 // DIM is head_dim or more; the rest is zeros in shared memory. A warp has STRIPS times 16 queries. A round has KEYS
-// keys, which take one buffer, and their values the other.
+// keys, which take one buffer, and their values the other. blockIdx.z is the slice of the values.
 template <class T, bool FP8, int DIM, int STRIPS, int KEYS> DEVICE void attend(const AttentionArgs& args) {
     constexpr int STORED = FP8 ? 1 : 2, CHUNKS = DIM / 8, ROW_BYTES = 2 * DIM;
     // A thread copies 16 bytes of the cache at a time, which become WIDTH chunks.
     constexpr int WIDTH = 2 / STORED, ROWS_PER_COPY = THREADS * WIDTH / CHUNKS;
     constexpr int ROWS_PER_LOOKUP = ROWS_PER_COPY > PAGE_TOKENS ? ROWS_PER_COPY : PAGE_TOKENS;
     constexpr int QUERIES = THREADS / WARP * STRIPS * 16, STAGES = 2;
+    constexpr int VALUES = DIM < VALUE_SLICE ? DIM : VALUE_SLICE;
     extern __shared__ __align__(128) float shared[];
     const u32 query_buffer = __cvta_generic_to_shared(shared);
 
@@ -20,7 +21,7 @@ template <class T, bool FP8, int DIM, int STRIPS, int KEYS> DEVICE void attend(c
     tile.key_begin = max(tile.key_begin, args.first_key);
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     const int first_query = warp * STRIPS * 16;
-    const HeadQueries own = {tile.queries, args, int(blockIdx.y)};
+    const HeadQueries own = {tile.queries, args, int(blockIdx.y), DIM > VALUES ? int(blockIdx.z) : 0};
     const int origin = tile.key_begin & -PAGE_TOKENS, rounds = (tile.key_end - origin + KEYS - 1) / KEYS;
 
     // Chunks change places by row, so that the 8 rows of a matrix fall in different banks.
@@ -41,6 +42,7 @@ template <class T, bool FP8, int DIM, int STRIPS, int KEYS> DEVICE void attend(c
     // Slots outside the tile's keys become zeros: they may hold NaN, which a weight of 0 would not cancel.
     const auto fetch = [&](int stage) {
         if (stage < 2 * rounds) {
+            const bool wanted = in_head && (DIM == VALUES || stage % 2 == 0 || 8 * copy_chunk / VALUES == own.slice);
 #pragma unroll
             for (int first = 0; first < KEYS; first += ROWS_PER_LOOKUP) {
                 const int own_slot = copy_row % PAGE_TOKENS, page = first + copy_row - own_slot;
@@ -53,8 +55,7 @@ template <class T, bool FP8, int DIM, int STRIPS, int KEYS> DEVICE void attend(c
                 for (int slot = 0; slot < PAGE_TOKENS; slot += ROWS_PER_COPY) {
                     const int key = page_key + slot + own_slot;
                     copy(buffer(stage) + place(first + slot + copy_row, copy_chunk + second),
-                         source + slot * args.head_dim * STORED,
-                         in_head && key >= tile.key_begin && key < tile.key_end);
+                         source + slot * args.head_dim * STORED, wanted && key >= tile.key_begin && key < tile.key_end);
                 }
             }
         }
@@ -88,7 +89,7 @@ template <class T, bool FP8, int DIM, int STRIPS, int KEYS> DEVICE void attend(c
     for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage);
 
     const KeyMask mask{args, tile, first_query, STRIPS * 16};
-    OnlineSoftmax<DIM> softmax[STRIPS];
+    OnlineSoftmax<VALUES> softmax[STRIPS];
 #pragma unroll 1
     for (int round = 0; round < rounds; ++round) {
         const int first_key = origin + round * KEYS;
@@ -133,9 +134,10 @@ template <class T, bool FP8, int DIM, int STRIPS, int KEYS> DEVICE void attend(c
 #pragma unroll
             for (int i = 0; i < KEYS / 16; ++i) {
 #pragma unroll
-                for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
+                for (int chunk = 0; chunk < VALUES / 8; chunk += 2) {
                     const int row = 16 * i + lane % 16;
-                    const uint4 values = ldmatrix_trans(buffer(2 * round + 1) + place(row, chunk + lane / 16));
+                    const uint4 values =
+                        ldmatrix_trans(buffer(2 * round + 1) + 2 * VALUES * own.slice + place(row, chunk + lane / 16));
 #pragma unroll
                     for (int strip = 0; strip < STRIPS; ++strip) {
                         T::mma(softmax[strip].out[chunk], probabilities[strip][i], values.x, values.y);
@@ -161,15 +163,19 @@ template <class T, bool FP8, int DIM, int STRIPS, int KEYS> DEVICE void attend(c
 SHAPE(attn_prefill_64, 64, 2, 64)
 SHAPE(attn_prefill_128, 128, 2, 32)
 SHAPE(attn_prefill_256, 256, 1, 32)
+SHAPE(attn_prefill_512, 512, 1, 16)
 
 // A warp does one query.
 template <class T> DEVICE void merge_partials(const AttentionArgs& args) {
     start_in_order();
     const Merge merge = args.merges[blockIdx.x];
-    const HeadQueries queries = {merge.queries, args, int(blockIdx.y)};
     const int index = (blockIdx.z * THREADS + threadIdx.x) / WARP, chunk = threadIdx.x % WARP;
-    if (index >= queries.count || 8 * chunk >= args.head_dim) return;
-    reinterpret_cast<uint4*>(args.out + queries.offset(index))[chunk] =
-        merge_parts(queries, merge.parts, index, chunk).pack<T>();
+    if (index >= merge.queries.count) return;
+#pragma unroll 1
+    for (int slice = 0; slice * VALUE_SLICE + 8 * chunk < args.head_dim; ++slice) {
+        const HeadQueries queries = {merge.queries, args, int(blockIdx.y), slice};
+        reinterpret_cast<uint4*>(queries.result(index))[chunk] =
+            merge_parts(queries, merge.parts, index, chunk).pack<T>();
+    }
 }
 IN_BOTH_TYPES(merge_partials, AttentionArgs, THREADS)

@@ -9,10 +9,11 @@ template <class T> DEVICE void cache_write(const CacheWriteArgs& args) {
     const int2 slot = args.slot_mapping[row];
     if (slot.y < 0) return;
 
-    const int all_heads = args.heads + 2 * args.kv_heads, place = thread >> __popc(args.head_lanes - 1);
+    const int all_heads = args.heads + (args.kv_sets ? 2 * args.kv_heads : 0),
+              place = thread >> __popc(args.head_lanes - 1);
     const int past_queries = min(place, all_heads - 1) - args.heads;
     const HeadKind kind = past_queries < 0 ? QUERY : past_queries < args.kv_heads ? KEY : VALUE;
-    const int head = kind == QUERY ? place : past_queries - (kind - KEY) * args.kv_heads;
+    const int head = kind == QUERY ? past_queries + args.heads : past_queries - (kind - KEY) * args.kv_heads;
     const Vec8 x = prepare_head<T>(args, row, kind, head, args.head_lanes);
     if (place >= all_heads || chunk >= args.head_chunks) return;
 

@@ -51,7 +51,9 @@ DEVICE void prefetch_down(const Expert& expert) {
 template <class T> DEVICE void moe_decode(const MoeArgs& args) {
     __shared__ int chosen, choices[WARPS];
     __shared__ float row_scales[WARPS];
-    __shared__ float2 partials[WARPS][WARPS][8];
+    // For each warp, by part and strip: 8 sums of each row. The strides spread them over the banks.
+    constexpr int ROW_STRIDE = 10;
+    __shared__ float2 partials[WARPS][WARPS * ROW_STRIDE + 8];
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, g = lane / 4, t = lane % 4;
     const int own_row = blockIdx.y / args.choices_per_row;
     const bool is_first = blockIdx.x + blockIdx.y == 0;
@@ -91,20 +93,21 @@ template <class T> DEVICE void moe_decode(const MoeArgs& args) {
     float sums[4] = {};
     expert.by_code([&](auto code) { multiply<T, code.VALUE>(expert, strip, begin, end, x, sums); });
     if (args.prefetches && !args.is_down) prefetch_down(expert);
-    partials[warp][2 * t][g] = {sums[0] * scales.x, sums[2] * scales.y};
-    partials[warp][2 * t + 1][g] = {sums[1] * scales.x, sums[3] * scales.y};
+    float2* own = partials[warp % args.strip_warps * strips + warp / args.strip_warps] + 2 * t * ROW_STRIDE + g;
+    own[0] = {sums[0] * scales.x, sums[2] * scales.y};
+    own[ROW_STRIDE] = {sums[1] * scales.x, sums[3] * scales.y};
     __syncthreads();
 
     // A warp now has a row.
     for (int i = lane; i < 8 * strips && choices[warp] >= 0; i += WARP) {
         float2 sum = {};
         for (int part = 0; part < args.strip_warps; ++part) {
-            const float2 partial = partials[i / 8 * args.strip_warps + part][warp][i % 8];
+            const float2 partial = partials[part * strips + i / 8][warp * ROW_STRIDE + i % 8];
             sum.x += partial.x * row_scales[warp], sum.y += partial.y * row_scales[warp];
         }
         u16* results = expert.results(choices[warp]);
         const int column = blockIdx.x * columns + (args.is_down ? i / 8 * 16 + i % 8 : i);
-        if (!args.is_down) sum.x = activate_and_multiply(sum.x, sum.y, args.linear, args.cubic);
+        if (!args.is_down) sum.x = expert.activate(sum.x, sum.y, expert.gate_up_bias(column));
         const u32 pair = T::pack(sum.x, sum.y);
         if (column < expert.width) results[column] = u16(pair);
         if (args.is_down && column + 8 < expert.width) results[column + 8] = u16(pair >> 16);

@@ -163,6 +163,7 @@ template <class T> DEVICE void moe_tiles(const MoeArgs& args) {
     for (int strip = 0; strip < STRIPS; ++strip) {
         const int own = threadIdx.x / WARP * STRIPS + strip;
         const float2 scales = expert.row_scales(blockIdx.x * WARPS * STRIPS + own, g);
+        const float2 bias = expert.gate_up_bias(blockIdx.x * columns + 8 * own + g);
 #pragma unroll
         for (int i = 0; i < 2 * OCTETS; ++i) {
             if (i / 2 >= octets) break;
@@ -174,8 +175,7 @@ template <class T> DEVICE void moe_tiles(const MoeArgs& args) {
                 staged[row * STRIDE + 16 * own + g] = u16(pair),
                                                  staged[row * STRIDE + 16 * own + 8 + g] = u16(pair >> 16);
             } else {
-                staged[row * STRIDE + 8 * own + g] =
-                    u16(T::pack(activate_and_multiply(upper, lower, args.linear, args.cubic), 0.0f));
+                staged[row * STRIDE + 8 * own + g] = u16(T::pack(expert.activate(upper, lower, bias), 0.0f));
             }
         }
     }

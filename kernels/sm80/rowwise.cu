@@ -30,10 +30,60 @@ IN_BOTH_TYPES(gate_heads, HeadGateArgs, THREADS)
 
 extern "C" __global__ __launch_bounds__(THREADS) void concat(const ConcatArgs args) {
     start_in_order();
+    const int chunks = args.left_chunks + args.right_chunks, past_left = column() - args.left_chunks;
+    if (column() >= chunks) return;
+    const u64 row = blockIdx.x;
+    args.out[row * chunks + column()] =
+        past_left < 0 ? args.left[row * args.left_chunks + column()] : args.right[row * args.right_chunks + past_left];
+}
+
+template <class T> DEVICE void pointwise(const PointwiseArgs& args) {
+    start_in_order();
     if (column() >= args.chunks) return;
-    const u64 row = u64(blockIdx.x) * args.chunks;
-    args.out[2 * row + column()] = args.left[row + column()];
-    args.out[2 * row + args.chunks + column()] = args.right[row + column()];
+    const u64 at = u64(blockIdx.x) * args.chunks + column();
+    Vec8 x = Vec8::unpack<T>(args.x[at]);
+    const Vec8 added = Vec8::unpack<T>(args.added ? args.added[at] : uint4{});
+#pragma unroll
+    for (int i = 0; i < 8; ++i) x.at[i] = clamp((x.at[i] + added.at[i]) * args.scale, args.min, args.max);
+    args.out[at] = x.pack<T>();
+}
+IN_BOTH_TYPES(pointwise, PointwiseArgs, THREADS)
+
+// A block is one warp.
+template <class T> DEVICE void gate_per_layer_inputs(const PerLayerArgs& args) {
+    start_in_order();
+    const u64 row = u64(blockIdx.x) * args.chunks, input_row = u64(blockIdx.x) * args.input_chunks;
+    float squares = 0;
+    for (int chunk = threadIdx.x; chunk < args.chunks; chunk += WARP) {
+        const Vec8 projected = Vec8::unpack<T>(args.projected[input_row + chunk]);
+#pragma unroll
+        for (float element : projected.at) squares = fmaf(element, element, squares);
+    }
+    const float scale = rsqrtf(warp_sum(squares) / (8 * args.chunks) + args.eps);
+    for (int chunk = threadIdx.x; chunk < args.chunks; chunk += WARP) {
+        const Vec8 projected = Vec8::unpack<T>(args.projected[input_row + chunk]),
+                   weight = Vec8::load(args.weight, chunk);
+        const Vec8 embedded = Vec8::unpack<T>(args.embedded[input_row + chunk]);
+        Vec8 x = Vec8::unpack<T>(args.gates[row + chunk]);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            const float input = (embedded.at[i] + projected.at[i] * scale * weight.at[i]) * 0.70710678f;
+            x.at[i] = activate_and_multiply(x.at[i], input, args.linear, args.cubic);
+        }
+        args.out[row + chunk] = x.pack<T>();
+    }
+}
+IN_BOTH_TYPES(gate_per_layer_inputs, PerLayerArgs, WARP)
+
+// A thread has four logits.
+extern "C" __global__ __launch_bounds__(THREADS) void softcap(const SoftcapArgs args) {
+    start_in_order();
+    float* row = args.logits + u64(blockIdx.x) * args.width;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        const int token = (4 * blockIdx.y + i) * THREADS + threadIdx.x;
+        if (token < args.width) row[token] = args.cap * (2 * sigmoid(row[token] * (2 / args.cap)) - 1);
+    }
 }
 
 // Puts a row's inputs in the order of a weight's columns.

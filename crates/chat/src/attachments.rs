@@ -1,4 +1,4 @@
-//! A chat's images and documents, and the notes that stand in for those that the model cannot have.
+//! A chat's images, videos and documents, and the notes that stand in for those that the model cannot have.
 //!
 //! A client sends its whole history with every turn. So an error for a file in it would end the conversation for good.
 
@@ -8,35 +8,91 @@ use std::sync::Arc;
 
 use sconce_engine::Invalid;
 
-use crate::{Conversation, Message, Part};
+use crate::{Clip, Conversation, ImageRules, Message, Part, VideoSettings};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Modality {
+    Image,
+    Video,
+    Document,
+}
+
+impl Modality {
+    pub(crate) fn noun(self) -> &'static str {
+        ["image", "video", "document"][self as usize]
+    }
+
+    /// `index` counts the request's files of this modality from 0.
+    pub fn refused(self, index: usize, problem: impl Display) -> Invalid {
+        Invalid::worded("messages", format!("{self:?} {} {problem:#}", index + 1))
+    }
+
+    /// How many a prompt may have, if the model takes any.
+    fn limit(self, rules: Option<ImageRules>) -> Option<usize> {
+        let most = if self == Self::Image { rules?.images_per_prompt } else { rules?.videos_per_prompt };
+        Some(most).filter(|&most| most > 0)
+    }
+
+    /// For files that their sender can still leave out.
+    pub(crate) fn check_count(self, count: usize, rules: Option<ImageRules>) -> Result<(), Invalid> {
+        let noun = self.noun();
+        let problem = match self.limit(rules) {
+            None if count > 0 => format!(
+                "have a part of type {noun}_url, but this model takes no {noun}s, or is served without them"
+            ),
+            Some(most) if count > most => {
+                format!("have {count} {noun}s, but --limit-mm-per-prompt allows at most {most}")
+            }
+            _ => return Ok(()),
+        };
+        Err(Invalid::new("messages", problem))
+    }
+}
 
 /// A file that has to be fetched.
 #[derive(Clone)]
 pub struct Attachment {
     pub url: Arc<str>,
-    pub kind: AttachmentKind,
+    pub modality: Modality,
+    /// The request fails without it, since its sender can still mend it. Not so in the history, or in a tool's result.
+    pub is_required: bool,
+    pub video: VideoSettings,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum AttachmentKind {
-    /// The request fails without it, since its sender can still mend it.
-    NewImage,
-    /// It is in the history, or in a tool's result.
-    PastImage,
-    Document,
+pub enum File {
+    /// An image's file, or a document's text in UTF-8.
+    Bytes(Vec<u8>),
+    Video(Clip),
 }
 
-/// An image's file or a document's text in UTF-8, or why there is none.
-pub type Fetched = Result<Vec<u8>, String>;
+impl File {
+    pub(crate) fn bytes(&self) -> Option<&[u8]> {
+        if let Self::Bytes(bytes) = self { Some(bytes) } else { None }
+    }
+
+    pub(crate) fn clip(&self) -> Option<&Clip> {
+        if let Self::Video(clip) = self { Some(clip) } else { None }
+    }
+
+    /// The memory that it takes.
+    pub fn capacity(&self) -> usize {
+        match self {
+            Self::Bytes(bytes) => bytes.capacity(),
+            Self::Video(clip) => clip.frames() * clip.frame_bytes(),
+        }
+    }
+}
+
+/// Or why there is none.
+pub type Fetched = Result<File, String>;
 
 /// What the model reads in place of something that it cannot have.
 pub fn stand_in(what: &str, reason: impl Display) -> String {
     format!("[{what} is left out here: {reason:#}]")
 }
 
-fn leave_out(part: &mut Part, reason: impl Display) {
-    let what = if matches!(part, Part::Document(_)) { "A document" } else { "An image" };
-    *part = Part::Text(stand_in(what, reason));
+fn leave_out(part: &mut Part, modality: Modality, reason: impl Display) {
+    *part = Part::Text(stand_in(["An image", "A video", "A document"][modality as usize], reason));
 }
 
 impl Conversation {
@@ -47,65 +103,65 @@ impl Conversation {
         self.messages.iter_mut().enumerate().flat_map(move |(index, message)| {
             let is_past = index < answered || message.role == "tool";
             message.parts.iter_mut().filter_map(move |part| {
-                let (url, kind) = match &part {
-                    Part::Text(_) => return None,
-                    Part::Image(url) if is_past => (url.clone(), AttachmentKind::PastImage),
-                    Part::Image(url) => (url.clone(), AttachmentKind::NewImage),
-                    Part::Document(url) => (url.clone(), AttachmentKind::Document),
-                };
-                Some((part, Attachment { url, kind }))
+                let (modality, url) = part.file()?;
+                let is_required = !is_past && modality != Modality::Document;
+                let attachment =
+                    Attachment { url: url.clone(), modality, is_required, video: VideoSettings::default() };
+                Some((part, attachment))
             })
         })
     }
 
-    /// Leaves out the oldest images beyond the `most` that a prompt may have, and returns the files that are left.
-    pub(crate) fn attachments(&mut self, most: Option<usize>) -> Result<Vec<Attachment>, Invalid> {
-        let count = self.messages.iter().flat_map(Message::images).count();
-        let mut excess = count.saturating_sub(most.unwrap_or(0));
-        if excess > 0 {
-            tracing::info!("A chat has {count} image(s), and the model takes {}", most.unwrap_or(0));
-        }
-        for (part, Attachment { kind, .. }) in self.files() {
-            match (kind, most) {
-                _ if excess == 0 => break,
-                (AttachmentKind::Document, _) | (AttachmentKind::NewImage, Some(_)) => continue,
-                (_, None) => leave_out(part, "you cannot see images"),
-                (_, Some(most)) => leave_out(part, format_args!("you are shown only the latest {most}")),
+    /// Leaves out the oldest images and videos beyond those that a prompt may have, and returns the files that are left.
+    pub(crate) fn attachments(&mut self, rules: Option<ImageRules>) -> Result<Vec<Attachment>, Invalid> {
+        for modality in [Modality::Image, Modality::Video] {
+            let (most, noun) = (modality.limit(rules), modality.noun());
+            let mut count = self.files().filter(|(_, file)| file.modality == modality).count();
+            if count > most.unwrap_or(0) {
+                tracing::info!("A chat has {count} {noun}(s), and the model takes {}", most.unwrap_or(0));
             }
-            excess -= 1;
+            for (part, Attachment { is_required, .. }) in
+                self.files().filter(|(_, file)| file.modality == modality)
+            {
+                match most {
+                    _ if count <= most.unwrap_or(0) => break,
+                    // Agents attach screenshots unasked, but no videos.
+                    _ if is_required && (most.is_some() || modality == Modality::Video) => continue,
+                    None => leave_out(part, modality, format_args!("you cannot see {noun}s")),
+                    Some(most) => {
+                        leave_out(part, modality, format_args!("you are shown only the latest {most}"))
+                    }
+                }
+                count -= 1;
+            }
+            modality.check_count(count, rules)?;
         }
-        match most {
-            Some(most) if excess > 0 => Err(too_many_images(most + excess, most)),
-            _ => Ok(self.files().map(|(_, attachment)| attachment).collect()),
-        }
+        let video = rules.and_then(|rules| rules.processor.videos).unwrap_or_default();
+        Ok(self.files().map(|(_, attachment)| Attachment { video, ..attachment }).collect())
     }
 }
 
-pub(crate) fn too_many_images(count: usize, most: usize) -> Invalid {
-    Invalid::new("messages", format!("have {count} images, but --limit-mm-per-prompt allows at most {most}"))
-}
-
-/// A chat whose documents have become text, with the file of each of its images.
+/// A chat whose documents have become text, with each of its images and videos.
 #[derive(Clone)]
 pub(crate) struct Attached<'a> {
     pub chat: Conversation,
-    pub images: Vec<&'a [u8]>,
+    pub media: Vec<&'a File>,
 }
 
 impl<'a> Attached<'a> {
     /// `files` are those of its [attachments](Conversation::attachments).
     pub fn new(mut chat: Conversation, files: &'a [Fetched]) -> Self {
-        let mut images = Vec::new();
-        for ((part, Attachment { kind, .. }), file) in chat.files().zip(files) {
-            match (file, kind) {
-                (Err(problem), _) => leave_out(part, format_args!("it {problem}")),
-                (Ok(text), AttachmentKind::Document) => {
+        let mut media = Vec::new();
+        for ((part, Attachment { modality, .. }), file) in chat.files().zip(files) {
+            match (file, modality) {
+                (Err(problem), _) => leave_out(part, modality, format_args!("it {problem}")),
+                (Ok(File::Bytes(text)), Modality::Document) => {
                     *part = Part::Text(String::from_utf8_lossy(text).into())
                 }
-                (Ok(file), _) => images.push(&file[..]),
+                (Ok(file), _) => media.push(file),
             }
         }
-        Self { chat, images }
+        Self { chat, media }
     }
 
     /// Leaves out the past images in which `inspect` finds a problem. Returns whether there were any.
@@ -113,19 +169,19 @@ impl<'a> Attached<'a> {
         &mut self,
         inspect: impl Fn(&[u8]) -> Result<Option<String>, E>,
     ) -> Result<bool, E> {
-        let before = std::mem::take(&mut self.images);
-        for ((part, Attachment { kind, .. }), &file) in self.chat.files().zip(&before) {
-            match if kind == AttachmentKind::PastImage { inspect(file)? } else { None } {
-                Some(problem) => leave_out(part, format_args!("it {problem}")),
-                None => self.images.push(file),
+        let before = std::mem::take(&mut self.media);
+        for ((part, Attachment { is_required, .. }), &file) in self.chat.files().zip(&before) {
+            match file.bytes().filter(|_| !is_required).map(&inspect).transpose()?.flatten() {
+                Some(problem) => leave_out(part, Modality::Image, format_args!("it {problem}")),
+                None => self.media.push(file),
             }
         }
-        Ok(self.images.len() < before.len())
+        Ok(self.media.len() < before.len())
     }
 
     pub fn drop_messages(&mut self, range: Range<usize>) {
-        let before = |end: usize| self.chat.messages[..end].iter().flat_map(Message::images).count();
-        self.images.drain(before(range.start)..before(range.end));
+        let before = |end: usize| self.chat.messages[..end].iter().flat_map(Message::media).count();
+        self.media.drain(before(range.start)..before(range.end));
         self.chat.messages.drain(range);
     }
 }

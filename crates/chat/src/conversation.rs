@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
-use crate::PixelBounds;
+use crate::{Modality, Processor};
 
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
@@ -22,7 +22,7 @@ pub struct Conversation {
     /// A template to use in place of the model's.
     pub template: Option<String>,
     /// In place of the server's.
-    pub pixel_bounds: Option<PixelBounds>,
+    pub processor: Option<Processor>,
 }
 
 #[derive(Clone, Debug)]
@@ -30,6 +30,7 @@ pub enum Part {
     Text(String),
     /// By its URL.
     Image(Arc<str>),
+    Video(Arc<str>),
     /// By its URL. Its text takes its place before the chat is rendered.
     Document(Arc<str>),
 }
@@ -37,6 +38,16 @@ pub enum Part {
 impl Part {
     pub fn text(&self) -> Option<&str> {
         if let Self::Text(text) = self { Some(text) } else { None }
+    }
+
+    /// With its URL.
+    pub(crate) fn file(&self) -> Option<(Modality, &Arc<str>)> {
+        match self {
+            Self::Text(_) => None,
+            Self::Image(url) => Some((Modality::Image, url)),
+            Self::Video(url) => Some((Modality::Video, url)),
+            Self::Document(url) => Some((Modality::Document, url)),
+        }
     }
 }
 
@@ -69,8 +80,9 @@ impl Message {
         self.parts.iter().filter_map(Part::text).collect::<Vec<_>>().join("\n")
     }
 
-    pub fn images(&self) -> impl Iterator<Item = &Arc<str>> {
-        self.parts.iter().filter_map(|part| if let Part::Image(url) = part { Some(url) } else { None })
+    /// Its images and videos.
+    pub(crate) fn media(&self) -> impl Iterator<Item = (Modality, &Arc<str>)> {
+        self.parts.iter().filter_map(Part::file).filter(|(modality, _)| *modality != Modality::Document)
     }
 }
 

@@ -5,13 +5,12 @@ use std::time::Instant;
 
 use sconce_engine::{Charge, Engine, Event, Events, Failure, Invalid, Limits, Refused, Request, RequestSpec};
 
-use crate::attachments::too_many_images;
 use crate::plan::{Plan, Planner};
 use crate::prompts::{Built, PromptBuilder};
 use crate::tools::custom::as_callable;
 use crate::{
-    Attachment, AttachmentKind, BeamSearch, ChatTemplate, Conversation, Defaults, Fetched, Generation,
-    ImageRules, Input, Message, Pace, Parsers, Prepared, Recorder, TextRequest, Tokenizer,
+    Attachment, BeamSearch, ChatTemplate, Conversation, Defaults, Fetched, Generation, ImageRules, Input,
+    Message, Modality, Pace, Parsers, Prepared, Processor, Recorder, TextRequest, Tokenizer, ToolFormat,
 };
 
 const MAX_BAD_WORDS: usize = 128;
@@ -39,7 +38,8 @@ impl Frontend {
         images: Option<ImageRules>,
     ) -> Self {
         // A tokenizer adds the special tokens that it lacks, and the model may have no row for them.
-        let eos = template.eos_token().and_then(|token| tokenizer.id(token));
+        let last_tokens = [template.eos_token(), parsers.tools.and_then(ToolFormat::last_token)];
+        let eos = last_tokens.into_iter().filter_map(|token| tokenizer.id(token?));
         defaults.eos_token_ids.extend(eos.filter(|&id| (id as usize) < engine.limits().vocab_size));
         let (tokenizer, eos) = (Arc::new(tokenizer), defaults.eos_token_ids.clone());
         let planner = Planner::new(parsers, tokenizer.clone(), engine.limits().vocab_size, eos);
@@ -72,33 +72,32 @@ impl Frontend {
 
     /// Whether each of these ends in the tag that opens reasoning.
     pub fn opens_reasoning(&self, prompts: &[Vec<u32>]) -> bool {
-        self.planner.begins_reasoning(prompts, None)
+        self.planner.left_open(prompts) == Some(true)
     }
 
-    pub fn image_rules(&self) -> Option<ImageRules> {
-        self.images
+    /// With a request's own settings, if it has any.
+    pub fn image_rules(&self, processor: Option<Processor>) -> Option<ImageRules> {
+        self.images.map(|rules| ImageRules { processor: processor.unwrap_or(rules.processor), ..rules })
     }
 
-    /// The files that a chat needs. Images that the model cannot be shown are left out of it.
+    /// The files that a chat needs. Those that the model cannot be shown are left out of it.
     pub fn attachments(&self, chat: &mut Conversation) -> Result<Vec<Attachment>, Invalid> {
-        chat.attachments(self.images.map(|rules| rules.per_prompt))
+        chat.attachments(self.image_rules(chat.processor))
     }
 
-    /// The images of a chat that has been rendered elsewhere.
-    pub fn rendered_attachments(&self, urls: Vec<String>) -> Result<Vec<Attachment>, Invalid> {
-        match self.images {
-            None if !urls.is_empty() => Err(Invalid::new(
-                "messages",
-                "have an image, but this model takes none, or is served without them",
-            )),
-            Some(ImageRules { per_prompt, .. }) if urls.len() > per_prompt => {
-                Err(too_many_images(urls.len(), per_prompt))
-            }
-            _ => Ok(urls
-                .into_iter()
-                .map(|url| Attachment { url: url.into(), kind: AttachmentKind::NewImage })
-                .collect()),
-        }
+    /// The images or videos of a chat that has been rendered elsewhere.
+    pub fn rendered_attachments(
+        &self,
+        modality: Modality,
+        urls: Vec<String>,
+        processor: Option<Processor>,
+    ) -> Result<Vec<Attachment>, Invalid> {
+        modality.check_count(urls.len(), self.images)?;
+        let video = self.image_rules(processor).and_then(|rules| rules.processor.videos).unwrap_or_default();
+        Ok(urls
+            .into_iter()
+            .map(|url| Attachment { url: url.into(), modality, is_required: true, video })
+            .collect())
     }
 
     /// Renders, tokenizes, decodes, compiles and validates. This can take a while, so keep it off the async threads.
@@ -125,29 +124,35 @@ impl Frontend {
         memory.grow(count * spec.n * CHOICE_BYTES)?;
 
         let builder = PromptBuilder { frontend: self, add_special_tokens, truncation, max_tokens, memory };
-        let (mut texts, mut image_urls) = (Vec::new(), Vec::new());
+        let (mut texts, mut media_urls) = (Vec::new(), Vec::new());
         let mut add = |spec: &mut RequestSpec, built: Built| {
             (spec.images, spec.stable_prefixes) = (built.images, built.stable_prefixes);
             spec.prompts.push(built.tokens);
             texts.push(built.text);
         };
-        let (reasons, tools) = match input {
+        let (start, tools) = match input {
             Input::Prompts(prompts) => {
                 for prompt in prompts {
                     add(&mut spec, builder.plain(prompt)?);
                 }
-                (self.planner.begins_reasoning(&spec.prompts, None), None)
+                // A plain prompt has to open the tag itself.
+                (self.planner.start(&spec.prompts, self.opens_reasoning(&spec.prompts)), None)
             }
             Input::Rendered(chat) => {
-                add(&mut spec, builder.rendered(chat.tokens, chat.pixel_bounds, files)?);
-                (chat.begins_reasoning && self.parsers().reasoning.is_some(), Some(chat.tools))
+                add(&mut spec, builder.rendered(chat.tokens, chat.processor, files)?);
+                (self.planner.start(&spec.prompts, chat.begins_reasoning), Some(chat.tools))
             }
             Input::Chat(chat) => {
                 let (chat, built) = builder.chat(*chat, files)?;
                 add(&mut spec, built);
-                image_urls.extend(chat.messages.iter().flat_map(Message::images).cloned());
-                let reasons = self.planner.begins_reasoning(&spec.prompts, Some((&chat, &self.template)));
-                (reasons, Some(chat.tools.into_iter().flatten().chain(chat.unlisted_tools).collect()))
+                media_urls.extend(
+                    chat.messages
+                        .iter()
+                        .flat_map(Message::media)
+                        .map(|(modality, url)| (modality, url.clone())),
+                );
+                let start = self.planner.start_of_chat(&spec.prompts, &chat, &self.template);
+                (start, Some(chat.tools.into_iter().flatten().chain(chat.unlisted_tools).collect()))
             }
         };
         let tools = tools.map(|tools| Vec::from_iter(tools.iter().map(as_callable)));
@@ -159,15 +164,16 @@ impl Frontend {
         }
         memory.grow(kept)?;
         let loan = memory.borrow(compiling)?;
-        let Plan { grammar, reading } = self.planner.plan(&guidance, tools, reasons, output)?;
+        let Plan { grammar, reading } = self.planner.plan(&guidance, tools, start, output)?;
         drop(loan);
         spec.grammar = grammar;
         spec.stopping.eos_token_ids.clone_from(&self.defaults.eos_token_ids);
         spec.sampling.bad_words = self.spell_bad_words(&bad_words)?;
         Ok(Prepared {
             request: Request::new(spec, self.limits())?,
-            image_urls,
+            media_urls,
             texts,
+            start,
             reading,
             memory: memory.clone(),
         })

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::grammar::{self, Calls};
 use crate::images::Picture;
-use crate::reasoning::{Phase, Splitter};
+use crate::reasoning::{Phase, ReasoningFormat, Split};
 use crate::tools::{CallParser, Offer};
 use crate::{Delta, Format, JsonStyle, Structure, ToolChoice, ToolFormat, ToolUse};
 
@@ -25,7 +25,7 @@ fn characters(text: &str) -> Vec<&str> {
 }
 
 pub fn tool_calls(bytes: &[u8]) {
-    static OFFERS: LazyLock<[Arc<Offer>; 4]> = LazyLock::new(|| {
+    static OFFERS: LazyLock<[Arc<Offer>; 8]> = LazyLock::new(|| {
         let kinds = ["string", "integer", "number", "boolean", "array", "object"];
         let properties = Value::from_iter(kinds.map(|kind| (&kind[..1], json!({ "type": kind }))));
         let tools = [json!({ "function": { "name": "f", "parameters": { "properties": properties } } })];
@@ -33,9 +33,9 @@ pub fn tool_calls(bytes: &[u8]) {
     });
     let Some((choices, text)) = choices_and_text(bytes) else { return };
     let read = |pieces: &[&str]| {
-        let (mut parser, mut delta) = (CallParser::new(OFFERS[choices % 4].clone()), Delta::default());
+        let (mut parser, mut delta) = (CallParser::new(OFFERS[choices % 8].clone()), Delta::default());
         pieces.iter().for_each(|piece| parser.push(piece, &mut delta));
-        (parser.finish(choices & 4 != 0, &mut delta), delta.text, delta.calls)
+        (parser.finish(choices & 8 != 0, &mut delta), delta.text, delta.calls)
     };
     assert_eq!(read(&characters(text)), read(&[text]));
 }
@@ -43,18 +43,27 @@ pub fn tool_calls(bytes: &[u8]) {
 pub fn reasoning(bytes: &[u8]) {
     let Some((choices, text)) = choices_and_text(bytes) else { return };
     let read = |pieces: &[&str]| {
+        use ReasoningFormat::*;
+        let (format, call_ends_it) = ([Qwen3, Gemma4, Mistral, Harmony][choices / 2 % 4], choices % 2 == 1);
+        let phase = if format == Qwen3 {
+            Phase::reasoning(call_ends_it)
+        } else {
+            Phase::Opening { open: 0, call_ends_it }
+        };
         let (mut splitter, mut reasoning) =
-            (Splitter::new(Phase::reasoning(choices % 2 == 1)), String::new());
+            (Split { format, phase, is_constrained: false }.splitter(), String::new());
         let answer: String = pieces.iter().map(|piece| splitter.push(piece, &mut reasoning)).collect();
-        splitter.finish(&mut reasoning);
-        (reasoning, answer)
+        (answer + &splitter.finish(&mut reasoning), reasoning)
     };
     assert_eq!(read(&characters(text)), read(&[text]));
 }
 
 fn translate(format: Format) {
-    let _may_refuse =
-        grammar::translate(Some(&Structure { param: "it", format, style: JsonStyle::default() }), None);
+    let _may_refuse = grammar::translate(
+        Some(&Structure { param: "it", format, style: JsonStyle::default() }),
+        None,
+        false,
+    );
 }
 
 pub fn gbnf(bytes: &[u8]) {
@@ -84,10 +93,12 @@ fn translate_schema(bytes: &[u8]) {
         (format @ ..4, Ok(schema)) => {
             let tool =
                 json!({ "function": { "name": "f", "parameters": schema, "strict": choices & 8 != 0 } });
-            let (offer, style) =
-                (Offer::new(ToolFormat::ALL[format], [&tool], &FREELY, true), JsonStyle::default());
+            let (offer, style) = (
+                Offer::new(ToolFormat::ALL[format + (choices & 64) / 16], [&tool], &FREELY, true),
+                JsonStyle::default(),
+            );
             let calls = Calls { offer: &offer, tools: vec![&tool], follow_all_schemas: true, style: &style };
-            let _may_refuse = grammar::translate(None, Some(&calls));
+            let _may_refuse = grammar::translate(None, Some(&calls), false);
         }
         (4, Ok(tag)) => translate(Format::StructuralTag(tag)),
         (_, Ok(schema)) => translate(Format::JsonSchema(schema)),
@@ -98,7 +109,11 @@ pub fn image(bytes: &[u8]) {
     let Ok(picture) = Picture::open(bytes) else { return };
     let (height, width) = picture.size();
     if u64::from(height) * u64::from(width) <= MOST_PIXELS {
-        assert!(picture.pixels(2, 2).map_or(true, |pixels| pixels.len() == 12));
+        assert!(
+            picture
+                .pixels((2, 2), fast_image_resize::FilterType::CatmullRom)
+                .map_or(true, |pixels| pixels.len() == 12)
+        );
     }
 }
 

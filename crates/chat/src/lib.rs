@@ -27,13 +27,13 @@ mod tokenizer;
 mod tools;
 mod truncation;
 
-pub use attachments::{Attachment, AttachmentKind, Fetched, stand_in};
+pub use attachments::{Attachment, Fetched, File, Modality, stand_in};
 pub use beams::BeamSearch;
 pub use conversation::{Conversation, Message, Part, ToolCall};
 pub use defaults::Defaults;
 pub use frontend::Frontend;
 pub use grammar::{Format, JsonStyle, Structure};
-pub use images::{ImageRules, PixelBounds, bad_image};
+pub use images::{Clip, ImageRules, PixelBounds, Processor, Sizing, VideoSettings};
 pub use output::{
     Candidate, ChoiceRecord, Delta, End, Generation, Logprob, OutputRules, Pace, Recorder, StopReason, Usage,
 };

@@ -4,22 +4,38 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 
-use crate::reasoning::{self, ReasoningFormat, left_open};
-use crate::tools::{CallParser, Offer, ToolFormat, function_gemma, hermes, llama_json};
+use crate::reasoning::harmony::{self, Channels};
+use crate::reasoning::{self, ReasoningFormat, Splitter};
+use crate::tools::{CallParser, Offer, ToolFormat, gemma, hermes, llama_json, mistral};
 use crate::{
     ChatTemplate, Conversation, Delta, JsonStyle, Message, StrictLevel, ToolCall, ToolChoice, ToolUse,
 };
 
 /// The tags of reasoning and of calls. They count as text even where a tokenizer has them as special tokens.
-pub(crate) const TAGS: [&str; 8] = [
-    reasoning::OPEN,
-    reasoning::CLOSE,
+pub(crate) const TAGS: [&str; 23] = [
+    reasoning::THINK.open,
+    reasoning::THINK.close,
     hermes::OPEN,
     hermes::CLOSE,
-    function_gemma::OPEN,
-    function_gemma::CLOSE,
-    function_gemma::QUOTE,
+    gemma::FUNCTION_GEMMA.open,
+    gemma::FUNCTION_GEMMA.close,
+    gemma::FUNCTION_GEMMA.quote,
     llama_json::TAG,
+    reasoning::GEMMA4.open,
+    reasoning::GEMMA4.close,
+    gemma::GEMMA4.open,
+    gemma::GEMMA4.close,
+    gemma::GEMMA4.quote,
+    reasoning::MISTRAL.open,
+    reasoning::MISTRAL.close,
+    mistral::OPEN,
+    mistral::ID,
+    mistral::ARGUMENTS,
+    harmony::START,
+    harmony::CHANNEL,
+    harmony::CONSTRAIN,
+    harmony::MESSAGE,
+    harmony::END,
 ];
 
 #[derive(Clone, Debug, Default)]
@@ -60,7 +76,12 @@ impl ToolFormat {
             let usage = ToolUse { choice: ToolChoice::Auto, parallel: true };
             let (mut parser, mut delta) =
                 (CallParser::new(Arc::new(Offer::new(format, &tools, &usage, false))), Delta::default());
-            parser.push(answer, &mut delta);
+            match format {
+                Self::Harmony => {
+                    parser.push(&Channels::new(false).push(answer, &mut String::new()), &mut delta)
+                }
+                _ => parser.push(answer, &mut delta),
+            }
             // Many formats have JSON somewhere in them, but with other tags around it, and as `arguments`.
             let is_own = format != Self::LlamaJson || answer.contains("\"parameters\"");
             is_own
@@ -72,8 +93,18 @@ impl ToolFormat {
 }
 
 impl ReasoningFormat {
-    /// A model reasons if its template can end a prompt in either tag. It may mention them without that.
+    /// Some formats go with a format of calls. Otherwise a model reasons if its template can end a prompt in either tag.
+    /// It may mention them without that.
     pub fn of_template(template: &ChatTemplate) -> Option<Self> {
+        let calls = ToolFormat::of_template(template);
+        match calls {
+            Some(ToolFormat::Gemma4) => return Some(Self::Gemma4),
+            Some(ToolFormat::Harmony) => return Some(Self::Harmony),
+            Some(ToolFormat::Mistral) if template.mentions(reasoning::MISTRAL.open) => {
+                return Some(Self::Mistral);
+            }
+            _ => {}
+        }
         let [on, off] = [true, false].map(|thinking| {
             let conversation = Conversation {
                 messages: vec![Message::new("user", "Why?")],
@@ -81,11 +112,10 @@ impl ReasoningFormat {
                 add_generation_prompt: true,
                 ..Conversation::default()
             };
-            left_open(&template.render(&conversation).ok()?)
+            Self::Qwen3.left_open(&template.render(&conversation).ok()?)
         });
-        let calls_like_qwen =
-            || matches!(ToolFormat::of_template(template), Some(ToolFormat::Hermes | ToolFormat::QwenXml));
-        on.or(off).map(|_| if on != off || calls_like_qwen() { Self::Qwen3 } else { Self::DeepseekR1 })
+        let calls_like_qwen = matches!(calls, Some(ToolFormat::Hermes | ToolFormat::QwenXml));
+        on.or(off).map(|_| if on != off || calls_like_qwen { Self::Qwen3 } else { Self::DeepseekR1 })
     }
 }
 
@@ -98,7 +128,11 @@ mod tests {
     #[test]
     fn real_templates_give_their_formats_away() {
         for (name, format) in RELEASES {
-            let reasoning = name.starts_with("Qwen3").then_some(ReasoningFormat::Qwen3);
+            use ReasoningFormat::*;
+            let reasoning =
+                [("Qwen3", Qwen3), ("gemma-4", Gemma4), ("gpt-oss", Harmony), ("Ministral", Mistral)];
+            let reasoning =
+                reasoning.into_iter().find(|(start, _)| name.starts_with(start)).map(|(_, format)| format);
             let template = release(name);
             let found = (ToolFormat::of_template(&template), ReasoningFormat::of_template(&template));
             assert_eq!(found, (Some(format), reasoning), "{name}");

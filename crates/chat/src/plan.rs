@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::grammar::{Calls, GrammarState, Vocabulary, compile};
 use crate::output::Reading;
-use crate::reasoning::{self, Phase, left_open};
+use crate::reasoning::{Phase, Split, Start};
 use crate::tools::Offer;
 use crate::{
     ChatTemplate, Conversation, Format, OutputRules, Parsers, ReasoningFormat, StrictLevel, Structure,
@@ -52,40 +52,55 @@ impl Planner {
         Self { parsers, tokenizer, vocab_size, eos, vocabulary: OnceLock::new() }
     }
 
-    /// Whether output begins as reasoning. A plain prompt has to open the tag itself.
-    pub fn begins_reasoning(
-        &self,
-        prompts: &[Vec<u32>],
-        chat: Option<(&Conversation, &ChatTemplate)>,
-    ) -> bool {
-        let Some(format) = self.parsers.reasoning else { return false };
+    /// Whether each prompt ends just inside reasoning, or else any ends just after it.
+    pub fn left_open(&self, prompts: &[Vec<u32>]) -> Option<bool> {
+        let format = self.parsers.reasoning?;
         let open = |prompt: &Vec<u32>| {
             let tail = prompt[prompt.len().saturating_sub(TAIL_TOKENS)..].iter();
-            left_open(&String::from_utf8_lossy(
-                &tail.flat_map(|&id| self.tokenizer.bytes(id)).copied().collect::<Vec<_>>(),
-            ))
+            format.left_open(&String::from_utf8_lossy(&Vec::from_iter(
+                tail.flat_map(|&id| self.tokenizer.bytes(id)).copied(),
+            )))
         };
-        let Some((chat, template)) = chat else {
-            return prompts.iter().all(|prompt| open(prompt) == Some(true));
-        };
-        if let Some(is_open) = prompts.iter().find_map(open) {
-            return is_open;
-        }
-        if let Some(continued) = chat.messages.last().filter(|_| chat.continue_final_message) {
-            let text = continued.text();
-            return text.rfind(reasoning::OPEN) > text.rfind(reasoning::CLOSE);
-        }
-        let is_off = template.variable(chat, "enable_thinking").is_some_and(|thinking| thinking == false);
-        format == ReasoningFormat::DeepseekR1 || !is_off
+        prompts.iter().map(open).reduce(|all, next| all.filter(|_| all == next)).flatten()
     }
 
-    /// `tools` is `None` if the input is no chat, and then the output is not parsed. With `reasons`, it begins as
-    /// reasoning.
+    /// For prompts of which it is known whether the model `reasons` after them.
+    pub fn start(&self, prompts: &[Vec<u32>], reasons: bool) -> Start {
+        match self.parsers.reasoning.filter(|_| reasons) {
+            None => Start::Answer,
+            Some(format) if format.is_optional() && self.left_open(prompts) != Some(true) => Start::Either,
+            Some(_) => Start::Reasoning,
+        }
+    }
+
+    pub fn start_of_chat(&self, prompts: &[Vec<u32>], chat: &Conversation, template: &ChatTemplate) -> Start {
+        let Some(format) = self.parsers.reasoning else { return Start::Answer };
+        if let Some(is_open) = self.left_open(prompts) {
+            return self.start(prompts, is_open);
+        }
+        if let Some(continued) = chat.messages.last().filter(|_| chat.continue_final_message) {
+            let (text, tags) = (continued.text(), format.tags());
+            return if text.rfind(tags.open) > text.rfind(tags.close) {
+                Start::Reasoning
+            } else {
+                Start::Answer
+            };
+        }
+        let thinking = template.variable(chat, "enable_thinking").and_then(Value::as_bool);
+        let reasons = match format {
+            ReasoningFormat::Qwen3 => thinking.unwrap_or(true),
+            ReasoningFormat::Gemma4 => thinking.unwrap_or(false),
+            _ => true,
+        };
+        self.start(prompts, reasons)
+    }
+
+    /// `tools` is `None` if the input is no chat, and then the output is not parsed.
     pub fn plan(
         &self,
         guidance: &Guidance,
         tools: Option<&[Value]>,
-        reasons: bool,
+        start: Start,
         mut rules: OutputRules,
     ) -> Result<Plan, Invalid> {
         let (parsers, budget) = (&self.parsers, guidance.thinking_budget);
@@ -99,7 +114,14 @@ impl Planner {
         });
         let structure =
             guidance.structure.as_ref().filter(|_| !calls.as_ref().is_some_and(|calls| calls.offer.forced));
+        let format = parsers.reasoning.unwrap_or(ReasoningFormat::Qwen3);
+        // With thinking off, such a model still writes empty reasoning now and then.
+        let is_free = structure.is_none() && !offer.as_ref().is_some_and(|(offer, _)| offer.forced);
+        let may_open = start == Start::Answer && format.is_optional() && tools.is_some() && is_free;
+        let (start, reasons) =
+            (if may_open { Start::Either } else { start }, may_open || start != Start::Answer);
         let waits = reasons && !(parsers.constrain_reasoning && structure.is_some());
+        let channels = waits && format == ReasoningFormat::Harmony;
         if budget.is_some() && (parsers.reasoning.is_none() || reasons && !waits) {
             let problem = "needs a server with a --reasoning-parser, and without enable_in_reasoning";
             return Err(Invalid::new("thinking_token_budget", problem));
@@ -109,22 +131,34 @@ impl Planner {
         let param =
             structure.map_or(if constrains { "tools" } else { "thinking_token_budget" }, |one| one.param);
         let vocabulary = (constrains || budget.is_some()).then(|| self.vocabulary(param)).transpose()?;
-        let mut call_ends_reasoning = parsers.reasoning == Some(ReasoningFormat::Qwen3) && offer.is_some();
+        let mut call_ends_reasoning = reasons
+            && offer.is_some()
+            && !matches!(format, ReasoningFormat::DeepseekR1 | ReasoningFormat::Harmony);
         let mut matcher = None;
         if let Some(vocabulary) = vocabulary.as_ref().filter(|_| constrains) {
             let (matcher, call) = (
-                matcher.insert(compile(vocabulary, structure, calls.as_ref())?),
-                vocabulary.spell(reasoning::CALL),
+                matcher.insert(compile(vocabulary, structure, calls.as_ref(), channels)?),
+                vocabulary.spell(format.tags().call),
             );
             call_ends_reasoning &= matcher.validate_tokens(&call).is_ok_and(|valid| valid == call.len());
         }
 
-        let phase = Phase::reasoning(call_ends_reasoning);
+        let phase = match start == Start::Either || format == ReasoningFormat::Harmony {
+            true => Phase::Opening { open: 0, call_ends_it: call_ends_reasoning },
+            false => Phase::reasoning(call_ends_reasoning),
+        };
         let guide = |vocabulary| -> Arc<dyn Grammar> {
             let phase = if waits { phase } else { Phase::Answer };
-            Arc::new(GrammarState::new(vocabulary, matcher, phase, budget, rules.skip_special_tokens))
+            Arc::new(GrammarState::new(
+                vocabulary,
+                matcher,
+                (format, phase),
+                budget,
+                rules.skip_special_tokens,
+            ))
         };
-        let reasoning = Some(phase).filter(|_| reasons && tools.is_some());
+        let reasoning = Some(Split { format, phase, is_constrained: constrains && waits })
+            .filter(|_| reasons && tools.is_some());
         let shows_tags = vocabulary.is_some() || reasoning.is_some() || offer.is_some();
         let (grammar, offer) = (vocabulary.map(guide), offer.map(|(offer, _)| Arc::new(offer)));
         // Stop strings could only break a forced call.
@@ -242,13 +276,13 @@ mod tests {
             let template = release(name);
             let prompts = [tokens(&template.render(&chat).unwrap())];
             assert_eq!(
-                planner.begins_reasoning(&prompts, Some((&chat, &template))),
+                planner.start_of_chat(&prompts, &chat, &template) == Start::Reasoning,
                 expected,
                 "{name} {continued:?}"
             );
         }
         let plain =
-            ["a<think>\n", "<think>a", "a"].map(|prompt| planner.begins_reasoning(&[tokens(prompt)], None));
+            ["a<think>\n", "<think>a", "a"].map(|prompt| planner.left_open(&[tokens(prompt)]) == Some(true));
         assert_eq!(plain, [true, false, false]);
     }
 }

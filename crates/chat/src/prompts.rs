@@ -1,11 +1,13 @@
 //! Makes a prompt's tokens and images from a text or a chat.
 
+use std::borrow::Cow;
+
 use sconce_engine::{Charge, Invalid, MediaItem, Refused};
 
 use crate::attachments::Attached;
 use crate::images::{self, DECODING_BYTES_PER_PIXEL, Placed};
 use crate::truncation::drop_oldest;
-use crate::{Conversation, Fetched, Frontend, ImageRules, Message, PixelBounds, Prompt, Truncation};
+use crate::{Conversation, Fetched, File, Frontend, Message, Processor, Prompt, Truncation};
 
 /// Tokenizing takes this much memory for each byte of text, and for each token.
 const TOKENIZING_BYTES: (usize, usize) = (64, 336);
@@ -39,18 +41,15 @@ impl PromptBuilder<'_> {
     pub fn rendered(
         &self,
         mut tokens: Vec<u32>,
-        bounds: Option<PixelBounds>,
+        processor: Option<Processor>,
         files: &[Fetched],
     ) -> Result<Built, Refused> {
         // As the template wrote them, so that each image is sure to get as many as it takes.
-        let image_token = self.frontend.image_rules().filter(|_| !files.is_empty()).map(|rules| rules.token);
-        tokens.dedup_by(|a, b| a == b && Some(*a) == image_token);
-        self.build(
-            Prompt::Tokens(tokens),
-            None,
-            bounds,
-            &Vec::from_iter(files.iter().flatten().map(Vec::as_slice)),
-        )
+        if let Some(rules) = self.frontend.image_rules(None).filter(|_| !files.is_empty()) {
+            tokens
+                .dedup_by(|a, b| a == b && [Some(rules.image_token), rules.video_token].contains(&Some(*a)));
+        }
+        self.build(Prompt::Tokens(tokens), None, processor, &Vec::from_iter(files.iter().flatten()))
     }
 
     /// With the chat as the model gets it.
@@ -58,9 +57,9 @@ impl PromptBuilder<'_> {
         self.frontend.past_broken_images(Attached::new(chat, files), self.memory, |whole| {
             let shortened =
                 matches!(self.truncation, Some(Truncation::Messages)).then(|| self.shortened(whole));
-            let Attached { chat, images } = shortened.as_ref().unwrap_or(whole);
+            let Attached { chat, media } = shortened.as_ref().unwrap_or(whole);
             let text = self.frontend.template().render(chat)?;
-            Ok((chat.clone(), self.build(Prompt::Text(text), Some(chat), chat.pixel_bounds, images)?))
+            Ok((chat.clone(), self.build(Prompt::Text(text), Some(chat), chat.processor, media)?))
         })
     }
 
@@ -81,8 +80,8 @@ impl PromptBuilder<'_> {
         &self,
         prompt: Prompt,
         chat: Option<&Conversation>,
-        bounds: Option<PixelBounds>,
-        files: &[&[u8]],
+        processor: Option<Processor>,
+        files: &[&File],
     ) -> Result<Built, Refused> {
         let (Self { frontend, memory, max_tokens, .. }, limits) = (self, self.frontend.limits());
         let max_len = limits.max_model_len;
@@ -94,10 +93,18 @@ impl PromptBuilder<'_> {
                 } else {
                     max_len
                 };
-                (frontend.encode(&text, self.add_special_tokens, most, memory)?, Some(text))
+                (
+                    frontend.encode(
+                        &frontend.marked(&text, processor, files)?,
+                        self.add_special_tokens,
+                        most,
+                        memory,
+                    )?,
+                    Some(text),
+                )
             }
         };
-        let (written, placed) = (tokens.len(), frontend.place_images(bounds, files, &mut tokens)?);
+        let (written, placed) = (tokens.len(), frontend.place_images(processor, files, &mut tokens)?);
         let mut kept = 0..tokens.len();
         if let Some(truncation) = self.truncation {
             kept = truncation.kept(tokens.len(), max_len.saturating_sub(max_tokens.unwrap_or(1)).max(1));
@@ -141,9 +148,14 @@ impl Frontend {
         most: usize,
         memory: &Charge,
     ) -> Result<Vec<u32>, Refused> {
-        let mut tokens =
-            self.encode(&self.template().render(&attached.chat)?, add_special_tokens, most, memory)?;
-        self.place_images(attached.chat.pixel_bounds, &attached.images, &mut tokens)?;
+        let text = self.template().render(&attached.chat)?;
+        let mut tokens = self.encode(
+            &self.marked(&text, attached.chat.processor, &attached.media)?,
+            add_special_tokens,
+            most,
+            memory,
+        )?;
+        self.place_images(attached.chat.processor, &attached.media, &mut tokens)?;
         Ok(tokens)
     }
 
@@ -155,8 +167,7 @@ impl Frontend {
         attempt: impl Fn(&Attached) -> Result<T, Refused>,
     ) -> Result<T, Refused> {
         let result = attempt(&attached);
-        if let (Err(Refused::Invalid(_)), Some(rules)) =
-            (&result, self.rules_within(attached.chat.pixel_bounds))
+        if let (Err(Refused::Invalid(_)), Some(rules)) = (&result, self.image_rules(attached.chat.processor))
             && attached.drop_broken_images(|file| rules.problem(file, self.limits(), memory))?
         {
             return attempt(&attached);
@@ -180,17 +191,24 @@ impl Frontend {
         Ok(self.tokenizer().encode(text, add_special_tokens)?)
     }
 
-    fn rules_within(&self, bounds: Option<PixelBounds>) -> Option<ImageRules> {
-        self.image_rules().map(|rules| ImageRules { bounds: bounds.unwrap_or(rules.bounds), ..rules })
+    /// A rendered chat, with the tokens that go around its images and videos.
+    fn marked<'a>(
+        &self,
+        text: &'a str,
+        processor: Option<Processor>,
+        files: &[&File],
+    ) -> Result<Cow<'a, str>, Invalid> {
+        let rules = self.image_rules(processor).filter(|_| !files.is_empty());
+        rules.map_or(Ok(text.into()), |rules| rules.mark(text, files, self.tokenizer()))
     }
 
     fn place_images<'a>(
         &self,
-        bounds: Option<PixelBounds>,
-        files: &[&'a [u8]],
+        processor: Option<Processor>,
+        files: &[&'a File],
         tokens: &mut Vec<u32>,
     ) -> Result<Vec<Placed<'a>>, Invalid> {
-        let rules = self.rules_within(bounds).filter(|_| !files.is_empty());
+        let rules = self.image_rules(processor).filter(|_| !files.is_empty());
         rules.map_or(Ok(Vec::new()), |rules| rules.place(files, tokens, self.limits()))
     }
 

@@ -6,7 +6,8 @@ use sconce_engine::{Charge, Request, RequestSpec, Sampling};
 use serde_json::Value;
 
 use crate::output::Reading;
-use crate::{Conversation, Guidance, OutputRules, PixelBounds, Truncation};
+use crate::reasoning::Start;
+use crate::{Conversation, Guidance, Modality, OutputRules, Processor, Truncation};
 
 pub enum Input {
     Chat(Box<Conversation>),
@@ -20,7 +21,7 @@ pub struct Rendered {
     pub tokens: Vec<u32>,
     pub tools: Vec<Value>,
     pub begins_reasoning: bool,
-    pub pixel_bounds: Option<PixelBounds>,
+    pub processor: Option<Processor>,
 }
 
 pub enum Prompt {
@@ -46,10 +47,11 @@ pub struct Prepared {
     pub request: Request,
     /// It covers the prompts, images and grammar, and nothing of the reply yet.
     pub memory: Charge,
-    /// Those of a chat's images that are in the prompt.
-    pub image_urls: Vec<Arc<str>>,
+    /// Those of a chat's images and videos that are in the prompt.
+    pub media_urls: Vec<(Modality, Arc<str>)>,
     /// Each prompt's text, if it came as text and was not truncated.
     pub(crate) texts: Vec<Option<String>>,
+    pub(crate) start: Start,
     pub(crate) reading: Reading,
 }
 
@@ -70,8 +72,13 @@ impl TextRequest {
 }
 
 impl Prepared {
+    /// Whether the output begins as reasoning, or is meant to if the model sees fit.
     pub fn begins_reasoning(&self) -> bool {
-        self.reading.reasoning.is_some()
+        self.reading.reasoning.is_some() && self.start != Start::Answer
+    }
+
+    pub fn is_sure_to_reason(&self) -> bool {
+        self.reading.reasoning.is_some() && self.start == Start::Reasoning
     }
 
     pub fn looks_for_calls(&self) -> bool {

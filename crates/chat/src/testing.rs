@@ -6,21 +6,30 @@ use fastrand::Rng;
 use serde_json::{Map, Value, json};
 
 use crate::parsers::TAGS;
+use crate::reasoning::Splitter;
+use crate::reasoning::harmony::{ANALYSIS, Channels};
+use crate::tools::gemma::GEMMA4;
 use crate::{ChatTemplate, Conversation, Delta, Message, TemplateSettings, Tokenizer, ToolCall, ToolFormat};
 
-pub const RELEASES: [(&str, ToolFormat); 6] = [
+pub const RELEASES: [(&str, ToolFormat); 11] = [
     ("Qwen2.5-7B-Instruct", ToolFormat::Hermes),
     ("Qwen3-8B", ToolFormat::Hermes),
     ("Qwen3.5-27B", ToolFormat::QwenXml),
     ("Qwen3.8-27B", ToolFormat::QwenXml),
     ("functiongemma-270m-it", ToolFormat::FunctionGemma),
     ("Llama-3.2-3B-Instruct", ToolFormat::LlamaJson),
+    ("gemma-4-31B-it", ToolFormat::Gemma4),
+    ("gpt-oss-20b", ToolFormat::Harmony),
+    ("Mistral-Nemo-Instruct-2407", ToolFormat::Mistral),
+    ("Ministral-3-14B-Reasoning-2512", ToolFormat::Mistral),
+    ("pythonic", ToolFormat::Pythonic),
 ];
 
 pub fn release(name: &str) -> ChatTemplate {
     let path = format!("{}/../../tests/templates/{name}.jinja", env!("CARGO_MANIFEST_DIR"));
     let source = Some(std::fs::read_to_string(path).unwrap());
-    ChatTemplate::new(TemplateSettings { source, ..TemplateSettings::default() })
+    let tokenizer_config = Map::from_iter([("eos_token".to_owned(), "</s>".into())]);
+    ChatTemplate::new(TemplateSettings { source, tokenizer_config, ..TemplateSettings::default() })
 }
 
 pub fn tool(name: &str, parameters: Value) -> Value {
@@ -42,16 +51,21 @@ pub fn written(template: &ChatTemplate, text: &str, calls: &[(String, Value)]) -
     };
     let prompt = template.render(&conversation).unwrap();
     conversation.add_generation_prompt = false;
+    // Some templates have no text before a call, though their models may write it.
+    let is_dropped = [GEMMA4.close, ANALYSIS, "[TOOL_CALLS][\""].iter().any(|mark| template.mentions(mark));
+    let (dropped, text) = if is_dropped { (text, "") } else { ("", text) };
     conversation
         .messages
         .push(Message { tool_calls: calls.iter().map(call).collect(), ..Message::new("assistant", text) });
     let whole = template.render(&conversation).unwrap();
-    let answer = whole.strip_prefix(&prompt).unwrap();
-    ["<|im_end|>\n", "<start_function_response>", "<|eot_id|>"]
-        .iter()
-        .find_map(|end| answer.strip_suffix(end))
-        .unwrap()
-        .into()
+    let answer = whole.strip_prefix(prompt.trim_end_matches("<|channel>thought\n<channel|>")).unwrap();
+    let ends =
+        ["<|im_end|>\n", "<start_function_response>", "<|eot_id|>", "<|tool_response>", "<|call|>", "</s>"];
+    let answer = ends.iter().find_map(|end| answer.strip_suffix(end)).unwrap();
+    match template.mentions(ANALYSIS) {
+        true => dropped.to_owned() + &Channels::new(false).push(answer, &mut String::new()),
+        false => dropped.to_owned() + answer,
+    }
 }
 
 /// The names and arguments of a whole choice's calls.
@@ -110,7 +124,7 @@ const PIECES: [&str; 16] = [
 pub const EOS: [u32; 2] = [272, 273];
 pub const PADDING: u32 = 274;
 /// With rows that no token uses.
-pub const VOCAB_SIZE: usize = 290;
+pub const VOCAB_SIZE: usize = 305;
 
 /// Ids below 256 are bytes.
 pub fn tokenizer(tags: Tags) -> Arc<Tokenizer> {
@@ -121,7 +135,7 @@ pub fn tokenizer(tags: Tags) -> Arc<Tokenizer> {
     });
     let vocab: Map<String, Value> =
         bytes.chain(PIECES.map(String::from)).zip((0..).map(Value::from)).collect();
-    let own = [("<|end|>", true), ("<|over|>", false), ("<|pad|>", true)].into_iter();
+    let own = [("<|eos|>", true), ("<|over|>", false), ("<|pad|>", true)].into_iter();
     let added =
         own.chain(TAGS.map(|tag| (tag, tags == Tags::Special)).into_iter().filter(|_| tags != Tags::Spelled));
     let added = added.zip(EOS[0]..).map(|((content, special), id)| {

@@ -1,40 +1,64 @@
-//! Resolves the flags for images against the checkpoint.
+//! Resolves the flags for images and videos against the checkpoint.
 
 use anyhow::{Context, Result};
-use sconce_chat::PixelBounds;
-use sconce_models::{Checkpoint, ImageRoom};
+use sconce_chat::{ImageRules, PixelBounds, Processor, Sizing, VideoSettings};
+use sconce_models::{Checkpoint, ImageRoom, Model, Resizing};
 use sconce_worker::Length;
 
-use crate::args::{Object, ServeArgs};
+use crate::args::ServeArgs;
 
-/// The second is where transformers 5 saves them.
-const PROCESSOR_CONFIGS: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
+const IMAGE_CONFIG: &str = "preprocessor_config.json";
+const VIDEO_CONFIG: &str = "video_preprocessor_config.json";
+/// Where transformers 5 saves both.
+const PROCESSOR_CONFIG: &str = "processor_config.json";
 
-/// `None` if there are to be no images.
-pub fn resolve(
-    checkpoint: &Checkpoint,
-    config: &Object,
-    args: &ServeArgs,
-) -> Result<Option<(PixelBounds, ImageRoom)>> {
+/// For any image that fits the context. `None` if the tower is not to be loaded.
+pub fn room(args: &ServeArgs) -> Option<ImageRoom> {
     let media = &args.media;
-    if media.language_model_only || media.limit_mm_per_prompt == 0 || !config.contains_key("vision_config") {
-        return Ok(None);
+    let limits = media.limit_mm_per_prompt;
+    let tokens =
+        if let Some(Length::Tokens(length)) = args.engine.max_model_len { length } else { usize::MAX };
+    let is_wanted =
+        !media.language_model_only && (limits.images > 0 || limits.videos.is_some_and(|videos| videos > 0));
+    is_wanted.then_some(ImageRoom { tokens, cache_bytes: media.mm_processor_cache_gb })
+}
+
+/// If the model has a tower. It keeps only the room that these rules can fill.
+pub fn rules(checkpoint: &Checkpoint, model: &mut Model, args: &ServeArgs) -> Result<Option<ImageRules>> {
+    let (Some((tokens, resizing)), media) = (model.vision(), &args.media) else { return Ok(None) };
+    let limits = media.limit_mm_per_prompt;
+    let videos_per_prompt = tokens.video.map_or(0, |_| limits.videos_or_default());
+    let images = match resizing {
+        Resizing::WithinArea => Sizing::Area(PixelBounds::default()),
+        Resizing::Square { tokens, token_side } => Sizing::Square { tokens, token_side },
+        Resizing::SoftTokens { token_side } => {
+            Sizing::SoftTokens { most: Sizing::DEFAULT_SOFT_TOKENS, token_side }
+        }
+    };
+    let mut processor = Processor { images, videos: (videos_per_prompt > 0).then(VideoSettings::default) };
+    checkpoint.prefetch(&[IMAGE_CONFIG, VIDEO_CONFIG, PROCESSOR_CONFIG]);
+    processor.adopt_for_images(&checkpoint.optional_json(IMAGE_CONFIG)?).context(IMAGE_CONFIG)?;
+    processor.adopt_for_videos(&checkpoint.optional_json(VIDEO_CONFIG)?).context(VIDEO_CONFIG)?;
+    processor.adopt(&checkpoint.optional_json(PROCESSOR_CONFIG)?).context(PROCESSOR_CONFIG)?;
+    let sampling = media.media_io_kwargs.clone().unwrap_or_default();
+    let used = processor.adopt_for_videos(&sampling).context("--media-io-kwargs")?;
+    if let Some(key) = sampling.keys().find(|key| !used.contains(&key.as_str())) {
+        tracing::info!("video.{key} of --media-io-kwargs has no effect");
     }
-    let mut bounds = PixelBounds::default();
-    checkpoint.prefetch(&PROCESSOR_CONFIGS);
-    for name in PROCESSOR_CONFIGS {
-        bounds.adopt(&checkpoint.optional_json(name)?).context(name)?;
-    }
-    let unused = bounds
+    let unused = processor
         .adopt(&media.mm_processor_kwargs.clone().unwrap_or_default())
         .context("--mm-processor-kwargs")?;
     if !unused.is_empty() {
         tracing::info!("These keys of --mm-processor-kwargs have no effect: {unused:?}");
     }
-    let length =
-        if let Some(Length::Tokens(length)) = args.engine.max_model_len { length } else { usize::MAX };
-    Ok(Some((
-        bounds,
-        ImageRoom { tokens: bounds.max_tokens().min(length), cache_bytes: media.mm_processor_cache_gb },
-    )))
+    model.limit_image_tokens(processor.max_tokens());
+    Ok(Some(ImageRules {
+        image_token: tokens.image,
+        video_token: tokens.video,
+        start_token: tokens.start,
+        end_token: tokens.end,
+        processor,
+        images_per_prompt: limits.images,
+        videos_per_prompt,
+    }))
 }

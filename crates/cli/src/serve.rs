@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use sconce_chat::{Frontend, ImageRules, PixelBounds};
+use sconce_chat::{Frontend, ImageRules};
 use sconce_engine::{Engine, EngineConfig, Limits, Method, Speculation};
 use sconce_models::{Checkpoint, Model, NotDownloaded, Options};
 use sconce_server::{CacheInfo, Metrics, ServerConfig, Socket};
@@ -137,25 +137,26 @@ fn log_plan(kind: &str, plan: &CacheSize) {
 struct Declared {
     config: Object,
     model: Model,
-    bounds: Option<PixelBounds>,
+    images: Option<ImageRules>,
 }
 
 fn declare(checkpoint: &Checkpoint, drafting: Option<&Drafting>, args: &ServeArgs) -> Result<Declared> {
     let loading = &args.loading;
     let config = files::model_config(checkpoint, loading)?;
-    let (bounds, images) = images::resolve(checkpoint, &config, args)?.unzip();
+    let images = images::room(args).filter(|_| config.contains_key("vision_config"));
     let (to_fp8, mtp) = (
         loading.quantization == Some(Quantization::Fp8),
         drafting.is_some_and(|drafting| drafting.method == Method::Mtp),
     );
     let max_model_len =
         if let Some(Length::Tokens(length)) = args.engine.max_model_len { Some(length) } else { None };
-    let model = Model::declare(&config, Options { images, to_fp8, mtp, max_model_len })?;
+    let mut model = Model::declare(&config, Options { images, to_fp8, mtp, max_model_len })?;
     ensure!(
         model.is_stored_quantized() || loading.quantization != Some(Quantization::Stored),
         "the checkpoint is not quantized, and only --quantization fp8 quantizes one as it loads"
     );
-    Ok(Declared { config, model, bounds })
+    let images = images::rules(checkpoint, &mut model, args)?;
+    Ok(Declared { config, model, images })
 }
 
 fn load(
@@ -167,7 +168,7 @@ fn load(
     began: Instant,
 ) -> Result<(Frontend, Arc<Metrics>)> {
     let (loading, worker_config) = (&args.loading, worker_config(args, environment, drafting));
-    let Declared { config, mut model, bounds } = declare(&checkpoint, drafting, args)?;
+    let Declared { config, mut model, images } = declare(&checkpoint, drafting, args)?;
     if !matches!(device, Device::Cpu { .. }) || model.weight_bytes(model.precision()) > BYTES_WORTH_PRESUMING
     {
         checkpoint.confirm()?;
@@ -190,9 +191,6 @@ fn load(
     let length = plan.max_model_len;
     log_plan(kind, &plan);
     let limits = limits(&model, &plan, args, environment);
-    let per_prompt = args.media.limit_mm_per_prompt;
-    let images =
-        model.image_token().zip(bounds).map(|(token, bounds)| ImageRules { token, bounds, per_prompt });
 
     let (tokenizer_file, template) =
         text_files.map_or_else(|| files::fetch_text(&checkpoint, &server.model, args, environment), Ok)?;

@@ -51,6 +51,7 @@ pub fn server_config(model: String, args: &ServeArgs, environment: &Environment)
             domains: media.allowed_media_domains.clone(),
             folder: media.allowed_local_media_path.clone().and_then(|folder| folder.0),
             timeout: environment.fetch_timeout,
+            video_timeout: environment.video_fetch_timeout,
             // On Linux, also after an upgrade has replaced the file.
             program: if cfg!(target_os = "linux") {
                 "/proc/self/exe".into()

@@ -96,17 +96,32 @@ pub fn parsers(template: &ChatTemplate, args: &Parsing) -> Result<Parsers> {
         ToolCallParser::Qwen3Xml => Some(ToolFormat::QwenXml),
         ToolCallParser::Functiongemma => Some(ToolFormat::FunctionGemma),
         ToolCallParser::Llama3Json => Some(ToolFormat::LlamaJson),
+        ToolCallParser::Gemma4 => Some(ToolFormat::Gemma4),
+        ToolCallParser::Openai => Some(ToolFormat::Harmony),
+        ToolCallParser::Mistral => Some(ToolFormat::Mistral),
+        ToolCallParser::Pythonic => Some(ToolFormat::Pythonic),
     };
     if tools.is_none() && args.enable_auto_tool_choice == Some(true) {
         bail!("--enable-auto-tool-choice needs a --tool-call-parser, and the chat template points to none");
     }
     let reasoning_parser = args.reasoning_parser.or(config.reasoning_parser).unwrap_or(ReasoningParser::Auto);
     let reasoning = match reasoning_parser {
+        ReasoningParser::Auto if tools == Some(ToolFormat::Harmony) => Some(ReasoningFormat::Harmony),
         ReasoningParser::Auto => ReasoningFormat::of_template(template),
         ReasoningParser::None => None,
         ReasoningParser::Qwen3 => Some(ReasoningFormat::Qwen3),
         ReasoningParser::DeepseekR1 => Some(ReasoningFormat::DeepseekR1),
+        ReasoningParser::Gemma4 => Some(ReasoningFormat::Gemma4),
+        ReasoningParser::OpenaiGptoss => Some(ReasoningFormat::Harmony),
+        ReasoningParser::Mistral => Some(ReasoningFormat::Mistral),
     };
+    if tools.is_some()
+        && (tools == Some(ToolFormat::Harmony)) != (reasoning == Some(ReasoningFormat::Harmony))
+    {
+        bail!(
+            "--tool-call-parser openai and --reasoning-parser openai_gptoss read one format, so neither goes with another"
+        );
+    }
     for (kind, name, found) in [
         ("Tool call", tools.map(ToolFormat::name), args.tool_call_parser == ToolCallParser::Auto),
         ("Reasoning", reasoning.map(ReasoningFormat::name), reasoning_parser == ReasoningParser::Auto),

@@ -19,6 +19,12 @@ pub trait Executor: Send {
         true
     }
 
+    /// Whether an image's tokens see each other. Then no span ends among them, and to reach the end of one a step may have
+    /// more tokens than its budget.
+    fn has_bidirectional_images(&self) -> bool {
+        false
+    }
+
     /// Encodes the next slice of an image, which is to take no longer than a step of these many tokens. After the
     /// last it [knows](Self::knows) the image, at least until that has been used or another is encoded.
     fn encode(&mut self, _image: &MediaItem, _step_tokens: usize) -> Result<(), Fault> {

@@ -1,7 +1,7 @@
 //! Sizes the memory of a model's activations, by running it once on blanks.
 
-use candle_core::Result;
-use sconce_ops::{Backend, CacheShape, Trace};
+use candle_core::{Result, Tensor};
+use sconce_ops::{Backend, CacheShape, Stage, Trace};
 
 use crate::causal_lm::CausalLm;
 use crate::layers::Step;
@@ -12,18 +12,27 @@ pub fn trace(lm: &CausalLm, cache: &CacheShape, [main, encoder]: [&Trace; 2]) ->
     for stage in lm.stages() {
         main.run(cache, 1, |inputs| lm.forward(stage, &mut Step::new(main, inputs, &[])))?;
     }
-    lm.vision.as_deref().map_or(Ok(()), |tower| trace_tower(tower, [main, encoder]))
+    lm.vision.as_deref().map_or(Ok(()), |tower| {
+        let features = [(0, trace_tower(tower, [main, encoder])?)];
+        main.run(cache, 1, |inputs| lm.forward(Stage::Main, &mut Step::new(main, inputs, &features)))
+            .map(drop)
+    })
 }
 
-fn trace_tower(tower: &dyn VisionTower, [main, encoder]: [&Trace; 2]) -> Result<()> {
-    let pixels = vec![0; 3 * tower.token_side().pow(2)];
-    let image = Image { start: 0, grid: (1, 1), pixels: &pixels };
+/// Returns the features of an image of one token.
+fn trace_tower(tower: &dyn VisionTower, [main, encoder]: [&Trace; 2]) -> Result<Tensor> {
+    let pixels = vec![0; 3 * tower.patching().token_side().pow(2)];
+    let (image, mut features) = (Image { start: 0, grid: (1, 1), pixels: &pixels }, Vec::new());
     let patches =
-        encoder.run(&tower.cache_shape(encoder.precision()), tower.patches_per_token(), |inputs| {
+        encoder.run(&tower.cache_shape(encoder.precision()), tower.patching().per_token(), |inputs| {
             let step = &mut Step::new(encoder, inputs, &[]);
             let stream = tower.embed(step, &image)?;
             let stream = tower.forward(step, stream, 0..tower.depth())?;
+            for index in 0..tower.deepstack_depths().len() {
+                features.push(main.download(&tower.merge_deepstack(main, index, &stream)?)?);
+            }
             tower.finish(step, stream)
         })?;
-    tower.merge(main, &patches).map(drop)
+    features.push(main.download(&tower.merge(main, &patches)?)?);
+    Tensor::cat(&features, 1)
 }

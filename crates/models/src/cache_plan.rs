@@ -57,14 +57,21 @@ impl CachePlan {
             kinds[kind].1 += 1;
             (kind, kinds[kind].1 - 1)
         }));
-        let layers_per_block = group_size(&kinds);
+        let packings =
+            Vec::from_iter(kinds.iter().map(|kind| kind.0.packing(kinds.iter().map(|kind| kind.0))));
+        // The places that each kind takes.
+        let places =
+            kinds.iter().zip(&packings).map(|(&(kind, count), &packing)| (kind, count.div_ceil(packing)));
+        let layers_per_block = group_size(&Vec::from_iter(places));
         let (mut groups, mut open) = (Vec::new(), vec![0; kinds.len()]);
         let layers = Vec::from_iter(numbered.into_iter().map(|(kind, number)| {
-            if number.is_multiple_of(layers_per_block) {
+            let (group, packing) = (kinds[kind].0, packings[kind]);
+            if number.is_multiple_of(layers_per_block * packing) {
                 open[kind] = groups.len();
-                groups.push(kinds[kind].0);
+                groups.push(group);
             }
-            KvLayer::new(open[kind], number % layers_per_block)
+            let place = KvLayer::new(open[kind], number / packing % layers_per_block);
+            KvLayer { first_head: number % packing * group.kv_heads, ..place }
         }));
         Self { groups, layers_per_block, state: specs.state(), layers }
     }
@@ -108,6 +115,23 @@ mod tests {
         let places = Vec::from_iter(mixed.layers.iter().map(|place| (place.group, place.layer)));
         assert_eq!(places, [(0, 0), (0, 1), (1, 0), (2, 0), (2, 1), (1, 1)]);
         assert_eq!(plan([None; 30]).layers_per_block, 30);
+    }
+
+    #[test]
+    fn layers_of_half_the_width_share_their_places() {
+        // As in Gemma 4 31B.
+        let (sliding, full) =
+            (KvGroup { window: Some(1024), ..KvGroup::plain(32, 16, 256) }, KvGroup::plain(32, 4, 512));
+        let attention = (1..=60).map(|layer| if layer % 6 > 0 { sliding } else { full }).collect();
+        let plan = CachePlan::new(&CacheSpecs { attention, ..CacheSpecs::default() });
+        assert_eq!(
+            (plan.layers_per_block, plan.groups.iter().filter(|&&group| group == full).count()),
+            (5, 1)
+        );
+        assert_eq!(
+            [5, 11, 17].map(|layer| (plan.layers[layer].layer, plan.layers[layer].first_head)),
+            [(0, 0), (0, 4), (1, 0)]
+        );
     }
 
     #[test]

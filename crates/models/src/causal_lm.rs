@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{Result, bail};
 use candle_nn::VarBuilder;
-use sconce_ops::{Activation, LinearWeight, Stage};
+use sconce_ops::{Activation, Backend, LinearWeight, Stage};
 
 use crate::layers::{Deferred, Embedding, Residual, RmsNorm, Step};
 use crate::loader::Loader;
@@ -35,6 +35,8 @@ pub struct CausalLm {
     /// The longest context that it is made for.
     pub(crate) max_len: usize,
     pub(crate) overflows_f16: bool,
+    /// No logit is larger in size.
+    pub(crate) softcap: Option<f32>,
 }
 
 impl CausalLm {
@@ -58,6 +60,7 @@ impl CausalLm {
             vision: None,
             max_len,
             overflows_f16: false,
+            softcap: None,
         })
     }
 
@@ -90,6 +93,9 @@ impl CausalLm {
         for (index, layer) in self.layers.iter().enumerate() {
             step.may_drop_rows = !all_rows && index + 1 == self.layers.len();
             x = layer.forward(step, x, residual)?;
+            if step.has_deepstack(index, self.embed_tokens.shape.1) {
+                x = step.add_deepstack(&x.compute(step)?, index)?.into();
+            }
         }
         // In case the last layer has not.
         let x = step.drop_unused_rows(x, residual)?;
@@ -97,10 +103,14 @@ impl CausalLm {
     }
 
     /// Apart from `forward`, so that the logits of many rows can be made a few rows at a time.
-    pub fn logits(&self, stage: Stage, hidden: &Activation) -> Result<Activation> {
-        match (stage, &self.drafter) {
-            (Stage::Draft, Some((_, head))) => head.logits(hidden),
-            _ => self.lm_head.logits(hidden),
+    pub fn logits(&self, backend: &dyn Backend, stage: Stage, hidden: &Activation) -> Result<Activation> {
+        let logits = match (stage, &self.drafter) {
+            (Stage::Draft, Some((_, head))) => head.logits(hidden)?,
+            _ => self.lm_head.logits(hidden)?,
+        };
+        match self.softcap {
+            Some(cap) => backend.softcap(logits, cap),
+            None => Ok(logits),
         }
     }
 }

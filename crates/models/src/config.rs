@@ -15,6 +15,23 @@ pub fn parse<T: DeserializeOwned>(config: &Config) -> Result<T> {
     serde_path_to_error::deserialize(config).map_err(|error| anyhow!("config.json: {error}"))
 }
 
+/// The same of a `vision_config`, with its class's defaults.
+pub fn parse_vision<T: DeserializeOwned>(vision: &Config, defaults: Value) -> Result<T> {
+    serde_path_to_error::deserialize(&with_defaults(vision, defaults))
+        .map_err(|error| anyhow!("config.json: vision_config.{error}"))
+}
+
+/// Null counts as absent, except that for `num_key_value_heads` it means one for each head.
+pub fn with_defaults(config: &Config, defaults: Value) -> Config {
+    let mut config = config.clone();
+    for (key, default) in defaults.as_object().into_iter().flatten() {
+        if config.get(key).is_none_or(|given| given.is_null() && key != "num_key_value_heads") {
+            config.insert(key.clone(), default.clone());
+        }
+    }
+    config
+}
+
 /// The language model's settings. Where they are a section of their own, the top level's win over them: it has the
 /// class and the tying of embeddings, and it is where a user's `--rope-scaling` lands.
 pub fn text_model(config: &Config) -> Config {
@@ -27,9 +44,12 @@ pub fn text_model(config: &Config) -> Config {
     text
 }
 
-/// How the checkpoint says that its weights are stored. Transformers takes silence for F32.
+/// How the checkpoint says that its weights are stored. Transformers takes silence for F32, but gpt-oss is silent
+/// and BF16.
 pub fn precision(config: &Config) -> Precision {
     let name = ["dtype", "torch_dtype"].into_iter().find_map(|key| config.get(key)?.as_str());
+    let name =
+        name.or(config.get("model_type").filter(|&kind| kind == "gpt_oss").map(|_| Precision::Bf16.name()));
     [Precision::Bf16, Precision::F16]
         .into_iter()
         .find(|known| name == Some(known.name()))

@@ -27,4 +27,4 @@ pub use config::{WITHOUT_OVERRIDES, merge_json};
 pub use layers::Step;
 pub use loader::WeightTraffic;
 pub use model::{ImageRoom, Model, Offloaded, Options};
-pub use vision::{Image, Stream, VisionTower};
+pub use vision::{Image, Resizing, Stream, VisionTokens, VisionTower};

@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use sconce_ops::{Backend, CacheShape, EncoderWorkspace, Format, Precision, Trace};
+use sconce_ops::{Backend, CacheShape, EncoderWorkspace, Format, Mask, Precision, Trace};
 
 use crate::cache_plan::CachePlan;
 use crate::causal_lm::CausalLm;
 use crate::checkpoint::{Checkpoint, Shards, TensorStore};
 use crate::config::{self, Config, WITHOUT_OVERRIDES};
-use crate::loader::{Loader, MTP, Manifest, Reader, Recorder, Role, TOWER, Wanted, WeightTraffic};
+use crate::loader::{Loader, MTP, Manifest, Reader, Recorder, Role, Wanted, WeightTraffic, is_of_tower};
 use crate::quantization::Scheme;
-use crate::vision::VisionTower;
+use crate::vision::{Resizing, VisionTokens, VisionTower};
 use crate::{arena_plan, families, unread};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -102,7 +102,8 @@ impl Model {
         };
         let manifest = Manifest::new(recorder.finish(), scheme, to_fp8);
         let mut images = images.filter(|_| spec.tower.is_some()).unwrap_or_default();
-        images.tokens = images.tokens.min(spec.max_len);
+        images.tokens =
+            images.tokens.min(spec.max_len).min(spec.tower.as_ref().map_or(0, |tower| tower.max_tokens()));
         let precision = config::precision(config);
         Ok(Self { architecture, precision, spec, manifest, images, origin, missing_cache_scale: None })
     }
@@ -122,9 +123,25 @@ impl Model {
         Ok(twin)
     }
 
-    /// The token whose place an image's take, if the model has a tower.
-    pub fn image_token(&self) -> Option<u32> {
-        self.spec.tower.as_ref().map(|tower| tower.image_token())
+    /// If the model has a tower.
+    pub fn vision(&self) -> Option<(VisionTokens, Resizing)> {
+        self.spec.tower.as_ref().map(|tower| (tower.tokens(), tower.resizing()))
+    }
+
+    /// Gives up the room for larger images.
+    pub fn limit_image_tokens(&mut self, most: usize) {
+        self.images.tokens = self.images.tokens.min(most);
+        self.origin.1.images = self.origin.1.images.map(|_| self.images);
+    }
+
+    /// Whether an image's tokens see each other, so that no step may end among them.
+    pub fn has_bidirectional_images(&self) -> bool {
+        self.cache_shape(self.precision).groups.iter().any(|group| group.mask == Mask::BidirectionalImages)
+    }
+
+    /// How many rows a step may have beyond its budget, to reach the end of such an image.
+    pub fn extra_rows(&self) -> usize {
+        if self.has_bidirectional_images() { self.images.tokens } else { 0 }
     }
 
     /// Of the largest image, or 0.
@@ -135,7 +152,7 @@ impl Model {
     /// What the tower needs for that image, with activations of this type.
     pub fn encoder_workspace(&self, precision: Precision) -> Option<(EncoderWorkspace, CacheShape)> {
         let tower = self.spec.tower.as_ref()?;
-        let rows = tower.patches_per_token() * self.images.tokens;
+        let rows = tower.patching().per_token() * self.images.tokens;
         let row_bytes = self.spec.row_bytes[1] * precision.bytes() / Precision::Bf16.bytes();
         Some((EncoderWorkspace { rows, row_bytes }, tower.cache_shape(precision)))
     }
@@ -188,7 +205,7 @@ impl Model {
     /// What the checkpoint's own config would read, the user's overrides have left out on purpose.
     fn check_all_are_read(&self, shards: &Shards) -> Result<()> {
         let mut names = unread::significant(shards.unused(), self.spec.tower.is_some());
-        names.retain(|name| !shards.is_zero_bias(name));
+        names.retain(|name| !self.manifest.passes_over(name) && !shards.is_zero_bias(name));
         let (config, options) = &self.origin;
         if let Some(own) =
             config.get(WITHOUT_OVERRIDES).and_then(|own| own.as_object()).filter(|_| !names.is_empty())
@@ -317,8 +334,8 @@ impl Model {
 
     /// Fetches and opens the shards that have weights of this model.
     pub fn open_shards(&self, checkpoint: &Checkpoint) -> Result<Shards> {
-        let left_out = [MTP, TOWER].into_iter().filter(|part| !self.manifest.has_modules_under(part));
-        Shards::open(checkpoint, &Vec::from_iter(left_out))
+        let (drafts, sees) = (self.manifest.has_modules_under(MTP), self.spec.tower.is_some());
+        Shards::open(checkpoint, |name| (!drafts && name.starts_with(MTP)) || (!sees && is_of_tower(name)))
     }
 
     /// What the 16-bit activations of a forward pass take for each row.

@@ -60,6 +60,10 @@ impl RopeConfig {
         }
     }
 
+    pub fn unscaled(self) -> Self {
+        Self { rope_type: None, ..self }
+    }
+
     /// The longest context, given the config's `max_position_embeddings`.
     pub fn max_len(&self, positions: usize) -> usize {
         let trained = match self.rope_type.as_deref() {
@@ -88,7 +92,7 @@ impl RopeConfig {
 
         // Each kind divides some share of each frequency by the factor.
         let slowed: Box<dyn Fn(f64, f64) -> f64> = match kind {
-            "default" | "linear" => Box::new(|_, _| 1.0),
+            "default" | "linear" | "proportional" => Box::new(|_, _| 1.0),
             "llama3" => {
                 let (low, high) = (
                     needed(self.low_freq_factor, "low_freq_factor")?,
@@ -106,18 +110,22 @@ impl RopeConfig {
                 Box::new(move |index, _| ramp(index, low.max(0.0), high.min(rotated - 1.0)))
             }
             other => bail!(
-                "config.json: RoPE scaling of type {other:?} is not supported; llama3, linear and yarn are"
+                "config.json: RoPE scaling of type {other:?} is not supported; llama3, linear, proportional and yarn are"
             ),
         };
         let factor = match kind {
             "default" => 1.0,
+            "proportional" if self.factor.is_none() => 1.0,
             "yarn" if self.factor.is_none() => {
                 positions as f64 / needed(self.original_max_position_embeddings, "factor")?
             }
             _ => needed(self.factor, "factor")?,
         };
-        let frequencies = (0..rotated as usize / 2).map(|index| {
-            let frequency = theta.powf(-2.0 * index as f64 / rotated);
+        // The proportional kind has the pairs and the frequencies of the whole head, of which the slowest stand still.
+        let span = if kind == "proportional" { head_dim as f64 } else { rotated };
+        let frequencies = (0..span as usize / 2).map(|index| {
+            let frequency =
+                if index < rotated as usize / 2 { theta.powf(-2.0 * index as f64 / span) } else { 0.0 };
             (frequency * (1.0 - slowed(index as f64, frequency) * (1.0 - 1.0 / factor))) as f32
         });
         let magnitude = if kind == "yarn" { self.yarn_magnitude(factor) } else { 1.0 };
@@ -131,7 +139,7 @@ impl RopeConfig {
         if !matches!(self.rope_type.as_deref(), Some("longrope" | "su" | "yarn")) {
             return self.build(head_dim, positions);
         }
-        let plain = Self { rope_type: None, ..self.clone() }.build(head_dim, positions)?.frequencies;
+        let plain = self.clone().unscaled().build(head_dim, positions)?.frequencies;
         let original = self.original_max_position_embeddings.unwrap_or(positions as f64);
         ensure!(original > 1.0, "config.json: original_max_position_embeddings must be above 1");
         let (key, factors) = match max_model_len as f64 > original {
@@ -152,8 +160,8 @@ impl RopeConfig {
     }
 
     /// M-RoPE: the axes take turns, until height and width have had their sections.
-    pub fn interleaved(&self, rope: Rope) -> Rope {
-        let sections = self.mrope_section.unwrap_or([11, 11, 10]);
+    pub fn interleaved(&self, rope: Rope, default_sections: [usize; 3]) -> Rope {
+        let sections = self.mrope_section.unwrap_or(default_sections);
         let axis = |index: usize| if index / 3 < sections[index % 3] { index as u32 % 3 } else { 0 };
         Rope { axes: (0..rope.frequencies.len()).map(axis).collect(), ..rope }
     }

@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 use anyhow::{Result, ensure};
 use regex::RegexSet;
 
+use crate::loader::is_of_tower;
+
 const MAX_NAMED: usize = 6;
 
 /// Tensors whose absence changes no result.
@@ -12,6 +14,8 @@ static DISPENSABLE: LazyLock<RegexSet> = LazyLock::new(|| {
     let patterns = [
         // The head for drafts.
         r"^(model\.)?mtp\.",
+        // Gemma 4's encoder of audio, which no request can have.
+        r"^(model\.)?(audio_tower|embed_audio)\.",
         // Buffers that older versions of transformers saved, and that follow from the config.
         r"(^|\.)(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids)$",
         // Calibration of activations, which get scales of their own or stay wide.
@@ -24,8 +28,7 @@ static DISPENSABLE: LazyLock<RegexSet> = LazyLock::new(|| {
 
 /// Those of the tensors that nothing has read which do matter. `sees` is whether the vision tower is loaded.
 pub fn significant(unused: impl IntoIterator<Item = String>, sees: bool) -> Vec<String> {
-    let is_tower = |name: &str| name.split('.').any(|module| module == "visual");
-    unused.into_iter().filter(|name| !DISPENSABLE.is_match(name) && (sees || !is_tower(name))).collect()
+    unused.into_iter().filter(|name| !DISPENSABLE.is_match(name) && (sees || !is_of_tower(name))).collect()
 }
 
 pub fn listed(names: &[String]) -> String {

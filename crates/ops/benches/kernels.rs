@@ -101,7 +101,7 @@ fn attention((cpu, set): (&Cpu, &str), heads: usize, kv_heads: usize, head_dim: 
         device_runner.forward(&last(rows), &mut |inputs| {
             let queries = ones(rows, heads * head_dim)?;
             report(&label(rows), layers, flops, bytes, |layer| {
-                inputs.cache.attend(kv_layer(layer), &queries, 0.1)
+                inputs.cache.attend(kv_layer(layer), &queries, 0.1.into())
             })?;
             Ok(queries)
         })?;

@@ -1,9 +1,21 @@
 //! The paged KV cache, and the operations that write and read it.
 
-use candle_core::Result;
+use std::ops::Range;
+
+use candle_core::{Result, Tensor};
 
 pub use crate::abi::PAGE_TOKENS;
 use crate::{Activation, DeltaShape, DeltaWeights, Norm, Precision};
+
+/// Which of the rows after it a row sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mask {
+    Causal,
+    /// Those of its own image. See [`crate::Batch::images`].
+    BidirectionalImages,
+    /// All of its span.
+    Bidirectional,
+}
 
 /// Attention layers of one shape, which share their block tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,14 +27,13 @@ pub struct KvGroup {
     pub window: Option<usize>,
     /// Whether the projection has a gate of the same size after each query head.
     pub gated: bool,
-    /// Whether a row sees only those up to itself, or all of its span.
-    pub causal: bool,
+    pub mask: Mask,
 }
 
 impl KvGroup {
     /// Ungated, causal attention over all keys.
     pub const fn plain(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
-        Self { heads, kv_heads, head_dim, window: None, gated: false, causal: true }
+        Self { heads, kv_heads, head_dim, window: None, gated: false, mask: Mask::Causal }
     }
 
     /// From one query head to the next in a row of the projection.
@@ -30,9 +41,54 @@ impl KvGroup {
         self.head_dim << usize::from(self.gated)
     }
 
-    /// Of a row of queries, keys and values.
-    pub(crate) fn projected_width(&self) -> usize {
-        self.heads * self.query_stride() + 2 * self.kv_heads * self.head_dim
+    /// Of a row of the projection.
+    pub(crate) fn projected_width(&self, projected: Projected) -> usize {
+        self.heads * self.query_stride() + projected as usize * self.kv_heads * self.head_dim
+    }
+
+    /// How many of its layers fit in the place of one of the widest of `groups`, on any device.
+    pub fn packing(&self, groups: impl Iterator<Item = Self> + Clone) -> usize {
+        let times = |padding: usize| {
+            let width = |group: Self| group.kv_heads * group.head_dim.next_multiple_of(padding);
+            groups.clone().map(width).max().unwrap_or(0) / width(*self).max(1)
+        };
+        times(1).min(times(HEAD_PADDING)).max(1)
+    }
+}
+
+/// The CPU's cache pads a head to a multiple of this.
+pub(crate) const HEAD_PADDING: usize = 32;
+
+/// What follows the queries in a row of the projection. Its number is how many sets of KV heads that makes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Projected {
+    /// Nothing: an earlier layer has filled the cache.
+    OnlyQueries,
+    /// Keys, which before their norm and rotation are the values too.
+    KeysAsValues,
+    KeysAndValues,
+}
+
+impl Mask {
+    /// Cuts a span's rows where its images begin and end. Each piece comes with whether its rows all see each other.
+    /// `images` are in order, and count the rows of the batch, in which the span begins at `first_row`.
+    pub(crate) fn pieces(
+        self,
+        first_row: usize,
+        rows: usize,
+        images: &[Range<usize>],
+    ) -> Vec<(Range<usize>, bool)> {
+        let (mut pieces, mut done) = (Vec::new(), 0);
+        let later = &images[images.partition_point(|image| image.start < first_row)..];
+        let own = later.iter().take_while(|image| image.end <= first_row + rows);
+        for image in own.filter(|_| self == Self::BidirectionalImages) {
+            let image = image.start - first_row..image.end - first_row;
+            pieces.extend([(done..image.start, false), (image.clone(), true)]);
+            done = image.end;
+        }
+        pieces.push((done..rows, self == Self::Bidirectional));
+        pieces.retain(|piece| !piece.0.is_empty());
+        pieces
     }
 }
 
@@ -84,6 +140,9 @@ pub struct KvLayer {
     pub group: usize,
     /// The layer's place within the group's blocks.
     pub layer: usize,
+    /// The KV heads of other layers that come before its own in that place. See [`KvGroup::packing`].
+    pub first_head: usize,
+    pub projected: Projected,
     /// What an FP8 cache divides its keys and its values by. Wider ones ignore them.
     pub scales: [f32; 2],
     /// Whether a sequence's first key is hidden. Its first row may then be written, but must not attend.
@@ -92,7 +151,14 @@ pub struct KvLayer {
 
 impl KvLayer {
     pub const fn new(group: usize, layer: usize) -> Self {
-        Self { group, layer, scales: [1.0; 2], skips_first: false }
+        Self {
+            group,
+            layer,
+            first_head: 0,
+            projected: Projected::KeysAndValues,
+            scales: [1.0; 2],
+            skips_first: false,
+        }
     }
 
     pub(crate) fn scales_in(self, precision: Precision) -> [f32; 2] {
@@ -142,6 +208,22 @@ impl Rope {
 pub struct QkNorm<'a> {
     pub query: Norm<'a>,
     pub key: Norm<'a>,
+    /// Whether values are normed too, with the keys' epsilon and no weight.
+    pub norms_values: bool,
+}
+
+/// How scores become the weights of values.
+#[derive(Clone, Copy)]
+pub struct Softmax<'a> {
+    pub scale: f32,
+    /// For each query head, one more score, which is not scaled and has no value.
+    pub sinks: Option<&'a Tensor>,
+}
+
+impl From<f32> for Softmax<'_> {
+    fn from(scale: f32) -> Self {
+        Self { scale, sinks: None }
+    }
 }
 
 /// The cache, as one batch sees it.
@@ -157,7 +239,7 @@ pub trait KvCache {
     ) -> Result<Activation>;
 
     /// Attention of each row over its sequence's stored keys, within the window of the layer's group.
-    fn attend(&self, kv_layer: KvLayer, queries: &Activation, scale: f32) -> Result<Activation>;
+    fn attend(&self, kv_layer: KvLayer, queries: &Activation, softmax: Softmax) -> Result<Activation>;
 
     /// [`Self::write`], [`Self::attend`] and the output gates in one, where a device has that for this batch.
     fn fused_attention(
@@ -166,7 +248,7 @@ pub trait KvCache {
         _qkv: &Activation,
         _norm: Option<QkNorm>,
         _cos_sin: &Activation,
-        _scale: f32,
+        _softmax: Softmax,
     ) -> Result<Option<Activation>> {
         Ok(None)
     }

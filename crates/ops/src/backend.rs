@@ -6,7 +6,7 @@ use candle_core::{Device, Result, Tensor};
 
 use crate::{
     ActFn, Activation, CacheShape, DeviceRunner, Footprint, Gelu, LinearWeight, Moe, MoeShards, Norm,
-    Precision, Rope, Shard, op,
+    PerLayerInputs, Pointwise, Precision, Rope, Shard, op,
 };
 
 /// The working memory of an encoder, which takes one sequence at a time.
@@ -109,12 +109,26 @@ pub trait Backend: Send + Sync {
         op::gate_heads(self, x, projected, head_dim)
     }
 
+    fn pointwise(&self, x: &Activation, terms: Pointwise) -> Result<Activation> {
+        op::pointwise(self, x, terms)
+    }
+
+    /// The GELU of `gates`, in its form with tanh, times a layer's inputs.
+    fn gate_per_layer_inputs(&self, gates: &Activation, inputs: PerLayerInputs) -> Result<Activation> {
+        op::gate_per_layer_inputs(self, gates, inputs)
+    }
+
+    /// `cap · tanh(logits / cap)`, in their own memory.
+    fn softcap(&self, logits: Activation, cap: f32) -> Result<Activation> {
+        op::softcap(self, logits, cap)
+    }
+
     /// For each of the `positions`, the F32 cosines and then the sines of its rotation.
     fn cos_sin(&self, rope: &Rope, positions: &Tensor) -> Result<Activation> {
         op::cos_sin(self, rope, positions)
     }
 
-    /// Each row of `left`, followed by that of `right`. They have one shape.
+    /// Each row of `left`, followed by that of `right`.
     fn concat(&self, left: &Activation, right: &Activation) -> Result<Activation> {
         op::concat(self, left, right)
     }

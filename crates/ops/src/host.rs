@@ -1,10 +1,13 @@
 //! Steps for the back ends that compute in host memory, where every call has finished when it returns.
 
+use std::ops::Range;
+
 use candle_core::{Device, Result, Tensor};
 
 use crate::{
     Activation, Batch, CacheShape, DeltaWeights, DeviceRunner, InputToken, Inputs, KvCache, KvGroup, KvLayer,
-    LogprobsSpec, Network, QkNorm, SampleResults, SampleRow, Span, StateSpan, TokenLogprobs,
+    LogprobsSpec, Network, Projected, QkNorm, SampleResults, SampleRow, Softmax, Span, StateSpan,
+    TokenLogprobs,
 };
 
 /// Where an attention layer keeps a batch's keys and values.
@@ -12,18 +15,36 @@ use crate::{
 pub struct HostKvLayer<'a> {
     /// The layer's place within a block.
     pub layer: usize,
+    pub first_head: usize,
     pub group: KvGroup,
+    pub projected: Projected,
     /// What the stored keys and values have been divided by.
     pub scales: [f32; 2],
     /// The position of the earliest key that any row sees.
     pub first_key: usize,
     pub spans: &'a [Span<'a>],
+    pub images: &'a [Range<usize>],
 }
 
 impl HostKvLayer<'_> {
     /// Each row's block, and its slot in the page.
     pub fn slots(&self) -> impl Iterator<Item = (usize, usize)> {
         self.spans.iter().flat_map(Span::slots)
+    }
+
+    /// For each row, the positions of the keys that it sees.
+    pub fn visible_keys(&self) -> Vec<Range<usize>> {
+        let (mut visible, window) = (Vec::new(), self.group.window.unwrap_or(usize::MAX));
+        for span in self.spans {
+            for (rows, is_bidirectional) in self.group.mask.pieces(visible.len(), span.rows, self.images) {
+                let least_end = if is_bidirectional { span.start + rows.end } else { 0 };
+                let ends = rows.map(|row| span.start + row + 1);
+                visible.extend(
+                    ends.map(|end| end.saturating_sub(window).max(self.first_key)..end.max(least_end)),
+                );
+            }
+        }
+        visible
     }
 }
 
@@ -37,7 +58,7 @@ pub trait HostCache: Send {
         cos_sin: &Tensor,
     ) -> Result<Tensor>;
 
-    fn attend(&self, kv_layer: HostKvLayer, queries: &Tensor, scale: f32) -> Result<Tensor>;
+    fn attend(&self, kv_layer: HostKvLayer, queries: &Tensor, softmax: Softmax) -> Result<Tensor>;
 
     fn gated_delta_rule(
         &mut self,
@@ -82,6 +103,9 @@ impl<'a> BatchCache<'a> {
     fn kv_layer(&self, kv_layer: KvLayer) -> HostKvLayer<'a> {
         HostKvLayer {
             layer: kv_layer.layer,
+            first_head: kv_layer.first_head,
+            projected: kv_layer.projected,
+            images: &self.batch.images,
             group: self.shape.groups[kv_layer.group],
             scales: kv_layer.scales_in(self.shape.precision),
             first_key: kv_layer.skips_first.into(),
@@ -101,8 +125,8 @@ impl KvCache for BatchCache<'_> {
         Ok(self.cache.write(self.kv_layer(kv_layer), qkv.tensor(), norm, cos_sin.tensor())?.into())
     }
 
-    fn attend(&self, kv_layer: KvLayer, queries: &Activation, scale: f32) -> Result<Activation> {
-        Ok(self.cache.attend(self.kv_layer(kv_layer), queries.tensor(), scale)?.into())
+    fn attend(&self, kv_layer: KvLayer, queries: &Activation, softmax: Softmax) -> Result<Activation> {
+        Ok(self.cache.attend(self.kv_layer(kv_layer), queries.tensor(), softmax)?.into())
     }
 
     fn gated_delta_rule(

@@ -29,15 +29,16 @@ mod trace;
 
 pub use activation::Activation;
 pub use attention::{
-    CacheShape, Footprint, KvCache, KvGroup, KvLayer, PAGE_TOKENS, Position, QkNorm, Rope, Span,
+    CacheShape, Footprint, KvCache, KvGroup, KvLayer, Mask, PAGE_TOKENS, Position, Projected, QkNorm, Rope,
+    Softmax, Span,
 };
 pub use backend::{Backend, EncoderWorkspace};
 pub use cpu::{Bf16Dot, Cpu, Isa};
 pub use delta::{DELTA_TAPS, DeltaShape, DeltaWeights, StateSpan};
 pub use dummy::{DummyWeights, QuantizedNoise};
-pub use elementwise::{ActFn, Gelu, Norm};
+pub use elementwise::{ActFn, Gelu, Norm, PerLayerInputs, Pointwise};
 pub use linear::{Epilogue, GemmInput, LinearWeight, Prologue, RowSource};
-pub use moe::{ExpertShards, Moe, MoeShape, MoeShards, PendingMoe, Routing};
+pub use moe::{ClampedSwiglu, ExpertShards, ExpertVectors, Moe, MoeShape, MoeShards, PendingMoe, Routing};
 pub use precision::Precision;
 pub use presence::machine_has_gpu;
 pub use quant::{

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{Result, bail};
+use candle_core::{Result, Tensor, bail};
 
 use crate::{ActFn, Activation, Backend, GemmInput, Prologue, Shard};
 
@@ -16,6 +16,15 @@ pub struct Routing {
     /// Whether every row also takes one more expert, weighted by the sigmoid of one more logit.
     pub has_shared_expert: bool,
     pub act_fn: ActFn,
+    /// In place of `act_fn`.
+    pub clamped: Option<ClampedSwiglu>,
+}
+
+/// gpt-oss's `(up + 1) · gate · sigmoid(alpha · gate)`, where `gate` is at most `limit`, and `up` within it both ways.
+#[derive(Clone, Copy, Debug)]
+pub struct ClampedSwiglu {
+    pub alpha: f32,
+    pub limit: f32,
 }
 
 impl Routing {
@@ -62,12 +71,36 @@ pub struct ExpertShards<'a> {
     pub offloaded: [bool; 2],
 }
 
+/// The F32 vectors that some mixtures have, flat and on the device. They have no shared expert.
+#[derive(Clone, Default)]
+pub struct ExpertVectors {
+    pub router_bias: Option<Tensor>,
+    /// `[experts][inner][gate, up]`.
+    pub gate_up_bias: Option<Tensor>,
+    /// `[experts][hidden]`.
+    pub down_bias: Option<Tensor>,
+    /// For each expert, a factor of its weight in the sum.
+    pub scales: Option<Tensor>,
+}
+
+impl ExpertVectors {
+    fn fit(&self, MoeShape { routing, router_outputs, hidden, inner }: MoeShape) -> bool {
+        let experts = routing.experts;
+        let lengths = [router_outputs, experts * 2 * inner, experts * hidden, experts];
+        let vectors = [&self.router_bias, &self.gate_up_bias, &self.down_bias, &self.scales];
+        vectors.into_iter().zip(lengths).all(|(vector, length)| {
+            vector.as_ref().is_none_or(|vector| vector.dims() == [length] && !routing.has_shared_expert)
+        })
+    }
+}
+
 pub struct MoeShards<'a> {
     pub routing: Routing,
     /// It may have more rows than there are experts.
     pub router: Vec<Shard<'a>>,
     /// The shared one is last, and may have another width.
     pub experts: Vec<ExpertShards<'a>>,
+    pub vectors: ExpertVectors,
 }
 
 /// Rows and columns, if the shards can be stacked.
@@ -100,8 +133,9 @@ impl MoeShards<'_> {
             && router_outputs >= routing.all_experts()
             && routing.experts <= Routing::MAX_EXPERTS
             && (1..=routing.experts.min(Routing::MAX_TOP_K)).contains(&routing.top_k);
-        match inner.filter(|_| can_route) {
-            Some(inner) => Ok(MoeShape { routing, router_outputs, hidden, inner }),
+        let shape = inner.map(|inner| MoeShape { routing, router_outputs, hidden, inner });
+        match shape.filter(|&shape| can_route && self.vectors.fit(shape)) {
+            Some(shape) => Ok(shape),
             None => bail!("the weights of a mixture of experts do not fit each other, or {routing:?}"),
         }
     }
@@ -117,6 +151,12 @@ pub(crate) fn finished(x: Activation) -> PendingMoe {
 
 /// A mixture's weights, laid out for their device.
 pub trait Moe: Send + Sync {
-    /// Takes each row through its experts, and adds up their weighted results in the order of its choices.
-    fn forward(self: Arc<Self>, backend: &dyn Backend, input: GemmInput) -> Result<PendingMoe>;
+    /// Takes each row through its experts, and adds up their weighted results in the order of its choices. The router
+    /// reads the same rows, unless it has a `router_input` of its own.
+    fn forward(
+        self: Arc<Self>,
+        backend: &dyn Backend,
+        input: GemmInput,
+        router_input: Option<&Activation>,
+    ) -> Result<PendingMoe>;
 }

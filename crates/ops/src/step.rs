@@ -1,6 +1,8 @@
 //! One step on a device: a ragged batch goes in, and tokens come out. A device may run behind its caller, so only
 //! the calls that return host values wait for it.
 
+use std::ops::Range;
+
 use candle_core::{Device, Result, Tensor};
 
 use crate::{
@@ -34,6 +36,8 @@ pub struct Batch<'a> {
     pub groups: Vec<Vec<Span<'a>>>,
     /// The same again, if the model has a recurrent state.
     pub runs: Vec<StateSpan<'a>>,
+    /// The rows of each image, in order, where those see each other. None reaches from one span into the next.
+    pub images: Vec<Range<usize>>,
     /// The rows whose final hidden states are needed: at least one, and at most as many as there are rows.
     pub logits_indices: Vec<u32>,
 }

@@ -12,6 +12,7 @@ use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use crate::{
     Activation, Backend, CacheShape, DeltaShape, DeltaWeights, DeviceRunner, EncoderWorkspace, Footprint,
     GemmInput, Inputs, KvCache, KvLayer, LinearWeight, Moe, MoeShape, PendingMoe, Precision, QkNorm, Shard,
+    Softmax,
 };
 
 /// For all of a trace's results together. No real model comes near it, and a config can claim any size.
@@ -171,7 +172,12 @@ struct TracedMoe {
 }
 
 impl Moe for TracedMoe {
-    fn forward(self: Arc<Self>, backend: &dyn Backend, input: GemmInput) -> Result<PendingMoe> {
+    fn forward(
+        self: Arc<Self>,
+        backend: &dyn Backend,
+        input: GemmInput,
+        _: Option<&Activation>,
+    ) -> Result<PendingMoe> {
         let x = input.compute(backend)?;
         let buffers = self.shape.workspace(self.trace.precision).into_iter();
         let workspace = buffers.map(|(dtype, width)| self.trace.output((x.rows(), width), dtype));
@@ -199,7 +205,7 @@ impl KvCache for TracedCache<'_> {
         self.trace.rows_of(qkv.rows(), group.heads * group.head_dim)
     }
 
-    fn attend(&self, _kv_layer: KvLayer, queries: &Activation, _scale: f32) -> Result<Activation> {
+    fn attend(&self, _kv_layer: KvLayer, queries: &Activation, _: Softmax) -> Result<Activation> {
         self.trace.rows_of(queries.rows(), queries.width())
     }
 

@@ -570,3 +570,31 @@ fn a_vision_tower_s_operations_and_its_attention_to_all_rows() {
     }
     agree(&Attention { kv_heads: 1, steps: &[&[1100, 20]], ..Attention::TOWER });
 }
+
+#[test]
+fn sinks_images_and_shared_projections_in_heads_of_every_size() {
+    use Projected::*;
+    let long = Attention {
+        kv_heads: 1,
+        sinks: true,
+        context: &[1050, 0],
+        steps: &[&[44, 9], &[1, 1]],
+        ..Attention::PLAIN
+    };
+    for (head_dim, projected) in
+        [(64, KeysAndValues), (256, OnlyQueries), (512, KeysAsValues), (512, OnlyQueries)]
+    {
+        let mask = Mask::BidirectionalImages;
+        let case = Attention { head_dim, rotated: head_dim, normed: true, projected, mask, ..long };
+        agree(&case);
+        agree(&Attention { kv_heads: 2, window: Some(11), context: &[0, 20], ..case });
+    }
+    agree(&Attention { head_dim: 512, rotated: 4, precision: Fp8, ..long });
+}
+
+#[test]
+fn experts_with_biases_clamps_and_scales() {
+    for format in [None, Some(Format::Nvfp4)] {
+        agree(&Experts { hidden: 288, rows: &[1, 2, 8, 9, 70], ..Experts::biased(format) });
+    }
+}

@@ -30,7 +30,8 @@ pub struct App {
 impl App {
     pub fn new(config: ServerConfig, frontend: Frontend, metrics: Arc<Metrics>) -> anyhow::Result<Self> {
         let tracer = config.traces.as_ref().map(Tracer::new).transpose()?;
-        let (fetcher, started) = (Fetcher::new(config.media.clone(), config.memory.limit()), unix_time());
+        let (fetcher, started) =
+            (Fetcher::new(config.media.clone(), config.memory.limit(), frontend.limits()), unix_time());
         let responses = Store::new(config.memory.clone());
         Ok(Self {
             config,

@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use sconce_chat::{Attachment, Fetched};
+use sconce_chat::{Attachment, Fetched, File};
 use sconce_engine::Charge;
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
@@ -96,7 +96,7 @@ impl App {
             (ControlFlow::Continue(Pending { attachments, finish }), passing) => {
                 let (files, memory) = (self.fetcher.fetch(attachments, &memory).await?, memory.clone());
                 let (fetched, turn) = (
-                    files.iter().flatten().map(Vec::capacity).sum::<usize>(),
+                    files.iter().flatten().map(File::capacity).sum::<usize>(),
                     DECODING_TURNS.acquire().await,
                 );
                 let last = self.blocking(move |app| {

@@ -165,6 +165,10 @@ impl Executor for Worker {
         &self.layout
     }
 
+    fn has_bidirectional_images(&self) -> bool {
+        self.load_plan.model.has_bidirectional_images()
+    }
+
     fn knows(&self, image: &MediaItem) -> bool {
         self.runner.as_ref().is_some_and(|runner| runner.knows(image))
     }

@@ -139,7 +139,7 @@ fn a_wrong_kernel_gives_way_to_another_and_is_named() {
     ];
     for (folder, faults) in [
         (hybrid, &of_hybrid[..]),
-        (quantized, &[("skinny_gemm_fp8", "skinny_gemm_fp8"), ("dequantize", "dequantize")]),
+        (quantized, &[("skinny_gemm_fp8", "for quantized weights"), ("dequantize", "dequantize")]),
     ] {
         let expected = prefill_and_decode(&Server::start(&mut command(folder.path(), "--dtype float32")));
         for (broken, name) in faults {

@@ -87,7 +87,8 @@ fn a_mixture_of_experts_is_three_launches_for_a_few_rows_and_four_for_more() {
         let mut traced = eager(folder.path(), "sm_90", "");
         for (rows, launches) in [(1, 3), (8, 3), (9, 4), (64, 4)] {
             let calls = one_step(&mut traced, rows);
-            let all = calls.launches();
+            // Rotations are computed once for a step.
+            let all = Vec::from_iter(calls.launches().into_iter().filter(|call| !call.contains("cos_sin")));
             let [first, second] = ["delta_step", "attn_decode"]
                 .map(|name| all.iter().position(|call| call.contains(name)).unwrap());
             // With the projections after one mixer and before the next.

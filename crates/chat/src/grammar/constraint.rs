@@ -8,7 +8,7 @@ use sconce_engine::{Cancel, Constraint, Grammar};
 
 use super::follower::Follower;
 use super::vocabulary::{Vocabulary, set};
-use crate::reasoning::{CALL, CLOSE, Phase};
+use crate::reasoning::{Phase, ReasoningFormat, Tags};
 
 /// How many tokens can be rolled back: more than a round of drafts has.
 const REMEMBERED: usize = 64;
@@ -25,6 +25,9 @@ struct Rules {
     skip_special_tokens: bool,
     /// Of reasoning, in tokens.
     budget: usize,
+    tags: &'static Tags,
+    /// The token that continues the opening tag after each number of its bytes, if the model has to write it.
+    opening_tokens: Vec<Option<u32>>,
     /// The token that continues the closing tag after each number of its bytes.
     closing_tokens: Vec<Option<u32>>,
     call_tokens: Vec<u32>,
@@ -35,15 +38,27 @@ impl GrammarState {
     pub fn new(
         vocabulary: Arc<Vocabulary>,
         matcher: Option<Matcher>,
-        phase: Phase,
+        (format, phase): (ReasoningFormat, Phase),
         budget: Option<usize>,
         skip_special_tokens: bool,
     ) -> Self {
-        let closing_tokens =
-            (0..CLOSE.len()).map(|done| vocabulary.spell(&CLOSE[done..]).first().copied()).collect();
-        let (budget, call_tokens) = (budget.unwrap_or(usize::MAX), vocabulary.spell(CALL));
+        let tags = format.tags();
+        let next_tokens =
+            |tag: &str| (0..tag.len()).map(|done| vocabulary.spell(&tag[done..]).first().copied()).collect();
+        let opening_tokens = next_tokens(if format == ReasoningFormat::Harmony { tags.open } else { "" });
+        let closing_tokens = next_tokens(tags.close);
+        let (budget, call_tokens) = (budget.unwrap_or(usize::MAX), vocabulary.spell(tags.call));
         let matcher = matcher.map(|matcher| Arc::new(Mutex::new(matcher)));
-        let rules = Rules { vocabulary, matcher, skip_special_tokens, budget, closing_tokens, call_tokens };
+        let rules = Rules {
+            vocabulary,
+            matcher,
+            skip_special_tokens,
+            budget,
+            tags,
+            opening_tokens,
+            closing_tokens,
+            call_tokens,
+        };
         Self { rules: Arc::new(rules), phase }
     }
 }
@@ -88,8 +103,19 @@ impl Rules {
         let tokenizer = &self.vocabulary.tokenizer;
         let is_hidden = self.skip_special_tokens && tokenizer.is_special(token) && !tokenizer.is_tag(token);
         let bytes = if is_hidden { &[] } else { tokenizer.bytes(token) };
-        let before = phase.consume(bytes);
+        let before = phase.consume(self.tags, bytes);
         (phase, before, bytes.len() - before)
+    }
+
+    /// If a tag has to be written here, its next token.
+    fn dictated(&self, place: Place) -> Option<Option<u32>> {
+        match place.phase {
+            Phase::Opening { open, .. } => self.opening_tokens.get(usize::from(open)).copied(),
+            Phase::Reasoning { close, .. } if place.reasoned >= self.budget => {
+                Some(self.closing_tokens[usize::from(close)])
+            }
+            _ => None,
+        }
     }
 }
 
@@ -99,14 +125,11 @@ impl Constraint for Progress {
     }
 
     fn mask(&mut self) -> Result<Option<Vec<u32>>, String> {
-        let (rules, Place { phase, reasoned, .. }) = (&self.rules, self.place);
+        let (rules, phase) = (&self.rules, self.place.phase);
         let vocabulary = &rules.vocabulary;
-        if let Phase::Reasoning { close, .. } = phase
-            && reasoned >= rules.budget
-        {
-            let next = rules.closing_tokens[usize::from(close)];
+        if let Some(next) = rules.dictated(self.place) {
             let mut mask = vec![0; vocabulary.all_but_eos.len()];
-            set(&mut mask, next.ok_or("the model cannot write the tag that ends reasoning")?, true);
+            set(&mut mask, next.ok_or("the model cannot write the tags of reasoning")?, true);
             return Ok(Some(mask));
         }
         let Some(matcher) = &mut self.matcher else { return Ok(None) };
@@ -116,10 +139,12 @@ impl Constraint for Progress {
         };
         mask.truncate(vocabulary.all_but_eos.len());
         if phase != Phase::Answer {
-            // The matcher takes whole tokens, so none may reach from before the answer into it.
+            // The matcher takes whole tokens, so none may reach from before the answer into it. Nor can it take back
+            // the beginning of an opening tag.
+            let has_begun = matches!(phase, Phase::Opening { open: 1.., .. });
             for &token in &vocabulary.boundary_tokens {
                 if let (_, 1.., within) = rules.step(phase, token) {
-                    set(&mut mask, token, within == 0);
+                    set(&mut mask, token, within == 0 && !has_begun);
                 }
             }
         }
@@ -133,6 +158,7 @@ impl Constraint for Progress {
         self.earlier.push_back(self.place);
         let (rules, place) = (&self.rules, &mut self.place);
         let was_reasoning = place.phase.is_reasoning();
+        let was_dictated = rules.dictated(*place).is_some();
         place.reasoned += usize::from(was_reasoning);
         // Only with `ignore_eos` does anything follow, and then from the same place.
         if rules.vocabulary.eos.contains(&token) {
@@ -141,10 +167,10 @@ impl Constraint for Progress {
         let (phase, before, _) = rules.step(place.phase, token);
         let tokens = match phase {
             Phase::Called => &rules.call_tokens[..],
-            _ if was_reasoning || before > 0 => &[],
+            _ if was_reasoning || was_dictated || before > 0 => &[],
             _ => &[token],
         };
-        place.phase = if tokens.is_empty() { phase } else { Phase::Answer };
+        place.phase = if tokens.is_empty() || phase.is_opening() { phase } else { Phase::Answer };
         let Some(matcher) = self.matcher.as_mut().filter(|_| !tokens.is_empty()) else { return Ok(()) };
         place.matched += tokens.len();
         matcher.consume(tokens)

@@ -35,6 +35,7 @@ pub use self::json::JsonStyle;
 use self::lark::{Lark, literal};
 use self::strings::Text;
 pub(crate) use self::vocabulary::Vocabulary;
+use crate::reasoning::harmony;
 use crate::schema::Fuel;
 
 /// Of a regular expression, a grammar, or all choices together.
@@ -125,20 +126,23 @@ fn unusable(param: &'static str) -> impl Fn(anyhow::Error) -> Invalid {
     move |error| Invalid::new(param, format!("cannot be enforced: {error:#}"))
 }
 
-/// Into llguidance's grammar. [`Fuel`] bounds the work.
+/// Into llguidance's grammar. [`Fuel`] bounds the work. With `channels`, the answer is a message of the harmony format.
 pub(crate) fn translate(
     structure: Option<&Structure>,
     calls: Option<&Calls>,
+    channels: bool,
 ) -> Result<TopLevelGrammar, Invalid> {
     let mut lark = Lark::default();
     let answer = structure
         .map(|structure| structure.write(&mut lark).map_err(unusable(structure.param)))
         .transpose()?;
+    let answer = answer
+        .map(|answer| if channels { format!("{} ({answer})", literal(harmony::FINAL)) } else { answer });
     let start = match calls {
-        Some(calls) => calls.write(answer, &mut lark).map_err(unusable("tools"))?,
+        Some(calls) => calls.write(answer, channels, &mut lark).map_err(unusable("tools"))?,
         None => answer.unwrap_or_default(),
     };
-    Ok(lark.finish(&start))
+    Ok(lark.finish(&if channels { format!("{} ({start})", literal(harmony::ASSISTANT)) } else { start }))
 }
 
 /// With both, the answer is either the structure or calls. The matcher is ready for the answer's first token.
@@ -146,10 +150,11 @@ pub(crate) fn compile(
     vocabulary: &Arc<Vocabulary>,
     structure: Option<&Structure>,
     calls: Option<&Calls>,
+    channels: bool,
 ) -> Result<Matcher, Invalid> {
     let unusable = unusable(structure.map_or("tools", |structure| structure.param));
     let grammar = std::thread::scope(|scope| {
-        let thread = deep_thread().spawn_scoped(scope, || translate(structure, calls));
+        let thread = deep_thread().spawn_scoped(scope, || translate(structure, calls, channels));
         let translated = thread.map_err(|error| unusable(error.into()))?.join();
         translated.map_err(|_| unusable(anyhow!("compiling it has panicked")))?
     })?;

@@ -13,7 +13,6 @@ use super::lark::{Lark, literal};
 use super::rewrite::enforceable;
 use super::strings::{Text, unescaped};
 use crate::schema::{Kinds, Schema, Shape};
-use crate::tools::function_gemma::QUOTE;
 use crate::tools::qwen_xml::{PARAMETER, PARAMETER_END};
 use crate::tools::{MAX_WORD_BYTES, Signature};
 
@@ -40,7 +39,10 @@ const MAX_DEPTH: usize = 256;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Notation {
     Json,
-    Gemma,
+    /// JSON, where Python's words for constants will do too.
+    Python,
+    /// With its quote.
+    Gemma(&'static str),
 }
 
 struct Values<'a> {
@@ -55,9 +57,27 @@ struct Values<'a> {
 }
 
 /// `{k:<escape>v<escape>}`.
-pub fn gemma(schema: Schema, strict: bool, lark: &mut Lark) -> Result<String> {
+pub fn gemma(quote: &'static str, schema: Schema, strict: bool, lark: &mut Lark) -> Result<String> {
     let root = &enforceable(schema, !strict)?;
-    Values::new(Schema { root, ..schema }, strict, Notation::Gemma, lark).arguments(Values::object)
+    Values::new(Schema { root, ..schema }, strict, Notation::Gemma(quote), lark).arguments(Values::object)
+}
+
+/// `k="v", n=1`.
+pub fn keywords(schema: Schema, strict: bool, lark: &mut Lark) -> Result<String> {
+    let root = &enforceable(schema, !strict)?;
+    Values::new(Schema { root, ..schema }, strict, Notation::Python, lark).arguments(|values, shape| {
+        values.members(shape, ", ", |values, key, schemas| {
+            let Some(value) = values.value(schemas)? else { return Ok(None) };
+            let key = match key {
+                Key::Named(key) => {
+                    let is_plain = !key.starts_with([',', ')', ']', '}']) && key.trim() == key;
+                    check_word(key, if is_plain { "=" } else { "" }).map(|()| literal(&format!("{key}=")))?
+                }
+                Key::Free(name) => values.between("", &name, "="),
+            };
+            Ok(Some(format!("{key} {value}")))
+        })
+    })
 }
 
 /// `<parameter=k>\nv\n</parameter>\n` for each property, with JSON for all but strings.
@@ -140,14 +160,14 @@ impl<'a> Values<'a> {
         }
         if kinds.meets(Kinds::STRING) {
             options.extend(match self.notation {
-                Notation::Json => Some(self.json_leaf(shape, "string", &STRING_KEYWORDS)),
-                Notation::Gemma => unescaped(
+                Notation::Json | Notation::Python => Some(self.json_leaf(shape, "string", &STRING_KEYWORDS)),
+                Notation::Gemma(quote) => unescaped(
                     shape,
-                    Text { forbidden: &[QUOTE], ..Text::default() },
+                    Text { forbidden: &[quote], ..Text::default() },
                     self.schema.fuel,
                     self.lark,
                 )?
-                .map(|text| self.lark.terminal(&format!("{quote} {text} {quote}", quote = literal(QUOTE)))),
+                .map(|text| self.lark.terminal(&format!("{quote} {text} {quote}", quote = literal(quote)))),
             });
         }
         let constants = [Value::Null, true.into(), false.into()];
@@ -155,6 +175,14 @@ impl<'a> Values<'a> {
         for value in listed.into_iter().filter(|value| kinds.meets(Kinds::of(value))) {
             if !value.is_number() && !value.is_string() {
                 options.push(literal(&self.spell(value)?));
+            }
+            match (self.notation, value) {
+                (Notation::Python, Value::Bool(truth)) => {
+                    options.push(literal(if *truth { "True" } else { "False" }))
+                }
+                (Notation::Python, Value::Null) => options.push(literal("None")),
+                (Notation::Gemma(_), Value::Null) => options.push(literal("null")),
+                _ => {}
             }
         }
         if shape.values.is_none() && kinds.meets(Kinds::ARRAY) {
@@ -179,35 +207,33 @@ impl<'a> Values<'a> {
 
     fn spell(&self, value: &Value) -> Result<String> {
         let joined = |items: Result<Vec<String>>| items.map(|items| items.join(self.comma()));
-        Ok(match value {
-            Value::Array(items) => {
+        Ok(match (value, self.notation) {
+            (Value::Array(items), _) => {
                 format!("[{}]", joined(items.iter().map(|item| self.spell(item)).collect())?)
             }
-            Value::Object(members) => {
+            (Value::Object(members), _) => {
                 let member = |(key, value): (&String, _)| Ok(self.key(key)? + &self.spell(value)?);
                 format!("{{{}}}", joined(members.iter().map(member).collect())?)
             }
-            Value::Null if self.notation == Notation::Gemma => "None".into(),
-            Value::String(text) if self.notation == Notation::Gemma => {
-                ensure!(!text.contains(QUOTE), "{text:?} cannot be written in this model's format");
-                format!("{QUOTE}{text}{QUOTE}")
+            (Value::Null, Notation::Gemma(_)) => "None".into(),
+            (Value::String(text), Notation::Gemma(quote)) => {
+                ensure!(!text.contains(quote), "{text:?} cannot be written in this model's format");
+                format!("{quote}{text}{quote}")
             }
             _ => value.to_string(),
         })
     }
 
     fn comma(&self) -> &'static str {
-        if self.notation == Notation::Json { ", " } else { "," }
+        if matches!(self.notation, Notation::Gemma(_)) { "," } else { ", " }
     }
 
     /// With its colon.
     fn key(&self, key: &str) -> Result<String> {
-        if self.notation == Notation::Json {
-            return Ok(format!("{}: ", Value::from(key)));
-        }
-        check_word(key, QUOTE)?;
+        let Notation::Gemma(quote) = self.notation else { return Ok(format!("{}: ", Value::from(key))) };
+        check_word(key, quote)?;
         let is_plain = !key.contains([':', ',', '}', ']', '<']) && key.trim() == key;
-        Ok(if is_plain { format!("{key}:") } else { format!("{QUOTE}{key}{QUOTE}:") })
+        Ok(if is_plain { format!("{key}:") } else { format!("{quote}{key}{quote}:") })
     }
 
     fn array(&mut self, shape: &Shape<'a>) -> Result<Option<String>> {
@@ -247,8 +273,8 @@ impl<'a> Values<'a> {
             let Some(value) = values.value(schemas)? else { return Ok(None) };
             let key = match (key, values.notation) {
                 (Key::Named(key), _) => literal(&values.key(key)?),
-                (Key::Free(name), Notation::Json) => values.between("\"", &name, "\": "),
-                (Key::Free(name), Notation::Gemma) => values.between("", &name, ":"),
+                (Key::Free(name), Notation::Json | Notation::Python) => values.between("\"", &name, "\": "),
+                (Key::Free(name), Notation::Gemma(_)) => values.between("", &name, ":"),
             };
             Ok(Some(format!("{key} {value}")))
         })?;
@@ -267,7 +293,7 @@ impl<'a> Values<'a> {
         member: impl Fn(&mut Self, Key, &[&'a Value]) -> Result<Option<String>>,
     ) -> Result<Option<String>> {
         let (mut keys, separator) = (shape.keys(), literal(separator));
-        if self.notation == Notation::Gemma {
+        if matches!(self.notation, Notation::Gemma(_)) {
             // As its template sorts them.
             keys.sort_by_cached_key(|(key, _)| key.to_lowercase());
         }

@@ -40,7 +40,7 @@ pub struct Vocabulary {
     pub eos: Vec<u32>,
     /// The mask of every token that does not end the output.
     pub all_but_eos: Vec<u32>,
-    /// The tokens in which reasoning, or the line feeds after it, can end.
+    /// The tokens in which a tag of reasoning, or the line feeds after it, can end.
     pub boundary_tokens: Vec<u32>,
 }
 
@@ -85,7 +85,7 @@ impl Vocabulary {
         (0..size as u32).filter(|id| !eos.contains(id)).for_each(|id| set(&mut all_but_eos, id, true));
         let is_boundary = |&id: &u32| {
             let bytes = tokenizer.bytes(id);
-            !eos.contains(&id) && (bytes.contains(&b'>') || bytes.starts_with(b"\n"))
+            !eos.contains(&id) && (bytes.contains(&b'>') || bytes.contains(&b']') || bytes.starts_with(b"\n"))
         };
         let boundary_tokens = (0..size as u32).filter(is_boundary).collect();
 

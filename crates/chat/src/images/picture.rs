@@ -94,7 +94,7 @@ impl<'a> Picture<'a> {
     }
 
     /// Of an animation or a document, the first frame or page.
-    pub fn pixels(self, height: u32, width: u32) -> Result<Vec<u8>> {
+    pub fn pixels(self, size: (u32, u32), filter: FilterType) -> Result<Vec<u8>> {
         let mut picture = guarded(|| match self.decoder {
             Decoder::Plain(decoder) => Ok(DynamicImage::from_decoder(decoder)?),
             Decoder::Avif(avif) => avif.decode().map(DynamicImage::from),
@@ -102,12 +102,20 @@ impl<'a> Picture<'a> {
         })?;
         picture.apply_orientation(self.orientation);
         let rgb = if picture.has_alpha() { flattened(picture) } else { picture.into_rgb8() };
-        let source = ImageRef::new(rgb.width(), rgb.height(), &rgb, PixelType::U8x3)?;
-        let mut resized = Image::new(width, height, PixelType::U8x3);
-        let bicubic = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(FilterType::CatmullRom));
-        Resizer::new().resize(&source, &mut resized, &bicubic)?;
-        Ok(resized.into_vec())
+        resized(&rgb, (rgb.height(), rgb.width()), size, filter)
     }
+}
+
+/// 8-bit RGB, from one height and width to another.
+pub(super) fn resized(rgb: &[u8], from: (u32, u32), to: (u32, u32), filter: FilterType) -> Result<Vec<u8>> {
+    let source = ImageRef::new(from.1, from.0, rgb, PixelType::U8x3)?;
+    let mut resized = Image::new(to.1, to.0, PixelType::U8x3);
+    Resizer::new().resize(
+        &source,
+        &mut resized,
+        &ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter)),
+    )?;
+    Ok(resized.into_vec())
 }
 
 /// The largest image of an ICO file, if it is a PNG. The library would take only one that has transparency.
@@ -168,7 +176,7 @@ mod tests {
                 if name.starts_with("large") { (128, 256) } else { (32, 64) },
                 "{name}"
             );
-            let pixels = picture.pixels(16, 32).expect(name);
+            let pixels = picture.pixels((16, 32), FilterType::CatmullRom).expect(name);
             let expected = match name {
                 _ if name.starts_with("grey") => greys,
                 _ if name.starts_with("bilevel") => [[0; 3], [255; 3], [255; 3], [255; 3]],
@@ -186,7 +194,9 @@ mod tests {
 
     #[test]
     fn a_file_that_is_cut_off_is_refused_and_damage_never_panics() {
-        let decode = |file: &[u8]| Picture::open(file).and_then(|picture| picture.pixels(8, 8));
+        let decode = |file: &[u8]| {
+            Picture::open(file).and_then(|picture| picture.pixels((8, 8), FilterType::CatmullRom))
+        };
         let mut rng = fastrand::Rng::with_seed(1);
         for name in [
             "alpha.png",

@@ -1,7 +1,7 @@
 //! The size at which the model sees an image.
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 const MOST_ASPECT: f64 = 200.0;
 /// A token stands for a square with sides of so many pixels.
@@ -22,43 +22,34 @@ impl Default for PixelBounds {
 }
 
 impl PixelBounds {
-    /// Takes them from a processor's settings, under any of their names. Returns the keys that mean nothing here.
-    pub fn adopt(&mut self, settings: &Map<String, Value>) -> Result<Vec<String>> {
-        let (sections, others): (Vec<_>, Vec<_>) = settings
-            .iter()
-            .filter(|(_, value)| !value.is_null())
-            .partition(|(key, _)| ["size", "images_kwargs", "image_processor"].contains(&key.as_str()));
-        let mut unused = Vec::new();
-        for (key, section) in sections {
-            unused.extend(
-                self.adopt(section.as_object().with_context(|| format!("{key} must be an object"))?)?,
-            );
+    /// Takes a processor's setting, if it is one of theirs.
+    pub(super) fn adopt(&mut self, key: &str, value: &Value) -> Result<bool> {
+        match key {
+            "shortest_edge" | "min_pixels" => self.least = count(key, value)?,
+            "longest_edge" | "max_pixels" => self.most = count(key, value)?,
+            _ => return Ok(false),
         }
-        for (key, value) in others {
-            let bound = match key.as_str() {
-                "shortest_edge" | "min_pixels" => &mut self.least,
-                "longest_edge" | "max_pixels" => &mut self.most,
-                _ => {
-                    unused.push(key.clone());
-                    continue;
-                }
-            };
-            let pixels = value.as_f64().filter(|pixels| (1.0..=f64::from(u32::MAX)).contains(pixels));
-            *bound = pixels.with_context(|| format!("{key} must be a number of pixels, not {value}"))? as u32;
-        }
-        Ok(unused)
+        Ok(true)
     }
 
     /// The rows and columns of tokens.
     pub fn grid(self, height: u32, width: u32) -> Result<(usize, usize)> {
+        self.grid_of_frames(height, width, (1.0, 1.0))
+    }
+
+    /// The bounds are on all frames together, which are so many as they are and when they are rounded to pairs.
+    pub(super) fn grid_of_frames(
+        self,
+        height: u32,
+        width: u32,
+        (frames, paired): (f64, f64),
+    ) -> Result<(usize, usize)> {
+        check_aspect(height, width)?;
         let (sides, token) = ([height, width].map(f64::from), TOKEN_SIDE as f64);
-        ensure!(
-            (1.0 / MOST_ASPECT..=MOST_ASPECT).contains(&(sides[0] / sides[1])),
-            "is {width} by {height} pixels, and no side may be over {MOST_ASPECT} times the other"
-        );
-        let (rounded, area) = (sides.map(|side| (side / token).round_ties_even()), sides[0] * sides[1]);
+        let (rounded, area) =
+            (sides.map(|side| (side / token).round_ties_even()), frames * sides[0] * sides[1]);
         // The operations are in the order of transformers', whose rounding decides some sizes.
-        let grid = match rounded[0] * rounded[1] * TOKEN_PIXELS {
+        let grid = match paired * rounded[0] * rounded[1] * TOKEN_PIXELS {
             pixels if pixels > f64::from(self.most) => {
                 sides.map(|side| (side / (area / f64::from(self.most)).sqrt() / token).floor().max(1.0))
             }
@@ -78,10 +69,38 @@ impl PixelBounds {
     }
 }
 
+/// The largest grid of the image's shape that has no more than `most` tokens.
+pub(super) fn soft_token_grid(
+    height: u32,
+    width: u32,
+    most: usize,
+    token_side: usize,
+) -> Result<(usize, usize)> {
+    check_aspect(height, width)?;
+    let factor = ((most * token_side * token_side) as f64 / (f64::from(height) * f64::from(width))).sqrt();
+    Ok(match [height, width].map(|side| (factor * f64::from(side) / token_side as f64) as usize) {
+        [0, _] => (1, most.min((width / height) as usize).max(1)),
+        [_, 0] => (most.min((height / width) as usize).max(1), 1),
+        [rows, columns] => (rows, columns),
+    })
+}
+
+fn check_aspect(height: u32, width: u32) -> Result<()> {
+    ensure!(
+        (1.0 / MOST_ASPECT..=MOST_ASPECT).contains(&(f64::from(height) / f64::from(width))),
+        "is {width} by {height} pixels, and no side may be over {MOST_ASPECT} times the other"
+    );
+    Ok(())
+}
+
+/// The value of a setting that counts something.
+pub(super) fn count(key: &str, value: &Value) -> Result<u32> {
+    let count = value.as_f64().filter(|count| (1.0..=f64::from(u32::MAX)).contains(count));
+    Ok(count.with_context(|| format!("{key} must be a number from 1 on, not {value}"))? as u32)
+}
+
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
@@ -117,13 +136,14 @@ mod tests {
     }
 
     #[test]
-    fn bounds_go_by_several_names_and_the_plain_ones_win() {
-        let adopted = |settings: Value| {
-            let mut bounds = PixelBounds::default();
-            bounds.adopt(settings.as_object().unwrap()).map(|unused| (bounds.least, bounds.most, unused))
-        };
-        let settings = json!({ "max_pixels": 5e3, "min_pixels": null, "fps": 2, "size": { "longest_edge": 9, "shortest_edge": 7 } });
-        assert_eq!(adopted(settings).unwrap(), (7, 5000, vec!["fps".into()]));
-        assert!(adopted(json!({ "size": 5 })).is_err() && adopted(json!({ "max_pixels": 0 })).is_err());
+    fn soft_tokens_fill_their_budget_in_the_image_s_shape() {
+        for (sides, most, grid) in [
+            ((480, 640), 280, (14, 19)),
+            ((1, 1), 280, (16, 16)),
+            ((3, 500), 70, (1, 70)),
+            ((100, 1), 70, (70, 1)),
+        ] {
+            assert_eq!(soft_token_grid(sides.0, sides.1, most, 48).unwrap(), grid, "{sides:?}");
+        }
     }
 }

@@ -9,14 +9,14 @@ use super::detokenizer::Detokenizer;
 use super::stop::StopScanner;
 use super::{Candidate, Delta, End, Logprob, OutputRules, StopReason};
 use crate::Tokenizer;
-use crate::reasoning::{Phase, Splitter};
+use crate::reasoning::{Split, Splitter};
 use crate::tools::{CallParser, Offer};
 
 /// How a request's output is read.
 pub struct Reading {
     pub rules: OutputRules,
-    /// If it begins as reasoning.
-    pub reasoning: Option<Phase>,
+    /// If it may begin as reasoning.
+    pub reasoning: Option<Split>,
     /// If calls are looked for.
     pub offer: Option<Arc<Offer>>,
     /// Markup is not skipped, even if it is special.
@@ -43,7 +43,7 @@ impl LogprobDecoder {
 
 pub struct Pipeline {
     detokenizer: Detokenizer,
-    splitter: Option<Splitter>,
+    splitter: Option<Box<dyn Splitter>>,
     scanner: StopScanner,
     parser: Option<CallParser>,
     decoder: LogprobDecoder,
@@ -53,7 +53,7 @@ impl Pipeline {
     pub fn new(reading: &Reading) -> Self {
         Self {
             detokenizer: Detokenizer::default(),
-            splitter: reading.reasoning.map(Splitter::new),
+            splitter: reading.reasoning.map(Split::splitter),
             scanner: StopScanner::default(),
             parser: reading.offer.clone().map(CallParser::new),
             decoder: LogprobDecoder::default(),
@@ -61,7 +61,7 @@ impl Pipeline {
     }
 
     pub fn is_reasoning(&self) -> bool {
-        self.splitter.as_ref().is_some_and(Splitter::is_reasoning)
+        self.splitter.as_ref().is_some_and(|splitter| splitter.is_reasoning())
     }
 
     /// Adds what the token shows to `delta`, and ends it if the choice ends here. Stop strings count once `armed`.
@@ -116,10 +116,9 @@ impl Pipeline {
 
     fn finish(&mut self, delta: &mut Delta) {
         delta.unanswered = self.is_reasoning();
-        if let Some(splitter) = &mut self.splitter {
-            splitter.finish(&mut delta.reasoning);
-        }
-        let (rest, stopped) = (self.scanner.finish(), matches!(delta.end, Some(End::Stop(_))));
+        let held =
+            self.splitter.as_mut().map(|splitter| splitter.finish(&mut delta.reasoning)).unwrap_or_default();
+        let (rest, stopped) = (self.scanner.finish() + &held, matches!(delta.end, Some(End::Stop(_))));
         self.answer(&rest, delta);
         if self.parser.as_mut().is_some_and(|parser| parser.finish(!stopped, delta)) && stopped {
             delta.end = Some(End::Calls);

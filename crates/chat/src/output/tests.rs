@@ -25,7 +25,8 @@ fn read(text: &str, stop: &[&str], choice: ToolChoice, finish: Finish) -> Delta 
         };
         let stop = stop.iter().map(|&stop| stop.into()).collect();
         let rules = OutputRules { stop, include_stop: false, skip_special_tokens: true };
-        let reading = planner.plan(&guidance, Some(&tools), true, rules).unwrap().reading;
+        let reading =
+            planner.plan(&guidance, Some(&tools), crate::reasoning::Start::Reasoning, rules).unwrap().reading;
 
         let (mut pipeline, mut whole, mut delta) =
             (Pipeline::new(&reading), Delta::default(), Delta::default());

@@ -2,6 +2,8 @@
 
 /// From the least to the most.
 pub const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+/// The template of gpt-oss prints any effort, and the model knows three.
+pub const OF_HARMONY: [&str; 7] = ["low", "low", "low", "medium", "high", "high", "high"];
 const LOW: usize = 2;
 const MEDIUM: usize = 3;
 
@@ -48,6 +50,7 @@ mod tests {
         for (template, expected) in [
             (release("Qwen3.8-27B"), "none low low medium xhigh xhigh xhigh"),
             (release("Qwen3-8B"), &unchanged),
+            (release("gpt-oss-20b"), "low low low medium high high high"),
             (of("Effort: {{ reasoning_effort }}"), &unchanged),
             (
                 of("{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}"),

@@ -11,6 +11,7 @@ mod repair;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
@@ -20,12 +21,16 @@ use serde_json::{Map, Value, json};
 pub use self::effort::EFFORTS;
 use self::jinja::Jinja;
 use self::python::is_space;
-use self::repair::REPAIRS;
+use self::repair::{OMISSIONS, REPAIRS, Repair};
+use crate::reasoning::harmony;
 use crate::tokenizer::named_tokens;
 use crate::{Conversation, Message, Part, as_function};
 
 /// Marks where an open message ends. Its space shows whether the template trims.
 const OPEN_END: &str = "SCONCE_OPEN_END ";
+
+/// A printed list has the control character escaped.
+const PROBE: &str = "\u{1}probe";
 
 /// How a message's content reaches the template.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +59,10 @@ struct Template {
     format: ContentFormat,
     source: String,
     knows_developer: bool,
+    /// It takes a list of parts in a system message too.
+    lists_instructions: bool,
+    /// For what it would leave out without a word.
+    repairs: Vec<Repair>,
 }
 
 pub struct ChatTemplate {
@@ -105,6 +114,10 @@ impl ChatTemplate {
         self.default.as_ref().err().map(String::as_str)
     }
 
+    pub(crate) fn mentions(&self, text: &str) -> bool {
+        self.default.as_ref().is_ok_and(|template| template.source.contains(text))
+    }
+
     pub fn eos_token(&self) -> Option<&str> {
         self.eos_token.as_deref()
     }
@@ -133,8 +146,10 @@ impl ChatTemplate {
             Some(template) => template,
             None => self.default.as_ref().map_err(|problem| unrenderable(problem.clone()))?,
         };
-        template.render(conversation, &self.variables).or_else(|error| {
-            let mut chat = conversation.clone();
+        let mut chat = Cow::Borrowed(conversation);
+        template.repairs.iter().for_each(|repair| _ = repair(&mut chat.to_mut().messages));
+        template.render(&chat, &self.variables).or_else(|error| {
+            let mut chat = chat.into_owned();
             let rendered = REPAIRS.iter().find_map(|repair| {
                 repair(&mut chat.messages).then(|| template.render(&chat, &self.variables).ok())?
             });
@@ -148,6 +163,9 @@ impl ChatTemplate {
         else {
             return effort;
         };
+        if self.mentions(harmony::ANALYSIS) {
+            return effort::OF_HARMONY[level];
+        }
         let render = |effort: &str| {
             let variables =
                 [("reasoning_effort", effort.into()), ("enable_thinking", (effort != "none").into())];
@@ -172,20 +190,33 @@ impl Template {
     fn new(source: &str, format: Option<ContentFormat>, variables: &Map<String, Value>) -> Result<Self> {
         let jinja = Jinja::compile(source).context("the chat template does not compile")?;
         let knows_developer = source.contains("'developer'") || source.contains("\"developer\"");
-        let mut template =
-            Self { jinja, format: ContentFormat::Text, source: source.into(), knows_developer };
+        let mut template = Self {
+            jinja,
+            format: ContentFormat::Text,
+            source: source.into(),
+            knows_developer,
+            lists_instructions: true,
+            repairs: Vec::new(),
+        };
         template.format = format.unwrap_or_else(|| template.find_format(variables));
+        let render =
+            |messages| template.render(&Conversation { messages, ..Conversation::default() }, variables).ok();
+        let instructions = Message { parts: vec![PROBE.into(); 2], ..Message::new("system", "") };
+        let listed = render(vec![instructions, Message::new("user", ".")]);
+        let omitted = OMISSIONS
+            .iter()
+            .filter(|(probe, _)| render(probe(true)).is_some_and(|with| Some(with) == render(probe(false))));
+        template.repairs = omitted.map(|&(_, repair)| repair).collect();
+        template.lists_instructions = listed.is_none_or(|listed| !listed.contains("\\x01"));
         Ok(template)
     }
 
     /// Tries one message both ways. A template that expects strings fails on a list, drops it or prints it.
     fn find_format(&mut self, variables: &Map<String, Value>) -> ContentFormat {
-        const PROBE: &str = "\u{1}probe";
         let message = Message { role: "user".into(), parts: vec![PROBE.into()], ..Message::default() };
         let conversation = Conversation { messages: vec![message], ..Conversation::default() };
         let [text, parts] = [ContentFormat::Text, ContentFormat::Parts].map(|format| {
             self.format = format;
-            // A printed list has the control character escaped.
             self.render(&conversation, variables).is_ok_and(|rendered| rendered.contains(PROBE))
         });
         match (text, parts) {
@@ -227,9 +258,10 @@ impl Template {
 
     fn message(&self, message: &Message, open: bool) -> Value {
         let listed = match self.format {
-            _ if message.images().next().is_some() => true,
+            _ if message.media().next().is_some() => true,
             ContentFormat::Text => false,
             ContentFormat::Parts => true,
+            ContentFormat::Either if message.instructs() && !self.lists_instructions => false,
             // In a tool's message, templates take a list for several results.
             ContentFormat::Either => message.parts.len() > 1 && message.role != "tool",
         };
@@ -242,6 +274,7 @@ impl Template {
         let listed_part = |part: &Part| match part {
             Part::Text(text) => json!({ "type": "text", "text": text }),
             Part::Image(_) => json!({ "type": "image" }),
+            Part::Video(_) => json!({ "type": "video" }),
             Part::Document(_) => json!({ "type": "document" }),
         };
         let content = if listed { parts.iter().map(listed_part).collect() } else { json!(parts[0].text()) };
@@ -254,6 +287,7 @@ impl Template {
             ("tool_call_id", &message.tool_call_id),
             ("reasoning", &message.reasoning),
             ("reasoning_content", &message.reasoning),
+            ("thinking", &message.reasoning),
         ] {
             if let Some(field) = field {
                 value[key] = field.as_str().into();

@@ -209,3 +209,46 @@ fn a_result_without_a_name_takes_that_of_its_call() {
         assert_eq!(names, expected);
     }
 }
+
+#[test]
+fn nothing_of_an_agent_s_chat_is_lost_in_any_real_template() {
+    use crate::testing::{RELEASES, release};
+    let call = |id: &str, name: &str| crate::ToolCall {
+        id: Some(id.into()),
+        name: name.into(),
+        arguments: Map::new(),
+    };
+    let result =
+        |id: &str, text: &str| Message { tool_call_id: Some(id.into()), ..Message::new("tool", text) };
+    let messages = vec![
+        Message { parts: vec!["first_rule".into(), "second_rule".into()], ..Message::new("system", "") },
+        Message::new("user", "the_question"),
+        Message {
+            tool_calls: vec![call("call_0123456789", "first_tool"), call("b", "second_tool")],
+            reasoning: Some("Hm.".into()),
+            ..Message::new("assistant", "So.")
+        },
+        result("call_0123456789", "first_result"),
+        result("b", "second_result"),
+        Message::new("assistant", "the_answer"),
+        Message::new("system", "late_rule"),
+        Message::new("user", "last_question"),
+    ];
+    let chat = Conversation { messages, add_generation_prompt: true, ..Conversation::default() };
+    let words = "first_rule second_rule the_question first_tool second_tool first_result second_result the_answer late_rule";
+    for (name, _) in RELEASES {
+        let prompt = release(name).render(&chat).unwrap_or_else(|error| panic!("{name}: {error:?}"));
+        assert!(
+            words.split(' ').all(|word| prompt.contains(word)) && !prompt.contains("'text'"),
+            "{name}: {prompt}"
+        );
+    }
+    let mut seeing = Conversation { messages: chat.messages[..5].into(), ..chat };
+    seeing.messages[3].parts.push(Part::Image("".into()));
+    assert!(
+        release("gemma-4-31B-it")
+            .render(&seeing)
+            .unwrap()
+            .ends_with("<|turn>user\n<|image|><turn|>\n<|turn>model\n<|channel>thought\n<channel|>")
+    );
+}

@@ -33,7 +33,7 @@ impl Class {
         let (own, overrules) = match model_type {
             "mistral" | "mixtral" => (None, true),
             "qwen2" => (Some(Self::Qwen2), true),
-            "qwen3" | "qwen3_moe" => (Some(Self::Qwen2), false),
+            "qwen3" | "qwen3_moe" | "qwen3_vl" | "qwen3_vl_moe" => (Some(Self::Qwen2), false),
             "qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text" => (Some(Self::Qwen3_5), true),
             "qwen3_5_text" => (Some(Self::Qwen3_5), false),
             "gemma3" | "gemma3_text" => (Some(Self::Gemma), false),

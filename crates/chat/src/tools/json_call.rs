@@ -24,8 +24,51 @@ impl Nesting {
         }
     }
 
+    /// Pushes it, and adds it to `text`. Models often leave line feeds in strings unescaped.
+    fn copy(&mut self, next: char, text: &mut String) {
+        match self.in_string && !self.escaped && next < ' ' {
+            true => *text += &format!("\\u{:04x}", u32::from(next)),
+            false => text.push(next),
+        }
+        self.push(next);
+    }
+
     fn is_closed(&self) -> bool {
         self.depth == 0 && !self.in_string
+    }
+}
+
+/// Passes on the JSON object that follows a call's name.
+#[derive(Default)]
+pub struct JsonArguments {
+    nesting: Nesting,
+    has_begun: bool,
+}
+
+impl JsonArguments {
+    /// Reads one character. Returns whether the call is complete.
+    pub fn read_from(&mut self, cursor: &mut Cursor, sink: &mut Sink) -> Result<bool, Wait> {
+        let next = cursor.next()?;
+        if !self.has_begun && next.is_whitespace() {
+            return Ok(false);
+        }
+        let mut text = String::new();
+        self.nesting.copy(next, &mut text);
+        sink.arguments(&text);
+        self.has_begun = true;
+        let is_complete = next == '}' && self.nesting.is_closed();
+        if is_complete {
+            sink.end();
+        }
+        Ok(is_complete)
+    }
+
+    /// The output has ended first. A call may do without arguments.
+    pub fn end(&self, sink: &mut Sink) {
+        if !self.has_begun {
+            sink.arguments("{}");
+            sink.end();
+        }
     }
 }
 
@@ -162,13 +205,7 @@ impl JsonCall {
             }
             (Place::Value, _) => {
                 let streamed = self.arguments.as_mut().filter(|_| self.member == Member::Arguments);
-                let text = streamed.unwrap_or(&mut self.token);
-                // Models often leave line feeds in strings unescaped.
-                match self.nesting.in_string && !self.nesting.escaped && next < ' ' {
-                    true => *text += &format!("\\u{:04x}", u32::from(next)),
-                    false => text.push(next),
-                }
-                self.nesting.push(next);
+                self.nesting.copy(next, streamed.unwrap_or(&mut self.token));
                 if self.nesting.is_closed() && matches!(next, '"' | '}' | ']') {
                     self.end_value();
                 }

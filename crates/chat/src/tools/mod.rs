@@ -2,13 +2,16 @@
 
 mod cursor;
 pub(crate) mod custom;
-pub(crate) mod function_gemma;
+pub(crate) mod gemma;
+mod harmony;
 pub(crate) mod hermes;
 mod json_call;
 pub(crate) mod llama_json;
 mod machine;
+pub(crate) mod mistral;
 mod offer;
 mod parser;
+mod pythonic;
 pub(crate) mod qwen_xml;
 mod sink;
 #[cfg(test)]
@@ -28,10 +31,23 @@ pub enum ToolFormat {
     QwenXml,
     FunctionGemma,
     LlamaJson,
+    Gemma4,
+    Harmony,
+    Mistral,
+    Pythonic,
 }
 
 impl ToolFormat {
-    pub const ALL: [Self; 4] = [Self::Hermes, Self::QwenXml, Self::FunctionGemma, Self::LlamaJson];
+    pub const ALL: [Self; 8] = [
+        Self::Hermes,
+        Self::QwenXml,
+        Self::FunctionGemma,
+        Self::LlamaJson,
+        Self::Gemma4,
+        Self::Harmony,
+        Self::Mistral,
+        Self::Pythonic,
+    ];
 
     pub const fn name(self) -> &'static str {
         match self {
@@ -39,6 +55,19 @@ impl ToolFormat {
             Self::QwenXml => "qwen3_xml",
             Self::FunctionGemma => "functiongemma",
             Self::LlamaJson => "llama3_json",
+            Self::Gemma4 => "gemma4",
+            Self::Harmony => "openai",
+            Self::Mistral => "mistral",
+            Self::Pythonic => "pythonic",
+        }
+    }
+
+    /// The token with which the model asks for its calls' results. Not every checkpoint lists it as an EOS.
+    pub(crate) const fn last_token(self) -> Option<&'static str> {
+        match self {
+            Self::Gemma4 => Some("<|tool_response>"),
+            Self::Harmony => Some("<|call|>"),
+            _ => None,
         }
     }
 }

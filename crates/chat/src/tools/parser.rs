@@ -4,10 +4,13 @@ use std::sync::Arc;
 
 use super::cursor::{Cursor, Wait};
 use super::custom::InputReader;
-use super::function_gemma::FunctionGemma;
+use super::gemma::{FUNCTION_GEMMA, GEMMA4, Gemma};
+use super::harmony::Harmony;
 use super::hermes::Hermes;
 use super::llama_json::LlamaJson;
 use super::machine::Machine;
+use super::mistral::Mistral;
+use super::pythonic::Pythonic;
 use super::qwen_xml::QwenXml;
 use super::sink::Sink;
 use super::{Offer, ToolFormat};
@@ -28,7 +31,11 @@ impl CallParser {
         let machine: Box<dyn Machine> = match offer.format {
             ToolFormat::Hermes => Box::<Hermes>::default(),
             ToolFormat::QwenXml => Box::<QwenXml>::default(),
-            ToolFormat::FunctionGemma => Box::<FunctionGemma>::default(),
+            ToolFormat::FunctionGemma => Box::new(Gemma::new(&FUNCTION_GEMMA)),
+            ToolFormat::Gemma4 => Box::new(Gemma::new(&GEMMA4)),
+            ToolFormat::Harmony => Box::<Harmony>::default(),
+            ToolFormat::Mistral => Box::<Mistral>::default(),
+            ToolFormat::Pythonic => Box::<Pythonic>::default(),
             ToolFormat::LlamaJson => Box::<LlamaJson>::default(),
         };
         Self { sink: Sink::new(&offer), offer, machine, held: String::new(), input: None }
@@ -46,8 +53,8 @@ impl CallParser {
         if !cut {
             self.read(true);
             self.machine.end(&mut self.sink);
-        } else if self.held == "<" {
-            self.sink.text("<");
+        } else if ["<", "["].contains(&&*self.held) {
+            self.sink.text(&self.held);
         }
         let called = self.sink.finish();
         self.hand_over(delta);

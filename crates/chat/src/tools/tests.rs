@@ -3,7 +3,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use super::ToolFormat::{FunctionGemma, Hermes, LlamaJson, QwenXml};
+use super::ToolFormat::*;
 use super::*;
 use crate::Delta;
 use crate::testing::*;
@@ -29,19 +29,21 @@ fn read<'a>(mut parser: CallParser, pieces: impl IntoIterator<Item = &'a str>, c
 
 /// Every tag of every format, whole and in part, and all that JSON escapes.
 #[rustfmt::skip]
-const MARKUP: [&str; 38] = [
+const MARKUP: [&str; 50] = [
     "<tool_call>", "</tool_call>", "<function=", "</function>", "<parameter=", "</parameter>", "<start_function_call>",
     "<end_function_call>", "call:", "<escape>", "<|python_tag|>", "<", ">", "</", "{", "}", "[", "]", "\"", "\\", ":",
     ",", ";", "\n", "\n", " ", "\t", "\u{1}", "\"name\"", "\"arguments\"", "\"parameters\"", "f", "k", "123", "-1.5",
-    "true", "null", "é🦙",
+    "true", "null", "é🦙", "<|tool_call>", "<tool_call|>", "<|\"|>", "<|message|>", "[TOOL_CALLS]", "[ARGS]", "[f(", ")", "=",
+    "'", "\\u", "\\x4",
 ];
 
-/// Two formats cannot tell the end of a string from a string that holds its own end and what comes after one.
+/// Three formats cannot tell the end of a string from a string that holds its own end and what comes after one.
 fn is_ambiguous(format: ToolFormat, text: &str) -> bool {
     let (end, after): (_, &[&str]) = match format {
         QwenXml => ("</parameter>", &["<parameter=", "</function>", "</tool_call>"]),
         FunctionGemma => ("<escape>", &[",", "}", "]", "<end_function_call>"]),
-        Hermes | LlamaJson => return false,
+        Gemma4 => ("<|\"|>", &[",", "}", "]", "<tool_call|>"]),
+        Hermes | LlamaJson | Harmony | Mistral | Pythonic => return false,
     };
     text.split(end).skip(1).any(|rest| after.iter().any(|next| rest.trim_start().starts_with(next)))
 }
@@ -99,6 +101,10 @@ fn round_trips(format: ToolFormat) {
             let text =
                 if format == LlamaJson { "" } else { ["", "If a < b {then}\n\n\"so\""][rng.usize(..2)] };
             let answer = match format {
+                Harmony => {
+                    text.to_owned()
+                        + &calls.chunks(1).map(|call| written(&template, "", call)).collect::<String>()
+                }
                 LlamaJson => {
                     calls.chunks(1).map(|call| written(&template, text, call)).collect::<Vec<_>>().join("; ")
                 }
@@ -120,7 +126,7 @@ fn round_trips(format: ToolFormat) {
             let cut = &answer[..answer.ceil_char_boundary(rng.usize(..answer.len()))];
             let (part, _) = read(parser(format, &tools), chunks(&mut rng, cut), true);
             assert!(
-                text.starts_with(part.text.trim_end_matches('<').trim_end()),
+                text.starts_with(part.text.trim_end_matches(['<', '[']).trim_end()),
                 "{name}: {cut} gave {part:?}"
             );
             let mut pairs = part.calls.iter().zip(&whole.0.calls);
@@ -149,6 +155,38 @@ fn llama3_json_reads_back_what_its_template_writes_however_it_is_cut() {
     round_trips(LlamaJson);
 }
 
+#[test]
+fn gemma4_reads_back_what_its_template_writes_however_it_is_cut() {
+    round_trips(Gemma4);
+}
+
+#[test]
+fn harmony_reads_back_what_its_template_writes_however_it_is_cut() {
+    round_trips(Harmony);
+}
+
+#[test]
+fn mistral_reads_back_what_its_templates_write_however_it_is_cut() {
+    round_trips(Mistral);
+}
+
+#[test]
+fn pythonic_reads_back_json_and_python_s_own_literals_however_they_are_cut() {
+    round_trips(Pythonic);
+    let (mut rng, template) = (Rng::with_seed(3), release("Llama-3.2-pythonic"));
+    assert_eq!(ToolFormat::of_template(&template), Some(Pythonic));
+    for _ in 0..400 {
+        // This template quotes a string only inside a list or a dictionary.
+        let calls = [(
+            "f".to_owned(),
+            json!({ "list": [random_value(&mut rng, Pythonic, 0)], "n": rng.i32(..), "k": "a b" }),
+        )];
+        let answer = written(&template, "", &calls);
+        let (whole, called) = read(parser(Pythonic, &tools()), chunks(&mut rng, &answer), false);
+        assert_eq!((calls_of(&whole), called), (calls.to_vec(), true), "{answer}");
+    }
+}
+
 fn tools() -> [Value; 1] {
     let properties = json!({
         "k": { "type": "string" }, "n": { "type": "int" }, "maybe": { "type": ["string", "null"] },
@@ -166,6 +204,10 @@ fn around_a_string(format: ToolFormat) -> [&'static str; 2] {
         }
         FunctionGemma => ["<start_function_call>call:f{k:<escape>", "<escape>}<end_function_call>"],
         LlamaJson => [r#"{"name": "f", "parameters": {"k": ""#, r#""}}"#],
+        Gemma4 => ["<|tool_call>call:f{k:<|\"|>", "<|\"|>}<tool_call|>"],
+        Harmony => [r#"<|channel|>commentary to=functions.f<|message|>{"k": ""#, r#""}"#],
+        Mistral => [r#"[TOOL_CALLS]f[ARGS]{"k": ""#, r#""}"#],
+        Pythonic => ["[f(k='", "')]"],
     }
 }
 
@@ -249,6 +291,15 @@ fn what_models_get_slightly_wrong_is_still_read() {
             r#"<|python_tag|> { "type": "function", "name": "f", "arguments": {"n": 1} }"#.into(),
             json!({ "n": 1 }),
         ),
+        (Harmony, "<|channel|>commentary to=functions.f<|message|> ".into(), json!({})),
+        (Mistral, r#"[TOOL_CALLS] [ {"name": "f", "arguments": {"n": 1}} ]"#.into(), json!({ "n": 1 })),
+        (Mistral, r#"[TOOL_CALLS]f{"n": 1}"#.into(), json!({ "n": 1 })),
+        (Mistral, r#"[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"n": 1}"#.into(), json!({ "n": 1 })),
+        (
+            Pythonic,
+            "[ f(n=\"2\"list=(1, {2: None},), k = '''it's\n\\d''',)]".into(),
+            json!({ "n": 2, "list": [1, { "2": null }], "k": "it's\n\\d" }),
+        ),
         (QwenXml, xml(""), json!({})),
         (QwenXml, "<function=f><parameter=k>a</parameter></function>".into(), json!({ "k": "a" })),
         (QwenXml, xml("<parameter=k>\na\n<parameter=n>\n 2 \n"), json!({ "k": "a", "n": 2 })),
@@ -299,6 +350,8 @@ fn what_never_becomes_a_call_is_text() {
         (Hermes, r#"<tool_call>{"no": "name"}</tool_call>"#),
         (QwenXml, "<tool_call> <function=\n> <tool_"),
         (FunctionGemma, "<start_function_call>nothing"),
+        (Mistral, "[TOOL_CALLS] is a token, and [TOOL_CALLS][1] is no call"),
+        (Pythonic, "[g(x) for x in [f]] [1]"),
         (LlamaJson, r#"{"name": "Bob", "age": 3}"#),
         (LlamaJson, r#"if a { b } {"example": {"name": "f", "parameters": {}}}"#),
     ] {

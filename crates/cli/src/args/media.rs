@@ -1,37 +1,39 @@
-//! The flags for images.
+//! The flags for images and videos.
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use sconce_chat::VideoSettings;
+use serde_json::Value;
 
 use super::values::{Object, gibibytes, json_object, not_empty};
 
 /// As in vLLM.
-const DEFAULT_IMAGES: usize = 999;
+const DEFAULT_COUNT: usize = 999;
 
 #[derive(Args, Debug)]
-#[command(next_help_heading = "Images")]
+#[command(next_help_heading = "Images and videos")]
 pub struct Media {
-    /// Such as {"image": 2}. With 0 the vision tower is not loaded [default: 999]
-    #[arg(long, value_name = "JSON", default_value = "{}", hide_default_value = true, value_parser = image_limit)]
-    pub limit_mm_per_prompt: usize,
-    /// Take no images, and do not load the vision tower
+    /// Such as {"image": 2, "video": 1}. With 0 images and no count of videos, the vision tower is not loaded [default: 999 each]
+    #[arg(long, value_name = "JSON", default_value = "{}", hide_default_value = true, value_parser = counts)]
+    pub limit_mm_per_prompt: Counts,
+    /// Take no images or videos, and do not load the vision tower
     #[arg(long)]
     pub language_model_only: bool,
-    /// Bounds on an image's area, such as {"size": {"longest_edge": 1048576, "shortest_edge": 65536}}
+    /// The processor's settings, such as {"size": {"longest_edge": 1048576, "shortest_edge": 65536}}
     #[arg(long, value_name = "JSON", value_parser = json_object)]
     pub mm_processor_kwargs: Option<Object>,
-    /// Only settings for video and audio, which are moot, and those for images that hold anyway
+    /// How a video is sampled, such as {"video": {"num_frames": 32, "fps": 1}}
     #[arg(long, value_name = "JSON", value_parser = media_settings)]
-    media_io_kwargs: Option<Object>,
-    /// Let a request bring its own bounds
+    pub media_io_kwargs: Option<Object>,
+    /// Let a request bring its own mm_processor_kwargs
     #[arg(long)]
     pub trust_request_mm_kwargs: bool,
     /// Host memory for images that have been encoded
     #[arg(long, value_name = "GIB", default_value = "1", value_parser = gibibytes)]
     pub mm_processor_cache_gb: usize,
-    /// Fetch images only from these hosts, which may be private [default: any public host]
+    /// Fetch files only from these hosts, which may be private [default: any public host]
     #[arg(long, value_name = "HOST", num_args = 1.., value_parser = not_empty)]
     pub allowed_media_domains: Vec<String>,
     /// Let file: URLs name what is in this folder
@@ -49,10 +51,14 @@ fn folder(text: &str) -> Result<Folder> {
     Ok(Folder(path))
 }
 
+/// Returns those for videos. Those for images must hold anyway, and those for audio are moot.
 fn media_settings(text: &str) -> Result<Object> {
     let settings = json_object(text)?;
-    let Some(image) = settings.get("image") else { return Ok(settings) };
-    for (key, value) in image.as_object().context("write an object for image")? {
+    let section = |name: &str| match settings.get(name) {
+        Some(section) => section.as_object().cloned().with_context(|| format!("write an object for {name}")),
+        None => Ok(Object::new()),
+    };
+    for (key, value) in &section("image")? {
         let holds = match key.as_str() {
             "rgba_background_color" => *value == serde_json::json!([255, 255, 255]),
             "image_mode" => value == "RGB",
@@ -64,19 +70,39 @@ fn media_settings(text: &str) -> Result<Object> {
             "sconce does not support {value} for image.{key}. Images become RGB, on a white background"
         );
     }
-    Ok(settings)
+    let video = section("video")?;
+    for (key, value) in &video {
+        VideoSettings::default().adopt(key, value)?;
+    }
+    Ok(video)
 }
 
-/// The limits on video and audio are moot.
-fn image_limit(text: &str) -> Result<usize> {
+/// In one prompt.
+#[derive(Clone, Copy, Debug)]
+pub struct Counts {
+    pub images: usize,
+    pub videos: Option<usize>,
+}
+
+impl Counts {
+    pub fn videos_or_default(self) -> usize {
+        self.videos.unwrap_or(DEFAULT_COUNT)
+    }
+}
+
+/// The limit on audio is moot.
+fn counts(text: &str) -> Result<Counts> {
     let limits = json_object(text)?;
     if let Some(key) = limits.keys().find(|key| !["image", "video", "audio"].contains(&key.as_str())) {
         bail!("{key:?} is none of image, video and audio");
     }
-    let count = limits
-        .get("image")
-        .and_then(|limit| if limit.is_object() { limit.get("count") } else { Some(limit) });
-    count.map_or(Ok(DEFAULT_IMAGES), |count| {
-        Ok(count.as_u64().context("write a whole number for image")? as usize)
-    })
+    let count = |name: &str| {
+        let count = limits
+            .get(name)
+            .and_then(|limit| if limit.is_object() { limit.get("count") } else { Some(limit) });
+        let whole =
+            |count: &Value| count.as_u64().with_context(|| format!("write a whole number for {name}"));
+        count.map(|count| whole(count).map(|count| count as usize)).transpose()
+    };
+    Ok(Counts { images: count("image")?.unwrap_or(DEFAULT_COUNT), videos: count("video")? })
 }

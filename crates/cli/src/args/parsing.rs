@@ -36,6 +36,11 @@ pub enum ToolCallParser {
     Functiongemma,
     #[value(alias = "llama4_json")]
     Llama3Json,
+    Gemma4,
+    Openai,
+    Mistral,
+    #[value(alias = "llama4_pythonic")]
+    Pythonic,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -46,6 +51,9 @@ pub enum ReasoningParser {
     None,
     Qwen3,
     DeepseekR1,
+    Gemma4,
+    OpenaiGptoss,
+    Mistral,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -25,7 +25,7 @@ impl Scheduler {
         });
         let (work, sources): (Vec<_>, Vec<_>) = decoding.unzip();
         for ((key, work), count) in work.into_iter().zip(speculator.share_out(&sources)) {
-            let count = count.min(self.config.max_num_batched_tokens - plan.stats.tokens);
+            let count = count.min(self.config.max_num_batched_tokens + plan.overrun - plan.stats.tokens);
             let Some(sequence) = self.running.get_mut(&key).filter(|_| count > 0) else { continue };
             let start = work.tokens.end;
             let count = self.cache.reserve_drafts(&mut sequence.block_tables, start..start + count);

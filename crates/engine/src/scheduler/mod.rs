@@ -70,6 +70,8 @@ pub(crate) struct Plan {
     work: Vec<(Key, Work)>,
     /// Tokens of the budget that are kept for decodes that are still to be planned.
     reserved: usize,
+    /// Tokens beyond the budget, with which a chunk reaches the end of an image.
+    overrun: usize,
     pub stats: StepStats,
     pub has_drafts: bool,
     /// Whether the executor is still to make them.
@@ -87,6 +89,8 @@ impl Plan {
 pub(crate) struct Scheduler {
     config: EngineConfig,
     cache: Cache,
+    /// [`crate::Executor::has_bidirectional_images`]
+    keeps_images_whole: bool,
     speculator: Option<Speculator>,
     /// How many sequences a request may have running before others come first.
     share: usize,
@@ -103,9 +107,10 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(config: EngineConfig, layout: CacheLayout) -> Self {
+    pub fn new(config: EngineConfig, layout: CacheLayout, keeps_images_whole: bool) -> Self {
         Self {
             config,
+            keeps_images_whole,
             cache: Cache::new(layout),
             speculator: config.speculation.map(Speculator::new),
             share: (config.max_num_seqs / 2).clamp(1, LARGEST_SHARE),
@@ -212,7 +217,7 @@ impl Scheduler {
         }
         // Admitting while memory is short would only cause the next preemption.
         while plan.stats.preemptions == displaced
-            && plan.stats.tokens < self.config.max_num_batched_tokens
+            && self.tokens_left(&plan) > 0
             && self.running.len() < self.config.max_num_seqs
             && let Some(key) = self.admit_first(&mut plan, now)
         {
@@ -248,13 +253,17 @@ impl Scheduler {
             && self.waiting.next(&self.running, self.share).is_some_and(is_owed)
     }
 
+    fn tokens_left(&self, plan: &Plan) -> usize {
+        self.config.max_num_batched_tokens + plan.overrun - plan.stats.tokens
+    }
+
     /// Plans as much of a running sequence's gap as the budget allows. False if memory is short.
     fn advance(&mut self, key: Key, plan: &mut Plan, encoded: Known) -> bool {
+        let left = self.tokens_left(plan);
         let Some(sequence) = self.running.get_mut(&key).filter(|sequence| !sequence.awaits_masks()) else {
             return true;
         };
         let gap = sequence.gap();
-        let left = self.config.max_num_batched_tokens - plan.stats.tokens;
         let mut count =
             gap.len().min(if sequence.decodes() { left } else { left.saturating_sub(plan.reserved) });
         let images = &sequence.request().images;
@@ -267,13 +276,18 @@ impl Scheduler {
         if count == 0 {
             return true;
         }
+        let cut = ahead.iter().map(MediaItem::tokens).find(|image| image.end > gap.start + count);
+        let overrun = cut
+            .filter(|image| self.keeps_images_whole && image.start < gap.start + count)
+            .map_or(0, |image| image.end - gap.start - count);
+        count += overrun;
         let (step, reply_end) =
             (gap.start..gap.start + count, sequence.reply_end(0).filter(|_| self.config.prefix_caching));
         if !self.cache.reserve(&mut sequence.block_tables, step.clone()) {
             return false;
         }
         plan.work.push((key, sequence.plan(count)));
-        plan.stats.tokens += count;
+        (plan.stats.tokens, plan.overrun) = (plan.stats.tokens + count, plan.overrun + overrun);
         let (settled, block_tables) = sequence.settled();
         self.cache.publish(block_tables, settled);
         self.cache.want_snapshots(block_tables, settled, step, reply_end);
@@ -303,8 +317,11 @@ impl Scheduler {
             self.lacked_blocks = true;
             return None;
         }
+        let images = next.request().images.iter().filter(|_| self.keeps_images_whole);
+        let chunk =
+            self.config.max_num_batched_tokens + images.map(|image| image.tokens().len()).max().unwrap_or(0);
         let (arrival, block_tables) = next.materialise();
-        let found = self.cache.admit(block_tables, arrival, self.config.max_num_batched_tokens);
+        let found = self.cache.admit(block_tables, arrival, chunk);
         self.lacked_blocks = found.is_none();
         let (found, mut sequence) = (found?, self.waiting.start(&key, self.share)?);
         if let Some(length) = sequence.resume_at(found, now).filter(|_| self.config.prefix_caching) {

@@ -44,7 +44,8 @@ pub(crate) struct StepLoop {
 
 impl StepLoop {
     pub fn new(config: EngineConfig, executor: Box<dyn Executor>, observer: Arc<dyn Observer>) -> Self {
-        let scheduler = Scheduler::new(config, executor.cache_layout().clone());
+        let scheduler =
+            Scheduler::new(config, executor.cache_layout().clone(), executor.has_bidirectional_images());
         Self {
             scheduler,
             executor,

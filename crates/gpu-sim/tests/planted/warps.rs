@@ -56,7 +56,9 @@ fn a_lane_that_takes_no_part_gives_poison() {
 #[test]
 fn reductions_are_unsigned_and_over_the_members() {
     let body = |how| {
-        format!("{LOW_HALF} selp.b32 %r1, 0xffff, 0xffff0000, %p0; sub.u32 %r2, %t, 1; redux.sync.{how}.u32 %r0, %r2, %r1;")
+        format!(
+            "{LOW_HALF} selp.b32 %r1, 0xffff, 0xffff0000, %p0; sub.u32 %r2, %t, 1; redux.sync.{how}.u32 %r0, %r2, %r1;"
+        )
     };
     assert_eq!(run(32, &body("max")), each(32, |t| if t < 16 { u32::MAX } else { 30 }));
     assert_eq!(run(32, &body("min")), each(32, |t| if t < 16 { 0 } else { 15 }));

@@ -1,5 +1,6 @@
 //! Finding a model's files, in a folder or on the hub, and reading tensors from them.
 
+mod arranged;
 mod dummy;
 mod entry;
 mod flattened;
@@ -15,6 +16,7 @@ use anyhow::{Context, Result, bail, ensure};
 use sconce_ops::{Quantized, RowSource};
 use serde_json::{Map, Value};
 
+pub use self::arranged::Arrangement;
 pub use self::entry::Entry;
 use self::flattened::Flattened;
 use self::hub::Hub;

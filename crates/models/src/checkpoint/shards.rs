@@ -18,9 +18,20 @@ use crate::loader::HEAD;
 use crate::quantization::{Setting, StoredLinear};
 
 const SINGLE: &str = "model.safetensors";
-/// An export of a multimodal model's text part may have the first level or not, whatever its config says. transformers
-/// has the second name for Mixtral's experts when it stacks them.
-const OTHER_SPELLINGS: [(&str, &str); 2] = [(".language_model.", "."), (".block_sparse_moe.", ".mlp.")];
+/// Parts of names, each with what a checkpoint may have in its place.
+const OTHER_SPELLINGS: [(&str, &str); 8] = [
+    // An export of a multimodal model's text part may have this level or not, whatever its config says.
+    (".language_model.", "."),
+    // Mixtral's experts, once transformers has stacked them.
+    (".block_sparse_moe.", ".mlp."),
+    // Gemma 3, as versions of transformers name its modules.
+    ("language_model.model.", "model.language_model."),
+    ("lm_head.", "language_model.lm_head."),
+    ("multi_modal_projector.", "model.multi_modal_projector."),
+    ("vision_tower.", "model.vision_tower."),
+    ("vision_tower.vision_model.", "model.vision_tower."),
+    ("vision_tower.vision_model.", "vision_tower."),
+];
 const MAX_HEADER_BYTES: u64 = 100 << 20;
 
 struct Shard {
@@ -76,8 +87,8 @@ pub struct Shards {
 impl Shards {
     pub const INDEX: &str = "model.safetensors.index.json";
 
-    /// A shard is not fetched if all its tensors' names begin with one of `left_out`.
-    pub(crate) fn open(checkpoint: &Checkpoint, left_out: &[&str]) -> Result<Self> {
+    /// A shard is not fetched if all its tensors are left out.
+    pub(crate) fn open(checkpoint: &Checkpoint, is_left_out: impl Fn(&str) -> bool) -> Result<Self> {
         #[derive(Deserialize)]
         struct Index {
             weight_map: HashMap<String, String>,
@@ -87,11 +98,10 @@ impl Shards {
             Some(path) => {
                 let index: Index = serde_json::from_str(&read_text(&path)?)
                     .with_context(|| format!("{} is damaged. Download it again", path.display()))?;
-                let loaded = |name: &str| !left_out.iter().any(|prefix| name.starts_with(prefix));
                 index
                     .weight_map
                     .into_iter()
-                    .filter(|(name, _)| loaded(name))
+                    .filter(|(name, _)| !is_left_out(name))
                     .map(|(_, shard)| shard)
                     .collect()
             }
@@ -190,7 +200,7 @@ impl TensorStore for Shards {
         shape: (usize, usize),
         setting: Option<Setting>,
     ) -> Result<Option<Box<dyn Quantized + '_>>> {
-        StoredLinear { shards: self, module, stacked: None, shape, setting }.open()
+        StoredLinear { shards: self, module, stacked: None, is_interleaved: false, shape, setting }.open()
     }
 
     fn scale(&self, name: &str) -> Result<Option<f32>> {

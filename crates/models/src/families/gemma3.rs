@@ -1,11 +1,11 @@
-//! Gemma 3's text model: mostly sliding layers, which have a rope of their own.
+//! Gemma 3: mostly sliding layers, which have a rope of their own. From 4B on it takes images.
 
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use candle_nn::VarBuilder;
-use sconce_ops::KvGroup;
+use sconce_ops::{KvGroup, Mask};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -17,6 +17,7 @@ use crate::layers::{
 };
 use crate::loader::Loader;
 use crate::rope::RopeConfig;
+use crate::vision::{self, SiglipTower};
 
 const DEFAULTS: Defaults = [262_208, 2304, 9216, 26, 8, 4, 256, 131_072];
 const UNSUPPORTED: [&str; 3] =
@@ -55,6 +56,20 @@ impl DecoderLayer for Layer {
 }
 
 pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm> {
+    load_text(json, Mask::Causal, [&vb.pp("model"), vb], cx)
+}
+
+pub fn load_with_vision(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm> {
+    let vision = vision::wanted_config(json, cx);
+    let mask = if vision.is_some() { Mask::BidirectionalImages } else { Mask::Causal };
+    let lm = load_text(json, mask, [&vb.pp("language_model.model"), vb], cx)?;
+    let Some(vision) = vision else { return Ok(lm) };
+    let tower = SiglipTower::new(json, vision, lm.embed_tokens.shape.1, vb, cx)?;
+    Ok(CausalLm { vision: Some(Arc::new(tower)), ..lm })
+}
+
+/// From under `model`, with the head under the root.
+fn load_text(json: &Config, mask: Mask, [model, vb]: [&VarBuilder; 2], cx: &mut Loader) -> Result<CausalLm> {
     let (sizes, config): (Sizes, GemmaConfig) = (Sizes::read(json, DEFAULTS)?, config::parse(json)?);
     for key in UNSUPPORTED {
         let off = matches!(json.get(key), None | Some(Value::Null | Value::Bool(false)));
@@ -77,14 +92,14 @@ pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm>
             output_bias: biased,
             qk_norm: Some(NormConfig { width: heads.head_dim, ..norm }),
             scale_dim,
-            ..AttentionConfig::new(sizes.hidden(), KvGroup { window, ..heads }, rope)
+            ..AttentionConfig::new(sizes.hidden(), KvGroup { window, mask, ..heads }, rope)
         })
     };
     let full = rope(json, "full_attention", "rope_theta", json.get("rope_scaling"))?.or_defaults(1e6, 1.0);
     let sliding = rope(json, "sliding_attention", "rope_local_base_freq", None)?.or_defaults(1e4, 1.0);
     let (full, sliding) = (attention(full, None)?, attention(sliding, Some(window))?);
 
-    let (model, tied) = (vb.pp("model"), sizes.tie_word_embeddings != Some(false));
+    let tied = sizes.tie_word_embeddings != Some(false);
     let embed_tokens = Embedding::new(sizes.table(), tied, &model.pp("embed_tokens"), cx)?;
     let embed_tokens = embed_tokens.scaled((sizes.hidden() as f32).sqrt());
     let mut layers = Vec::new();
@@ -108,7 +123,7 @@ pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm>
 }
 
 /// The settings for one kind of layer: its section of `rope_parameters`, or else the older `base` key.
-fn rope(json: &Config, kind: &str, base: &str, scaling: Option<&Value>) -> Result<RopeConfig> {
+pub fn rope(json: &Config, kind: &str, base: &str, scaling: Option<&Value>) -> Result<RopeConfig> {
     let mut section = Config::new();
     if let Some(Value::Object(kinds)) = json.get("rope_parameters") {
         section.extend(kinds.get(kind).and_then(Value::as_object).cloned().unwrap_or_default());

@@ -10,9 +10,9 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::llama::Layer;
-use super::sizes::{DERIVED, Defaults, Sizes, act_fn, with_defaults};
+use super::sizes::{DERIVED, Defaults, Sizes, act_fn};
 use crate::causal_lm::CausalLm;
-use crate::config::{self, Config};
+use crate::config::{self, Config, with_defaults};
 use crate::layers::{Attention, AttentionConfig, Embedding, MoeConfig, RmsNorm};
 use crate::loader::Loader;
 use crate::rope::RopeConfig;

@@ -1,12 +1,15 @@
 //! The model families, by the names that `config.json` gives them. Each is one file, and one line here.
 
 mod gemma3;
+mod gemma4;
+mod gpt_oss;
 mod llama;
 mod mixtral;
 mod phi3;
 mod qwen3_5;
 mod qwen3_5_moe;
 mod qwen3_moe;
+mod qwen3_vl;
 mod sizes;
 
 use anyhow::{Result, bail};
@@ -16,8 +19,6 @@ use serde_json::Value;
 use self::llama::Family;
 use self::qwen3_5::DENSE;
 use self::qwen3_5_moe::MOE;
-#[cfg(feature = "testing")]
-pub use self::sizes::Sizes;
 use crate::causal_lm::CausalLm;
 use crate::config::Config;
 use crate::loader::Loader;
@@ -33,6 +34,9 @@ const KNOWN: &[(&str, &str, Build)] = &[
     ("Qwen3ForCausalLM", "qwen3", |json, vb, cx| llama::load(Family::Qwen3, json, vb, cx)),
     ("Qwen3MoeForCausalLM", "qwen3_moe", qwen3_moe::load),
     ("Gemma3ForCausalLM", "gemma3_text", gemma3::load),
+    ("Gemma3ForConditionalGeneration", "gemma3", gemma3::load_with_vision),
+    ("Gemma4ForCausalLM", "gemma4_text", gemma4::load),
+    ("Gemma4ForConditionalGeneration", "gemma4", gemma4::load),
     ("Phi3ForCausalLM", "phi3", phi3::load),
     ("Qwen3_5ForConditionalGeneration", "qwen3_5", |json, vb, cx| {
         qwen3_5::load_with_vision(DENSE, json, vb, cx)
@@ -42,8 +46,9 @@ const KNOWN: &[(&str, &str, Build)] = &[
         qwen3_5::load_with_vision(MOE, json, vb, cx)
     }),
     ("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", |json, vb, cx| qwen3_5::load(MOE, json, vb, cx)),
-    #[cfg(feature = "testing")]
-    ("TwoHeadSizesForCausalLM", "two_head_sizes", crate::testing::two_head_sizes::load),
+    ("Qwen3VLForConditionalGeneration", "qwen3_vl", qwen3_vl::load_dense),
+    ("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe", qwen3_vl::load_moe),
+    ("GptOssForCausalLM", "gpt_oss", gpt_oss::load),
 ];
 
 pub fn find(config: &Config) -> Result<(&'static str, Build)> {

@@ -9,16 +9,16 @@ use sconce_ops::{ActFn, Activation, DELTA_TAPS, DeltaShape, KvGroup};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::sizes::{Defaults, LayerType, Sizes, with_defaults};
+use super::sizes::{Defaults, LayerType, Sizes};
 use crate::causal_lm::{CausalLm, DecoderLayer, Drafter};
-use crate::config::{self, Config};
+use crate::config::{self, Config, with_defaults};
 use crate::layers::{
     Attention, AttentionConfig, Deferred, DeltaNet, Embedding, FeedForward, Linear, Mlp, NormConfig,
     Residual, RmsNorm, Step,
 };
-use crate::loader::{Loader, MTP, TOWER};
+use crate::loader::{Loader, MTP};
 use crate::rope::RopeConfig;
-use crate::vision::{QwenTower, QwenTowerConfig};
+use crate::vision::{self, QwenTower};
 
 /// All that a dense model and a mixture of experts differ in.
 #[derive(Clone, Copy)]
@@ -185,7 +185,7 @@ pub fn load(variant: Variant, json: &Config, vb: &VarBuilder, cx: &mut Loader) -
     let (heads, rope) =
         (KvGroup { gated: true, ..sizes.heads()? }, RopeConfig::new(json)?.or_defaults(1e4, 0.25));
     let max_len = rope.max_len(sizes.positions());
-    let rope = Arc::new(rope.interleaved(rope.build(heads.head_dim, sizes.positions())?));
+    let rope = Arc::new(rope.interleaved(rope.build(heads.head_dim, sizes.positions())?, [11, 11, 10]));
     let attention = AttentionConfig {
         qkv_bias: biased,
         output_bias: biased,
@@ -234,29 +234,14 @@ pub fn load_with_vision(
     vb: &VarBuilder,
     cx: &mut Loader,
 ) -> Result<CausalLm> {
-    #[derive(Deserialize)]
-    struct Vision {
-        vision_config: QwenTowerConfig,
-        image_token_id: u32,
-    }
-
     let lm = load(variant, json, vb, cx)?;
-    let Some(vision) = json.get("vision_config").filter(|vision| cx.wanted.vision && !vision.is_null())
-    else {
-        return Ok(lm);
-    };
-    let mut json = with_defaults(json, json!({ "image_token_id": 248_056 }));
-    if let Some(vision) = vision.as_object() {
-        let defaults = json!({
-            "depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "num_position_embeddings": 2304,
-            "patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2, "hidden_act": "gelu_pytorch_tanh",
-        });
-        json.insert("vision_config".into(), with_defaults(vision, defaults).into());
-    }
-    let Vision { vision_config, image_token_id } = config::parse(&json)?;
-    let (hidden, vb) = (Sizes::read(&json, variant.defaults)?.hidden(), vb.pp(TOWER.trim_end_matches('.')));
-    Ok(CausalLm {
-        vision: Some(Arc::new(QwenTower::new(&vision_config, image_token_id, hidden, &vb, cx)?)),
-        ..lm
-    })
+    let Some(vision) = vision::wanted_config(json, cx) else { return Ok(lm) };
+    let ids = json!({
+        "image_token_id": 248_056, "video_token_id": 248_057, "vision_start_token_id": 248_053, "vision_end_token_id": 248_054,
+    });
+    // It has no DeepStack, whatever its config says.
+    let mut vision = vision.clone();
+    vision.remove("deepstack_visual_indexes");
+    let tower = QwenTower::new(&with_defaults(json, ids), &vision, lm.embed_tokens.shape.1, vb, cx)?;
+    Ok(CausalLm { vision: Some(Arc::new(tower)), ..lm })
 }

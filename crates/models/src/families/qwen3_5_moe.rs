@@ -9,8 +9,8 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::qwen3_5::Variant;
-use super::sizes::{Sizes, with_defaults};
-use crate::config::{self, Config};
+use super::sizes::Sizes;
+use crate::config::{self, Config, with_defaults};
 use crate::layers::{FeedForward, GATE_UP_DOWN, MoeConfig};
 use crate::loader::Loader;
 

@@ -10,9 +10,9 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::llama::Layer;
-use super::sizes::{DERIVED, Defaults, Sizes, act_fn, with_defaults};
+use super::sizes::{DERIVED, Defaults, Sizes, act_fn};
 use crate::causal_lm::CausalLm;
-use crate::config::{self, Config};
+use crate::config::{self, Config, with_defaults};
 use crate::layers::{
     Attention, AttentionConfig, Embedding, FeedForward, GATE_UP_DOWN, Mlp, MoeConfig, NormConfig, RmsNorm,
 };
@@ -37,11 +37,22 @@ struct MoeFamilyConfig {
 }
 
 pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm> {
+    load_text(json, DEFAULTS, None, [&vb.pp("model"), vb], cx)
+}
+
+/// From under `model`, with the head under the root. With `mrope_sections`, RoPE is interleaved M-RoPE.
+pub fn load_text(
+    json: &Config,
+    sizes: Defaults,
+    mrope_sections: Option<[usize; 3]>,
+    [model, vb]: [&VarBuilder; 2],
+    cx: &mut Loader,
+) -> Result<CausalLm> {
     let defaults = json!({
         "hidden_act": "silu", "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
         "norm_topk_prob": false, "decoder_sparse_step": 1, "mlp_only_layers": [], "use_sliding_window": false,
     });
-    let (sizes, rope) = (Sizes::read(json, DEFAULTS)?, RopeConfig::new(json)?);
+    let (sizes, rope) = (Sizes::read(json, sizes)?, RopeConfig::new(json)?);
     let config: MoeFamilyConfig = config::parse(&with_defaults(json, defaults))?;
     let (norm, max_len) = (sizes.norm(false), rope.max_len(sizes.positions()));
     // Null means no window, but an absent key means the default.
@@ -50,7 +61,9 @@ pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm>
         window: window.filter(|&window| config.use_sliding_window && window > 0),
         ..sizes.heads()?
     };
-    let (biased, rope) = (sizes.attention_bias == Some(true), rope.build(heads.head_dim, sizes.positions())?);
+    let (biased, plain) =
+        (sizes.attention_bias == Some(true), rope.build(heads.head_dim, sizes.positions())?);
+    let rope = mrope_sections.map_or(plain.clone(), |sections| rope.interleaved(plain, sections));
     let attention = AttentionConfig {
         qkv_bias: biased,
         output_bias: biased,
@@ -68,7 +81,7 @@ pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm>
         act_fn: act_fn("hidden_act", &config.hidden_act)?,
     };
 
-    let (model, tied) = (vb.pp("model"), sizes.tie_word_embeddings == Some(true));
+    let tied = sizes.tie_word_embeddings == Some(true);
     let embed_tokens = Embedding::new(sizes.table(), tied, &model.pp("embed_tokens"), cx)?;
     let mut layers = Vec::new();
     for index in 0..sizes.layers() {

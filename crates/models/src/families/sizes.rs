@@ -7,7 +7,7 @@ use sconce_ops::{ActFn, KvGroup};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::config::{self, Config};
+use crate::config::{self, Config, with_defaults};
 use crate::layers::NormConfig;
 
 const KEYS: [&str; 8] = [
@@ -121,15 +121,4 @@ pub fn act_fn(key: &str, name: &str) -> Result<ActFn> {
         "gelu_pytorch_tanh" | "gelu_new" => Ok(ActFn::GeluTanh),
         other => bail!("config.json: {key} {other:?} is not supported; silu and gelu_pytorch_tanh are"),
     }
-}
-
-/// Null counts as absent, except that for `num_key_value_heads` it means one for each head.
-pub fn with_defaults(config: &Config, defaults: Value) -> Config {
-    let mut config = config.clone();
-    for (key, default) in defaults.as_object().into_iter().flatten() {
-        if config.get(key).is_none_or(|given| given.is_null() && key != "num_key_value_heads") {
-            config.insert(key.clone(), default.clone());
-        }
-    }
-    config
 }

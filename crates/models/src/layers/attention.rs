@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use candle_core::Result;
+use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
-use sconce_ops::{GemmInput, KvGroup, KvLayer, QkNorm, Rope};
+use sconce_ops::{GemmInput, KvGroup, KvLayer, Projected, QkNorm, Rope, Softmax};
 
 use super::{Deferred, Linear, NormConfig, RmsNorm, Step};
 use crate::loader::Loader;
 
 /// Of one layer. A model's layers may differ in all of it.
+#[derive(Clone)]
 pub struct AttentionConfig {
     pub hidden: usize,
     pub heads: KvGroup,
@@ -19,6 +20,12 @@ pub struct AttentionConfig {
     pub qkv_bias: bool,
     pub output_bias: bool,
     pub qk_norm: Option<NormConfig>,
+    pub norms_values: bool,
+    /// Whether it has no `v_proj`.
+    pub keys_as_values: bool,
+    /// Where an earlier layer keeps the keys and values that this one reads, if it makes none.
+    pub shared_kv: Option<KvLayer>,
+    pub sinks: bool,
     /// Scores are divided by the square root of this.
     pub scale_dim: f32,
 }
@@ -35,6 +42,10 @@ impl AttentionConfig {
             qkv_bias: false,
             output_bias: false,
             qk_norm: None,
+            norms_values: false,
+            keys_as_values: false,
+            shared_kv: None,
+            sinks: false,
             scale_dim,
         }
     }
@@ -42,7 +53,10 @@ impl AttentionConfig {
 
 pub struct Attention {
     qkv_proj: Linear,
-    qk_norms: Option<[RmsNorm; 2]>,
+    q_norm: Option<RmsNorm>,
+    k_norm: Option<RmsNorm>,
+    norms_values: bool,
+    sinks: Option<Tensor>,
     o_proj: Linear,
     heads: KvGroup,
     rope: Arc<Rope>,
@@ -55,27 +69,51 @@ impl Attention {
         let AttentionConfig { hidden, heads, .. } = *config;
         let (width, kv_width) = (heads.heads * heads.head_dim, heads.kv_heads * heads.head_dim);
         let query_width = width << usize::from(heads.gated);
+        let projected = match config.shared_kv {
+            Some(_) => Projected::OnlyQueries,
+            None if config.keys_as_values => Projected::KeysAsValues,
+            None => Projected::KeysAndValues,
+        };
+        let apart = [("q_proj", query_width), ("k_proj", kv_width), ("v_proj", kv_width)];
         let modules: &[_] = match config.stored_merged {
             true => &[("qkv_proj", query_width + 2 * kv_width)],
-            false => &[("q_proj", query_width), ("k_proj", kv_width), ("v_proj", kv_width)],
+            false => &apart[..1 + projected as usize],
         };
-        let norms = |norm| {
-            anyhow::Ok([RmsNorm::new(norm, &vb.pp("q_norm"), cx)?, RmsNorm::new(norm, &vb.pp("k_norm"), cx)?])
+        let kv_layer = match config.shared_kv {
+            Some(kv_layer) => {
+                ["k_proj", "v_proj", "k_norm"]
+                    .into_iter()
+                    .for_each(|module| cx.pass_over(vb.pp(module).prefix()));
+                kv_layer
+            }
+            None => {
+                let scale = |names: [&str; 3]| cx.scale(names.map(|name| vb.pp(name).prefix()).into());
+                let scales = [
+                    scale(["k_scale", "k_proj.k_scale", "kv_scale"])?,
+                    scale(["v_scale", "v_proj.v_scale", "kv_scale"])?,
+                ];
+                KvLayer { scales, ..cx.kv_layer(heads)? }
+            }
         };
-        let scale = |names: [&str; 3]| cx.scale(names.map(|name| vb.pp(name).prefix()).into());
-        let scales = [
-            scale(["k_scale", "k_proj.k_scale", "kv_scale"])?,
-            scale(["v_scale", "v_proj.v_scale", "kv_scale"])?,
-        ];
+        let norm = |norm: Option<NormConfig>, name| {
+            norm.map(|norm| RmsNorm::new(norm, &vb.pp(name), cx)).transpose()
+        };
         Ok(Self {
             qkv_proj: Linear::new(modules, hidden, config.qkv_bias, vb, cx)?,
-            qk_norms: config.qk_norm.map(norms).transpose()?,
+            q_norm: norm(config.qk_norm, "q_norm")?,
+            k_norm: norm(config.qk_norm.filter(|_| config.shared_kv.is_none()), "k_norm")?,
+            norms_values: config.norms_values,
+            sinks: config.sinks.then(|| cx.vector(vb.get(heads.heads, "sinks")?)).transpose()?,
             o_proj: Linear::new(&[("o_proj", hidden)], width, config.output_bias, vb, cx)?,
             heads,
             rope: config.rope.clone(),
             scale: config.scale_dim.powf(-0.5),
-            kv_layer: KvLayer { scales, ..cx.kv_layer(heads)? },
+            kv_layer: KvLayer { projected, ..kv_layer },
         })
+    }
+
+    pub fn kv_layer(&self) -> KvLayer {
+        self.kv_layer
     }
 
     /// Masks the key at position 0.
@@ -85,7 +123,9 @@ impl Attention {
     }
 
     fn qk_norm(&self) -> Option<QkNorm<'_>> {
-        self.qk_norms.as_ref().map(|[query, key]| QkNorm { query: query.parameters(), key: key.parameters() })
+        let query = self.q_norm.as_ref()?.parameters();
+        let key = self.k_norm.as_ref().map_or(query, RmsNorm::parameters);
+        Some(QkNorm { query, key, norms_values: self.norms_values })
     }
 
     /// Only fills the cache.
@@ -96,14 +136,15 @@ impl Attention {
 
     pub fn forward(&self, step: &mut Step, x: GemmInput) -> Result<Deferred> {
         let (cos_sin, projected) = (step.cos_sin(&self.rope)?, self.qkv_proj.forward(step, x)?);
-        let cache = &mut step.inputs.cache;
+        let (cache, softmax) =
+            (&mut step.inputs.cache, Softmax { scale: self.scale, sinks: self.sinks.as_ref() });
         if let Some(x) =
-            cache.fused_attention(self.kv_layer, &projected, self.qk_norm(), &cos_sin, self.scale)?
+            cache.fused_attention(self.kv_layer, &projected, self.qk_norm(), &cos_sin, softmax)?
         {
             return Ok(self.o_proj.defer(x));
         }
         let mut x = cache.write(self.kv_layer, &projected, self.qk_norm(), &cos_sin)?;
-        x = cache.attend(self.kv_layer, &x, self.scale)?;
+        x = cache.attend(self.kv_layer, &x, softmax)?;
         if self.heads.gated {
             x = step.backend.gate_heads(&x, &projected, self.heads.head_dim)?;
         }

@@ -10,20 +10,14 @@ use super::{Residual, Step};
 use crate::loader::{HEAD, LinearSpec, Loader, Role};
 
 /// The projections of `modules`, each with its number of outputs, merged.
-pub(super) fn projections(modules: &[(&str, usize)], inputs: usize, vb: &VarBuilder) -> LinearSpec {
+pub fn projections(modules: &[(&str, usize)], inputs: usize, vb: &VarBuilder) -> LinearSpec {
     let modules = modules.iter().map(|&(module, rows)| (vb.pp(module).prefix(), rows)).collect();
-    LinearSpec { modules, padding: 0, stored_columns: vec![inputs], role: Role::Projection, stack: None }
+    LinearSpec::new(modules, &[inputs], Role::Projection)
 }
 
 /// The weight of the module that `vb` is at, stored in this shape.
-fn single(shape: &[usize], role: Role, vb: &VarBuilder) -> LinearSpec {
-    LinearSpec {
-        modules: vec![(vb.prefix(), shape[0])],
-        padding: 0,
-        stored_columns: shape[1..].into(),
-        role,
-        stack: None,
-    }
+pub fn single(shape: &[usize], role: Role, vb: &VarBuilder) -> LinearSpec {
+    LinearSpec::new(vec![(vb.prefix(), shape[0])], &shape[1..], role)
 }
 
 #[derive(Clone)]
@@ -41,24 +35,18 @@ impl Linear {
         vb: &VarBuilder,
         cx: &Loader,
     ) -> anyhow::Result<Self> {
-        let mut linear = Self::unbiased(projections(modules, inputs, vb), cx)?;
-        if biased {
-            let biases = modules.iter().map(|&(module, rows)| vb.pp(module).get(rows, "bias"));
-            linear.bias = Some(cx.vector(Tensor::cat(&biases.collect::<Result<Vec<_>>>()?, 0)?)?);
-        }
-        Ok(linear)
+        let spec = projections(modules, inputs, vb);
+        if biased { Self::biased(spec, vb, cx) } else { Self::unbiased(spec, cx) }
     }
 
-    pub(super) fn unbiased(spec: LinearSpec, cx: &Loader) -> anyhow::Result<Self> {
+    pub fn unbiased(spec: LinearSpec, cx: &Loader) -> anyhow::Result<Self> {
         Ok(Self { weight: cx.linear(spec)?, bias: None })
     }
 
-    /// A vision tower's, with a bias and a weight that is stored in this shape.
-    pub fn vision(shape: &[usize], role: Role, vb: &VarBuilder, cx: &Loader) -> anyhow::Result<Self> {
-        Ok(Self {
-            weight: cx.linear(single(shape, role, vb))?,
-            bias: Some(cx.vector(vb.get(shape[0], "bias")?)?),
-        })
+    pub fn biased(spec: LinearSpec, vb: &VarBuilder, cx: &Loader) -> anyhow::Result<Self> {
+        let biases = spec.modules.iter().map(|(module, rows)| vb.root().pp(module).get(*rows, "bias"));
+        let bias = cx.vector(Tensor::cat(&biases.collect::<Result<Vec<_>>>()?, 0)?)?;
+        Ok(Self { weight: cx.linear(spec)?, bias: Some(bias) })
     }
 
     pub fn forward<'a>(&self, step: &Step, x: impl Into<GemmInput<'a>>) -> Result<Activation> {
@@ -145,12 +133,14 @@ impl Embedding {
         }
     }
 
-    pub fn forward(&self, step: &Step) -> Result<Activation> {
+    /// The rows of the step's tokens. Those of an image have token 0.
+    pub fn look_up(&self, step: &Step) -> Result<Activation> {
         // The model was trained with the scale rounded like its activations.
-        let mut x = self.weight.embedding(&step.inputs.tokens, step.backend.precision().round(self.scale))?;
-        for (first, rows) in step.features {
-            step.backend.overwrite(&mut x, *first, rows)?;
-        }
-        Ok(x)
+        self.weight.embedding(&step.inputs.tokens, step.backend.precision().round(self.scale))
+    }
+
+    /// The same, with images' features in their places.
+    pub fn forward(&self, step: &Step) -> Result<Activation> {
+        step.with_features(self.look_up(step)?, 0)
     }
 }

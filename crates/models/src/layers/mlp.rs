@@ -53,7 +53,7 @@ impl FeedForward {
     pub fn forward(&self, step: &Step, x: GemmInput) -> Result<Deferred> {
         match self {
             Self::Dense(mlp) => mlp.forward(step, x),
-            Self::Sparse(moe) => moe.clone().forward(step.backend, x).map(Deferred::Moe),
+            Self::Sparse(moe) => moe.clone().forward(step.backend, x, None).map(Deferred::Moe),
         }
     }
 }

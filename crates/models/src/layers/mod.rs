@@ -10,8 +10,8 @@ mod step;
 
 pub use self::attention::{Attention, AttentionConfig};
 pub use self::delta::DeltaNet;
-pub use self::linear::{Deferred, Embedding, Linear};
+pub use self::linear::{Deferred, Embedding, Linear, projections, single};
 pub use self::mlp::{FeedForward, Mlp};
-pub use self::moe::{GATE_UP_DOWN, MoeConfig};
+pub use self::moe::{GATE_UP_DOWN, MoeConfig, MoeExtras};
 pub use self::norm::{NormConfig, RmsNorm};
 pub use self::step::{Residual, Step};

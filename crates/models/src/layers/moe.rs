@@ -1,8 +1,10 @@
-//! A mixture of gated MLPs: a softmax router named `gate`, its `experts`, and perhaps a `shared_expert`.
+//! A mixture of gated MLPs: a softmax router, its `experts`, and perhaps a `shared_expert`.
+
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use candle_nn::VarBuilder;
-use sconce_ops::{ActFn, Routing};
+use sconce_ops::{ActFn, ClampedSwiglu, ExpertVectors, Moe, Routing};
 
 use super::FeedForward;
 use super::linear::projections;
@@ -24,8 +26,23 @@ pub struct MoeConfig {
     pub projections: [&'static str; 3],
 }
 
+/// What only some families' mixtures have.
+pub struct MoeExtras {
+    /// Its module.
+    pub router: &'static str,
+    /// With it, the rows of the gates and of what they gate take turns.
+    pub clamped: Option<ClampedSwiglu>,
+    /// On the host, in any shape.
+    pub vectors: ExpertVectors,
+}
+
 impl MoeConfig {
     pub fn load(self, vb: &VarBuilder, cx: &Loader) -> Result<FeedForward> {
+        let plain = MoeExtras { router: "gate", clamped: None, vectors: ExpertVectors::default() };
+        self.load_with(plain, vb, cx).map(FeedForward::Sparse)
+    }
+
+    pub fn load_with(self, extras: MoeExtras, vb: &VarBuilder, cx: &Loader) -> Result<Arc<dyn Moe>> {
         let Self { hidden, experts, top_k, renormalize, act_fn, projections: [gate, up, down], .. } = self;
         ensure!(
             experts <= Routing::MAX_EXPERTS && top_k <= Routing::MAX_TOP_K,
@@ -35,7 +52,8 @@ impl MoeConfig {
         );
         ensure!(top_k <= experts, "config.json: a token cannot take {top_k} of {experts} experts");
         let has_shared_expert = self.shared_intermediate.is_some();
-        let routing = Routing { experts, top_k, renormalize, has_shared_expert, act_fn };
+        let routing =
+            Routing { experts, top_k, renormalize, has_shared_expert, act_fn, clamped: extras.clamped };
 
         let mlp = |inner: usize, role: Role, vb: &VarBuilder| {
             [
@@ -47,21 +65,34 @@ impl MoeConfig {
         let all = vb.pp("experts");
         let routed = (0..experts).map(|index| {
             let mut specs = mlp(self.intermediate, Role::Expert, &all.pp(index));
-            for (spec, name) in specs.iter_mut().zip(["gate_up_proj", "down_proj"]) {
-                spec.stack = Some(Stack { name: all.pp(name).prefix(), index, routing });
+            for (which, spec) in specs.iter_mut().enumerate() {
+                let [name, sibling] =
+                    [which, 1 - which].map(|which| all.pp(["gate_up_proj", "down_proj"][which]).prefix());
+                let is_interleaved = which == 0 && extras.clamped.is_some();
+                spec.stack = Some(Stack { name, index, routing, sibling, is_interleaved });
             }
             specs
         });
         let shared =
             self.shared_intermediate.map(|inner| mlp(inner, Role::SharedExpert, &vb.pp("shared_expert")));
 
-        let gates = [("gate", experts), ("shared_expert_gate", 1)];
+        let gates = [(extras.router, experts), ("shared_expert_gate", 1)];
         let router = LinearSpec {
             role: Role::Router,
             // cuBLAS is slow for rows of a result that are not aligned.
             padding: routing.all_experts().next_multiple_of(8) - routing.all_experts(),
             ..projections(&gates[..1 + usize::from(has_shared_expert)], hidden, vb)
         };
-        cx.moe(MoeSpec { routing, router, experts: routed.chain(shared).collect() }).map(FeedForward::Sparse)
+        let ExpertVectors { router_bias, gate_up_bias, down_bias, scales } = extras.vectors;
+        let router_bias = router_bias.map(|bias| bias.pad_with_zeros(0, 0, router.padding)).transpose()?;
+        let [router_bias, gate_up_bias, down_bias, scales] = [router_bias, gate_up_bias, down_bias, scales]
+            .map(|host| host.map(|host| cx.vector(host)).transpose());
+        let vectors = ExpertVectors {
+            router_bias: router_bias?,
+            gate_up_bias: gate_up_bias?,
+            down_bias: down_bias?,
+            scales: scales?,
+        };
+        cx.moe(MoeSpec { routing, router, vectors, experts: routed.chain(shared).collect() })
     }
 }

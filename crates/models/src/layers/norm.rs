@@ -24,11 +24,14 @@ pub struct RmsNorm {
 impl RmsNorm {
     pub fn new(config: NormConfig, vb: &VarBuilder, cx: &Loader) -> anyhow::Result<Self> {
         let weight = vb.get(config.width, "weight")?;
-        let weight = if config.zero_centred { (weight + 1.0)? } else { weight };
-        Ok(Self { max_weight: cx.max_abs(&weight)?, weight: cx.vector(weight)?, eps: config.eps })
+        Self::with_weight(if config.zero_centred { (weight + 1.0)? } else { weight }, config.eps, cx)
     }
 
-    pub(super) fn parameters(&self) -> Norm<'_> {
+    pub fn with_weight(weight: Tensor, eps: f32, cx: &Loader) -> anyhow::Result<Self> {
+        Ok(Self { max_weight: cx.max_abs(&weight)?, weight: cx.vector(weight)?, eps })
+    }
+
+    pub fn parameters(&self) -> Norm<'_> {
         Norm { weight: &self.weight, eps: self.eps }
     }
 

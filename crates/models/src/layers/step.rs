@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
-use sconce_ops::{Activation, Backend, Inputs, Rope};
+use sconce_ops::{Activation, Backend, Inputs, Pointwise, Rope};
 
 /// The residual stream without the latest result, which the next norm adds. It is `None` before the first layer.
 pub type Residual = Option<Activation>;
@@ -12,9 +12,12 @@ pub type Residual = Option<Activation>;
 pub struct Step<'a> {
     pub(crate) backend: &'a dyn Backend,
     pub(crate) inputs: Inputs<'a>,
-    /// What stands in for the embeddings of images' tokens, each with its first row.
-    pub(super) features: &'a [(usize, Tensor)],
+    /// What stands in for the embeddings of images' tokens, each with its first row. With DeepStack, further columns have
+    /// what is added to those rows after each of the first layers.
+    features: &'a [(usize, Tensor)],
     rotations: Vec<(Arc<Rope>, Activation)>,
+    /// What a family's first layer has made for all of them.
+    pub(crate) per_layer_inputs: Vec<Activation>,
     /// Set for the last layer, until the rows that need no logits have been dropped.
     pub(crate) may_drop_rows: bool,
 }
@@ -27,7 +30,14 @@ impl<'a> Step<'a> {
     ) -> Self {
         let Inputs { cache, tokens, positions, logits_indices } = inputs;
         let inputs = Inputs { cache, tokens, positions, logits_indices };
-        Self { backend, inputs, features, rotations: Vec::new(), may_drop_rows: false }
+        Self {
+            backend,
+            inputs,
+            features,
+            rotations: Vec::new(),
+            per_layer_inputs: Vec::new(),
+            may_drop_rows: false,
+        }
     }
 
     /// Computed once for all layers that share the rope.
@@ -38,6 +48,25 @@ impl<'a> Step<'a> {
         let cos_sin = self.backend.cos_sin(rope, &self.inputs.positions)?;
         self.rotations.push((rope.clone(), cos_sin.view()));
         Ok(cos_sin)
+    }
+
+    /// Replaces images' rows with this part of their features.
+    pub(super) fn with_features(&self, mut x: Activation, part: usize) -> Result<Activation> {
+        for (first, rows) in self.features {
+            let own = rows.narrow(1, part * x.width(), x.width())?.contiguous()?;
+            self.backend.overwrite(&mut x, *first, &own)?;
+        }
+        Ok(x)
+    }
+
+    /// Whether images' features have something to add to what this layer gives, in rows of `hidden`.
+    pub(crate) fn has_deepstack(&self, layer: usize, hidden: usize) -> bool {
+        self.features.iter().any(|(_, rows)| rows.dims()[1] > (layer + 1) * hidden)
+    }
+
+    pub(crate) fn add_deepstack(&self, x: &Activation, layer: usize) -> Result<Activation> {
+        let zeros = self.backend.pointwise(x, Pointwise { min: 0.0, max: 0.0, ..Pointwise::IDENTITY })?;
+        self.backend.pointwise(x, Pointwise::adding(&self.with_features(zeros, layer + 1)?))
     }
 
     pub(crate) fn logits_rows(&self, x: &Activation) -> Result<Activation> {

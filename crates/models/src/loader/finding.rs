@@ -5,7 +5,7 @@ use sconce_ops::{Quantized, RowSource, Shard};
 
 use super::Manifest;
 use super::spec::{HEAD, LinearSpec, MTP, Role, Stack};
-use crate::checkpoint::{Shards, TensorStore};
+use crate::checkpoint::{Arrangement, Shards, TensorStore};
 use crate::quantization::{Online, StoredLinear};
 
 pub(super) enum Source<'a> {
@@ -71,15 +71,17 @@ impl Manifest {
             };
             let swapped = spec.role == Role::TiedEmbedding && !is_stored(module) && is_stored(HEAD);
             let module = if swapped { HEAD } else { module };
-            let source = match store
-                .matrix(&format!("{module}.weight"), &[&[rows], &spec.stored_columns[..]].concat())
-            {
+            let mut shape = [&[rows], &spec.stored_columns[..]].concat();
+            if spec.arrangement.is_transposed {
+                shape.reverse();
+            }
+            let source = match store.matrix(&format!("{module}{}", spec.suffix), &shape) {
                 Err(error) if spec.role.is_vision() => {
                     bail!("{error:#}. --language-model-only does without the vision tower")
                 }
                 source => source?,
             };
-            Ok(self.unquantized(source, spec, rows))
+            Ok(self.unquantized(spec.arrangement.clone().apply(source), spec, rows))
         };
         spec.modules.iter().map(|(module, rows)| source(module, *rows)).collect()
     }
@@ -90,16 +92,34 @@ impl Manifest {
         stack: &Stack,
         spec: &LinearSpec,
     ) -> Result<Option<Source<'a>>> {
-        let (Stack { name, index, routing }, shape) = (stack, (spec.rows(), spec.columns()));
+        let (&Stack { ref name, index, routing, is_interleaved, .. }, shape) =
+            (stack, (spec.rows(), spec.columns()));
         if let Some(scheme) = self.may_be_quantized(spec) {
-            let (stacked, setting) = (Some((*index, routing.experts)), scheme.of_stored(&spec.modules[0].0));
-            if let Some(source) = (StoredLinear { shards, module: name, stacked, shape, setting }).open()? {
+            let (stacked, setting) = (Some((index, routing.experts)), scheme.of_stored(&spec.modules[0].0));
+            if let Some(source) =
+                (StoredLinear { shards, module: name, stacked, is_interleaved, shape, setting }).open()?
+            {
                 return Ok(Some(Source::Quantized(source)));
             }
         }
         let Some(all) = shards.find(name) else { return Ok(None) };
-        let own = all.shaped(&[routing.experts, shape.0, shape.1])?.unstacked(*index, routing.experts);
-        Ok(Some(self.unquantized(Box::new(own.floats()?), spec, spec.modules[0].1)))
+        // Some families have inputs before outputs. Where one weight is square, the other is twice as high as wide.
+        let is_transposed = match shape.0 == shape.1 {
+            true => {
+                shards.find(&stack.sibling).is_some_and(|other| matches!(other.shape(), [_, a, b] if a < b))
+            }
+            false => all.shape().ends_with(&[shape.1, shape.0]),
+        };
+        let stored = if is_transposed {
+            [routing.experts, shape.1, shape.0]
+        } else {
+            [routing.experts, shape.0, shape.1]
+        };
+        let own = Box::new(all.shaped(&stored)?.unstacked(index, routing.experts).floats()?);
+        let row_order =
+            is_interleaved.then(|| (0..2).flat_map(|first| (first..shape.0).step_by(2)).collect());
+        let arranged = Arrangement { is_transposed, row_order, zero_columns: 0 }.apply(own);
+        Ok(Some(self.unquantized(arranged, spec, spec.modules[0].1)))
     }
 
     /// `rows` are those of its module.

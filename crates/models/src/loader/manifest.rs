@@ -40,6 +40,11 @@ fn row_bytes(format: Option<Format>, columns: usize, dense: Precision) -> usize 
     })
 }
 
+/// Checkpoints differ in whether they have this level.
+fn short(name: &str) -> String {
+    name.replace("language_model.", "")
+}
+
 impl Manifest {
     pub fn new(declared: Declared, scheme: Option<Scheme>, online: bool) -> Self {
         let offloaded_rows = vec![0; declared.linears.len()];
@@ -147,9 +152,13 @@ impl Manifest {
             .map(|spec| &*spec.modules[0].0)
     }
 
+    pub fn passes_over(&self, tensor: &str) -> bool {
+        let module = short(tensor.rsplit_once('.').map_or(tensor, |(module, _)| module));
+        self.declared.passed_over.iter().any(|passed| short(passed) == module)
+    }
+
     /// Whether the tensor is a declared vector, or belongs to a declared matrix.
     pub fn declares(&self, tensor: &str) -> bool {
-        let short = |name: &str| name.replace(".language_model.", ".");
         let tensor = short(tensor);
         // A bias is declared as a vector.
         let owner = tensor.rsplit_once('.').filter(|(_, leaf)| *leaf != "bias").map(|(module, _)| module);

@@ -18,7 +18,7 @@ use sconce_ops::{DeltaShape, KvGroup, KvLayer, LinearWeight, Moe};
 pub use self::manifest::{Manifest, WeightTraffic};
 pub use self::reading::Reader;
 pub use self::recording::Recorder;
-pub use self::spec::{HEAD, LinearSpec, MTP, MoeSpec, Role, Stack, TOWER};
+pub use self::spec::{HEAD, LinearSpec, MTP, MoeSpec, Role, Stack, is_of_tower};
 use crate::cache_plan::{CachePlan, CacheSpecs};
 
 /// What a `VarBuilder` cannot give, because it is not one plain tensor.
@@ -27,6 +27,7 @@ pub trait WeightSource {
     fn moe(&self, spec: MoeSpec) -> Result<Arc<dyn Moe>>;
     fn draft_head(&self) -> Result<Option<Arc<dyn LinearWeight>>>;
     fn scale(&self, names: Vec<String>) -> Result<f32>;
+    fn pass_over(&self, _module: String) {}
     fn to_device(&self, host: Tensor) -> Result<Tensor>;
 }
 
@@ -73,6 +74,11 @@ impl<'a> Loader<'a> {
     /// A scale of an FP8 cache. It is 1 unless the checkpoint has it under one of these names.
     pub fn scale(&self, names: Vec<String>) -> Result<f32> {
         self.source.scale(names)
+    }
+
+    /// Lets a checkpoint have a module that nothing reads.
+    pub fn pass_over(&self, module: String) {
+        self.source.pass_over(module);
     }
 
     /// A tensor from the `VarBuilder`, flattened and on the device.

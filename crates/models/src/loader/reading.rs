@@ -119,7 +119,7 @@ impl WeightSource for Reader<'_> {
         Ok(weight.into())
     }
 
-    fn moe(&self, MoeSpec { routing, router, experts }: MoeSpec) -> Result<Arc<dyn Moe>> {
+    fn moe(&self, MoeSpec { routing, router, experts, vectors }: MoeSpec) -> Result<Arc<dyn Moe>> {
         let (router_sources, _) = self.next(&router)?;
         let sources =
             experts.as_flattened().iter().map(|spec| self.next(spec)).collect::<Result<Vec<_>>>()?;
@@ -129,7 +129,7 @@ impl WeightSource for Reader<'_> {
             offloaded: [gate_up.1 > 0, down.1 > 0],
         });
         let moe = self.backends[0]
-            .moe(&MoeShards { routing, router: shards(&router_sources), experts: stored.collect() })
+            .moe(&MoeShards { routing, router: shards(&router_sources), experts: stored.collect(), vectors })
             .with_context(|| format!("cannot load the experts of {}", router.modules[0].0))?;
         self.bar.inc(experts.as_flattened().iter().chain([&router]).map(elements).sum());
         Ok(moe)

@@ -86,7 +86,7 @@ impl WeightSource for Recorder<'_> {
         self.record(spec).map(|()| weight.into())
     }
 
-    fn moe(&self, MoeSpec { routing, router, experts }: MoeSpec) -> Result<Arc<dyn Moe>> {
+    fn moe(&self, MoeSpec { routing, router, experts, .. }: MoeSpec) -> Result<Arc<dyn Moe>> {
         let inner = experts.iter().map(|[_, down]| down.columns()).max().unwrap_or(0);
         let shape = MoeShape { routing, router_outputs: router.rows(), hidden: router.columns(), inner };
         [router].into_iter().chain(experts.into_flattened()).try_for_each(|spec| self.record(spec))?;
@@ -101,6 +101,10 @@ impl WeightSource for Recorder<'_> {
     fn scale(&self, names: Vec<String>) -> Result<f32> {
         self.declared().scales.push(names);
         Ok(1.0)
+    }
+
+    fn pass_over(&self, module: String) {
+        self.declared().passed_over.push(module);
     }
 
     fn to_device(&self, host: Tensor) -> Result<Tensor> {

@@ -1,11 +1,18 @@
 //! What a constructor says of the tensors that it wants.
 
-use sconce_ops::Routing;
+use sconce_ops::{ExpertVectors, Routing};
 
-/// The names of a drafter's modules, a vision tower's and the LM head's begin so.
+use crate::checkpoint::Arrangement;
+
+/// The names of a drafter's modules and the LM head's begin so.
 pub const MTP: &str = "mtp.";
-pub const TOWER: &str = "model.visual.";
 pub const HEAD: &str = "lm_head";
+
+/// Whether a tensor is of a vision tower, or of what joins one to the language model.
+pub fn is_of_tower(name: &str) -> bool {
+    name.split('.')
+        .any(|module| ["visual", "vision_tower", "multi_modal_projector", "embed_vision"].contains(&module))
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -49,6 +56,10 @@ pub struct LinearSpec {
     pub padding: usize,
     /// The dimensions that a checkpoint has for the columns.
     pub stored_columns: Vec<usize>,
+    /// Of each module's weight, which then cannot be quantized.
+    pub arrangement: Arrangement,
+    /// What follows a module's name in that of its weight.
+    pub suffix: &'static str,
     pub role: Role,
     /// Of an expert's weight.
     pub stack: Option<Stack>,
@@ -60,9 +71,14 @@ pub struct Stack {
     pub name: String,
     pub index: usize,
     pub routing: Routing,
+    /// The stack of the experts' other weight.
+    pub sibling: String,
+    /// Whether the rows of the gates and of what they gate take turns.
+    pub is_interleaved: bool,
 }
 
 pub struct MoeSpec {
+    pub vectors: ExpertVectors,
     pub routing: Routing,
     pub router: LinearSpec,
     /// The gate and up projections, and the down projection. The shared expert is last.
@@ -70,12 +86,18 @@ pub struct MoeSpec {
 }
 
 impl LinearSpec {
+    /// Of `modules`, each with its rows.
+    pub fn new(modules: Vec<(String, usize)>, stored_columns: &[usize], role: Role) -> Self {
+        let (stored_columns, arrangement) = (stored_columns.into(), Arrangement::default());
+        Self { modules, padding: 0, stored_columns, arrangement, suffix: ".weight", role, stack: None }
+    }
+
     pub fn rows(&self) -> usize {
         self.modules.iter().map(|module| module.1).sum::<usize>() + self.padding
     }
 
     pub fn columns(&self) -> usize {
-        self.stored_columns.iter().product()
+        self.stored_columns.iter().product::<usize>() + self.arrangement.zero_columns
     }
 }
 
@@ -87,6 +109,8 @@ pub struct Declared {
     pub vectors: Vec<(String, Vec<usize>)>,
     /// Each scale of an FP8 cache, by the names that it may have.
     pub scales: Vec<Vec<String>>,
+    /// Modules that a checkpoint may have, and that change no result.
+    pub passed_over: Vec<String>,
     /// Whether the model could draft from a copy of its head.
     pub wants_draft_head: bool,
 }

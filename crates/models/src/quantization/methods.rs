@@ -62,6 +62,9 @@ impl Scheme {
         match settings["quant_method"].as_str().map(str::to_lowercase).as_deref() {
             Some("fp8") => self.read_fp8(settings),
             Some("compressed-tensors") => self.read_compressed_tensors(settings),
+            Some("mxfp4") => {
+                self.add([Target::Pattern(r"\.experts\.".into())], Some(Setting::new(Format::Nvfp4, false)))
+            }
             Some("awq") => self.read_awq(settings),
             Some("gptq") => self.read_gptq(settings),
             Some("auto-round" | "intel/auto-round") => self.read_auto_round(settings),

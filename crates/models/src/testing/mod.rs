@@ -1,11 +1,10 @@
-//! Tiny random checkpoints in the real layouts, for tests. The tensors are listed here on their own, not taken
-//! from the families, so that a wrong name there is caught.
+//! Tiny random checkpoints in the real layouts, for tests.
 
 mod integers;
 mod quantized;
 mod release;
+mod tensors;
 mod tower;
-pub(crate) mod two_head_sizes;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
@@ -17,10 +16,10 @@ use serde_json::{Map, Value, json};
 pub use self::integers::IntExporter;
 pub use self::quantized::{Exporter, quantize};
 pub use self::release::write_release;
-pub use self::tower::{IMAGE_TOKEN, with_tower};
+pub use self::tower::{IMAGE_TOKEN, VIDEO_TOKEN, seeing, with_tower};
 use crate::merge_json;
 
-/// Ids below 256 are bytes. Then come `<|im_start|>`, `<|im_end|>` and with a tower `<|image_pad|>`, and
+/// Ids below 256 are bytes. Then come `<|im_start|>`, `<|im_end|>` and with a tower the four tokens of images, and
 /// rows that no token uses.
 pub const VOCAB_SIZE: usize = 300;
 pub const EOS: u32 = 257;
@@ -45,6 +44,22 @@ pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<(
             "head_dim": 32, "sliding_window": 24, "sliding_window_pattern": 2, "query_pre_attn_scalar": 20,
             "rope_local_base_freq": 300.0, "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true,
         }),
+        "Gemma4" => json!({
+            "head_dim": 32, "global_head_dim": 64, "sliding_window": 24, "tie_word_embeddings": true, "rope_theta": null,
+            "num_hidden_layers": 3, "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+            "attention_k_eq_v": true, "num_global_key_value_heads": 1, "final_logit_softcapping": 9.0,
+            "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": VOCAB_SIZE, "num_kv_shared_layers": 0,
+            "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32,
+        }),
+        "GptOss" => json!({
+            "head_dim": 64, "sliding_window": 24, "attention_bias": true, "num_local_experts": 4, "num_experts_per_tok": 2,
+            "intermediate_size": 64, "swiglu_limit": 7.0,
+            "rope_scaling": { "rope_type": "yarn", "factor": 4.0, "truncate": false, "original_max_position_embeddings": 128 },
+        }),
+        "Qwen3VL" | "Qwen3VLMoe" => json!({
+            "head_dim": 32, "num_hidden_layers": 3, "rope_scaling": { "rope_type": "default", "mrope_section": [6, 5, 5], "mrope_interleaved": true },
+            "num_experts": if family == "Qwen3VL" { 0 } else { 4 }, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+        }),
         "Qwen3" => json!({ "head_dim": 16 }),
         "Qwen3Moe" => json!({
             "head_dim": 16, "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": true,
@@ -66,9 +81,21 @@ pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<(
     let mut rng = fastrand::Rng::with_seed(7);
     let (mut shards, mut weight_map) = ([HashMap::new(), HashMap::new()], Map::new());
     for (index, (name, shape)) in
-        tensors(family, &config).context("the config lacks a size")?.into_iter().enumerate()
+        tensors::all(family, &config).context("the config lacks a size")?.into_iter().enumerate()
     {
+        weight_map.insert(name.clone(), format!("shard-{}.safetensors", index % 2).into());
+        if name.ends_with("_blocks") || name.ends_with("_scales") {
+            let range = if name.ends_with("_blocks") { 0..=255 } else { 121..=124 };
+            let bytes = Vec::from_iter((0..shape.iter().product()).map(|_| rng.u8(range.clone())));
+            shards[index % 2].insert(name, Tensor::from_vec(bytes, shape, &Device::Cpu)?);
+            continue;
+        }
         let (mean, spread) = match shape[..] {
+            [_, _, _] if name.contains("experts") => (0.0, 0.6),
+            // Gemma 4's attention has no scale but these.
+            [_] if family == "Gemma4" && name.ends_with("q_norm.weight") => (0.25, 0.2),
+            [_] if family == "Gemma4" && !name.ends_with("std_bias") => (1.0, 1.0),
+            [_, _, _, _] => (0.0, 0.15),
             [_, inputs] => (0.0, 6.0 / (inputs as f32).sqrt()),
             [_, _, _, _, _] => (0.0, 0.15),
             _ if name.ends_with("A_log") => (-3.0, 6.0),
@@ -83,7 +110,6 @@ pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<(
             elements[..LIKELY_TOKENS * shape[1]].iter_mut().for_each(|number| *number *= 3.0);
             elements[LIKELY_TOKENS * shape[1]..].iter_mut().for_each(|number| *number *= 0.05);
         }
-        weight_map.insert(name.clone(), format!("shard-{}.safetensors", index % 2).into());
         shards[index % 2]
             .insert(name, Tensor::from_vec(elements, shape, &Device::Cpu)?.to_dtype(DType::BF16)?);
     }
@@ -142,124 +168,6 @@ pub fn stack_experts(folder: &Path) -> Result<()> {
     edit_tensors(folder, |all| *all = tensors)
 }
 
-fn tensors(family: &str, config: &Map<String, Value>) -> Option<Vec<(String, Vec<usize>)>> {
-    let size = |key: &str| Some(config.get(key)?.as_u64()? as usize);
-    let flag = |key: &str| config.get(key) == Some(&Value::Bool(true));
-    let (hidden, inner, heads) =
-        (size("hidden_size")?, size("intermediate_size")?, size("num_attention_heads")?);
-    let head_dim = size("head_dim").unwrap_or(hidden / heads);
-    let (width, kv_width) = (heads * head_dim, size("num_key_value_heads")? * head_dim);
-    let vocab_size = size("vocab_size")?;
-    let is_hybrid = family.starts_with("Qwen3_5");
-    let qkv_bias = family == "Qwen2" || flag("attention_bias");
-
-    let mut tensors = vec![
-        ("model.embed_tokens.weight".to_owned(), vec![vocab_size, hidden]),
-        ("model.norm.weight".to_owned(), vec![hidden]),
-    ];
-    tensors.extend(
-        (!flag("tie_word_embeddings")).then(|| ("lm_head.weight".to_owned(), vec![vocab_size, hidden])),
-    );
-    let (layers, has_mtp) =
-        (size("num_hidden_layers")?, is_hybrid && size("mtp_num_hidden_layers") == Some(1));
-    for layer in 0..layers + usize::from(has_mtp) {
-        let prefix = if layer < layers { format!("model.layers.{layer}") } else { "mtp.layers.0".into() };
-        let mut modules =
-            vec![("input_layernorm", vec![hidden], false), ("post_attention_layernorm", vec![hidden], false)];
-        if is_hybrid && layer < layers && !(layer + 1).is_multiple_of(size("full_attention_interval")?) {
-            let (heads, value_dim) = (size("linear_num_value_heads")?, size("linear_value_head_dim")?);
-            let channels =
-                2 * size("linear_num_key_heads")? * size("linear_key_head_dim")? + heads * value_dim;
-            modules.extend([
-                ("linear_attn.in_proj_qkv", vec![channels, hidden], false),
-                ("linear_attn.in_proj_z", vec![heads * value_dim, hidden], false),
-                ("linear_attn.in_proj_b", vec![heads, hidden], false),
-                ("linear_attn.in_proj_a", vec![heads, hidden], false),
-                ("linear_attn.conv1d", vec![channels, 1, 4], false),
-                ("linear_attn.norm", vec![value_dim], false),
-                ("linear_attn.out_proj", vec![hidden, heads * value_dim], false),
-            ]);
-            tensors.extend(
-                ["A_log", "dt_bias"].map(|name| (format!("{prefix}.linear_attn.{name}"), vec![heads])),
-            );
-        } else if family == "Phi3" {
-            modules.extend([
-                ("self_attn.qkv_proj", vec![width + 2 * kv_width, hidden], false),
-                ("self_attn.o_proj", vec![hidden, width], false),
-            ]);
-        } else {
-            modules.extend([
-                ("self_attn.q_proj", vec![if is_hybrid { 2 * width } else { width }, hidden], qkv_bias),
-                ("self_attn.k_proj", vec![kv_width, hidden], qkv_bias),
-                ("self_attn.v_proj", vec![kv_width, hidden], qkv_bias),
-                ("self_attn.o_proj", vec![hidden, width], flag("attention_bias")),
-            ]);
-            let norms = ["self_attn.q_norm", "self_attn.k_norm"].map(|name| (name, vec![head_dim], false));
-            modules.extend(norms.into_iter().filter(|_| family.starts_with("Qwen3") || family == "Gemma3"));
-        }
-        let mlp = |module: &str, inner: usize| {
-            [("gate", [inner, hidden]), ("up", [inner, hidden]), ("down", [hidden, inner])]
-                .map(|(name, shape)| (format!("{prefix}.{module}.{name}_proj.weight"), shape.to_vec()))
-        };
-        let dense = config.get("mlp_only_layers").and_then(Value::as_array);
-        match family {
-            "Mixtral" => {
-                modules.push(("block_sparse_moe.gate", vec![size("num_local_experts")?, hidden], false));
-                for expert in 0..size("num_local_experts")? {
-                    tensors.extend(
-                        [("w1", [inner, hidden]), ("w2", [hidden, inner]), ("w3", [inner, hidden])].map(
-                            |(name, shape)| {
-                                (
-                                    format!("{prefix}.block_sparse_moe.experts.{expert}.{name}.weight"),
-                                    shape.to_vec(),
-                                )
-                            },
-                        ),
-                    );
-                }
-            }
-            "Qwen3Moe" | "Qwen3_5Moe" if dense.is_none_or(|dense| !dense.contains(&layer.into())) => {
-                if is_hybrid {
-                    modules.push(("mlp.shared_expert_gate", vec![1, hidden], false));
-                    tensors.extend(mlp("mlp.shared_expert", size("shared_expert_intermediate_size")?));
-                }
-                modules.push(("mlp.gate", vec![size("num_experts")?, hidden], false));
-                for expert in 0..size("num_experts")? {
-                    tensors.extend(mlp(&format!("mlp.experts.{expert}"), size("moe_intermediate_size")?));
-                }
-            }
-            "Phi3" => modules.extend([
-                ("mlp.gate_up_proj", vec![2 * inner, hidden], false),
-                ("mlp.down_proj", vec![hidden, inner], false),
-            ]),
-            _ => modules.extend([
-                ("mlp.gate_proj", vec![inner, hidden], false),
-                ("mlp.up_proj", vec![inner, hidden], false),
-                ("mlp.down_proj", vec![hidden, inner], false),
-            ]),
-        }
-        if family == "Gemma3" {
-            modules.extend(
-                ["pre_feedforward_layernorm", "post_feedforward_layernorm"]
-                    .map(|name| (name, vec![hidden], false)),
-            );
-        }
-        for (module, shape, biased) in modules {
-            tensors.extend(biased.then(|| (format!("{prefix}.{module}.bias"), vec![shape[0]])));
-            tensors.push((format!("{prefix}.{module}.weight"), shape));
-        }
-    }
-    if has_mtp {
-        tensors.push(("mtp.fc.weight".into(), vec![hidden, 2 * hidden]));
-        tensors.extend(
-            ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"]
-                .map(|name| (format!("mtp.{name}.weight"), vec![hidden])),
-        );
-    }
-    tensors.extend(tower::tensors(config, hidden).into_iter().flatten());
-    Some(tensors)
-}
-
 /// Byte-level BPE without merges.
 fn tokenizer(sees: bool) -> Value {
     let mut stand_ins = '\u{100}'..;
@@ -277,10 +185,10 @@ fn tokenizer(sees: bool) -> Value {
     };
     let byte_level =
         json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": true });
-    let added =
-        [special(256, "<|im_start|>"), special(EOS, "<|im_end|>"), special(IMAGE_TOKEN, "<|image_pad|>")];
+    let names = ["im_start", "im_end", "image_pad", "video_pad", "vision_start", "vision_end"];
+    let added = Vec::from_iter((256..).zip(names).map(|(id, name)| special(id, &format!("<|{name}|>"))));
     json!({
-        "added_tokens": added[..2 + usize::from(sees)],
+        "added_tokens": added[..if sees { added.len() } else { 2 }],
         "pre_tokenizer": byte_level, "decoder": byte_level,
         "model": { "type": "BPE", "vocab": vocab, "merges": [] },
     })

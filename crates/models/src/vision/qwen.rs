@@ -1,4 +1,4 @@
-//! Qwen3.5's vision tower: a transformer over an image's patches, and a merger that makes a token of each four.
+//! The vision tower of Qwen3.5 and Qwen3-VL: a transformer over an image's patches, and a merger that makes a token of each four.
 
 use std::num::NonZeroU16;
 use std::ops::Range;
@@ -6,20 +6,21 @@ use std::ops::Range;
 use anyhow::ensure;
 use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
-use sconce_ops::{Activation, Backend, CacheShape, Gelu, KvGroup, KvLayer, Norm, Position, Precision, Rope};
+use sconce_ops::{Activation, Backend, Gelu, Position, Rope};
 use serde::Deserialize;
+use serde_json::json;
 
-use super::patches::{self, FRAMES, MERGE, PATCH, TOKEN_SIDE};
-use super::{Image, Stream, VisionTower, mrope};
-use crate::layers::{Linear, Step};
+use super::vit::{Block, BlockConfig, LayerNorm};
+use super::{Image, Patching, Resizing, Stream, VisionTokens, VisionTower, mrope};
+use crate::config::{self, Config};
+use crate::layers::{Linear, Step, single};
 use crate::loader::{Loader, Role};
 
 const EPS: f32 = 1e-6;
-/// The layers take turns in a cache of one.
-const KV_LAYER: KvLayer = KvLayer::new(0, 0);
+const PATCHING: Patching = Patching { patch: 16, merge: 2, frames: 2, channels_last: false };
 
 #[derive(Deserialize)]
-pub struct QwenTowerConfig {
+struct TowerConfig {
     depth: NonZeroU16,
     hidden_size: NonZeroU16,
     intermediate_size: NonZeroU16,
@@ -29,54 +30,60 @@ pub struct QwenTowerConfig {
     spatial_merge_size: usize,
     temporal_patch_size: usize,
     hidden_act: String,
-    #[serde(default)]
-    deepstack_visual_indexes: Vec<usize>,
+    deepstack_visual_indexes: Vec<u16>,
 }
 
-struct LayerNorm {
-    weight: Tensor,
-    bias: Tensor,
+#[derive(Deserialize)]
+struct TokenConfig {
+    image_token_id: u32,
+    video_token_id: u32,
+    vision_start_token_id: u32,
+    vision_end_token_id: u32,
 }
 
-impl LayerNorm {
-    fn new(width: usize, vb: &VarBuilder, cx: &Loader) -> anyhow::Result<Self> {
-        Ok(Self { weight: cx.vector(vb.get(width, "weight")?)?, bias: cx.vector(vb.get(width, "bias")?)? })
-    }
-
-    fn forward(&self, step: &Step, (x, residual): Stream) -> Result<Stream> {
-        step.backend.add_layer_norm(&x, &residual, Norm { weight: &self.weight, eps: EPS }, &self.bias)
-    }
-}
-
-struct Block {
-    norms: [LayerNorm; 2],
-    qkv: Linear,
-    output: Linear,
+struct Merger {
+    norm: LayerNorm,
     mlp: [Linear; 2],
 }
 
+impl Merger {
+    /// From rows that have been normed, and joined by their tokens.
+    fn forward(&self, backend: &dyn Backend, joined: Activation) -> Result<Activation> {
+        let x = self.mlp[0].gemm(backend, joined.into(), Some(Gelu::Erf))?;
+        self.mlp[1].gemm(backend, x.into(), None)
+    }
+}
+
 pub struct QwenTower {
-    image_token: u32,
+    tokens: VisionTokens,
     patches: Linear,
     /// `[side, side, width]`.
     positions: Tensor,
     rope: Rope,
     blocks: Vec<Block>,
-    norm: LayerNorm,
-    merger: [Linear; 2],
+    merger: Merger,
+    deepstack_depths: Vec<usize>,
+    deepstack_mergers: Vec<Merger>,
     width: usize,
     heads: usize,
 }
 
 impl QwenTower {
-    /// `hidden` is the language model's width.
+    /// `json` is the model's config, with the ids of its tokens. `hidden` is the language model's width.
     pub fn new(
-        config: &QwenTowerConfig,
-        image_token: u32,
+        json: &Config,
+        vision: &Config,
         hidden: usize,
-        vb: &VarBuilder,
+        root: &VarBuilder,
         cx: &Loader,
     ) -> anyhow::Result<Self> {
+        let defaults = json!({
+            "depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "num_position_embeddings": 2304,
+            "patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2, "hidden_act": "gelu_pytorch_tanh",
+            "deepstack_visual_indexes": [],
+        });
+        let (config, ids): (TowerConfig, TokenConfig) =
+            (config::parse_vision(vision, defaults)?, config::parse(json)?);
         let [depth, width, inner, heads, table] = [
             config.depth,
             config.hidden_size,
@@ -85,41 +92,52 @@ impl QwenTower {
             config.num_position_embeddings,
         ]
         .map(|size| usize::from(size.get()));
-        let cut = [config.patch_size, config.spatial_merge_size, config.temporal_patch_size];
+        let deepstack_depths =
+            Vec::from_iter(config.deepstack_visual_indexes.iter().map(|&index| usize::from(index) + 1));
+        let Patching { patch, merge, frames, .. } = PATCHING;
         ensure!(
-            cut == [PATCH, MERGE, FRAMES]
+            [config.patch_size, config.spatial_merge_size, config.temporal_patch_size]
+                == [patch, merge, frames]
                 && config.hidden_act == "gelu_pytorch_tanh"
-                && config.deepstack_visual_indexes.is_empty()
+                && deepstack_depths.iter().chain([&depth]).is_sorted_by(|a, b| a < b)
                 && width.is_multiple_of(4 * heads)
                 && table.isqrt().pow(2) == table,
-            "config.json: vision_config is not that of a Qwen3.5 release. Pass --language-model-only to do without images"
+            "config.json: vision_config is not that of a Qwen release. Pass --language-model-only to do without images"
         );
-        let merged = MERGE * MERGE * width;
-        let block = |index| {
-            let vb = vb.pp("blocks").pp(index);
-            let linear = |module, shape: [usize; 2]| Linear::vision(&shape, Role::Tower, &vb.pp(module), cx);
-            Ok(Block {
-                norms: [
-                    LayerNorm::new(width, &vb.pp("norm1"), cx)?,
-                    LayerNorm::new(width, &vb.pp("norm2"), cx)?,
-                ],
-                qkv: linear("attn.qkv", [3 * width, width])?,
-                output: linear("attn.proj", [width, width])?,
-                mlp: [linear("mlp.linear_fc1", [inner, width])?, linear("mlp.linear_fc2", [width, inner])?],
-            })
+        let (vb, joined) = (root.pp("model.visual"), PATCHING.per_token() * width);
+        let block = BlockConfig {
+            width,
+            inner,
+            heads,
+            eps: EPS,
+            norms: ["norm1", "norm2"],
+            qkv: &["attn.qkv"],
+            output: "attn.proj",
+            mlp: ["mlp.linear_fc1", "mlp.linear_fc2"],
         };
-        let merger = |module, outputs| Linear::vision(&[outputs, merged], Role::Merger, &vb.pp(module), cx);
+        let merger = |vb: VarBuilder, normed: usize| {
+            let linear = |module, outputs| {
+                Linear::biased(single(&[outputs, joined], Role::Merger, &vb.pp(module)), &vb, cx)
+            };
+            let norm = LayerNorm::new(normed, EPS, &vb.pp("norm"), cx)?;
+            anyhow::Ok(Merger { norm, mlp: [linear("linear_fc1", joined)?, linear("linear_fc2", hidden)?] })
+        };
+        let deepstack_merger = |index| merger(vb.pp("deepstack_merger_list").pp(index), joined);
         // Half of the frequencies turn with the patch's row, and the other half with its column.
         let count = width / heads / 4;
         let frequencies =
             Vec::from_iter((0..count).map(|index| 1e4f64.powf(-(index as f64) / count as f64) as f32));
         let axes = [vec![1; count], vec![2; count]].concat();
         Ok(Self {
-            image_token,
-            patches: Linear::vision(
-                &[width, 3, FRAMES, PATCH, PATCH],
-                Role::Tower,
-                &vb.pp("patch_embed.proj"),
+            tokens: VisionTokens {
+                image: ids.image_token_id,
+                video: Some(ids.video_token_id),
+                start: ids.vision_start_token_id,
+                end: ids.vision_end_token_id,
+            },
+            patches: Linear::biased(
+                single(&[width, 3, frames, patch, patch], Role::Tower, &vb.pp("patch_embed.proj")),
+                &vb,
                 cx,
             )?,
             positions: cx.vector(vb.get((table, width), "pos_embed.weight")?)?.reshape((
@@ -128,40 +146,43 @@ impl QwenTower {
                 width,
             ))?,
             rope: Rope { frequencies: frequencies.repeat(2), axes, magnitude: 1.0 },
-            blocks: (0..depth).map(block).collect::<anyhow::Result<_>>()?,
-            norm: LayerNorm::new(width, &vb.pp("merger.norm"), cx)?,
-            merger: [merger("merger.linear_fc1", merged)?, merger("merger.linear_fc2", hidden)?],
+            blocks: (0..depth)
+                .map(|index| Block::new(block, &vb.pp("blocks").pp(index), cx))
+                .collect::<anyhow::Result<_>>()?,
+            merger: merger(vb.pp("merger"), width)?,
+            deepstack_mergers: (0..deepstack_depths.len())
+                .map(deepstack_merger)
+                .collect::<anyhow::Result<_>>()?,
+            deepstack_depths,
             width,
             heads,
         })
     }
+
+    fn joined(&self, patches: &Activation) -> Result<Activation> {
+        patches.reshape(PATCHING.per_token() * self.width)
+    }
 }
 
 impl VisionTower for QwenTower {
-    fn image_token(&self) -> u32 {
-        self.image_token
+    fn tokens(&self) -> VisionTokens {
+        self.tokens
     }
 
-    fn token_side(&self) -> usize {
-        TOKEN_SIDE
+    fn resizing(&self) -> Resizing {
+        Resizing::WithinArea
     }
 
-    fn patches_per_token(&self) -> usize {
-        MERGE * MERGE
+    fn patching(&self) -> Patching {
+        PATCHING
     }
 
     fn depth(&self) -> usize {
         self.blocks.len()
     }
 
-    fn cache_shape(&self, precision: Precision) -> CacheShape {
-        let group =
-            KvGroup { causal: false, ..KvGroup::plain(self.heads, self.heads, self.width / self.heads) };
-        CacheShape::of(1, group, precision)
-    }
-
-    fn patch_positions(&self, image: &Image) -> Vec<Position> {
-        patches::order(image)
+    fn heads(&self) -> (usize, usize) {
+        (self.heads, self.width / self.heads)
     }
 
     fn token_positions(&self, images: &[Image], indices: Range<usize>) -> Vec<Position> {
@@ -169,32 +190,37 @@ impl VisionTower for QwenTower {
     }
 
     fn embed(&self, step: &Step, image: &Image) -> Result<Stream> {
-        let (backend, grid) = (step.backend, (MERGE * image.grid.0, MERGE * image.grid.1));
-        let embedded =
-            self.patches.forward(step, backend.upload(&patches::cut(image, backend.precision())?)?)?;
+        let (backend, grid) = (step.backend, (PATCHING.merge * image.grid.0, PATCHING.merge * image.grid.1));
+        let embedded = self.patches.forward(step, PATCHING.cut(backend, image)?)?;
         Ok((embedded, backend.interpolate(&self.positions, grid, &step.inputs.positions)?))
     }
 
-    fn forward(&self, step: &mut Step, mut stream: Stream, layers: Range<usize>) -> Result<Stream> {
+    fn forward(&self, step: &mut Step, stream: Stream, layers: Range<usize>) -> Result<Stream> {
         let cos_sin = step.backend.cos_sin(&self.rope, &step.inputs.positions)?;
-        for Block { norms, qkv, output, mlp: [up, down] } in &self.blocks[layers] {
-            let (mut x, sum) = norms[0].forward(step, stream)?;
-            x = qkv.forward(step, x)?;
-            x = step.inputs.cache.write(KV_LAYER, &x, None, &cos_sin)?;
-            x = step.inputs.cache.attend(KV_LAYER, &x, ((self.width / self.heads) as f32).powf(-0.5))?;
-            let (x, sum) = norms[1].forward(step, (output.forward(step, x)?, sum))?;
-            stream = (down.forward(step, up.gemm(step.backend, x.into(), Some(Gelu::Tanh))?)?, sum);
-        }
-        Ok(stream)
+        self.blocks[layers].iter().try_fold(stream, |stream, block| block.forward(step, stream, &cos_sin))
     }
 
     fn finish(&self, step: &Step, stream: Stream) -> Result<Activation> {
-        Ok(self.norm.forward(step, stream)?.0)
+        Ok(self.merger.norm.forward(step.backend, stream)?.0)
     }
 
     fn merge(&self, backend: &dyn Backend, patches: &Activation) -> Result<Activation> {
-        let x = patches.reshape(MERGE * MERGE * self.width)?;
-        let x = self.merger[0].gemm(backend, x.into(), Some(Gelu::Erf))?;
-        self.merger[1].gemm(backend, x.into(), None)
+        self.merger.forward(backend, self.joined(patches)?)
+    }
+
+    fn deepstack_depths(&self) -> &[usize] {
+        &self.deepstack_depths
+    }
+
+    /// Its norm is of a token's patches together.
+    fn merge_deepstack(
+        &self,
+        backend: &dyn Backend,
+        index: usize,
+        (x, residual): &Stream,
+    ) -> Result<Activation> {
+        let merger = &self.deepstack_mergers[index];
+        let (normed, _) = merger.norm.forward(backend, (self.joined(x)?, self.joined(residual)?))?;
+        merger.forward(backend, normed)
     }
 }

@@ -16,6 +16,8 @@ kernel_abi! {
     const PAGE_TOKENS = 16;
     /// What a partial result of attention has beyond its outputs.
     const PARTIAL_EXTRA = 4;
+    /// A block of attention makes at most these many of a head's outputs, or its registers would not hold them.
+    const VALUE_SLICE = 256;
     /// Of shared memory, for each warp of decode attention.
     const DECODE_WARP_BYTES = 16 << 10;
     /// A row of logits is cut into at most these many groups, whose maxima the sampler keeps.
@@ -154,6 +156,11 @@ kernel_abi! {
         weights: *const QuantWeight,
         /// The router's, which like `x` may still have to be divided by the root mean square.
         logits: *const float,
+        /// As in `ExpertVectors`. Each may be null.
+        router_bias: *const float,
+        gate_up_bias: *const float2,
+        down_bias: *const float,
+        expert_scales: *const float,
         x: *const uint4,
         x_squares: Squares,
         /// How many rows are not padding, or null for all.
@@ -187,6 +194,8 @@ kernel_abi! {
         /// As in `GateArgs`.
         linear: f32,
         cubic: f32,
+        /// Of a clamped SwiGLU, or 0.
+        limit: f32,
         max_tiles: i32,
         /// Which of an expert's two weights this launch takes.
         is_down: i32,
@@ -256,7 +265,40 @@ kernel_abi! {
         left: *const uint4,
         right: *const uint4,
         out: *mut uint4,
+        left_chunks: i32,
+        right_chunks: i32,
+    }
+
+    struct PointwiseArgs {
+        x: *const uint4,
+        /// May be null.
+        added: *const uint4,
+        out: *mut uint4,
         chunks: i32,
+        scale: f32,
+        min: f32,
+        max: f32,
+    }
+
+    struct PerLayerArgs {
+        gates: *const uint4,
+        /// Both from the layer's first column on.
+        embedded: *const uint4,
+        projected: *const uint4,
+        weight: *const float4,
+        out: *mut uint4,
+        chunks: i32,
+        input_chunks: i32,
+        eps: f32,
+        /// As in `GateArgs`.
+        linear: f32,
+        cubic: f32,
+    }
+
+    struct SoftcapArgs {
+        logits: *mut float,
+        width: i32,
+        cap: f32,
     }
 
     struct BiasArgs {
@@ -373,6 +415,8 @@ kernel_abi! {
         table: i32,
         key_begin: i32,
         key_end: i32,
+        /// Its queries see the keys up to here, even those after their own.
+        least_end: i32,
         /// Its index, if the results are partial.
         merge: i32,
     }
@@ -401,6 +445,9 @@ kernel_abi! {
         head_lanes: i32,
         /// In heads: 2 where a gate follows each query.
         query_stride: i32,
+        /// A `Projected`, as a number.
+        kv_sets: i32,
+        norms_values: i32,
         cosine_pairs: i32,
         query_eps: f32,
         key_eps: f32,
@@ -417,11 +464,13 @@ kernel_abi! {
         cache: *const char,
         tiles: *const Tile,
         merges: *const Merge,
-        /// One for each merge and KV head.
+        /// One for each merge, KV head and slice of values.
         counters: *mut u32,
         tables: *const u32,
         out: *mut u16,
         partials: *mut float,
+        /// One for each query head, or null.
+        sinks: *const float,
         kv_heads: i32,
         group: i32,
         head_dim: i32,

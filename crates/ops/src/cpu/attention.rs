@@ -13,11 +13,13 @@ use super::memory::Output;
 use super::simd::{Element, GROUP, HALF, Kernel, MAX_ROWS, Simd, accumulate, with_rows};
 use super::{Floats, math};
 use crate::host::HostKvLayer;
-use crate::{KvGroup, PAGE_TOKENS, Span};
+use crate::{KvGroup, PAGE_TOKENS, Softmax, Span};
 
 const SEGMENT: usize = 256;
 /// Scores are made two vectors at a time, which may run a page past the segment.
 const SCORES_STRIDE: usize = SEGMENT + PAGE_TOKENS;
+/// No power of two, or a tile's queries would compete for the same lines of L1.
+const QUERY_STRIDE: usize = MAX_HEAD_DIM + 16;
 /// With fewer tiles than this for each thread, the segments become tasks of their own.
 const TILES_PER_THREAD: usize = 4;
 
@@ -65,27 +67,32 @@ struct Call<'a, E> {
     cache: &'a PagedCache<E>,
     shape: KvGroup,
     layer: usize,
+    first_head: usize,
     queries: &'a [f32],
     /// Query heads for each KV head.
     group: usize,
     scale: f32,
     value_scale: f32,
-    window: usize,
-    first_key: usize,
+    sinks: Option<&'a [f32]>,
+    /// For each row of the batch.
+    visible: Vec<Range<usize>>,
 }
 
 pub fn attend<E: Element>(
     cache: &PagedCache<E>,
     kv_layer: HostKvLayer,
     queries: &Tensor,
-    scale: f32,
+    Softmax { scale, sinks }: Softmax,
 ) -> Result<Tensor> {
     let (cpu, (rows, width)) = (&cache.cpu, queries.dims2()?);
     let kv_width = kv_layer.group.kv_heads * kv_layer.group.head_dim;
     if !width.is_multiple_of(kv_width) || rows != kv_layer.spans.iter().map(|span| span.rows).sum::<usize>() {
         bail!("attend: {:?} does not fit the batch or {:?}", queries.shape(), kv_layer.group);
     }
-    let (queries, window) = (&*Floats::of(queries)?, kv_layer.group.window.unwrap_or(usize::MAX));
+    if sinks.is_some_and(|sinks| sinks.dims() != [width / kv_layer.group.head_dim]) {
+        bail!("attend: {sinks:?} does not have a sink for each head");
+    }
+    let (queries, sinks) = (&*Floats::of(queries)?, sinks.map(Floats::of).transpose()?);
     let (scale, value_scale) = (scale * kv_layer.scales[0], kv_layer.scales[1]);
     let call = &Call {
         cache,
@@ -95,8 +102,9 @@ pub fn attend<E: Element>(
         group: width / kv_width,
         scale,
         value_scale,
-        window,
-        first_key: kv_layer.first_key,
+        first_head: kv_layer.first_head,
+        sinks: sinks.as_deref(),
+        visible: kv_layer.visible_keys(),
     };
     let (tiles, out) = (call.tiles(kv_layer.spans), Output::new(rows * width));
 
@@ -160,8 +168,7 @@ impl<E: Element> Call<'_, E> {
     /// The positions that one query sees.
     #[inline(always)]
     fn visible(&self, tile: &Tile, query: usize) -> Range<usize> {
-        let end = tile.span.start + if self.shape.causal { query / self.group + 1 } else { tile.span.rows };
-        end.saturating_sub(self.window).max(self.first_key)..end
+        self.visible[tile.batch_row + query / self.group].clone()
     }
 
     /// The positions that any of the tile's queries sees.
@@ -177,10 +184,11 @@ impl<E: Element> Call<'_, E> {
 
     fn finish(&self, tile: &Tile, whole: &Partial, out: &Output) {
         let rows = whole.values.chunks_exact(self.padded_dim()).zip(whole.norms);
-        for (query, (values, (_, sum))) in tile.queries.clone().zip(rows) {
+        for (query, (values, (max, sum))) in tile.queries.clone().zip(rows) {
             // SAFETY: each query belongs to one tile.
             let out = unsafe { out.part(self.offset(tile, query), self.shape.head_dim) };
-            let share = self.value_scale / sum;
+            let sink = self.sinks.map(|sinks| sinks[tile.kv_head * self.group + query % self.group]);
+            let share = self.value_scale / (sum + sink.map_or(0.0, |sink| math::exp(sink - max)));
             out.iter_mut().zip(values).for_each(|(out, value)| *out = value * share);
         }
     }
@@ -209,7 +217,7 @@ impl<E: Element> Segments<'_, E> {
     #[inline(always)]
     unsafe fn attend<S: Simd, const ROWS: usize>(&self) -> Partial {
         let (call, tile, dim) = (self.call, self.tile, self.call.shape.head_dim);
-        let mut queries = [[0.0; MAX_HEAD_DIM]; ROWS];
+        let mut queries = [[0.0; QUERY_STRIDE]; ROWS];
         for (scaled, query) in queries.iter_mut().zip(tile.queries.clone()) {
             for (scaled, value) in scaled.iter_mut().zip(&call.queries[call.offset(tile, query)..][..dim]) {
                 *scaled = value * call.scale;
@@ -249,7 +257,7 @@ impl<E: Element> Segments<'_, E> {
     #[inline(always)]
     unsafe fn score<S: Simd, const ROWS: usize>(
         &self,
-        queries: &[[f32; MAX_HEAD_DIM]; ROWS],
+        queries: &[[f32; QUERY_STRIDE]; ROWS],
         table: &[u32],
         keys: Range<usize>,
         scores: &mut [[f32; SCORES_STRIDE]; ROWS],
@@ -273,8 +281,8 @@ impl<E: Element> Segments<'_, E> {
                     }
                     let a = E::load::<S>(first.as_ptr().add(pair * GROUP), at % PAGE_TOKENS);
                     let b = E::load::<S>(second.as_ptr().add(pair * GROUP), next % PAGE_TOKENS);
-                    accumulate::<S, ROWS>(&mut sums, query, MAX_HEAD_DIM, [a[0], b[0]]);
-                    accumulate::<S, ROWS>(&mut sums, query.add(1), MAX_HEAD_DIM, [a[1], b[1]]);
+                    accumulate::<S, ROWS>(&mut sums, query, QUERY_STRIDE, [a[0], b[0]]);
+                    accumulate::<S, ROWS>(&mut sums, query.add(1), QUERY_STRIDE, [a[1], b[1]]);
                 }
                 for row in 0..ROWS {
                     S::store(scores[row].as_mut_ptr().add(at), sums[row][0]);
@@ -332,7 +340,7 @@ impl<E: Element> Segments<'_, E> {
             table[position / PAGE_TOKENS],
             self.call.layer,
             &self.call.shape,
-            self.tile.kv_head,
+            self.call.first_head + self.tile.kv_head,
         )
     }
 }

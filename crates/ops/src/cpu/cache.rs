@@ -11,10 +11,12 @@ use candle_core::{Result, Tensor, bail};
 use super::memory::Region;
 use super::simd::{Element, GROUP, HALF};
 use super::{Cpu, Floats, attention, delta, math};
+use crate::attention::HEAD_PADDING;
 use crate::host::{HostCache, HostKvLayer};
-use crate::{CacheShape, DeltaShape, DeltaWeights, KvGroup, Norm, PAGE_TOKENS, QkNorm, StateSpan};
+use crate::{CacheShape, DeltaShape, DeltaWeights, KvGroup, Norm, PAGE_TOKENS, QkNorm, Softmax, StateSpan};
 
-pub const MAX_HEAD_DIM: usize = 256;
+pub const MAX_HEAD_DIM: usize = 512;
+const _: () = assert!(HEAD_PADDING == GROUP);
 const _: () = assert!(PAGE_TOKENS == HALF, "a page's tokens fill the lanes of half a group");
 
 /// Numbers in one head's page of keys, or of values.
@@ -59,7 +61,11 @@ impl<E: Element> PagedCache<E> {
 
     #[inline(always)]
     fn offset(&self, block: usize, layer: usize, group: &KvGroup, head: usize) -> usize {
-        assert!(block < self.blocks && layer < self.shape.layers && head < group.kv_heads);
+        assert!(
+            block < self.blocks
+                && layer < self.shape.layers
+                && (head + 1) * 2 * page_len(group) <= self.layer_len
+        );
         (block * self.shape.layers + layer) * self.layer_len + head * 2 * page_len(group)
     }
 
@@ -76,12 +82,12 @@ impl<E: Element> PagedCache<E> {
     unsafe fn store(
         &self,
         (block, slot): (usize, usize),
-        HostKvLayer { layer, group, scales, .. }: HostKvLayer,
+        HostKvLayer { layer, first_head, group, scales, .. }: HostKvLayer,
         head: usize,
         key: &[f32],
         value: &[f32],
     ) {
-        let keys = self.arena.start::<E>().wrapping_add(self.offset(block, layer, &group, head));
+        let keys = self.arena.start::<E>().wrapping_add(self.offset(block, layer, &group, first_head + head));
         let values = keys.wrapping_add(page_len(&group));
         // Apart from the scattering, so that it is vectorised.
         let mut narrow = [[E::zeroed(); MAX_HEAD_DIM]; 2];
@@ -128,28 +134,38 @@ impl<E: Element> HostCache for PagedCache<E> {
         let (slots, (rows, width), turned) =
             (kv_layer.slots().collect::<Vec<_>>(), qkv.dims2()?, cos_sin.dim(1)?);
         let (dim, kv_width) = (kv_layer.group.head_dim, kv_layer.group.kv_heads * kv_layer.group.head_dim);
-        if rows != slots.len() || width != kv_layer.group.projected_width() || turned > dim {
+        if rows != slots.len() || width != kv_layer.group.projected_width(kv_layer.projected) || turned > dim
+        {
             bail!("write: {:?} does not fit the batch or {:?}", qkv.shape(), kv_layer.group);
         }
         let (qkv, cos_sin) = (&*Floats::of(qkv)?, &*Floats::of(cos_sin)?);
         let norms = [borrow(norm.map(|norm| norm.query))?, borrow(norm.map(|norm| norm.key))?];
         let [query_norm, key_norm] =
             norms.each_ref().map(|norm| norm.as_ref().map(|(weight, eps)| (&**weight, *eps)));
+        let value_eps = norm.filter(|norm| norm.norms_values).map(|norm| norm.key.eps);
         let [queries] = self.cpu.by_rows(
             (rows, kv_layer.group.heads * dim),
             #[inline(always)]
             |row, [out]| {
-                let (queries, rest) = qkv[row * width..][..width].split_at(width - 2 * kv_width);
-                let (keys, values) = rest.split_at(kv_width);
+                let (queries, rest) =
+                    qkv[row * width..][..width].split_at(width - kv_layer.projected as usize * kv_width);
+                let (keys, values) =
+                    (&rest[..kv_width.min(rest.len())], &rest[rest.len().saturating_sub(kv_width)..]);
                 let rotation = &cos_sin[row * turned..][..turned];
                 for (query, out) in
                     queries.chunks_exact(kv_layer.group.query_stride()).zip(out.chunks_exact_mut(dim))
                 {
                     norm_and_rotate(&query[..dim], query_norm, rotation, out);
                 }
-                let rotated = &mut [0.0; MAX_HEAD_DIM][..dim];
-                for (head, (key, value)) in keys.chunks_exact(dim).zip(values.chunks_exact(dim)).enumerate() {
+                let (rotated, normed) = (&mut [0.0; MAX_HEAD_DIM][..dim], &mut [0.0; MAX_HEAD_DIM][..dim]);
+                for (head, (key, mut value)) in
+                    keys.chunks_exact(dim).zip(values.chunks_exact(dim)).enumerate()
+                {
                     norm_and_rotate(key, key_norm, rotation, rotated);
+                    if let Some(eps) = value_eps {
+                        math::rms_norm(value, &[1.0; MAX_HEAD_DIM], eps, normed);
+                        value = normed;
+                    }
                     // SAFETY: we hold the cache exclusively, and no two rows of a batch have the same slot.
                     unsafe { self.store(slots[row], kv_layer, head, rotated, value) };
                 }
@@ -158,8 +174,8 @@ impl<E: Element> HostCache for PagedCache<E> {
         Ok(queries)
     }
 
-    fn attend(&self, kv_layer: HostKvLayer, queries: &Tensor, scale: f32) -> Result<Tensor> {
-        attention::attend(self, kv_layer, queries, scale)
+    fn attend(&self, kv_layer: HostKvLayer, queries: &Tensor, softmax: Softmax) -> Result<Tensor> {
+        attention::attend(self, kv_layer, queries, softmax)
     }
 
     fn gated_delta_rule(

@@ -40,7 +40,8 @@ pub use self::simd::dot::Bf16Dot;
 use crate::host::{HostCache, HostRunner, HostSampler};
 use crate::{
     ActFn, Activation, Backend, CacheShape, DeviceRunner, EncoderWorkspace, Footprint, Gelu, LinearWeight,
-    LogprobsSpec, Moe, MoeShards, Norm, Precision, Rope, SampleResults, SampleRow, Shard, TokenLogprobs,
+    LogprobsSpec, Moe, MoeShards, Norm, PerLayerInputs, Pointwise, Precision, Rope, SampleResults, SampleRow,
+    Shard, TokenLogprobs,
 };
 
 /// The fewest numbers that are worth handing to another thread.
@@ -199,6 +200,18 @@ impl Backend for Cpu {
 
     fn gate_heads(&self, x: &Activation, projected: &Activation, head_dim: usize) -> Result<Activation> {
         Ok(rowwise::gate_heads(self, x.tensor(), projected.tensor(), head_dim)?.into())
+    }
+
+    fn pointwise(&self, x: &Activation, terms: Pointwise) -> Result<Activation> {
+        Ok(rowwise::pointwise(self, x.tensor(), terms)?.into())
+    }
+
+    fn gate_per_layer_inputs(&self, gates: &Activation, inputs: PerLayerInputs) -> Result<Activation> {
+        Ok(rowwise::gate_per_layer_inputs(self, gates, inputs)?.into())
+    }
+
+    fn softcap(&self, logits: Activation, cap: f32) -> Result<Activation> {
+        Ok(rowwise::softcap(self, logits.tensor(), cap)?.into())
     }
 
     fn cos_sin(&self, rope: &Rope, positions: &Tensor) -> Result<Activation> {

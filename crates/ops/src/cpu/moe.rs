@@ -3,14 +3,17 @@
 
 use std::sync::Arc;
 
-use candle_core::Result;
+use candle_core::{Result, Tensor};
 
 use super::gemm::Target;
 use super::linear::{Weight, multiply};
 use super::memory::Output;
-use super::{Cpu, Floats, merged, rowwise};
+use super::{Cpu, Floats, math, merged, rowwise};
 use crate::moe::finished;
-use crate::{Backend, GemmInput, LinearWeight, Moe, MoeShape, MoeShards, PendingMoe};
+use crate::{
+    Activation, Backend, ClampedSwiglu, ExpertVectors, GemmInput, LinearWeight, Moe, MoeShape, MoeShards,
+    PendingMoe,
+};
 
 pub struct CpuMoe {
     cpu: Cpu,
@@ -18,6 +21,7 @@ pub struct CpuMoe {
     router: Weight,
     /// The gate and up projections, and the down projection.
     experts: Vec<[Weight; 2]>,
+    vectors: ExpertVectors,
 }
 
 /// One of a row's experts.
@@ -35,7 +39,7 @@ impl CpuMoe {
             Ok([weight(&shards.experts[index].gate_up)?, weight(&shards.experts[index].down)?])
         });
         let (router, experts) = (weight(&shards.router)?, experts.into_iter().collect::<Result<_>>()?);
-        Ok(Self { cpu: cpu.clone(), shape, router, experts })
+        Ok(Self { cpu: cpu.clone(), shape, router, experts, vectors: shards.vectors.clone() })
     }
 
     /// Takes each of the `rows` through one of the two weights of its expert, in rows of `stride`. The `experts` are sorted.
@@ -61,13 +65,46 @@ impl CpuMoe {
     }
 }
 
+fn floats(vector: &Option<Tensor>) -> Result<Option<Floats<'_>>> {
+    vector.as_ref().map(Floats::of).transpose()
+}
+
+/// Of one row, whose `bias` has pairs.
+fn add_gate_up_bias(gate_up: &mut [f32], bias: &[f32]) {
+    let (gates, ups) = gate_up.split_at_mut(gate_up.len() / 2);
+    for ((gate, up), pair) in gates.iter_mut().zip(ups).zip(bias.as_chunks::<2>().0) {
+        (*gate, *up) = (*gate + pair[0], *up + pair[1]);
+    }
+}
+
+#[inline(always)]
+fn clamped_gate(gate_up: &[f32], ClampedSwiglu { alpha, limit }: ClampedSwiglu, out: &mut [f32]) {
+    let (gates, ups) = gate_up.split_at(gate_up.len() / 2);
+    for ((out, &gate), &up) in out.iter_mut().zip(gates).zip(ups) {
+        let gate = if gate > limit { limit } else { gate };
+        let up = if up.abs() > limit { limit.copysign(up) } else { up };
+        *out = (up + 1.0) * gate * math::sigmoid(alpha * gate);
+    }
+}
+
 impl Moe for CpuMoe {
-    fn forward(self: Arc<Self>, backend: &dyn Backend, input: GemmInput) -> Result<PendingMoe> {
+    fn forward(
+        self: Arc<Self>,
+        backend: &dyn Backend,
+        input: GemmInput,
+        router_input: Option<&Activation>,
+    ) -> Result<PendingMoe> {
         let (MoeShape { routing, router_outputs, hidden, inner }, x) = (self.shape, input.compute(backend)?);
-        let logits = self.router.linear(&x, None)?;
+        let logits = self.router.linear(router_input.unwrap_or(&x), self.vectors.router_bias.as_ref())?;
+        let (scales, down_bias) = (floats(&self.vectors.scales)?, floats(&self.vectors.down_bias)?);
+        let (scales, down_bias) = (scales.as_deref(), down_bias.as_deref());
         let (logits, rows, x) = (Floats::of(logits.tensor())?, x.rows(), Floats::of(x.tensor())?);
         let choices = Vec::from_iter(logits.chunks(router_outputs).enumerate().flat_map(|(row, logits)| {
-            routing.choose(logits).map(move |(expert, weight)| Choice { row, expert, weight })
+            routing.choose(logits).map(move |(expert, weight)| Choice {
+                row,
+                expert,
+                weight: weight * scales.map_or(1.0, |scales| scales[expert]),
+            })
         }));
         let (mut sorted, mut places) = (Vec::from_iter(0..choices.len()), vec![0; choices.len()]);
         sorted.sort_by_key(|&choice| choices[choice].expert);
@@ -77,12 +114,21 @@ impl Moe for CpuMoe {
 
         let inputs =
             Vec::from_iter(sorted.iter().map(|&choice| &x[choices[choice].row * hidden..][..hidden]));
-        let gate_up = self.multiply(0, &experts, &inputs, 2 * inner);
+        let mut gate_up = self.multiply(0, &experts, &inputs, 2 * inner);
+        if let Some(bias) = floats(&self.vectors.gate_up_bias)? {
+            for (row, expert) in gate_up.chunks_mut(2 * inner).zip(&experts) {
+                add_gate_up_bias(row, &bias[2 * inner * expert..]);
+            }
+        }
         let [activated] = self.cpu.by_rows(
             (sorted.len(), inner),
             #[inline(always)]
             |place, [out]| {
-                rowwise::gate(&gate_up[2 * inner * place..][..2 * width(place)], routing.act_fn, out)
+                let gate_up = &gate_up[2 * inner * place..][..2 * width(place)];
+                match routing.clamped {
+                    Some(clamped) => clamped_gate(gate_up, clamped, out),
+                    None => rowwise::gate(gate_up, routing.act_fn, out),
+                }
             },
         )?;
         drop(gate_up);
@@ -95,8 +141,11 @@ impl Moe for CpuMoe {
             #[inline(always)]
             |row, [sum]| {
                 for choice in row * routing.choices()..(row + 1) * routing.choices() {
-                    let (weight, result) = (choices[choice].weight, &results[places[choice] * hidden..]);
-                    sum.iter_mut().zip(result).for_each(|(sum, element)| *sum += weight * element);
+                    let Choice { expert, weight, .. } = choices[choice];
+                    let bias = down_bias.map(|bias| &bias[expert * hidden..]);
+                    for term in [&results[places[choice] * hidden..]].into_iter().chain(bias) {
+                        sum.iter_mut().zip(term).for_each(|(sum, element)| *sum += weight * element);
+                    }
                 }
             },
         )?;

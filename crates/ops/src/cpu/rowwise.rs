@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor, bail};
 
 use super::{Cpu, Floats, math};
-use crate::{ActFn, Norm, Rope};
+use crate::{ActFn, Activation, Norm, PerLayerInputs, Pointwise, Rope};
 
 pub fn add_norm(cpu: &Cpu, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Tensor, Tensor)> {
     let shape @ (_, width) = x.dims2()?;
@@ -63,6 +63,75 @@ pub fn gate_heads(cpu: &Cpu, x: &Tensor, projected: &Tensor, head_dim: usize) ->
                 for ((out, x), &gate) in out.iter_mut().zip(&x[row * width + head * head_dim..]).zip(gates) {
                     *out = x * math::sigmoid(gate);
                 }
+            }
+        },
+    )?;
+    Ok(out)
+}
+
+pub fn pointwise(cpu: &Cpu, x: &Tensor, Pointwise { added, scale, min, max }: Pointwise) -> Result<Tensor> {
+    let shape @ (_, width) = x.dims2()?;
+    if added.is_some_and(|added| added.tensor().shape() != x.shape()) {
+        bail!("pointwise: {added:?} does not fit {shape:?}");
+    }
+    let (x, added) = (&*Floats::of(x)?, added.map(|added| Floats::of(added.tensor())).transpose()?);
+    let added = added.as_deref();
+    let [out] = cpu.by_rows(
+        shape,
+        #[inline(always)]
+        |row, [out]| {
+            out.copy_from_slice(&x[row * width..][..width]);
+            if let Some(added) = added {
+                out.iter_mut().zip(&added[row * width..]).for_each(|(out, added)| *out += added);
+            }
+            for out in out {
+                // Unlike `max` and `min`, these keep a NaN.
+                let scaled = *out * scale;
+                *out = if scaled < min {
+                    min
+                } else if scaled > max {
+                    max
+                } else {
+                    scaled
+                };
+            }
+        },
+    )?;
+    Ok(out)
+}
+
+pub fn gate_per_layer_inputs(cpu: &Cpu, gates: &Activation, inputs: PerLayerInputs) -> Result<Tensor> {
+    let (first, stride, shape @ (_, width)) =
+        (inputs.first_column(gates)?, inputs.embedded.width(), gates.tensor().dims2()?);
+    let (gates, weight) = (&*Floats::of(gates.tensor())?, &*Floats::of(inputs.norm.weight)?);
+    let (embedded, projected) =
+        (&*Floats::of(inputs.embedded.tensor())?, &*Floats::of(inputs.projected.tensor())?);
+    let ((linear, cubic), eps) = (ActFn::GeluTanh.coefficients(), inputs.norm.eps);
+    let [out] = cpu.by_rows(
+        shape,
+        #[inline(always)]
+        |row, [out]| {
+            let own = row * stride + first..row * stride + first + width;
+            math::rms_norm(&projected[own.clone()], weight, eps, out);
+            for ((out, embedded), &x) in out.iter_mut().zip(&embedded[own]).zip(&gates[row * width..]) {
+                *out = (*out + embedded)
+                    * std::f32::consts::FRAC_1_SQRT_2
+                    * x
+                    * math::sigmoid(x * (linear + cubic * x * x));
+            }
+        },
+    )?;
+    Ok(out)
+}
+
+pub fn softcap(cpu: &Cpu, logits: &Tensor, cap: f32) -> Result<Tensor> {
+    let (shape @ (_, width), logits) = (logits.dims2()?, &*Floats::of(logits)?);
+    let [out] = cpu.by_rows(
+        shape,
+        #[inline(always)]
+        |row, [out]| {
+            for (out, logit) in out.iter_mut().zip(&logits[row * width..]) {
+                *out = cap * (2.0 * math::sigmoid(logit * (2.0 / cap)) - 1.0);
             }
         },
     )?;

@@ -9,7 +9,9 @@ use super::staging::GroupLayout;
 use super::{delta, rowwise};
 use crate::abi::{AttentionArgs, CacheWriteArgs};
 use crate::plan::Path;
-use crate::{Activation, DeltaWeights, KvCache, KvGroup, KvLayer, Precision, QkNorm};
+use crate::{
+    Activation, DeltaWeights, KvCache, KvGroup, KvLayer, Mask, PAGE_TOKENS, Precision, QkNorm, Softmax,
+};
 
 const WRITING_THREADS: usize = 256;
 const ATTENTION_THREADS: usize = 128;
@@ -21,9 +23,14 @@ impl BatchCache<'_> {
     /// The layer's part of the batch and the address of its layer, if `x` has rows of this width.
     fn locate(&self, kv_layer: KvLayer, x: &Tensor, width: usize) -> Result<(&GroupLayout, u64)> {
         let Pages { shape, arena, .. } = self.pages;
+        let KvGroup { kv_heads, head_dim, .. } = self.pages.group(kv_layer)?;
+        let head_bytes = 2 * PAGE_TOKENS * head_dim * shape.precision.bytes();
+        let has_place = kv_layer.layer < shape.layers
+            && (kv_layer.first_head + kv_heads) * head_bytes <= shape.page_bytes();
         match self.layout.groups.get(kv_layer.group) {
-            Some(group) if kv_layer.layer < shape.layers && x.dims() == [group.slot_mapping.count, width] => {
-                Ok((group, arena.at(arena.tensor.elem_count() / shape.layers * kv_layer.layer)))
+            Some(group) if has_place && x.dims() == [group.slot_mapping.count, width] => {
+                let layer = arena.tensor.elem_count() / shape.layers * kv_layer.layer;
+                Ok((group, arena.at(layer + kv_layer.first_head * head_bytes)))
             }
             _ => bail!("{x:?} at {kv_layer:?} does not fit the batch or {shape:?}"),
         }
@@ -39,7 +46,7 @@ impl BatchCache<'_> {
     ) -> Result<CacheWriteArgs> {
         let (qkv, cos_sin, shape) = (qkv.tensor(), cos_sin.tensor(), self.pages.group(kv_layer)?);
         let KvGroup { heads, kv_heads, head_dim, .. } = shape;
-        let (group, cache) = self.locate(kv_layer, qkv, shape.projected_width())?;
+        let (group, cache) = self.locate(kv_layer, qkv, shape.projected_width(kv_layer.projected))?;
         let (rows, rotated) = cos_sin.dims2()?;
         if rows != group.slot_mapping.count || rotated > head_dim || !rotated.is_multiple_of(4) {
             bail!("write: {cos_sin:?} must have a multiple of 4, up to {head_dim}, for each row of {qkv:?}");
@@ -59,6 +66,8 @@ impl BatchCache<'_> {
             head_chunks: head_dim as i32 / 8,
             head_lanes: (head_dim / 8).next_power_of_two() as i32,
             query_stride: (shape.query_stride() / head_dim) as i32,
+            kv_sets: kv_layer.projected as i32,
+            norms_values: norm.is_some_and(|norm| norm.norms_values).into(),
             cosine_pairs: rotated as i32 / 4,
             query_eps: norm.map_or(0.0, |norm| norm.query.eps),
             key_eps: norm.map_or(0.0, |norm| norm.key.eps),
@@ -74,7 +83,7 @@ impl BatchCache<'_> {
         kv_layer: KvLayer,
         (group, cache): (&GroupLayout, u64),
         (queries, write): (u64, CacheWriteArgs),
-        scale: f32,
+        Softmax { scale, sinks }: Softmax,
     ) -> Result<Activation> {
         let KvGroup { heads, kv_heads, head_dim, window, .. } = self.pages.group(kv_layer)?;
         let (cuda, tiler, precision) =
@@ -95,6 +104,7 @@ impl BatchCache<'_> {
                 tables: self.staged.address,
                 out,
                 partials: self.pages.partials.address,
+                sinks: sinks.map_or(Ok(0), |sinks| rowwise::vector(sinks, heads))?,
                 kv_heads: kv_heads as i32,
                 group: (heads / kv_heads) as i32,
                 head_dim: head_dim as i32,
@@ -106,7 +116,8 @@ impl BatchCache<'_> {
                 tile_count: tiles.count as i32,
                 max_polls: if cuda.capacity.paths.strict { SELF_TEST_POLLS } else { 0 },
             };
-            let (decodes, grid) = (form == 0 && cuda.uses(Path::DecodeAttention), [tiles.count, kv_heads, 1]);
+            let (decodes, grid) =
+                (form == 0 && cuda.uses(Path::DecodeAttention), [tiles.count, kv_heads, tiler.slices]);
             let (kernels, grid, threads) = match wgmma {
                 _ if decodes => (&cuda.kernels.attn_decode, grid, ATTENTION_THREADS),
                 Some(kernels) => (
@@ -139,7 +150,7 @@ impl KvCache for BatchCache<'_> {
     ) -> Result<Activation> {
         let args = self.write_args(kv_layer, qkv, norm, cos_sin)?;
         let (result, queries) = self.cuda.output(qkv.rows(), (8 * args.heads * args.head_chunks) as usize)?;
-        let threads = ((args.heads + 2 * args.kv_heads) * args.head_lanes) as usize;
+        let threads = ((args.heads + 2 * args.kv_heads * args.kv_sets.min(1)) * args.head_lanes) as usize;
         let grid = [qkv.rows(), threads.div_ceil(WRITING_THREADS), 1];
         // SAFETY: the tensors have been checked against the shape, and the batch's blocks as it was staged.
         unsafe {
@@ -154,11 +165,12 @@ impl KvCache for BatchCache<'_> {
         qkv: &Activation,
         norm: Option<QkNorm>,
         cos_sin: &Activation,
-        scale: f32,
+        softmax: Softmax,
     ) -> Result<Option<Activation>> {
         let shape = self.pages.group(kv_layer)?;
         if !(self.layout.only_decodes
-            && shape.causal
+            && shape.mask != Mask::Bidirectional
+            && self.pages.tilers[kv_layer.group].slices == 1
             && self.cuda.uses(Path::DecodeAttention)
             && self.cuda.uses(Path::Fusion))
         {
@@ -166,9 +178,9 @@ impl KvCache for BatchCache<'_> {
         }
         let (write, place) = (
             self.write_args(kv_layer, qkv, norm, cos_sin)?,
-            self.locate(kv_layer, qkv.tensor(), shape.projected_width())?,
+            self.locate(kv_layer, qkv.tensor(), shape.projected_width(kv_layer.projected))?,
         );
-        self.launch_attention(kv_layer, place, (0, write), scale).map(Some)
+        self.launch_attention(kv_layer, place, (0, write), softmax).map(Some)
     }
 
     fn gated_delta_rule(
@@ -184,9 +196,9 @@ impl KvCache for BatchCache<'_> {
         delta::shift(self, x.tensor())
     }
 
-    fn attend(&self, kv_layer: KvLayer, queries: &Activation, scale: f32) -> Result<Activation> {
+    fn attend(&self, kv_layer: KvLayer, queries: &Activation, softmax: Softmax) -> Result<Activation> {
         let (shape, queries) = (self.pages.group(kv_layer)?, queries.tensor());
         let place = self.locate(kv_layer, queries, shape.heads * shape.head_dim)?;
-        self.launch_attention(kv_layer, place, (self.cuda.input(queries)?, Zeroable::zeroed()), scale)
+        self.launch_attention(kv_layer, place, (self.cuda.input(queries)?, Zeroable::zeroed()), softmax)
     }
 }

@@ -170,6 +170,9 @@ pub struct Kernels {
     pub gated_activation: Kernel<GateArgs>,
     pub gate_heads: Kernel<HeadGateArgs>,
     pub concat: Kernel<ConcatArgs>,
+    pub pointwise: Kernel<PointwiseArgs>,
+    pub gate_per_layer_inputs: Kernel<PerLayerArgs>,
+    pub softcap: Kernel<SoftcapArgs>,
     pub permute_inputs: Kernel<PermuteArgs>,
     pub spread_bias: Kernel<BiasArgs>,
     pub embedding: Kernel<EmbeddingArgs>,
@@ -190,7 +193,7 @@ pub struct Kernels {
     pub cache_write: Kernel<CacheWriteArgs>,
     pub attn_decode: AttentionKernels,
     pub attn_prefill: AttentionKernels,
-    /// Only sm_90 has them.
+    /// Only sm_90 has them, for heads of one slice of values.
     pub attn_wgmma: Option<AttentionKernels>,
     pub merge_partials: Kernel<AttentionArgs>,
     pub delta_step: Kernel<DeltaArgs>,
@@ -238,7 +241,11 @@ impl Kernels {
             let [wide, fp8] = ["", "_fp8"].map(|cache| {
                 let kernel =
                     |size| module.sharing(&format!("attn_{name}_{size}{cache}"), form(size).shared_bytes);
-                HEAD_SIZES.into_iter().map(kernel).collect::<Result<_>>()
+                HEAD_SIZES
+                    .into_iter()
+                    .filter(|&size| name != "wgmma" || size <= VALUE_SLICE)
+                    .map(kernel)
+                    .collect::<Result<_>>()
             });
             Ok([wide?, fp8?])
         };
@@ -247,6 +254,9 @@ impl Kernels {
         Ok(Self {
             add_norm: rowwise.typed("add_norm")?,
             gated_activation: rowwise.typed("gated_activation")?,
+            pointwise: rowwise.typed("pointwise")?,
+            gate_per_layer_inputs: rowwise.typed("gate_per_layer_inputs")?,
+            softcap: rowwise.untyped("softcap")?,
             permute_inputs: rowwise.untyped("permute_inputs")?,
             spread_bias: rowwise.typed("spread_bias")?,
             gate_heads: rowwise.typed("gate_heads")?,

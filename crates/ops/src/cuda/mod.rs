@@ -53,7 +53,7 @@ pub use self::speed::{Ceilings, Speed, Workload, autotune, measure};
 pub use crate::plan::{Capacity, DeviceInfo, Native, Path, Paths, footprint};
 use crate::{
     ActFn, Activation, Backend, CacheShape, DeviceRunner, EncoderWorkspace, Footprint, Gelu, LinearWeight,
-    Moe, MoeShards, Norm, Precision, Rope, Shard, op,
+    Moe, MoeShards, Norm, PerLayerInputs, Pointwise, Precision, Rope, Shard, op,
 };
 
 #[derive(Clone)]
@@ -244,6 +244,27 @@ impl Backend for Cuda {
         match self.uses(Path::Rowwise) {
             true => rowwise::gate_heads(self, x.tensor(), projected.tensor(), head_dim),
             false => op::gate_heads(self, x, projected, head_dim),
+        }
+    }
+
+    fn pointwise(&self, x: &Activation, terms: Pointwise) -> Result<Activation> {
+        match self.uses(Path::Rowwise) {
+            true => rowwise::pointwise(self, x.tensor(), terms),
+            false => op::pointwise(self, x, terms),
+        }
+    }
+
+    fn gate_per_layer_inputs(&self, gates: &Activation, inputs: PerLayerInputs) -> Result<Activation> {
+        match self.uses(Path::Rowwise) {
+            true => rowwise::gate_per_layer_inputs(self, gates, inputs),
+            false => op::gate_per_layer_inputs(self, gates, inputs),
+        }
+    }
+
+    fn softcap(&self, logits: Activation, cap: f32) -> Result<Activation> {
+        match self.uses(Path::Rowwise) {
+            true => rowwise::softcap(self, logits.tensor(), cap).map(|()| logits),
+            false => op::softcap(self, logits, cap),
         }
     }
 

@@ -8,9 +8,9 @@ use super::memory::address;
 use super::{Cuda, lock};
 use crate::abi::{
     AddNormArgs, AddNormQuantArgs, BiasArgs, ConcatArgs, CosSinArgs, EmbeddingArgs, FeedArgs, GateArgs,
-    GateQuantArgs, HeadGateArgs,
+    GateQuantArgs, HeadGateArgs, PerLayerArgs, PointwiseArgs, SoftcapArgs,
 };
-use crate::{ActFn, ActQuant, Activation, Norm, Rope};
+use crate::{ActFn, ActQuant, Activation, Norm, PerLayerInputs, Pointwise, Rope};
 
 pub const THREADS: usize = 256;
 pub const MAX_NORM_THREADS: usize = 1024;
@@ -130,15 +130,63 @@ pub fn gate_heads(cuda: &Cuda, x: &Tensor, projected: &Tensor, head_dim: usize) 
 }
 
 pub fn concat(cuda: &Cuda, left: &Tensor, right: &Tensor) -> Result<Activation> {
-    let (rows, width) = left.dims2()?;
-    if right.shape() != left.shape() {
+    let ((rows, left_width), (right_rows, right_width)) = (left.dims2()?, right.dims2()?);
+    if right_rows != rows {
         bail!("concat: {right:?} does not fit {left:?}");
     }
-    let (chunks, (result, out)) = (chunks(width)?, cuda.output(rows, 2 * width)?);
-    let args = ConcatArgs { left: cuda.input(left)?, right: cuda.input(right)?, out, chunks: chunks as i32 };
-    // SAFETY: the output's rows have twice the chunks of each input's.
-    unsafe { cuda.kernels.concat.launch(grid(rows, chunks), THREADS, args) }?;
+    let (result, out) = cuda.output(rows, left_width + right_width)?;
+    let (left_chunks, right_chunks) = (chunks(left_width)? as i32, chunks(right_width)? as i32);
+    let args =
+        ConcatArgs { left: cuda.input(left)?, right: cuda.input(right)?, out, left_chunks, right_chunks };
+    // SAFETY: the output's rows have the chunks of both inputs'.
+    unsafe { cuda.kernels.concat.launch(grid(rows, result.width() / 8), THREADS, args) }?;
     Ok(result)
+}
+
+pub fn pointwise(
+    cuda: &Cuda,
+    x: &Tensor,
+    Pointwise { added, scale, min, max }: Pointwise,
+) -> Result<Activation> {
+    let (rows, width) = x.dims2()?;
+    if added.is_some_and(|added| added.tensor().shape() != x.shape()) {
+        bail!("pointwise: {added:?} does not fit {x:?}");
+    }
+    let (chunks, (result, out)) = (chunks(width)?, cuda.output(rows, width)?);
+    let added = added.map_or(Ok(0), |added| cuda.input(added.tensor()))?;
+    let args = PointwiseArgs { x: cuda.input(x)?, added, out, chunks: chunks as i32, scale, min, max };
+    // SAFETY: all the tensors are `[rows, width]`.
+    unsafe { cuda.kernels.pointwise.launch(grid(rows, chunks), THREADS, args) }?;
+    Ok(result)
+}
+
+pub fn gate_per_layer_inputs(cuda: &Cuda, gates: &Activation, inputs: PerLayerInputs) -> Result<Activation> {
+    let (first, (rows, width)) = (inputs.first_column(gates)?, gates.tensor().dims2()?);
+    let own = |all: &Activation| cuda.input(all.tensor()).map(|address| address + 2 * first as u64);
+    let ((result, out), (linear, cubic)) = (cuda.output(rows, width)?, ActFn::GeluTanh.coefficients());
+    let args = PerLayerArgs {
+        gates: cuda.input(gates.tensor())?,
+        embedded: own(inputs.embedded)?,
+        projected: own(inputs.projected)?,
+        weight: vector(inputs.norm.weight, width)?,
+        out,
+        chunks: chunks(width)? as i32,
+        input_chunks: chunks(inputs.embedded.width())? as i32,
+        eps: inputs.norm.eps,
+        linear,
+        cubic,
+    };
+    // SAFETY: the inputs have the layer's columns for each row of the gates.
+    unsafe { cuda.kernels.gate_per_layer_inputs.launch([rows, 1, 1], 32, args) }?;
+    Ok(result)
+}
+
+/// In place.
+pub fn softcap(cuda: &Cuda, logits: &Tensor, cap: f32) -> Result<()> {
+    let (rows, width) = logits.dims2()?;
+    let args = SoftcapArgs { logits: address(logits, DType::F32)?, width: width as i32, cap };
+    // SAFETY: it stays within the logits, which the caller has given up.
+    unsafe { cuda.kernels.softcap.launch(grid(rows, width.div_ceil(4)), THREADS, args) }
 }
 
 /// Writes `bias` to every row of `out`.

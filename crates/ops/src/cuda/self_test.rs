@@ -10,7 +10,7 @@ use crate::selftest::{
     self, Attention, Case, Decode, Delta, Experts, FusedGemm, Linear, QuantLinear, Rowwise, Sampling,
     TestBackend, Vision,
 };
-use crate::{CacheShape, DeltaShape, Format, KvGroup, Precision};
+use crate::{CacheShape, DeltaShape, Format, KvGroup, Mask, Precision, Projected};
 
 /// Added to a case's limit. A card's approximate instructions and its order of sums move a result's last bits, which
 /// must not stop a server. A wrong kernel is off by far more.
@@ -43,7 +43,11 @@ impl Needs {
             sizes.flat_map(|size| [plain(size, precision), plain(size, Precision::Fp8)]).collect();
         let Delta { key_heads, value_heads, key_dim, value_dim, carried, .. } = Delta::PLAIN;
         caches[0].delta = Some(DeltaShape { layers: 1, key_heads, value_heads, key_dim, value_dim, carried });
-        caches.push(CacheShape::of(1, KvGroup { causal: false, ..KvGroup::plain(1, 1, 72) }, precision));
+        caches.push(CacheShape::of(
+            1,
+            KvGroup { mask: Mask::Bidirectional, ..KvGroup::plain(1, 1, 72) },
+            precision,
+        ));
         Self {
             precision,
             caches,
@@ -84,6 +88,10 @@ impl Needs {
         for &format in &self.expert_formats {
             let case = Experts { offloaded: if self.offloads { 2 } else { 0 }, ..Experts::small(format) };
             cases.push((Box::new(case), &[Path::MoeDecode, Path::Fusion]));
+            cases.push((
+                Box::new(Experts { rows: &[1, 10], ..Experts::biased(format) }),
+                &[Path::MoeDecode, Path::Fusion],
+            ));
             if let Some(Format::Int(_)) = format {
                 cases.push((Box::new(Experts { is_shuffled: true, rows: &[2], ..case }), &[]));
             }
@@ -93,7 +101,7 @@ impl Needs {
             self.caches.iter().flat_map(|shape| shape.groups.iter().map(move |group| (shape, group)))
         {
             // Groups that differ only in their windows reach the same kernels.
-            let kind = (group.head_dim, group.gated, group.causal, shape.precision);
+            let kind = (group.head_dim, group.gated, group.mask, shape.precision);
             if groups.contains(&kind) {
                 continue;
             }
@@ -106,7 +114,7 @@ impl Needs {
                 rotated: if fp8 { 4 } else { head_dim },
                 normed: !fp8,
                 gated: group.gated,
-                causal: group.causal,
+                mask: group.mask,
                 window: shape.groups.iter().any(|group| group.window.is_some()).then_some(24),
                 precision: shape.precision,
                 steps: &[&[37, 1], &[1, 4]],
@@ -115,6 +123,12 @@ impl Needs {
             // Enough keys that both kernels split them.
             let long =
                 Attention { kv_heads: 1, window: None, context: &[1010], steps: &[&[17], &[1]], ..short };
+            let unusual = Attention {
+                sinks: true,
+                projected: Projected::KeysAsValues,
+                steps: &[&[18, 1], &[1, 1]],
+                ..short
+            };
             let paths = &[
                 Path::Fusion,
                 Path::SplitKv,
@@ -122,12 +136,12 @@ impl Needs {
                 Path::WgmmaAttention,
                 Path::PrefillAttention,
             ];
-            cases.extend([short, long].map(|case| (Box::new(case) as _, &paths[..])));
+            cases.extend([short, long, unusual].map(|case| (Box::new(case) as _, &paths[..])));
             if shape.delta.is_some() {
                 let case = Delta { steps: &[&[49, 1], &[1, 4]], ..Delta::PLAIN };
                 cases.push((Box::new(case), &[Path::DeltaStep, Path::DeltaChunks]));
             }
-            if !group.causal {
+            if group.mask == Mask::Bidirectional {
                 cases.push((Box::new(Vision { grid: (2, 3), width: 1152 }), &[Path::Vision]));
             }
         }

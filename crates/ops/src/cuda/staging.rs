@@ -83,16 +83,17 @@ impl Stager {
 
     /// As in [`Layout`].
     pub fn only_decodes(&self, batch: &Batch) -> bool {
-        batch.groups.iter().all(|spans| {
-            // A page is shared once it is full, which may be by the end of this step.
-            let is_own = |writer: &Span, page: usize| {
-                spans.iter().filter(|span| span.table.get(page) == writer.table.get(page)).count() == 1
-            };
-            spans.iter().all(|span| {
-                let mut filled = span.start / PAGE_TOKENS..(span.start + span.rows) / PAGE_TOKENS;
-                span.rows <= 1 + self.capacity.drafts && filled.all(|page| is_own(span, page))
+        batch.images.is_empty()
+            && batch.groups.iter().all(|spans| {
+                // A page is shared once it is full, which may be by the end of this step.
+                let is_own = |writer: &Span, page: usize| {
+                    spans.iter().filter(|span| span.table.get(page) == writer.table.get(page)).count() == 1
+                };
+                spans.iter().all(|span| {
+                    let mut filled = span.start / PAGE_TOKENS..(span.start + span.rows) / PAGE_TOKENS;
+                    span.rows <= 1 + self.capacity.drafts && filled.all(|page| is_own(span, page))
+                })
             })
-        })
     }
 
     /// Of the device's buffer.
@@ -167,7 +168,7 @@ impl Stager {
             let spans = batch.groups.get(group).map_or(&[][..], Vec::as_slice);
             let slot_mapping =
                 spans.iter().flat_map(Span::slots).map(|(block, slot)| [block as i32, slot as i32]);
-            let work = self.tilers[group].cut(spans, self.windows[group], |span, pages| {
+            let work = self.tilers[group].cut(spans, (self.windows[group], &batch.images), |span, pages| {
                 last_block = last_block.max(pages.iter().copied().reduce(u32::max));
                 let place = self.resident.put(Key::Table(span.table.as_ptr().addr()), pages);
                 is_full |= place.is_none();

@@ -9,14 +9,14 @@ mod moe;
 use candle_core::{D, DType, Device, Result, Tensor, bail};
 
 pub use self::moe::moe;
-use crate::{ActFn, Activation, Backend, Gelu, Norm, Rope};
+use crate::{ActFn, Activation, Backend, Gelu, Norm, PerLayerInputs, Pointwise, Rope};
 
 fn load<B: Backend + ?Sized>(backend: &B, x: &Activation) -> Result<Tensor> {
     backend.download(x)?.to_dtype(DType::F32)
 }
 
 /// In the activations' type.
-fn store<B: Backend + ?Sized>(backend: &B, host: Tensor) -> Result<Activation> {
+pub fn store<B: Backend + ?Sized>(backend: &B, host: Tensor) -> Result<Activation> {
     backend.upload(&host.to_dtype(backend.precision().dtype())?.contiguous()?)
 }
 
@@ -108,6 +108,29 @@ pub fn gate_heads<B: Backend + ?Sized>(
         .reshape((rows, (), 2, head_dim))?
         .narrow(2, 1, 1)?;
     store(backend, (load(backend, x)? * candle_nn::ops::sigmoid(&gates.reshape((rows, width))?)?)?)
+}
+
+pub fn pointwise<B: Backend + ?Sized>(backend: &B, x: &Activation, terms: Pointwise) -> Result<Activation> {
+    let x = load(backend, x)?;
+    let sum = terms.added.map_or(Ok(x.clone()), |added| x + load(backend, added)?)?;
+    store(backend, (sum * f64::from(terms.scale))?.clamp(terms.min, terms.max)?)
+}
+
+pub fn gate_per_layer_inputs<B: Backend + ?Sized>(
+    backend: &B,
+    gates: &Activation,
+    inputs: PerLayerInputs,
+) -> Result<Activation> {
+    let first = inputs.first_column(gates)?;
+    let own = |all: &Activation| load(backend, all)?.narrow(1, first, gates.width());
+    let norm = Norm { weight: &backend.to_host(inputs.norm.weight)?, ..inputs.norm };
+    let sum = (own(inputs.embedded)? + rms_norm(&own(inputs.projected)?, norm)?)?;
+    store(backend, ((load(backend, gates)?.gelu()? * sum)? * std::f64::consts::FRAC_1_SQRT_2)?)
+}
+
+pub fn softcap<B: Backend + ?Sized>(backend: &B, mut logits: Activation, cap: f32) -> Result<Activation> {
+    let capped = ((backend.download(&logits)? / f64::from(cap))?.tanh()? * f64::from(cap))?;
+    backend.overwrite(&mut logits, 0, &capped).map(|()| logits)
 }
 
 pub fn cos_sin<B: Backend + ?Sized>(backend: &B, rope: &Rope, positions: &Tensor) -> Result<Activation> {

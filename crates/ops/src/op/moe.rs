@@ -2,17 +2,21 @@
 
 use std::sync::Arc;
 
-use candle_core::Result;
+use candle_core::{Result, Tensor};
 
 use super::{load, store};
 use crate::moe::finished;
-use crate::{Backend, GemmInput, LinearWeight, Moe, MoeShards, PendingMoe, Routing};
+use crate::{
+    Activation, Backend, ClampedSwiglu, ExpertVectors, GemmInput, LinearWeight, Moe, MoeShards, PendingMoe,
+    Routing,
+};
 
 struct PlainMoe {
     routing: Routing,
     router: Box<dyn LinearWeight>,
     /// The gate and up projections, and the down projection.
     experts: Vec<[Box<dyn LinearWeight>; 2]>,
+    vectors: ExpertVectors,
 }
 
 pub fn moe<B: Backend + ?Sized>(backend: &B, shards: &MoeShards) -> Result<Arc<dyn Moe>> {
@@ -20,24 +24,56 @@ pub fn moe<B: Backend + ?Sized>(backend: &B, shards: &MoeShards) -> Result<Arc<d
     let experts = shards.experts.iter().map(|expert| Ok([weight(&expert.gate_up)?, weight(&expert.down)?]));
     Ok(Arc::new(PlainMoe {
         routing,
+        vectors: shards.vectors.clone(),
         router: weight(&shards.router)?,
         experts: experts.collect::<Result<_>>()?,
     }))
 }
 
+impl PlainMoe {
+    /// One expert's result for one row, before its weight in the sum.
+    fn expert(&self, backend: &dyn Backend, expert: usize, row: &Activation) -> Result<Tensor> {
+        let own =
+            |all: &Tensor| backend.to_host(all)?.reshape((self.routing.experts, ()))?.narrow(0, expert, 1);
+        let ([gate_up, down], vectors) = (&self.experts[expert], &self.vectors);
+        let mut both = load(backend, &gate_up.linear(row, None)?)?;
+        if let Some(bias) = &vectors.gate_up_bias {
+            both = (both + own(bias)?.reshape(((), 2))?.t()?.reshape((1, ()))?)?;
+        }
+        let inner = match self.routing.clamped {
+            Some(ClampedSwiglu { alpha, limit }) => {
+                let halves = both.chunk(2, 1)?;
+                let (gate, up) = (halves[0].minimum(limit)?, halves[1].clamp(-limit, limit)?);
+                let sigmoid = candle_nn::ops::sigmoid(&(&gate * f64::from(alpha))?)?;
+                store(backend, ((up + 1.0)? * gate * sigmoid)?)?
+            }
+            None => backend.gated_activation(&store(backend, both)?, self.routing.act_fn)?,
+        };
+        let mut result = load(backend, &down.linear(&inner, None)?)?;
+        if let Some(bias) = &vectors.down_bias {
+            result = (result + own(bias)?)?;
+        }
+        vectors.scales.as_ref().map_or(Ok(result.clone()), |scales| result.broadcast_mul(&own(scales)?))
+    }
+}
+
 impl Moe for PlainMoe {
-    fn forward(self: Arc<Self>, backend: &dyn Backend, input: GemmInput) -> Result<PendingMoe> {
+    fn forward(
+        self: Arc<Self>,
+        backend: &dyn Backend,
+        input: GemmInput,
+        router_input: Option<&Activation>,
+    ) -> Result<PendingMoe> {
         let (x, mut sums) = (input.compute(backend)?, Vec::new());
-        for (row, logits) in load(backend, &self.router.linear(&x, None)?)?.to_vec2()?.iter().enumerate() {
+        let logits = self.router.linear(router_input.unwrap_or(&x), self.vectors.router_bias.as_ref())?;
+        for (row, logits) in load(backend, &logits)?.to_vec2()?.iter().enumerate() {
             let row = x.narrow(row..row + 1)?;
             let mut sum = load(backend, &row)?.zeros_like()?;
             for (expert, weight) in self.routing.choose(logits) {
-                let [gate_up, down] = &self.experts[expert];
-                let inner = backend.gated_activation(&gate_up.linear(&row, None)?, self.routing.act_fn)?;
-                sum = (sum + load(backend, &down.linear(&inner, None)?)? * f64::from(weight))?;
+                sum = (sum + self.expert(backend, expert, &row)? * f64::from(weight))?;
             }
             sums.push(sum);
         }
-        store(backend, candle_core::Tensor::cat(&sums, 0)?).map(finished)
+        store(backend, Tensor::cat(&sums, 0)?).map(finished)
     }
 }

@@ -1,14 +1,16 @@
 //! Cuts a batch's attention into tiles for the kernels of `attention.cuh`, so that every multiprocessor has work however few and
 //! long the sequences are.
 
+use std::ops::Range;
+
 use candle_core::{Result, bail};
 
 use super::{Capacity, DeviceInfo, Path, Paths};
-use crate::abi::{DECODE_WARP_BYTES, Merge, PARTIAL_EXTRA, Queries, Tile};
-use crate::{CacheShape, KvGroup, PAGE_TOKENS, Precision, Span};
+use crate::abi::{DECODE_WARP_BYTES, Merge, PARTIAL_EXTRA, Queries, Tile, VALUE_SLICE};
+use crate::{CacheShape, KvGroup, Mask, PAGE_TOKENS, Precision, Span};
 
-/// A head of another size is padded to the next.
-pub const HEAD_SIZES: [usize; 3] = [64, 128, 256];
+/// A head of another size is padded to the next, up to [`VALUE_SLICE`].
+pub const HEAD_SIZES: [usize; 4] = [64, 128, 256, 512];
 /// A merge reads them one after another.
 const MAX_PARTS: usize = 144;
 
@@ -36,7 +38,8 @@ impl Form {
         let (queries, keys) = match size {
             64 => (128, 64),
             128 => (128, 32),
-            _ => (64, 32),
+            256 => (64, 32),
+            _ => (64, 16),
         };
         Self {
             queries,
@@ -86,6 +89,8 @@ pub struct Tiler {
     /// An index into [`HEAD_SIZES`].
     pub size: usize,
     pub group: usize,
+    /// Of values, each of which has blocks of its own.
+    pub slices: usize,
     pub uses_wgmma: bool,
     pub forms: [Form; 2],
     /// How many tiles of each form the card runs at once.
@@ -93,7 +98,7 @@ pub struct Tiler {
     elements_per_partial: usize,
     /// A span of a token and its drafts takes the form for few queries, which is all that a graph has.
     decoding_rows: usize,
-    causal: bool,
+    mask: Mask,
     paths: Paths,
 }
 
@@ -110,30 +115,35 @@ impl Tiler {
 
     fn new(card: &DeviceInfo, shape: &KvGroup, cache: Precision, capacity: &Capacity) -> Result<Self> {
         let head_dim = shape.head_dim;
-        let Some(size) = HEAD_SIZES.iter().position(|&size| size >= head_dim && head_dim.is_multiple_of(8))
+        let multiple = if head_dim > VALUE_SLICE { VALUE_SLICE } else { 8 };
+        let Some(size) =
+            HEAD_SIZES.iter().position(|&size| size >= head_dim && head_dim.is_multiple_of(multiple))
         else {
             bail!(
-                "on a GPU the head size must be a multiple of 8 up to 256, not {head_dim}. Pass --device cpu"
+                "on a GPU the head size must be 512, or a multiple of 8 up to 256, not {head_dim}. Pass --device cpu"
             );
         };
+        let slices = head_dim.div_ceil(VALUE_SLICE);
         let uses_wgmma = card.capability == 90
+            && slices == 1
             && capacity.paths.uses(Path::WgmmaAttention)
             && capacity.paths.choices.wgmma
             && (head_dim * cache.bytes()).is_multiple_of(16);
         let prefill = if uses_wgmma { Form::wgmma } else { Form::prefill };
         let forms = [Form::decode(HEAD_SIZES[size]), prefill(HEAD_SIZES[size])];
-        let room = forms.map(|form| (form.blocks * card.multiprocessors / shape.kv_heads).max(1));
+        let room = forms.map(|form| (form.blocks * card.multiprocessors / (shape.kv_heads * slices)).max(1));
         let (group, elements_per_partial) =
             (shape.heads / shape.kv_heads, shape.kv_heads * (head_dim + PARTIAL_EXTRA));
         Ok(Self {
             size,
             group,
+            slices,
             uses_wgmma,
             forms,
             room,
             elements_per_partial,
             decoding_rows: 1 + capacity.drafts,
-            causal: shape.causal,
+            mask: shape.mask,
             paths: capacity.paths,
         })
     }
@@ -161,7 +171,7 @@ impl Tiler {
     pub fn cut(
         &self,
         spans: &[Span],
-        window: Option<usize>,
+        (window, images): (Option<usize>, &[Range<usize>]),
         mut place: impl FnMut(&Span, &[u32]) -> usize,
     ) -> Work {
         let (mut work, mut first_row) = (Work::default(), 0);
@@ -170,22 +180,32 @@ impl Tiler {
             let first_page = earliest(span.start) / PAGE_TOKENS;
             let pages = &span.table[first_page..(span.start + span.rows).div_ceil(PAGE_TOKENS)];
             let table = place(span, pages) as i32 - first_page as i32;
-            // Rows that stand at the end see all keys.
-            let (all, end) = (span.rows * self.group, span.start + span.rows);
-            let position = if self.causal { span.start } else { end };
-            let form =
-                usize::from(span.rows >= self.min_prefill_rows() && self.paths.uses(Path::PrefillAttention));
-            work.tiles[form].extend((0..all).step_by(self.forms[form].queries).map(|begin| {
-                let count = self.forms[form].queries.min(all - begin);
-                Tile {
-                    queries: Queries { first_row, begin: begin as i32, count: count as i32, partial: -1 },
-                    position: position as i32,
-                    table,
-                    key_begin: earliest(span.start + begin / self.group) as i32,
-                    key_end: end.min(position + (begin + count - 1) / self.group + 1) as i32,
-                    merge: -1,
-                }
-            }));
+            for (rows, is_bidirectional) in self.mask.pieces(first_row as usize, span.rows, images) {
+                let (all, least_end) =
+                    (rows.end * self.group, if is_bidirectional { span.start + rows.end } else { 0 });
+                let form = usize::from(
+                    rows.len() >= self.min_prefill_rows() && self.paths.uses(Path::PrefillAttention),
+                );
+                work.tiles[form].extend(
+                    (rows.start * self.group..all).step_by(self.forms[form].queries).map(|begin| {
+                        let count = self.forms[form].queries.min(all - begin);
+                        Tile {
+                            queries: Queries {
+                                first_row,
+                                begin: begin as i32,
+                                count: count as i32,
+                                partial: -1,
+                            },
+                            position: span.start as i32,
+                            table,
+                            key_begin: earliest(span.start + begin / self.group) as i32,
+                            key_end: least_end.max(span.start + (begin + count - 1) / self.group + 1) as i32,
+                            least_end: least_end as i32,
+                            merge: -1,
+                        }
+                    }),
+                );
+            }
             first_row += span.rows as i32;
         }
         let mut partials = 0;
@@ -240,7 +260,7 @@ mod tests {
             let group = KvGroup::plain(4 * kv_heads, kv_heads, 128);
             let tiler = Tiler::new(&DeviceInfo::h100(80 << 30, 80 << 30), &group, Precision::Bf16, &capacity)
                 .unwrap();
-            let work = tiler.cut(&[Span { start: 32_767, rows: 1, table: &table }], None, |_, _| 0);
+            let work = tiler.cut(&[Span { start: 32_767, rows: 1, table: &table }], (None, &[]), |_, _| 0);
             assert!(work.tiles[0].len() * kv_heads >= 128, "{kv_heads}: {}", work.tiles[0].len());
         }
     }
@@ -259,7 +279,8 @@ mod tests {
                 room,
                 elements_per_partial: 1,
                 decoding_rows: rng.usize(1..9),
-                causal: true,
+                mask: Mask::Causal,
+                slices: 1,
                 paths: Paths::default(),
             };
             let mut below = |max_bits: usize| {
@@ -271,7 +292,7 @@ mod tests {
                 .collect();
             let positions: Vec<usize> =
                 spans.iter().flat_map(|span| span.start..span.start + span.rows).collect();
-            let work = tiler.cut(&spans, window, |_, _| 0);
+            let work = tiler.cut(&spans, (window, &[]), |_, _| 0);
 
             let earliest = |position: usize| (position + 1).saturating_sub(window.unwrap_or(usize::MAX));
             let mut seen = vec![0; positions.len() * group];

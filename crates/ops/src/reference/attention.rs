@@ -7,12 +7,14 @@ use candle_core::{D, Result, Tensor};
 use super::delta::States;
 use super::rms_norm;
 use crate::host::{HostCache, HostKvLayer};
-use crate::{CacheShape, DeltaShape, DeltaWeights, KvGroup, PAGE_TOKENS, QkNorm, StateSpan};
+use crate::{
+    CacheShape, DeltaShape, DeltaWeights, KvGroup, Norm, PAGE_TOKENS, Projected, QkNorm, Softmax, StateSpan,
+};
 
 pub struct SlotMap {
     shape: CacheShape,
-    /// Keys and values, each `[kv_heads, head_dim]`, by layer, block and slot.
-    slots: HashMap<(usize, usize, usize), (Tensor, Tensor)>,
+    /// Keys and values, each `[kv_heads, head_dim]`, by layer and first head, block and slot.
+    slots: HashMap<((usize, usize), usize, usize), (Tensor, Tensor)>,
     states: States,
 }
 
@@ -48,12 +50,23 @@ impl HostCache for SlotMap {
     ) -> Result<Tensor> {
         let (KvGroup { heads, kv_heads, head_dim, .. }, precision) = (kv_layer.group, self.shape.precision);
         let all = qkv.reshape((qkv.dim(0)?, (), head_dim))?;
-        let first_key = all.dim(1)? - 2 * kv_heads;
+        let first_key = all.dim(1)? - kv_layer.projected as usize * kv_heads;
         let mut queries =
             all.narrow(1, 0, first_key)?.reshape((qkv.dim(0)?, heads, ()))?.narrow(2, 0, head_dim)?;
-        let mut keys = all.narrow(1, first_key, kv_heads)?;
         if let Some(norm) = norm {
-            (queries, keys) = (rms_norm(&queries, norm.query)?, rms_norm(&keys, norm.key)?);
+            queries = rms_norm(&queries, norm.query)?;
+        }
+        let queries = rotate(&queries, cos_sin)?.flatten_from(1)?.contiguous()?;
+        if kv_layer.projected == Projected::OnlyQueries {
+            return Ok(queries);
+        }
+        let (mut keys, mut values) =
+            (all.narrow(1, first_key, kv_heads)?, all.narrow(1, all.dim(1)? - kv_heads, kv_heads)?);
+        if let Some(norm) = norm {
+            keys = rms_norm(&keys, norm.key)?;
+            if norm.norms_values {
+                values = rms_norm(&values, Norm { weight: &norm.key.weight.ones_like()?, ..norm.key })?;
+            }
         }
         let stored = |tensor: Tensor, scale: f32| {
             let elements = tensor.flatten_all()?.to_vec1::<f32>()?.into_iter();
@@ -61,33 +74,37 @@ impl HostCache for SlotMap {
                 .reshape(tensor.shape())
         };
         let keys = stored(rotate(&keys, cos_sin)?, kv_layer.scales[0])?;
-        let values = stored(all.narrow(1, first_key + kv_heads, kv_heads)?, kv_layer.scales[1])?;
+        let values = stored(values, kv_layer.scales[1])?;
         for (row, (block, slot)) in kv_layer.slots().enumerate() {
-            self.slots.insert((kv_layer.layer, block, slot), (keys.get(row)?, values.get(row)?));
+            self.slots.insert(
+                ((kv_layer.layer, kv_layer.first_head), block, slot),
+                (keys.get(row)?, values.get(row)?),
+            );
         }
-        rotate(&queries, cos_sin)?.flatten_from(1)?.contiguous()
+        Ok(queries)
     }
 
-    fn attend(&self, kv_layer: HostKvLayer, queries: &Tensor, scale: f32) -> Result<Tensor> {
-        let KvGroup { kv_heads, head_dim, window, causal, .. } = kv_layer.group;
-        let mut rows = Vec::new();
+    fn attend(&self, kv_layer: HostKvLayer, queries: &Tensor, softmax: Softmax) -> Result<Tensor> {
+        let KvGroup { kv_heads, head_dim, .. } = kv_layer.group;
+        let (mut rows, visible, place) =
+            (Vec::new(), kv_layer.visible_keys(), (kv_layer.layer, kv_layer.first_head));
         for span in kv_layer.spans {
-            let earliest = |end: usize| end.saturating_sub(window.unwrap_or(end)).max(kv_layer.first_key);
-            let (first, last) = (earliest(span.start + 1), span.start + span.rows);
-            let slot = |at: usize| (kv_layer.layer, span.table[at / PAGE_TOKENS] as usize, at % PAGE_TOKENS);
+            let (first, last) = (visible[rows.len()].start, span.start + span.rows);
+            let slot = |at: usize| (place, span.table[at / PAGE_TOKENS] as usize, at % PAGE_TOKENS);
             let (keys, values): (Vec<_>, Vec<_>) =
                 (first..last).map(|at| self.slots[&slot(at)].clone()).unzip();
             let stacked = |tokens: &[Tensor]| Tensor::stack(tokens, 0)?.transpose(0, 1)?.contiguous();
             let (keys, values) = (stacked(&keys)?, stacked(&values)?);
-            for end in span.start + 1..=last {
-                let end = if causal { end } else { last };
-                let seen =
-                    |all: &Tensor| all.narrow(1, earliest(end) - first, end - earliest(end))?.contiguous();
+            for own in &visible[rows.len()..][..span.rows] {
+                let seen = |all: &Tensor| all.narrow(1, own.start - first, own.len())?.contiguous();
                 let (keys, values) = (seen(&keys)?, seen(&values)?);
                 let query = queries.get(rows.len())?.reshape((kv_heads, (), head_dim))?;
-                let scores = (query.matmul(&keys.t()?)? * f64::from(scale))?;
-                let weights = candle_nn::ops::softmax(&scores, D::Minus1)?;
-                rows.push(weights.matmul(&values)?.flatten_all()?);
+                let mut scores = (query.matmul(&keys.t()?)? * f64::from(softmax.scale))?;
+                if let Some(sinks) = softmax.sinks {
+                    scores = Tensor::cat(&[scores, sinks.reshape((kv_heads, (), 1))?], 2)?;
+                }
+                let weights = candle_nn::ops::softmax(&scores, D::Minus1)?.narrow(2, 0, own.len())?;
+                rows.push(weights.contiguous()?.matmul(&values)?.flatten_all()?);
             }
         }
         Tensor::stack(&rows, 0)

@@ -4,8 +4,8 @@ use candle_core::{Device, Result, Tensor};
 
 use super::{Case, TestLimits, TestRun, on_host};
 use crate::{
-    Backend, Batch, CacheShape, DeviceRunner, InputToken, KvGroup, KvLayer, Norm, PAGE_TOKENS, Precision,
-    QkNorm, Reference, Rope, Span,
+    Backend, Batch, CacheShape, DeviceRunner, InputToken, KvGroup, KvLayer, Mask, Norm, PAGE_TOKENS,
+    Precision, Projected, QkNorm, Reference, Rope, Softmax, Span,
 };
 
 /// Rows that are only written go in steps of this many.
@@ -21,7 +21,11 @@ pub struct Attention<'a> {
     pub rotated: usize,
     pub normed: bool,
     pub gated: bool,
-    pub causal: bool,
+    /// With images, the second and third quarters of each span are one.
+    pub mask: Mask,
+    pub sinks: bool,
+    /// As in Gemma 4, whose values are normed if its keys are, and whose narrower layers are packed.
+    pub projected: Projected,
     pub window: Option<usize>,
     /// Then no context is empty.
     pub skips_first: bool,
@@ -41,7 +45,9 @@ impl Attention<'_> {
         rotated: 64,
         normed: false,
         gated: false,
-        causal: true,
+        mask: Mask::Causal,
+        sinks: false,
+        projected: Projected::KeysAndValues,
         window: None,
         skips_first: false,
         precision: Precision::F32,
@@ -49,7 +55,8 @@ impl Attention<'_> {
         steps: &[&[15, 1], &[1, 1], &[1, 30], &[238, 1], &[1, 1], &[1, 1], &[30, 5], &[1, 1]],
     };
 
-    pub const TOWER: Self = Self { group: 1, head_dim: 72, rotated: 72, causal: false, ..Self::PLAIN };
+    pub const TOWER: Self =
+        Self { group: 1, head_dim: 72, rotated: 72, mask: Mask::Bidirectional, ..Self::PLAIN };
 
     fn length(&self, sequence: usize) -> usize {
         self.context[sequence] + self.steps.iter().map(|rows| rows[sequence]).sum::<usize>()
@@ -62,12 +69,19 @@ struct Layer {
     kv_layer: KvLayer,
     rope: Rope,
     norm_weights: Option<[Tensor; 2]>,
+    sinks: Option<Tensor>,
 }
 
 impl Layer {
     /// Returns the queries. If it `attends`, their results follow, and how far the fused form is from those.
     fn step(&mut self, test: &TestRun, spans: Vec<Span>, qkv: &Tensor, attends: bool) -> Result<Tensor> {
+        let firsts =
+            spans.iter().scan(0, |row, span| Some((std::mem::replace(row, *row + span.rows), span.rows)));
+        let images = firsts.map(|(first, rows)| first + rows / 4..first + 3 * rows / 4);
         let batch = Batch {
+            images: images
+                .filter(|rows| self.group.mask == Mask::BidirectionalImages && !rows.is_empty())
+                .collect(),
             tokens: vec![InputToken::Known(0); qkv.dim(0)?],
             groups: vec![spans],
             logits_indices: vec![0],
@@ -76,12 +90,20 @@ impl Layer {
         let cos_sin = Reference.cos_sin(&self.rope, &batch.positions_on_host()?)?;
         let norm = self.norm_weights.as_ref().map(|weights| {
             let [query, key] = weights.each_ref().map(|weight| Norm { weight, eps: 1e-6 });
-            QkNorm { query, key }
+            QkNorm { query, key, norms_values: self.kv_layer.projected != Projected::KeysAndValues }
         });
+        let softmax = Softmax { scale: SCALE, sinks: self.sinks.as_ref() };
         let result = self.device_runner.forward(&batch, &mut |inputs| {
-            let (projected, cos_sin) = (test.activations(qkv)?, test.on_device(cos_sin.tensor())?.into());
+            let (mut projected, cos_sin) = (test.activations(qkv)?, test.on_device(cos_sin.tensor())?.into());
+            if self.kv_layer.projected == Projected::OnlyQueries {
+                let earlier = KvLayer { projected: Projected::KeysAndValues, ..self.kv_layer };
+                inputs.cache.write(earlier, &projected, norm, &cos_sin)?;
+                projected = test.activations(
+                    &qkv.narrow(1, 0, self.group.projected_width(Projected::OnlyQueries))?.contiguous()?,
+                )?;
+            }
             let fused = match attends {
-                true => inputs.cache.fused_attention(self.kv_layer, &projected, norm, &cos_sin, SCALE)?,
+                true => inputs.cache.fused_attention(self.kv_layer, &projected, norm, &cos_sin, softmax)?,
                 false => None,
             };
             // What the fused form has stored is under test, and must stay.
@@ -94,7 +116,7 @@ impl Layer {
             let results = on_host(&inputs.cache.attend(
                 self.kv_layer,
                 &test.activations(&test.rounded(&queries)?)?,
-                SCALE,
+                softmax,
             )?)?;
             let difference = match fused {
                 None => results.zeros_like()?,
@@ -141,9 +163,9 @@ impl Case for Attention<'_> {
         2e-5
     }
 
-    /// The softmax's weights, and the result.
+    /// The softmax's weights, times the largest value, and the result. A norm takes values from 1 to the root of 3.
     fn roundings(&self) -> f32 {
-        2.0
+        1.0 + if self.normed && self.projected != Projected::KeysAndValues { 3f32.sqrt() } else { 1.0 }
     }
 
     fn run(&self, test: &mut TestRun) -> Result<()> {
@@ -155,13 +177,23 @@ impl Case for Attention<'_> {
             test.precision
         };
         let heads = self.group * kv_heads;
-        let Self { window, gated, causal, .. } = *self;
-        let group = KvGroup { heads, kv_heads, head_dim, window, gated, causal };
-        let shape = CacheShape::of(2, group, precision);
+        let Self { window, gated, mask, projected, .. } = *self;
+        let group = KvGroup { heads, kv_heads, head_dim, window, gated, mask };
+        let first_head = if projected == Projected::KeysAndValues { 0 } else { kv_heads };
+        let mut shape = CacheShape::of(2, group, precision);
+        shape.groups.extend((first_head > 0).then_some(KvGroup {
+            heads: 2 * heads,
+            kv_heads: 2 * kv_heads,
+            ..group
+        }));
         let mut layer = Layer {
             device_runner: test.backend.device_runner(&shape, sequences * pages)?,
             group,
-            kv_layer: KvLayer { skips_first: self.skips_first, ..KV_LAYER },
+            kv_layer: KvLayer { skips_first: self.skips_first, projected, first_head, ..KV_LAYER },
+            sinks: self
+                .sinks
+                .then(|| test.random(&[heads], 12.0).and_then(|sinks| test.on_device(&sinks)))
+                .transpose()?,
             rope: Rope::in_time(test.random(&[self.rotated / 2], 1.0)?.to_vec1()?, 1.0),
             norm_weights: Some([test.random_vector(head_dim)?, test.random_vector(head_dim)?])
                 .filter(|_| self.normed),
@@ -169,7 +201,8 @@ impl Case for Attention<'_> {
         let mut blocks: Vec<u32> = (0..(sequences * pages) as u32).collect();
         test.rng.shuffle(&mut blocks);
 
-        let (width, mut inputs) = (group.projected_width(), Vec::new());
+        let made = if projected == Projected::OnlyQueries { Projected::KeysAndValues } else { projected };
+        let (width, mut inputs) = (group.projected_width(made), Vec::new());
         for (sequence, table) in blocks.chunks(pages).enumerate() {
             inputs.push(test.random(&[self.length(sequence), width], 1.0)?);
             // Whatever an earlier sequence left in a page must not show.

@@ -231,6 +231,16 @@ pub fn self_tests() -> Vec<Box<dyn Case>> {
             ..plain
         }));
     }
+    let few = Attention {
+        kv_heads: 1,
+        normed: true,
+        context: &[0, 600],
+        steps: &[&[37, 1], &[1, 1]],
+        ..Attention::PLAIN
+    };
+    let (mask, projected) = (crate::Mask::BidirectionalImages, crate::Projected::KeysAsValues);
+    cases.push(Box::new(Attention { head_dim: 512, rotated: 512, mask, projected, ..few }));
+    cases.push(Box::new(Attention { sinks: true, projected: crate::Projected::OnlyQueries, ..few }));
     // Little is rotated, since the last bit of a rotation can tip a key over to the next FP8 number.
     cases.push(Box::new(Attention {
         precision: Precision::Fp8,
@@ -248,6 +258,7 @@ pub fn self_tests() -> Vec<Box<dyn Case>> {
         ..QuantLinear::unrounded(Format::INT4)
     }));
     cases.push(Box::new(Experts { is_shuffled: true, ..Experts::small(Some(Format::INT4)) }));
+    cases.push(Box::new(Experts::biased(Some(Format::Nvfp4))));
     cases.push(Box::new(Delta { steps: &[&[70, 1], &[1, 4]], ..Delta::PLAIN }));
     cases.push(Box::new(Sampling { vocabulary: 9000, rounds: 2, requests: 6 }));
     cases.push(Box::new(Decode { graphs: false }));

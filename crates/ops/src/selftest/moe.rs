@@ -3,7 +3,9 @@
 use candle_core::{Device, Result, Tensor};
 
 use super::{Case, TestLimits, TestRun, format_name, linear, quant};
-use crate::{ActFn, ExpertShards, Format, MoeShards, Norm, Prologue, Routing, Shard};
+use crate::{
+    ActFn, ClampedSwiglu, ExpertShards, ExpertVectors, Format, MoeShards, Norm, Prologue, Routing, Shard,
+};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Experts {
@@ -37,8 +39,14 @@ impl Stored {
 
 impl Experts {
     pub const fn small(format: Option<Format>) -> Self {
-        let routing =
-            Routing { experts: 3, top_k: 2, renormalize: true, has_shared_expert: true, act_fn: ActFn::Silu };
+        let routing = Routing {
+            experts: 3,
+            top_k: 2,
+            renormalize: true,
+            has_shared_expert: true,
+            act_fn: ActFn::Silu,
+            clamped: None,
+        };
         Self {
             format,
             routing,
@@ -49,6 +57,28 @@ impl Experts {
             offloaded: 0,
             rows: &[1, 3, 19],
         }
+    }
+
+    /// With all that gpt-oss and Gemma 4 add: biases, clamps, scales, and for an even number of rows a router that reads others.
+    pub const fn biased(format: Option<Format>) -> Self {
+        let (small, clamped) = (Self::small(format), Some(ClampedSwiglu { alpha: 1.702, limit: 0.75 }));
+        Self {
+            routing: Routing { has_shared_expert: false, clamped, ..small.routing },
+            rows: &[1, 4, 19],
+            ..small
+        }
+    }
+
+    fn vectors(&self, test: &mut TestRun, router_outputs: usize) -> Result<ExpertVectors> {
+        let Some(experts) = self.routing.clamped.map(|_| self.routing.experts) else {
+            return Ok(ExpertVectors::default());
+        };
+        Ok(ExpertVectors {
+            router_bias: Some(test.random_vector(router_outputs)?),
+            gate_up_bias: Some(test.random_vector(experts * 2 * self.inner)?),
+            down_bias: Some(test.random_vector(experts * self.hidden)?),
+            scales: Some(test.random_vector(experts)?),
+        })
     }
 
     /// Its gate, up and down projections.
@@ -85,7 +115,11 @@ impl Case for Experts {
         format!(
             "experts in {}{}",
             format_name(self.format),
-            if self.is_shuffled { " in activation order" } else { "" }
+            if self.is_shuffled {
+                " in activation order"
+            } else {
+                self.routing.clamped.map_or("", |_| " with biases")
+            }
         )
     }
 
@@ -118,6 +152,7 @@ impl Case for Experts {
             routing,
             router: vec![Shard::Dense(&router)],
             experts: experts.collect(),
+            vectors: self.vectors(test, columns.len())?,
         })?;
         let identity = matrix(test, (hidden, hidden), |row, column| f32::from(row == column));
         let identity = backend.linear_weight(&[Shard::Dense(&identity)], 0)?;
@@ -132,7 +167,10 @@ impl Case for Experts {
                 max_weight: 1.0,
             };
             let input = identity.gemm_before(backend, test.activations(&x)?.into(), None, before)?;
-            let pending = moe.clone().forward(backend, input)?;
+            let others = (routing.clamped.is_some() && rows % 2 == 0)
+                .then(|| test.activations(&x.neg()?))
+                .transpose()?;
+            let pending = moe.clone().forward(backend, input, others.as_ref())?;
             if rows % 2 == 0 {
                 test.keep(&pending(Prologue::None)?.x)?;
                 continue;

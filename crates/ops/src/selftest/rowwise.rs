@@ -3,7 +3,7 @@
 use candle_core::{Device, Result, Tensor};
 
 use super::{Case, TestLimits, TestRun};
-use crate::{ActFn, Norm, Rope};
+use crate::{ActFn, Norm, PerLayerInputs, Pointwise, Rope};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Rowwise {
@@ -44,7 +44,14 @@ impl Case for Rowwise {
         let positions = Tensor::arange_step(0, 900 * self.rows as u32, 300, &Device::Cpu)?;
         let positions = test.on_device(&positions.reshape(((), 3))?)?;
         test.keep(&backend.cos_sin(&rope, &positions)?)?;
-        test.keep(&backend.concat(&x, &residual)?)?;
+        test.keep(&backend.concat(&x, &projected)?)?;
+        test.keep(&backend.pointwise(&x, Pointwise { scale: 0.7, ..Pointwise::adding(&residual) })?)?;
+        test.keep(&backend.pointwise(&x, Pointwise { min: -0.25, max: 0.5, ..Pointwise::IDENTITY })?)?;
+        let embedded = test.random_activations(&[self.rows, projected.width()], 1.0)?;
+        let inputs = PerLayerInputs { embedded: &embedded, projected: &projected, norm, layer: 1 };
+        test.keep(&backend.gate_per_layer_inputs(&x, inputs)?)?;
+        let logits = test.random(&[self.rows, 1027], 40.0).and_then(|logits| test.on_device(&logits))?;
+        test.keep(&backend.softcap(logits.into(), 3.0)?)?;
         let backwards = Tensor::from_iter((0..self.rows as u32).rev(), backend.device())?;
         test.keep(&backend.select(&x, &backwards)?)
     }

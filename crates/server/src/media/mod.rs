@@ -1,7 +1,8 @@
-//! Gets the files that a request's images and documents stand for, under limits on time and bytes.
+//! Gets the files that a request's images, videos and documents stand for, under limits on time and bytes.
 
 mod documents;
 mod hosts;
+mod videos;
 
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
@@ -14,12 +15,13 @@ use data_url::DataUrl;
 use futures_util::{StreamExt, TryStreamExt};
 use reqwest::redirect::Policy;
 use reqwest::{Client, Url};
-use sconce_chat::{Attachment, AttachmentKind, Fetched, bad_image};
-use sconce_engine::{Charge, OverBudget, Refused};
+use sconce_chat::{Attachment, Fetched, File, Modality};
+use sconce_engine::{Charge, Limits, OverBudget, Refused};
 use tokio::task::spawn_blocking;
 
 use self::documents::Documents;
 use self::hosts::Hosts;
+use self::videos::Videos;
 use crate::body::append;
 
 const MAX_FILE_BYTES: usize = 32 << 20;
@@ -39,6 +41,7 @@ pub struct MediaConfig {
     pub program: PathBuf,
     /// For each file.
     pub timeout: Duration,
+    pub video_timeout: Duration,
     pub follow_redirects: bool,
 }
 
@@ -46,14 +49,21 @@ pub struct Fetcher {
     config: MediaConfig,
     hosts: Hosts,
     documents: Documents,
+    videos: Videos,
     /// Made for the first download, since it reads the system's certificates.
     client: OnceLock<reqwest::Result<Client>>,
 }
 
 impl Fetcher {
-    pub fn new(config: MediaConfig, budget_bytes: usize) -> Self {
+    pub fn new(config: MediaConfig, budget_bytes: usize, limits: &Limits) -> Self {
         let documents = Documents::new(config.program.clone(), budget_bytes);
-        Self { hosts: Hosts::new(&config.domains), documents, config, client: OnceLock::new() }
+        Self {
+            hosts: Hosts::new(&config.domains),
+            documents,
+            videos: Videos::new(limits),
+            config,
+            client: OnceLock::new(),
+        }
     }
 
     /// Each file's capacity is charged to `memory`.
@@ -62,21 +72,20 @@ impl Fetcher {
         attachments: Vec<Attachment>,
         memory: &Charge,
     ) -> Result<Vec<Fetched>, Refused> {
-        let (total, deadline, mut images) = (&AtomicUsize::new(0), Instant::now() + PATIENCE, 0);
-        let one = |Attachment { url, kind }| {
-            let index = images;
-            images += usize::from(kind != AttachmentKind::Document);
+        let (total, deadline, mut counts) = (&AtomicUsize::new(0), Instant::now() + PATIENCE, [0; 3]);
+        let one = |attachment: Attachment| {
+            let Attachment { modality, is_required, .. } = attachment;
+            let index = counts[modality as usize];
+            counts[modality as usize] += 1;
             async move {
-                let contents = match kind != AttachmentKind::NewImage && Instant::now() > deadline {
+                let contents = match !is_required && Instant::now() > deadline {
                     true => Err(anyhow!("has not had its turn within {PATIENCE:?}")),
-                    false => self.contents(url, kind, total, memory).await,
+                    false => self.contents(attachment, total, memory).await,
                 };
                 match contents.map_err(anyhow::Error::downcast::<OverBudget>) {
                     Ok(file) => Ok(Ok(file)),
                     Err(Ok(over)) => Err(Refused::Memory(over)),
-                    Err(Err(error)) if kind == AttachmentKind::NewImage => {
-                        Err(bad_image(index, error).into())
-                    }
+                    Err(Err(error)) if is_required => Err(modality.refused(index, error).into()),
                     Err(Err(error)) => Ok(Err(format!("{error:#}"))),
                 }
             }
@@ -84,19 +93,19 @@ impl Fetcher {
         futures_util::stream::iter(attachments).map(one).buffered(FETCHES_AT_ONCE).try_collect().await
     }
 
-    async fn contents(
-        &self,
-        url: Arc<str>,
-        kind: AttachmentKind,
-        total: &AtomicUsize,
-        memory: &Charge,
-    ) -> Result<Vec<u8>> {
-        let timeout = self.config.timeout;
+    async fn contents(&self, attachment: Attachment, total: &AtomicUsize, memory: &Charge) -> Result<File> {
+        let Attachment { url, modality, video, .. } = attachment;
+        let timeout =
+            if modality == Modality::Video { self.config.video_timeout } else { self.config.timeout };
         let file = tokio::time::timeout(timeout, self.file(url, memory)).await;
         let file = file.unwrap_or_else(|_| Err(anyhow!("has not arrived within {timeout:?}")))?;
         let fits = total.fetch_add(file.len(), Ordering::Relaxed) + file.len() <= MAX_REQUEST_BYTES;
         ensure!(fits, "takes the request's files over {} MiB", MAX_REQUEST_BYTES >> 20);
-        if kind == AttachmentKind::Document { self.documents.text(file, memory).await } else { Ok(file) }
+        Ok(match modality {
+            Modality::Image => File::Bytes(file),
+            Modality::Video => File::Video(self.videos.clip(file, video, memory).await?),
+            Modality::Document => File::Bytes(self.documents.text(file, memory).await?),
+        })
     }
 
     async fn file(&self, url: Arc<str>, memory: &Charge) -> Result<Vec<u8>> {

@@ -1,4 +1,6 @@
-//! The content of a chat's message: text, images and documents.
+//! The content of a chat's message: text, images, videos and documents.
+
+use std::sync::Arc;
 
 use sconce_chat::{Part, stand_in};
 use sconce_engine::Invalid;
@@ -32,7 +34,8 @@ pub struct TypedPart {
     r#type: String,
     text: Option<String>,
     refusal: Option<String>,
-    image_url: Option<ImageUrl>,
+    image_url: Option<MediaUrl>,
+    video_url: Option<MediaUrl>,
     file: Option<File>,
     /// An `input_file` has these itself.
     #[serde(flatten)]
@@ -42,9 +45,16 @@ pub struct TypedPart {
 /// `data:`, `http:`, `https:` or `file:`.
 #[derive(Deserialize, ToSchema)]
 #[serde(untagged)]
-enum ImageUrl {
+enum MediaUrl {
     Bare(String),
     Wrapped { url: String },
+}
+
+impl MediaUrl {
+    fn part(self, of: fn(Arc<str>) -> Part) -> Vec<Part> {
+        let (Self::Bare(url) | Self::Wrapped { url }) = self;
+        vec![of(url.into())]
+    }
 }
 
 /// A PDF, or text.
@@ -89,10 +99,10 @@ impl TypedPart {
             ("input_image", None) if self.own_file.file_id.is_some() => {
                 return unsupported("an image by its file_id".into());
             }
-            ("image_url" | "input_image", url) => (
-                url.map(|(ImageUrl::Bare(url) | ImageUrl::Wrapped { url })| vec![Part::Image(url.into())]),
-                "image_url",
-            ),
+            ("image_url" | "input_image", url) => (url.map(|url| url.part(Part::Image)), "image_url"),
+            ("video_url" | "input_video", _) => {
+                (self.video_url.map(|url| url.part(Part::Video)), "video_url")
+            }
             ("file" | "input_file", _) => (self.file.unwrap_or(self.own_file).convert(), "file_data"),
             _ => return unsupported(format!("a content part of type {kind:?}")),
         };

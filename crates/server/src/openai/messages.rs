@@ -1,6 +1,6 @@
 //! The fields that make a conversation, in chat completions and in `/tokenize`.
 
-use sconce_chat::{Conversation, EFFORTS, Message, Part, PixelBounds, ToolCall};
+use sconce_chat::{Conversation, EFFORTS, Message, Part, Processor, ToolCall};
 use sconce_engine::Invalid;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -25,7 +25,7 @@ pub struct ConversationFields {
     chat_template_kwargs: Option<Map<String, Value>>,
     #[schema(inline)]
     reasoning_effort: Option<ReasoningEffort>,
-    /// Bounds on the pixels of images. Needs `--trust-request-mm-kwargs`.
+    /// The sizes of images and the frames of videos. Needs `--trust-request-mm-kwargs`.
     #[schema(value_type = Option<Object>)]
     mm_processor_kwargs: Option<Map<String, Value>>,
 }
@@ -90,7 +90,7 @@ impl ConversationFields {
         if self.messages.len() > MAX_MESSAGES {
             return Err(Invalid::new("messages", format!("may be {MAX_MESSAGES} at most")));
         }
-        let pixel_bounds = pixel_bounds(app, self.mm_processor_kwargs)?;
+        let processor = processor(app, self.mm_processor_kwargs)?;
         let mut variables = self.chat_template_kwargs.unwrap_or_default();
         if let Some(effort) = self.reasoning_effort {
             set_effort(app, EFFORTS[effort as usize], self.chat_template.is_some(), &mut variables);
@@ -113,7 +113,7 @@ impl ConversationFields {
             add_generation_prompt: self.add_generation_prompt.unwrap_or(!continue_final_message),
             continue_final_message,
             template: self.chat_template,
-            pixel_bounds,
+            processor,
         })
     }
 }
@@ -135,15 +135,17 @@ fn set_effort(app: &App, effort: &str, has_own_template: bool, variables: &mut M
 }
 
 /// A request's own, if it has any.
-pub fn pixel_bounds(app: &App, settings: Option<Map<String, Value>>) -> Result<Option<PixelBounds>, Invalid> {
+pub fn processor(app: &App, settings: Option<Map<String, Value>>) -> Result<Option<Processor>, Invalid> {
     let Some(settings) = settings.filter(|settings| !settings.is_empty()) else { return Ok(None) };
     let refused = |problem: String| Invalid::new("mm_processor_kwargs", problem);
     if !app.config.trust_request_mm_kwargs {
         return Err(refused("needs a server started with --trust-request-mm-kwargs".into()));
     }
-    let mut bounds = app.frontend.image_rules().map(|rules| rules.bounds).unwrap_or_default();
-    bounds.adopt(&settings).map_err(|error| refused(format!("is unusable: {error}")))?;
-    Ok(Some(bounds))
+    let Some(mut processor) = app.frontend.image_rules(None).map(|rules| rules.processor) else {
+        return Ok(None);
+    };
+    processor.adopt(&settings).map_err(|error| refused(format!("is unusable: {error}")))?;
+    Ok(Some(processor))
 }
 
 impl ChatMessage {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
-use sconce_chat::{Delta, End, Generation, Input, Prompt, Rendered};
+use sconce_chat::{Delta, End, Generation, Input, Modality, Prompt, Rendered};
 use sconce_engine::Control;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -17,7 +17,7 @@ use crate::error::ApiError;
 use crate::intake::Pending;
 use crate::json::{Fields, Int};
 use crate::openai::logprobs::{ChatLogprobs, Naming, PromptLogprobs};
-use crate::openai::messages::pixel_bounds;
+use crate::openai::messages::processor;
 use crate::openai::options::{Options, alternatives, token_ids};
 use crate::openai::reply::{Ending, Ready, Reply, Writer, respond};
 use crate::openai::tool_calls::ToolFields;
@@ -46,6 +46,7 @@ enum OutputMode {
 #[derive(Default, Deserialize, ToSchema)]
 struct Features {
     image_urls: Vec<String>,
+    video_urls: Option<Vec<String>>,
     #[schema(value_type = Option<Object>)]
     mm_processor_kwargs: Option<Map<String, Value>>,
 }
@@ -78,7 +79,10 @@ fn prepare(app: &App, fields: &Fields, headers: &HeaderMap) -> Result<Pending<Re
     let (options, own) = (Options::take(app, &params)?, params.take::<OwnParams>()?);
     let (tokens, features) =
         (token_ids(&request.token_ids, "token_ids", limits)?, request.features.unwrap_or_default());
-    let images = app.frontend.rendered_attachments(features.image_urls)?;
+    let processor = processor(app, features.mm_processor_kwargs)?;
+    let attachments = |modality, urls| app.frontend.rendered_attachments(modality, urls, processor);
+    let mut images = attachments(Modality::Image, features.image_urls)?;
+    images.extend(attachments(Modality::Video, features.video_urls.unwrap_or_default())?);
     let (tools, begins_reasoning, tool_use) = match own.extra_args.and_then(|args| args.chat) {
         Some(chat) => {
             let is_legacy = chat.tools.is_legacy();
@@ -90,10 +94,7 @@ fn prepare(app: &App, fields: &Fields, headers: &HeaderMap) -> Result<Pending<Re
     };
     let input = match begins_reasoning.or((!images.is_empty()).then_some(false)) {
         None => Input::Prompts(vec![Prompt::Tokens(tokens)]),
-        Some(begins_reasoning) => {
-            let pixel_bounds = pixel_bounds(app, features.mm_processor_kwargs)?;
-            Input::Rendered(Rendered { tokens, tools, begins_reasoning, pixel_bounds })
-        }
+        Some(begins_reasoning) => Input::Rendered(Rendered { tokens, tools, begins_reasoning, processor }),
     };
     let logprobs = own.logprobs.map(|count| alternatives(count, "logprobs", limits)).transpose()?;
     let max_tokens = options.max_tokens.map(|count| count.at_least(1, "max_tokens")).transpose()?;

@@ -6,7 +6,7 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
-use sconce_chat::Prepared;
+use sconce_chat::{Modality, Prepared};
 use sconce_engine::Invalid;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -118,9 +118,11 @@ fn render_chat(app: &App, fields: &Fields, headers: &HeaderMap) -> Result<Pendin
         fields.only("tools functions unlisted_tools tool_choice function_call parallel_tool_calls");
     let bounds = fields.get("mm_processor_kwargs").cloned();
     Ok(pending.then(move |app, (prepared, delivery, _)| {
-        let urls = Vec::from_iter(prepared.image_urls.iter().map(|url| &**url));
-        carried.features =
-            (!urls.is_empty()).then(|| json!({ "image_urls": urls, "mm_processor_kwargs": bounds }));
+        let [images, videos] = [Modality::Image, Modality::Video].map(|wanted| {
+            Vec::from_iter(prepared.media_urls.iter().filter(|file| file.0 == wanted).map(|file| &*file.1))
+        });
+        carried.features = (!prepared.media_urls.is_empty())
+            .then(|| json!({ "image_urls": images, "video_urls": videos, "mm_processor_kwargs": bounds }));
         chat.set("begins_reasoning", prepared.begins_reasoning());
         carried.given.set("extra_args", json!({ "chat": chat }));
         Ok(Json(carried.render(app, &prepared, &delivery, 0)).into_response())

@@ -49,7 +49,7 @@ pub fn plan(
     let mut steps = Steps { sequences, tokens, overlap: true }.unless_given(config);
     steps.tokens = steps.tokens.min(steps.sequences.saturating_mul(length));
     let capacity = Capacity {
-        rows: steps.tokens,
+        rows: steps.tokens + model.extra_rows(),
         sequences: steps.sequences,
         drafts: config.max_drafts,
         length,

@@ -58,7 +58,7 @@ fn size_cache(
         block_bytes: footprint.block_bytes,
         groups: &cache_groups(shape, footprint),
         length: config.cache.wanted_length(model.max_len())?,
-        step_tokens: steps.tokens,
+        step_tokens: steps.tokens.saturating_add(model.extra_rows()),
         drafts: config.max_drafts,
         copy_bytes: model.draft_copy_bytes(),
     };
@@ -83,7 +83,7 @@ fn settle(
 fn log_image_room(model: &Model, working_bytes: usize) {
     if model.max_image_tokens() > 0 {
         tracing::info!(
-            "Images of up to {} tokens take {} of working memory. To save it, lower longest_edge in \
+            "Images of up to {} tokens take {} of working memory. To save it, lower that in \
              --mm-processor-kwargs, or pass --language-model-only",
             model.max_image_tokens(),
             gib(working_bytes)

@@ -1,12 +1,13 @@
 //! Turns a step's images into the rows that stand in for their tokens, and keeps those on the host.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor, bail};
 use hashlink::LinkedHashMap;
 use sconce_engine::{MediaItem, Span};
 use sconce_models::{Image, ImageRoom, Step, Stream, VisionTower};
-use sconce_ops::{Backend, Batch, DeviceRunner, InputToken, PAGE_TOKENS};
+use sconce_ops::{Activation, Backend, Batch, DeviceRunner, InputToken, PAGE_TOKENS};
 
 pub fn as_image(item: &MediaItem) -> Image<'_> {
     Image { start: item.start, grid: item.grid(), pixels: item.payload() }
@@ -24,6 +25,8 @@ struct Partial {
     hash: [u8; 32],
     layers: usize,
     stream: Stream,
+    /// The DeepStack features of those layers.
+    deepstack: Vec<Tensor>,
 }
 
 pub struct Encoder {
@@ -46,7 +49,7 @@ pub type Merging<'a> = (&'a dyn Backend, usize);
 impl Encoder {
     pub fn new(tower: Arc<dyn VisionTower>, backend: Box<dyn Backend>, room: ImageRoom) -> Result<Self> {
         let ImageRoom { tokens: max_tokens, cache_bytes: max_bytes } = room;
-        let pages = (tower.patches_per_token() * max_tokens).div_ceil(PAGE_TOKENS);
+        let pages = (tower.patching().per_token() * max_tokens).div_ceil(PAGE_TOKENS);
         let device_runner = backend.device_runner(&tower.cache_shape(backend.precision()), pages)?;
         Ok(Self {
             tower,
@@ -73,8 +76,11 @@ impl Encoder {
     /// Makes the device take all the memory that images need.
     pub fn warm_up(&mut self, merging: Merging) -> Result<()> {
         let tokens = self.max_tokens.min(16);
-        let black =
-            MediaItem::new(0, (1, tokens), vec![0; 3 * self.tower.token_side().pow(2) * tokens].into());
+        let black = MediaItem::new(
+            0,
+            (1, tokens),
+            vec![0; 3 * self.tower.patching().token_side().pow(2) * tokens].into(),
+        );
         // In the smallest slices, which hold the most between them.
         while self.run_slice(&black, 0, merging)?.is_none() {}
         Ok(())
@@ -126,13 +132,16 @@ impl Encoder {
         (main, max_rows): Merging,
     ) -> Result<Option<Tensor>> {
         let Self { tower, backend, device_runner, partial, .. } = self;
-        let (hash, positions) = (*image.hash(), tower.patch_positions(&as_image(image)));
-        let (first, mut stream) = match partial.take().filter(|partial| partial.hash == hash) {
-            Some(Partial { layers, stream, .. }) => (layers, Some(stream)),
-            None => (0, None),
+        let (hash, positions) = (*image.hash(), tower.patching().positions(&as_image(image)));
+        let (first, mut stream, mut deepstack) = match partial.take().filter(|partial| partial.hash == hash) {
+            Some(Partial { layers, stream, deepstack, .. }) => (layers, Some(stream), deepstack),
+            None => (0, None, Vec::new()),
         };
         let rows = positions.len();
-        let last = tower.depth().min(first + (step_tokens.saturating_mul(PATCHES_PER_TOKEN) / rows).max(1));
+        let next_merge = tower.deepstack_depths().get(deepstack.len()).copied();
+        let last = next_merge
+            .unwrap_or(tower.depth())
+            .min(first + (step_tokens.saturating_mul(PATCHES_PER_TOKEN) / rows).max(1));
         let table = Vec::from_iter(0..rows.div_ceil(PAGE_TOKENS) as u32);
         let batch = Batch {
             tokens: vec![InputToken::Known(0); rows],
@@ -152,13 +161,24 @@ impl Encoder {
             residual = Some(sum);
             Ok(x)
         })?;
-        if let Some(residual) = residual {
-            *partial = Some(Partial { hash, layers: last, stream: (seen, residual) });
-            return Ok(None);
+        let chunk = tower.patching().per_token() * max_rows;
+        let merged = |merge: &dyn Fn(Range<usize>) -> Result<Activation>| {
+            let parts =
+                (0..rows).step_by(chunk).map(|first| main.download(&merge(first..rows.min(first + chunk))?));
+            Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)
+        };
+        let Some(residual) = residual else {
+            deepstack.insert(0, merged(&|own| tower.merge(main, &seen.narrow(own)?))?);
+            return Tensor::cat(&deepstack, 1).map(Some);
+        };
+        if next_merge == Some(last) {
+            let index = deepstack.len();
+            deepstack.push(merged(&|own| {
+                tower.merge_deepstack(main, index, &(seen.narrow(own.clone())?, residual.narrow(own)?))
+            })?);
         }
-        let chunk = tower.patches_per_token() * max_rows;
-        let merge = |first| main.download(&tower.merge(main, &seen.narrow(first..rows.min(first + chunk))?)?);
-        Tensor::cat(&(0..rows).step_by(chunk).map(merge).collect::<Result<Vec<_>>>()?, 0).map(Some)
+        *partial = Some(Partial { hash, layers: last, stream: (seen, residual), deepstack });
+        Ok(None)
     }
 }
 

@@ -65,6 +65,7 @@ pub struct Runner {
     backend: Box<dyn Backend>,
     device_runner: Box<dyn DeviceRunner>,
     encoder: Option<Encoder>,
+    has_bidirectional_images: bool,
     layout: CacheLayout,
     /// The span of each sample row that has made a draft for the latest step.
     drafted: Vec<usize>,
@@ -98,6 +99,7 @@ impl Runner {
             backend,
             device_runner,
             encoder: encoder.transpose()?,
+            has_bidirectional_images: model.has_bidirectional_images(),
             layout,
             drafted: Vec::new(),
             forwarded: None,
@@ -120,13 +122,13 @@ impl Runner {
                 forward: &|stage, inputs| {
                     forward_pass(stage, &self.network, self.backend.as_ref(), &[])(inputs)
                 },
-                logits: &|stage, hidden| self.network.logits(stage, hidden),
+                logits: &|stage, hidden| self.network.logits(self.backend.as_ref(), stage, hidden),
             };
             let hidden =
                 self.device_runner.warm_up(stage, model).context("the first forward pass has failed")?;
             if let Some(hidden) = hidden {
                 let rows = self.device_runner.logit_rows();
-                let logits = self.network.logits(stage, &hidden.narrow(0..rows)?)?;
+                let logits = self.network.logits(self.backend.as_ref(), stage, &hidden.narrow(0..rows)?)?;
                 self.device_runner.score(&logits, &vec![0; rows], &top_logprobs(0))?;
                 if let Some(encoder) = self.encoder.as_mut().filter(|_| stage == Stage::Main) {
                     encoder.warm_up((self.backend.as_ref(), rows)).context("the first image has failed")?;
@@ -211,6 +213,11 @@ impl Runner {
             first_rows.push(batch.logits_indices.len());
             batch.logits_indices.extend((first_sampling..batch.tokens.len() as u32).filter(|_| span.samples));
         }
+        for rows in features.iter().map(|(first, rows)| *first..first + rows.dims()[0]) {
+            // Gemma 4's per-layer inputs look them up, as its pad token.
+            batch.tokens[rows.clone()].fill(InputToken::Known(0));
+            batch.images.extend(self.has_bidirectional_images.then_some(rows));
+        }
         let mut next_row = batch.logits_indices.len();
         for (_, first, scoring) in &scored {
             batch.logits_indices.extend((*first as u32..).take(scoring.tokens.len()));
@@ -284,7 +291,8 @@ impl Runner {
         };
         for sample_rows in sample_rows.chunk_by_mut(|a, b| a.row / max == b.row / max) {
             let (first, last) = (sample_rows[0].row, sample_rows[sample_rows.len() - 1].row);
-            let logits = self.network.logits(stage, &hidden.narrow(first..last + 1)?)?;
+            let logits =
+                self.network.logits(self.backend.as_ref(), stage, &hidden.narrow(first..last + 1)?)?;
             sample_rows.iter_mut().for_each(|row| row.row -= first);
             self.device_runner.sample(&logits, sample_rows)?;
         }
@@ -300,7 +308,11 @@ impl Runner {
         let (report, mut scores) = (top_logprobs(scoring.top), Vec::new());
         for tokens in scoring.tokens.chunks(self.device_runner.logit_rows()) {
             let first = first_row + scores.len();
-            let logits = self.network.logits(Stage::Main, &hidden.narrow(first..first + tokens.len())?)?;
+            let logits = self.network.logits(
+                self.backend.as_ref(),
+                Stage::Main,
+                &hidden.narrow(first..first + tokens.len())?,
+            )?;
             scores.extend(self.device_runner.score(&logits, tokens, &report)?.into_iter().map(engine_scores));
         }
         Ok(scores)
@@ -323,6 +335,10 @@ fn forward_pass(
 impl Executor for Runner {
     fn cache_layout(&self) -> &CacheLayout {
         &self.layout
+    }
+
+    fn has_bidirectional_images(&self) -> bool {
+        self.has_bidirectional_images
     }
 
     fn knows(&self, image: &MediaItem) -> bool {

@@ -1,10 +1,10 @@
 //! Every family against the logprobs that transformers gives for the same seeded checkpoint.
 //! `scripts/golden.py` makes `golden.json`.
 
-use sconce_models::testing::{Exporter, quantize, with_tower};
+use sconce_models::testing::{Exporter, quantize, seeing, with_tower};
 
 use super::*;
-use crate::images::pictured;
+use crate::images::{pictured, pictured_for};
 
 struct Case {
     name: &'static str,
@@ -41,7 +41,19 @@ fn cases() -> Vec<Case> {
     let few_heads = json!({
         "linear_num_key_heads": 1, "linear_num_value_heads": 3, "head_dim": 32,
     });
+    let sees = |name, family, frames, grids: &[_]| Case { request: pictured_for(family, frames, 1, grids, 1), ..plain(name, family, seeing(family)) };
     vec![
+        plain("gemma4", "Gemma4", json!({})),
+        plain("gemma4-e", "Gemma4", gemma4_e()),
+        plain("gemma4-moe", "Gemma4", json!({ "enable_moe_block": true })),
+        plain("gpt-oss", "GptOss", json!({})),
+        plain("gpt-oss-mxfp4", "GptOss", mxfp4()),
+        sees("gemma3-images", "Gemma3", 1, &[(3, 3), (3, 3)]),
+        sees("gemma4-images", "Gemma4", 1, &[(5, 6), (2, 1)]),
+        sees("qwen3-vl", "Qwen3VL", 1, &[(2, 3), (2, 1)]),
+        sees("qwen3-vl-moe", "Qwen3VLMoe", 1, &[(2, 3)]),
+        sees("qwen3-vl-video", "Qwen3VL", 2, &[(2, 3), (2, 3)]),
+        sees("qwen3.5-video", "Qwen3_5", 2, &[(3, 2), (3, 2)]),
         plain("phi3", "Phi3", json!({ "sliding_window": 20 })),
         plain("phi3-long-factors", "Phi3", long_rope(32)),
         plain("phi3-short-factors", "Phi3", long_rope(LIMITS.max_model_len)),

@@ -51,7 +51,7 @@ fn on_gpu(folder: &Path, setup: &Setup) -> (Engine, GraphUse, Arc<Tally>) {
     let (mut model, shards) = open(folder, options(setup.config)).unwrap();
     model.inspect(&shards).unwrap();
     let capacity = Capacity {
-        rows: setup.config.max_num_batched_tokens,
+        rows: setup.config.max_num_batched_tokens + model.extra_rows(),
         sequences: setup.config.max_num_seqs,
         drafts: setup.config.speculation.map_or(0, |drafts| drafts.tokens),
         length: LIMITS.max_model_len,
@@ -127,7 +127,7 @@ fn agrees_with_the_cpu(folder: &Path, setup: Setup) -> Vec<Reply> {
                 reply.prompt_scores.iter().chain(output.iter().flat_map(|token| &token.scores)).collect();
             assert!(got.len() >= request.stopping.max_tokens);
             for (got, expected) in got.iter().rev().zip(expected.iter().rev()) {
-                assert!((got.logprob - expected.logprob).abs() < limit, "{got:?} for {expected:?}");
+                assert!((got.logprob - expected.logprob).abs() < limit, "{got:?} for {expected:?} in {:?}", read_json(&folder.join("config.json")).unwrap()["architectures"]);
             }
         }
     }
@@ -165,7 +165,7 @@ fn every_family_gives_the_logprobs_of_transformers() {
 #[test]
 fn layers_with_two_head_sizes_or_three_value_heads_beside_narrow_keys() {
     let three = json!({ "linear_num_key_heads": 1, "linear_num_value_heads": 3, "head_dim": 32 });
-    for (family, changes) in [("TwoHeadSizes", json!({})), ("Qwen3_5", three)] {
+    for (family, changes) in [("Gemma4", json!({})), ("Gemma4", gemma4_e()), ("Qwen3_5", three)] {
         agrees_with_the_cpu(checkpoint(family, changes).path(), PLAIN);
     }
 }
@@ -176,6 +176,9 @@ fn experts_in_graphs_and_with_drafts() {
     let mut all =
         json!({ "num_experts": 3, "num_local_experts": 3, "num_experts_per_tok": 3, "num_hidden_layers": 2 });
     agrees_with_the_cpu(checkpoint("Mixtral", all.clone()).path(), PLAIN);
+    all["quantization_config"] = mxfp4()["quantization_config"].take();
+    agrees_with_the_cpu(checkpoint("GptOss", all.clone()).path(), PLAIN);
+    all.as_object_mut().unwrap().remove("quantization_config");
     all["mtp_num_hidden_layers"] = 1.into();
     agrees_with_the_cpu(
         checkpoint("Qwen3_5Moe", all).path(),

@@ -29,7 +29,9 @@ fn alone_batched_chunked_cached_preempted_and_overlapped() {
         ("Qwen3_5", json!({}), Precision::Bf16, 2 * 34 + 12),
         ("Qwen3Moe", json!({}), Precision::Bf16, 25),
         ("Qwen3_5Moe", json!({}), Precision::Bf16, 2 * 34 + 12),
-        ("TwoHeadSizes", json!({}), Precision::Bf16, 32),
+        ("Gemma4", json!({ "enable_moe_block": true }), Precision::Bf16, 36),
+        ("Gemma4", gemma4_e(), Precision::Bf16, 60),
+        ("GptOss", mxfp4(), Precision::Bf16, 31),
     ] {
         let (folder, requests) = (checkpoint(family, changes), requests());
         let engine = |threads, blocks, config| {

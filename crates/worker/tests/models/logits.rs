@@ -121,19 +121,3 @@ fn phi3() {
     let mut model = phi3::Model::new(&config, weights).unwrap();
     compare(folder.path(), 40, 4, Box::new(move |tokens, position| model.forward(tokens, position)));
 }
-
-#[test]
-fn layers_with_two_head_sizes_give_what_the_reference_does() {
-    let folder = checkpoint("TwoHeadSizes", json!({}));
-    let request =
-        [RequestSpec { prompt_logprobs: Some(0), ..spec(random_tokens(1, 90), 0, Sampling::default()) }];
-    let [got, expected] = [cpu(2), Box::new(sconce_ops::Reference)].map(|backend| {
-        generate(&start(load(folder.path(), backend, Precision::F32, 100).unwrap(), CONFIG), &request)
-            .remove(0)
-            .prompt_scores
-    });
-    assert!(
-        got.len() == 89
-            && got.iter().zip(expected).all(|(got, expected)| (got.logprob - expected.logprob).abs() < 5e-4)
-    );
-}

@@ -52,6 +52,18 @@ fn checkpoint(family: &str, changes: Value) -> TempDir {
     folder
 }
 
+/// Changes that give Gemma 4 inputs for each layer, and layers that read the keys and values of earlier ones.
+fn gemma4_e() -> Value {
+    json!({
+        "hidden_size_per_layer_input": 16, "num_kv_shared_layers": 2, "use_double_wide_mlp": true, "attention_k_eq_v": false,
+        "num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"],
+    })
+}
+
+fn mxfp4() -> Value {
+    json!({ "quantization_config": { "quant_method": "mxfp4" } })
+}
+
 fn cpu(threads: usize) -> Box<dyn Backend> {
     Box::new(Cpu::new(Isa::available()[0], threads).unwrap())
 }

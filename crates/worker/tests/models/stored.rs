@@ -105,7 +105,7 @@ fn absent_keys_have_each_family_s_own_defaults() {
     let seeing = json!({ "model_type": "qwen3_5", "vision_config": {} });
     let model =
         Model::declare(seeing.as_object().unwrap(), Options { images: Some(IMAGES), ..Options::default() });
-    assert_eq!(model.unwrap().image_token(), Some(248_056));
+    assert_eq!(model.unwrap().vision().map(|(tokens, _)| tokens.image), Some(248_056));
 }
 
 #[test]

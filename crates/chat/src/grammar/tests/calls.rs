@@ -111,8 +111,10 @@ fn a_forced_call_always_fits_its_schema() {
     for format in ToolFormat::ALL {
         for ((parameter, _), tags) in parameters().iter().zip(Tags::ALL.into_iter().cycle()) {
             let schema = arguments_schema(parameter);
-            let tools = [tool("g", json!({})), tool("a \"| b", schema.clone())];
-            let trial = trial(tags, format, ToolChoice::Named("a \"| b".into()), &tools).unwrap();
+            // A harmony header is a list of words.
+            let odd_name = if format == ToolFormat::Harmony { "a\"|b" } else { "a \"| b" };
+            let tools = [tool("g", json!({})), tool(odd_name, schema.clone())];
+            let trial = trial(tags, format, ToolChoice::Named(odd_name.into()), &tools).unwrap();
             let samples: Vec<_> = (0..8).filter_map(|_| trial.sample(&mut rng)).collect();
             assert!(samples.len() > 2, "{format:?} seldom ends {parameter}");
             for tokens in samples {
@@ -128,7 +130,7 @@ fn a_forced_call_always_fits_its_schema() {
                 }
                 let (name, arguments) = &calls_of(&reply)[0];
                 assert!(
-                    name == "a \"| b" && arguments.is_object() && fits(arguments, &schema, &schema),
+                    name == odd_name && arguments.is_object() && fits(arguments, &schema, &schema),
                     "{text} gave {arguments}"
                 );
             }
@@ -144,7 +146,11 @@ fn a_forced_call_may_be_what_the_template_writes() {
             let tools = [strict(tool("f", arguments_schema(&parameter))), tool("f2", Value::Null)];
             let mut calls =
                 vec![("f".to_owned(), json!({ "p": value, "z": "z" })), ("f2".to_owned(), json!({}))];
-            calls.truncate(if format == ToolFormat::LlamaJson { 1 } else { 2 });
+            calls.truncate(if [ToolFormat::LlamaJson, ToolFormat::Harmony].contains(&format) {
+                1
+            } else {
+                2
+            });
             let (text, trial) =
                 (written(&template, "", &calls), trial(tags, format, ToolChoice::Required, &tools).unwrap());
             let tokens = trial.spell(&text).unwrap_or_else(|| panic!("{name} may not write {text}"));
@@ -163,7 +169,10 @@ fn a_tool_without_parameters_gets_none_and_tags_are_single_tokens() {
                 .unwrap();
         let tokens = trial.sample(&mut Rng::with_seed(1)).unwrap();
         assert_eq!(calls_of(&trial.read(&tokens)), [("f".into(), json!({}))]);
-        assert!(format == ToolFormat::LlamaJson || trial.tokenizer.is_tag(tokens[0]));
+        assert!(
+            [ToolFormat::LlamaJson, ToolFormat::Pythonic].contains(&format)
+                || trial.tokenizer.is_tag(tokens[0])
+        );
     }
 }
 
@@ -173,6 +182,8 @@ fn a_strict_tool_constrains_the_calls_that_the_model_chooses_to_make() {
         json!({ "properties": { "day": { "type": "string", "format": "date" } }, "required": ["day"] });
     for (name, format) in RELEASES {
         let call = |text: &str, tool: &str, day: &str| {
+            // After text, a list in Python is text too.
+            let text = if format == ToolFormat::Pythonic { "" } else { text };
             written(&release(name), text, &[(tool.into(), json!({ "day": day }))])
         };
         let tools = [strict(tool("f", schema.clone())), tool("loose", schema.clone())];
@@ -228,9 +239,11 @@ fn only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced() {
             (tool("f", json!({ "properties": { "p": { "type": "thing" } } })), "thing"),
             (tool(&"f".repeat(257), json!({})), "cannot be written"),
         ];
-        if [ToolFormat::QwenXml, ToolFormat::FunctionGemma].contains(&format) {
+        if [ToolFormat::QwenXml, ToolFormat::FunctionGemma, ToolFormat::Gemma4, ToolFormat::Pythonic]
+            .contains(&format)
+        {
             cases.extend([
-                (tool("f>{", json!({})), "cannot be written"),
+                (tool("f>{(", json!({})), "cannot be written"),
                 (tool("f", json!({ "$ref": "#" })), "leads back"),
                 (tool("f", doubling.clone()), "too many combinations"),
                 (tool("f", json!({ "properties": { "p": false }, "required": ["p"] })), "no arguments fit"),

@@ -19,7 +19,7 @@ fn an_object_may_have_two_thousand_optional_properties() {
 
 #[test]
 fn choices_and_patterns_are_text_whatever_they_hold() {
-    let choices = ["a", "ab", "\" | /.*/\n#", "\u{7f}\\", "<|end|>", "<tool_call>", ""];
+    let choices = ["a", "ab", "\" | /.*/\n#", "\u{7f}\\", "<|eos|>", "<tool_call>", ""];
     Trial::of(Format::Choice(choices.map(String::from).into()))
         .unwrap()
         .assert_takes(&choices, &["b", "abb", "x"]);

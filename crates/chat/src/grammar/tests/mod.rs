@@ -15,6 +15,7 @@ use serde_json::Value;
 use super::*;
 use crate::output::{Pipeline, Reading};
 use crate::plan::Planner;
+use crate::reasoning::Start;
 use crate::testing::*;
 use crate::{Delta, Guidance, OutputRules, Parsers, Tokenizer};
 
@@ -40,10 +41,15 @@ fn allowed(constraint: &mut dyn Constraint) -> Vec<u32> {
 impl Trial {
     /// Output begins as reasoning if there is a parser for that.
     fn new(tags: Tags, parsers: Parsers, guidance: &Guidance, tools: &[Value]) -> Result<Self, Invalid> {
-        let (tokenizer, reasons) = (tokenizer(tags), parsers.reasoning.is_some());
+        let start = match parsers.reasoning {
+            None => Start::Answer,
+            Some(format) if format.is_optional() => Start::Either,
+            Some(_) => Start::Reasoning,
+        };
+        let tokenizer = tokenizer(tags);
         let rules = OutputRules { skip_special_tokens: true, ..OutputRules::default() };
         let planner = Planner::new(parsers, tokenizer.clone(), VOCAB_SIZE, EOS.into());
-        let plan = planner.plan(guidance, Some(tools), reasons, rules)?;
+        let plan = planner.plan(guidance, Some(tools), start, rules)?;
         Ok(Self { tokenizer, grammar: plan.grammar.unwrap(), reading: plan.reading })
     }
 
@@ -78,7 +84,7 @@ impl Trial {
         let continues_a_tag = |id: &u32| {
             let tail = &written[written.iter().rposition(|&byte| byte == b'<').unwrap_or(0)..];
             let text = [tail, self.tokenizer.bytes(*id)].concat();
-            ["</parameter>\n", "<escape>", "</think>", "<tool_call>"]
+            ["</parameter>\n", "<escape>", "<|\"|>", "<|end|>", "<channel|>", "</think>", "<tool_call>"]
                 .iter()
                 .any(|tag| tag.as_bytes().starts_with(&text))
         };

@@ -149,3 +149,71 @@ fn a_mask_from_before_a_roll_back_is_not_used_again() {
         constraint.roll_back(2).unwrap();
     }
 }
+
+fn family(tags: Tags, (tools, reasoning): (ToolFormat, ReasoningFormat), guidance: &Guidance) -> Trial {
+    let parsers = Parsers { tools: Some(tools), reasoning: Some(reasoning), ..Parsers::default() };
+    Trial::new(tags, parsers, guidance, &[super::calls::strict(tool("f", json!({})))]).unwrap()
+}
+
+const GEMMA4: (ToolFormat, ReasoningFormat) = (ToolFormat::Gemma4, ReasoningFormat::Gemma4);
+const MISTRAL: (ToolFormat, ReasoningFormat) = (ToolFormat::Mistral, ReasoningFormat::Mistral);
+const HARMONY: (ToolFormat, ReasoningFormat) = (ToolFormat::Harmony, ReasoningFormat::Harmony);
+
+#[test]
+fn a_model_that_opens_reasoning_itself_may_do_so_before_a_constrained_answer() {
+    let list = structured(Format::JsonSchema(json!({ "const": [] })));
+    family(Tags::Special, MISTRAL, &list)
+        .assert_takes(&["[]", "[THINK]Hm[/THINK][]"], &["[THINK]Hm", "[THINK][/THINK]no", "Hm"]);
+    let call = "<|tool_call>call:f{}<tool_call|>";
+    family(Tags::Special, GEMMA4, &forced()).assert_takes(
+        &[call, &format!("<|channel>thought\nHm<channel|>{call}"), &format!("<|channel>thought\nHm{call}")],
+        &["<|channel>thought\n<channel|>No", &format!("So.{call}")],
+    );
+}
+
+#[test]
+fn harmony_reasons_and_then_writes_the_header_of_its_answer_or_its_call() {
+    let after =
+        |rest: &str| format!("<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>{rest}");
+    let call = "commentary to=functions.f <|constrain|>json<|message|>{}";
+    let preamble = format!("commentary<|message|>So.<|end|><|start|>assistant<|channel|>{call}");
+    let auto =
+        Guidance { tools: Some(ToolUse { choice: ToolChoice::Auto, parallel: true }), ..Guidance::default() };
+    for tags in Tags::ALL {
+        let trial = family(tags, HARMONY, &auto);
+        trial.assert_takes(
+            &[&after("final<|message|>Yes"), &after(call)],
+            &[&after(&call.replace(".f", ".g")), "Yes"],
+        );
+        let reply = trial.read(&trial.spell(&after(&preamble)).unwrap());
+        assert_eq!(
+            (&*reply.reasoning, &*reply.text, calls_of(&reply)),
+            ("Hm", "So.", vec![("f".into(), json!({}))])
+        );
+        family(tags, HARMONY, &forced())
+            .assert_takes(&[&after(call)], &[&after("final<|message|>Yes"), &after(&preamble)]);
+    }
+}
+
+#[test]
+fn in_those_formats_too_the_answer_that_is_read_is_the_one_that_was_constrained() {
+    let (mut rng, choices) = (Rng::with_seed(1), ["[", "[THINK] a", "<|channel>", "a<|end|>b", "\n", ""]);
+    for (formats, tags) in [GEMMA4, MISTRAL, HARMONY]
+        .into_iter()
+        .flat_map(|formats| [(formats, Tags::Added), (formats, Tags::Special)])
+    {
+        // An answer cannot begin with its own format's opening tag.
+        let open = formats.1.tags().open;
+        let choices =
+            Vec::from_iter(choices.into_iter().filter(|choice| !choice.starts_with(open)).map(String::from));
+        let trial = family(
+            tags,
+            formats,
+            &Guidance { thinking_budget: Some(9), ..structured(Format::Choice(choices.clone())) },
+        );
+        for _ in 0..100 {
+            let reply = trial.read(&trial.sample(&mut rng).unwrap());
+            assert!(choices.contains(&reply.text) && !reply.unanswered, "{formats:?} {reply:?}");
+        }
+    }
+}

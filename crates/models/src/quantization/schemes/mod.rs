@@ -4,6 +4,7 @@ mod compressed_int;
 mod fp8;
 mod gptq;
 mod integer;
+mod mxfp4;
 mod nvfp4;
 
 use anyhow::{Result, bail};
@@ -15,13 +16,15 @@ use crate::checkpoint::{Entry, Shards};
 /// `None` if the layer is not of the scheme. An error if it is, and is damaged.
 type Open = for<'a> fn(&StoredLinear<'a, '_>) -> Result<Option<Box<dyn Quantized + 'a>>>;
 
-const SCHEMES: [Open; 4] = [fp8::open, nvfp4::open, compressed_int::open, gptq::open];
+const SCHEMES: [Open; 5] = [mxfp4::open, fp8::open, nvfp4::open, compressed_int::open, gptq::open];
 
 pub struct StoredLinear<'a, 'b> {
     pub shards: &'a Shards,
     pub module: &'b str,
     /// If the module's tensors have all experts: this one's index, and their number.
     pub stacked: Option<(usize, usize)>,
+    /// Whether the rows of its first half and of its second take turns.
+    pub is_interleaved: bool,
     /// Outputs and inputs.
     pub shape: (usize, usize),
     /// What the config says of it.
@@ -31,7 +34,8 @@ pub struct StoredLinear<'a, 'b> {
 impl<'a> StoredLinear<'a, '_> {
     /// `None` if the weight is not quantized.
     pub fn open(&self) -> Result<Option<Box<dyn Quantized + 'a>>> {
-        let found = SCHEMES.iter().find_map(|open| open(self).transpose()).transpose()?;
+        let schemes = if self.is_interleaved { &[mxfp4::open as Open][..] } else { &SCHEMES };
+        let found = schemes.iter().find_map(|open| open(self).transpose()).transpose()?;
         if let (None, Some(packed)) = (&found, self.optional("weight_packed")) {
             bail!(
                 "{packed} is stored as {:?}, which is neither NVFP4's packing nor that of integers",

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bytemuck::Zeroable;
-use candle_core::{DType, Result, bail};
+use candle_core::{DType, Result, Tensor, bail};
 
 use self::weights::ExpertWeights;
 use super::linear::{NormInput, Weight, fuse_norm};
-use super::{Cuda, rowwise};
+use super::{Cuda, memory, rowwise};
 use crate::abi::{MOE_DECODE_WARPS, MOE_TILE_OUTPUTS, MoeArgs};
 use crate::plan::{COUNTERS, Path};
-use crate::{Backend, GemmInput, Moe, MoeShape, MoeShards, PendingMoe, Routing};
+use crate::{Activation, Backend, ExpertVectors, GemmInput, Moe, MoeShape, MoeShards, PendingMoe, Routing};
 
 const TILE_THREADS: usize = 128;
 const ROUTE_THREADS: usize = 256;
@@ -28,13 +28,15 @@ pub struct GpuMoe {
     shape: MoeShape,
     router: Weight,
     experts: ExpertWeights,
+    vectors: ExpertVectors,
 }
 
 impl GpuMoe {
     pub fn new(cuda: &Cuda, shards: &MoeShards) -> Result<Self> {
         let (shape, router) = (shards.shape()?, Weight::new(cuda, &shards.router, 0)?);
         rowwise::chunks(shape.inner)?;
-        Ok(Self { cuda: cuda.clone(), shape, router, experts: ExpertWeights::new(cuda, &shards.experts)? })
+        let (experts, vectors) = (ExpertWeights::new(cuda, &shards.experts)?, shards.vectors.clone());
+        Ok(Self { cuda: cuda.clone(), shape, router, experts, vectors })
     }
 
     fn decodes(&self, rows: usize) -> bool {
@@ -74,10 +76,18 @@ impl GpuMoe {
             let following = words + (4 * rows * each) as u64;
             std::mem::replace(&mut words, following)
         });
-        let (linear, cubic) = routing.act_fn.coefficients();
+        let (linear, cubic) =
+            routing.clamped.map_or(routing.act_fn.coefficients(), |clamped| (clamped.alpha, 0.0));
+        let address = |vector: &Option<Tensor>| {
+            vector.as_ref().map_or(Ok(0), |vector| memory::address(vector, DType::F32))
+        };
         Ok(MoeArgs {
             weights: self.experts.table,
             logits,
+            router_bias: address(&self.vectors.router_bias)?,
+            gate_up_bias: address(&self.vectors.gate_up_bias)?,
+            down_bias: address(&self.vectors.down_bias)?,
+            expert_scales: address(&self.vectors.scales)?,
             x: cuda.input(input.x.tensor())?,
             x_squares: input.squares,
             live_rows: cuda.live_rows.load(Ordering::Relaxed),
@@ -100,6 +110,7 @@ impl GpuMoe {
             renormalize: routing.renormalize.into(),
             linear,
             cubic,
+            limit: routing.clamped.map_or(0.0, |clamped| clamped.limit),
             max_tiles: self.shape.max_tiles(rows) as i32,
             is_permuted: self.experts.is_permuted.into(),
             prefetches: (self.shape.max_tiles(rows) * self.experts.down_bytes <= MAX_PREFETCHED_BYTES).into(),
@@ -109,10 +120,20 @@ impl GpuMoe {
 }
 
 impl Moe for GpuMoe {
-    fn forward(self: Arc<Self>, _backend: &dyn Backend, input: GemmInput) -> Result<PendingMoe> {
+    fn forward(
+        self: Arc<Self>,
+        backend: &dyn Backend,
+        input: GemmInput,
+        router_input: Option<&Activation>,
+    ) -> Result<PendingMoe> {
         let (cuda, MoeShape { routing, hidden, inner, .. }) = (&self.cuda, self.shape);
+        // The kernels would finish the norm of `x` on the logits too.
+        let input = if router_input.is_some() { input.compute(backend)?.into() } else { input };
         let input = NormInput::new(cuda, input)?;
         let rows = input.x.rows();
+        if input.x.width() != hidden {
+            bail!("{:?} does not fit experts of {hidden} inputs", input.x);
+        }
         let [logits, words, inner_buffer, results] =
             self.shape.workspace(cuda.precision).map(|(dtype, width)| {
                 let max_rows =
@@ -120,12 +141,16 @@ impl Moe for GpuMoe {
                 cuda.arena.lend(dtype, (rows, width), max_rows)
             });
         let workspace = [logits?, words?, inner_buffer?, results?];
-        self.router.multiply_into((input.x.tensor(), None), None, &workspace[0].0)?;
+        self.router.multiply_into(
+            (router_input.unwrap_or(&input.x).tensor(), None),
+            None,
+            &workspace[0].0,
+        )?;
         let mut args = self.arguments(&input, workspace.each_ref().map(|buffer| buffer.1))?;
         if args.max_tiles > i32::from(u16::MAX) {
             bail!("{rows} rows are too many for a mixture of experts. Lower --max-num-batched-tokens");
         }
-        // SAFETY: the router has checked `x`, and the workspace is that of this shape.
+        // SAFETY: `x` has been checked, and the workspace is that of this shape.
         unsafe {
             if !self.decodes(rows) {
                 cuda.kernels.moe_route.launch(

@@ -74,8 +74,14 @@ impl Bench {
     pub fn experts(&self) -> Result<Vec<Speed>> {
         let (Sizes { moe: [experts, top_k, hidden, inner], prompt, .. }, mut speeds) =
             (self.sizes, Vec::new());
-        let routing =
-            Routing { experts, top_k, renormalize: true, has_shared_expert: true, act_fn: ActFn::Silu };
+        let routing = Routing {
+            experts,
+            top_k,
+            renormalize: true,
+            has_shared_expert: true,
+            act_fn: ActFn::Silu,
+            clamped: None,
+        };
         let (shapes, all_rows) = ([(2 * inner, hidden), (hidden, inner)], self.activations(prompt, hidden)?);
         let router = self.noise.shaped(((experts + 1).next_multiple_of(8), hidden));
         let formats = [
@@ -104,6 +110,7 @@ impl Bench {
                 routing,
                 router: vec![Shard::Dense(&router)],
                 experts: all.collect(),
+                vectors: Default::default(),
             })?;
             let expert_bytes: usize =
                 shapes.iter().map(|&(outputs, inputs)| outputs * row_bytes(format, inputs)).sum();
@@ -113,7 +120,7 @@ impl Bench {
                 // Other rows choose other experts, so that those do not come from L2.
                 let seconds = self.seconds((prompt / rows).min(self.sizes.calls), |turn| {
                     let x = all_rows.narrow(turn * rows..(turn + 1) * rows)?;
-                    moe.clone().forward(&self.cuda, x.into())?(Prologue::None)
+                    moe.clone().forward(&self.cuda, x.into(), None)?(Prologue::None)
                 })?;
                 speeds.push(Speed {
                     kernel,
@@ -207,7 +214,7 @@ impl Bench {
         let mut seconds = [0.0; 2];
         for (spans, is_timed) in filling.map(|spans| (spans, false)).chain([(timed, true)]) {
             let count = spans.iter().map(|span| span.rows).sum();
-            let qkv = self.activations(count, group.projected_width())?;
+            let qkv = self.activations(count, group.projected_width(crate::Projected::KeysAndValues))?;
             let batch = Batch {
                 tokens: vec![InputToken::Known(0); count],
                 groups: vec![spans],
@@ -221,8 +228,9 @@ impl Bench {
                 (1..layers).try_for_each(|layer| write(layer).map(drop))?;
                 if is_timed {
                     seconds[0] = self.seconds(layers, write)?;
-                    seconds[1] =
-                        self.seconds(layers, |layer| inputs.cache.attend(kv_layer(layer), &queries, 0.1))?;
+                    seconds[1] = self.seconds(layers, |layer| {
+                        inputs.cache.attend(kv_layer(layer), &queries, 0.1.into())
+                    })?;
                 }
                 Ok(queries)
             })?;

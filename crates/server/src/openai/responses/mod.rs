@@ -71,7 +71,7 @@ pub async fn create_response(
             let response = opening(app, &id, settings, &prepared.request.sampling);
             let stored = history.map(|history| Stored::new(&id, &response, &history, background));
             memory.grow(stored.as_ref().map_or(0, Stored::opening_bytes))?;
-            presentation.begins_reasoning = prepared.begins_reasoning();
+            presentation.begins_reasoning = prepared.is_sure_to_reason();
             Ok(ControlFlow::Continue((
                 prepared,
                 delivery,

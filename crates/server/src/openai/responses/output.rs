@@ -205,8 +205,9 @@ impl EventWriter for Output {
             _ => "completed",
         };
         // The token that ends reasoning is no part of the text either.
-        let reasoned = (usage.reasoning_tokens + usize::from(self.presentation.begins_reasoning))
-            .saturating_sub(usage.completion_tokens - delta.token_ids.len());
+        let reasoned = (usage.reasoning_tokens
+            + usize::from(self.presentation.begins_reasoning || usage.reasoning_tokens > 0))
+        .saturating_sub(usage.completion_tokens - delta.token_ids.len());
         self.logprobs.extend(delta.logprobs.drain(..).skip(reasoned));
         let mut events = Vec::new();
         for (index, edit) in self.blocks.push(&mut delta) {

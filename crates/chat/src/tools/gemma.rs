@@ -1,4 +1,4 @@
-//! The format of FunctionGemma:
+//! The format of FunctionGemma, and with other tags that of Gemma 4:
 //!
 //! ```text
 //! <start_function_call>call:f{k:<escape>v<escape>,list:[1,true,None],object:{k:2.5}}<end_function_call>
@@ -11,12 +11,23 @@ use super::sink::Sink;
 use super::typed::{TypedValue, to_json};
 use crate::schema::Kinds;
 
-pub const OPEN: &str = "<start_function_call>";
-pub const CLOSE: &str = "<end_function_call>";
-pub const QUOTE: &str = "<escape>";
+#[derive(PartialEq, Eq)]
+pub struct Tags {
+    pub open: &'static str,
+    pub close: &'static str,
+    pub quote: &'static str,
+}
 
-#[derive(Default)]
-pub struct FunctionGemma {
+pub const FUNCTION_GEMMA: Tags =
+    Tags { open: "<start_function_call>", close: "<end_function_call>", quote: "<escape>" };
+pub const GEMMA4: Tags = Tags { open: "<|tool_call>", close: "<tool_call|>", quote: "<|\"|>" };
+
+pub struct Gemma {
+    tags: &'static Tags,
+    /// Patterns that are made of those.
+    before_name: String,
+    after_key: String,
+    spaced_close: String,
     name: String,
     place: Place,
     /// The brackets that have to be closed, innermost last.
@@ -25,9 +36,7 @@ pub struct FunctionGemma {
     needs_comma: bool,
 }
 
-#[derive(Default)]
 enum Place {
-    #[default]
     Text,
     BeforeItem,
     /// With the types that quoted text may have.
@@ -36,10 +45,10 @@ enum Place {
     Bare(String),
 }
 
-impl Machine for FunctionGemma {
+impl Machine for Gemma {
     fn step(&mut self, cursor: &mut Cursor, offer: &Offer, sink: &mut Sink) -> Result<(), Wait> {
         match &mut self.place {
-            Place::Text => match cursor.enclosed("<start_function_call>~call:", "{")? {
+            Place::Text => match cursor.enclosed(&self.before_name, "{")? {
                 Some(name) => {
                     sink.begin(name);
                     (self.name, self.open) = (name.into(), Vec::new());
@@ -51,7 +60,7 @@ impl Machine for FunctionGemma {
                 _ = cursor.next()?
             }
             Place::BeforeItem => self.read_item(cursor, offer, sink)?,
-            Place::BeforeValue(kinds) if cursor.eat(QUOTE)? => {
+            Place::BeforeValue(kinds) if cursor.eat(self.tags.quote)? => {
                 self.place = Place::Quoted(TypedValue::new(*kinds))
             }
             Place::BeforeValue(_) if cursor.eat("{")? => self.enter("{", "}", sink),
@@ -60,14 +69,14 @@ impl Machine for FunctionGemma {
             // Nothing is escaped, so the quote ends a string only if what follows fits.
             Place::Quoted(value) => {
                 let mut ahead = *cursor;
-                if ahead.eat(QUOTE)? && ahead.sees(&["~,", "~}", "~]", "~<end_function_call>", "~$"])? {
+                if ahead.eat(self.tags.quote)? && ahead.sees(&["~,", "~}", "~]", &self.spaced_close, "~$"])? {
                     value.end(sink);
                     (*cursor, self.place) = (ahead, Place::BeforeItem);
                 } else {
                     value.push(cursor.run(&['<'])?, sink);
                 }
             }
-            Place::Bare(text) if cursor.sees(&[",", "}", "]", CLOSE])? => {
+            Place::Bare(text) if cursor.sees(&[",", "}", "]", self.tags.close])? => {
                 sink.arguments(&to_json(text.trim_end(), Kinds::ALL));
                 self.place = Place::BeforeItem;
             }
@@ -79,7 +88,20 @@ impl Machine for FunctionGemma {
     fn end(&mut self, _sink: &mut Sink) {}
 }
 
-impl FunctionGemma {
+impl Gemma {
+    pub fn new(tags: &'static Tags) -> Self {
+        Self {
+            tags,
+            before_name: format!("{}~call:", tags.open),
+            after_key: format!("{}~:", tags.quote),
+            spaced_close: format!("~{}", tags.close),
+            name: String::new(),
+            place: Place::Text,
+            open: Vec::new(),
+            needs_comma: false,
+        }
+    }
+
     fn enter(&mut self, opening: &str, closing: &'static str, sink: &mut Sink) {
         sink.arguments(opening);
         self.open.push(closing);
@@ -91,7 +113,7 @@ impl FunctionGemma {
             return Ok(());
         }
         // The tag stays, and so closes all that is open.
-        if cursor.eat("}")? || cursor.eat("]")? || cursor.sees(&[CLOSE])? {
+        if cursor.eat("}")? || cursor.eat("]")? || cursor.sees(&[self.tags.close])? {
             sink.arguments(self.open.pop().unwrap_or_default());
             self.needs_comma = true;
             if self.open.is_empty() {
@@ -102,7 +124,7 @@ impl FunctionGemma {
         }
         let mut key = None;
         if self.open.last() == Some(&"}") {
-            key = cursor.enclosed(QUOTE, "<escape>~:")?;
+            key = cursor.enclosed(self.tags.quote, &self.after_key)?;
             if key.is_none() {
                 key = cursor.enclosed("", ":")?.map(str::trim_end);
             }

@@ -1,0 +1,200 @@
+//! Calls as a list in Python. Nothing else marks them, so the first must name a tool that is offered:
+//!
+//! ```text
+//! [f(k='v', list=[1, True, None], object={"k": 2.5}), g()]
+//! ```
+
+use super::Offer;
+use super::cursor::{Cursor, Wait};
+use super::machine::Machine;
+use super::sink::Sink;
+use super::typed::{TypedValue, to_json};
+use crate::schema::Kinds;
+
+const QUOTES: [&str; 4] = ["\"\"\"", "'''", "\"", "'"];
+
+#[derive(Default)]
+pub struct Pythonic {
+    name: String,
+    place: Place,
+    /// The brackets that have to be closed in JSON, innermost last. The first is the call's.
+    open: Vec<&'static str>,
+    /// The innermost list or object has something in it.
+    needs_comma: bool,
+    /// The string that is being read is a dictionary's key.
+    is_key: bool,
+    follows_text: bool,
+}
+
+#[derive(Default)]
+enum Place {
+    #[default]
+    Text,
+    AfterCall,
+    BeforeItem,
+    /// With the types that quoted text may have.
+    BeforeValue(Kinds),
+    /// With the quote that ends it.
+    Quoted(&'static str, TypedValue),
+    Bare(String),
+}
+
+impl Machine for Pythonic {
+    fn step(&mut self, cursor: &mut Cursor, offer: &Offer, sink: &mut Sink) -> Result<(), Wait> {
+        match &mut self.place {
+            Place::Text => {
+                let mut ahead = *cursor;
+                // A grammar governs only calls at the start.
+                let name =
+                    if offer.constrained && self.follows_text { None } else { ahead.enclosed("[~", "(")? };
+                if let Some(name) = name.filter(|&name| offer.signatures.contains_key(name)) {
+                    *cursor = ahead;
+                    self.begin(name, sink);
+                } else {
+                    sink.text(cursor.run(&['['])?);
+                    self.follows_text = true;
+                }
+            }
+            Place::AfterCall => match cursor.enclosed("~,~", "(")? {
+                Some(name) => self.begin(name, sink),
+                None => self.place = Place::Text,
+            },
+            Place::BeforeItem | Place::BeforeValue(_) if cursor.peek()?.is_whitespace() => {
+                _ = cursor.next()?
+            }
+            Place::BeforeItem => self.read_item(cursor, offer, sink)?,
+            &mut Place::BeforeValue(kinds) => self.begin_value(kinds, cursor, sink)?,
+            Place::Quoted(quote, value) if cursor.eat(quote)? => {
+                value.end(sink);
+                self.end_value(sink);
+            }
+            Place::Quoted(_, value) if cursor.eat("\\")? => value.push(&unescape(cursor)?, sink),
+            Place::Quoted(_, value) => value.push(cursor.run(&['\\', '"', '\''])?, sink),
+            Place::Bare(text)
+                if cursor.sees(if self.is_key { &[":", "}"] } else { &[",", ")", "]", "}"] })? =>
+            {
+                sink.arguments(&to_json(
+                    text.trim_end(),
+                    if self.is_key { Kinds::STRING } else { Kinds::ALL },
+                ));
+                self.end_value(sink);
+            }
+            Place::Bare(text) => text.push_str(cursor.run(&[',', ')', ']', '}', ':'])?),
+        }
+        Ok(())
+    }
+
+    fn end(&mut self, _sink: &mut Sink) {}
+}
+
+impl Pythonic {
+    fn begin(&mut self, name: &str, sink: &mut Sink) {
+        sink.begin(name);
+        (self.name, self.open) = (name.into(), Vec::new());
+        self.enter("{", "}", sink);
+    }
+
+    fn enter(&mut self, opening: &str, closing: &'static str, sink: &mut Sink) {
+        sink.arguments(opening);
+        self.open.push(closing);
+        (self.place, self.needs_comma) = (Place::BeforeItem, false);
+    }
+
+    fn read_item(&mut self, cursor: &mut Cursor, offer: &Offer, sink: &mut Sink) -> Result<(), Wait> {
+        if cursor.eat(",")? {
+            return Ok(());
+        }
+        if cursor.eat(")")? || cursor.eat("]")? || cursor.eat("}")? {
+            sink.arguments(self.open.pop().unwrap_or_default());
+            self.needs_comma = true;
+            if self.open.is_empty() {
+                sink.end();
+                self.place = Place::AfterCall;
+            }
+            return Ok(());
+        }
+        let (mut key, mut kinds) = (None, Kinds::STRING);
+        if self.open.len() == 1 {
+            let Some(name) = cursor.enclosed("", "=")?.map(str::trim_end) else {
+                self.place = Place::Text;
+                return Ok(());
+            };
+            // Some templates quote every value.
+            kinds = Some(offer.kinds(&self.name, name))
+                .filter(|kinds| !kinds.meets(Kinds::STRING))
+                .unwrap_or(kinds);
+            key = Some(name);
+        }
+        sink.arguments(if self.needs_comma { ", " } else { "" });
+        key.inspect(|key| sink.key(key));
+        self.is_key = key.is_none() && self.open.last() == Some(&"}");
+        (self.place, self.needs_comma) = (Place::BeforeValue(kinds), true);
+        Ok(())
+    }
+
+    fn begin_value(&mut self, kinds: Kinds, cursor: &mut Cursor, sink: &mut Sink) -> Result<(), Wait> {
+        for quote in QUOTES {
+            if cursor.eat(quote)? {
+                self.place = Place::Quoted(quote, TypedValue::new(kinds));
+                return Ok(());
+            }
+        }
+        match cursor.peek()? {
+            ':' if !self.is_key => {}
+            '{' if !self.is_key => self.enter("{", "}", sink),
+            '[' | '(' if !self.is_key => self.enter("[", "]", sink),
+            _ => {
+                self.place = Place::Bare(String::new());
+                return Ok(());
+            }
+        }
+        cursor.next().map(drop)
+    }
+
+    fn end_value(&mut self, sink: &mut Sink) {
+        self.place = Place::BeforeItem;
+        if std::mem::take(&mut self.is_key) {
+            sink.arguments(": ");
+            self.place = Place::BeforeValue(Kinds::STRING);
+        }
+    }
+}
+
+/// What follows a backslash, in Python or in JSON. As in Python, one that begins no escape stays.
+fn unescape(cursor: &mut Cursor) -> Result<String, Wait> {
+    let mut ahead = *cursor;
+    let meant = match ahead.next()? {
+        letter @ ('x' | 'u' | 'U') => {
+            let mut code = hexadecimal(
+                &mut ahead,
+                if letter == 'x' {
+                    2
+                } else if letter == 'u' {
+                    4
+                } else {
+                    8
+                },
+            )?;
+            if let Some(high @ 0xd800..0xdc00) = code
+                && ahead.eat("\\u")?
+            {
+                let low = hexadecimal(&mut ahead, 4)?.filter(|low| (0xdc00..0xe000).contains(low));
+                code = low.map(|low| 0x10000 + ((high - 0xd800) << 10) + (low - 0xdc00));
+            }
+            code.and_then(char::from_u32)
+        }
+        same @ ('\\' | '\'' | '"' | '/') => Some(same),
+        letter => "ntrbf".find(letter).map(|index| ['\n', '\t', '\r', '\u{8}', '\u{c}'][index]),
+    };
+    *cursor = if meant.is_some() { ahead } else { *cursor };
+    Ok(meant.unwrap_or('\\').into())
+}
+
+fn hexadecimal(cursor: &mut Cursor, digits: usize) -> Result<Option<u32>, Wait> {
+    let mut code = 0;
+    for _ in 0..digits {
+        let Some(digit) = cursor.next()?.to_digit(16) else { return Ok(None) };
+        code = code << 4 | digit;
+    }
+    Ok(Some(code))
+}
