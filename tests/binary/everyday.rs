@@ -107,7 +107,7 @@ fn completions_know_the_flags_and_help_is_grouped() {
     assert_eq!(run(&mut Command::new("bash"), &format!("{script}\n{complete}")).1, "--max-model-len\n");
     let help = run(sconce().args(["serve", "--help"]), "").1;
     assert!(
-        ["Model:", "Images:", "HTTP:", "TLS and CORS:"].iter().all(|group| help.contains(group)),
+        ["Model:", "Images and videos:", "HTTP:", "TLS and CORS:"].iter().all(|group| help.contains(group)),
         "{help}"
     );
 }

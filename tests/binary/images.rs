@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 
-use sconce_models::testing::{IMAGE_TOKEN, with_tower};
+use sconce_models::testing::{IMAGE_TOKEN, seeing, with_tower};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -169,11 +169,11 @@ fn limits_and_other_media_are_refused_with_the_reason() {
     spelled["messages"][0]["content"][1]["text"] = "<|image_pad|>".into();
     for (body, phrase) in [
         (showing(&[&url, &url, &url]), "allows at most 2"),
-        (said("user", json!({ "type": "video_url", "video_url": { "url": url } })), "video_url"),
+        (said("user", json!({ "type": "video_url" })), "without its video_url"),
         (said("user", json!({ "type": "input_audio", "input_audio": { "data": "" } })), "input_audio"),
         (said("user", json!({ "type": "image_url" })), "without its image_url"),
         (spelled, "2 place(s)"),
-        (merged(one.clone(), json!({ "truncate_prompt_tokens": 50 })), "would be cut"),
+        (merged(one.clone(), json!({ "truncate_prompt_tokens": 37 })), "would be cut"),
         (
             merged(one.clone(), json!({ "mm_processor_kwargs": { "min_pixels": 200_000 } })),
             "room for images of 56",
@@ -188,8 +188,33 @@ fn limits_and_other_media_are_refused_with_the_reason() {
     let count =
         |fields| server.ok(CHAT, &merged(one.clone(), fields))["usage"]["prompt_tokens"].as_u64().unwrap();
     assert_eq!(count(json!({ "mm_processor_kwargs": { "min_pixels": 1 } })), count(json!({})) - 4);
-    assert_eq!(count(json!({ "truncate_prompt_tokens": 70 })), 70);
+    assert_eq!(count(json!({ "truncate_prompt_tokens": 57 })), 57);
 
     let message = refusal(&mut command(folder.path(), "--hf-overrides.vision_config.depth 3"));
     assert!(message.contains("blocks.2") && message.contains("--language-model-only"), "{message}");
+}
+
+#[test]
+fn gemma_s_images_get_the_marks_and_sizes_of_its_processors() {
+    let template = |mark: &str| {
+        format!("{{% for part in messages[0].content %}}{{{{ part.text or '{mark}' }}}}{{% endfor %}}")
+    };
+    for (family, mark, flags, around, count) in [
+        ("Gemma3", "<|vision_start|>", "", "\n\n", 9),
+        ("Gemma4", "<|image_pad|>", "--mm-processor-kwargs.max_soft_tokens 20", "", 3 * 6),
+    ] {
+        let folder = checkpoint_with(family, seeing(family));
+        std::fs::write(folder.path().join("chat_template.jinja"), template(mark)).unwrap();
+        let server = Server::start(&mut command(folder.path(), flags));
+        let reply = server.ok(CHAT, &merged(showing(&[&data_url(RED)]), json!({ "return_token_ids": true })));
+        let prompt =
+            server.ok("/detokenize", &json!({ "tokens": reply["prompt_token_ids"] }))["prompt"].take();
+        assert_eq!(
+            prompt,
+            format!(
+                "{around}<|vision_start|>{}<|vision_end|>{around}What is it?",
+                "<|image_pad|>".repeat(count)
+            )
+        );
+    }
 }

@@ -32,3 +32,4 @@ mod startup;
 mod structured;
 mod tokens;
 mod tools;
+mod videos;

@@ -1,4 +1,4 @@
-"""Holds `--dry-run` on the configs of real releases with experts to their published sizes.
+"""Holds `--dry-run` on the configs of real releases to their published sizes.
 
 usage: plans.py SCONCE_BINARY SUITES_FOLDER
 """
@@ -17,6 +17,11 @@ PLANS: list[tuple[str, str, str, float]] = [
     ("Qwen3.5-35B-A3B-GPTQ-Int4", "16G", "--cpu-offload-gb 12 --max-model-len 65536", 8.9),
     ("nvidia-Qwen3.6-35B-A3B-NVFP4", "32G", "", 20.4),
     ("nvidia-Qwen3-235B-A22B-NVFP4", "180G", "", 125.2),
+    ("Qwen3-VL-8B-Instruct", "80G", "", 16.3),
+    ("gemma-4-31B-it", "140G", "", 58.3),
+    ("gemma-4-26B-A4B", "80G", "", 48.1),
+    ("gemma-4-E2B-it", "24G", "", 9.0),
+    ("gpt-oss-20b", "24G", "", 13.4),
 ]
 
 

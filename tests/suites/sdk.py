@@ -1,4 +1,4 @@
-"""usage: sdk.py URL
+"""usage: sdk.py URL [THINKING_BUDGET]
 
 An agent's round trip through the OpenAI SDK, whole and streamed, and `parse` with nested Pydantic models. Every value
 is bounded, so that even a model with random weights finishes.
@@ -33,16 +33,18 @@ class Trip(BaseModel):
 
 client = openai.OpenAI(base_url=sys.argv[1] + "/v1", api_key="unused", max_retries=0)
 COMMON: dict[str, Any] = {"model": client.models.list().data[0].id, "seed": 1, "reasoning_effort": "none"}
+BUDGET = {"thinking_token_budget": int(sys.argv[2])} if sys.argv[2:] else {}
+COMMON["extra_body"] = BUDGET
 QUESTION = {"role": "user", "content": "Plan a trip to Rome, as JSON."}
 TOOLS = [openai.pydantic_function_tool(Trip)]
 
 
 def whole(**request: Any) -> Any:
-    return client.chat.completions.create(**COMMON, **request).choices[0]
+    return client.chat.completions.create(**COMMON | request).choices[0]
 
 
 def streamed(**request: Any) -> Any:
-    with client.chat.completions.stream(**COMMON, **request) as stream:
+    with client.chat.completions.stream(**COMMON | request) as stream:
         return stream.get_final_completion().choices[0]
 
 
@@ -55,7 +57,7 @@ for ask in whole, streamed:
     arguments.append(call.function.arguments)
 
     messages = [QUESTION, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Booked."}]
-    choice = ask(messages=messages, tools=TOOLS, tool_choice="none", extra_body={"guided_choice": ["Enjoy it."]})
+    choice = ask(messages=messages, tools=TOOLS, tool_choice="none", extra_body=BUDGET | {"guided_choice": ["Enjoy it."]})
     assert (choice.finish_reason, choice.message.content) == ("stop", "Enjoy it."), choice
 assert arguments[0] == arguments[1], arguments
 

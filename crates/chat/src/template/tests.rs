@@ -125,7 +125,7 @@ fn a_message_has_only_the_fields_that_it_was_given() {
         tool_calls: vec![call],
         ..Message::default()
     });
-    let expected = r#"[{"role": "system", "content": ""}, {"role": "assistant", "content": "", "reasoning": "r", "reasoning_content": "r", "tool_calls": [{"id": "1", "type": "function", "function": {"name": "f", "arguments": {"z": 1, "a": 2}}}]}]"#;
+    let expected = r#"[{"role": "system", "content": ""}, {"role": "assistant", "content": "", "reasoning": "r", "reasoning_content": "r", "thinking": "r", "tool_calls": [{"id": "1", "type": "function", "function": {"name": "f", "arguments": {"z": 1, "a": 2}}}]}]"#;
     assert_eq!(template("{{ messages | tojson }}").render(&conversation).unwrap(), expected);
     assert_eq!(template("{{ messages[0].role == 'developer' }}").render(&conversation).unwrap(), "True");
 }

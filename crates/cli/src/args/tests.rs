@@ -90,7 +90,7 @@ fn what_is_lacking_or_mistyped_is_refused_by_name() {
         ("m -tp 2", "--tensor-parallel-size 2 asks for serving across several devices"),
         ("m --enable-lora --grpc", "LoRA adapters, which sconce does not support; --grpc"),
         ("m --kv-events-config.topic a", r#"--kv-events-config {"topic":"a"}"#),
-        ("m --tool-call-parser mistral", "hermes, qwen3_xml"),
+        ("m --tool-call-parser glm45", "hermes, qwen3_xml"),
         ("m --structured-outputs-config.colour red", "the key colour"),
         ("m --structured-outputs-config.reasoning_parser glm45", "no reasoning parser"),
         ("m --kv-cache-dtype int8", "'int8' for '--kv-cache-dtype"),

@@ -109,14 +109,17 @@ fn like_llama(family: &str, config: &Map<String, Value>) -> Option<Tensors> {
             "Qwen3VLMoe" => {
                 let (experts, inner) = (size("num_experts")?, size("moe_intermediate_size")?);
                 modules.push(("mlp.gate", vec![experts, hidden], false));
-                tensors.push((format!("{prefix}.mlp.experts.gate_up_proj"), vec![experts, hidden, 2 * inner]));
+                tensors
+                    .push((format!("{prefix}.mlp.experts.gate_up_proj"), vec![experts, hidden, 2 * inner]));
                 tensors.push((format!("{prefix}.mlp.experts.down_proj"), vec![experts, inner, hidden]));
             }
             "GptOss" => {
                 let experts = size("num_local_experts")?;
                 modules.push(("mlp.router", vec![experts, hidden], true));
                 tensors.push((format!("{prefix}.self_attn.sinks"), vec![heads]));
-                for (stack, outputs, inputs) in [("gate_up_proj", 2 * inner, hidden), ("down_proj", hidden, inner)] {
+                for (stack, outputs, inputs) in
+                    [("gate_up_proj", 2 * inner, hidden), ("down_proj", hidden, inner)]
+                {
                     let mut parts = vec![("_bias", vec![experts, outputs])];
                     if config.contains_key("quantization_config") {
                         parts.push(("_blocks", vec![experts, outputs, inputs / 32, 16]));
@@ -124,7 +127,11 @@ fn like_llama(family: &str, config: &Map<String, Value>) -> Option<Tensors> {
                     } else {
                         parts.push(("", vec![experts, inputs, outputs]));
                     }
-                    tensors.extend(parts.into_iter().map(|(leaf, shape)| (format!("{prefix}.mlp.experts.{stack}{leaf}"), shape)));
+                    tensors.extend(
+                        parts
+                            .into_iter()
+                            .map(|(leaf, shape)| (format!("{prefix}.mlp.experts.{stack}{leaf}"), shape)),
+                    );
                 }
             }
             "Phi3" => modules.extend([
@@ -161,9 +168,13 @@ fn like_llama(family: &str, config: &Map<String, Value>) -> Option<Tensors> {
 fn gemma4(config: &Map<String, Value>) -> Option<Tensors> {
     let size = |key: &str| Some(config.get(key)?.as_u64()? as usize);
     let flag = |key: &str| config.get(key) == Some(&Value::Bool(true));
-    let (hidden, vocab_size, per_layer) = (size("hidden_size")?, size("vocab_size")?, size("hidden_size_per_layer_input")?);
+    let (hidden, vocab_size, per_layer) =
+        (size("hidden_size")?, size("vocab_size")?, size("hidden_size_per_layer_input")?);
     let kinds = config.get("layer_types")?.as_array()?;
-    let mut tensors = vec![("embed_tokens.weight".to_owned(), vec![vocab_size, hidden]), ("norm.weight".into(), vec![hidden])];
+    let mut tensors = vec![
+        ("embed_tokens.weight".to_owned(), vec![vocab_size, hidden]),
+        ("norm.weight".into(), vec![hidden]),
+    ];
     if per_layer > 0 {
         tensors.extend([
             ("embed_tokens_per_layer.weight".into(), vec![vocab_size, kinds.len() * per_layer]),
@@ -172,13 +183,20 @@ fn gemma4(config: &Map<String, Value>) -> Option<Tensors> {
         ]);
     }
     for (layer, kind) in kinds.iter().enumerate() {
-        let (is_full, is_shared) = (kind == "full_attention", layer + size("num_kv_shared_layers")? >= kinds.len());
+        let (is_full, is_shared) =
+            (kind == "full_attention", layer + size("num_kv_shared_layers")? >= kinds.len());
         let keys_are_values = is_full && flag("attention_k_eq_v");
         let head_dim = size(if is_full { "global_head_dim" } else { "head_dim" })?;
-        let kv_width = head_dim * size(if keys_are_values { "num_global_key_value_heads" } else { "num_key_value_heads" })?;
+        let kv_width = head_dim
+            * size(if keys_are_values { "num_global_key_value_heads" } else { "num_key_value_heads" })?;
         let width = head_dim * size("num_attention_heads")?;
         let inner = size("intermediate_size")? << usize::from(is_shared && flag("use_double_wide_mlp"));
-        let mut norms = vec!["input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"];
+        let mut norms = vec![
+            "input_layernorm",
+            "post_attention_layernorm",
+            "pre_feedforward_layernorm",
+            "post_feedforward_layernorm",
+        ];
         let mut own = vec![
             ("layer_scalar", vec![1]),
             ("self_attn.q_proj.weight", vec![width, hidden]),
@@ -189,16 +207,26 @@ fn gemma4(config: &Map<String, Value>) -> Option<Tensors> {
             ("mlp.down_proj.weight", vec![hidden, inner]),
         ];
         if !is_shared {
-            own.extend([("self_attn.k_proj.weight", vec![kv_width, hidden]), ("self_attn.k_norm.weight", vec![head_dim])]);
+            own.extend([
+                ("self_attn.k_proj.weight", vec![kv_width, hidden]),
+                ("self_attn.k_norm.weight", vec![head_dim]),
+            ]);
             own.extend((!keys_are_values).then(|| ("self_attn.v_proj.weight", vec![kv_width, hidden])));
         }
         if per_layer > 0 {
             norms.push("post_per_layer_input_norm");
-            own.extend([("per_layer_input_gate.weight", vec![per_layer, hidden]), ("per_layer_projection.weight", vec![hidden, per_layer])]);
+            own.extend([
+                ("per_layer_input_gate.weight", vec![per_layer, hidden]),
+                ("per_layer_projection.weight", vec![hidden, per_layer]),
+            ]);
         }
         if flag("enable_moe_block") {
             let (experts, inner) = (size("num_experts")?, size("moe_intermediate_size")?);
-            norms.extend(["post_feedforward_layernorm_1", "pre_feedforward_layernorm_2", "post_feedforward_layernorm_2"]);
+            norms.extend([
+                "post_feedforward_layernorm_1",
+                "pre_feedforward_layernorm_2",
+                "post_feedforward_layernorm_2",
+            ]);
             own.extend([
                 ("experts.gate_up_proj", vec![experts, 2 * inner, hidden]),
                 ("experts.down_proj", vec![experts, hidden, inner]),

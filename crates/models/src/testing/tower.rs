@@ -68,10 +68,15 @@ fn with_biases(prefix: &str, modules: Tensors) -> Tensors {
 }
 
 fn qwen(vision: &Value, hidden: usize) -> Option<Tensors> {
-    let [width, inner, depth, positions] = sizes(vision, ["hidden_size", "intermediate_size", "depth", "num_position_embeddings"])?;
+    let [width, inner, depth, positions] =
+        sizes(vision, ["hidden_size", "intermediate_size", "depth", "num_position_embeddings"])?;
     let merger = |name: &str, normed: usize| {
-        [("norm", vec![normed]), ("linear_fc1", vec![4 * width, 4 * width]), ("linear_fc2", vec![hidden, 4 * width])]
-            .map(|(module, shape)| (format!("{name}.{module}"), shape))
+        [
+            ("norm", vec![normed]),
+            ("linear_fc1", vec![4 * width, 4 * width]),
+            ("linear_fc2", vec![hidden, 4 * width]),
+        ]
+        .map(|(module, shape)| (format!("{name}.{module}"), shape))
     };
     let mut modules = vec![("patch_embed.proj".to_owned(), vec![width, 3, 2, 16, 16])];
     modules.extend(merger("merger", width));
@@ -97,15 +102,32 @@ fn qwen(vision: &Value, hidden: usize) -> Option<Tensors> {
 fn siglip(vision: &Value, hidden: usize) -> Option<Tensors> {
     let [width, inner, depth, side, patch] =
         sizes(vision, ["hidden_size", "intermediate_size", "num_hidden_layers", "image_size", "patch_size"])?;
-    let mut modules = vec![("embeddings.patch_embedding".to_owned(), vec![width, 3, patch, patch]), ("post_layernorm".into(), vec![width])];
+    let mut modules = vec![
+        ("embeddings.patch_embedding".to_owned(), vec![width, 3, patch, patch]),
+        ("post_layernorm".into(), vec![width]),
+    ];
     for layer in 0..depth {
-        let attention = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.out_proj"].map(|name| (name, vec![width, width]));
-        let others = [("layer_norm1", vec![width]), ("layer_norm2", vec![width]), ("mlp.fc1", vec![inner, width]), ("mlp.fc2", vec![width, inner])];
-        modules.extend(attention.into_iter().chain(others).map(|(name, shape)| (format!("encoder.layers.{layer}.{name}"), shape)));
+        let attention = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.out_proj"]
+            .map(|name| (name, vec![width, width]));
+        let others = [
+            ("layer_norm1", vec![width]),
+            ("layer_norm2", vec![width]),
+            ("mlp.fc1", vec![inner, width]),
+            ("mlp.fc2", vec![width, inner]),
+        ];
+        modules.extend(
+            attention
+                .into_iter()
+                .chain(others)
+                .map(|(name, shape)| (format!("encoder.layers.{layer}.{name}"), shape)),
+        );
     }
     let mut tensors = with_biases("vision_tower.vision_model", modules);
     tensors.extend([
-        ("vision_tower.vision_model.embeddings.position_embedding.weight".into(), vec![(side / patch).pow(2), width]),
+        (
+            "vision_tower.vision_model.embeddings.position_embedding.weight".into(),
+            vec![(side / patch).pow(2), width],
+        ),
         ("multi_modal_projector.mm_input_projection_weight".into(), vec![width, hidden]),
         ("multi_modal_projector.mm_soft_emb_norm.weight".into(), vec![width]),
     ]);
@@ -113,7 +135,8 @@ fn siglip(vision: &Value, hidden: usize) -> Option<Tensors> {
 }
 
 fn gemma4(vision: &Value, hidden: usize) -> Option<Tensors> {
-    let [width, inner, depth, positions] = sizes(vision, ["hidden_size", "intermediate_size", "num_hidden_layers", "position_embedding_size"])?;
+    let [width, inner, depth, positions] =
+        sizes(vision, ["hidden_size", "intermediate_size", "num_hidden_layers", "position_embedding_size"])?;
     let mut tensors = vec![
         ("embed_vision.embedding_projection.weight".to_owned(), vec![hidden, width]),
         ("vision_tower.patch_embedder.input_proj.weight".into(), vec![width, 3 * 16 * 16]),
@@ -124,9 +147,17 @@ fn gemma4(vision: &Value, hidden: usize) -> Option<Tensors> {
     for layer in 0..depth {
         let norms = "input_layernorm post_attention_layernorm pre_feedforward_layernorm post_feedforward_layernorm self_attn.q_norm self_attn.k_norm";
         let mut own = Vec::from_iter(norms.split(' ').map(|norm| (norm.to_owned(), vec![width])));
-        own.extend(["q", "k", "v", "o"].map(|name| (format!("self_attn.{name}_proj.linear"), vec![width, width])));
-        own.extend([("gate", [inner, width]), ("up", [inner, width]), ("down", [width, inner])].map(|(name, shape)| (format!("mlp.{name}_proj.linear"), shape.into())));
-        tensors.extend(own.into_iter().map(|(name, shape)| (format!("vision_tower.encoder.layers.{layer}.{name}.weight"), shape)));
+        own.extend(
+            ["q", "k", "v", "o"].map(|name| (format!("self_attn.{name}_proj.linear"), vec![width, width])),
+        );
+        own.extend(
+            [("gate", [inner, width]), ("up", [inner, width]), ("down", [width, inner])]
+                .map(|(name, shape)| (format!("mlp.{name}_proj.linear"), shape.into())),
+        );
+        tensors.extend(
+            own.into_iter()
+                .map(|(name, shape)| (format!("vision_tower.encoder.layers.{layer}.{name}.weight"), shape)),
+        );
     }
     Some(tensors.into_iter().map(|(name, shape)| (format!("model.{name}"), shape)).collect())
 }

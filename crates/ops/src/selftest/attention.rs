@@ -92,7 +92,9 @@ impl Layer {
             let [query, key] = weights.each_ref().map(|weight| Norm { weight, eps: 1e-6 });
             QkNorm { query, key, norms_values: self.kv_layer.projected != Projected::KeysAndValues }
         });
-        let softmax = Softmax { scale: SCALE, sinks: self.sinks.as_ref() };
+        // So that the scores of the widest heads are no larger than those of the others.
+        let scale = SCALE * (256.0 / self.group.head_dim as f32).min(1.0);
+        let softmax = Softmax { scale, sinks: self.sinks.as_ref() };
         let result = self.device_runner.forward(&batch, &mut |inputs| {
             let (mut projected, cos_sin) = (test.activations(qkv)?, test.on_device(cos_sin.tensor())?.into());
             if self.kv_layer.projected == Projected::OnlyQueries {
@@ -163,9 +165,9 @@ impl Case for Attention<'_> {
         2e-5
     }
 
-    /// The softmax's weights, times the largest value, and the result. A norm takes values from 1 to the root of 3.
+    /// The softmax's weights, and the result.
     fn roundings(&self) -> f32 {
-        1.0 + if self.normed && self.projected != Projected::KeysAndValues { 3f32.sqrt() } else { 1.0 }
+        2.0
     }
 
     fn run(&self, test: &mut TestRun) -> Result<()> {

@@ -38,7 +38,9 @@ fn stacked_experts_give_what_single_ones_do() {
 #[test]
 fn experts_in_each_exporter_s_layout_give_the_numbers_of_their_twins() {
     // The command line reads `hf_quant_config.json`, and these two differ from the others in no more than that.
-    for exporter in Exporter::all().filter(|exporter| !matches!(exporter, Exporter::ModelOptNvfp4 | Exporter::ModelOptWeightOnly)) {
+    for exporter in Exporter::all()
+        .filter(|exporter| !matches!(exporter, Exporter::ModelOptNvfp4 | Exporter::ModelOptWeightOnly))
+    {
         let folders = [wide("Qwen3_5Moe"), tempfile::tempdir().unwrap()];
         quantize(folders[0].path(), folders[1].path(), exporter).unwrap();
         let [got, expected] = folders.each_ref().map(scores);

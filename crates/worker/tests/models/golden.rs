@@ -41,7 +41,10 @@ fn cases() -> Vec<Case> {
     let few_heads = json!({
         "linear_num_key_heads": 1, "linear_num_value_heads": 3, "head_dim": 32,
     });
-    let sees = |name, family, frames, grids: &[_]| Case { request: pictured_for(family, frames, 1, grids, 1), ..plain(name, family, seeing(family)) };
+    let sees = |name, family, frames, grids: &[_]| Case {
+        request: pictured_for(family, frames, 1, grids, 1),
+        ..plain(name, family, seeing(family))
+    };
     vec![
         plain("gemma4", "Gemma4", json!({})),
         plain("gemma4-e", "Gemma4", gemma4_e()),

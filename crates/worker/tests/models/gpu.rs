@@ -127,7 +127,11 @@ fn agrees_with_the_cpu(folder: &Path, setup: Setup) -> Vec<Reply> {
                 reply.prompt_scores.iter().chain(output.iter().flat_map(|token| &token.scores)).collect();
             assert!(got.len() >= request.stopping.max_tokens);
             for (got, expected) in got.iter().rev().zip(expected.iter().rev()) {
-                assert!((got.logprob - expected.logprob).abs() < limit, "{got:?} for {expected:?} in {:?}", read_json(&folder.join("config.json")).unwrap()["architectures"]);
+                assert!(
+                    (got.logprob - expected.logprob).abs() < limit,
+                    "{got:?} for {expected:?} in {:?}",
+                    read_json(&folder.join("config.json")).unwrap()["architectures"]
+                );
             }
         }
     }

@@ -16,8 +16,15 @@ pub fn pictured(seed: u64, grids: &[(usize, usize)], max_tokens: usize) -> Reque
 }
 
 /// With two `frames`, each is a pair of a video's.
-pub fn pictured_for(family: &str, frames: usize, seed: u64, grids: &[(usize, usize)], max_tokens: usize) -> RequestSpec {
-    let (side, token) = (if family == "Gemma4" { 48 } else { 32 }, if frames == 2 { VIDEO_TOKEN } else { IMAGE_TOKEN });
+pub fn pictured_for(
+    family: &str,
+    frames: usize,
+    seed: u64,
+    grids: &[(usize, usize)],
+    max_tokens: usize,
+) -> RequestSpec {
+    let (side, token) =
+        (if family == "Gemma4" { 48 } else { 32 }, if frames == 2 { VIDEO_TOKEN } else { IMAGE_TOKEN });
     let (mut rng, mut prompt, mut images) =
         (fastrand::Rng::with_seed(seed), random_tokens(1, 21), Vec::new());
     for &grid in grids {
@@ -70,7 +77,12 @@ fn results_are_bit_identical_chunked_batched_cached_and_drafted() {
 
 #[test]
 fn so_they_are_where_images_attend_both_ways_or_reach_into_later_layers() {
-    for (family, grids) in [("Gemma3", [(3, 3); 2]), ("Gemma4", [(5, 7), (2, 1)]), ("Qwen3VL", [(5, 7), (2, 1)]), ("Qwen3VLMoe", [(4, 4); 2])] {
+    for (family, grids) in [
+        ("Gemma3", [(3, 3); 2]),
+        ("Gemma4", [(5, 7), (2, 1)]),
+        ("Qwen3VL", [(5, 7), (2, 1)]),
+        ("Qwen3VLMoe", [(4, 4); 2]),
+    ] {
         let folder = checkpoint(family, seeing(family));
         let mut specs = [1, 2, 1].map(|seed| pictured_for(family, 1, seed, &grids, 9));
         // Its cached pages end within the first image of the others.
@@ -79,7 +91,8 @@ fn so_they_are_where_images_attend_both_ways_or_reach_into_later_layers() {
         let expected = exact(&generate(&engine(folder.path(), CONFIG, 400), &specs));
         assert_ne!(expected[0], expected[1]);
         for max_num_batched_tokens in [1, 13] {
-            let config = EngineConfig { prefix_caching: true, overlap: true, max_num_batched_tokens, ..CONFIG };
+            let config =
+                EngineConfig { prefix_caching: true, overlap: true, max_num_batched_tokens, ..CONFIG };
             let engine = engine(folder.path(), config, 400);
             assert_eq!(exact(&generate(&engine, &specs[2..])), expected[2..], "{family}");
             for _ in 0..2 {
