@@ -1,6 +1,8 @@
 #!/usr/bin/env python3
 """Makes golden.json: the logprob that transformers gives each token of a prompt, for each tiny seeded checkpoint.
 
+For a model that pools, it has the result of that.
+
 It needs cargo, torch and transformers 5.19. The cases are those of golden.rs beside that file.
 """
 
@@ -20,6 +22,7 @@ TEXT_TYPES = {
     "Gemma3": "gemma3_text",
     "Gemma4": "gemma4_text",
     "GptOss": "gpt_oss",
+    "XLMRoberta": "xlm-roberta",
     "Qwen3_5": "qwen3_5_text",
     "Qwen3_5Moe": "qwen3_5_moe_text",
     "Qwen3Moe": "qwen3_moe",
@@ -34,10 +37,10 @@ Image = dict[str, Any]
 def load(folder: Path) -> Any:
     config = json.loads((folder / "config.json").read_text())
     (name,) = config["architectures"]
-    family = name.partition("For")[0]
+    family = name.partition("For")[0].removesuffix("Model")
     config["model_type"] = TEXT_TYPES.get(family, family.lower())
     config = {key: value for key, value in config.items() if value is not None}
-    config |= {"pad_token_id": 0 if family == "Gemma4" else None, "bos_token_id": None, "eos_token_id": None}
+    config |= {"pad_token_id": {"Gemma4": 0, "XLMRoberta": 1}.get(family), "bos_token_id": None, "eos_token_id": None}
     renamed = None
     if "vision_config" in config:
         vision = config.pop("vision_config") | {"out_hidden_size": config["hidden_size"]}
@@ -99,9 +102,18 @@ def gemma4_inputs(images: list[Image], tokens: Any) -> dict[str, Any]:
     }
 
 
+def pooled(model: Any, tokens: Any, second_segment: int) -> Any:
+    """A classifier's logits, or else the mean of the hidden states."""
+    types = {"token_type_ids": (torch.arange(tokens.shape[1]) >= min(second_segment, 1 << 30)).long()[None]}
+    output = model(input_ids=tokens, **(types if hasattr(model.config, "type_vocab_size") else {}))
+    return output.logits if "logits" in output else output.last_hidden_state.mean(1)
+
+
 def logprobs(folder: Path) -> list[float]:
     model, given = load(folder), json.loads((folder / "input.json").read_text())
     tokens = torch.tensor([given["tokens"]])
+    if given["second_segment"] is not None:
+        return [round(value, 5) for value in pooled(model, tokens, given["second_segment"]).flatten().tolist()]
     inputs = {"gemma3": gemma3_inputs, "gemma4": gemma4_inputs}.get(model.config.model_type, qwen_inputs)
     images = inputs(given["images"], tokens) if given["images"] else {}
     with torch.no_grad():

@@ -186,11 +186,14 @@ template <class T> DEVICE void moe_tiles(const MoeArgs& args) {
     for (int i = threadIdx.x; i < tile.count << chunk_bits; i += THREADS) {
         const int row = i >> chunk_bits, within = 8 * (i - (row << chunk_bits)), column = blockIdx.x * columns + within;
         if (column >= expert.width) continue;
-        u16 *from = staged + row * STRIDE + within, *results = expert.results(choices[row]);
+        const uint4 chunk = *reinterpret_cast<const uint4*>(staged + row * STRIDE + within);
+        u16* results = expert.results(choices[row]);
         if (places) {
-            for (int j = 0; j < 8; ++j) results[places[column + j]] = from[j];
+            const u32 pairs[4] = {chunk.x, chunk.y, chunk.z, chunk.w};
+#pragma unroll
+            for (int j = 0; j < 8; ++j) results[places[column + j]] = u16(pairs[j / 2] >> 16 * (j % 2));
         } else {
-            *reinterpret_cast<uint4*>(results + column) = *reinterpret_cast<const uint4*>(from);
+            *reinterpret_cast<uint4*>(results + column) = chunk;
         }
     }
     if (args.is_down) finish_rows<T>(args, choices, tile.count, columns);

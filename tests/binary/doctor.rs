@@ -15,7 +15,7 @@ fn it_names_the_build_and_the_device_and_passes_its_tests() {
     let text = doctor(&["--device", "cpu"]);
     assert!(text.contains(env!("CARGO_PKG_VERSION")) && text.contains("the CPU with"), "{text}");
     assert_eq!(text.contains("without --features cuda"), cfg!(not(feature = "cuda")), "{text}");
-    assert_eq!(text.matches("\n  ok ").count(), 40, "{text}");
+    assert_eq!(text.matches("\n  ok ").count(), 41, "{text}");
     assert!(text.lines().last().unwrap().contains("sconce doctor --json"), "{text}");
 }
 

@@ -1,5 +1,6 @@
 //! Tests of the real binary, over HTTP on loopback.
 
+mod adapters;
 mod agents;
 mod checkpoints;
 mod control;
@@ -22,6 +23,7 @@ mod isolation;
 mod network;
 mod operating;
 mod overload;
+mod pooling;
 mod quantized;
 mod scoring;
 #[cfg(feature = "cuda")]

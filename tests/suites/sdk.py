@@ -57,7 +57,9 @@ for ask in whole, streamed:
     arguments.append(call.function.arguments)
 
     messages = [QUESTION, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Booked."}]
-    choice = ask(messages=messages, tools=TOOLS, tool_choice="none", extra_body=BUDGET | {"guided_choice": ["Enjoy it."]})
+    choice = ask(
+        messages=messages, tools=TOOLS, tool_choice="none", extra_body=BUDGET | {"guided_choice": ["Enjoy it."]}
+    )
     assert (choice.finish_reason, choice.message.content) == ("stop", "Enjoy it."), choice
 assert arguments[0] == arguments[1], arguments
 

@@ -10,7 +10,8 @@ use crate::prompts::{Built, PromptBuilder};
 use crate::tools::custom::as_callable;
 use crate::{
     Attachment, BeamSearch, ChatTemplate, Conversation, Defaults, Fetched, Generation, ImageRules, Input,
-    Message, Modality, Pace, Parsers, Prepared, Processor, Recorder, TextRequest, Tokenizer, ToolFormat,
+    Message, Modality, Pace, Parsers, Pooler, Prepared, Processor, Recorder, TextRequest, Tokenizer,
+    ToolFormat,
 };
 
 const MAX_BAD_WORDS: usize = 128;
@@ -26,6 +27,7 @@ pub struct Frontend {
     defaults: Defaults,
     planner: Planner,
     images: Option<ImageRules>,
+    pooler: Option<Pooler>,
 }
 
 impl Frontend {
@@ -43,7 +45,16 @@ impl Frontend {
         defaults.eos_token_ids.extend(eos.filter(|&id| (id as usize) < engine.limits().vocab_size));
         let (tokenizer, eos) = (Arc::new(tokenizer), defaults.eos_token_ids.clone());
         let planner = Planner::new(parsers, tokenizer.clone(), engine.limits().vocab_size, eos);
-        Self { engine, tokenizer, template, defaults, planner, images }
+        Self { engine, tokenizer, template, defaults, planner, images, pooler: None }
+    }
+
+    /// With one, the model pools, and generates no text.
+    pub fn with_pooler(self, pooler: Option<Pooler>) -> Self {
+        Self { pooler, ..self }
+    }
+
+    pub fn pooler(&self) -> Option<&Pooler> {
+        self.pooler.as_ref()
     }
 
     pub fn engine(&self) -> &Engine {
@@ -103,6 +114,19 @@ impl Frontend {
     /// Renders, tokenizes, decodes, compiles and validates. This can take a while, so keep it off the async threads.
     /// `files` are those of a chat's [`Self::attachments`].
     pub fn prepare(
+        &self,
+        request: TextRequest,
+        files: &[Fetched],
+        memory: &Charge,
+    ) -> Result<Prepared, Refused> {
+        if self.pooler.is_some() {
+            let message = "This model generates no text. It is served for embeddings or scores: see /docs for those routes";
+            return Err(Invalid::worded("model", message.into()).into());
+        }
+        self.prepare_any(request, files, memory)
+    }
+
+    pub(crate) fn prepare_any(
         &self,
         request: TextRequest,
         files: &[Fetched],

@@ -16,6 +16,7 @@ mod images;
 mod output;
 mod parsers;
 mod plan;
+pub mod pooling;
 mod prompts;
 mod reasoning;
 mod request;
@@ -39,6 +40,7 @@ pub use output::{
 };
 pub use parsers::Parsers;
 pub use plan::Guidance;
+pub use pooling::Pooler;
 pub use reasoning::ReasoningFormat;
 pub use request::{Input, Prepared, Prompt, Rendered, TextRequest};
 pub use template::{ChatTemplate, ContentFormat, EFFORTS, TemplateSettings};

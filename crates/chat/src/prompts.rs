@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use sconce_engine::{Charge, Invalid, MediaItem, Refused};
+use sconce_engine::{Charge, Invalid, Loan, MediaItem, OverBudget, Refused};
 
 use crate::attachments::Attached;
 use crate::images::{self, DECODING_BYTES_PER_PIXEL, Placed};
@@ -183,12 +183,21 @@ impl Frontend {
         most: usize,
         memory: &Charge,
     ) -> Result<Vec<u32>, Refused> {
-        let tokens = text.len().min(most.saturating_mul(TOKENS_READ_PER_TOKEN));
-        let _loan = memory.borrow(text.len() * TOKENIZING_BYTES.0 + tokens * TOKENIZING_BYTES.1)?;
+        let _loan = self.tokenizing_loan(text, most, memory)?;
         if most < text.len() {
             self.tokenizer().check_length(text, most)?;
         }
         Ok(self.tokenizer().encode(text, add_special_tokens)?)
+    }
+
+    pub(crate) fn tokenizing_loan<'a>(
+        &self,
+        text: &str,
+        most: usize,
+        memory: &'a Charge,
+    ) -> Result<Loan<'a>, OverBudget> {
+        let tokens = text.len().min(most.saturating_mul(TOKENS_READ_PER_TOKEN));
+        memory.borrow(text.len() * TOKENIZING_BYTES.0 + tokens * TOKENIZING_BYTES.1)
     }
 
     /// A rendered chat, with the tokens that go around its images and videos.

@@ -18,6 +18,7 @@ pub struct Environment {
     pub max_choices: usize,
     pub max_prompts: usize,
     pub max_tokenize_tokens: Option<usize>,
+    pub allow_lora_updates: bool,
     pub fetch_timeout: Duration,
     pub video_fetch_timeout: Duration,
     pub follow_redirects: bool,
@@ -69,6 +70,7 @@ impl Environment {
             allow_long_max_model_len: variables
                 .take("VLLM_ALLOW_LONG_MAX_MODEL_LEN", switch)?
                 .unwrap_or(false),
+            allow_lora_updates: variables.take("VLLM_ALLOW_RUNTIME_LORA_UPDATING", switch)?.unwrap_or(false),
             max_stop_strings: variables.take("VLLM_MAX_STOP_STRINGS", size)?.unwrap_or(4),
             max_choices: variables.take("VLLM_MAX_N_SEQUENCES", count)?.unwrap_or(16384),
             max_prompts: variables.take("VLLM_MAX_COMPLETION_PROMPTS", count)?.unwrap_or(1024),

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::args::values::Quantization;
 use crate::args::{self, Object, ServeArgs};
 use crate::environment::Environment;
-use crate::text;
+use crate::{sentence_transformers, text};
 
 const CONFIG: &str = "config.json";
 const MODELOPT_CONFIG: &str = "hf_quant_config.json";
@@ -39,7 +39,7 @@ pub fn confirmed(checkpoint: Checkpoint) -> Result<Checkpoint> {
     Ok(checkpoint.successor()?.unwrap_or(checkpoint))
 }
 
-fn hub_options(args: &args::Loading, environment: &Environment, revision: Option<String>) -> HubOptions {
+pub fn hub_options(args: &args::Loading, environment: &Environment, revision: Option<String>) -> HubOptions {
     HubOptions {
         revision,
         token: args.hf_token.clone(),
@@ -47,7 +47,7 @@ fn hub_options(args: &args::Loading, environment: &Environment, revision: Option
         settings: environment.hub.clone(),
         optional_files: [
             &text::TEMPLATE_FILES[..],
-            &[text::GENERATION_CONFIG, Shards::INDEX, MODELOPT_CONFIG],
+            &[text::GENERATION_CONFIG, Shards::INDEX, MODELOPT_CONFIG, sentence_transformers::MODULES],
         ]
         .concat(),
     }

@@ -1,6 +1,7 @@
 //! The command line. Arguments come in two stages: `args` holds what the user typed, and `serve` resolves it
 //! against the model and the machine, and wires the other crates together.
 
+mod adapters;
 mod args;
 mod doctor;
 mod drafts;
@@ -8,6 +9,8 @@ mod environment;
 mod files;
 mod images;
 mod logging;
+mod pooling;
+mod sentence_transformers;
 mod serve;
 mod server_config;
 mod text;

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use sconce_chat::{Frontend, ImageRules};
+use sconce_chat::{Frontend, ImageRules, Parsers};
 use sconce_engine::{Engine, EngineConfig, Limits, Method, Speculation};
-use sconce_models::{Checkpoint, Model, NotDownloaded, Options};
-use sconce_server::{CacheInfo, Metrics, ServerConfig, Socket};
+use sconce_models::{Checkpoint, Head, Model, NotDownloaded, Options};
+use sconce_server::{Adapters, CacheInfo, Metrics, ServerConfig, Socket};
 use sconce_worker::{
     CacheSize, Device, Length, LoadPlan, MemoryPlan, Source, Steps, Worker, plan_for_stated_gpu,
 };
@@ -15,9 +15,10 @@ use sconce_worker::{
 use crate::args::values::Quantization;
 use crate::args::{self, Drafting, LoadFormat, Object, Policy, ServeArgs};
 use crate::environment::Environment;
+use crate::pooling::{self, Pooling};
 use crate::server_config::server_config;
 use crate::worker_config::worker_config;
-use crate::{drafts, files, images, text};
+use crate::{adapters, drafts, files, images, text};
 
 /// Weights up to this size are loaded while the hub is still to confirm them. They take little longer than its answer.
 const BYTES_WORTH_PRESUMING: usize = 2 << 30;
@@ -48,7 +49,8 @@ pub fn serve(args: ServeArgs, mut environment: Environment) -> Result<()> {
         drop(loaded);
         loaded = load(latest.into(), open_device(&args, &environment)?);
     }
-    let (frontend, metrics) = loaded?;
+    let (frontend, metrics, adapters) = loaded?;
+    let config = ServerConfig { adapters, ..config };
     // More threads that tokenize would only take the cores from the model and from the probes.
     let max_blocking = std::thread::available_parallelism().map_or(1, usize::from).max(16);
     let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -76,10 +78,10 @@ fn dry_run(name: String, args: &ServeArgs, environment: &Environment) -> Result<
         (None, Some(file)) => Socket::check_file(file)?,
         (None, None) => drop(Socket::bind(&args.http.host, args.http.port)?),
     }
-    let name = server_config(name, args, environment)?.model;
+    let ServerConfig { model: name, served_names, .. } = server_config(name, args, environment)?;
     let drafts = args.drafts.resolve(&name)?;
     let checkpoint = files::confirmed(files::open(&name, &args.loading, environment)?)?;
-    let Declared { config, mut model, .. } = declare(&checkpoint, drafts.as_ref(), args)?;
+    let Declared { config, mut model, pooling, .. } = declare(&checkpoint, drafts.as_ref(), args)?;
     // Nor need this one have more of the model than its config.
     let is_bare = args.dry_run_gpu.is_some() && checkpoint.file(text::TOKENIZER)?.is_none();
     if !is_bare && args.loading.load_format != LoadFormat::Dummy {
@@ -110,8 +112,16 @@ fn dry_run(name: String, args: &ServeArgs, environment: &Environment) -> Result<
             .map(drop);
     }
     let (tokenizer_file, template) = files::fetch_text(&checkpoint, &name, args, environment)?;
-    text::parsers(&template, &args.parsing)?;
-    text::tokenizer(&tokenizer_file).map(drop)
+    // A dry run downloads no weights, so it reads only the adapters that are in folders.
+    let is_local = args.lora.lora_modules.iter().all(|module| std::path::Path::new(&module.path).is_dir());
+    if let Some(reader) = model.adapter_reader(model.precision()).filter(|_| is_local) {
+        adapters::load(reader, &served_names, args, environment)?;
+    }
+    let tokenizer = text::tokenizer(&tokenizer_file)?;
+    match pooling {
+        Some(pooling) => pooling.pooler((&checkpoint, &config), &model, (&tokenizer, &template)).map(drop),
+        None => text::parsers(&template, &args.parsing).map(drop),
+    }
 }
 
 fn limits(model: &Model, plan: &CacheSize, args: &ServeArgs, environment: &Environment) -> Limits {
@@ -138,25 +148,35 @@ struct Declared {
     config: Object,
     model: Model,
     images: Option<ImageRules>,
+    pooling: Option<Pooling>,
 }
 
 fn declare(checkpoint: &Checkpoint, drafting: Option<&Drafting>, args: &ServeArgs) -> Result<Declared> {
     let loading = &args.loading;
     let config = files::model_config(checkpoint, loading)?;
-    let images = images::room(args).filter(|_| config.contains_key("vision_config"));
+    let pooling = pooling::decide(checkpoint, &config, args)?;
+    ensure!(pooling.is_none() || drafting.is_none(), "a model that pools has no use for drafts");
+    let head = pooling.as_ref().map_or(Head::Language, |pooling| pooling.head);
+    let images = images::room(args).filter(|_| pooling.is_none() && config.contains_key("vision_config"));
     let (to_fp8, mtp) = (
         loading.quantization == Some(Quantization::Fp8),
         drafting.is_some_and(|drafting| drafting.method == Method::Mtp),
     );
     let max_model_len =
         if let Some(Length::Tokens(length)) = args.engine.max_model_len { Some(length) } else { None };
-    let mut model = Model::declare(&config, Options { images, to_fp8, mtp, max_model_len })?;
+    let mut model = Model::declare(
+        &config,
+        Options { images, to_fp8, mtp, max_model_len, head, lora: args.lora.room()? },
+    )?;
+    if let Some(length) = pooling.as_ref().and_then(Pooling::max_len).filter(|_| max_model_len.is_none()) {
+        model.limit_length(length);
+    }
     ensure!(
         model.is_stored_quantized() || loading.quantization != Some(Quantization::Stored),
         "the checkpoint is not quantized, and only --quantization fp8 quantizes one as it loads"
     );
     let images = images::rules(checkpoint, &mut model, args)?;
-    Ok(Declared { config, model, images })
+    Ok(Declared { config, model, images, pooling })
 }
 
 fn load(
@@ -166,9 +186,9 @@ fn load(
     drafting: Option<&Drafting>,
     (checkpoint, device): (Arc<Checkpoint>, Device),
     began: Instant,
-) -> Result<(Frontend, Arc<Metrics>)> {
+) -> Result<(Frontend, Arc<Metrics>, Option<Adapters>)> {
     let (loading, worker_config) = (&args.loading, worker_config(args, environment, drafting));
-    let Declared { config, mut model, images } = declare(&checkpoint, drafting, args)?;
+    let Declared { config, mut model, images, pooling } = declare(&checkpoint, drafting, args)?;
     if !matches!(device, Device::Cpu { .. }) || model.weight_bytes(model.precision()) > BYTES_WORTH_PRESUMING
     {
         checkpoint.confirm()?;
@@ -182,7 +202,8 @@ fn load(
         model.inspect(shards.insert(model.open_shards(&checkpoint)?))?;
     }
 
-    let kind = device.kind();
+    let (kind, adapter_reader) =
+        (device.kind(), model.adapter_reader(device.precisions(&model, &worker_config)?.0));
     let max_drafts = drafting.map(|drafting| drafting.tokens);
     let (MemoryPlan { cache_precision: precision, cache: plan, steps, costs }, backends) =
         device.plan(&mut model, &worker_config)?;
@@ -195,7 +216,13 @@ fn load(
     let (tokenizer_file, template) =
         text_files.map_or_else(|| files::fetch_text(&checkpoint, &server.model, args, environment), Ok)?;
     let defaults = text::defaults(&checkpoint, &config, &args.chat, &limits)?;
-    let parsers = text::parsers(&template, &args.parsing)?;
+    let parsers =
+        if pooling.is_some() { Parsers::default() } else { text::parsers(&template, &args.parsing)? };
+    let adapters = adapter_reader
+        .map(|reader| adapters::load(reader, &server.served_names, args, environment))
+        .transpose()?;
+    let (declared, is_bidirectional, adapter_slots) =
+        (pooling.map(|pooling| (pooling, model.clone())), model.is_bidirectional(), model.adapter_slots());
 
     // Beside the tokenizer, which takes as long as small weights do, and whose faults need not wait for large ones.
     let load_format = loading.load_format;
@@ -213,6 +240,9 @@ fn load(
             .map(|worker| (worker, read))
     });
     let tokenizer = text::tokenizer(&tokenizer_file)?;
+    let pooler = declared
+        .map(|(pooling, model)| pooling.pooler((&presumed, &config), &model, (&tokenizer, &template)))
+        .transpose()?;
     let (worker, read) = weights.join().map_err(|_| anyhow!("loading the weights has panicked"))??;
     presumed.confirm()?;
     if load_format != LoadFormat::Dummy {
@@ -230,13 +260,19 @@ fn load(
         blocks: plan.blocks,
         tokens: plan.tokens,
         dtype: precision.name(),
-        prefix_caching: engine.prefix_caching,
+        prefix_caching: engine.prefix_caching && !is_bidirectional,
         memory_utilization: plan.utilization,
     };
-    let metrics = Arc::new(Metrics::new(&server.served_names[0], length, &cache, max_drafts)?);
+    let metrics = Arc::new(
+        Metrics::new(&server.served_names[0], length, &cache, max_drafts)?.with_adapters(adapter_slots)?,
+    );
     let engine = Engine::start(engine, limits, Box::new(worker), metrics.clone())
         .map_err(anyhow::Error::from_boxed)?;
-    Ok((Frontend::new(engine, tokenizer, template, defaults, parsers, images), metrics))
+    Ok((
+        Frontend::new(engine, tokenizer, template, defaults, parsers, images).with_pooler(pooler),
+        metrics,
+        adapters,
+    ))
 }
 
 fn engine_config(args: &args::Engine, steps: Steps, speculation: Option<Speculation>) -> EngineConfig {

@@ -45,6 +45,7 @@ pub fn server_config(model: String, args: &ServeArgs, environment: &Environment)
         model,
         api_keys,
         max_stop_strings: environment.max_stop_strings,
+        adapters: None,
         max_prompts: environment.max_prompts,
         max_tokenize_tokens: chat.max_tokenize_tokens.or(environment.max_tokenize_tokens),
         media: MediaConfig {

@@ -78,16 +78,15 @@ pub fn template(
     let variables = args.default_chat_template_kwargs.clone().unwrap_or_default();
     let template =
         ChatTemplate::new(TemplateSettings { tokenizer_config, source, content_format, variables });
-    match template.problem() {
-        Some(problem) if args.chat_template.is_some() => bail!("--chat-template: {problem}"),
-        Some(problem) => tracing::warn!("Chats will be refused: {problem}"),
-        None => {}
+    if let Some(problem) = template.problem().filter(|_| args.chat_template.is_some()) {
+        bail!("--chat-template: {problem}");
     }
     Ok(template)
 }
 
 /// Those that the flags name, or else those that the template calls for.
 pub fn parsers(template: &ChatTemplate, args: &Parsing) -> Result<Parsers> {
+    template.problem().inspect(|problem| tracing::warn!("Chats will be refused: {problem}"));
     let config = args.structured_outputs_config.unwrap_or_default();
     let tools = match args.tool_call_parser {
         ToolCallParser::Auto => ToolFormat::of_template(template),

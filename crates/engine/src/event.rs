@@ -22,6 +22,8 @@ pub enum EventKind {
     /// Scores of the prompt's next tokens, from its second on. They come to each prompt's first choice, and
     /// before any of that prompt's choices advances.
     PromptScores(Vec<TokenLogprobs>),
+    /// A prompt's result, if the request has [`crate::Pooling`]. The choice then advances to its end.
+    Pooled(Vec<f32>),
     /// `token` is `None` only if no output was asked for, or on [`Finish::Abort`].
     Advanced {
         token: Option<Token>,
@@ -66,7 +68,7 @@ pub enum Failure {
     Constraint(String),
     #[error(transparent)]
     Memory(#[from] OverBudget),
-    #[error("the model gave logits that are not finite")]
+    #[error("the model gave numbers that are not finite")]
     NotFinite,
     #[error("reading its output has crashed")]
     Panicked,

@@ -6,10 +6,24 @@
 //! If its samples can do without those tokens, the first two calls may be one, which comes before collect N.
 //! A step with drafts overlaps no other, since the next one starts where its drafts stop being right.
 
+use std::ops::Range;
+
 use crate::{
-    CacheLayout, CommandError, Failure, Fault, Heartbeat, MediaItem, Sampling, Snapshot, Token,
+    Adapter, CacheLayout, CommandError, Failure, Fault, Heartbeat, MediaItem, Sampling, Snapshot, Token,
     TokenLogprobs, WorkerCommand,
 };
+
+/// What the scheduler has to heed of a model.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ModelTraits {
+    /// An image's tokens see each other. Then no span ends among them, and to reach the end of one a step may have more
+    /// tokens than its budget.
+    pub bidirectional_images: bool,
+    /// All of a prompt's tokens see each other. Then it is one span, which the budget must hold, and shares no prefix.
+    pub bidirectional: bool,
+    /// How many adapters one step may have.
+    pub adapter_slots: usize,
+}
 
 pub trait Executor: Send {
     fn cache_layout(&self) -> &CacheLayout;
@@ -19,10 +33,8 @@ pub trait Executor: Send {
         true
     }
 
-    /// Whether an image's tokens see each other. Then no span ends among them, and to reach the end of one a step may have
-    /// more tokens than its budget.
-    fn has_bidirectional_images(&self) -> bool {
-        false
+    fn model_traits(&self) -> ModelTraits {
+        ModelTraits::default()
     }
 
     /// Encodes the next slice of an image, which is to take no longer than a step of these many tokens. After the
@@ -87,6 +99,11 @@ pub struct Span<'a> {
     /// Whether a token may be sampled from each row that only drafts follow.
     pub samples: bool,
     pub scoring: Option<Scoring<'a>>,
+    /// Those of its rows whose final hidden states are wanted.
+    pub pooled: Range<usize>,
+    /// As in [`crate::Pooling`].
+    pub second_segment: Option<usize>,
+    pub adapter: Option<&'a Adapter>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -140,5 +157,7 @@ pub struct SampleRequest<'a> {
 #[derive(Debug, Default)]
 pub struct Outcome {
     pub prompt_scores: Vec<(usize, Vec<TokenLogprobs>)>,
+    /// The rows of [`Span::pooled`], one after the other.
+    pub hidden_states: Vec<(usize, Vec<f32>)>,
     pub tokens: Vec<(usize, Result<Token, Failure>)>,
 }

@@ -3,6 +3,7 @@
 //! A [`Request`] is valid by construction. [`Engine::submit`] hands it to the engine's thread, where the
 //! scheduler plans steps and an [`Executor`] runs them.
 
+mod adapter;
 mod cache;
 mod constraint;
 mod control;
@@ -12,6 +13,7 @@ mod handle;
 mod media;
 mod memory;
 mod params;
+mod pooling;
 mod queue;
 mod request;
 mod scheduler;
@@ -24,15 +26,17 @@ mod step_loop;
 mod tests;
 mod watchdog;
 
+pub use adapter::Adapter;
 pub use cache::{CacheGroup, CacheLayout, PAGE_TOKENS, Snapshot};
 pub use constraint::{Cancel, Constraint, Grammar, Mask};
 pub use control::{CommandError, Control, EngineState, Fault, PauseMode, WorkerCommand};
 pub use event::{Event, EventKind, Failure, Finish, Token, TokenLogprobs};
-pub use executor::{Drafts, Executor, Outcome, SampleRequest, Scoring, Span};
+pub use executor::{Drafts, Executor, ModelTraits, Outcome, SampleRequest, Scoring, Span};
 pub use handle::{Engine, Events};
 pub use media::MediaItem;
 pub use memory::{Charge, Loan, MemoryBudget, OverBudget};
 pub use params::{Logprobs, LogprobsMode, Repetition, Sampling, Stopping};
+pub use pooling::{Pooling, PoolingType};
 pub use queue::{QueueFull, QueueLimits};
 pub use request::{Invalid, Limits, Overflow, Refused, Request, RequestSpec};
 pub use scheduler::EngineConfig;

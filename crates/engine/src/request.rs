@@ -3,7 +3,7 @@
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
-use crate::{Charge, Grammar, MediaItem, OverBudget, Sampling, Search, Stopping};
+use crate::{Adapter, Charge, Grammar, MediaItem, OverBudget, Pooling, Sampling, Search, Stopping};
 
 /// Below this, dividing by the temperature would overflow.
 const MIN_TEMPERATURE: f32 = 0.01;
@@ -92,6 +92,9 @@ pub struct RequestSpec {
     pub cache_salt: Option<String>,
     /// Of a chat's prompt, how many tokens its later turns will begin with. A template may rewrite the rest.
     pub stable_prefixes: [Option<usize>; 2],
+    pub adapter: Option<Arc<Adapter>>,
+    /// In place of output and of scores.
+    pub pooling: Option<Pooling>,
 }
 
 #[derive(Clone, Debug)]
@@ -115,6 +118,9 @@ impl std::ops::Deref for Request {
 
 impl Request {
     pub fn new(mut spec: RequestSpec, limits: &Limits) -> Result<Self, Invalid> {
+        if spec.pooling.is_some() {
+            (spec.stopping, spec.prompt_logprobs, spec.n) = (Stopping::default(), None, 1);
+        }
         spec.sampling.check(limits)?;
         spec.stopping.check(limits)?;
         limits.check_logprobs("prompt_logprobs", spec.prompt_logprobs.unwrap_or(0))?;

@@ -36,6 +36,7 @@ impl Search {
             sampling: Sampling { temperature: 0.0, logprobs, ..Sampling::default() },
             stopping: Stopping { max_tokens: 1, ..Stopping::default() },
             priority: self.request.priority,
+            adapter: self.request.adapter.clone(),
             cache_salt: self.request.cache_salt.clone(),
             ..RequestSpec::default()
         };

@@ -31,7 +31,7 @@ pub(crate) struct Origin {
 #[derive(Clone, Debug)]
 pub(crate) struct Work {
     pub tokens: Range<usize>,
-    /// The positions whose following token is to be scored.
+    /// The positions whose following token is to be scored, or which are to be pooled.
     scored: Range<usize>,
     /// Whether this closes the sequence's gap.
     pub closes: bool,
@@ -56,8 +56,10 @@ pub(crate) struct Sequence {
     computed: usize,
     /// Output tokens that planned steps sample, whether or not the host has them yet.
     promised: usize,
-    /// Prompt positions that planned steps score.
+    /// Prompt positions that planned steps score or pool.
     scored: usize,
+    /// What has come of the latter so far.
+    pooled: Vec<f32>,
     pub latest_sample: usize,
     /// Until it starts.
     permit: Option<QueuePermit>,
@@ -87,6 +89,7 @@ impl Sequence {
             computed: 0,
             promised: 0,
             scored: 0,
+            pooled: Vec::new(),
             latest_sample: 0,
             permit: Some(permit),
             block_tables,
@@ -114,8 +117,12 @@ impl Sequence {
         self.choice % self.request().n
     }
 
-    /// The prompt positions that are still to be scored.
+    /// The prompt positions that are still to be scored or pooled.
     fn unscored(&self) -> Range<usize> {
+        if let Some(pooling) = &self.request().pooling {
+            let positions = pooling.kind.positions(self.prompt().len());
+            return self.scored.max(positions.start)..positions.end;
+        }
         let scores = self.request().prompt_logprobs.is_some() && self.sample() == 0;
         self.scored..if scores { self.prompt().len() - 1 } else { 0 }
     }
@@ -145,7 +152,8 @@ impl Sequence {
         self.computed = cached_tokens;
         self.permit.take()?;
         self.tell(EventKind::Scheduled { cached_tokens }, at);
-        (self.sample() == 0 && self.unscored().is_empty()).then_some(self.prompt().len())
+        (self.sample() == 0 && self.unscored().all(|position| position + 1 == self.prompt().len()))
+            .then_some(self.prompt().len())
     }
 
     /// The tokens to compute next. The last token of an output is never fed back.
@@ -212,7 +220,14 @@ impl Sequence {
             tokens: &self.tokens[work.scored.start + 1..=work.scored.end],
             top,
         });
+        let pooling = self.request().pooling.as_ref();
+        let pooled = pooling
+            .filter(|_| !work.scored.is_empty())
+            .map(|_| work.scored.start - work.tokens.start..work.scored.end - work.tokens.start);
         Span {
+            pooled: pooled.unwrap_or_default(),
+            second_segment: pooling.and_then(|pooling| *pooling.second_segments.get(self.choice)?),
+            adapter: self.request().adapter.as_deref(),
             start: work.tokens.start,
             tokens: &self.tokens[work.tokens.start..work.tokens.end.min(known)],
             images: &self.request().images,
@@ -225,6 +240,19 @@ impl Sequence {
             samples: self.samples(work),
             scoring,
         }
+    }
+
+    /// Takes the hidden states of the work's pooled rows. After the last, it returns what there is to tell.
+    pub fn pool(&mut self, work: &Work, rows: &[f32]) -> Option<EventKind> {
+        let (kind, length) = (self.request().pooling.as_ref()?.kind, self.prompt().len());
+        kind.add(&mut self.pooled, rows, work.scored.len(), length);
+        let pooled =
+            (work.scored.end == kind.positions(length).end).then(|| std::mem::take(&mut self.pooled))?;
+        Some(if pooled.iter().all(|value| value.is_finite()) {
+            EventKind::Pooled(pooled)
+        } else {
+            EventKind::Failed(Failure::NotFinite)
+        })
     }
 
     /// Whether it can be sampled before the host has seen the token before. The device applies penalties for that itself.

@@ -1,5 +1,7 @@
 //! What the engine reports about itself as a whole.
 
+use std::collections::BTreeSet;
+
 use crate::EngineState;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -25,6 +27,8 @@ pub trait Observer: Send + Sync {
     fn step(&self, _step: &StepStats) {}
     /// An image has arrived, which the executor has `known` or is to encode.
     fn image(&self, _known: bool) {}
+    /// The names of the adapters of running sequences, and of waiting ones, if the model takes any.
+    fn adapters(&self, _names: [BTreeSet<&str>; 2]) {}
     /// One sequence's drafts of one step.
     fn drafts(&self, _made: usize, _accepted: usize) {}
 }

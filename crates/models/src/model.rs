@@ -4,13 +4,18 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
+use candle_nn::VarBuilder;
 use sconce_ops::{Backend, CacheShape, EncoderWorkspace, Format, Mask, Precision, Trace};
 
+use crate::adapters::{AdapterReader, LoraRoom};
 use crate::cache_plan::CachePlan;
 use crate::causal_lm::CausalLm;
 use crate::checkpoint::{Checkpoint, Shards, TensorStore};
+use crate::classifier::{Dense, labels};
 use crate::config::{self, Config, WITHOUT_OVERRIDES};
-use crate::loader::{Loader, MTP, Manifest, Reader, Recorder, Role, Wanted, WeightTraffic, is_of_tower};
+use crate::loader::{
+    HEAD, Head, LinearSpec, Loader, MTP, Manifest, Reader, Recorder, Role, Wanted, WeightTraffic, is_of_tower,
+};
 use crate::quantization::Scheme;
 use crate::vision::{Resizing, VisionTokens, VisionTower};
 use crate::{arena_plan, families, unread};
@@ -25,18 +30,48 @@ pub struct Options {
     pub images: Option<ImageRoom>,
     /// The longest sequence that will be served, if not the model's own limit.
     pub max_model_len: Option<usize>,
+    pub head: Head,
+    pub lora: Option<LoraRoom>,
 }
 
 impl Options {
-    fn wanted(self) -> Wanted {
-        Wanted { drafter: self.mtp, vision: self.images.is_some(), max_model_len: self.max_model_len }
+    fn wanted(self, config: &Config) -> Wanted {
+        let Self { max_model_len, head, lora, .. } = self;
+        let bidirectional =
+            head != Head::Language && config.get("is_causal").is_some_and(|causal| causal == false);
+        Wanted { drafter: self.mtp, vision: self.images.is_some(), max_model_len, head, bidirectional, lora }
     }
+}
+
+/// The family's network, with a decoder's classifier if one is wanted.
+fn build(config: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm> {
+    let mut lm = families::find(config)?.1(config, vb, cx)?;
+    lm.loras = cx.loras().iter().map(|(_, lora)| lora.clone()).collect();
+    let head = cx.wanted.head;
+    if head != Head::Language {
+        cx.pass_over(HEAD.into());
+    }
+    match head {
+        Head::None => ["score", "classifier"].into_iter().for_each(|module| cx.pass_over(module.into())),
+        Head::SequenceClassifier | Head::TokenClassifier if lm.classifier.is_empty() => {
+            let shape = (labels(config).len(), lm.embed_tokens.shape.1);
+            lm.classifier.push(Dense::new(shape, head == Head::TokenClassifier, false, &vb.pp("score"))?);
+        }
+        _ => {}
+    }
+    Ok(lm)
 }
 
 /// What the first pass over a family's constructor has found.
 #[derive(Clone)]
 struct ModelSpec {
     vocab_size: usize,
+    /// Of the final hidden states, after any classifier.
+    output_width: usize,
+    /// Whether its positions end at `max_len` for good.
+    has_absolute_positions: bool,
+    /// The weights that take adapters.
+    adapted: Vec<LinearSpec>,
     max_len: usize,
     overflows_f16: bool,
     /// It has blanks for weights.
@@ -81,19 +116,23 @@ impl Model {
     pub fn declare(config: &Config, options: Options) -> Result<Self> {
         let (Options { to_fp8, mtp, images, .. }, origin) = (options, (config.clone(), options));
         let config = &config::text_model(config);
-        let ((architecture, build), scheme) = (families::find(config)?, Scheme::read(config)?);
+        let ((architecture, _), scheme) = (families::find(config)?, Scheme::read(config)?);
         let traces = [(); 2].map(|()| Trace::new(Precision::Bf16));
         let recorder = Recorder::new(traces.each_ref());
-        let mut cx = Loader::new(&recorder, None, options.wanted());
+        let mut cx = Loader::new(&recorder, None, options.wanted(config));
         let lm = build(config, &recorder.var_builder(), &mut cx)?;
         ensure!(
             !mtp || lm.drafter.is_some(),
             "this {architecture} has no MTP head to draft with. The method \"ngram\" needs none"
         );
+        let adapted = cx.loras().iter().map(|(spec, _)| spec.clone()).collect();
         let cache = cx.into_cache_specs();
         arena_plan::trace(&lm, &cache.unplanned(), traces.each_ref())?;
         let spec = ModelSpec {
             vocab_size: lm.embed_tokens.shape.0,
+            output_width: lm.classifier.last().map_or(lm.embed_tokens.shape.1, Dense::outputs),
+            has_absolute_positions: lm.positions.is_some(),
+            adapted,
             max_len: lm.max_len,
             overflows_f16: lm.overflows_f16,
             tower: lm.vision,
@@ -128,6 +167,11 @@ impl Model {
         self.spec.tower.as_ref().map(|tower| (tower.tokens(), tower.resizing()))
     }
 
+    /// For a model that was trained on shorter inputs than its positions allow.
+    pub fn limit_length(&mut self, most: usize) {
+        self.spec.max_len = self.spec.max_len.min(most);
+    }
+
     /// Gives up the room for larger images.
     pub fn limit_image_tokens(&mut self, most: usize) {
         self.images.tokens = self.images.tokens.min(most);
@@ -137,6 +181,38 @@ impl Model {
     /// Whether an image's tokens see each other, so that no step may end among them.
     pub fn has_bidirectional_images(&self) -> bool {
         self.cache_shape(self.precision).groups.iter().any(|group| group.mask == Mask::BidirectionalImages)
+    }
+
+    /// Whether all of a prompt's tokens see each other, so that it takes one step and keeps no cache.
+    pub fn is_bidirectional(&self) -> bool {
+        self.cache_shape(self.precision).groups.iter().any(|group| group.mask == Mask::Bidirectional)
+    }
+
+    pub fn head(&self) -> Head {
+        self.origin.1.head
+    }
+
+    /// Of the final hidden states, after any classifier.
+    pub fn output_width(&self) -> usize {
+        self.spec.output_width
+    }
+
+    /// Then it cannot go beyond [`Self::max_len`].
+    pub fn has_absolute_positions(&self) -> bool {
+        self.spec.has_absolute_positions
+    }
+
+    pub fn adapter_slots(&self) -> usize {
+        self.origin.1.lora.map_or(0, |room| room.slots)
+    }
+
+    /// If it takes adapters. `precision` is that of the activations.
+    pub fn adapter_reader(&self, precision: Precision) -> Option<AdapterReader> {
+        Some(AdapterReader {
+            linears: self.spec.adapted.clone(),
+            max_rank: self.origin.1.lora?.max_rank,
+            precision,
+        })
     }
 
     /// How many rows a step may have beyond its budget, to reach the end of such an image.
@@ -179,7 +255,9 @@ impl Model {
             );
             let (mut config, options) = self.origin.clone();
             config.insert("tie_word_embeddings".into(), false.into());
+            let max_len = self.max_len();
             *self = Self::declare(&config, options)?;
+            self.limit_length(max_len);
         }
         self.check_tensors(store)?;
         if let Some(name) = self.missing_cache_scale.as_ref().filter(|_| self.has_cache_scheme()) {
@@ -210,7 +288,7 @@ impl Model {
         if let Some(own) =
             config.get(WITHOUT_OVERRIDES).and_then(|own| own.as_object()).filter(|_| !names.is_empty())
         {
-            match Self::declare(own, *options) {
+            match Self::declare(own, Options { head: families::own_head(own), ..*options }) {
                 Ok(own) => names.retain(|name| !own.manifest.declares(name)),
                 // Another class has other modules, such as a classifier's.
                 Err(_) if families::find(own).is_err() => {
@@ -310,9 +388,13 @@ impl Model {
         self.spec.max_len
     }
 
-    /// Offloaded ones included. `dense` is the type of those that are not quantized.
+    /// Offloaded ones and the slots of adapters included. `dense` is the type of those that are not quantized.
     pub fn weight_bytes(&self, dense: Precision) -> usize {
-        self.manifest.bytes(dense)
+        let slots =
+            self.spec.adapted.iter().filter_map(|spec| Some(spec.lora_shape(self.origin.1.lora?).elements()));
+        slots
+            .map(|elements| elements.saturating_mul(dense.bytes()))
+            .fold(self.manifest.bytes(dense), usize::saturating_add)
     }
 
     /// Of the quantized copy of the head that drafts are to come from, or 0. The weights' bytes leave it out.
@@ -371,7 +453,7 @@ impl Model {
         }
         let (config, reader) =
             (&config::text_model(&self.origin.0), Reader::new(&self.manifest, store, backends, cache)?);
-        let mut cx = Loader::new(&reader, Some(&self.spec.cache), self.origin.1.wanted());
-        families::find(config)?.1(config, &reader.var_builder(), &mut cx)
+        let mut cx = Loader::new(&reader, Some(&self.spec.cache), self.origin.1.wanted(config));
+        build(config, &reader.var_builder(), &mut cx)
     }
 }

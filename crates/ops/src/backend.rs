@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use candle_core::{Device, Result, Tensor};
 
+use crate::lora::HostLora;
 use crate::{
-    ActFn, Activation, CacheShape, DeviceRunner, Footprint, Gelu, LinearWeight, Moe, MoeShards, Norm,
-    PerLayerInputs, Pointwise, Precision, Rope, Shard, op,
+    ActFn, Activation, CacheShape, DeviceRunner, Footprint, Gelu, LinearWeight, Lora, LoraShape, Moe,
+    MoeShards, Norm, PerLayerInputs, Pointwise, Precision, Rope, Shard, op,
 };
 
 /// The working memory of an encoder, which takes one sequence at a time.
@@ -38,6 +39,11 @@ pub trait Backend: Send + Sync {
     /// Merges `shards` into one weight, so that one GEMM serves several projections. A device with memory of its own
     /// leaves about the first `offloaded_rows` in the host's.
     fn linear_weight(&self, shards: &[Shard], offloaded_rows: usize) -> Result<Box<dyn LinearWeight>>;
+
+    /// Room for adapters beside a linear weight. Its slots are empty.
+    fn lora(&self, shape: &LoraShape) -> Result<Arc<dyn Lora>> {
+        Ok(Arc::new(HostLora::new(shape)))
+    }
 
     fn moe(&self, shards: &MoeShards) -> Result<Arc<dyn Moe>> {
         op::moe(self, shards)

@@ -156,6 +156,7 @@ impl<S: HostSampler> DeviceRunner for HostRunner<S> {
         network(Inputs {
             tokens: Tensor::from_iter(tokens, &Device::Cpu)?,
             positions: batch.positions_on_host()?,
+            adapters: Tensor::from_iter(batch.adapters(), &Device::Cpu)?,
             logits_indices: Tensor::new(batch.logits_indices.as_slice(), &Device::Cpu)?,
             cache: &mut BatchCache { cache: self.cache.as_mut(), shape: &self.shape, batch },
         })

@@ -38,6 +38,8 @@ pub struct Batch<'a> {
     pub runs: Vec<StateSpan<'a>>,
     /// The rows of each image, in order, where those see each other. None reaches from one span into the next.
     pub images: Vec<Range<usize>>,
+    /// For each row, the slot of its adapter plus 1, or 0. It may be empty if no row has one.
+    pub adapters: Vec<u32>,
     /// The rows whose final hidden states are needed: at least one, and at most as many as there are rows.
     pub logits_indices: Vec<u32>,
 }
@@ -47,6 +49,10 @@ impl Batch<'_> {
         let spans = self.groups.iter().take(self.positions.is_empty().into()).flatten();
         let indices = spans.flat_map(|span| (span.start as u32..).take(span.rows));
         indices.map(|index| [index; 3]).chain(self.positions.iter().copied())
+    }
+
+    pub(crate) fn adapters(&self) -> impl Iterator<Item = u32> {
+        self.adapters.iter().copied().chain(std::iter::repeat(0)).take(self.tokens.len())
     }
 
     pub(crate) fn positions_on_host(&self) -> Result<Tensor> {
@@ -61,6 +67,8 @@ pub struct Inputs<'a> {
     /// `[rows, 3]`.
     pub positions: Tensor,
     pub logits_indices: Tensor,
+    /// As in [`Batch`], one for each row.
+    pub adapters: Tensor,
 }
 
 /// A model's forward pass. Which operations it calls may depend on nothing but the lengths of its inputs, because

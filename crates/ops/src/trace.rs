@@ -11,8 +11,8 @@ use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 
 use crate::{
     Activation, Backend, CacheShape, DeltaShape, DeltaWeights, DeviceRunner, EncoderWorkspace, Footprint,
-    GemmInput, Inputs, KvCache, KvLayer, LinearWeight, Moe, MoeShape, PendingMoe, Precision, QkNorm, Shard,
-    Softmax,
+    GemmInput, Inputs, KvCache, KvLayer, LinearWeight, Lora, LoraPart, LoraShape, Moe, MoeShape, PendingMoe,
+    Precision, QkNorm, Shard, Softmax,
 };
 
 /// For all of a trace's results together. No real model comes near it, and a config can claim any size.
@@ -39,7 +39,7 @@ impl Drop for Slot {
     }
 }
 
-/// A back end that computes nothing of use, and counts activations. It overrides no operation, so a new one needs no
+/// A back end that computes nothing of use, and counts activations. An operation with a default body needs no
 /// entry here.
 #[derive(Clone)]
 pub struct Trace {
@@ -79,6 +79,7 @@ impl Trace {
             cache: &mut TracedCache { trace: self, shape },
             tokens: ids.clone(),
             positions,
+            adapters: ids.clone(),
             logits_indices: ids,
         })
     }
@@ -117,6 +118,10 @@ impl Backend for Trace {
     fn linear_weight(&self, shards: &[Shard], _offloaded_rows: usize) -> Result<Box<dyn LinearWeight>> {
         let inputs = shards.first().map_or(0, |shard| shard.shape().1);
         Ok(self.weight((shards.iter().map(|shard| shard.shape().0).sum(), inputs)))
+    }
+
+    fn lora(&self, shape: &LoraShape) -> Result<Arc<dyn Lora>> {
+        Ok(Arc::new(TracedLora { trace: self.clone(), shrunk: shape.parts.len() * shape.padded_rank() }))
     }
 
     fn footprint(&self, _shape: &CacheShape) -> Result<Footprint> {
@@ -163,6 +168,22 @@ impl LinearWeight for TracedWeight {
 
     fn embedding(&self, ids: &Tensor, _scale: f32) -> Result<Activation> {
         self.trace.rows_of(ids.dims1()?, self.shape.1)
+    }
+}
+
+struct TracedLora {
+    trace: Trace,
+    /// The width between its two matrices.
+    shrunk: usize,
+}
+
+impl Lora for TracedLora {
+    fn load(&self, _slot: usize, _parts: &[Option<LoraPart>]) -> Result<()> {
+        bail!("a trace has no weights")
+    }
+
+    fn add(&self, _: &dyn Backend, x: &Activation, y: Activation, _: &Tensor) -> Result<Activation> {
+        self.trace.rows_of(x.rows(), self.shrunk).map(|_| y)
     }
 }
 

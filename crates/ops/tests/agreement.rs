@@ -598,3 +598,10 @@ fn experts_with_biases_clamps_and_scales() {
         agree(&Experts { hidden: 288, rows: &[1, 2, 8, 9, 70], ..Experts::biased(format) });
     }
 }
+
+#[test]
+fn adapters_of_several_ranks_in_one_batch() {
+    for inputs in [8, 296, 2056] {
+        agree(&sconce_ops::selftest::Adapters { inputs, rows: &[1, 2, 16, 17, 70] });
+    }
+}

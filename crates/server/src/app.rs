@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use sconce_chat::Frontend;
-use sconce_engine::Control;
+use sconce_engine::{Adapter, Control};
 
 use crate::error::ApiError;
 use crate::listen::Drain;
@@ -13,7 +13,7 @@ use crate::media::Fetcher;
 use crate::openai::responses::Store;
 use crate::traces::Tracer;
 use crate::vllm::weights::Weights;
-use crate::{Metrics, ServerConfig};
+use crate::{Adapters, Metrics, ServerConfig};
 
 pub struct App {
     pub config: ServerConfig,
@@ -50,16 +50,24 @@ impl App {
         &self.config.served_names[0]
     }
 
-    /// A request may leave the model out.
-    pub fn check_model(&self, name: Option<&str>) -> Result<(), ApiError> {
-        match name {
-            Some(name)
-                if !name.is_empty() && !self.config.served_names.iter().any(|served| served == name) =>
-            {
-                Err(ApiError::unknown_model(name, &self.config.served_names))
-            }
-            _ => Ok(()),
-        }
+    /// What a reply calls its model.
+    pub fn name_of<'a>(&'a self, adapter: Option<&'a Adapter>) -> &'a str {
+        adapter.map_or(self.model_name(), |adapter| &adapter.name)
+    }
+
+    /// Returns the adapter, if it names one. A request may leave the model out.
+    pub fn check_model(&self, name: Option<&str>) -> Result<Option<Arc<Adapter>>, ApiError> {
+        let served = &self.config.served_names;
+        let Some(name) = name.filter(|&name| !name.is_empty() && !served.iter().any(|served| served == name))
+        else {
+            return Ok(None);
+        };
+        let loaded = self.config.adapters.as_ref().map(Adapters::loaded);
+        let adapters = || loaded.iter().flat_map(|loaded| loaded.iter()).map(|loaded| &loaded.adapter);
+        adapters().find(|adapter| adapter.name == name).cloned().map(Some).ok_or_else(|| {
+            let names = served.iter().chain(adapters().map(|adapter| &adapter.name));
+            ApiError::unknown_model(name, &Vec::from_iter(names.cloned()))
+        })
     }
 
     /// The time of a request's arrival, unless the queue is so full that it is not worth reading.

@@ -130,10 +130,10 @@ impl JsonBody {
     }
 
     /// Leaves nothing charged for having looked.
-    pub fn has(&self, field: &str) -> Result<bool, ApiError> {
+    pub fn first_of<'a>(&self, names: &[&'a str]) -> Result<Option<&'a str>, ApiError> {
         let (fields, parsed) = self.parse_and_size()?;
         self.memory.shrink(parsed);
-        Ok(fields.get(field).is_some())
+        Ok(names.iter().copied().find(|name| fields.get(name).is_some()))
     }
 
     /// With how much of the charge can go once the request is prepared.

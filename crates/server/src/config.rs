@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sconce_engine::{LogprobsMode, MemoryBudget, QueueLimits};
 
-use crate::{Cors, MediaConfig, Tls, TraceConfig};
+use crate::{Adapters, Cors, MediaConfig, Tls, TraceConfig};
 
 #[derive(Default)]
 pub struct ServerConfig {
@@ -13,6 +13,7 @@ pub struct ServerConfig {
     pub model: String,
     /// Not empty. Replies carry the first.
     pub served_names: Vec<String>,
+    pub adapters: Option<Adapters>,
     pub api_keys: Vec<String>,
     pub max_stop_strings: usize,
     pub max_prompts: usize,

@@ -1,9 +1,10 @@
 //! The HTTP server: vLLM's routes, errors and metrics over a [`sconce_chat::Frontend`].
 //!
-//! A request comes in by `listen`, `access` and `auth` to a handler in `openai`, `anthropic` or `vllm`. The handler
+//! A request comes in by `listen`, `access` and `auth` to a handler in `openai`, `anthropic`, `pooling` or `vllm`. The handler
 //! has `intake` prepare its body, starts a `run`, and writes that run's deltas in its own dialect.
 
 mod access;
+mod adapters;
 mod anthropic;
 mod app;
 mod auth;
@@ -20,6 +21,7 @@ mod metrics;
 mod narration;
 mod openai;
 mod params;
+mod pooling;
 mod reply_size;
 mod routes;
 mod run;
@@ -28,6 +30,7 @@ mod traces;
 mod unsupported;
 mod vllm;
 
+pub use adapters::{Adapters, Unloadable};
 pub use config::ServerConfig;
 pub use cors::Cors;
 pub use listen::{Socket, Tls, serve};

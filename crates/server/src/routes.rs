@@ -16,10 +16,11 @@ use utoipa_axum::router::OpenApiRouter;
 use crate::app::App;
 use crate::error::{ApiError, Reason};
 use crate::openai::{batch, chat, completions, models, responses};
+use crate::pooling::{cohere, scores, vectors};
 use crate::vllm::{
     control, decisions, derender, generate, hosting, render, scoring, status, tokens, weights,
 };
-use crate::{access, anthropic, auth};
+use crate::{access, adapters, anthropic, auth};
 
 /// Adds handlers under the paths that they document.
 macro_rules! with {
@@ -42,6 +43,10 @@ fn documented(dev_mode: bool) -> OpenApiRouter<Arc<App>> {
         models: list;
         responses: create_response retrieve_response delete_response cancel_response;
         anthropic: create_message count_tokens;
+        vectors: embeddings pooling classify;
+        scores: score score_v1 rerank rerank_v1 rerank_v2;
+        cohere: embed;
+        adapters: load_lora_adapter unload_lora_adapter;
         tokens: tokenize detokenize;
         scoring: generative_scoring;
         decisions: systemone;

@@ -70,6 +70,7 @@ pub fn plan(
         draft_format: model.draft_copy_format(),
         native: !config.weight_only_gemm && !config.batch_invariant,
         offloads: config.cpu_offload_bytes > 0,
+        adapters: model.adapter_slots() > 0,
         graphs: !config.eager,
         paths: config.paths(),
     };

@@ -7,14 +7,14 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use sconce_engine::{
-    CacheLayout, CommandError, Executor, Fault, Heartbeat, MediaItem, Outcome, SampleRequest, Span,
-    WorkerCommand,
+    CacheLayout, CommandError, Executor, Fault, Heartbeat, MediaItem, ModelTraits, Outcome, SampleRequest,
+    Span, WorkerCommand,
 };
 use sconce_models::{Checkpoint, HubOptions, Model, Shards, TensorStore};
 use sconce_ops::{DummyWeights, Precision};
 
 use crate::device::Backends;
-use crate::runner::Runner;
+use crate::runner::{Runner, model_traits};
 
 pub struct Source {
     pub checkpoint: Arc<Checkpoint>,
@@ -165,8 +165,8 @@ impl Executor for Worker {
         &self.layout
     }
 
-    fn has_bidirectional_images(&self) -> bool {
-        self.load_plan.model.has_bidirectional_images()
+    fn model_traits(&self) -> ModelTraits {
+        model_traits(&self.load_plan.model)
     }
 
     fn knows(&self, image: &MediaItem) -> bool {

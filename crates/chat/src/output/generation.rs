@@ -96,6 +96,7 @@ impl Generation {
             }
             EventKind::Preempted => record.preemptions += 1,
             EventKind::PromptScores(scores) => self.prompt_scores[index / self.request.n].extend(scores),
+            EventKind::Pooled(pooled) => delta.pooled = pooled,
             EventKind::Failed(failure) => return Err(failure),
             EventKind::Advanced { token, finish } => {
                 let computed = finish != Some(Finish::Abort);

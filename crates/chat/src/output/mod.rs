@@ -46,6 +46,8 @@ pub struct Delta {
     pub token_ids: Vec<u32>,
     /// One for each token, if they were asked for.
     pub logprobs: Vec<Logprob>,
+    /// Of a request that pools.
+    pub pooled: Vec<f32>,
     pub end: Option<End>,
 }
 

@@ -114,7 +114,7 @@ impl ChatTemplate {
         self.default.as_ref().err().map(String::as_str)
     }
 
-    pub(crate) fn mentions(&self, text: &str) -> bool {
+    pub fn mentions(&self, text: &str) -> bool {
         self.default.as_ref().is_ok_and(|template| template.source.contains(text))
     }
 

@@ -2,6 +2,7 @@
 
 mod class;
 mod config;
+mod pairs;
 #[cfg(test)]
 mod transformers_tests;
 
@@ -16,6 +17,7 @@ use tokenizers::{
 
 pub use self::config::TokenizerConfig;
 pub(crate) use self::config::named_tokens;
+pub(crate) use self::pairs::{Segments, longest_first};
 use crate::parsers::TAGS;
 
 /// About a million tokens of prose. Tokenizing takes up to 400 bytes of memory for each byte.
@@ -35,6 +37,8 @@ pub struct Tokenizer {
     starts: Vec<usize>,
     special: HashSet<u32>,
     longest_token: usize,
+    /// Whether a long text may have few tokens, since white space or an unknown word takes none or one.
+    drops_text: bool,
 }
 
 /// How a vocabulary writes bytes.
@@ -44,6 +48,8 @@ enum Spelling {
     ByteLevel,
     /// `▁` is a space, and `<0x0A>` a single byte.
     SentencePiece,
+    /// `##` joins a token to the one before.
+    WordPiece,
 }
 
 impl Spelling {
@@ -51,8 +57,11 @@ impl Spelling {
         match serde_json::to_string(&tokenizer.get_decoder())? {
             decoder if decoder.contains("\"ByteLevel\"") => Ok(Self::ByteLevel),
             decoder if decoder.contains('▁') => Ok(Self::SentencePiece),
+            decoder if decoder.contains("\"WordPiece\"") => Ok(Self::WordPiece),
             decoder => {
-                bail!("its decoder is {decoder}; only byte-level and SentencePiece ones are supported")
+                bail!(
+                    "its decoder is {decoder}; only byte-level, SentencePiece and WordPiece ones are supported"
+                )
             }
         }
     }
@@ -63,6 +72,7 @@ impl Spelling {
             Self::ByteLevel => {
                 entry.chars().map(byte_of).collect::<Option<_>>().unwrap_or_else(|| entry.into())
             }
+            Self::WordPiece => entry.strip_prefix("##").map_or(format!(" {entry}"), String::from).into(),
             Self::SentencePiece => {
                 let hex = entry.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
                 let byte = hex.and_then(|hex| u8::from_str_radix(hex, 16).ok());
@@ -81,6 +91,17 @@ fn byte_of(symbol: char) -> Option<u8> {
         0x143 => Some(0xad),
         _ => None,
     }
+}
+
+fn check_size(text: &str) -> Result<(), Invalid> {
+    match text.len() > MAX_TEXT_BYTES {
+        true => Err(Invalid::new("prompt", format!("is over {} MiB of text", MAX_TEXT_BYTES >> 20))),
+        false => Ok(()),
+    }
+}
+
+fn untokenizable(error: tokenizers::Error) -> Invalid {
+    Invalid::new("prompt", format!("cannot be tokenized: {error}"))
 }
 
 impl Tokenizer {
@@ -118,17 +139,13 @@ impl Tokenizer {
         }
         let special = added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect();
         let longest_token = starts.windows(2).map(|pair| pair[1] - pair[0]).fold(1, usize::max);
-        Ok(Self { inner, bytes, starts, special, longest_token })
+        let drops_text = !matches!(inner.get_model(), ModelWrapper::BPE(_));
+        Ok(Self { inner, bytes, starts, special, longest_token, drops_text })
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, Invalid> {
-        if text.len() > MAX_TEXT_BYTES {
-            return Err(Invalid::new("prompt", format!("is over {} MiB of text", MAX_TEXT_BYTES >> 20)));
-        }
-        match self.inner.encode_fast(text, add_special_tokens) {
-            Ok(encoding) => Ok(encoding.get_ids().to_vec()),
-            Err(error) => Err(Invalid::new("prompt", format!("cannot be tokenized: {error}"))),
-        }
+        check_size(text)?;
+        Ok(self.inner.encode_fast(text, add_special_tokens).map_err(untokenizable)?.get_ids().to_vec())
     }
 
     /// Keeps special tokens, and drops unknown ids.
@@ -142,8 +159,10 @@ impl Tokenizer {
     pub fn check_length(&self, text: &str, most: usize) -> Result<(), Invalid> {
         // Where a text is cut, a token may fall apart into its bytes.
         let slack = 2 * self.longest_token;
-        let (mut fewest, mut end) =
-            (text.len() / self.longest_token, (most + slack).saturating_mul(BYTES_PER_TOKEN));
+        let (mut fewest, mut end) = (
+            if self.drops_text { 0 } else { text.len() / self.longest_token },
+            (most + slack).saturating_mul(BYTES_PER_TOKEN),
+        );
         while fewest <= most && end < text.len().min(MAX_TEXT_BYTES) {
             fewest = self.encode(&text[..text.floor_char_boundary(end)], false)?.len().saturating_sub(slack);
             end *= 2;

@@ -31,7 +31,7 @@ pub const IGNORED: &str = "
     long-prefill-token-threshold= lora-dtype= lora-split-k-reduction= lora-target-modules+ mamba-backend=
     mamba-block-size= mamba-cache-mode= mamba-cache-philox-rounds= mamba-prefill-backend= mamba-ssu-algorithm=
     master-addr= master-port= max-async-kv-loads-per-step= max-cpu-loras= max-cudagraph-capture-size=
-    max-expert-lora-rank= max-long-partial-prefills= max-lora-cls-labels= max-lora-rank= max-loras=
+    max-expert-lora-rank= max-long-partial-prefills= max-lora-cls-labels=
     max-num-active-seqs= max-num-inflight-kv-loads= max-num-partial-prefills= max-num-scheduled-tokens=
     max-parallel-loading-workers= max-seq-len-to-capture= mm-device-do-normalize mm-encoder-attn-backend=
     mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-every-wrap mm-encoder-fp8-scale-save-margin=
@@ -60,17 +60,16 @@ pub const REFUSED: [(&str, &str); 23] = [
          enable-expert-parallel enable-elastic-ep enable-eplb enable-fault-tolerance nnodes=1 node-rank=0
          device-ids+ headless",
     ),
-    ("LoRA adapters", "enable-lora lora-modules+ default-mm-loras= enable-lora-embedding-modules"),
+    (
+        "adapters for images, or for the embedding and the head",
+        "default-mm-loras= enable-lora-embedding-modules",
+    ),
     ("quantizing by a recipe", "quantization-config="),
     ("offloading layers in groups, or the KV cache", "offload-group-size=0 kv-offloading-size=0"),
     ("drafting with another model", "spec-model="),
     ("tools that the server runs", "tool-server="),
     ("other markers of reasoning", "reasoning-config="),
-    (
-        "a model that does not generate text",
-        "runner=auto,generate convert=auto,none task=auto,generate pooler-config=
-         diffusion-config= mm-encoder-only",
-    ),
+    ("a diffusion model, or a vision tower alone", "diffusion-config= mm-encoder-only"),
     (
         "another form of config or tokenizer",
         "config-format=auto,hf hf-config-path= tokenizer-mode=auto,hf,slow skip-tokenizer-init",

@@ -6,8 +6,10 @@ mod foreign;
 mod given;
 mod http;
 mod logs;
+mod lora;
 mod media;
 pub mod parsing;
+pub mod pooling;
 mod serve;
 #[cfg(test)]
 mod tests;

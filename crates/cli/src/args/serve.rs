@@ -11,8 +11,10 @@ use sconce_worker::{DeviceChoice, Length};
 use super::drafts::Drafts;
 use super::http::{Http, Security};
 use super::logs::Logs;
+use super::lora::Lora;
 use super::media::Media;
 use super::parsing::Parsing;
+use super::pooling::Pooling;
 use super::values::{
     Object, Quantization, card_size, count, device, effort_map, fraction, gibibytes, json_object, length,
     limit, positive_limit, quantization, size,
@@ -47,6 +49,10 @@ pub struct ServeArgs {
     pub parsing: Parsing,
     #[command(flatten)]
     pub media: Media,
+    #[command(flatten)]
+    pub pooling: Pooling,
+    #[command(flatten)]
+    pub lora: Lora,
     #[command(flatten)]
     pub http: Http,
     #[command(flatten)]

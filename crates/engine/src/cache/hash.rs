@@ -11,8 +11,8 @@ pub type ImageHashes = Arc<[(usize, [u8; 32])]>;
 /// Who may share a sequence's pages.
 #[derive(Clone, Copy)]
 pub enum CacheScope<'a> {
-    /// Every request with the same salt, or with none.
-    Salted(Option<&'a str>),
+    /// Every request with the same salt and the same adapter's id, or with none.
+    Salted(Option<&'a str>, Option<u64>),
     /// Only the choices of the request with this number.
     Request(u64),
 }
@@ -27,8 +27,11 @@ impl HashChain {
     pub fn new(cache_scope: CacheScope, images: ImageHashes) -> Self {
         // Each kind of root has a key of its own, so no salt can pose as a page or as a request.
         let root = match cache_scope {
-            CacheScope::Salted(salt) => {
-                blake3::derive_key("sconce cache salt", salt.unwrap_or_default().as_bytes())
+            CacheScope::Salted(salt, adapter) => {
+                let salted = blake3::derive_key("sconce cache salt", salt.unwrap_or_default().as_bytes());
+                adapter.map_or(salted, |id| {
+                    blake3::derive_key("sconce adapter", &[&salted[..], &id.to_le_bytes()].concat())
+                })
             }
             CacheScope::Request(number) => blake3::derive_key("sconce private pages", &number.to_le_bytes()),
         };

@@ -4,6 +4,7 @@
 //! that are computed, and each step spends a budget of tokens closing gaps, running sequences first. Chunked
 //! prefill, prefix hits and recomputing after a preemption all follow from that.
 
+mod adapters;
 mod control;
 mod drafts;
 mod masks;
@@ -24,7 +25,7 @@ use crate::queue::QueuePermit;
 use crate::sequence::{Origin, Sequence, Work};
 use crate::speculation::Speculator;
 use crate::{
-    CacheLayout, Event, EventKind, Failure, Finish, Load, MediaItem, Observer, Outcome, Request,
+    CacheLayout, Event, EventKind, Failure, Finish, Load, MediaItem, ModelTraits, Observer, Outcome, Request,
     SampleRequest, Search, Span, Speculation, StepStats,
 };
 
@@ -89,8 +90,7 @@ impl Plan {
 pub(crate) struct Scheduler {
     config: EngineConfig,
     cache: Cache,
-    /// [`crate::Executor::has_bidirectional_images`]
-    keeps_images_whole: bool,
+    model: ModelTraits,
     speculator: Option<Speculator>,
     /// How many sequences a request may have running before others come first.
     share: usize,
@@ -107,10 +107,10 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(config: EngineConfig, layout: CacheLayout, keeps_images_whole: bool) -> Self {
+    pub fn new(config: EngineConfig, layout: CacheLayout, model: ModelTraits) -> Self {
         Self {
-            config,
-            keeps_images_whole,
+            config: EngineConfig { prefix_caching: config.prefix_caching && !model.bidirectional, ..config },
+            model,
             cache: Cache::new(layout),
             speculator: config.speculation.map(Speculator::new),
             share: (config.max_num_seqs / 2).clamp(1, LARGEST_SHARE),
@@ -144,7 +144,10 @@ impl Scheduler {
         let seed = request.sampling.seed.unwrap_or(mix(mix(0, self.config.seed), first.request));
         let search = request.search().map(|(search, _)| self.note_search(search, first.request));
         let cache_scope = match self.config.prefix_caching {
-            true => Some(CacheScope::Salted(request.cache_salt.as_deref())),
+            true => Some(CacheScope::Salted(
+                request.cache_salt.as_deref(),
+                request.adapter.as_ref().map(|adapter| adapter.id()),
+            )),
             false => search.or((request.n > 1).then_some(first.request)).map(CacheScope::Request),
         };
         let images = request.images.iter().map(|image| (image.start, *image.hash())).collect();
@@ -250,7 +253,7 @@ impl Scheduler {
     fn must_yield(&self, key: Key) -> bool {
         let is_owed = |(next, running): (Key, usize)| running < self.share && next.priority <= key.priority;
         (self.lacked_blocks || self.running.len() >= self.config.max_num_seqs)
-            && self.waiting.next(&self.running, self.share).is_some_and(is_owed)
+            && self.next_waiting().is_some_and(is_owed)
     }
 
     fn tokens_left(&self, plan: &Plan) -> usize {
@@ -278,7 +281,7 @@ impl Scheduler {
         }
         let cut = ahead.iter().map(MediaItem::tokens).find(|image| image.end > gap.start + count);
         let overrun = cut
-            .filter(|image| self.keeps_images_whole && image.start < gap.start + count)
+            .filter(|image| self.model.bidirectional_images && image.start < gap.start + count)
             .map_or(0, |image| image.end - gap.start - count);
         count += overrun;
         let (step, reply_end) =
@@ -307,8 +310,11 @@ impl Scheduler {
     }
 
     fn admit_first(&mut self, plan: &mut Plan, now: Instant) -> Option<Key> {
-        let (key, _) = self.waiting.next(&self.running, self.share)?;
+        let ((key, _), left) = (self.next_waiting()?, self.tokens_left(plan));
         let next = self.waiting.get_mut(&key)?;
+        if self.model.bidirectional && next.gap().end > left {
+            return None;
+        }
         // Images are encoded one at a time, and this sequence may find the pages of the one that waits.
         if plan.encodes.is_some() && !next.request().images.is_empty() {
             return None;
@@ -317,7 +323,7 @@ impl Scheduler {
             self.lacked_blocks = true;
             return None;
         }
-        let images = next.request().images.iter().filter(|_| self.keeps_images_whole);
+        let images = next.request().images.iter().filter(|_| self.model.bidirectional_images);
         let chunk =
             self.config.max_num_batched_tokens + images.map(|image| image.tokens().len()).max().unwrap_or(0);
         let (arrival, block_tables) = next.materialise();
@@ -373,6 +379,12 @@ impl Scheduler {
             let event =
                 if spoilt { EventKind::Failed(Failure::NotFinite) } else { EventKind::PromptScores(scores) };
             self.deliver(plan.work[span].0, now, event);
+        }
+        for (span, rows) in outcome.hidden_states {
+            let (key, work) = &plan.work[span];
+            if let Some(event) = self.find(key).and_then(|sequence| sequence.pool(work, &rows)) {
+                self.deliver(*key, now, event);
+            }
         }
         let mut tokens = outcome.tokens.into_iter().peekable();
         while let Some(&(span, _)) = tokens.peek() {

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::{Key, Sequences};
+use crate::Request;
 use crate::sequence::Sequence;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,10 +63,22 @@ impl Waiting {
         Some(sequence)
     }
 
-    /// The sequence to start next, and how many of its request are `running`.
-    pub fn next(&self, running: &Sequences, share: usize) -> Option<(Key, usize)> {
-        let (priority, mut min) = (self.turns.first()?.priority, None);
-        for turn in self.turns.iter().take_while(|turn| turn.priority == priority) {
+    /// The sequence to start next, and how many of its request are `running`. Requests are asked in turn whether
+    /// they `may_start`.
+    pub fn next(
+        &self,
+        running: &Sequences,
+        share: usize,
+        mut may_start: impl FnMut(&Request) -> bool,
+    ) -> Option<(Key, usize)> {
+        let first_of = |turn: &Turn| self.sequences.range(turn.first_key().of_request()).next();
+        let turns = self
+            .turns
+            .iter()
+            .filter(|turn| first_of(turn).is_some_and(|(_, first)| may_start(first.request())));
+        let mut turns = turns.peekable();
+        let (priority, mut min) = (turns.peek()?.priority, None);
+        for turn in turns.take_while(|turn| turn.priority == priority) {
             let count = running.range(turn.first_key().of_request()).count();
             if min.is_none_or(|(_, fewest)| count < fewest) {
                 min = Some((turn.first_key(), count));

@@ -44,8 +44,7 @@ pub(crate) struct StepLoop {
 
 impl StepLoop {
     pub fn new(config: EngineConfig, executor: Box<dyn Executor>, observer: Arc<dyn Observer>) -> Self {
-        let scheduler =
-            Scheduler::new(config, executor.cache_layout().clone(), executor.has_bidirectional_images());
+        let scheduler = Scheduler::new(config, executor.cache_layout().clone(), executor.model_traits());
         Self {
             scheduler,
             executor,
@@ -113,6 +112,7 @@ impl StepLoop {
         let mut plan = self.scheduler.plan(self.in_flight.is_none(), &|image| self.executor.knows(image));
         let load = self.scheduler.load();
         self.observer.load(load);
+        self.scheduler.adapter_names().into_iter().for_each(|names| self.observer.adapters(names));
         self.observer.step(&plan.stats);
         let busy = !self.scheduler.is_empty() || self.in_flight.is_some();
         debug_assert!(busy || load.cache_usage == 0.0, "a block has leaked");

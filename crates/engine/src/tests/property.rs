@@ -29,6 +29,8 @@ fn random_spec(rng: &mut Rng) -> RequestSpec {
         tokens
     };
     RequestSpec {
+        adapter: None,
+        pooling: None,
         name: String::new(),
         images: Vec::new(),
         prompts: (0..[1, 1, 2][rng.usize(..3)]).map(|_| prompt(rng)).collect(),

@@ -19,11 +19,14 @@ use crate::quantization::{Setting, StoredLinear};
 
 const SINGLE: &str = "model.safetensors";
 /// Parts of names, each with what a checkpoint may have in its place.
-const OTHER_SPELLINGS: [(&str, &str); 8] = [
+const OTHER_SPELLINGS: [(&str, &str); 10] = [
     // An export of a multimodal model's text part may have this level or not, whatever its config says.
     (".language_model.", "."),
     // Mixtral's experts, once transformers has stacked them.
     (".block_sparse_moe.", ".mlp."),
+    // The first BERT releases.
+    ("LayerNorm.weight", "LayerNorm.gamma"),
+    ("LayerNorm.bias", "LayerNorm.beta"),
     // Gemma 3, as versions of transformers name its modules.
     ("language_model.model.", "model.language_model."),
     ("lm_head.", "language_model.lm_head."),
@@ -32,6 +35,8 @@ const OTHER_SPELLINGS: [(&str, &str); 8] = [
     ("vision_tower.vision_model.", "model.vision_tower."),
     ("vision_tower.vision_model.", "vision_tower."),
 ];
+/// A model that was saved without a head lacks this level.
+const BASE_MODELS: [&str; 3] = ["model.", "bert.", "roberta."];
 const MAX_HEADER_BYTES: u64 = 100 << 20;
 
 struct Shard {
@@ -119,9 +124,13 @@ impl Shards {
                 "{} names the shard {name:?}, which is outside the checkpoint",
                 Self::INDEX
             );
-            Shard::open(checkpoint.required(name)?)
+            checkpoint.required(name)
         };
-        let shards: Vec<Shard> = names.iter().map(open).collect::<Result<_>>()?;
+        Self::of_files(names.iter().map(open).collect::<Result<_>>()?)
+    }
+
+    pub(crate) fn of_files(paths: Vec<PathBuf>) -> Result<Self> {
+        let shards: Vec<Shard> = paths.into_iter().map(Shard::open).collect::<Result<_>>()?;
         // Of two with one name, the earlier shard's counts.
         let tensors = shards.iter().enumerate().rev().flat_map(|(index, shard)| {
             shard.header.offset_keys().into_iter().map(move |name| (name, (index, false.into())))
@@ -131,8 +140,12 @@ impl Shards {
 
     pub(crate) fn find(&self, name: &str) -> Option<Entry<'_>> {
         let (name, (shard, is_asked_for)) = self.tensors.get_key_value(name).or_else(|| {
-            let mut others = OTHER_SPELLINGS.into_iter().filter(|(own, _)| name.contains(own));
-            others.find_map(|(own, other)| self.tensors.get_key_value(&name.replace(own, other)))
+            let others = OTHER_SPELLINGS.into_iter().filter(|(own, _)| name.contains(own));
+            let bare = BASE_MODELS.into_iter().filter_map(|level| name.strip_prefix(level).map(String::from));
+            others
+                .map(|(own, other)| name.replace(own, other))
+                .chain(bare)
+                .find_map(|other| self.tensors.get_key_value(&other))
         })?;
         is_asked_for.store(true, Ordering::Relaxed);
         let Shard { path, file, data_start, header, .. } = &self.shards[*shard];

@@ -1,5 +1,6 @@
 //! The model families, by the names that `config.json` gives them. Each is one file, and one line here.
 
+mod bert;
 mod gemma3;
 mod gemma4;
 mod gpt_oss;
@@ -21,7 +22,7 @@ use self::qwen3_5::DENSE;
 use self::qwen3_5_moe::MOE;
 use crate::causal_lm::CausalLm;
 use crate::config::Config;
-use crate::loader::Loader;
+use crate::loader::{Head, Loader};
 
 pub type Build = fn(&Config, &VarBuilder, &mut Loader) -> Result<CausalLm>;
 
@@ -49,12 +50,41 @@ const KNOWN: &[(&str, &str, Build)] = &[
     ("Qwen3VLForConditionalGeneration", "qwen3_vl", qwen3_vl::load_dense),
     ("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe", qwen3_vl::load_moe),
     ("GptOssForCausalLM", "gpt_oss", gpt_oss::load),
+    ("BertModel", "bert", |json, vb, cx| bert::load(bert::Family::Bert, json, vb, cx)),
+    ("RobertaModel", "roberta", |json, vb, cx| bert::load(bert::Family::Roberta, json, vb, cx)),
+    ("XLMRobertaModel", "xlm-roberta", |json, vb, cx| bert::load(bert::Family::Roberta, json, vb, cx)),
 ];
 
-pub fn find(config: &Config) -> Result<(&'static str, Build)> {
+/// What follows a family's name in that of a class, and the head that the class has. An encoder's head of training is
+/// not served.
+const HEADS: [(&str, Head); 5] = [
+    ("ForCausalLM", Head::Language),
+    ("Model", Head::None),
+    ("ForMaskedLM", Head::None),
+    ("ForSequenceClassification", Head::SequenceClassifier),
+    ("ForTokenClassification", Head::TokenClassifier),
+];
+
+fn class(config: &Config) -> &str {
     let class = config.get("architectures").and_then(|classes| classes.get(0));
-    let name = class.or(config.get("model_type")).and_then(Value::as_str).unwrap_or("(none)");
-    match KNOWN.iter().copied().find(|&(class, model_type, _)| name == class || name == model_type) {
+    class.or(config.get("model_type")).and_then(Value::as_str).unwrap_or("(none)")
+}
+
+fn family_and_head(class: &str) -> (&str, Head) {
+    let split = HEADS.iter().find_map(|&(ending, head)| Some((class.strip_suffix(ending)?, head)));
+    split.unwrap_or((class, Head::Language))
+}
+
+/// The head of the class that the config names.
+pub fn own_head(config: &Config) -> Head {
+    let name = class(config);
+    family_and_head(KNOWN.iter().find(|known| known.1 == name).map_or(name, |known| known.0)).1
+}
+
+pub fn find(config: &Config) -> Result<(&'static str, Build)> {
+    let name = class(config);
+    let is_named = |class| family_and_head(class).0 == family_and_head(name).0;
+    match KNOWN.iter().copied().find(|&(class, model_type, _)| is_named(class) || name == model_type) {
         Some((class, _, build)) => Ok((class, build)),
         None => bail!(
             "the architecture {name} is not supported. Use a model of one of these: {}",

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
-use sconce_ops::{Activation, Backend, Epilogue, Gelu, GemmInput, LinearWeight, PendingMoe, Prologue};
+use sconce_ops::{Activation, Backend, Epilogue, Gelu, GemmInput, LinearWeight, Lora, PendingMoe, Prologue};
 
 use super::{Residual, Step};
-use crate::loader::{HEAD, LinearSpec, Loader, Role};
+use crate::loader::{HEAD, Head, LinearSpec, Loader, Role};
 
 /// The projections of `modules`, each with its number of outputs, merged.
 pub fn projections(modules: &[(&str, usize)], inputs: usize, vb: &VarBuilder) -> LinearSpec {
@@ -24,6 +24,7 @@ pub fn single(shape: &[usize], role: Role, vb: &VarBuilder) -> LinearSpec {
 pub struct Linear {
     weight: Arc<dyn LinearWeight>,
     bias: Option<Tensor>,
+    lora: Option<Arc<dyn Lora>>,
 }
 
 impl Linear {
@@ -40,17 +41,33 @@ impl Linear {
     }
 
     pub fn unbiased(spec: LinearSpec, cx: &Loader) -> anyhow::Result<Self> {
-        Ok(Self { weight: cx.linear(spec)?, bias: None })
+        Ok(Self { lora: cx.lora(&spec)?, weight: cx.linear(spec)?, bias: None })
     }
 
     pub fn biased(spec: LinearSpec, vb: &VarBuilder, cx: &Loader) -> anyhow::Result<Self> {
         let biases = spec.modules.iter().map(|(module, rows)| vb.root().pp(module).get(*rows, "bias"));
         let bias = cx.vector(Tensor::cat(&biases.collect::<Result<Vec<_>>>()?, 0)?)?;
-        Ok(Self { weight: cx.linear(spec)?, bias: Some(bias) })
+        Ok(Self { bias: Some(bias), ..Self::unbiased(spec, cx)? })
     }
 
     pub fn forward<'a>(&self, step: &Step, x: impl Into<GemmInput<'a>>) -> Result<Activation> {
-        self.gemm(step.backend, x.into(), None)
+        self.activated(step, x.into(), None)
+    }
+
+    pub fn activated(&self, step: &Step, x: GemmInput, gelu: Option<Gelu>) -> Result<Activation> {
+        let Some(lora) = &self.lora else { return self.gemm(step.backend, x, gelu) };
+        // An adapter needs the inputs whole, and comes before the activation, so neither can be fused.
+        let x = x.compute(step.backend)?;
+        let y = lora.add(
+            step.backend,
+            &x,
+            self.gemm(step.backend, x.view().into(), None)?,
+            &step.inputs.adapters,
+        )?;
+        match gelu {
+            Some(form) => step.backend.gelu(y, form),
+            None => Ok(y),
+        }
     }
 
     pub fn defer(&self, x: impl Into<GemmInput<'static>>) -> Deferred {
@@ -59,9 +76,13 @@ impl Linear {
 
     /// For a result that goes to another GEMM, whose prologue is `next`.
     pub(super) fn before<'a>(&self, step: &Step, x: GemmInput, next: Prologue<'a>) -> Result<GemmInput<'a>> {
-        self.weight.gemm_before(step.backend, x, self.bias.as_ref(), next)
+        match self.lora {
+            Some(_) => Ok(GemmInput { x: self.forward(step, x)?, prologue: next }),
+            None => self.weight.gemm_before(step.backend, x, self.bias.as_ref(), next),
+        }
     }
 
+    /// Without adapters.
     pub fn gemm(&self, backend: &dyn Backend, x: GemmInput, gelu: Option<Gelu>) -> Result<Activation> {
         self.weight.gemm(backend, x, Epilogue { bias: self.bias.as_ref(), gelu })
     }
@@ -117,7 +138,8 @@ pub struct Embedding {
 
 impl Embedding {
     pub fn new(shape: (usize, usize), tied: bool, vb: &VarBuilder, cx: &Loader) -> anyhow::Result<Self> {
-        let role = if tied { Role::TiedEmbedding } else { Role::Embedding };
+        let role =
+            if tied && cx.wanted.head == Head::Language { Role::TiedEmbedding } else { Role::Embedding };
         Ok(Self { weight: cx.linear(single(&[shape.0, shape.1], role, vb))?, shape, tied, scale: 1.0 })
     }
 

@@ -13,5 +13,5 @@ pub use self::delta::DeltaNet;
 pub use self::linear::{Deferred, Embedding, Linear, projections, single};
 pub use self::mlp::{FeedForward, Mlp};
 pub use self::moe::{GATE_UP_DOWN, MoeConfig, MoeExtras};
-pub use self::norm::{NormConfig, RmsNorm};
+pub use self::norm::{LayerNorm, NormConfig, RmsNorm};
 pub use self::step::{Residual, Step};

@@ -1,8 +1,8 @@
-//! RMS normalisation.
+//! RMS and layer normalisation.
 
 use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
-use sconce_ops::{Activation, GemmInput, Norm, Prologue};
+use sconce_ops::{Activation, Backend, GemmInput, Norm, Prologue};
 
 use super::{Deferred, Residual, Step};
 use crate::loader::Loader;
@@ -54,5 +54,30 @@ impl RmsNorm {
     /// Norms `x` alone.
     pub fn forward(&self, step: &Step, x: impl Into<Deferred>) -> Result<Activation> {
         self.add_norm_alone(step, x.into(), &mut None)
+    }
+}
+
+pub struct LayerNorm {
+    weight: Tensor,
+    bias: Tensor,
+    eps: f32,
+}
+
+impl LayerNorm {
+    pub fn new(width: usize, eps: f32, vb: &VarBuilder, cx: &Loader) -> anyhow::Result<Self> {
+        Ok(Self {
+            weight: cx.vector(vb.get(width, "weight")?)?,
+            bias: cx.vector(vb.get(width, "bias")?)?,
+            eps,
+        })
+    }
+
+    /// Returns the norm of the two's sum, and that sum.
+    pub fn forward(
+        &self,
+        backend: &dyn Backend,
+        (x, residual): (Activation, Activation),
+    ) -> Result<(Activation, Activation)> {
+        backend.add_layer_norm(&x, &residual, Norm { weight: &self.weight, eps: self.eps }, &self.bias)
     }
 }

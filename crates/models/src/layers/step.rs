@@ -28,8 +28,8 @@ impl<'a> Step<'a> {
         inputs: Inputs<'b>,
         features: &'a [(usize, Tensor)],
     ) -> Self {
-        let Inputs { cache, tokens, positions, logits_indices } = inputs;
-        let inputs = Inputs { cache, tokens, positions, logits_indices };
+        let Inputs { cache, tokens, positions, logits_indices, adapters } = inputs;
+        let inputs = Inputs { cache, tokens, positions, logits_indices, adapters };
         Self {
             backend,
             inputs,
@@ -41,7 +41,7 @@ impl<'a> Step<'a> {
     }
 
     /// Computed once for all layers that share the rope.
-    pub(super) fn cos_sin(&mut self, rope: &Arc<Rope>) -> Result<Activation> {
+    pub(crate) fn cos_sin(&mut self, rope: &Arc<Rope>) -> Result<Activation> {
         if let Some((_, cos_sin)) = self.rotations.iter().find(|known| Arc::ptr_eq(&known.0, rope)) {
             return Ok(cos_sin.view());
         }

@@ -153,8 +153,8 @@ impl Manifest {
     }
 
     pub fn passes_over(&self, tensor: &str) -> bool {
-        let module = short(tensor.rsplit_once('.').map_or(tensor, |(module, _)| module));
-        self.declared.passed_over.iter().any(|passed| short(passed) == module)
+        let tensor = short(tensor);
+        self.declared.passed_over.iter().any(|passed| tensor.starts_with(&format!("{}.", short(passed))))
     }
 
     /// Whether the tensor is a declared vector, or belongs to a declared matrix.

@@ -9,26 +9,40 @@ mod reading;
 mod recording;
 mod spec;
 
+use std::cell::{Ref, RefCell};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use candle_core::Tensor;
-use sconce_ops::{DeltaShape, KvGroup, KvLayer, LinearWeight, Moe};
+use sconce_ops::{DeltaShape, KvGroup, KvLayer, LinearWeight, Lora, LoraShape, Mask, Moe};
 
 pub use self::manifest::{Manifest, WeightTraffic};
 pub use self::reading::Reader;
 pub use self::recording::Recorder;
 pub use self::spec::{HEAD, LinearSpec, MTP, MoeSpec, Role, Stack, is_of_tower};
+use crate::adapters::LoraRoom;
 use crate::cache_plan::{CachePlan, CacheSpecs};
 
 /// What a `VarBuilder` cannot give, because it is not one plain tensor.
 pub trait WeightSource {
     fn linear(&self, spec: LinearSpec) -> Result<Arc<dyn LinearWeight>>;
+    fn lora(&self, shape: &LoraShape) -> Result<Arc<dyn Lora>>;
     fn moe(&self, spec: MoeSpec) -> Result<Arc<dyn Moe>>;
     fn draft_head(&self) -> Result<Option<Arc<dyn LinearWeight>>>;
     fn scale(&self, names: Vec<String>) -> Result<f32>;
     fn pass_over(&self, _module: String) {}
     fn to_device(&self, host: Tensor) -> Result<Tensor>;
+}
+
+/// What takes the final hidden states.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Head {
+    #[default]
+    Language,
+    /// They are the result.
+    None,
+    SequenceClassifier,
+    TokenClassifier,
 }
 
 /// What the user has asked for that changes how a model is built.
@@ -37,6 +51,10 @@ pub struct Wanted {
     pub drafter: bool,
     pub vision: bool,
     pub max_model_len: Option<usize>,
+    pub head: Head,
+    /// Whether a decoder attends both ways.
+    pub bidirectional: bool,
+    pub lora: Option<LoraRoom>,
 }
 
 pub struct Loader<'a> {
@@ -45,11 +63,12 @@ pub struct Loader<'a> {
     plan: Option<&'a CachePlan>,
     pub wanted: Wanted,
     specs: CacheSpecs,
+    loras: RefCell<Vec<(LinearSpec, Arc<dyn Lora>)>>,
 }
 
 impl<'a> Loader<'a> {
     pub fn new(source: &'a dyn WeightSource, plan: Option<&'a CachePlan>, wanted: Wanted) -> Self {
-        Self { source, plan, wanted, specs: CacheSpecs::default() }
+        Self { source, plan, wanted, specs: CacheSpecs::default(), loras: RefCell::default() }
     }
 
     pub fn into_cache_specs(self) -> CacheSpecs {
@@ -61,7 +80,21 @@ impl<'a> Loader<'a> {
         self.source.linear(spec)
     }
 
-    /// The same of a router and its experts.
+    /// Room for adapters beside that weight, if it takes any. A drafter's do not, since they change no output.
+    pub fn lora(&self, spec: &LinearSpec) -> Result<Option<Arc<dyn Lora>>> {
+        let takes = spec.role == Role::Projection && !spec.modules[0].0.starts_with(MTP);
+        let Some(room) = self.wanted.lora.filter(|_| takes) else { return Ok(None) };
+        let lora = self.source.lora(&spec.lora_shape(room))?;
+        self.loras.borrow_mut().push((spec.clone(), lora.clone()));
+        Ok(Some(lora))
+    }
+
+    /// All so far, with their weights.
+    pub fn loras(&self) -> Ref<'_, Vec<(LinearSpec, Arc<dyn Lora>)>> {
+        self.loras.borrow()
+    }
+
+    /// The packed weights of a router and its experts.
     pub fn moe(&self, spec: MoeSpec) -> Result<Arc<dyn Moe>> {
         self.source.moe(spec)
     }
@@ -92,7 +125,11 @@ impl<'a> Loader<'a> {
     }
 
     /// Gives an attention layer its place in the cache.
-    pub fn kv_layer(&mut self, group: KvGroup) -> Result<KvLayer> {
+    pub fn kv_layer(&mut self, mut group: KvGroup) -> Result<KvLayer> {
+        if self.wanted.bidirectional {
+            ensure!(group.window.is_none(), "config.json: is_causal cannot be false with a sliding window");
+            group.mask = Mask::Bidirectional;
+        }
         let index = self.specs.attention.len();
         self.specs.attention.push(group);
         match self.plan {
@@ -103,6 +140,7 @@ impl<'a> Loader<'a> {
 
     /// Gives a recurrent layer its place in a sequence's state.
     pub fn state_layer(&mut self, shape: DeltaShape) -> Result<usize> {
+        ensure!(!self.wanted.bidirectional, "config.json: is_causal cannot be false with linear attention");
         self.specs.add_recurrent(shape)
     }
 

@@ -10,7 +10,8 @@ use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 use indicatif::{ProgressBar, ProgressStyle};
 use sconce_ops::{
-    Backend, ExpertShards, LinearWeight, Moe, MoeShards, Precision, Quantized, RowSource, Shard,
+    Backend, ExpertShards, LinearWeight, Lora, LoraShape, Moe, MoeShards, Precision, Quantized, RowSource,
+    Shard,
 };
 
 use super::finding::Source;
@@ -117,6 +118,10 @@ impl WeightSource for Reader<'_> {
             .with_context(|| format!("cannot load {}", spec.modules[0].0))?;
         self.bar.inc(elements(&spec));
         Ok(weight.into())
+    }
+
+    fn lora(&self, shape: &LoraShape) -> Result<Arc<dyn Lora>> {
+        self.backends[0].lora(shape).context("cannot make room for adapters")
     }
 
     fn moe(&self, MoeSpec { routing, router, experts, vectors }: MoeSpec) -> Result<Arc<dyn Moe>> {

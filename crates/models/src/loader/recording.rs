@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Shape, Tensor, bail};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
-use sconce_ops::{LinearWeight, Moe, MoeShape, Trace};
+use sconce_ops::{Backend, LinearWeight, Lora, LoraShape, Moe, MoeShape, Trace};
 
 use super::WeightSource;
 use super::spec::{Declared, LinearSpec, MoeSpec, Role};
@@ -84,6 +84,10 @@ impl WeightSource for Recorder<'_> {
     fn linear(&self, spec: LinearSpec) -> Result<Arc<dyn LinearWeight>> {
         let weight = self.traces[usize::from(spec.role == Role::Tower)].weight((spec.rows(), spec.columns()));
         self.record(spec).map(|()| weight.into())
+    }
+
+    fn lora(&self, shape: &LoraShape) -> Result<Arc<dyn Lora>> {
+        Ok(self.traces[0].lora(shape)?)
     }
 
     fn moe(&self, MoeSpec { routing, router, experts, .. }: MoeSpec) -> Result<Arc<dyn Moe>> {

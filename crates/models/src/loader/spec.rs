@@ -1,7 +1,8 @@
 //! What a constructor says of the tensors that it wants.
 
-use sconce_ops::{ExpertVectors, Routing};
+use sconce_ops::{ExpertVectors, LoraShape, Routing};
 
+use crate::adapters::LoraRoom;
 use crate::checkpoint::Arrangement;
 
 /// The names of a drafter's modules and the LM head's begin so.
@@ -94,6 +95,15 @@ impl LinearSpec {
 
     pub fn rows(&self) -> usize {
         self.modules.iter().map(|module| module.1).sum::<usize>() + self.padding
+    }
+
+    pub fn lora_shape(&self, LoraRoom { slots, max_rank }: LoraRoom) -> LoraShape {
+        LoraShape {
+            inputs: self.columns(),
+            parts: self.modules.iter().map(|module| module.1).collect(),
+            slots,
+            max_rank,
+        }
     }
 
     pub fn columns(&self) -> usize {

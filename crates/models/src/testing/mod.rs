@@ -1,5 +1,6 @@
 //! Tiny random checkpoints in the real layouts, for tests.
 
+mod adapter;
 mod integers;
 mod quantized;
 mod release;
@@ -13,6 +14,7 @@ use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
 use serde_json::{Map, Value, json};
 
+pub use self::adapter::{merge_adapter, write_adapter};
 pub use self::integers::IntExporter;
 pub use self::quantized::{Exporter, quantize};
 pub use self::release::write_release;
@@ -60,6 +62,10 @@ pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<(
             "head_dim": 32, "num_hidden_layers": 3, "rope_scaling": { "rope_type": "default", "mrope_section": [6, 5, 5], "mrope_interleaved": true },
             "num_experts": if family == "Qwen3VL" { 0 } else { 4 }, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
         }),
+        "Bert" | "XLMRoberta" => json!({
+            "architectures": [format!("{family}Model")], "hidden_act": "gelu", "num_attention_heads": 3, "rope_theta": null,
+            "type_vocab_size": if family == "Bert" { 2 } else { 1 },
+        }),
         "Qwen3" => json!({ "head_dim": 16 }),
         "Qwen3Moe" => json!({
             "head_dim": 16, "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": true,
@@ -95,6 +101,7 @@ pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<(
             // Gemma 4's attention has no scale but these.
             [_] if family == "Gemma4" && name.ends_with("q_norm.weight") => (0.25, 0.2),
             [_] if family == "Gemma4" && !name.ends_with("std_bias") => (1.0, 1.0),
+            [_] if name.ends_with("LayerNorm.weight") => (1.0, 1.0),
             [_, _, _, _] => (0.0, 0.15),
             [_, inputs] => (0.0, 6.0 / (inputs as f32).sqrt()),
             [_, _, _, _, _] => (0.0, 0.15),

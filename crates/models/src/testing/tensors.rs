@@ -8,7 +8,18 @@ use super::tower;
 pub type Tensors = Vec<(String, Vec<usize>)>;
 
 pub fn all(family: &str, config: &Map<String, Value>) -> Option<Tensors> {
-    let mut tensors = if family == "Gemma4" { gemma4(config)? } else { like_llama(family, config)? };
+    let mut tensors = match family {
+        "Bert" | "XLMRoberta" => return encoder(config),
+        "Gemma4" => gemma4(config)?,
+        _ => like_llama(family, config)?,
+    };
+    if config["architectures"][0].as_str()?.ends_with("ForSequenceClassification") {
+        tensors.retain(|(name, _)| name != "lm_head.weight");
+        tensors.push((
+            "score.weight".into(),
+            vec![crate::labels(config).len(), config["hidden_size"].as_u64()? as usize],
+        ));
+    }
     let prefix = match family {
         "Gemma3" if config.contains_key("vision_config") => "language_model.model.",
         "Gemma4" if config.contains_key("vision_config") => "model.language_model.",
@@ -239,4 +250,44 @@ fn gemma4(config: &Map<String, Value>) -> Option<Tensors> {
         tensors.extend(own.into_iter().map(|(name, shape)| (format!("layers.{layer}.{name}"), shape)));
     }
     Some(tensors.into_iter().map(|(name, shape)| (format!("model.{name}"), shape)).collect())
+}
+
+fn encoder(config: &Map<String, Value>) -> Option<Tensors> {
+    let size = |key: &str| Some(config.get(key)?.as_u64()? as usize);
+    let (hidden, inner, labels) =
+        (size("hidden_size")?, size("intermediate_size")?, crate::labels(config).len());
+    let mut modules = vec![("embeddings.LayerNorm".to_owned(), vec![hidden])];
+    for layer in 0..size("num_hidden_layers")? {
+        let square = ["self.query", "self.key", "self.value", "output.dense"]
+            .map(|name| (format!("attention.{name}"), vec![hidden, hidden]));
+        let others = [
+            ("attention.output.LayerNorm", vec![hidden]),
+            ("intermediate.dense", vec![inner, hidden]),
+            ("output.dense", vec![hidden, inner]),
+            ("output.LayerNorm", vec![hidden]),
+        ];
+        let own = square.into_iter().chain(others.map(|(name, shape)| (name.to_owned(), shape)));
+        modules.extend(own.map(|(name, shape)| (format!("encoder.layer.{layer}.{name}"), shape)));
+    }
+    let (prefix, head): (_, &[_]) = match config["architectures"][0].as_str()? {
+        "BertForSequenceClassification" => {
+            ("bert.", &[("bert.pooler.dense", hidden), ("classifier", labels)])
+        }
+        "BertForTokenClassification" => ("bert.", &[("classifier", labels)]),
+        "XLMRobertaForSequenceClassification" => {
+            ("roberta.", &[("classifier.dense", hidden), ("classifier.out_proj", labels)])
+        }
+        _ => ("", &[("pooler.dense", hidden)]),
+    };
+    let mut tensors = tower::with_biases(prefix, modules);
+    tensors.extend(tower::with_biases(
+        "",
+        head.iter().map(|&(name, outputs)| (name.into(), vec![outputs, hidden])).collect(),
+    ));
+    for (table, rows) in
+        [("word", "vocab_size"), ("position", "max_position_embeddings"), ("token_type", "type_vocab_size")]
+    {
+        tensors.push((format!("{prefix}embeddings.{table}_embeddings.weight"), vec![size(rows)?, hidden]));
+    }
+    Some(tensors)
 }

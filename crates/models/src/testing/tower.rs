@@ -60,9 +60,9 @@ fn sizes<const N: usize>(vision: &Value, keys: [&str; N]) -> Option<[usize; N]> 
     keys.iter().map(|&key| Some(vision[key].as_u64()? as usize)).collect::<Option<Vec<_>>>()?.try_into().ok()
 }
 
-fn with_biases(prefix: &str, modules: Tensors) -> Tensors {
+pub fn with_biases(prefix: &str, modules: Tensors) -> Tensors {
     let both = |(module, shape): (String, Vec<usize>)| {
-        [(format!("{prefix}.{module}.bias"), vec![shape[0]]), (format!("{prefix}.{module}.weight"), shape)]
+        [(format!("{prefix}{module}.bias"), vec![shape[0]]), (format!("{prefix}{module}.weight"), shape)]
     };
     modules.into_iter().flat_map(both).collect()
 }
@@ -94,7 +94,7 @@ fn qwen(vision: &Value, hidden: usize) -> Option<Tensors> {
         ];
         modules.extend(own.map(|(name, shape)| (format!("blocks.{block}.{name}"), shape)));
     }
-    let mut tensors = with_biases("model.visual", modules);
+    let mut tensors = with_biases("model.visual.", modules);
     tensors.push(("model.visual.pos_embed.weight".into(), vec![positions, width]));
     Some(tensors)
 }
@@ -122,7 +122,7 @@ fn siglip(vision: &Value, hidden: usize) -> Option<Tensors> {
                 .map(|(name, shape)| (format!("encoder.layers.{layer}.{name}"), shape)),
         );
     }
-    let mut tensors = with_biases("vision_tower.vision_model", modules);
+    let mut tensors = with_biases("vision_tower.vision_model.", modules);
     tensors.extend([
         (
             "vision_tower.vision_model.embeddings.position_embedding.weight".into(),

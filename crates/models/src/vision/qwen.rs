@@ -10,10 +10,10 @@ use sconce_ops::{Activation, Backend, Gelu, Position, Rope};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::vit::{Block, BlockConfig, LayerNorm};
+use super::vit::{Block, BlockConfig};
 use super::{Image, Patching, Resizing, Stream, VisionTokens, VisionTower, mrope};
 use crate::config::{self, Config};
-use crate::layers::{Linear, Step, single};
+use crate::layers::{LayerNorm, Linear, Step, single};
 use crate::loader::{Loader, Role};
 
 const EPS: f32 = 1e-6;

@@ -10,10 +10,10 @@ use sconce_ops::{Activation, Backend, Norm, Rope, op};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::vit::{Block, BlockConfig, LayerNorm};
+use super::vit::{Block, BlockConfig};
 use super::{Image, Patching, Resizing, Stream, VisionTokens, VisionTower};
 use crate::config::{self, Config, with_defaults};
-use crate::layers::{Linear, Step, single};
+use crate::layers::{LayerNorm, Linear, Step, single};
 use crate::loader::{LinearSpec, Loader, Role};
 
 #[derive(Deserialize)]

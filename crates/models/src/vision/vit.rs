@@ -1,33 +1,12 @@
 //! The layer of a vision transformer that has LayerNorms and biases.
 
-use candle_core::{Result, Tensor};
+use candle_core::Result;
 use candle_nn::VarBuilder;
-use sconce_ops::{Activation, Backend, Gelu, Norm};
+use sconce_ops::{Activation, Gelu};
 
 use super::{KV_LAYER, Stream};
-use crate::layers::{Linear, Step, projections};
+use crate::layers::{LayerNorm, Linear, Step, projections};
 use crate::loader::{LinearSpec, Loader, Role};
-
-pub struct LayerNorm {
-    weight: Tensor,
-    bias: Tensor,
-    eps: f32,
-}
-
-impl LayerNorm {
-    pub fn new(width: usize, eps: f32, vb: &VarBuilder, cx: &Loader) -> anyhow::Result<Self> {
-        Ok(Self {
-            weight: cx.vector(vb.get(width, "weight")?)?,
-            bias: cx.vector(vb.get(width, "bias")?)?,
-            eps,
-        })
-    }
-
-    /// Returns the norm of the stream's sum, and that sum.
-    pub fn forward(&self, backend: &dyn Backend, (x, residual): Stream) -> Result<Stream> {
-        backend.add_layer_norm(&x, &residual, Norm { weight: &self.weight, eps: self.eps }, &self.bias)
-    }
-}
 
 #[derive(Clone, Copy)]
 pub struct BlockConfig {

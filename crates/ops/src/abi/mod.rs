@@ -22,6 +22,11 @@ kernel_abi! {
     const DECODE_WARP_BYTES = 16 << 10;
     /// A row of logits is cut into at most these many groups, whose maxima the sampler keeps.
     const LOGIT_GROUPS = 1024;
+    /// The most modules in a weight with adapters.
+    const LORA_PARTS = 4;
+    /// Of a block that applies adapters.
+    const LORA_ROWS = 16;
+    const LORA_THREADS = 256;
     /// Of a recurrent head.
     const DELTA_DIM = 128;
     /// A recurrent state is cut into cells of 16 rows of one head.
@@ -382,6 +387,30 @@ kernel_abi! {
         /// The form with tanh is x * sigmoid(linear * x + cubic * x^3). They are 0 for the one with erf.
         linear: f32,
         cubic: f32,
+    }
+
+    struct LoraArgs {
+        x: *const uint4,
+        y: *mut u16,
+        /// For each row, its slot plus 1, or 0.
+        adapters: *const u32,
+        /// By slot, part, rank and input.
+        a: *const uint4,
+        /// By slot, part, rank and output. Each part has room for `max_rank`.
+        b: *const u16,
+        /// By slot and part.
+        ranks: *const f32,
+        /// Of each part's outputs.
+        ends: *const u32,
+        /// By row, part and rank.
+        shrunk: *mut uint4,
+        rows: i32,
+        /// Of a row of `x`, in 16 bytes.
+        chunks: i32,
+        width: i32,
+        parts: i32,
+        max_rank: i32,
+        outputs: i32,
     }
 
     struct InterpolateArgs {

@@ -10,6 +10,7 @@ mod cache;
 mod delta;
 mod gemm;
 mod linear;
+mod lora;
 mod math;
 mod memory;
 mod merged;
@@ -40,8 +41,8 @@ pub use self::simd::dot::Bf16Dot;
 use crate::host::{HostCache, HostRunner, HostSampler};
 use crate::{
     ActFn, Activation, Backend, CacheShape, DeviceRunner, EncoderWorkspace, Footprint, Gelu, LinearWeight,
-    LogprobsSpec, Moe, MoeShards, Norm, PerLayerInputs, Pointwise, Precision, Rope, SampleResults, SampleRow,
-    Shard, TokenLogprobs,
+    LogprobsSpec, Lora, LoraShape, Moe, MoeShards, Norm, PerLayerInputs, Pointwise, Precision, Rope,
+    SampleResults, SampleRow, Shard, TokenLogprobs,
 };
 
 /// The fewest numbers that are worth handing to another thread.
@@ -143,6 +144,10 @@ impl Backend for Cpu {
 
     fn linear_weight(&self, parts: &[Shard], _offloaded_rows: usize) -> Result<Box<dyn LinearWeight>> {
         Ok(Box::new(merged::weight(self, parts)?))
+    }
+
+    fn lora(&self, shape: &LoraShape) -> Result<Arc<dyn Lora>> {
+        Ok(Arc::new(lora::CpuLora::new(self, shape)))
     }
 
     fn moe(&self, shards: &MoeShards) -> Result<Arc<dyn Moe>> {

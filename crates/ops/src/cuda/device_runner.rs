@@ -138,6 +138,7 @@ impl GpuRunner {
             tokens,
             positions: view(Section { count: 3 * layout.positions.count, ..layout.positions })?
                 .reshape(((), 3))?,
+            adapters: view(layout.adapters)?,
             logits_indices: view(layout.logits_indices)?,
         };
         self.cuda.live_rows.store(self.staged.at(layout.live_rows.at), Ordering::Relaxed);

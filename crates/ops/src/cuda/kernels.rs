@@ -182,6 +182,8 @@ pub struct Kernels {
     pub add_layer_norm: Kernel<LayerNormArgs>,
     pub gelu: Kernel<GeluArgs>,
     pub interpolate: Kernel<InterpolateArgs>,
+    pub lora_shrink: Kernel<LoraArgs>,
+    pub lora_expand: Kernel<LoraArgs>,
     /// For each of [`skinny::Code::NAMES`] and of [`skinny::ROWS`].
     pub skinny_gemm: Vec<Vec<Kernel<SkinnyGemmArgs>>>,
     pub dequantize: Kernel<DequantizeArgs>,
@@ -220,6 +222,7 @@ impl Kernels {
             Some(module) => Loaded::new(stream, module, precision, overlap),
             None => Err(Error::msg(format!("{name}.cu has no form for this card"))),
         };
+        let lora = module("lora")?;
         let (rowwise, prefill, vision) =
             (module("rowwise")?, module("attention_prefill")?, module("vision")?);
         let skinny_gemm = |code: &str| -> Result<Vec<_>> {
@@ -267,6 +270,8 @@ impl Kernels {
             // Later kernels read page tables before they wait, so the patches have to be in by then.
             feed_sampled: Kernel { overlaps: false, ..rowwise.untyped("feed_sampled")? },
             add_layer_norm: vision.typed("add_layer_norm")?,
+            lora_shrink: lora.typed("lora_shrink")?,
+            lora_expand: lora.typed("lora_expand")?,
             gelu: vision.typed("gelu")?,
             interpolate: vision.typed("interpolate")?,
             skinny_gemm: skinny::Code::NAMES.into_iter().map(skinny_gemm).collect::<Result<_>>()?,

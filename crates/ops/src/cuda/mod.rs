@@ -17,6 +17,7 @@ mod history;
 mod kernels;
 mod linear;
 mod loader;
+mod lora;
 mod memory;
 mod moe;
 mod pages;
@@ -53,7 +54,7 @@ pub use self::speed::{Ceilings, Speed, Workload, autotune, measure};
 pub use crate::plan::{Capacity, DeviceInfo, Native, Path, Paths, footprint};
 use crate::{
     ActFn, Activation, Backend, CacheShape, DeviceRunner, EncoderWorkspace, Footprint, Gelu, LinearWeight,
-    Moe, MoeShards, Norm, PerLayerInputs, Pointwise, Precision, Rope, Shard, op,
+    Lora, LoraShape, Moe, MoeShards, Norm, PerLayerInputs, Pointwise, Precision, Rope, Shard, op,
 };
 
 #[derive(Clone)]
@@ -165,6 +166,10 @@ impl Backend for Cuda {
 
     fn linear_weight(&self, parts: &[Shard], offloaded_rows: usize) -> Result<Box<dyn LinearWeight>> {
         Ok(Box::new(linear::Weight::new(self, parts, offloaded_rows)?))
+    }
+
+    fn lora(&self, shape: &LoraShape) -> Result<Arc<dyn Lora>> {
+        Ok(Arc::new(lora::GpuLora::new(self, shape)?))
     }
 
     fn moe(&self, shards: &MoeShards) -> Result<Arc<dyn Moe>> {

@@ -29,6 +29,7 @@ pub struct Needs {
     /// Whether activations may be quantized too.
     pub native: bool,
     pub offloads: bool,
+    pub adapters: bool,
     pub graphs: bool,
     /// All that it may take.
     pub paths: Paths,
@@ -56,6 +57,7 @@ impl Needs {
             draft_format: None,
             native: true,
             offloads: true,
+            adapters: true,
             graphs: true,
             paths: Paths::default(),
         }
@@ -73,6 +75,9 @@ impl Needs {
             (Box::new(Sampling { vocabulary: 9000, rounds: 1, requests: 6 }), &[]),
             (Box::new(Decode { graphs: self.graphs }), &[Path::Graphs]),
         ];
+        if self.adapters {
+            cases.push((Box::new(selftest::Adapters { inputs: 296, rows: &[1, 35] }), &[]));
+        }
         for format in BTreeSet::from_iter(self.formats.iter().copied().chain(self.draft_format)) {
             // Four bits need more inputs before its sums are split.
             let inputs = if format.bits() == 4 { 2080 } else { 1056 };

@@ -33,6 +33,7 @@ pub struct Layout {
     pub live_rows: Section,
     pub tokens: Section,
     pub positions: Section,
+    pub adapters: Section,
     pub logits_indices: Section,
     pub groups: Vec<GroupLayout>,
     /// Those of a token and its drafts, and the longer ones.
@@ -157,6 +158,7 @@ impl Stager {
         let live_rows = self.push([batch.tokens.len() as u32], None, 0);
         let tokens = self.push(tokens, padded, 0);
         let positions = self.push(batch.positions(), padded, [0; 3]);
+        let adapters = self.push(batch.adapters(), padded, 0);
         let logits_indices = self.push(
             batch.logits_indices.iter().copied(),
             padded.map(|rows| rows.min(self.max_logits_rows())),
@@ -215,6 +217,7 @@ impl Stager {
             live_rows,
             tokens,
             positions,
+            adapters,
             logits_indices,
             groups,
             runs,

@@ -99,13 +99,13 @@ pub(crate) fn staged_words(capacity: &Capacity, tilers: &[Tiler], shape: &CacheS
     // Each piece of a long run is then a run, with a stop of its own.
     let pieces =
         if capacity.paths.uses(Path::DeltaChunks) { 0 } else { 7 * (rows / DELTA_STEP_ROWS + sequences) };
-    Ok(5 * rows
+    Ok(6 * rows
         + runs
         + pieces
         + tilers.iter().map(group).sum::<usize>()
         + packed_words(capacity)
         + 2 * MAX_PATCHES
-        + 48)
+        + 52)
 }
 
 /// Room for the largest packed sample row, with words to spare.

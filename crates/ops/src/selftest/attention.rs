@@ -165,9 +165,9 @@ impl Case for Attention<'_> {
         2e-5
     }
 
-    /// The softmax's weights, and the result.
+    /// The softmax's weights, times the largest value, and the result. A norm takes values from 1 to the root of 3.
     fn roundings(&self) -> f32 {
-        2.0
+        1.0 + if self.normed && self.projected != Projected::KeysAndValues { 3f32.sqrt() } else { 1.0 }
     }
 
     fn run(&self, test: &mut TestRun) -> Result<()> {

@@ -6,6 +6,7 @@ mod decode;
 mod delta;
 mod fused;
 mod linear;
+mod lora;
 mod moe;
 mod quant;
 mod rowwise;
@@ -22,6 +23,7 @@ pub use self::decode::Decode;
 pub use self::delta::Delta;
 pub use self::fused::FusedGemm;
 pub use self::linear::{ExactInBf16, Linear};
+pub use self::lora::Adapters;
 pub use self::moe::Experts;
 pub use self::quant::QuantLinear;
 pub use self::rowwise::Rowwise;
@@ -219,6 +221,7 @@ pub fn self_tests() -> Vec<Box<dyn Case>> {
         Box::new(Linear { stored, outputs: [200, 64], inputs: 256, offloaded_rows: 128, rows: &[9, 30, 66] }),
         Box::new(Rowwise { rows: 3, width: 3584 }),
         Box::new(Vision { grid: (2, 6), width: 1152 }),
+        Box::new(Adapters { inputs: 296, rows: &[1, 35] }),
         Box::new(Attention { steps: &[&[140, 4]], ..Attention::TOWER }),
     ];
     for (group, head_dim) in [(3, 64), (7, 128), (4, 256)] {

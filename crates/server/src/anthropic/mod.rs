@@ -77,7 +77,7 @@ pub async fn create_message(
     let (prepared, delivery, _) =
         app.intake(body?, move |app, fields| chat::prepare(app, &translate(app, &fields)?, &headers)).await?;
     let id = format!("msg_{}", delivery.id);
-    let mut output = Output::new(id.clone());
+    let mut output = Output::new(id.clone(), delivery.model.clone());
     let mut run =
         Run::start(&app, prepared, Start { pace: delivery.pace(), ..Start::whole(id, arrived) }).await?;
     if delivery.streaming.is_some() {

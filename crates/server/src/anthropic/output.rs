@@ -11,13 +11,14 @@ use crate::narration::EventWriter;
 
 pub struct Output {
     id: String,
+    model: String,
     blocks: Blocks,
     end: Option<End>,
 }
 
 impl Output {
-    pub fn new(id: String) -> Self {
-        Self { id, blocks: Blocks::default(), end: None }
+    pub fn new(id: String, model: String) -> Self {
+        Self { id, model, blocks: Blocks::default(), end: None }
     }
 
     /// As far as it has come.
@@ -41,7 +42,7 @@ impl Output {
                 (usage.cached_tokens.into(), 0.into());
         }
         json!({
-            "id": self.id, "type": "message", "role": "assistant", "model": app.model_name(),
+            "id": self.id, "type": "message", "role": "assistant", "model": self.model,
             "content": Vec::from_iter(self.blocks.0.iter().map(|block| content(block, &block.text))),
             "stop_reason": stop_reason, "stop_sequence": stop_sequence, "usage": counts,
         })

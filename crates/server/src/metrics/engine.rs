@@ -1,6 +1,6 @@
 //! Metrics of the engine as a whole.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use prometheus::{Gauge, Histogram, IntCounter, Result};
@@ -107,6 +107,12 @@ impl Observer for Metrics {
     fn image(&self, known: bool) {
         self.engine.image_queries.inc();
         self.engine.image_hits.inc_by(known.into());
+    }
+
+    fn adapters(&self, names: [BTreeSet<&str>; 2]) {
+        if let Some(adapters) = &self.adapters {
+            adapters.record(names);
+        }
     }
 
     fn drafts(&self, made: usize, accepted: usize) {

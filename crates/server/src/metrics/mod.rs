@@ -1,5 +1,6 @@
 //! `/metrics`, under vLLM's names, labels and buckets.
 
+mod adapters;
 mod drafts;
 mod engine;
 mod http;
@@ -13,6 +14,7 @@ use std::collections::HashMap;
 use prometheus::{IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder};
 use sconce_engine::QueueFull;
 
+use self::adapters::AdapterMetrics;
 use self::drafts::DraftMetrics;
 use self::engine::EngineMetrics;
 use self::http::HttpMetrics;
@@ -38,6 +40,7 @@ pub struct Metrics {
     pub(crate) cache: CacheInfo,
     engine: EngineMetrics,
     drafts: Option<DraftMetrics>,
+    adapters: Option<AdapterMetrics>,
     requests: RequestMetrics,
     /// For requests, and for tokens.
     rejections: [IntCounter; 2],
@@ -73,10 +76,19 @@ impl Metrics {
             cache: *cache,
             engine: EngineMetrics::new(&series)?,
             drafts: most_drafts.map(|most| DraftMetrics::new(&series, most)).transpose()?,
+            adapters: None,
             requests: RequestMetrics::new(&series, max_model_len)?,
             http: HttpMetrics::new(&registry)?,
             tools: ToolMetrics::new(&registry, model_name)?,
             registry,
+        })
+    }
+
+    /// For a model that has so many slots for adapters, or 0.
+    pub fn with_adapters(self, slots: usize) -> prometheus::Result<Self> {
+        Ok(Self {
+            adapters: (slots > 0).then(|| AdapterMetrics::new(&self.registry, slots)).transpose()?,
+            ..self
         })
     }
 

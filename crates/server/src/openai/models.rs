@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
+use crate::adapters::Loaded;
 use crate::app::{App, random_id};
 use crate::error::ApiError;
 use crate::params::PathId;
@@ -49,16 +50,23 @@ fn card(app: &App, name: &str) -> ModelCard {
     }
 }
 
-/// Lists the model under each of its names.
+fn cards(app: &App) -> Vec<ModelCard> {
+    let loaded = app.config.adapters.as_ref().map_or(Vec::new(), |adapters| adapters.loaded().clone());
+    let adapters = loaded.into_iter().map(|Loaded { adapter, path, parent }| ModelCard {
+        root: path,
+        parent: Some(parent.unwrap_or(app.model_name().into())),
+        ..card(app, &adapter.name)
+    });
+    app.config.served_names.iter().map(|name| card(app, name)).chain(adapters).collect()
+}
+
+/// Lists the model under each of its names, and then its adapters.
 #[utoipa::path(
     get, path = "/v1/models", operation_id = "list_models",
     responses((status = 200, description = "OK", body = ModelList)),
 )]
 pub async fn list(State(app): State<Arc<App>>) -> Json<ModelList> {
-    Json(ModelList {
-        object: "list",
-        data: app.config.served_names.iter().map(|name| card(&app, name)).collect(),
-    })
+    Json(ModelList { object: "list", data: cards(&app) })
 }
 
 /// Describes the model under one of its names, which may contain `/`.
@@ -68,5 +76,5 @@ pub async fn list(State(app): State<Arc<App>>) -> Json<ModelList> {
 )]
 pub async fn retrieve(State(app): State<Arc<App>>, PathId(id): PathId) -> Result<Json<ModelCard>, ApiError> {
     app.check_model(Some(&id))?;
-    Ok(Json(card(&app, &id)))
+    Ok(Json(cards(&app).into_iter().find(|card| card.id == id).unwrap_or_else(|| card(&app, &id))))
 }

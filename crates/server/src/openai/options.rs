@@ -1,10 +1,11 @@
 //! The fields that chat and text completions share, and their conversion to the one internal request.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use axum::http::HeaderMap;
 use sconce_chat::{Guidance, Input, OutputRules, Pace, TextRequest, Truncation};
-use sconce_engine::{Invalid, Limits, Logprobs, Repetition, RequestSpec, Sampling, Stopping};
+use sconce_engine::{Adapter, Invalid, Limits, Logprobs, Repetition, RequestSpec, Sampling, Stopping};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
@@ -26,6 +27,8 @@ const MAX_STOP_BYTES: usize = 16 << 10;
 #[derive(Deserialize, ToSchema)]
 pub struct Options {
     model: Option<String>,
+    #[serde(skip)]
+    adapter: Option<Arc<Adapter>>,
     pub max_tokens: Option<Int>,
     #[serde(default)]
     min_tokens: Int,
@@ -88,7 +91,7 @@ enum Stop {
 
 #[derive(Deserialize, ToSchema, PartialEq, Eq)]
 #[serde(rename_all = "lowercase")]
-enum Side {
+pub enum Side {
     Left,
     Right,
 }
@@ -123,7 +126,7 @@ impl Options {
     pub fn take(app: &App, fields: &Fields) -> Result<Self, ApiError> {
         unsupported::refuse(fields, unsupported::OF_COMPLETIONS)?;
         let options: Self = fields.take()?;
-        app.check_model(options.model.as_deref()).map(|()| options)
+        app.check_model(options.model.as_deref()).map(|adapter| Self { adapter, ..options })
     }
 
     pub fn naming(&self, app: &App) -> Naming {
@@ -144,17 +147,7 @@ impl Options {
     }
 
     pub fn delivery(&self, app: &App, headers: &HeaderMap) -> Result<Delivery, Invalid> {
-        let header_id = headers.get(REQUEST_ID).map(|id| String::from_utf8_lossy(id.as_bytes()).into_owned());
-        let id = header_id
-            .or_else(|| self.request_id.clone())
-            .filter(|id| !id.is_empty())
-            .unwrap_or_else(random_id);
-        if id.len() > MAX_ID_BYTES {
-            return Err(Invalid::new(
-                "request_id",
-                format!("and X-Request-Id may have {MAX_ID_BYTES} bytes at most"),
-            ));
-        }
+        let id = request_id(self.request_id.as_deref(), headers)?;
         let interval = self.stream_interval.map(|count| count.at_least(1, "stream_interval")).transpose()?;
         let streaming = match (self.stream, &self.stream_options) {
             (Some(true), options) => {
@@ -173,7 +166,7 @@ impl Options {
             (_, None) => None,
         };
         let length_penalty = (self.use_beam_search == Some(true)).then(|| self.length_penalty.unwrap_or(1.0));
-        Ok(Delivery { id, streaming, length_penalty })
+        Ok(Delivery { id, model: app.name_of(self.adapter.as_deref()).into(), streaming, length_penalty })
     }
 
     /// `logprobs` is the number of alternatives to report, if any scores are.
@@ -196,9 +189,11 @@ impl Options {
             stopping: self.stopping(limits)?,
             grammar: None,
             prompt_logprobs: self.prompt_logprobs(limits)?,
-            priority: self.priority(headers)?,
+            priority: priority(self.priority, headers)?,
             cache_salt: self.cache_salt.map(check_salt).transpose()?,
             stable_prefixes: [None; 2],
+            adapter: self.adapter,
+            pooling: None,
         };
         let stop = match self.stop {
             Some(Stop::One(stop)) => vec![stop],
@@ -301,14 +296,26 @@ impl Options {
             ..Stopping::default()
         })
     }
+}
 
-    fn priority(&self, headers: &HeaderMap) -> Result<i64, Invalid> {
-        let Some(header) = headers.get("x-vllm-priority") else {
-            return Ok(self.priority.unwrap_or_default().0);
-        };
-        let priority = header.to_str().ok().and_then(|text| text.parse().ok());
-        priority.ok_or_else(|| Invalid::new("priority", "in the X-Vllm-Priority header must be an integer"))
+/// The header wins over the field.
+pub fn priority(field: Option<Int>, headers: &HeaderMap) -> Result<i64, Invalid> {
+    let Some(header) = headers.get("x-vllm-priority") else { return Ok(field.unwrap_or_default().0) };
+    let priority = header.to_str().ok().and_then(|text| text.parse().ok());
+    priority.ok_or_else(|| Invalid::new("priority", "in the X-Vllm-Priority header must be an integer"))
+}
+
+/// The header wins over the field.
+pub fn request_id(field: Option<&str>, headers: &HeaderMap) -> Result<String, Invalid> {
+    let header = headers.get(REQUEST_ID).map(|id| String::from_utf8_lossy(id.as_bytes()).into_owned());
+    let id = header.or(field.map(String::from)).filter(|id| !id.is_empty()).unwrap_or_else(random_id);
+    if id.len() > MAX_ID_BYTES {
+        return Err(Invalid::new(
+            "request_id",
+            format!("and X-Request-Id may have {MAX_ID_BYTES} bytes at most"),
+        ));
     }
+    Ok(id)
 }
 
 pub fn check_salt(salt: String) -> Result<String, Invalid> {

@@ -31,6 +31,7 @@ pub type Ready<W> = (Prepared, Delivery, W);
 pub struct Delivery {
     /// Without a route's prefix.
     pub id: String,
+    pub model: String,
     pub streaming: Option<Streaming>,
     /// If it is a beam search.
     pub length_penalty: Option<f32>,
@@ -75,15 +76,15 @@ pub struct Heading {
 impl Heading {
     pub fn new<W: Writer>(app: &App, delivery: &Delivery) -> Self {
         let object = if delivery.streaming.is_some() { W::CHUNK_OBJECT } else { W::OBJECT };
-        Self::of(app, format!("{}{}", W::ID_PREFIX, delivery.id), object)
+        Self::of(app, format!("{}{}", W::ID_PREFIX, delivery.id), object, &delivery.model)
     }
 
-    pub fn of(app: &App, id: String, object: &'static str) -> Self {
+    pub fn of(app: &App, id: String, object: &'static str, model: &str) -> Self {
         Self {
             id,
             object,
             created: unix_time(),
-            model: app.model_name().to_owned(),
+            model: model.into(),
             system_fingerprint: app.config.fingerprint.clone(),
         }
     }

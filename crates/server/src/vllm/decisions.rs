@@ -7,7 +7,7 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use sconce_chat::{Conversation, Logprob, Message, Prepared};
-use sconce_engine::{Charge, Invalid};
+use sconce_engine::{Adapter, Charge, Invalid};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
@@ -91,7 +91,12 @@ impl Question {
 
 impl DecisionRequest {
     /// With the tokens of the letters.
-    fn prepare(self, app: &App, memory: &Charge) -> Result<(Prepared, Vec<Asked>, Vec<u32>), ApiError> {
+    fn prepare(
+        self,
+        app: &App,
+        adapter: Option<Arc<Adapter>>,
+        memory: &Charge,
+    ) -> Result<(Prepared, Vec<Asked>, Vec<u32>), ApiError> {
         if !(1..=MAX_QUESTIONS).contains(&self.questions.len()) {
             return Err(Invalid::new("questions", format!("must be 1 to {MAX_QUESTIONS}")).into());
         }
@@ -130,7 +135,11 @@ impl DecisionRequest {
             ApiError::new(StatusCode::NOT_IMPLEMENTED, "NotImplementedError", None, message)
         };
         let letters = letters.filter(|_| !app.frontend.opens_reasoning(&prompts)).ok_or_else(unfit)?;
-        Ok((prepare_labels(app, prompts, letters.clone(), self.cache_salt, memory)?, asked, letters))
+        Ok((
+            prepare_labels(app, prompts, letters.clone(), (self.cache_salt, adapter), memory)?,
+            asked,
+            letters,
+        ))
     }
 }
 
@@ -167,13 +176,14 @@ pub async fn systemone(State(app): State<Arc<App>>, body: JsonBody) -> Result<Js
     let (id, arrived) = (format!("decision-{}", random_id()), Instant::now());
     let preparing = app.intake(body, |app, fields| {
         let request: DecisionRequest = fields.take()?;
-        app.check_model(request.model.as_deref())?;
-        Ok(Pending::without_files(|app, memory| request.prepare(app, memory)))
+        let adapter = app.check_model(request.model.as_deref())?;
+        Ok(Pending::without_files(|app, memory| request.prepare(app, adapter, memory)))
     });
     let (prepared, asked, letters) = preparing.await?;
+    let model = app.name_of(prepared.request.adapter.as_deref()).to_owned();
     let (readings, usage) = read_labels(&app, prepared, Start::whole(id.clone(), arrived)).await?;
     let mut reply = json!({
-        "id": id, "object": "structured_decision", "created": unix_time(), "model": app.model_name(),
+        "id": id, "object": "structured_decision", "created": unix_time(), "model": model,
         "usage": { "input_tokens": usage.prompt_tokens, "output_tokens": usage.completion_tokens },
     });
     for (asked, reading) in asked.iter().zip(&readings) {

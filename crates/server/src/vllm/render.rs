@@ -75,13 +75,7 @@ impl Carried {
         }
     }
 
-    fn render<'a>(
-        &'a self,
-        app: &'a App,
-        prepared: &'a Prepared,
-        delivery: &Delivery,
-        prompt: usize,
-    ) -> Rendering<'a> {
+    fn render<'a>(&'a self, prepared: &'a Prepared, delivery: &'a Delivery, prompt: usize) -> Rendering<'a> {
         let (request, sampling) = (&prepared.request, &prepared.request.sampling);
         Rendering {
             request_id: if request.prompts.len() > 1 {
@@ -89,7 +83,7 @@ impl Carried {
             } else {
                 delivery.id.clone()
             },
-            model: app.model_name(),
+            model: &delivery.model,
             token_ids: &request.prompts[prompt],
             sampling_params: SamplingParams {
                 temperature: sampling.temperature,
@@ -117,7 +111,7 @@ fn render_chat(app: &App, fields: &Fields, headers: &HeaderMap) -> Result<Pendin
     let mut chat =
         fields.only("tools functions unlisted_tools tool_choice function_call parallel_tool_calls");
     let bounds = fields.get("mm_processor_kwargs").cloned();
-    Ok(pending.then(move |app, (prepared, delivery, _)| {
+    Ok(pending.then(move |_, (prepared, delivery, _)| {
         let [images, videos] = [Modality::Image, Modality::Video].map(|wanted| {
             Vec::from_iter(prepared.media_urls.iter().filter(|file| file.0 == wanted).map(|file| &*file.1))
         });
@@ -125,7 +119,7 @@ fn render_chat(app: &App, fields: &Fields, headers: &HeaderMap) -> Result<Pendin
             .then(|| json!({ "image_urls": images, "video_urls": videos, "mm_processor_kwargs": bounds }));
         chat.set("begins_reasoning", prepared.begins_reasoning());
         carried.given.set("extra_args", json!({ "chat": chat }));
-        Ok(Json(carried.render(app, &prepared, &delivery, 0)).into_response())
+        Ok(Json(carried.render(&prepared, &delivery, 0)).into_response())
     }))
 }
 
@@ -189,7 +183,7 @@ pub async fn render_completion(
 ) -> Result<Response, ApiError> {
     let rendering = app.intake(body, move |app, fields| {
         let carried = Carried::of(&fields);
-        Ok(completions::prepare(app, &fields, &headers)?.then(move |app, (prepared, delivery, _)| {
+        Ok(completions::prepare(app, &fields, &headers)?.then(move |_, (prepared, delivery, _)| {
             let prompts = prepared.request.prompts.len();
             if json!([carried.given, carried.stream_options, delivery.id]).to_string().len() * prompts
                 > MAX_REPEATED_BYTES
@@ -200,7 +194,7 @@ pub async fn render_completion(
                 )
                 .into());
             }
-            let renderings = (0..prompts).map(|prompt| carried.render(app, &prepared, &delivery, prompt));
+            let renderings = (0..prompts).map(|prompt| carried.render(&prepared, &delivery, prompt));
             Ok(Json(Vec::from_iter(renderings)).into_response())
         }))
     });

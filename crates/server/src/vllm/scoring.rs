@@ -6,7 +6,7 @@ use std::time::Instant;
 use axum::extract::State;
 use axum::response::Response;
 use sconce_chat::{Logprob, Prepared, Prompt, TextRequest, Usage};
-use sconce_engine::{Charge, Invalid, Logprobs, Refused, Sampling};
+use sconce_engine::{Adapter, Charge, Invalid, Logprobs, Refused, Sampling};
 use serde::Deserialize;
 use serde_json::json;
 use utoipa::ToSchema;
@@ -47,7 +47,12 @@ enum TextOrTokens {
 
 impl ScoringRequest {
     /// With the tokens of the labels.
-    fn prepare(&self, app: &App, memory: &Charge) -> Result<(Prepared, Vec<u32>), Refused> {
+    fn prepare(
+        &self,
+        app: &App,
+        adapter: Option<Arc<Adapter>>,
+        memory: &Charge,
+    ) -> Result<(Prepared, Vec<u32>), Refused> {
         let (limits, item_first) = (app.frontend.limits(), self.item_first == Some(true));
         let tokens = |part: &TextOrTokens, param, is_first: bool| match part {
             TextOrTokens::Text(text) => {
@@ -74,7 +79,10 @@ impl ScoringRequest {
         }
         let labels = token_ids(&self.label_token_ids, "label_token_ids", limits)?;
         let prompts = self.items.iter().map(join).collect::<Result<_, Refused>>()?;
-        Ok((prepare_labels(app, prompts, labels.clone(), self.cache_salt.clone(), memory)?, labels))
+        Ok((
+            prepare_labels(app, prompts, labels.clone(), (self.cache_salt.clone(), adapter), memory)?,
+            labels,
+        ))
     }
 }
 
@@ -82,13 +90,14 @@ pub fn prepare_labels(
     app: &App,
     prompts: Vec<Vec<u32>>,
     labels: Vec<u32>,
-    salt: Option<String>,
+    (salt, adapter): (Option<String>, Option<Arc<Adapter>>),
     memory: &Charge,
 ) -> Result<Prepared, Refused> {
     let logprobs = Some(Logprobs { token_ids: Some(labels), ..Logprobs::default() });
     let sampling = Sampling { temperature: 0.0, logprobs, ..Sampling::default() };
     let mut request = TextRequest::plain(prompts.into_iter().map(Prompt::Tokens).collect(), 1, sampling);
     request.spec.cache_salt = salt.map(check_salt).transpose()?;
+    request.spec.adapter = adapter;
     app.frontend.prepare(request, &[], memory)
 }
 
@@ -119,17 +128,18 @@ pub fn shares(reading: &Logprob, labels: &[u32]) -> (Vec<f64>, f64) {
     responses((status = 200, description = "OK", body = Object)),
 )]
 pub async fn generative_scoring(State(app): State<Arc<App>>, body: JsonBody) -> Result<Response, ApiError> {
-    let (heading, arrived) =
-        (Heading::of(&app, format!("generative-scoring-{}", random_id()), "list"), Instant::now());
+    let arrived = Instant::now();
     let preparing = app.intake(body, |app, fields| {
         let request: ScoringRequest = fields.take()?;
-        app.check_model(request.model.as_deref())?;
+        let adapter = app.check_model(request.model.as_deref())?;
         Ok(Pending::without_files(move |app, memory| {
-            let (prepared, labels) = request.prepare(app, memory)?;
+            let (prepared, labels) = request.prepare(app, adapter, memory)?;
             Ok((prepared, labels, request.apply_softmax != Some(false)))
         }))
     });
     let (prepared, labels, among_labels) = preparing.await?;
+    let model = app.name_of(prepared.request.adapter.as_deref());
+    let heading = Heading::of(&app, format!("generative-scoring-{}", random_id()), "list", model);
     let (readings, usage) = read_labels(&app, prepared, Start::whole(heading.id.clone(), arrived)).await?;
     let data = readings.iter().enumerate().map(|(index, reading)| {
         let (shares, total) = shares(reading, &labels);

@@ -10,7 +10,7 @@ use crate::config::WorkerConfig;
 
 pub fn plan(cpu: &Cpu, cache: Precision, model: &mut Model, config: &WorkerConfig) -> Result<MemoryPlan> {
     // Overlap would only delay tokens: the cores that plan a step are those that compute it.
-    let steps = Steps { sequences: 128, tokens: 512, overlap: false }.unless_given(config);
+    let steps = Steps { sequences: 128, tokens: 512, overlap: false }.unless_given(model, config)?;
     let shape = model.cache_shape(cache);
     let (dense, footprint) = (model.precision(), cpu.footprint(&shape)?);
     // Steps of text take little, but an image's patches are all computed at once.

@@ -1,7 +1,7 @@
 //! How a model fits on a GPU: its defaults, its types and its working memory. None of it needs a card.
 
 use anyhow::{Result, bail, ensure};
-use sconce_models::{Model, Offloaded};
+use sconce_models::{Head, Model, Offloaded};
 use sconce_ops::Precision;
 use sconce_ops::plan::{Capacity, DeviceInfo, footprint};
 
@@ -46,7 +46,7 @@ pub fn plan(
     let large =
         card.total_bytes >= LARGE_CARD_BYTES && config.cache.utilization.is_none_or(|share| share >= 0.5);
     let (sequences, tokens) = if large { (1024, 8192) } else { (256, 2048) };
-    let mut steps = Steps { sequences, tokens, overlap: true }.unless_given(config);
+    let mut steps = Steps { sequences, tokens, overlap: true }.unless_given(model, config)?;
     steps.tokens = steps.tokens.min(steps.sequences.saturating_mul(length));
     let capacity = Capacity {
         rows: steps.tokens + model.extra_rows(),
@@ -55,7 +55,8 @@ pub fn plan(
         length,
         vocabulary: model.vocab_size(),
         row_bytes: model.row_bytes(),
-        graphs: !config.eager,
+        // A graph ends in logits.
+        graphs: !config.eager && model.head() == Head::Language,
         quantized_inputs: model.quantized_inputs(),
         paths: config.paths(),
     };

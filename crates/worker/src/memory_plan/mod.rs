@@ -5,7 +5,7 @@ mod cost_model;
 pub mod cpu;
 pub mod gpu;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use sconce_engine::Costs;
 use sconce_models::{Model, WeightTraffic};
 use sconce_ops::{CacheShape, Footprint, PAGE_TOKENS, Precision};
@@ -14,7 +14,7 @@ pub use self::cache::{CacheSize, gib};
 use self::cache::{Memory, Sizes};
 use self::cost_model::CostModel;
 pub use self::gpu::plan_for_stated_gpu;
-use crate::config::WorkerConfig;
+use crate::config::{CacheConfig, WorkerConfig};
 use crate::runner::cache_groups;
 
 /// How much goes into one step, and whether steps overlap.
@@ -27,12 +27,19 @@ pub struct Steps {
 
 impl Steps {
     /// These are a device's defaults.
-    fn unless_given(self, config: &WorkerConfig) -> Self {
-        Self {
+    fn unless_given(self, model: &Model, config: &WorkerConfig) -> Result<Self> {
+        let length = config.cache.wanted_length(model.max_len())?;
+        let most = model.max_len();
+        ensure!(
+            length <= most || !model.has_absolute_positions(),
+            "--max-model-len {length} is more than the {most} positions that the model has"
+        );
+        let whole_prompt = if model.is_bidirectional() { length } else { 0 };
+        Ok(Self {
             sequences: config.max_num_seqs.unwrap_or(self.sequences),
-            tokens: config.max_num_batched_tokens.unwrap_or(self.tokens),
+            tokens: config.max_num_batched_tokens.unwrap_or(self.tokens).max(whole_prompt),
             overlap: config.async_scheduling.unwrap_or(self.overlap),
-        }
+        })
     }
 }
 
@@ -62,7 +69,10 @@ fn size_cache(
         drafts: config.max_drafts,
         copy_bytes: model.draft_copy_bytes(),
     };
-    cache::size(&config.cache, &sizes)
+    // Room for two steps, of which one may be in flight. Each prompt may end in a page of its own.
+    let scratch = steps.sequences.min(steps.tokens).saturating_mul(PAGE_TOKENS).saturating_add(steps.tokens);
+    let scratch = model.is_bidirectional().then(|| scratch.saturating_mul(2 * shape.groups.len()));
+    cache::size(&CacheConfig { tokens: scratch.or(config.cache.tokens), ..config.cache }, &sizes)
 }
 
 /// Holds the model to the plan, and returns what its steps then cost. Unquantized weights are `dense`.

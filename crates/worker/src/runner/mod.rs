@@ -1,6 +1,8 @@
 //! Executes the engine's steps: spans become a batch, and logits become tokens and scores.
 
+mod adapters;
 mod encoder;
+mod pooling;
 mod terms;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -8,8 +10,8 @@ use std::collections::{BTreeMap, VecDeque};
 use anyhow::Context;
 use candle_core::Tensor;
 use sconce_engine::{
-    CacheLayout, Drafts, Executor, Failure, Fault, MediaItem, Outcome, SampleRequest, Scoring, Span, Token,
-    TokenLogprobs,
+    CacheLayout, Drafts, Executor, Failure, Fault, MediaItem, ModelTraits, Outcome, SampleRequest, Scoring,
+    Span, Token, TokenLogprobs,
 };
 use sconce_models::{CausalLm, Model, Step, TensorStore};
 use sconce_ops::{
@@ -17,13 +19,12 @@ use sconce_ops::{
     Precision, Replayed, SampleError, SampleResults, SampleRow, Stage, StateSpan,
 };
 
+use self::adapters::Slots;
 use self::encoder::Encoder;
-pub use self::terms::cache_groups;
+pub use self::terms::{cache_groups, model_traits};
 use self::terms::{engine_scores, place, replayed_sample_row, sample_row, state_span, top_logprobs};
 
 const _: () = assert!(sconce_engine::PAGE_TOKENS == ops::PAGE_TOKENS);
-
-type PromptScores = Vec<(usize, Vec<TokenLogprobs>)>;
 
 /// The logits rows of a pass. A captured graph goes as far as their logits.
 enum Selected {
@@ -36,7 +37,8 @@ struct Forwarded {
     selected: Selected,
     /// For each span that samples, the first logits row to sample from. These come first, and in order.
     first_rows: Vec<usize>,
-    prompt_scores: PromptScores,
+    /// All but its tokens.
+    outcome: Outcome,
     /// Whether a graph has sampled some of its rows already.
     is_partly_sampled: bool,
 }
@@ -46,7 +48,8 @@ struct Forwarded {
 struct Sampled {
     /// The span of each sample.
     spans: Vec<usize>,
-    prompt_scores: PromptScores,
+    /// All but its tokens.
+    outcome: Outcome,
     /// Whether a captured graph has sampled the first of them, and whether the sampler has been called for any others.
     in_graph: bool,
     after_graph: bool,
@@ -65,7 +68,8 @@ pub struct Runner {
     backend: Box<dyn Backend>,
     device_runner: Box<dyn DeviceRunner>,
     encoder: Option<Encoder>,
-    has_bidirectional_images: bool,
+    traits: ModelTraits,
+    slots: Slots,
     layout: CacheLayout,
     /// The span of each sample row that has made a draft for the latest step.
     drafted: Vec<usize>,
@@ -99,7 +103,8 @@ impl Runner {
             backend,
             device_runner,
             encoder: encoder.transpose()?,
-            has_bidirectional_images: model.has_bidirectional_images(),
+            traits: model_traits(&model),
+            slots: Slots::new(model.adapter_slots()),
             layout,
             drafted: Vec::new(),
             forwarded: None,
@@ -126,7 +131,7 @@ impl Runner {
             };
             let hidden =
                 self.device_runner.warm_up(stage, model).context("the first forward pass has failed")?;
-            if let Some(hidden) = hidden {
+            if let Some(hidden) = hidden.filter(|_| self.network.has_lm_head()) {
                 let rows = self.device_runner.logit_rows();
                 let logits = self.network.logits(self.backend.as_ref(), stage, &hidden.narrow(0..rows)?)?;
                 self.device_runner.score(&logits, &vec![0; rows], &top_logprobs(0))?;
@@ -216,12 +221,14 @@ impl Runner {
         for rows in features.iter().map(|(first, rows)| *first..first + rows.dims()[0]) {
             // Gemma 4's per-layer inputs look them up, as its pad token.
             batch.tokens[rows.clone()].fill(InputToken::Known(0));
-            batch.images.extend(self.has_bidirectional_images.then_some(rows));
+            batch.images.extend(self.traits.bidirectional_images.then_some(rows));
         }
         let mut next_row = batch.logits_indices.len();
         for (_, first, scoring) in &scored {
             batch.logits_indices.extend((*first as u32..).take(scoring.tokens.len()));
         }
+        pooling::select(&self.network, spans, &mut batch);
+        batch.adapters = self.slots.assign(spans, &self.network)?;
         if batch.logits_indices.is_empty() {
             // One spare row costs less than teaching every kernel about empty tensors.
             batch.logits_indices.push(0);
@@ -238,7 +245,8 @@ impl Runner {
             replayed_sample_row(first_rows[request.span] + request.drafts, request, &spans[request.span])
         };
         let mut sample_rows = requests.map(|requests| Vec::from_iter(requests.iter().map(sample_row)));
-        let is_plain = features.is_empty() && scored.is_empty();
+        let is_plain =
+            features.is_empty() && scored.is_empty() && spans.iter().all(|span| span.pooled.is_empty());
         let in_graph =
             || Sampled::in_graph(requests.into_iter().flatten().map(|request| request.span).collect());
         if let Some(sample_rows) = sample_rows.take_if(|_| !draft_passes.is_empty())
@@ -251,8 +259,8 @@ impl Runner {
         draft_passes.iter().try_for_each(|batch| self.draft(batch))?;
         let replayed =
             if is_plain { self.device_runner.replay(&batch, sample_rows.as_deref())? } else { None };
-        let (mut prompt_scores, is_partly_sampled) =
-            (Vec::new(), matches!(replayed, Some(Replayed::Sampled(_))));
+        let (mut outcome, is_partly_sampled) =
+            (Outcome::default(), matches!(replayed, Some(Replayed::Sampled(_))));
         let selected = match replayed {
             Some(Replayed::Sampled(logits)) => {
                 self.sampled.push_back(in_graph());
@@ -263,13 +271,15 @@ impl Runner {
             None => {
                 let hidden = self.compute(&batch, &features)?;
                 for (span, _, scoring) in scored {
-                    prompt_scores.push((span, self.score(&hidden, next_row, scoring)?));
+                    outcome.prompt_scores.push((span, self.score(&hidden, next_row, scoring)?));
                     next_row += scoring.tokens.len();
                 }
+                outcome.hidden_states =
+                    pooling::hidden_states((&self.network, self.backend.as_ref()), spans, &hidden, next_row)?;
                 Selected::Hidden(hidden)
             }
         };
-        self.forwarded = Some(Forwarded { selected, first_rows, prompt_scores, is_partly_sampled });
+        self.forwarded = Some(Forwarded { selected, first_rows, outcome, is_partly_sampled });
         Ok(is_partly_sampled)
     }
 
@@ -337,8 +347,8 @@ impl Executor for Runner {
         &self.layout
     }
 
-    fn has_bidirectional_images(&self) -> bool {
-        self.has_bidirectional_images
+    fn model_traits(&self) -> ModelTraits {
+        self.traits
     }
 
     fn knows(&self, image: &MediaItem) -> bool {
@@ -381,7 +391,7 @@ impl Executor for Runner {
     }
 
     fn sample(&mut self, requests: &[SampleRequest]) -> Result<(), Fault> {
-        let Forwarded { selected, first_rows, prompt_scores, is_partly_sampled } =
+        let Forwarded { selected, first_rows, outcome, is_partly_sampled } =
             self.forwarded.take().ok_or("nothing to sample from")?;
         self.sample_rows(Stage::Main, &selected, sample_rows(requests, &first_rows))?;
         let spans = requests.iter().map(|request| request.span);
@@ -392,7 +402,7 @@ impl Executor for Runner {
             }
             None => self.sampled.push_back(Sampled {
                 spans: spans.collect(),
-                prompt_scores,
+                outcome,
                 after_graph: true,
                 ..Sampled::default()
             }),
@@ -401,7 +411,7 @@ impl Executor for Runner {
     }
 
     fn collect(&mut self) -> Result<Outcome, Fault> {
-        let Sampled { spans, prompt_scores, in_graph, after_graph, collected } =
+        let Sampled { spans, outcome, in_graph, after_graph, collected } =
             self.sampled.pop_front().ok_or("nothing to collect")?;
         let mut results = if in_graph { self.device_runner.collect_replayed()? } else { collected };
         if after_graph {
@@ -412,6 +422,6 @@ impl Executor for Runner {
             Err(SampleError::NotFinite) => Err(Failure::NotFinite),
             Err(SampleError::AllBanned) => Err(Failure::AllTokensBanned),
         });
-        Ok(Outcome { prompt_scores, tokens: spans.into_iter().zip(results).collect() })
+        Ok(Outcome { tokens: spans.into_iter().zip(results).collect(), ..outcome })
     }
 }

@@ -1,7 +1,7 @@
 //! From the engine's terms to those of the operations, and back.
 
-use sconce_engine::{CacheGroup, CacheLayout, Drafts, SampleRequest, Span, TokenLogprobs};
-use sconce_models::VisionTower;
+use sconce_engine::{CacheGroup, CacheLayout, Drafts, ModelTraits, SampleRequest, Span, TokenLogprobs};
+use sconce_models::{Model, VisionTower};
 use sconce_ops::{
     self as ops, Batch, CacheShape, Filters, Footprint, LogprobsSpec, Penalties, SampleRow, StateSpan,
 };
@@ -12,6 +12,14 @@ use super::encoder::as_image;
 pub fn cache_groups(shape: &CacheShape, footprint: Footprint) -> Vec<CacheGroup> {
     let paged = shape.groups.iter().map(|group| group.window.map_or(CacheGroup::Full, CacheGroup::Window));
     paged.chain(shape.delta.map(|_| CacheGroup::State(footprint.state_blocks))).collect()
+}
+
+pub fn model_traits(model: &Model) -> ModelTraits {
+    ModelTraits {
+        bidirectional_images: model.has_bidirectional_images(),
+        bidirectional: model.is_bidirectional(),
+        adapter_slots: model.adapter_slots(),
+    }
 }
 
 pub fn top_logprobs(top: usize) -> LogprobsSpec<'static> {

@@ -1,10 +1,11 @@
-//! Every family against the logprobs that transformers gives for the same seeded checkpoint.
+//! Every family against the logprobs or pooled states that transformers gives for the same seeded checkpoint.
 //! `scripts/golden.py` makes `golden.json`.
 
 use sconce_models::testing::{Exporter, quantize, seeing, with_tower};
 
 use super::*;
 use crate::images::{pictured, pictured_for};
+use crate::pooling::pooled;
 
 struct Case {
     name: &'static str,
@@ -45,7 +46,22 @@ fn cases() -> Vec<Case> {
         request: pictured_for(family, frames, 1, grids, 1),
         ..plain(name, family, seeing(family))
     };
+    let pools = |name, family, class: &str, kind| {
+        let changes = json!({ "architectures": [format!("{family}{class}")], "num_labels": 3 });
+        // No id is RoBERTa's pad token.
+        let prompt = random_tokens(3, 40).into_iter().map(|id| id.max(2)).collect();
+        Case {
+            request: pooled(vec![prompt], kind, (family == "Bert").then_some(15)),
+            ..plain(name, family, changes)
+        }
+    };
     vec![
+        pools("bert", "Bert", "Model", PoolingType::Mean),
+        pools("bert-classifier", "Bert", "ForSequenceClassification", PoolingType::Cls),
+        pools("bert-tokens", "Bert", "ForTokenClassification", PoolingType::All),
+        pools("xlm-roberta", "XLMRoberta", "Model", PoolingType::Mean),
+        pools("xlm-roberta-classifier", "XLMRoberta", "ForSequenceClassification", PoolingType::Cls),
+        pools("qwen3-classifier", "Qwen3", "ForSequenceClassification", PoolingType::Last),
         plain("gemma4", "Gemma4", json!({})),
         plain("gemma4-e", "Gemma4", gemma4_e()),
         plain("gemma4-moe", "Gemma4", json!({ "enable_moe_block": true })),
@@ -89,11 +105,14 @@ pub fn check(limit: f64, undecided: Option<(&str, usize)>, serve: impl Fn(&Path)
     let golden: Value = include_str!("golden.json").parse().unwrap();
     for Case { name, folder, request, .. } in cases() {
         let request = RequestSpec { prompt_logprobs: Some(0), ..request };
-        let scores = generate(&serve(folder.path()), &[request]).remove(0).prompt_scores;
+        let reply = generate(&serve(folder.path()), &[request]).remove(0);
+        let scores = Vec::from_iter(
+            reply.prompt_scores.iter().map(|score| score.logprob).chain(reply.pooled.concat()),
+        );
         let expected = golden[name].as_array().expect(name);
         assert_eq!(scores.len(), expected.len(), "{name}");
         for (index, (got, expected)) in scores.iter().zip(expected).enumerate() {
-            let error = (f64::from(got.logprob) - expected.as_f64().unwrap()).abs();
+            let error = (f64::from(*got) - expected.as_f64().unwrap()).abs();
             assert!(
                 error < limit || undecided == Some((name, index)),
                 "{name} is off by {error} at token {index}"
@@ -120,7 +139,7 @@ fn write_cases() {
             request.images.iter().map(|image| json!({ "grid": image.grid(), "pixels": image.payload() }));
         let (source, input) = (
             twin.unwrap_or(folder),
-            json!({ "tokens": request.prompts[0], "images": Value::from_iter(images) }),
+            json!({ "tokens": request.prompts[0], "images": Value::from_iter(images), "second_segment": request.pooling.as_ref().map(|pooling| pooling.second_segments[0].unwrap_or(usize::MAX)) }),
         );
         std::fs::write(source.path().join("input.json"), input.to_string()).unwrap();
         std::fs::rename(source.keep(), Path::new(&target).join(name)).unwrap();

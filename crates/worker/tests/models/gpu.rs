@@ -14,6 +14,7 @@ struct Setup {
     graphs: bool,
     paths: fn() -> Paths,
     blocks: usize,
+    lora: Option<LoraRoom>,
     config: EngineConfig,
 }
 
@@ -22,6 +23,7 @@ const PLAIN: Setup = Setup {
     graphs: true,
     paths: Paths::default,
     blocks: 1000,
+    lora: None,
     config: EngineConfig { overlap: true, ..CONFIG },
 };
 
@@ -48,7 +50,7 @@ fn take_turn() -> Arc<Turn> {
 
 fn on_gpu(folder: &Path, setup: &Setup) -> (Engine, GraphUse, Arc<Tally>) {
     let turn = take_turn();
-    let (mut model, shards) = open(folder, options(setup.config)).unwrap();
+    let (mut model, shards) = open(folder, Options { lora: setup.lora, ..options(setup.config) }).unwrap();
     model.inspect(&shards).unwrap();
     let capacity = Capacity {
         rows: setup.config.max_num_batched_tokens + model.extra_rows(),
@@ -188,6 +190,36 @@ fn experts_in_graphs_and_with_drafts() {
         checkpoint("Qwen3_5Moe", all).path(),
         Setup { config: drafting(Method::Mtp, 2), ..PLAIN },
     );
+}
+
+#[test]
+fn adapters_and_the_base_model_share_graphs() {
+    for family in ["Qwen2", "Qwen3_5"] {
+        let folder = checkpoint(family, json!({}));
+        let requests = crate::adapters::requests(folder.path(), folder.path());
+        let (engine, graph_use, _) = on_gpu(folder.path(), &Setup { lora: crate::adapters::ROOM, ..PLAIN });
+        let (replies, judge) =
+            (generate(&engine, &requests), crate::adapters::engine(folder.path(), 1, CONFIG));
+        for (request, reply) in requests.into_iter().zip(replies) {
+            let whole = request.prompts[0]
+                .iter()
+                .copied()
+                .chain(reply.choices[0].iter().map(|token| token.id))
+                .collect();
+            let expected = generate(
+                &judge,
+                &[RequestSpec { prompts: vec![whole], prompt_logprobs: Some(0), ..request }],
+            )
+            .remove(0);
+            for (got, expected) in reply.choices[0].iter().rev().zip(expected.prompt_scores.iter().rev()) {
+                assert!(
+                    (got.scores.as_ref().unwrap().logprob - expected.logprob).abs() < 0.03,
+                    "{family}: {got:?} for {expected:?}"
+                );
+            }
+        }
+        assert!(graph_use.take().keys().any(|&(rows, graph)| rows == 3 && graph.is_some()));
+    }
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Whole models on tiny random checkpoints.
 
+mod adapters;
 mod drafts;
 mod experts;
 mod golden;
@@ -12,6 +13,7 @@ mod listings;
 mod loading;
 mod logits;
 mod oracle;
+mod pooling;
 mod stored;
 mod worker;
 
@@ -74,12 +76,15 @@ fn options(config: EngineConfig) -> Options {
         images: Some(IMAGES),
         to_fp8: false,
         max_model_len: Some(LIMITS.max_model_len),
+        ..Options::default()
     }
 }
 
 fn open(folder: &Path, options: Options) -> anyhow::Result<(Model, Shards)> {
     let checkpoint = Checkpoint::open(folder.to_str().unwrap(), "config.json", &HubOptions::default())?;
-    let model = Model::declare(&read_json(&checkpoint.required("config.json")?)?, options)?;
+    let config = read_json(&checkpoint.required("config.json")?)?;
+    let head = if options.head == Head::Language { own_head(&config) } else { options.head };
+    let model = Model::declare(&config, Options { head, ..options })?;
     model.open_shards(&checkpoint).map(|shards| (model, shards))
 }
 
@@ -107,28 +112,38 @@ fn spec(prompt: Vec<u32>, max_tokens: usize, sampling: Sampling) -> RequestSpec 
 struct Reply {
     prompt_scores: Vec<TokenLogprobs>,
     choices: Vec<Vec<Token>>,
+    /// For each choice.
+    pooled: Vec<Vec<f32>>,
     cached_tokens: usize,
     preemptions: usize,
 }
 
 /// Rust prints a float with just the digits that tell it from every other.
 fn exact(replies: &[Reply]) -> Vec<String> {
-    replies.iter().map(|reply| format!("{:?} {:?}", reply.prompt_scores, reply.choices)).collect()
+    replies
+        .iter()
+        .map(|reply| format!("{:?} {:?} {:?}", reply.prompt_scores, reply.choices, reply.pooled))
+        .collect()
 }
 
 /// Submits all the requests at once.
 fn generate(engine: &Engine, specs: &[RequestSpec]) -> Vec<Reply> {
     let submit = |spec: &RequestSpec| {
-        (spec.n, engine.submit(Arc::new(Request::new(spec.clone(), engine.limits()).unwrap())))
+        (
+            spec.n * spec.prompts.len(),
+            engine.submit(Arc::new(Request::new(spec.clone(), engine.limits()).unwrap())),
+        )
     };
     let read = |(n, mut events): (usize, Events)| {
-        let mut reply = Reply { choices: vec![Vec::new(); n], ..Reply::default() };
+        let mut reply =
+            Reply { choices: vec![Vec::new(); n], pooled: vec![Vec::new(); n], ..Reply::default() };
         while let Some(event) = events.wait() {
             match event.kind {
                 EventKind::Scheduled { cached_tokens } => reply.cached_tokens += cached_tokens,
                 EventKind::Preempted => reply.preemptions += 1,
                 EventKind::PromptScores(scores) => reply.prompt_scores.extend(scores),
                 EventKind::Advanced { token, .. } => reply.choices[event.choice].extend(token),
+                EventKind::Pooled(pooled) => reply.pooled[event.choice] = pooled,
                 EventKind::Failed(failure) => panic!("{failure}"),
             }
         }

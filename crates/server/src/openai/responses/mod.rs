@@ -57,8 +57,12 @@ pub async fn create_response(
                 // Codex knows that its history is too long only from such a stream.
                 Err(error) if streams && error.overflow.is_some() => {
                     tracing::warn!("A stream has failed at its start: {:?}", error.reason().0);
-                    let response =
-                        opening(app, &format!("resp_{stem}"), settings, &app.frontend.defaults().sampling);
+                    let response = opening(
+                        app.model_name(),
+                        &format!("resp_{stem}"),
+                        settings,
+                        &app.frontend.defaults().sampling,
+                    );
                     let mut output = Output::new(response, None, presentation);
                     let mut events = output.begin();
                     events.push(output.fail(app, &error));
@@ -68,7 +72,7 @@ pub async fn create_response(
             };
             // A sender who chose the id of a stored response could replace someone else's.
             let id = format!("resp_{}", if history.is_some() { &stem } else { &delivery.id });
-            let response = opening(app, &id, settings, &prepared.request.sampling);
+            let response = opening(&delivery.model, &id, settings, &prepared.request.sampling);
             let stored = history.map(|history| Stored::new(&id, &response, &history, background));
             memory.grow(stored.as_ref().map_or(0, Stored::opening_bytes))?;
             presentation.begins_reasoning = prepared.is_sure_to_reason();
@@ -108,12 +112,12 @@ pub async fn create_response(
 }
 
 /// A response before it has any output.
-fn opening(app: &App, id: &str, settings: Fields, sampling: &Sampling) -> Value {
+fn opening(model: &str, id: &str, settings: Fields, sampling: &Sampling) -> Value {
     // By way of their text, or 0.7 would become 0.699999988079071.
     let [temperature, top_p] =
         [sampling.temperature, sampling.top_p].map(|number| number.to_string().parse::<f64>().ok());
     let own = json!({
-        "id": id, "object": "response", "created_at": unix_time(), "model": app.model_name(),
+        "id": id, "object": "response", "created_at": unix_time(), "model": model,
         "status": "in_progress", "output": [], "usage": null, "error": null, "incomplete_details": null,
         "temperature": temperature, "top_p": top_p,
     });

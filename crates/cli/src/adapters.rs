@@ -1,0 +1,34 @@
+//! Gives the server its LoRA adapters, and the means to read more.
+
+use anyhow::Result;
+use sconce_models::{ADAPTER_CONFIG, AdapterReader, Checkpoint, HubOptions};
+use sconce_server::{Adapters, Unloadable};
+
+use crate::args::ServeArgs;
+use crate::environment::Environment;
+use crate::files;
+
+/// Reads those of `--lora-modules`.
+pub fn load(
+    reader: AdapterReader,
+    base_names: &[String],
+    args: &ServeArgs,
+    environment: &Environment,
+) -> Result<Adapters> {
+    let options =
+        HubOptions { optional_files: Vec::new(), ..files::hub_options(&args.loading, environment, None) };
+    let read = move |path: &str| {
+        let checkpoint = Checkpoint::open(path, ADAPTER_CONFIG, &options).and_then(files::confirmed);
+        let checkpoint =
+            checkpoint.and_then(|checkpoint| checkpoint.required(ADAPTER_CONFIG).map(|_| checkpoint));
+        let checkpoint = checkpoint.map_err(Unloadable::NotFound)?;
+        let weights = reader.read(&checkpoint).map_err(Unloadable::Invalid)?;
+        checkpoint.update_ref();
+        Ok(Box::new(weights) as _)
+    };
+    let adapters = Adapters::new(Box::new(read), base_names.into(), environment.allow_lora_updates);
+    for module in &args.lora.lora_modules {
+        adapters.add(&module.name, &module.path, module.base_model_name.clone())?;
+    }
+    Ok(adapters)
+}
