@@ -24,7 +24,8 @@ fn serving(flags: &str, may_change: &str) -> (tempfile::TempDir, Server) {
 }
 
 fn scores(server: &Server, model: &str) -> Value {
-    let mut reply = server.ok("/v1/completions", &text(json!({ "model": model, "prompt": "a".repeat(50), "logprobs": 0 })));
+    let mut reply = server
+        .ok("/v1/completions", &text(json!({ "model": model, "prompt": "a".repeat(50), "logprobs": 0 })));
     assert_eq!(reply["model"], model);
     reply["choices"][0]["logprobs"]["token_logprobs"].take()
 }
@@ -88,8 +89,9 @@ fn an_adapter_that_replaces_another_finds_none_of_its_pages() {
 #[test]
 fn a_request_that_finds_no_slot_waits_and_holds_up_none_for_the_base_model() {
     let (folder, server) = serving("", "1");
-    let of =
-        |model: &str| server.begin(&merged(endless(true), json!({ "model": model, "max_tokens": 90_000 })));
+    let of = |model: &str| {
+        server.begin(&merged(endless(true), json!({ "model": model, "n": 1, "max_tokens": 90_000 })))
+    };
     let mut running = of("one");
     read_until(&mut running, "choices");
     assert_eq!(

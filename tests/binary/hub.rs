@@ -180,7 +180,10 @@ fn a_gated_missing_or_uncached_model_says_what_to_do() {
     assert!(refusal(hub.command("").env("HF_HUB_OFFLINE", "1")).contains("Unset HF_HUB_OFFLINE"));
     hub.requests();
     assert!(refusal(&mut hub.command("--hf-token secret --kv-cache-memory-bytes 1K")).contains("KV cache"));
-    assert_eq!(hub.requests(), ["HEAD config.json", "GET config.json", "HEAD hf_quant_config.json", "HEAD modules.json"]);
+    assert_eq!(
+        hub.requests(),
+        ["HEAD config.json", "GET config.json", "HEAD hf_quant_config.json", "HEAD modules.json"]
+    );
 }
 
 #[test]

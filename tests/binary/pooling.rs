@@ -120,7 +120,10 @@ fn a_decoder_embeds_when_it_is_told_to_in_every_encoding() {
     assert_eq!(server.metric("vllm:prompt_tokens_total", ""), 22.0);
 
     let body = json!({ "input": ["a", "Hi"], "encoding_format": "bytes", "endianness": "big" }).to_string();
-    let mut reply = ureq::post(format!("http://{}{EMBEDDINGS}", server.address)).content_type("application/json").send(body).unwrap();
+    let mut reply = ureq::post(format!("http://{}{EMBEDDINGS}", server.address))
+        .content_type("application/json")
+        .send(body)
+        .unwrap();
     let metadata: Value = reply.headers()["metadata"].to_str().unwrap().parse().unwrap();
     assert_eq!(
         (&metadata["model"], &metadata["data"][1]["start"], &metadata["data"][1]["shape"]),

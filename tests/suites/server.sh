@@ -31,3 +31,10 @@ start() {
 oracle() {
   python "$suites/oracle/check.py" "$1" --base-url "$url" --tolerance "$2" "${groups[@]}" "${@:3}" | grep -v '^ok'
 }
+
+# usage: start_as_oracle_says CHECKPOINT [FLAG...]
+start_as_oracle_says() {
+  local own
+  mapfile -t own < <(python "$suites/oracle/check.py" "$1" --serve-args | grep .)
+  start "$@" "${own[@]}"
+}

@@ -70,8 +70,7 @@ fn dotted_keys_nest_merge_and_keep_their_underscores() {
 fn flags_that_only_tune_vllm_are_accepted_and_listed() {
     let line = r#"m -O2 -cc.mode=none --enforce-eager --kernel-config {"a":0} -tp 1 --no-enable-lora
         --cudagraph-capture-sizes 1 2 --swap-space 4 --task generate"#;
-    let ignored = "compilation-config cudagraph-capture-sizes enable-lora kernel-config \
-        swap-space task tensor-parallel-size";
+    let ignored = "compilation-config cudagraph-capture-sizes kernel-config swap-space tensor-parallel-size";
     assert_eq!(parse_line(line).unwrap().1.ignored.join(" "), ignored);
     let moot = r#"m --mamba-ssm-cache-dtype float32 --monokernel --model-share-config {}
         --media-io-kwargs {"video":{"num_frames":4},"image":{"rgba_background_color":[255,255,255]}}"#;
@@ -88,7 +87,7 @@ fn flags_that_only_tune_vllm_are_accepted_and_listed() {
 fn what_is_lacking_or_mistyped_is_refused_by_name() {
     for (line, phrase) in [
         ("m -tp 2", "--tensor-parallel-size 2 asks for serving across several devices"),
-        ("m --enable-lora --grpc", "LoRA adapters, which sconce does not support; --grpc"),
+        ("m --enable-prompt-embeds --grpc", "embeddings as input, which sconce does not support; --grpc"),
         ("m --kv-events-config.topic a", r#"--kv-events-config {"topic":"a"}"#),
         ("m --tool-call-parser glm45", "hermes, qwen3_xml"),
         ("m --structured-outputs-config.colour red", "the key colour"),

@@ -399,7 +399,7 @@ kernel_abi! {
         /// By slot, part, rank and output. Each part has room for `max_rank`.
         b: *const u16,
         /// By slot and part.
-        ranks: *const f32,
+        ranks: *const float,
         /// Of each part's outputs.
         ends: *const u32,
         /// By row, part and rank.

@@ -34,6 +34,18 @@ pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
+/// The standard normal distribution below `x`, by formula 7.1.26 of Abramowitz and Stegun.
+#[inline(always)]
+pub fn normal_cdf(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.327_591_1 * std::f32::consts::FRAC_1_SQRT_2 * x.abs());
+    let mut series = 1.061_405_4;
+    for coefficient in [-1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6] {
+        series = series * t + coefficient;
+    }
+    let tail = 0.5 * t * series * exp(-0.5 * x * x);
+    if x < 0.0 { tail } else { 1.0 - tail }
+}
+
 /// Folds value `i` into lane `i % 16`, and then the lanes into each other.
 #[inline(always)]
 fn reduce(values: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
@@ -97,6 +109,16 @@ pub fn rms_norm(x: &[f32], weight: &[f32], eps: f32, out: &mut [f32]) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn normal_cdf_is_accurate_and_exact_at_the_ends() {
+        for step in -10_000..10_000 {
+            let x = step as f32 / 1000.0;
+            let exact = 0.5 + 0.5 * candle_core::cpu::erf::erf_f64(f64::from(x) / 2f64.sqrt());
+            assert!((f64::from(normal_cdf(x)) - exact).abs() < 4e-7, "normal_cdf({x})");
+        }
+        assert_eq!([f32::MIN, -20.0, 20.0, f32::MAX].map(normal_cdf), [0.0, 0.0, 1.0, 1.0]);
+    }
 
     #[test]
     fn exp_is_accurate_over_its_range_and_exact_at_the_ends() {

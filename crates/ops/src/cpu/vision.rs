@@ -1,4 +1,4 @@
-//! The operations that only a vision tower has.
+//! The operations that only encoders have: vision towers, and BERT.
 
 use candle_core::{Result, Tensor, bail};
 
@@ -37,18 +37,21 @@ pub fn add_layer_norm(
 }
 
 pub fn gelu(cpu: &Cpu, x: &Tensor, form: Gelu) -> Result<Tensor> {
-    // It comes once for each image, and the other once in each layer.
-    if form == Gelu::Erf {
-        return x.gelu_erf();
-    }
     let ((linear, cubic), shape @ (_, width)) = (ActFn::GeluTanh.coefficients(), x.dims2()?);
     let x = &*Floats::of(x)?;
     let [out] = cpu.by_rows(
         shape,
         #[inline(always)]
         |row, [out]| {
-            for (out, &x) in out.iter_mut().zip(&x[row * width..]) {
-                *out = x * math::sigmoid(x * (linear + cubic * x * x));
+            let pairs = out.iter_mut().zip(&x[row * width..]);
+            if form == Gelu::Erf {
+                for (out, &x) in pairs {
+                    *out = x * math::normal_cdf(x);
+                }
+            } else {
+                for (out, &x) in pairs {
+                    *out = x * math::sigmoid(x * (linear + cubic * x * x));
+                }
             }
         },
     )?;
