@@ -127,6 +127,7 @@ fn short_call_ids(messages: &mut Vec<Message>) -> bool {
 }
 
 /// Beside a call, gpt-oss has room for only one of them.
+#[expect(clippy::ptr_arg, reason = "it is a `Repair`")]
 fn text_into_reasoning(messages: &mut Vec<Message>) -> bool {
     let mut changed = false;
     for message in messages.iter_mut().filter(|message| !message.tool_calls.is_empty()) {

@@ -11,10 +11,13 @@ use crate::{
     CacheShape, DeltaShape, DeltaWeights, KvGroup, Norm, PAGE_TOKENS, Projected, QkNorm, Softmax, StateSpan,
 };
 
+/// The layer with its first head, the block, and the place in it.
+type Slot = ((usize, usize), usize, usize);
+
 pub struct SlotMap {
     shape: CacheShape,
-    /// Keys and values, each `[kv_heads, head_dim]`, by layer and first head, block and slot.
-    slots: HashMap<((usize, usize), usize, usize), (Tensor, Tensor)>,
+    /// Keys and values, each `[kv_heads, head_dim]`.
+    slots: HashMap<Slot, (Tensor, Tensor)>,
     states: States,
 }
 

@@ -13,10 +13,10 @@ fn alone_batched_chunked_cached_and_preempted() {
     let kinds = [PoolingType::Cls, PoolingType::Last, PoolingType::Mean, PoolingType::All];
     let requests = kinds.map(|kind| pooled(prompts.clone(), kind, Some(5)));
     for (family, changes, least_step, tight) in [
-        ("Bert", json!({}), 90, 8),
-        ("Qwen3", json!({ "architectures": ["Qwen3Model"] }), 7, 8),
-        ("Llama", json!({ "architectures": ["LlamaModel"], "is_causal": false }), 90, 8),
-        ("Qwen3_5", json!({ "architectures": ["Qwen3_5ForSequenceClassification"] }), 7, 2 * 34 + 8),
+        ("Bert", json!({}), 90, 26),
+        ("Qwen3", json!({ "architectures": ["Qwen3Model"] }), 7, 26),
+        ("Llama", json!({ "architectures": ["LlamaModel"], "is_causal": false }), 90, 26),
+        ("Qwen3_5", json!({ "architectures": ["Qwen3_5ForSequenceClassification"] }), 7, 2 * 34 + 12),
     ] {
         let folder = checkpoint(family, changes);
         let engine = |threads, blocks, config| {
