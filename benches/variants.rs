@@ -30,11 +30,11 @@ fn rate(server: &Server, models: &[Value]) -> f64 {
     (models.len() * OUTPUT) as f64 / began.elapsed().as_secs_f64()
 }
 
-/// Qwen3-0.6B with changes to its config, beside itself.
-fn beside_qwen3(label: &str, changes: Value) {
+/// Qwen3 with changes to its config, beside itself. The 0.6B has a `hidden` of 1,024, and the 1.7B twice that.
+fn beside_qwen3(label: &str, hidden: usize, changes: Value) {
     let plain = json!({
-        "architectures": ["Qwen3ForCausalLM"], "torch_dtype": "bfloat16", "vocab_size": 151_936, "hidden_size": 1024,
-        "num_hidden_layers": 28, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8,
+        "architectures": ["Qwen3ForCausalLM"], "torch_dtype": "bfloat16", "vocab_size": 151_936, "hidden_size": hidden,
+        "num_hidden_layers": 28, "intermediate_size": 3 * hidden, "num_attention_heads": 16, "num_key_value_heads": 8,
         "head_dim": 128, "max_position_embeddings": 1024, "tie_word_embeddings": true,
     });
     let servers = [plain.clone(), merged(plain, changes)].map(|config| {
@@ -71,9 +71,11 @@ fn adapters() {
 fn main() {
     turns::heading(["plain", "variant"]);
     let int4 = json!({ "quant_method": "gptq", "bits": 4, "group_size": 128, "sym": true });
-    beside_qwen3("INT4", json!({ "quantization_config": int4 }));
+    beside_qwen3("INT4, 0.6B", 1024, json!({ "quantization_config": int4 }));
+    beside_qwen3("INT4, 1.7B", 2048, json!({ "quantization_config": int4 }));
     beside_qwen3(
         "4 experts of 16",
+        1024,
         json!({
             "architectures": ["Qwen3MoeForCausalLM"], "num_experts": 16, "num_experts_per_tok": 4,
             "moe_intermediate_size": 768,

@@ -38,10 +38,8 @@ fn post(server: &Server, path: &str, body: Value) -> (u16, String) {
 fn every_route_picks_an_adapter_by_its_name() {
     let (folder, server) = serving("", "0");
     assert_ne!(scores(&server, "one"), scores(&server, "base"));
-    let beams = |model| {
-        server.complete(json!({ "model": model, "use_beam_search": true, "n": 2, "logprobs": 0 }))["choices"]
-            .take()
-    };
+    let beams =
+        |model| server.complete(json!({ "model": model, "use_beam_search": true, "n": 2, "logprobs": 0 }));
     assert_ne!(beams("one"), beams("base"));
     let said = json!([{ "role": "user", "content": "Hi" }]);
     for (path, body) in [

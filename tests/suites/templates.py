@@ -10,7 +10,7 @@ import functools
 import json
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +98,7 @@ CHATS = [
 
 
 Json = dict[str, Any]
+Repair = Callable[[list[Json]], list[Json]]
 SEEDED_CHATS = 40
 TEXTS = [
     "",
@@ -164,23 +165,30 @@ def theirs(source: str, messages: list[Json], settings: Json) -> str | None:
         return None
 
 
+def probed(source: str, messages: list[Json]) -> str | None:
+    return theirs(source, messages, {"chat_template_kwargs": {"bos_token": "", "eos_token": ""}})
+
+
 @functools.cache
-def takes_lists(source: str) -> bool:
+def takes_lists(source: str, instructs: bool) -> bool:
     """Whether the template shows a part's text, and does not print the list."""
-    chat = [say("user", [{"type": "text", "text": "\x01probe"}])]
-    return "\x01probe" in (theirs(source, chat, {"chat_template_kwargs": {"bos_token": ""}}) or "")
+    parts = [{"type": "text", "text": "\x01probe"}]
+    if instructs and "\\x01" in (probed(source, [say("system", parts), USER]) or ""):
+        return False
+    return "\x01probe" in (probed(source, [say("user", parts)]) or "")
 
 
 def as_served(source: str, message: Json) -> Json:
     """What an OpenAI server makes of a message before the template sees it: null is empty, and parts are joined for
     a template that takes none, and in a tool's result. sconce passes a lone part as a string."""
     message, content = dict(message), message["content"] or ""
-    if isinstance(content, list) and (len(content) == 1 or message["role"] == "tool" or not takes_lists(source)):
+    is_listed = message["role"] != "tool" and takes_lists(source, message["role"] in ("system", "developer"))
+    if isinstance(content, list) and (len(content) == 1 or not is_listed):
         content = "\n".join(part["text"] for part in content)
     if message["role"] == "developer" and not any(word in source for word in ("'developer'", '"developer"')):
         message["role"] = "system"
     if "reasoning_content" in message:
-        message["reasoning"] = message["reasoning_content"]
+        message["reasoning"] = message["thinking"] = message["reasoning_content"]
     return message | {"content": content}
 
 
@@ -189,7 +197,11 @@ def with_instructions_gathered(messages: list[Json]) -> list[Json]:
     leading = [*instructs, False].index(False)
     texts = [as_served("", message)["content"] for message in messages[:leading]]
     rest = [message | {"role": "user"} if late else message for message, late in zip(messages, instructs, strict=True)]
-    return [messages[0] | {"content": "\n\n".join(texts)}][:leading] + rest[leading:]
+    return (
+        [messages[0] | {"content": "\n\n".join(texts)}, *rest[leading:]]
+        if leading > 1
+        else messages[:leading] + rest[leading:]
+    )
 
 
 def with_a_user_first(messages: list[Json]) -> list[Json]:
@@ -227,9 +239,36 @@ def with_roles_alternating(messages: list[Json]) -> list[Json]:
     return chat
 
 
+def with_text_in_reasoning(messages: list[Json]) -> list[Json]:
+    def moved(message: Json) -> Json:
+        text = as_served("", message)["content"]
+        if text and "tool_calls" in message and "reasoning_content" in message:
+            return message | {"content": "", "reasoning_content": f"{message['reasoning_content']}\n{text}"}
+        return message
+
+    return [moved(message) for message in messages]
+
+
+@functools.cache
+def standing_repairs(source: str) -> list[Repair]:
+    """For what the template would leave out without a word."""
+    one, two = ([USER, say("assistant", "", tool_calls=[call("now", {})] * n), result("now", ".")] for n in (1, 2))
+    probes = [([USER], [USER, say("system", "Late.")], with_instructions_gathered), (one, two, with_single_calls)]
+    return [repair for less, more, repair in probes if (text := probed(source, more)) and text == probed(source, less)]
+
+
 def expected(source: str, messages: list[Json], settings: Json) -> str | None:
     """What transformers renders of the chat, after as many of sconce's documented repairs as the template needs."""
-    for repair in (list, with_instructions_gathered, with_a_user_first, with_single_calls, with_roles_alternating):
+    for repair in standing_repairs(source):
+        messages = repair(messages)
+    for repair in (
+        list,
+        with_instructions_gathered,
+        with_a_user_first,
+        with_single_calls,
+        with_roles_alternating,
+        with_text_in_reasoning,
+    ):
         messages = repair(messages)
         if (text := theirs(source, [as_served(source, message) for message in messages], settings)) is not None:
             return text
