@@ -39,6 +39,8 @@ pub struct Target<'a> {
 
 pub struct PanelTask<'a> {
     pub panel: usize,
+    /// From that one on. Only [`PairProduct`] takes two.
+    pub panels: usize,
     pub tiles: &'a [Range<usize>],
     /// The tiles' rows, interleaved run by run.
     pub band: &'a [[f32; RUN]],
@@ -53,7 +55,8 @@ impl<C: Code> Kernel for Product<'_, C> {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self) {
-        let Self(weight, PanelTask { panel, tiles, band, target, scratch: Scratch { sums, wide } }) = self;
+        let Self(weight, PanelTask { panel, tiles, band, target, scratch: Scratch { sums, wide }, .. }) =
+            self;
         let passes: usize = tiles.iter().map(|tile| passes::<S>(tile.len())).sum();
         // Scaling a weight anew for each tile would take half as long as the tile's GEMMs.
         let upcasts = C::SHORTFALL.is_some() && tiles.len() > 1;
@@ -88,6 +91,50 @@ impl<C: Code> Kernel for Product<'_, C> {
                         store(sums, target, weight.outputs, (tile.start, panel * GROUP));
                     }
                 }
+            }
+        }
+    }
+}
+
+/// One row times this panel and the next, for scaled weights and vectors of half a group. In a single panel, each
+/// multiply-add would wait for the one before.
+pub struct PairProduct<'a, C>(pub &'a Packed<C>, pub PanelTask<'a>);
+
+impl<C: Code> Kernel for PairProduct<'_, C> {
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self) {
+        let Self(weight, PanelTask { panel, band, target, scratch, .. }) = self;
+        assert!(S::LANES == HALF && C::SHORTFALL.is_some());
+        let pieces = [0, 1].map(|side| weight.piece(panel + side, 0..weight.runs));
+        let (coming, mut staged) = (Prefetch::new::<C>(RUNS_AHEAD, 1), [Staging::EMPTY; 2]);
+        // SAFETY: the caller vouches for `S`, loads stay within whole runs, and both panels belong to this task alone.
+        unsafe {
+            let (mut sums, mut scales) = ([[[S::splat(0.0); 2]; 1]; 2], [[[S::splat(1.0); 2]; 2]; 2]);
+            for (run, x) in band[..weight.runs].iter().enumerate() {
+                let qweights = [pieces[0].at(run), pieces[1].at(run)];
+                for side in 0..2 {
+                    coming.ask::<S, C>(&pieces[side], run);
+                    C::stage::<S>(qweights[side], &mut staged[side]);
+                    scales[side] = pieces[side].factors::<S>(run, 0);
+                }
+                for turn in 0..RUN / INPUTS_PER_TURN {
+                    for input in (0..INPUTS_PER_TURN).map(|at| turn * INPUTS_PER_TURN + at) {
+                        for side in 0..2 {
+                            let columns = affine::<S>(
+                                C::load::<S>(qweights[side], &staged[side], input, 0),
+                                scales[side],
+                            );
+                            accumulate::<S, 1>(&mut sums[side], x.as_ptr().add(input), RUN, columns);
+                        }
+                    }
+                }
+            }
+            for (side, [[low, high]]) in sums.into_iter().enumerate() {
+                S::store(scratch.sums[0].as_mut_ptr(), low);
+                S::store(scratch.sums[0].as_mut_ptr().add(HALF), high);
+                store(&mut scratch.sums[..1], target, weight.outputs, (0, (panel + side) * GROUP));
             }
         }
     }

@@ -6,12 +6,12 @@ use std::ops::Range;
 
 use candle_core::{Device, Result, Tensor, bail};
 
-use super::gemm::{PanelTask, Product, ROWS_PER_BAND, Scratch, Target};
+use super::gemm::{PairProduct, PanelTask, Product, ROWS_PER_BAND, Scratch, Target};
 use super::memory::Output;
 use super::pack::Packed;
 use super::qweight::{Code, RUN};
 use super::shares::{Shares, share};
-use super::simd::GROUP;
+use super::simd::{GROUP, HALF};
 use super::{Cpu, Floats};
 use crate::{Activation, LinearWeight};
 
@@ -24,6 +24,10 @@ pub trait Segment: Send + Sync {
     fn tile_rows(&self) -> usize;
     /// A row as the kernel takes it, made in `room` if that differs.
     fn prepare<'a>(&self, row: &'a [f32], room: &'a mut Vec<f32>) -> &'a [f32];
+    /// In a GEMM of these many rows. The last task may have fewer.
+    fn panels_per_task(&self, _rows: usize) -> usize {
+        1
+    }
     fn multiply(&self, task: PanelTask);
     fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Tensor>;
 }
@@ -48,8 +52,15 @@ impl<C: Code> Segment for Packed<C> {
         room
     }
 
+    fn panels_per_task(&self, rows: usize) -> usize {
+        if rows == 1 && C::SHORTFALL.is_some() && self.cpu.isa.lanes() == HALF { 2 } else { 1 }
+    }
+
     fn multiply(&self, task: PanelTask) {
-        self.cpu.isa.run(Product(self, task));
+        match C::SHORTFALL.is_some() && task.panels == 2 {
+            true => self.cpu.isa.run(PairProduct(self, task)),
+            false => self.cpu.isa.run(Product(self, task)),
+        }
     }
 
     fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Tensor> {
@@ -74,6 +85,7 @@ pub struct Gemm<'a> {
     segment: &'a dyn Segment,
     rows: &'a [&'a [f32]],
     tiles: Vec<Range<usize>>,
+    panels_per_task: usize,
     target: Target<'a>,
 }
 
@@ -84,6 +96,10 @@ impl Gemm<'_> {
 
     fn panels(&self) -> usize {
         self.segment.outputs().div_ceil(GROUP)
+    }
+
+    fn tasks_per_band(&self) -> usize {
+        self.panels().div_ceil(self.panels_per_task)
     }
 
     /// Copies some tiles of rows. A tile's rows are interleaved run by run, so that one pointer reaches them all.
@@ -112,7 +128,7 @@ pub unsafe fn multiply(cpu: &Cpu, gemms: &[Gemm]) {
     let mut total = 0;
     let starts = Vec::from_iter(gemms.iter().map(|gemm| {
         let start = total;
-        total += gemm.bands() * gemm.panels();
+        total += gemm.bands() * gemm.tasks_per_band();
         start
     }));
     let shares = Shares::new(total, cpu.pool.threads());
@@ -122,13 +138,15 @@ pub unsafe fn multiply(cpu: &Cpu, gemms: &[Gemm]) {
             for piece in shares.claims(task) {
                 let index = starts.partition_point(|&start| start <= piece) - 1;
                 let (gemm, piece) = (&gemms[index], piece - starts[index]);
-                let (band, panel) = (piece / gemm.panels(), piece % gemm.panels());
+                let (band, panel) =
+                    (piece / gemm.tasks_per_band(), piece % gemm.tasks_per_band() * gemm.panels_per_task);
+                let panels = gemm.panels_per_task.min(gemm.panels() - panel);
                 let tiles = &gemm.tiles[share(gemm.tiles.len(), gemm.bands(), band)];
                 if copied.replace((index, band)) != Some((index, band)) {
                     gemm.interleave(tiles, own);
                 }
                 let (band, scratch) = (&own.band[..], &mut *own.scratch);
-                gemm.segment.multiply(PanelTask { panel, tiles, band, target: gemm.target, scratch });
+                gemm.segment.multiply(PanelTask { panel, panels, tiles, band, target: gemm.target, scratch });
             }
         })
     });
@@ -151,7 +169,8 @@ impl Weight {
         self.segments.iter().map(move |segment| {
             let (count, outputs) = (rows.len().div_ceil(segment.tile_rows()), segment.outputs());
             let tiles = (0..count).map(|tile| share(rows.len(), count, tile)).collect();
-            let gemm = Gemm { segment: segment.as_ref(), rows, tiles, target };
+            let panels_per_task = segment.panels_per_task(rows.len());
+            let gemm = Gemm { segment: segment.as_ref(), rows, tiles, panels_per_task, target };
             target = Target {
                 first: target.first + outputs,
                 bias: target.bias.map(|bias| &bias[outputs..]),

@@ -2,14 +2,13 @@
 
 use candle_core::{Device, Result, Tensor, bail};
 
-use super::memory::Output;
-use super::{Cpu, Floats};
+use super::memory::{CACHE_LINE, Output};
+use super::simd::{HALF, Kernel, Simd, accumulate};
+use super::{Cpu, Floats, math};
 use crate::lora::HostLora;
 use crate::{Activation, Backend, Lora, LoraPart, LoraShape};
 
-const ROWS_PER_TASK: usize = 8;
-/// Sums that are kept apart, so that they fill several registers.
-const LANES: usize = 32;
+const ROWS_PER_TASK: usize = 4;
 
 pub struct CpuLora {
     cpu: Cpu,
@@ -22,35 +21,69 @@ impl CpuLora {
     }
 }
 
-#[inline(always)]
-fn dot(left: &[f32], right: &[f32]) -> f32 {
-    let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<LANES>(), right.as_chunks::<LANES>());
-    let mut sums = [0.0; LANES];
-    for (left, right) in left.iter().zip(right) {
-        sums = std::array::from_fn(|lane| sums[lane] + left[lane] * right[lane]);
-    }
-    let halves: [f32; LANES / 2] = std::array::from_fn(|lane| sums[lane] + sums[lane + LANES / 2]);
-    let quarters: [f32; 4] =
-        std::array::from_fn(|lane| halves[lane] + halves[lane + 4] + (halves[lane + 8] + halves[lane + 12]));
-    let rest = left_rest.iter().zip(right_rest).map(|(left, right)| left * right);
-    rest.fold(quarters[0] + quarters[1] + (quarters[2] + quarters[3]), |sum, term| sum + term)
+/// Adds `x · aᵀ · b` to `y`. A task with fewer rows repeats its last, which then gets the same numbers twice.
+struct Update<'a> {
+    x: [&'a [f32]; ROWS_PER_TASK],
+    /// Each has room for a row of `b`, and belongs to this task.
+    y: [*mut f32; ROWS_PER_TASK],
+    a: &'a [f32],
+    b: &'a [f32],
 }
 
-/// Adds each row of `b` times its factor.
-#[inline(always)]
-fn add_rows(y: &mut [f32], factors: &[f32], b: &[f32]) {
-    let (outputs, (whole, rest)) = (y.len(), y.as_chunks_mut::<LANES>());
-    for (index, y) in whole.iter_mut().enumerate() {
-        let mut sums = *y;
-        for (factor, row) in factors.iter().zip(b.chunks_exact(outputs)) {
-            let row = &row.as_chunks::<LANES>().0[index];
-            sums = std::array::from_fn(|lane| sums[lane] + factor * row[lane]);
+impl Kernel for Update<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self) {
+        let (inputs, Self { x, y, a, b }) = (self.x[0].len(), self);
+        let outputs = b.len() / (a.len() / inputs);
+        let (whole_inputs, whole_outputs) = (inputs - inputs % S::LANES, outputs - outputs % (2 * S::LANES));
+        let mut shrunk = Vec::with_capacity(a.len() / inputs);
+        // SAFETY: the caller vouches for `S`. Vectors end before `inputs` and `outputs`, and have at most `HALF` lanes.
+        unsafe {
+            for (a, b) in a.chunks_exact(inputs).zip(b.chunks_exact(outputs)) {
+                // The second product reads `b` by columns, which the processor does not foresee.
+                for at in (0..outputs).step_by(CACHE_LINE / size_of::<f32>()) {
+                    S::prefetch(b.as_ptr().add(at).cast());
+                }
+                let (mut sums, mut totals) = ([S::splat(0.0); ROWS_PER_TASK], [0.0; ROWS_PER_TASK]);
+                for at in (0..whole_inputs).step_by(S::LANES) {
+                    let weights = S::load_f32(a.as_ptr().add(at));
+                    for row in 0..ROWS_PER_TASK {
+                        sums[row] = S::mul_add(S::load_f32(x[row].as_ptr().add(at)), weights, sums[row]);
+                    }
+                }
+                for row in 0..ROWS_PER_TASK {
+                    let mut lanes = [0.0; HALF];
+                    S::store(lanes.as_mut_ptr(), sums[row]);
+                    let rest = (whole_inputs..inputs).map(|at| x[row][at] * a[at]);
+                    totals[row] = rest.fold(math::sum(&lanes), |sum, term| sum + term);
+                }
+                shrunk.push(totals);
+            }
+            for at in (0..whole_outputs).step_by(2 * S::LANES) {
+                let mut sums = [[S::splat(0.0); 2]; ROWS_PER_TASK];
+                for row in 0..ROWS_PER_TASK {
+                    sums[row] = [S::load_f32(y[row].add(at)), S::load_f32(y[row].add(at + S::LANES))];
+                }
+                for (index, factors) in shrunk.iter().enumerate() {
+                    let b = b.as_ptr().add(index * outputs + at);
+                    let columns = [S::load_f32(b), S::load_f32(b.add(S::LANES))];
+                    accumulate::<S, ROWS_PER_TASK>(&mut sums, factors.as_ptr(), 1, columns);
+                }
+                for row in 0..ROWS_PER_TASK {
+                    S::store(y[row].add(at), sums[row][0]);
+                    S::store(y[row].add(at + S::LANES), sums[row][1]);
+                }
+            }
+            for at in whole_outputs..outputs {
+                let mut sums = y.map(|y| *y.add(at));
+                for (factors, b) in shrunk.iter().zip(b.chunks_exact(outputs)) {
+                    sums = std::array::from_fn(|row| sums[row] + factors[row] * b[at]);
+                }
+                y.iter().zip(sums).for_each(|(y, sum)| *y.add(at) = sum);
+            }
         }
-        *y = sums;
-    }
-    let first = outputs - rest.len();
-    for (factor, row) in factors.iter().zip(b.chunks_exact(outputs)) {
-        rest.iter_mut().zip(&row[first..]).for_each(|(sum, weight)| *sum += factor * weight);
     }
 }
 
@@ -94,25 +127,18 @@ impl Lora for CpuLora {
         let (x, y, sum) = (&*Floats::of(x.tensor())?, &*Floats::of(y.tensor())?, Output::new(rows * width));
         self.cpu.pool.run(tasks.len(), &|task| {
             let (rows, parts) = &tasks[task];
-            self.cpu.isa.run(
-                #[inline(always)]
-                || {
-                    let mut factors = Vec::with_capacity(shape.max_rank);
-                    for &row in *rows {
-                        // SAFETY: each row belongs to one task.
-                        let (x, own) =
-                            (&x[row * inputs..][..inputs], unsafe { sum.part(row * width, width) });
-                        own.copy_from_slice(&y[row * width..][..width]);
-                        for &(first, a, b) in parts {
-                            factors.clear();
-                            for a in a.chunks_exact(inputs) {
-                                factors.push(dot(x, a));
-                            }
-                            add_rows(&mut own[first..][..b.len() / factors.len()], &factors, b);
-                        }
-                    }
-                },
-            )
+            let mut places = [std::ptr::null_mut(); ROWS_PER_TASK];
+            for (index, &row) in rows.iter().enumerate() {
+                // SAFETY: each row belongs to one task.
+                let own = unsafe { sum.part(row * width, width) };
+                own.copy_from_slice(&y[row * width..][..width]);
+                places[index..].fill(own.as_mut_ptr());
+            }
+            let x = std::array::from_fn(|index| &x[rows[index.min(rows.len() - 1)] * inputs..][..inputs]);
+            for &(first, a, b) in parts {
+                // The check above has made sure that the parts fit a row, and `load` that `b` fits its part.
+                self.cpu.isa.run(Update { x, y: places.map(|row| row.wrapping_add(first)), a, b });
+            }
         });
         // SAFETY: the tasks covered every row.
         Ok(Tensor::from_vec(unsafe { sum.finish() }, (rows, width), &Device::Cpu)?.into())

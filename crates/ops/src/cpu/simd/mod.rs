@@ -177,11 +177,12 @@ pub struct Isa {
     set: Set,
     name: &'static str,
     rows: usize,
+    lanes: usize,
 }
 
 impl Isa {
     fn new<S: Simd>(set: Set, name: &'static str) -> Self {
-        Self { set, name, rows: S::ROWS }
+        Self { set, name, rows: S::ROWS, lanes: S::LANES }
     }
 
     /// Fastest first. Never empty.
@@ -210,6 +211,10 @@ impl Isa {
     /// The most rows in one tile of a GEMM.
     pub(crate) fn rows(self) -> usize {
         self.rows
+    }
+
+    pub(crate) fn lanes(self) -> usize {
+        self.lanes
     }
 
     pub(crate) fn run<K: Kernel>(self, kernel: K) -> K::Output {
