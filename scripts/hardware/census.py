@@ -30,28 +30,35 @@ def resident_blocks(launch: Launch, registers_each: int) -> int:
     return min(by_registers, SHARED_BYTES // (launch["shared"] + 1024), WARPS // warps, 32)
 
 
-def decode_step(model: full_size.Model) -> tuple[dict[str, list[Launch]], float]:
-    """The launches by their kernel, and the least bytes that the step could move."""
-    sizes: dict[str, object] = {"vocab_size": VOCABULARY, "num_hidden_layers": 1}
+def flags(model: full_size.Model, **more: object) -> list[str]:
+    sizes: dict[str, object] = {"vocab_size": VOCABULARY, "num_hidden_layers": 1, **more}
     if model.delta_heads:
         sizes |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     overrides = json.dumps({"text_config": sizes} if model.release else sizes)
-    flags = ["--load-format", "dummy", "--enforce-eager", "--language-model-only", "--hf-overrides", overrides]
-    flags += ["--max-model-len", "64", "--max-num-batched-tokens", "1", "--num-gpu-blocks-override", "4096"]
+    words = ["--load-format", "dummy", "--enforce-eager", "--language-model-only", "--hf-overrides", overrides]
+    return [*words, "--max-model-len", "64", "--max-num-batched-tokens", "1", "--num-gpu-blocks-override", "4096"]
+
+
+def decode_step(model: full_size.Model) -> tuple[dict[str, list[Launch]], float]:
+    """The launches by their kernel, and the least bytes that the step could move."""
     with tempfile.TemporaryDirectory() as folder:
         model.write(Path(folder))
         os.environ["GPU_SIM_CENSUS"] = str(log := Path(folder, "census"))
-        with Step("census", 1200).server([folder, *flags]) as server:
+        with Step("census", 1200).server([folder, *flags(model)]) as server:
             log.write_text("")
             server.seconds([[0]], 1)
             weight_bytes = full_size.weight_bytes(server)
         launches = defaultdict(list)
         for name, *counts in map(str.split, log.read_text().splitlines()):
             launches[name].append({key: int(value) for key, value in (count.split("=") for count in counts)})
-    # Four layers have one with attention, three states, and twice the experts.
-    twin = replace(model, vocabulary=VOCABULARY, layers=4 if model.delta_heads else 1)
+        if model.experts:
+            # The log's figure is too coarse to take the idle experts off. Both routers still have a row for each.
+            with Step("census", 1200).server([folder, *flags(model, num_experts=model.experts.chosen)]) as server:
+                weight_bytes = full_size.weight_bytes(server)
+            weight_bytes += 2 * (model.experts.total - model.experts.chosen) * model.hidden * 2
+    # Four layers have one with attention, and three states.
+    twin = replace(model, experts=None, vocabulary=VOCABULARY, layers=4 if model.delta_heads else 1)
     states = 4 * twin.state_numbers()
-    weight_bytes += twin.idle_expert_bytes(1) / 2
     # A sequence's first step writes its state, and reads none.
     return launches, twin.step_bytes(weight_bytes, 1, 1) - 2 * states + states / 3
 

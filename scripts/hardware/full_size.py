@@ -159,7 +159,7 @@ MODELS = [
     Model("Qwen3-0.6B", "Qwen3", 28, 1024, 3072, 16, 8, 151_936, tied=True),
     SPARSE,
     replace(
-        SPARSE, name="Qwen3.5-35B-A3B-INT4", more={"quantization_config": GPTQ}, experts=Experts(256, 8, 512, 4.25)
+        SPARSE, name="Qwen3.5-35B-A3B-INT4", more={"quantization_config": GPTQ}, experts=Experts(256, 8, 512, 4.125)
     ),
     replace(SEVEN, name="Qwen2.5-7B-INT4", more={"quantization_config": GPTQ}, saturation=None),
 ]

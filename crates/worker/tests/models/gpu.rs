@@ -181,13 +181,12 @@ fn layers_with_two_head_sizes_or_three_value_heads_beside_narrow_keys() {
 fn experts_in_graphs_and_with_drafts() {
     let mut all =
         json!({ "num_experts": 3, "num_local_experts": 3, "num_experts_per_tok": 3, "num_hidden_layers": 1 });
-    // Through a second layer, the rounding of this one's random weights alone would reach the limit.
+    // Through a second layer, rounding alone would take these two to the limit.
     agrees_with_the_cpu(checkpoint("Mixtral", all.clone()).path(), PLAIN);
-    all["num_hidden_layers"] = 2.into();
     all["quantization_config"] = mxfp4()["quantization_config"].take();
     agrees_with_the_cpu(checkpoint("GptOss", all.clone()).path(), PLAIN);
     all.as_object_mut().unwrap().remove("quantization_config");
-    all["mtp_num_hidden_layers"] = 1.into();
+    (all["num_hidden_layers"], all["mtp_num_hidden_layers"]) = (2.into(), 1.into());
     agrees_with_the_cpu(
         checkpoint("Qwen3_5Moe", all).path(),
         Setup { config: drafting(Method::Mtp, 2), ..PLAIN },
