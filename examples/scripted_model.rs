@@ -153,14 +153,7 @@ async fn main() -> Result<(), Fault> {
         step_timeout: minutes,
         ..ServerConfig::default()
     };
-    let cache = CacheInfo {
-        device: "CPU",
-        blocks: 1,
-        tokens: 1,
-        dtype: "",
-        prefix_caching: true,
-        memory_utilization: None,
-    };
+    let cache = CacheInfo { device: "CPU", prefix_caching: true, ..CacheInfo::default() };
     let metrics = Arc::new(Metrics::new(name, max_model_len, &cache, None)?);
     Ok(sconce_server::serve(socket, config, frontend, metrics).await?)
 }

@@ -145,7 +145,7 @@ async fn a_panic_in_one_request_s_output_fails_that_request() {
                 frontend.prepare(request, &[], &Charge::default()).unwrap(),
                 None,
                 Pace::Whole,
-                recorder,
+                (None, |_| recorder),
                 Instant::now(),
             )
             .await
@@ -154,7 +154,7 @@ async fn a_panic_in_one_request_s_output_fails_that_request() {
     let (mut faulty, mut other) = (start(Arc::new(Panics)).await, start(Arc::new(())).await);
     assert_eq!(faulty.next().await, Err(Failure::Panicked));
     assert_eq!(
-        (other.next().await.unwrap().unwrap().token_ids.len(), frontend.engine().is_alive()),
+        (other.next().await.unwrap().unwrap().token_ids.len(), frontend.engines().is_alive()),
         (20, true)
     );
 }

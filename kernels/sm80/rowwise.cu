@@ -104,9 +104,9 @@ IN_BOTH_TYPES(spread_bias, BiasArgs, THREADS)
 template <class T> DEVICE void embedding(const EmbeddingArgs& args) {
     start_in_order();
     const u32 id = args.ids[blockIdx.x] - args.first_id;
-    if (column() >= args.chunks || id >= args.id_count) return;
+    if (column() >= args.chunks || (id >= args.id_count && !args.clears)) return;
     const u64 source = u64(id) * args.chunks, target = u64(blockIdx.x) * args.chunks;
-    Vec8 elements = Vec8::unpack<T>(args.table[source + column()]);
+    Vec8 elements = Vec8::unpack<T>(id < args.id_count ? args.table[source + column()] : uint4{});
 #pragma unroll
     for (float& number : elements.at) number *= args.scale;
     args.out[target + column()] = elements.pack<T>();

@@ -44,7 +44,7 @@ fn these_routes_need_dev_mode() {
             && !dev.get("/server_info").1.contains("hidden")
     );
     for (path, body, phrase) in [
-        ("/scale_elastic_ep", json!({ "new_data_parallel_size": 2 }), "one process"),
+        ("/scale_elastic_ep", json!({ "new_data_parallel_size": 2 }), "--enable-elastic-ep"),
         ("/init_weight_transfer_engine", json!({ "init_info": { "master_port": 1 } }), "NCCL"),
         ("/update_weights", json!({ "update_info": { "names": [] } }), "NCCL"),
         ("/start_draft_weight_update", json!({}), "no separate draft model"),

@@ -34,15 +34,7 @@ pub async fn serve(frontend: Frontend, step_timeout: Duration) -> (String, tokio
         step_timeout,
         ..ServerConfig::default()
     };
-    let cache = CacheInfo {
-        device: "CPU",
-        blocks: 1,
-        tokens: 1,
-        dtype: "",
-        prefix_caching: false,
-        memory_utilization: None,
-    };
-    let metrics = Arc::new(Metrics::new("m", 512, &cache, None).unwrap());
+    let metrics = Arc::new(Metrics::new("m", 512, &CacheInfo::default(), None).unwrap());
     let server =
         tokio::spawn(async { sconce_server::serve(socket, config, frontend, metrics).await.is_ok() });
     while health(&url).await.is_none() {

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use sconce_engine::{Charge, Engine, Event, Events, Failure, Invalid, Limits, Refused, Request, RequestSpec};
+use sconce_engine::{
+    Charge, Event, Events, Failure, Invalid, Limits, Refused, Replicas, Request, RequestSpec,
+};
 
 use crate::plan::{Plan, Planner};
 use crate::prompts::{Built, PromptBuilder};
@@ -21,7 +23,7 @@ const MAX_BAD_WORD_BYTES: usize = 1024;
 const CHOICE_BYTES: usize = 2 << 10;
 
 pub struct Frontend {
-    engine: Engine,
+    engines: Replicas,
     tokenizer: Arc<Tokenizer>,
     template: ChatTemplate,
     defaults: Defaults,
@@ -32,20 +34,22 @@ pub struct Frontend {
 
 impl Frontend {
     pub fn new(
-        engine: Engine,
+        engines: impl Into<Replicas>,
         tokenizer: Tokenizer,
         template: ChatTemplate,
         mut defaults: Defaults,
         parsers: Parsers,
         images: Option<ImageRules>,
     ) -> Self {
+        let engines: Replicas = engines.into();
+        let vocab_size = engines.first().limits().vocab_size;
         // A tokenizer adds the special tokens that it lacks, and the model may have no row for them.
         let last_tokens = [template.eos_token(), parsers.tools.and_then(ToolFormat::last_token)];
         let eos = last_tokens.into_iter().filter_map(|token| tokenizer.id(token?));
-        defaults.eos_token_ids.extend(eos.filter(|&id| (id as usize) < engine.limits().vocab_size));
+        defaults.eos_token_ids.extend(eos.filter(|&id| (id as usize) < vocab_size));
         let (tokenizer, eos) = (Arc::new(tokenizer), defaults.eos_token_ids.clone());
-        let planner = Planner::new(parsers, tokenizer.clone(), engine.limits().vocab_size, eos);
-        Self { engine, tokenizer, template, defaults, planner, images, pooler: None }
+        let planner = Planner::new(parsers, tokenizer.clone(), vocab_size, eos);
+        Self { engines, tokenizer, template, defaults, planner, images, pooler: None }
     }
 
     /// With one, the model pools, and generates no text.
@@ -57,12 +61,12 @@ impl Frontend {
         self.pooler.as_ref()
     }
 
-    pub fn engine(&self) -> &Engine {
-        &self.engine
+    pub fn engines(&self) -> &Replicas {
+        &self.engines
     }
 
     pub fn limits(&self) -> &Limits {
-        self.engine.limits()
+        self.engines.first().limits()
     }
 
     pub fn tokenizer(&self) -> &Tokenizer {
@@ -181,7 +185,8 @@ impl Frontend {
         };
         let tools = tools.map(|tools| Vec::from_iter(tools.iter().map(as_callable)));
         let tools = tools.as_deref();
-        let running = (spec.prompts.len() * spec.n).min(self.engine.max_num_seqs());
+        let running =
+            (spec.prompts.len() * spec.n).min(self.engines.first().max_num_seqs() * self.engines.count());
         let (compiling, kept) = self.planner.grammar_bytes(&guidance, tools.unwrap_or_default(), running);
         if kept > 0 && self.planner.is_overrun() {
             return Err(Refused::Busy("Other requests' grammars are still compiling. Try again later"));
@@ -231,19 +236,21 @@ impl Frontend {
         Ok(spellings)
     }
 
-    /// Starts generating. Latencies count from `arrived`. A beam search has ended when this returns.
+    /// Starts generating, on the `wanted` replica or else the best, whose index `recorder` gets. Latencies count from
+    /// `arrived`. A beam search has ended when this returns.
     pub async fn generate(
         &self,
         prepared: Prepared,
         beams: Option<BeamSearch>,
         pace: Pace,
-        recorder: Arc<dyn Recorder>,
+        (wanted, recorder): (Option<usize>, impl FnOnce(usize) -> Arc<dyn Recorder>),
         arrived: Instant,
     ) -> Result<Generation, Failure> {
         let request = Arc::new(prepared.request);
+        let engine = self.engines.route(&request, wanted);
         let events = match beams {
-            Some(beams) => Events::recorded(beams.run(&self.engine, &request).await?),
-            None => self.engine.submit(request.clone()),
+            Some(beams) => Events::recorded(beams.run(&engine, &request).await?),
+            None => engine.submit(request.clone()),
         };
         Ok(Generation::new(
             events,
@@ -251,7 +258,7 @@ impl Frontend {
             self.tokenizer.clone(),
             prepared.reading,
             pace,
-            recorder,
+            recorder(engine.index()),
             arrived,
         ))
     }

@@ -114,7 +114,7 @@ impl PromptBuilder<'_> {
         // Before the next prompt is tokenized in vain.
         limits.check_length(&tokens, max_tokens.unwrap_or(1))?;
         let mut stable_prefixes = [None; 2];
-        if let (Some(chat), Some(text), true) = (chat, &text, frontend.engine().takes_snapshots()) {
+        if let (Some(chat), Some(text), true) = (chat, &text, frontend.engines().first().takes_snapshots()) {
             let lengths = frontend.stable_prefixes(chat.clone(), text, written);
             stable_prefixes = lengths.map(|count| Some(images::expanded(&placed, count?)));
         }

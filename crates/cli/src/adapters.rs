@@ -1,12 +1,22 @@
 //! Gives the server its LoRA adapters, and the means to read more.
 
 use anyhow::Result;
-use sconce_models::{ADAPTER_CONFIG, AdapterReader, Checkpoint, HubOptions};
+use sconce_models::{ADAPTER_CONFIG, AdapterReader, Checkpoint, HubOptions, Model};
+use sconce_ops::Precision;
 use sconce_server::{Adapters, Unloadable};
+use sconce_worker::{Device, WorkerConfig};
 
 use crate::args::ServeArgs;
 use crate::environment::Environment;
 use crate::files;
+
+/// If the model takes adapters.
+pub fn reader(model: &Model, device: &Device, config: &WorkerConfig) -> Result<Option<AdapterReader>> {
+    // The CPU's activations are F32, but each step reads all of its adapters, so those are as narrow as the weights.
+    let is_narrow =
+        matches!(device, Device::Cpu { .. }) && config.dtype.unwrap_or(model.precision()) == Precision::Bf16;
+    Ok(model.adapter_reader(if is_narrow { Precision::Bf16 } else { device.precisions(model, config)?.0 }))
+}
 
 /// Reads those of `--lora-modules`.
 pub fn load(

@@ -36,6 +36,7 @@ pub struct Environment {
     pub cpu_isa: Isa,
     pub batch_invariant: bool,
     pub kernel_choices: Option<KernelChoices>,
+    pub integer_block_hashes: bool,
     pub hub: HubSettings,
     unused: Vec<String>,
 }
@@ -97,6 +98,9 @@ impl Environment {
             batch_invariant: variables.take("VLLM_BATCH_INVARIANT", switch)?.unwrap_or(false),
             kernel_choices: variables
                 .take("SCONCE_KERNELS", |text| text.parse().map_err(anyhow::Error::msg))?,
+            integer_block_hashes: variables
+                .take("VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES", switch)?
+                .unwrap_or(true),
             hub: HubSettings::read(&variables.0)?,
             unused: variables.0.into_keys().filter(|name| name.starts_with("VLLM_")).collect(),
         })

@@ -10,7 +10,7 @@ use crate::args::{self, Object, ServeArgs};
 use crate::environment::Environment;
 use crate::{sentence_transformers, text};
 
-const CONFIG: &str = "config.json";
+pub const CONFIG: &str = "config.json";
 const MODELOPT_CONFIG: &str = "hf_quant_config.json";
 
 /// The tokenizer's files, and the chat template.

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use sconce_engine::{MemoryBudget, QueueLimits};
-use sconce_server::{Cors, MediaConfig, ServerConfig, Tls, TraceConfig, VERSION};
+use sconce_server::{Cors, KvEventsConfig, MediaConfig, ServerConfig, Tls, TraceConfig, VERSION};
 use tracing::Level;
 
 use crate::args::values::not_empty;
@@ -27,7 +27,15 @@ pub fn server_config(model: String, args: &ServeArgs, environment: &Environment)
     let cors = (!origins.0.is_empty())
         .then(|| Cors::new(&origins.0, &methods.0, &headers.0, security.allow_credentials));
     let (queue, root) = (QueueLimits::default(), http.root_path.trim_matches('/'));
+    let kv_events = args
+        .kv_cache
+        .kv_events_config
+        .clone()
+        .map(|settings| KvEventsConfig::read(settings.into(), environment.integer_block_hashes));
     Ok(ServerConfig {
+        tensor_parallel_size: args.parallel.parallelism().ranks,
+        kv_events: kv_events.transpose().context("--kv-events-config")?.flatten(),
+        weight_transfer: args.parallel.weight_transfer_config.is_some(),
         queue: QueueLimits {
             requests: http.max_num_queued_reqs.unwrap_or(queue.requests),
             tokens: http.max_num_queued_tokens.unwrap_or(queue.tokens),
@@ -112,7 +120,10 @@ fn fingerprint(model: &str, args: &ServeArgs) -> Result<Option<String>> {
                 device: sconce_worker::DeviceChoice::Auto,
                 ..loading.clone()
             };
-            let settings = format!("{:?}", (model, loading, engine, drafts, chat, parsing, media));
+            let settings = format!(
+                "{:?}",
+                (model, loading, engine, args.parallel.parallelism(), drafts, chat, parsing, media)
+            );
             let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(settings);
             Ok(Some(format!("vllm-{VERSION}-{:08x}", hash as u32)))
         }

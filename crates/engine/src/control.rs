@@ -1,6 +1,7 @@
 //! What an operator can tell the engine, apart from requests.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 #[derive(Clone, Debug)]
 pub enum Control {
@@ -27,10 +28,53 @@ pub enum Control {
     DropImages,
     /// By their names, or all. A name with `-N` after it means that prompt of the request.
     Abort(Option<Vec<String>>),
-    /// Checks the weights in this folder, or else in the one that the present ones came from.
-    StageWeights(Option<PathBuf>),
+    Transfer(Transfer),
+    /// Checks these weights.
+    StageWeights(NewWeights),
     /// Swaps those in. What runs is recomputed with them.
     CommitWeights,
+}
+
+#[derive(Clone, Debug)]
+pub enum NewWeights {
+    /// By default the one that the present ones came from.
+    Folder(Option<PathBuf>),
+    /// The present ones, but for the tensors that a trainer has broadcast.
+    Received,
+}
+
+/// The steps by which a trainer sends weights over NCCL.
+#[derive(Clone, Debug)]
+pub enum Transfer {
+    Join(TrainerGroup),
+    /// Forgets what has been received.
+    Begin,
+    Receive(Arc<Broadcasts>),
+}
+
+/// Where the id of a trainer's NCCL communicator comes from.
+#[derive(Clone, Debug)]
+pub enum Rendezvous {
+    /// The host and the port of PyTorch's `TCPStore`.
+    Store(String, u16),
+    Id(Box<[u8; 128]>),
+}
+
+/// The trainer is its rank 0.
+#[derive(Clone, Debug)]
+pub struct TrainerGroup {
+    pub rendezvous: Rendezvous,
+    /// The rank of the first replica's first card.
+    pub rank_offset: usize,
+    pub world_size: usize,
+}
+
+#[derive(Debug)]
+pub struct Broadcasts {
+    /// Each with its name, PyTorch's name of its type, and its shape.
+    pub tensors: Vec<(String, String, Vec<usize>)>,
+    /// With this, they are joined as bytes, and a broadcast ends with the first that takes it beyond so many.
+    pub packed_bytes: Option<usize>,
 }
 
 /// What becomes of the requests that are in flight.
@@ -57,7 +101,7 @@ impl EngineState {
     }
 }
 
-/// An executor's part in a command. No step is under way, and but for staging, nothing in the cache is needed.
+/// An executor's part in a command. No step is under way, and but for transfers and staging, nothing in the cache is needed.
 #[derive(Clone, Debug)]
 pub enum WorkerCommand {
     /// With `discard`, the weights that come back need not be the same.
@@ -66,7 +110,8 @@ pub enum WorkerCommand {
     },
     RestoreWeights,
     RestoreCache,
-    Stage(Option<PathBuf>),
+    Transfer(Transfer),
+    Stage(NewWeights),
     Commit,
 }
 

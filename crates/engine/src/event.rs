@@ -17,6 +17,8 @@ pub enum EventKind {
     /// The choice has left the queue for the first time.
     Scheduled {
         cached_tokens: usize,
+        /// Those of them that have come from host memory.
+        restored_tokens: usize,
     },
     Preempted,
     /// Scores of the prompt's next tokens, from its second on. They come to each prompt's first choice, and

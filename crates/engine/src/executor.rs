@@ -23,6 +23,18 @@ pub struct ModelTraits {
     pub bidirectional: bool,
     /// How many adapters one step may have.
     pub adapter_slots: usize,
+    /// Of the cache's second tier, in host memory.
+    pub host_blocks: usize,
+}
+
+/// Blocks to be copied to the cache's tier in host memory, or back.
+#[derive(Clone, Debug)]
+pub struct BlockCopy {
+    /// Higher than any before it.
+    pub ticket: u64,
+    pub to_host: bool,
+    /// A block on the device, and one on the host.
+    pub pairs: Vec<[u32; 2]>,
 }
 
 pub trait Executor: Send {
@@ -53,6 +65,21 @@ pub trait Executor: Send {
 
     fn change(&mut self, change: WorkerCommand) -> Result<(), CommandError> {
         Err(CommandError::Refused(format!("this model cannot do {change:?}")))
+    }
+
+    /// Starts copies, which run in their order and beside the steps. They come after the steps that were started before.
+    fn copy_blocks(&mut self, _copies: &[BlockCopy]) -> Result<(), Fault> {
+        Err("this model has no cache in host memory".into())
+    }
+
+    /// Makes later steps wait for the copies up to this ticket. The caller does not wait.
+    fn await_copies(&mut self, _ticket: u64) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// The ticket of the first copy that has not ended.
+    fn unfinished_copy(&mut self) -> Result<Option<u64>, Fault> {
+        Ok(None)
     }
 
     /// Starts one flat, ragged batch. A span may read pages that an earlier span of the same step writes.
@@ -109,15 +136,15 @@ pub struct Span<'a> {
 #[derive(Clone, Copy, Debug)]
 pub enum Drafts<'a> {
     Given(&'a [u32]),
-    /// The model's head is to make this many, after a span of one token.
-    Mtp(usize),
+    /// The executor's drafter is to make this many, after a span of one token.
+    Drafter(usize),
 }
 
 impl Drafts<'_> {
     pub fn count(self) -> usize {
         match self {
             Self::Given(tokens) => tokens.len(),
-            Self::Mtp(count) => count,
+            Self::Drafter(count) => count,
         }
     }
 }

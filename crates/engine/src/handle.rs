@@ -8,23 +8,33 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{oneshot, watch};
 
 use crate::queue::{Queue, QueuePermit};
+use crate::replicas::Directory;
 use crate::scheduler::Key;
 use crate::step_loop::{Command, StepLoop};
 use crate::watchdog::{HeartbeatWatch, Listeners};
 use crate::{
-    Control, EngineConfig, EngineState, Event, Executor, Failure, Fault, Heartbeat, Limits, Observer,
-    QueueFull, QueueLimits, Request,
+    Control, EngineConfig, EngineState, Event, Executor, Failure, Fault, Heartbeat, Limits, Observer, Request,
 };
 
-pub struct Engine {
-    commands: UnboundedSender<Command>,
+/// What the replicas of one server have in common.
+#[derive(Default)]
+pub(crate) struct Shared {
+    /// So far. A request's number makes its seed, if it has none.
     requests: AtomicU64,
+    pub queue: Arc<Queue>,
+}
+
+pub struct Engine {
+    /// Among the replicas.
+    index: usize,
+    shared: Arc<Shared>,
+    pub(crate) directory: Option<Arc<Directory>>,
+    commands: UnboundedSender<Command>,
     priorities: bool,
     max_num_seqs: usize,
     takes_snapshots: bool,
     limits: Limits,
     engine_state: watch::Receiver<EngineState>,
-    queue: Arc<Queue>,
     listeners: Arc<Listeners>,
     heartbeat_watch: Arc<HeartbeatWatch>,
     heartbeat: Heartbeat,
@@ -38,6 +48,15 @@ impl Engine {
         executor: Box<dyn Executor>,
         observer: Arc<dyn Observer>,
     ) -> Result<Self, Fault> {
+        Self::start_replica((config, limits), (executor, observer), (0, Arc::default()), None)
+    }
+
+    pub(crate) fn start_replica(
+        (config, limits): (EngineConfig, Limits),
+        (executor, observer): (Box<dyn Executor>, Arc<dyn Observer>),
+        (index, shared): (usize, Arc<Shared>),
+        directory: Option<Arc<Directory>>,
+    ) -> Result<Self, Fault> {
         // A sequence that cannot run even alone would block the queue for ever.
         let layout = executor.cache_layout();
         if layout.blocks_for(limits.max_model_len, config.max_num_batched_tokens) > layout.blocks {
@@ -48,7 +67,7 @@ impl Engine {
         let takes_snapshots = config.prefix_caching && layout.state_blocks() > 0;
         let (commands, mut inbox) = unbounded_channel();
         let (heartbeat, heartbeat_watch) = (executor.heartbeat(), Arc::<HeartbeatWatch>::default());
-        let mut step_loop = StepLoop::new(config, executor, observer);
+        let mut step_loop = StepLoop::new(config, executor, observer, directory.clone());
         let (engine_state, beating) = (step_loop.engine_state(), heartbeat_watch.clone());
         std::thread::Builder::new().name("engine".into()).spawn(move || {
             if let Err(fault) = step_loop.run(&mut inbox, &beating) {
@@ -59,13 +78,14 @@ impl Engine {
         })?;
         Ok(Self {
             commands,
-            requests: AtomicU64::new(0),
+            index,
+            shared,
+            directory,
             priorities: config.priorities,
             max_num_seqs: config.max_num_seqs,
             takes_snapshots,
             limits,
             engine_state,
-            queue: Arc::default(),
             listeners: Arc::default(),
             heartbeat_watch,
             heartbeat,
@@ -77,6 +97,10 @@ impl Engine {
         self.takes_snapshots
     }
 
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
     pub fn max_num_seqs(&self) -> usize {
         self.max_num_seqs
     }
@@ -86,22 +110,34 @@ impl Engine {
         &self.limits
     }
 
-    /// Whether there is room for another request. [`Self::submit`] itself refuses none.
-    pub fn check_queue(&self, limits: QueueLimits) -> Result<(), QueueFull> {
-        self.queue.check(limits)
+    pub(crate) fn shared(&self) -> Arc<Shared> {
+        self.shared.clone()
+    }
+
+    /// The choices of all requests whose events are still wanted.
+    pub(crate) fn load(&self) -> usize {
+        self.listeners.choices.load(Ordering::Relaxed)
+    }
+
+    /// Completes when its thread has ended, and has dropped its executor.
+    pub(crate) fn ended(&self) -> impl Future<Output = ()> + use<> {
+        let mut state = self.engine_state.clone();
+        async move { while state.changed().await.is_ok() {} }
     }
 
     pub fn submit(&self, request: Arc<Request>) -> Events {
         let priority = if self.priorities { request.priority } else { 0 };
-        let key = Key { priority, request: self.requests.fetch_add(1, Ordering::Relaxed), choice: 0 };
+        let key = Key { priority, request: self.shared.requests.fetch_add(1, Ordering::Relaxed), choice: 0 };
         let (sender, receiver) = unbounded_channel();
         let (commands, listeners, choices) =
             (self.commands.clone(), self.listeners.clone(), request.choices());
-        let permit = QueuePermit::new(&self.queue, choices, request.prompts.iter().map(Vec::len).sum());
+        let permit =
+            QueuePermit::new(&self.shared.queue, choices, request.prompts.iter().map(Vec::len).sum());
         // If the engine has stopped, the sender is dropped here, and the events end at once.
         if listeners.add(key.request, &sender) {
             let _ = commands.send(Command::Add(key, request, sender, permit));
         }
+        listeners.choices.fetch_add(choices, Ordering::Relaxed);
         Events { receiver, commands, listeners, key, choices }
     }
 
@@ -174,6 +210,7 @@ impl Events {
 impl Drop for Events {
     fn drop(&mut self) {
         self.listeners.remove(self.key.request);
+        self.listeners.choices.fetch_sub(self.choices, Ordering::Relaxed);
         let _ = self.commands.send(Command::Abort(self.key, 0..self.choices));
     }
 }

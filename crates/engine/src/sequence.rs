@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::cache::{Arrival, BlockTables};
+use crate::cache::{Arrival, BlockTables, Found};
 use crate::constraint::{GrammarState, Supervisor};
 use crate::params::{banned_after, uniform};
 use crate::queue::QueuePermit;
@@ -148,10 +148,10 @@ impl Sequence {
     }
 
     /// Returns the prompt's length if this was its first lookup in the prefix cache.
-    pub fn resume_at(&mut self, cached_tokens: usize, at: Instant) -> Option<usize> {
-        self.computed = cached_tokens;
+    pub fn resume_at(&mut self, found: Found, at: Instant) -> Option<usize> {
+        self.computed = found.tokens;
         self.permit.take()?;
-        self.tell(EventKind::Scheduled { cached_tokens }, at);
+        self.tell(EventKind::Scheduled { cached_tokens: found.tokens, restored_tokens: found.restored }, at);
         (self.sample() == 0 && self.unscored().all(|position| position + 1 == self.prompt().len()))
             .then_some(self.prompt().len())
     }
@@ -232,7 +232,7 @@ impl Sequence {
             tokens: &self.tokens[work.tokens.start..work.tokens.end.min(known)],
             images: &self.request().images,
             sampled_id: (work.tokens.end > known).then_some(self.latest_sample),
-            drafts: if from_head { Drafts::Mtp(work.drafts.len()) } else { Drafts::Given(&work.drafts) },
+            drafts: if from_head { Drafts::Drafter(work.drafts.len()) } else { Drafts::Given(&work.drafts) },
             draft_states: self.block_tables.draft_states(),
             tables: self.block_tables.tables(),
             source: self.block_tables.source(),

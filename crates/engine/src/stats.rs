@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::EngineState;
+use crate::{CacheEvent, EngineState};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Load {
@@ -16,8 +16,20 @@ pub struct Load {
 pub struct StepStats {
     pub tokens: usize,
     pub preemptions: usize,
-    /// For each new prompt that was looked up in the prefix cache, its tokens and how many were found.
+    /// For each new prompt that was looked up in the prefix cache, its tokens and how many were on the device.
     pub prefix_lookups: Vec<(usize, usize)>,
+    /// How many more of all those were in host memory.
+    pub restored_tokens: usize,
+    pub offload: Option<OffloadStats>,
+}
+
+/// Of the cache's tier in host memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct OffloadStats {
+    pub stored_blocks: usize,
+    pub loaded_blocks: usize,
+    /// All that it has.
+    pub cached_blocks: usize,
 }
 
 /// Called on the engine's thread, so it must be quick.
@@ -31,6 +43,11 @@ pub trait Observer: Send + Sync {
     fn adapters(&self, _names: [BTreeSet<&str>; 2]) {}
     /// One sequence's drafts of one step.
     fn drafts(&self, _made: usize, _accepted: usize) {}
+    /// Asked once.
+    fn wants_cache_events(&self) -> bool {
+        false
+    }
+    fn cache_events(&self, _events: Vec<CacheEvent>) {}
 }
 
 impl Observer for () {}

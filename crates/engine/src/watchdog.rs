@@ -1,8 +1,8 @@
 //! Notices a step that makes no progress, and fails the requests that the engine's thread then cannot.
 
 use std::collections::HashMap;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -38,20 +38,24 @@ impl HeartbeatWatch {
     }
 }
 
-/// The requests in flight, by their numbers. `None` after a stall.
-pub(crate) struct Listeners(Mutex<Option<Senders>>);
+/// The requests in flight.
+pub(crate) struct Listeners {
+    /// By their numbers. `None` after a stall.
+    senders: Mutex<Option<Senders>>,
+    pub choices: AtomicUsize,
+}
 
 type Senders = HashMap<u64, WeakUnboundedSender<Event>>;
 
 impl Default for Listeners {
     fn default() -> Self {
-        Self(Mutex::new(Some(HashMap::new())))
+        Self { senders: Mutex::new(Some(HashMap::new())), choices: AtomicUsize::new(0) }
     }
 }
 
 impl Listeners {
     fn lock(&self) -> MutexGuard<'_, Option<Senders>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.senders.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn have_given_up(&self) -> bool {

@@ -7,6 +7,8 @@ const MIB: usize = 1 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Card {
+    /// Among the machine's.
+    pub ordinal: usize,
     pub name: String,
     /// Ten times the compute capability.
     pub architecture: u32,
@@ -28,6 +30,8 @@ pub struct Card {
     pub broken: Vec<String>,
     /// The same for one after which every call fails, as after an illegal address.
     pub faulting: Option<String>,
+    /// The same, for one after which the card never gets to another collective.
+    pub hanging: Option<String>,
 }
 
 /// How cuBLASLt behaves, for testing a program's defences against a bad release.
@@ -42,6 +46,8 @@ pub enum BlasLt {
 }
 
 impl Card {
+    /// In one machine.
+    pub(crate) const MOST: usize = 8;
     /// The shared memory that a block gets without opting in to more.
     pub const PLAIN_SHARED: usize = 48 * KIB;
     pub const THREADS_PER_BLOCK: u32 = 1024;
@@ -70,10 +76,20 @@ impl Card {
             blas_lt: BlasLt::Works,
             broken: Vec::new(),
             faulting: None,
+            hanging: None,
+            ordinal: 0,
         })
     }
 
-    pub(crate) fn from_environment() -> Result<Self> {
+    pub(crate) fn count() -> Result<usize> {
+        let visible =
+            std::env::var("CUDA_VISIBLE_DEVICES").map_or(usize::MAX, |list| list.split(',').count());
+        Ok(setting("GPU_SIM_DEVICES")?.unwrap_or(1).min(visible).clamp(1, Self::MOST))
+    }
+
+    pub(crate) fn from_environment(ordinal: usize) -> Result<Self> {
+        // Only the last card has the planted faults.
+        let planted = |name: &str| std::env::var(name).ok().filter(|_| Self::count() == Ok(ordinal + 1));
         let hidden =
             std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| list.split(',').next() != Some("0"));
         let name = std::env::var("GPU_SIM_CARD").ok().filter(|_| !hidden).ok_or(Status::NoDevice)?;
@@ -85,12 +101,14 @@ impl Card {
             pinnable_bytes: setting("GPU_SIM_PINNED_MIB")?.map_or(card.pinnable_bytes, |mib| mib * MIB),
             integrated: setting("GPU_SIM_INTEGRATED")? == Some(1),
             graph_nodes: setting("GPU_SIM_GRAPH_NODES")?.unwrap_or(card.graph_nodes),
-            broken: std::env::var("GPU_SIM_BROKEN")
+            broken: planted("GPU_SIM_BROKEN")
                 .iter()
                 .flat_map(|list| list.split_terminator(','))
                 .map(String::from)
                 .collect(),
-            faulting: std::env::var("GPU_SIM_FAULTING").ok(),
+            faulting: planted("GPU_SIM_FAULTING"),
+            hanging: planted("GPU_SIM_HANGING"),
+            ordinal,
             blas_lt: match std::env::var("GPU_SIM_CUBLASLT").as_deref() {
                 Err(_) => BlasLt::Works,
                 Ok("refuses") => BlasLt::Refuses,

@@ -1,4 +1,4 @@
-//! The two ways in which a call can fail.
+//! The ways in which a call can fail.
 
 use std::ffi::CStr;
 
@@ -10,6 +10,8 @@ pub enum Error {
     Status(Status),
     /// A bug in the program, or something that the simulator does not model. It ends the process.
     Fault(String),
+    /// A stream has come to a collective that another rank has not.
+    Blocked,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -14,5 +14,7 @@ mod minifloat;
 mod ptx;
 
 pub use card::{BlasLt, Card};
-pub use driver::{Device, Element, Gemm, Handle, Matrix, Place, ScaleMode, Scales, Shape};
+pub use driver::{
+    Collective, Device, Element, Gemm, Handle, Matrix, Operation, Place, ScaleMode, Scales, Shape,
+};
 pub use error::{Error, Result, Status};

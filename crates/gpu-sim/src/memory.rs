@@ -2,6 +2,7 @@
 
 use memmap2::{MmapMut, MmapOptions};
 
+use crate::card::Card;
 use crate::error::Status;
 
 /// What unwritten memory holds: a NaN in every float type, and a huge index.
@@ -12,6 +13,8 @@ const OFFSET_BITS: u32 = 40;
 const MIDDLE: u64 = 1 << (OFFSET_BITS - 1);
 /// Above every address that the host can dereference.
 const FIRST_RANGE: u64 = 256;
+/// Each device's allocations begin at a multiple of it.
+const RANGES_PER_DEVICE: usize = 1 << 20;
 const GRANULE: usize = 512;
 
 struct Allocation {
@@ -26,11 +29,13 @@ struct Allocation {
 pub struct Memory {
     allocations: Vec<Allocation>,
     available: usize,
+    /// The number of its first allocation, among those of all devices.
+    first: usize,
 }
 
 impl Memory {
-    pub fn new(available: usize) -> Self {
-        Self { allocations: Vec::new(), available }
+    pub fn new(available: usize, ordinal: usize) -> Self {
+        Self { allocations: Vec::new(), available, first: ordinal * RANGES_PER_DEVICE }
     }
 
     pub fn available(&self) -> usize {
@@ -54,13 +59,13 @@ impl Memory {
 
     fn add(&mut self, allocation: Allocation) -> u64 {
         self.allocations.push(allocation);
-        (FIRST_RANGE + self.allocations.len() as u64 - 1) << OFFSET_BITS | MIDDLE
+        (FIRST_RANGE + (self.first + self.allocations.len()) as u64 - 1) << OFFSET_BITS | MIDDLE
     }
 
     /// Makes an allocation's size available again. Its contents last until `discard`, for work that is queued.
     pub fn refund(&mut self, address: u64) -> Result<(), String> {
         let (index, offset) = split(address);
-        match self.allocations.get_mut(index) {
+        match self.allocations.get_mut(index.wrapping_sub(self.first)) {
             Some(allocation) if offset == 0 && allocation.charged > 0 => {
                 self.available += std::mem::take(&mut allocation.charged);
                 Ok(())
@@ -72,18 +77,26 @@ impl Memory {
     }
 
     pub fn discard(&mut self, address: u64) {
-        self.allocations[split(address).0].bytes = None;
+        self.allocations[split(address).0 - self.first].bytes = None;
     }
 
     /// The bytes at an address as they are stored, and the mask to XOR each of them with.
     #[inline(always)]
     pub fn stored(&mut self, address: u64, size: usize) -> Result<(&mut [u8], u8), String> {
         let (index, offset) = split(address);
-        match self.allocations.get_mut(index).map(|found| (found.bytes.as_deref_mut(), found.mask)) {
+        match self
+            .allocations
+            .get_mut(index.wrapping_sub(self.first))
+            .map(|found| (found.bytes.as_deref_mut(), found.mask))
+        {
             Some((Some(bytes), mask)) if offset <= bytes.len() && size <= bytes.len() - offset => {
                 Ok((&mut bytes[offset..][..size], mask))
             }
-            found => Err(refusal(address, size, found.map(|(bytes, _)| bytes.map(|bytes| bytes.len())))),
+            found => Err(refusal(
+                (address, self.first),
+                size,
+                found.map(|(bytes, _)| bytes.map(|bytes| bytes.len())),
+            )),
         }
     }
 
@@ -115,9 +128,13 @@ fn split(address: u64) -> (usize, usize) {
 }
 
 #[cold]
-fn refusal(address: u64, size: usize, allocated: Option<Option<usize>>) -> String {
+fn refusal((address, first): (u64, usize), size: usize, allocated: Option<Option<usize>>) -> String {
     let offset = split(address).1 as isize;
+    let [owner, own] = [split(address).0, first].map(|number| number / RANGES_PER_DEVICE);
     match allocated {
+        None if owner != own && owner < Card::MOST => {
+            format!("{address:#x} is an address of device {owner}, not of device {own}")
+        }
         None => format!("out of bounds: {address:#x} is not a device address"),
         Some(None) => format!("use after free: {size} bytes at {address:#x}"),
         Some(Some(length)) => {

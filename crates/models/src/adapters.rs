@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::checkpoint::{Checkpoint, Shards, TensorStore, read_json};
 use crate::config::Config;
-use crate::loader::LinearSpec;
+use crate::loader::{LinearSpec, Part, Split};
 use crate::unread;
 
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
@@ -39,7 +39,27 @@ pub struct LoraRoom {
 }
 
 /// For each linear weight that takes adapters, the matrices of each of its modules.
-pub struct AdapterWeights(pub(crate) Vec<Vec<Option<LoraPart>>>);
+pub struct AdapterWeights(Vec<Vec<Option<LoraPart>>>);
+
+impl AdapterWeights {
+    /// A rank's share of its matrices for the weight of this index. With split columns, the ranks' results add up.
+    pub(crate) fn of(
+        &self,
+        index: usize,
+        split: &Split,
+        rank: usize,
+    ) -> candle_core::Result<Vec<Option<LoraPart>>> {
+        let own = |module: usize, LoraPart { a, b }: LoraPart| {
+            Ok(match split {
+                Split::Rows(parts) => LoraPart { a, b: Part::take(&parts[module], rank, &b, 1)? },
+                Split::Columns(part) => LoraPart { a: Part::take(&[*part], rank, &a, 1)?, b },
+                Split::Whole | Split::Owned(_) => LoraPart { a, b },
+            })
+        };
+        let parts = self.0.get(index).into_iter().flatten().cloned().enumerate();
+        parts.map(|(module, part)| part.map(|part| own(module, part)).transpose()).collect()
+    }
+}
 
 #[derive(Deserialize)]
 struct AdapterConfig {
@@ -76,7 +96,7 @@ fn within_model(module: &str) -> &str {
 pub struct AdapterReader {
     pub(crate) linears: Vec<LinearSpec>,
     pub(crate) max_rank: usize,
-    /// Of the activations.
+    /// What adapters are kept in.
     pub(crate) precision: Precision,
 }
 
@@ -127,7 +147,7 @@ impl AdapterReader {
                 spec.modules.iter().map(|(module, outputs)| (stored.get(within_model(module)), *outputs));
             modules
                 .map(|(module, outputs)| {
-                    module.map(|module| part(module, outputs, spec.columns())).transpose()
+                    module.map(|module| part(module, outputs, spec.all_columns())).transpose()
                 })
                 .collect()
         };

@@ -15,7 +15,10 @@ impl CacheSpecs {
     /// Returns the layer's index among the recurrent ones.
     pub fn add_recurrent(&mut self, layer: DeltaShape) -> Result<usize> {
         let all = self.recurrent.get_or_insert(DeltaShape { layers: 0, ..layer });
-        ensure!(*all == DeltaShape { layers: all.layers, ..layer }, "recurrent layers must have one shape");
+        ensure!(
+            *all == DeltaShape { layers: all.layers, ..layer },
+            "all layers of linear attention, the model's and a drafter's, must have one shape"
+        );
         all.layers += 1;
         Ok(all.layers - 1)
     }
@@ -86,16 +89,18 @@ impl CachePlan {
     }
 }
 
-/// Each group has block tables of its own, so few are better. The last group of a kind is padded, but only where a
-/// window bounds what that wastes, and by at most an eighth.
+/// Each group has block tables of its own, so few are better. The last group of a kind is padded: by at most an eighth where
+/// a window bounds what that wastes, and by a sixteenth of them all where there are several kinds without one, as with a
+/// draft model.
 fn group_size(kinds: &[(KvGroup, usize)]) -> usize {
-    let suits = |size: &usize| {
-        kinds.iter().all(|&(kind, count)| {
-            let padding = count.next_multiple_of(*size) - count;
-            padding <= if kind.window.is_some() { count / 8 } else { 0 }
-        })
+    let (windowed, full): (Vec<_>, Vec<_>) = kinds.iter().partition(|(kind, _)| kind.window.is_some());
+    let allowed = if full.len() > 1 { full.iter().map(|(_, count)| count).sum::<usize>() / 16 } else { 0 };
+    let suits = |&size: &usize| {
+        let padding = |&(_, count): &(KvGroup, usize)| count.next_multiple_of(size) - count;
+        windowed.iter().all(|kind| padding(kind) <= kind.1 / 8)
+            && full.iter().map(padding).sum::<usize>() <= allowed
     };
-    (1..=kinds.iter().map(|kind| kind.1).min().unwrap_or(1)).rfind(suits).unwrap_or(1)
+    (1..=kinds.iter().map(|kind| kind.1).min().unwrap_or(1) + allowed).rfind(suits).unwrap_or(1)
 }
 
 #[cfg(test)]

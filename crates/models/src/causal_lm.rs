@@ -6,12 +6,12 @@ use std::sync::Arc;
 use anyhow::Context;
 use candle_core::{Result, bail};
 use candle_nn::VarBuilder;
-use sconce_ops::{Activation, Backend, LinearWeight, Lora, Position, Stage};
+use sconce_ops::{Activation, Backend, Lora, NeededLogits, Pointwise, Position, Stage};
 
 use crate::adapters::AdapterWeights;
 use crate::classifier::Dense;
-use crate::layers::{Deferred, Embedding, Residual, RmsNorm, Step};
-use crate::loader::{Head, Loader};
+use crate::layers::{Deferred, Embedding, LmHead, Residual, RmsNorm, Step};
+use crate::loader::{Head, Loader, Split};
 use crate::vision::VisionTower;
 
 pub trait DecoderLayer: Send + 'static {
@@ -19,10 +19,15 @@ pub trait DecoderLayer: Send + 'static {
     fn forward(&self, step: &mut Step, x: Deferred, residual: &mut Residual) -> Result<Deferred>;
 }
 
-/// A small network that guesses the next tokens from the model's hidden states. It declares its own cache.
+/// A small network that guesses the model's next tokens. It declares its own cache.
 pub trait Drafter: Send + 'static {
-    /// Fills its cache from the final hidden states of all rows, in place of whatever drafts have left there.
-    fn follow(&self, step: &mut Step, hidden: &Activation) -> Result<()>;
+    /// The layers whose inputs it reads, rising. With `None` it reads the final hidden states.
+    fn tapped_layers(&self) -> Option<&[usize]> {
+        None
+    }
+
+    /// Fills its cache from those states of all rows, in place of whatever drafts have left there.
+    fn follow(&self, step: &mut Step, states: Vec<Activation>) -> Result<()>;
 
     /// The hidden states of the next draft, for one row of each sequence.
     fn draft(&self, step: &mut Step) -> Result<Activation>;
@@ -51,20 +56,19 @@ pub struct CausalLm {
     pub(crate) embed_tokens: Embedding,
     pub(crate) layers: Vec<Box<dyn DecoderLayer>>,
     pub(crate) norm: Option<RmsNorm>,
-    pub(crate) lm_head: Option<Arc<dyn LinearWeight>>,
+    pub(crate) lm_head: Option<LmHead>,
     /// For final hidden states on the host, in this order.
     pub classifier: Vec<Dense>,
     pub positions: Option<AbsolutePositions>,
     /// Of each linear weight that takes adapters, in the order of an adapter's own.
-    pub(crate) loras: Vec<Arc<dyn Lora>>,
+    pub(crate) loras: Vec<(Split, Arc<dyn Lora>)>,
+    pub(crate) rank: usize,
     /// With the head that it drafts from.
-    pub(crate) drafter: Option<(Box<dyn Drafter>, Arc<dyn LinearWeight>)>,
+    pub(crate) drafter: Option<(Box<dyn Drafter>, LmHead)>,
     pub vision: Option<Arc<dyn VisionTower>>,
     /// The longest context that it is made for.
     pub(crate) max_len: usize,
     pub(crate) overflows_f16: bool,
-    /// No logit is larger in size.
-    pub(crate) softcap: Option<f32>,
 }
 
 impl CausalLm {
@@ -97,14 +101,38 @@ impl CausalLm {
             vision: None,
             max_len,
             overflows_f16: false,
-            softcap: None,
+            rank: 0,
         }
     }
 
-    pub(crate) fn with_drafter(self, drafter: impl Drafter, cx: &Loader) -> anyhow::Result<Self> {
-        let head =
-            cx.draft_head()?.or(self.lm_head.clone()).context("a model that pools has no use for drafts")?;
-        Ok(Self { drafter: Some((Box::new(drafter), head)), ..self })
+    /// Without a `head` of its own, it drafts from the model's, or from a copy of that.
+    pub(crate) fn with_drafter(
+        self,
+        drafter: impl Drafter,
+        head: Option<LmHead>,
+        cx: &Loader,
+    ) -> anyhow::Result<Self> {
+        let mut own = self.lm_head.clone().context("a model that pools has no use for drafts")?;
+        if head.is_none()
+            && let Some(copy) = cx.draft_head()?
+        {
+            own.weight = copy;
+        }
+        Ok(Self { drafter: Some((Box::new(drafter), head.unwrap_or(own))), ..self })
+    }
+
+    pub(crate) fn with_softcap(mut self, softcap: Option<f32>) -> Self {
+        self.lm_head.iter_mut().for_each(|head| head.softcap = softcap);
+        self
+    }
+
+    /// As [`sconce_ops::plan::Capacity`] wants it.
+    pub fn partial_logits(&self) -> usize {
+        self.lm_head
+            .iter()
+            .chain(self.drafter.as_ref().map(|(_, head)| head))
+            .map(LmHead::partial_logits)
+            .sum()
     }
 
     pub fn has_lm_head(&self) -> bool {
@@ -113,7 +141,8 @@ impl CausalLm {
 
     /// Rows that have this slot's number get that adapter, from the next step on.
     pub fn load_adapter(&self, slot: usize, adapter: &AdapterWeights) -> Result<()> {
-        self.loras.iter().zip(&adapter.0).try_for_each(|(lora, parts)| lora.load(slot, parts))
+        let mut loras = self.loras.iter().enumerate();
+        loras.try_for_each(|(index, (split, lora))| lora.load(slot, &adapter.of(index, split, self.rank)?))
     }
 
     /// The kinds of forward pass that it has.
@@ -124,20 +153,41 @@ impl CausalLm {
     /// Fills the cache, and returns the final hidden states of the rows that need logits.
     pub fn forward(&self, stage: Stage, step: &mut Step) -> Result<Activation> {
         match (stage, &self.drafter) {
-            (Stage::Main, None) => self.hidden_states(step, false),
-            (Stage::Main, Some((drafter, _))) => {
-                let hidden = self.hidden_states(step, true)?;
-                drafter.follow(step, &hidden)?;
-                step.logits_rows(&hidden)
-            }
+            (Stage::Main, None) => Ok(self.hidden_states(step, false, &[])?.0),
+            (Stage::Main, Some((drafter, _))) => match drafter.tapped_layers() {
+                Some(layers) => {
+                    let (hidden, tapped) = self.hidden_states(step, false, layers)?;
+                    drafter.follow(step, tapped).map(|()| hidden)
+                }
+                None => {
+                    let (hidden, _) = self.hidden_states(step, true, &[])?;
+                    drafter.follow(step, vec![hidden.view()])?;
+                    step.logits_rows(&hidden)
+                }
+            },
             (Stage::Draft, Some((drafter, _))) => drafter.draft(step),
             (Stage::Draft, None) => bail!("the model has no drafter"),
         }
     }
 
-    fn hidden_states(&self, step: &mut Step, all_rows: bool) -> Result<Activation> {
-        let (mut x, residual) = (self.embed_tokens.forward(step)?.into(), &mut None);
+    /// Also returns the residual stream as it enters each of the `tapped` layers.
+    pub(crate) fn hidden_states(
+        &self,
+        step: &mut Step,
+        all_rows: bool,
+        tapped: &[usize],
+    ) -> Result<(Activation, Vec<Activation>)> {
+        let (mut x, residual) = (Deferred::from(self.embed_tokens.forward(step)?), &mut Residual::None);
+        let mut streams = Vec::new();
         for (index, layer) in self.layers.iter().enumerate() {
+            for _ in tapped.iter().filter(|&&layer| layer == index) {
+                let latest = x.compute(step)?;
+                streams.push(
+                    step.backend
+                        .pointwise(&latest, Pointwise { added: residual.as_ref(), ..Pointwise::IDENTITY })?,
+                );
+                x = latest.into();
+            }
             // Adapters go by the rows of the whole batch.
             step.may_drop_rows = !all_rows && self.loras.is_empty() && index + 1 == self.layers.len();
             x = layer.forward(step, x, residual)?;
@@ -148,21 +198,24 @@ impl CausalLm {
         // In case the last layer has not.
         step.may_drop_rows |= !all_rows && !self.loras.is_empty();
         let x = step.drop_unused_rows(x, residual)?;
-        match &self.norm {
-            Some(norm) => norm.add_norm_alone(step, x, residual),
-            None => x.compute(step),
-        }
+        let hidden = match &self.norm {
+            Some(norm) => norm.add_norm_alone(step, x, residual)?,
+            None => x.compute(step)?,
+        };
+        Ok((hidden, streams))
     }
 
     /// Apart from `forward`, so that the logits of many rows can be made a few rows at a time.
-    pub fn logits(&self, backend: &dyn Backend, stage: Stage, hidden: &Activation) -> Result<Activation> {
-        let logits = match (stage, &self.drafter, &self.lm_head) {
-            (Stage::Draft, Some((_, head)), _) | (_, _, Some(head)) => head.logits(hidden)?,
+    pub fn logits(
+        &self,
+        backend: &dyn Backend,
+        stage: Stage,
+        hidden: &Activation,
+        needed: NeededLogits,
+    ) -> Result<Activation> {
+        match (stage, &self.drafter, &self.lm_head) {
+            (Stage::Draft, Some((_, head)), _) | (_, _, Some(head)) => head.logits(backend, hidden, needed),
             (.., None) => bail!("the model has no lm_head"),
-        };
-        match self.softcap {
-            Some(cap) => backend.softcap(logits, cap),
-            None => Ok(logits),
         }
     }
 }

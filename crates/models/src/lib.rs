@@ -10,6 +10,7 @@ mod causal_lm;
 mod checkpoint;
 mod classifier;
 mod config;
+mod drafters;
 mod families;
 mod layers;
 mod loader;
@@ -28,8 +29,9 @@ pub use checkpoint::{
 };
 pub use classifier::{Dense, labels};
 pub use config::{WITHOUT_OVERRIDES, merge_json};
+pub use drafters::{DrafterKind, SeparateDrafter};
 pub use families::own_head;
 pub use layers::Step;
-pub use loader::{Head, WeightTraffic};
+pub use loader::{Head, Parallelism, WeightTraffic};
 pub use model::{ImageRoom, Model, Offloaded, Options};
 pub use vision::{Image, Resizing, Stream, VisionTokens, VisionTower};

@@ -1,9 +1,10 @@
 //! A model whose sizes are known, and whose weights are not yet read.
 
 use std::collections::BTreeSet;
+use std::fs::File;
 use std::sync::Arc;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use candle_nn::VarBuilder;
 use sconce_ops::{Backend, CacheShape, EncoderWorkspace, Format, Mask, Precision, Trace};
 
@@ -13,8 +14,10 @@ use crate::causal_lm::CausalLm;
 use crate::checkpoint::{Checkpoint, Shards, TensorStore};
 use crate::classifier::{Dense, labels};
 use crate::config::{self, Config, WITHOUT_OVERRIDES};
+use crate::drafters::SeparateDrafter;
 use crate::loader::{
-    HEAD, Head, LinearSpec, Loader, MTP, Manifest, Reader, Recorder, Role, Wanted, WeightTraffic, is_of_tower,
+    DRAFTER, HEAD, Head, Indivisible, LinearSpec, Loader, Manifest, Parallelism, Reader, Recorder, Role,
+    Wanted, WeightTraffic, is_of_tower,
 };
 use crate::quantization::Scheme;
 use crate::vision::{Resizing, VisionTokens, VisionTower};
@@ -32,21 +35,57 @@ pub struct Options {
     pub max_model_len: Option<usize>,
     pub head: Head,
     pub lora: Option<LoraRoom>,
+    pub parallelism: Parallelism,
 }
 
-impl Options {
-    fn wanted(self, config: &Config) -> Wanted {
-        let Self { max_model_len, head, lora, .. } = self;
+/// All that a model is declared from.
+#[derive(Clone)]
+struct Origin {
+    config: Config,
+    options: Options,
+    drafter: Option<SeparateDrafter>,
+}
+
+impl Origin {
+    fn wanted(&self, text: &Config, scheme: Option<&Scheme>, rank: usize) -> Wanted {
+        let Options { mtp, images, max_model_len, head, lora, parallelism, .. } = self.options;
         let bidirectional =
-            head != Head::Language && config.get("is_causal").is_some_and(|causal| causal == false);
-        Wanted { drafter: self.mtp, vision: self.images.is_some(), max_model_len, head, bidirectional, lora }
+            head != Head::Language && text.get("is_causal").is_some_and(|causal| causal == false);
+        let (vision, reorders_inputs) = (images.is_some(), scheme.is_some_and(Scheme::reorders_inputs));
+        Wanted {
+            drafter: mtp,
+            vision,
+            max_model_len,
+            head,
+            bidirectional,
+            lora,
+            parallelism,
+            rank,
+            reorders_inputs,
+        }
+    }
+
+    fn with_parallelism(&self, parallelism: Parallelism) -> Self {
+        Self { options: Options { parallelism, ..self.options }, ..self.clone() }
     }
 }
 
-/// The family's network, with a decoder's classifier if one is wanted.
-fn build(config: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm> {
+/// No machine has more cards.
+const MOST_RANKS: usize = 16;
+
+/// The family's network, with a decoder's classifier or a separate drafter if one is wanted.
+fn build(
+    config: &Config,
+    drafter: Option<&SeparateDrafter>,
+    vb: &VarBuilder,
+    cx: &mut Loader,
+) -> Result<CausalLm> {
     let mut lm = families::find(config)?.1(config, vb, cx)?;
-    lm.loras = cx.loras().iter().map(|(_, lora)| lora.clone()).collect();
+    lm.loras = cx.loras().iter().map(|(spec, lora)| (spec.split.clone(), lora.clone())).collect();
+    lm.rank = cx.wanted.rank;
+    if let Some(drafter) = drafter {
+        lm = drafter.add_to(lm, vb, cx)?;
+    }
     let head = cx.wanted.head;
     if head != Head::Language {
         cx.pass_over(HEAD.into());
@@ -79,6 +118,7 @@ struct ModelSpec {
     cache: CachePlan,
     /// Of 16-bit activations, in the language model and in the tower.
     row_bytes: [usize; 2],
+    partial_logits: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -96,7 +136,10 @@ pub struct Model {
     spec: ModelSpec,
     manifest: Manifest,
     images: ImageRoom,
-    origin: (Config, Options),
+    origin: Origin,
+    rank: usize,
+    /// What [`Self::offload`] was given.
+    offloading: Option<(usize, Precision)>,
     /// The first that inspection has found missing.
     missing_cache_scale: Option<String>,
 }
@@ -114,16 +157,48 @@ pub struct Offloaded {
 impl Model {
     /// `config` is the contents of `config.json`.
     pub fn declare(config: &Config, options: Options) -> Result<Self> {
-        let (Options { to_fp8, mtp, images, .. }, origin) = (options, (config.clone(), options));
-        let config = &config::text_model(config);
+        Self::declare_with_drafter(config, options, None)
+    }
+
+    /// Its sizes are those of one rank.
+    pub fn declare_with_drafter(
+        config: &Config,
+        options: Options,
+        drafter: Option<SeparateDrafter>,
+    ) -> Result<Self> {
+        let origin = Origin { config: config.clone(), options, drafter };
+        // Experts that are too narrow to cut can still be dealt out whole.
+        let declare = |ranks: usize| {
+            let asked = Parallelism { ranks, ..options.parallelism };
+            Self::of(origin.with_parallelism(asked)).or_else(|error| match error.is::<Indivisible>() {
+                true => Self::of(origin.with_parallelism(Parallelism { expert_parallel: true, ..asked }))
+                    .or(Err(error)),
+                false => Err(error),
+            })
+        };
+        let ranks = options.parallelism.ranks;
+        match declare(ranks) {
+            Err(error) if error.is::<Indivisible>() => {
+                let sizes =
+                    (1..=MOST_RANKS).filter(|&size| declare(size).is_ok()).map(|size| size.to_string());
+                let sizes = Vec::from_iter(sizes).join(", ");
+                bail!("--tensor-parallel-size {ranks}: {error:#}. The sizes that work are {sizes}")
+            }
+            declared => declared,
+        }
+    }
+
+    fn of(origin: Origin) -> Result<Self> {
+        let (Options { to_fp8, mtp, images, .. }, config) =
+            (origin.options, &config::text_model(&origin.config));
         let ((architecture, _), scheme) = (families::find(config)?, Scheme::read(config)?);
         let traces = [(); 2].map(|()| Trace::new(Precision::Bf16));
         let recorder = Recorder::new(traces.each_ref());
-        let mut cx = Loader::new(&recorder, None, options.wanted(config));
-        let lm = build(config, &recorder.var_builder(), &mut cx)?;
+        let mut cx = Loader::new(&recorder, None, origin.wanted(config, scheme.as_ref(), 0));
+        let lm = build(config, origin.drafter.as_ref(), &recorder.var_builder(), &mut cx)?;
         ensure!(
             !mtp || lm.drafter.is_some(),
-            "this {architecture} has no MTP head to draft with. The method \"ngram\" needs none"
+            "this {architecture} has no MTP head to draft with. The methods ngram, eagle3 and draft_model need none"
         );
         let adapted = cx.loras().iter().map(|(spec, _)| spec.clone()).collect();
         let cache = cx.into_cache_specs();
@@ -135,16 +210,67 @@ impl Model {
             adapted,
             max_len: lm.max_len,
             overflows_f16: lm.overflows_f16,
+            partial_logits: lm.partial_logits(),
             tower: lm.vision,
             cache: CachePlan::new(&cache),
             row_bytes: traces.each_ref().map(Trace::row_bytes),
         };
-        let manifest = Manifest::new(recorder.finish(), scheme, to_fp8);
+        let manifest = Manifest::new(
+            recorder.finish(),
+            scheme,
+            origin.drafter.as_ref().map(SeparateDrafter::scheme).transpose()?,
+            to_fp8,
+        );
+        manifest.check_cuts()?;
         let mut images = images.filter(|_| spec.tower.is_some()).unwrap_or_default();
         images.tokens =
             images.tokens.min(spec.max_len).min(spec.tower.as_ref().map_or(0, |tower| tower.max_tokens()));
         let precision = config::precision(config);
-        Ok(Self { architecture, precision, spec, manifest, images, origin, missing_cache_scale: None })
+        Ok(Self {
+            architecture,
+            precision,
+            spec,
+            manifest,
+            images,
+            origin,
+            rank: 0,
+            offloading: None,
+            missing_cache_scale: None,
+        })
+    }
+
+    /// Declares it again after a change to its origin.
+    fn redeclare(&mut self) -> Result<()> {
+        let max_len = self.max_len();
+        *self = Self::of(self.origin.clone())?;
+        self.limit_length(max_len);
+        Ok(())
+    }
+
+    /// Fetches and opens the weights of its separate drafter, which tell whether that has an embedding and a head.
+    pub fn open_drafter(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        let drafter = self.origin.drafter.as_mut().context("the model has no separate drafter")?;
+        drafter.shards =
+            Some(Shards::open(checkpoint, |name| name.starts_with(DRAFTER) || is_of_tower(name))?.into());
+        self.redeclare()
+    }
+
+    /// It may have whole experts though that was not asked for.
+    pub fn parallelism(&self) -> Parallelism {
+        self.origin.options.parallelism
+    }
+
+    /// Another rank's share of it.
+    pub fn for_rank(&self, rank: usize) -> Self {
+        let mut own = Self { rank, ..self.clone() };
+        own.manifest.set_rank(rank);
+        self.offloading.map(|(budget, dense)| own.offload(budget, dense));
+        own
+    }
+
+    /// As [`sconce_ops::plan::Capacity`] wants it.
+    pub fn partial_logits(&self) -> usize {
+        self.spec.partial_logits
     }
 
     /// Another of the same plan, for these weights, which have to fit it.
@@ -175,7 +301,7 @@ impl Model {
     /// Gives up the room for larger images.
     pub fn limit_image_tokens(&mut self, most: usize) {
         self.images.tokens = self.images.tokens.min(most);
-        self.origin.1.images = self.origin.1.images.map(|_| self.images);
+        self.origin.options.images = self.origin.options.images.map(|_| self.images);
     }
 
     /// Whether an image's tokens see each other, so that no step may end among them.
@@ -189,7 +315,7 @@ impl Model {
     }
 
     pub fn head(&self) -> Head {
-        self.origin.1.head
+        self.origin.options.head
     }
 
     /// Of the final hidden states, after any classifier.
@@ -203,14 +329,14 @@ impl Model {
     }
 
     pub fn adapter_slots(&self) -> usize {
-        self.origin.1.lora.map_or(0, |room| room.slots)
+        self.origin.options.lora.map_or(0, |room| room.slots)
     }
 
-    /// If it takes adapters. `precision` is that of the activations.
+    /// If it takes adapters. They are kept in `precision`.
     pub fn adapter_reader(&self, precision: Precision) -> Option<AdapterReader> {
         Some(AdapterReader {
             linears: self.spec.adapted.clone(),
-            max_rank: self.origin.1.lora?.max_rank,
+            max_rank: self.origin.options.lora?.max_rank,
             precision,
         })
     }
@@ -239,7 +365,9 @@ impl Model {
 
     /// If so, its size is only an estimate until it has been inspected.
     pub fn needs_inspection(&self) -> bool {
-        self.is_stored_quantized() || self.manifest.tied_embedding().is_some()
+        self.is_stored_quantized()
+            || self.manifest.tied_embedding().is_some()
+            || self.origin.drafter.is_some()
     }
 
     pub fn is_stored_quantized(&self) -> bool {
@@ -253,11 +381,8 @@ impl Model {
             tracing::warn!(
                 "config.json has tie_word_embeddings, but the stored lm_head differs from the embedding, so it is used"
             );
-            let (mut config, options) = self.origin.clone();
-            config.insert("tie_word_embeddings".into(), false.into());
-            let max_len = self.max_len();
-            *self = Self::declare(&config, options)?;
-            self.limit_length(max_len);
+            self.origin.config.insert("tie_word_embeddings".into(), false.into());
+            self.redeclare()?;
         }
         self.check_tensors(store)?;
         if let Some(name) = self.missing_cache_scale.as_ref().filter(|_| self.has_cache_scheme()) {
@@ -284,7 +409,7 @@ impl Model {
     fn check_all_are_read(&self, shards: &Shards) -> Result<()> {
         let mut names = unread::significant(shards.unused(), self.spec.tower.is_some());
         names.retain(|name| !self.manifest.passes_over(name) && !shards.is_zero_bias(name));
-        let (config, options) = &self.origin;
+        let Origin { config, options, .. } = &self.origin;
         if let Some(own) =
             config.get(WITHOUT_OVERRIDES).and_then(|own| own.as_object()).filter(|_| !names.is_empty())
         {
@@ -298,7 +423,12 @@ impl Model {
                 Err(_) => {}
             }
         }
-        unread::refuse(&names)
+        unread::refuse(&names)?;
+        let mut names =
+            unread::significant(shards.drafter.iter().flat_map(|drafter| drafter.unused()), false);
+        names.retain(|name| !self.manifest.passes_over(&format!("{DRAFTER}{name}")));
+        names.retain(|name| !shards.drafter.iter().any(|drafter| drafter.is_zero_bias(name)));
+        unread::refuse(&names).context("the drafter")
     }
 
     /// One layer of the checkpoint, if it is quantized.
@@ -355,6 +485,7 @@ impl Model {
 
     /// Chooses up to `budget` bytes for host memory, starting with what no step reads whole.
     pub fn offload(&mut self, budget: usize, dense: Precision) -> Offloaded {
+        self.offloading = Some((budget, dense));
         let mut left = budget;
         let kinds: [&[Role]; 4] = [
             &[Role::Expert],
@@ -390,8 +521,11 @@ impl Model {
 
     /// Offloaded ones and the slots of adapters included. `dense` is the type of those that are not quantized.
     pub fn weight_bytes(&self, dense: Precision) -> usize {
-        let slots =
-            self.spec.adapted.iter().filter_map(|spec| Some(spec.lora_shape(self.origin.1.lora?).elements()));
+        let slots = self
+            .spec
+            .adapted
+            .iter()
+            .filter_map(|spec| Some(spec.lora_shape(self.origin.options.lora?).elements()));
         slots
             .map(|elements| elements.saturating_mul(dense.bytes()))
             .fold(self.manifest.bytes(dense), usize::saturating_add)
@@ -416,8 +550,21 @@ impl Model {
 
     /// Fetches and opens the shards that have weights of this model.
     pub fn open_shards(&self, checkpoint: &Checkpoint) -> Result<Shards> {
-        let (drafts, sees) = (self.manifest.has_modules_under(MTP), self.spec.tower.is_some());
-        Shards::open(checkpoint, |name| (!drafts && name.starts_with(MTP)) || (!sees && is_of_tower(name)))
+        let (drafts, sees) = (self.manifest.has_own_drafter(), self.spec.tower.is_some());
+        Shards::open(checkpoint, |name| {
+            (!drafts && name.starts_with(DRAFTER)) || (!sees && is_of_tower(name))
+        })
+        .map(|shards| self.with_drafter_shards(shards))
+    }
+
+    /// The tensors of these safetensors files, the last first, and those of `base` that they lack.
+    pub fn overlay_shards(&self, files: &[File], base: Option<&Shards>) -> Result<Shards> {
+        Shards::overlay(files, base).map(|shards| self.with_drafter_shards(shards))
+    }
+
+    fn with_drafter_shards(&self, mut shards: Shards) -> Shards {
+        shards.drafter = self.origin.drafter.as_ref().and_then(|drafter| drafter.shards.clone());
+        shards
     }
 
     /// What the 16-bit activations of a forward pass take for each row.
@@ -452,8 +599,12 @@ impl Model {
             );
         }
         let (config, reader) =
-            (&config::text_model(&self.origin.0), Reader::new(&self.manifest, store, backends, cache)?);
-        let mut cx = Loader::new(&reader, Some(&self.spec.cache), self.origin.1.wanted(config));
-        build(config, &reader.var_builder(), &mut cx)
+            (&config::text_model(&self.origin.config), Reader::new(&self.manifest, store, backends, cache)?);
+        let mut cx = Loader::new(
+            &reader,
+            Some(&self.spec.cache),
+            self.origin.wanted(config, self.manifest.scheme(), self.rank),
+        );
+        build(config, self.origin.drafter.as_ref(), &reader.var_builder(), &mut cx)
     }
 }

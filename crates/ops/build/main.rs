@@ -22,7 +22,7 @@ const BLACKWELL_CARDS: [u32; 2] = [100, 120];
 /// Its cuBLASLt is the first with all the scale modes.
 const OLDEST_TOOLKIT: Version = Version(12, 9, 0);
 /// What candle and cudarc tell the linker to link.
-const LIBRARIES: [&str; 7] = ["cuda", "cudart", "cublas", "cublasLt", "curand", "nvrtc", "moe"];
+const LIBRARIES: [&str; 8] = ["cuda", "cudart", "cublas", "cublasLt", "curand", "nccl", "nvrtc", "moe"];
 
 fn main() {
     println!("cargo::rerun-if-changed=build");

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Device, Result, Tensor, bail};
 
 use crate::lora::HostLora;
 use crate::{
-    ActFn, Activation, CacheShape, DeviceRunner, Footprint, Gelu, LinearWeight, Lora, LoraShape, Moe,
-    MoeShards, Norm, PerLayerInputs, Pointwise, Precision, Rope, Shard, op,
+    ActFn, Activation, CacheShape, DeviceRunner, Footprint, Gelu, LinearWeight, LogitIds, Lora, LoraShape,
+    Moe, MoeShards, Norm, PerLayerInputs, Pointwise, Precision, Rope, Shard, op,
 };
 
 /// The working memory of an encoder, which takes one sequence at a time.
@@ -62,6 +62,11 @@ pub trait Backend: Send + Sync {
     /// Makes an activation of a contiguous tensor on the host, which is F32 or has the activations' type.
     fn upload(&self, host: &Tensor) -> Result<Activation> {
         Ok(host.clone().into())
+    }
+
+    /// The same for F32 logits, of which a device has room for fewer rows.
+    fn upload_logits(&self, host: &Tensor) -> Result<Activation> {
+        self.upload(host)
     }
 
     fn download(&self, x: &Activation) -> Result<Tensor> {
@@ -143,4 +148,27 @@ pub trait Backend: Send + Sync {
     fn select(&self, x: &Activation, rows: &Tensor) -> Result<Activation> {
         op::select(self, x, rows)
     }
+
+    /// For each row, its best logit and that one's token. One that is not finite wins, and so does the first of equals.
+    fn best_logits(&self, logits: &Activation, ids: &LogitIds) -> Result<Activation> {
+        op::best_logits(self, logits, ids)
+    }
+
+    /// Whole rows of logits from some [`Self::best_logits`] side by side, with -1e30 for the other tokens.
+    fn spread_logits(&self, best: &Activation, vocabulary: usize) -> Result<Activation> {
+        op::spread_logits(self, best, vocabulary)
+    }
+
+    /// The sum of all ranks' `x`, with the same bits on each. It takes the memory of `x`, on a device with an arena.
+    fn all_reduce(&self, _x: Activation) -> Result<Activation> {
+        bail!("this device has no other ranks")
+    }
+
+    /// All ranks' `x` side by side, cut to this width.
+    fn all_gather(&self, _x: &Activation, _width: usize) -> Result<Activation> {
+        bail!("this device has no other ranks")
+    }
+
+    /// After a failure: ends the other ranks' waits for this one.
+    fn abort_collectives(&self) {}
 }

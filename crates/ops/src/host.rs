@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Device, Result, Tensor, bail};
 
 use crate::{
-    Activation, Batch, CacheShape, DeltaWeights, DeviceRunner, InputToken, Inputs, KvCache, KvGroup, KvLayer,
-    LogprobsSpec, Network, Projected, QkNorm, SampleResults, SampleRow, Softmax, Span, StateSpan,
-    TokenLogprobs,
+    Activation, Batch, BlockCopy, CacheShape, DeltaWeights, DeviceRunner, InputToken, Inputs, KvCache,
+    KvGroup, KvLayer, LogprobsSpec, Network, Projected, QkNorm, SampleResults, SampleRow, Softmax, Span,
+    StateSpan, TokenLogprobs,
 };
 
 /// Where an attention layer keeps a batch's keys and values.
@@ -69,6 +69,14 @@ pub trait HostCache: Send {
     ) -> Result<Tensor>;
 
     fn shift(&mut self, runs: &[StateSpan], x: &Tensor) -> Result<Tensor>;
+
+    fn add_host_blocks(&mut self, _blocks: usize) -> Result<()> {
+        bail!("this cache has no blocks to copy")
+    }
+
+    fn copy_blocks(&mut self, _copy: BlockCopy) -> Result<()> {
+        bail!("this cache has no blocks to copy")
+    }
 }
 
 /// [`DeviceRunner`]'s sampling, with the results at once.
@@ -146,6 +154,14 @@ impl KvCache for BatchCache<'_> {
 impl<S: HostSampler> DeviceRunner for HostRunner<S> {
     fn logit_rows(&self) -> usize {
         64
+    }
+
+    fn add_host_blocks(&mut self, blocks: usize) -> Result<()> {
+        self.cache.add_host_blocks(blocks)
+    }
+
+    fn copy_blocks(&mut self, copy: BlockCopy) -> Result<()> {
+        self.cache.copy_blocks(copy)
     }
 
     fn forward(&mut self, batch: &Batch, network: Network) -> Result<Activation> {

@@ -22,6 +22,7 @@ pub mod plan;
 mod precision;
 mod presence;
 mod quant;
+mod rank;
 mod reference;
 mod sampling;
 pub mod selftest;
@@ -38,7 +39,7 @@ pub use cpu::{Bf16Dot, Cpu, Isa};
 pub use delta::{DELTA_TAPS, DeltaShape, DeltaWeights, StateSpan};
 pub use dummy::{DummyWeights, QuantizedNoise};
 pub use elementwise::{ActFn, Gelu, Norm, PerLayerInputs, Pointwise};
-pub use linear::{Epilogue, GemmInput, LinearWeight, Prologue, RowSource};
+pub use linear::{Epilogue, GemmInput, LinearWeight, Prologue, RowSource, Zeros, cut_columns};
 pub use lora::{Lora, LoraPart, LoraShape};
 pub use moe::{ClampedSwiglu, ExpertShards, ExpertVectors, Moe, MoeShape, MoeShards, PendingMoe, Routing};
 pub use precision::Precision;
@@ -47,10 +48,11 @@ pub use quant::{
     ActQuant, FP4_GROUP, FP4_VALUES, FP8_MAX, Format, IntFormat, IntGroup, Quantized, SCALE_BLOCK, Shard,
     fp8_code, fp8_value, scale_at,
 };
+pub use rank::Rank;
 pub use reference::Reference;
 pub use sampling::{
-    Filters, GREEDY, LogprobsSpec, Penalties, SampleError, SampleResults, SampleRow, SampledToken,
-    TokenLogprobs,
+    Filters, GREEDY, LogitIds, LogprobsSpec, NeededLogits, Penalties, SampleError, SampleResults, SampleRow,
+    SampledToken, TokenLogprobs,
 };
-pub use step::{Batch, DeviceRunner, InputToken, Inputs, Network, Networks, Replayed, Stage};
+pub use step::{Batch, BlockCopy, DeviceRunner, InputToken, Inputs, Network, Networks, Replayed, Stage};
 pub use trace::Trace;

@@ -14,12 +14,60 @@ pub trait RowSource: Sync {
     /// Fills `bytes` with exactly these rows.
     fn read(&self, rows: Range<usize>, bytes: &mut [u8]) -> std::io::Result<()>;
 
+    /// Of each of these rows, only these bytes.
+    fn read_columns(
+        &self,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        bytes: &mut [u8],
+    ) -> std::io::Result<()> {
+        cut_columns((rows, columns), self.shape().1 * self.precision().bytes(), bytes, |rows, whole| {
+            self.read(rows, whole)
+        })
+    }
+
     /// These rows in host memory, upcast to F32.
     fn upcast(&self, rows: Range<usize>) -> Result<Tensor> {
         let (shape, precision) = ([rows.len(), self.shape().1], self.precision());
         let mut bytes = vec![0; shape[0] * shape[1] * precision.bytes()];
         self.read(rows, &mut bytes)?;
         Tensor::from_raw_buffer(&bytes, precision.dtype(), &shape, &Device::Cpu)?.to_dtype(DType::F32)
+    }
+}
+
+/// Fills `bytes` with some columns of rows of `width` bytes, from a source that can only `read` them whole.
+pub fn cut_columns(
+    (rows, columns): (Range<usize>, Range<usize>),
+    width: usize,
+    bytes: &mut [u8],
+    read: impl FnOnce(Range<usize>, &mut [u8]) -> std::io::Result<()>,
+) -> std::io::Result<()> {
+    if columns.len() == width {
+        return read(rows, bytes);
+    }
+    let mut whole = vec![0; rows.len() * width];
+    read(rows, &mut whole)?;
+    for (own, row) in bytes.chunks_exact_mut(columns.len()).zip(whole.chunks_exact(width)) {
+        own.copy_from_slice(&row[columns.clone()]);
+    }
+    Ok(())
+}
+
+/// A matrix of this type and shape.
+pub struct Zeros(pub Precision, pub (usize, usize));
+
+impl RowSource for Zeros {
+    fn precision(&self) -> Precision {
+        self.0
+    }
+
+    fn shape(&self) -> (usize, usize) {
+        self.1
+    }
+
+    fn read(&self, _rows: Range<usize>, bytes: &mut [u8]) -> std::io::Result<()> {
+        bytes.fill(0);
+        Ok(())
     }
 }
 
@@ -51,8 +99,8 @@ pub trait LinearWeight: Send + Sync {
         self.linear(x, None)
     }
 
-    /// The weight's rows at the U32 indices `ids`, times `scale`.
-    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Activation>;
+    /// The rows of the U32 `ids`, times `scale`. The weight has those from `first_id` on, and any other is zeros.
+    fn embedding(&self, ids: &Tensor, first_id: usize, scale: f32) -> Result<Activation>;
 }
 
 /// The rows of a GEMM, with what is still to be done to them.

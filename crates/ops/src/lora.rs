@@ -1,6 +1,6 @@
 //! LoRA adapters beside a linear weight. A batch's rows may each have another adapter, or none.
 
-use std::sync::{PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{PoisonError, RwLock};
 
 use candle_core::{DType, Result, Tensor, bail};
 
@@ -26,6 +26,16 @@ impl LoraShape {
     pub fn elements(&self) -> usize {
         let each_rank = self.parts.iter().map(|outputs| self.inputs + outputs).sum::<usize>();
         each_rank.saturating_mul(self.slots).saturating_mul(self.padded_rank())
+    }
+
+    /// Each adapted module of a slot, with its first output.
+    pub(crate) fn placed<'a>(
+        &'a self,
+        parts: &'a [Option<LoraPart>],
+    ) -> impl Iterator<Item = (usize, &'a LoraPart)> {
+        let firsts =
+            self.parts.iter().scan(0, |next, outputs| Some(std::mem::replace(next, *next + outputs)));
+        firsts.zip(parts).filter_map(|(first, part)| Some((first, part.as_ref()?)))
     }
 
     /// Kernels follow these sizes blindly.
@@ -65,29 +75,15 @@ pub trait Lora: Send + Sync {
     ) -> Result<Activation>;
 }
 
-/// Adapters in F32 on the host. As a [`Lora`], it is the reference.
+/// The reference: adapters in F32 on the host.
 pub(crate) struct HostLora {
-    pub shape: LoraShape,
+    shape: LoraShape,
     slots: RwLock<Vec<Vec<Option<LoraPart>>>>,
 }
 
 impl HostLora {
     pub fn new(shape: &LoraShape) -> Self {
         Self { shape: shape.clone(), slots: RwLock::new(vec![Vec::new(); shape.slots]) }
-    }
-
-    pub fn slots(&self) -> RwLockReadGuard<'_, Vec<Vec<Option<LoraPart>>>> {
-        self.slots.read().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Each adapted module of a slot, with its first output.
-    pub fn placed<'a>(
-        &'a self,
-        parts: &'a [Option<LoraPart>],
-    ) -> impl Iterator<Item = (usize, &'a LoraPart)> {
-        let firsts =
-            self.shape.parts.iter().scan(0, |next, outputs| Some(std::mem::replace(next, *next + outputs)));
-        firsts.zip(parts).filter_map(|(first, part)| Some((first, part.as_ref()?)))
     }
 }
 
@@ -111,9 +107,10 @@ impl Lora for HostLora {
         let (x, mut sum) =
             (backend.download(x)?.to_dtype(DType::F32)?, backend.download(&y)?.to_dtype(DType::F32)?);
         let adapters = backend.to_host(adapters)?;
-        for (number, parts) in (1u32..).zip(self.slots().iter()) {
+        for (number, parts) in (1u32..).zip(self.slots.read().unwrap_or_else(PoisonError::into_inner).iter())
+        {
             let own = x.broadcast_mul(&adapters.eq(number)?.to_dtype(DType::F32)?.unsqueeze(1)?)?;
-            for (first, LoraPart { a, b }) in self.placed(parts) {
+            for (first, LoraPart { a, b }) in self.shape.placed(parts) {
                 let change = own.matmul(&a.t()?)?.matmul(b)?;
                 sum = (sum + change.pad_with_zeros(1, first, y.width() - first - b.dim(1)?)?)?;
             }

@@ -98,8 +98,8 @@ pub struct MoeShards<'a> {
     pub routing: Routing,
     /// It may have more rows than there are experts.
     pub router: Vec<Shard<'a>>,
-    /// The shared one is last, and may have another width.
-    pub experts: Vec<ExpertShards<'a>>,
+    /// The shared one is last, and may have another width. One that another rank has is `None`, and gives only its bias.
+    pub experts: Vec<Option<ExpertShards<'a>>>,
     pub vectors: ExpertVectors,
 }
 
@@ -128,12 +128,14 @@ impl MoeShards<'_> {
             let (outputs, inner) = stacked_shape(&expert.down)?;
             (outputs == hidden && stacked_shape(&expert.gate_up)? == (2 * inner, hidden)).then_some(inner)
         };
-        let inner = self.experts.iter().try_fold(0, |widest, expert| Some(width(expert)?.max(widest)));
+        let inner =
+            self.experts.iter().flatten().try_fold(0, |widest, expert| Some(width(expert)?.max(widest)));
         let can_route = self.experts.len() == routing.all_experts()
             && router_outputs >= routing.all_experts()
             && routing.experts <= Routing::MAX_EXPERTS
             && (1..=routing.experts.min(Routing::MAX_TOP_K)).contains(&routing.top_k);
-        let shape = inner.map(|inner| MoeShape { routing, router_outputs, hidden, inner });
+        let shape =
+            inner.filter(|&inner| inner > 0).map(|inner| MoeShape { routing, router_outputs, hidden, inner });
         match shape.filter(|&shape| can_route && self.vectors.fit(shape)) {
             Some(shape) => Ok(shape),
             None => bail!("the weights of a mixture of experts do not fit each other, or {routing:?}"),

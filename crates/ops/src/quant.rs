@@ -7,7 +7,7 @@ use std::{fmt, io};
 use candle_core::{Device, Result, Tensor};
 use half::f16;
 
-use crate::RowSource;
+use crate::{RowSource, cut_columns};
 
 pub const FP8_MAX: f32 = 448.0;
 /// The side of a block that shares a scale.
@@ -126,7 +126,7 @@ impl Format {
     }
 
     /// What [`Quantized::read_group_scales`] gives for one row.
-    pub(crate) fn group_scale_bytes(self, inputs: usize) -> usize {
+    pub fn group_scale_bytes(self, inputs: usize) -> usize {
         match self {
             Self::Fp8Rows | Self::Fp8Blocks => 0,
             Self::Nvfp4 => inputs / FP4_GROUP,
@@ -174,6 +174,17 @@ pub trait Quantized: Sync {
     fn scales(&self) -> io::Result<Vec<f32>>;
     /// If its activations may be quantized to its own format, their global scale, which is 1 for FP8.
     fn activation_scale(&self) -> io::Result<Option<f32>>;
+
+    /// Of each of these rows of codes, only these bytes.
+    fn read_qweight_columns(
+        &self,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        bytes: &mut [u8],
+    ) -> io::Result<()> {
+        let width = self.format().qweight_bytes(self.shape().1);
+        cut_columns((rows, columns), width, bytes, |rows, whole| self.read_qweight(rows, whole))
+    }
 
     /// If its columns are sorted by their groups (GPTQ's activation order), the input that each stands for.
     fn input_order(&self) -> io::Result<Option<Vec<u32>>> {

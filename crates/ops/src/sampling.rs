@@ -1,5 +1,7 @@
 //! What to do with a row of logits. The fields of [`SampleRow`] stand in the order in which they apply.
 
+use candle_core::Tensor;
+
 #[derive(Clone, Copy, Debug)]
 pub struct SampleRow<'a> {
     pub row: usize,
@@ -37,6 +39,47 @@ pub const GREEDY: SampleRow = SampleRow {
     uniform: 0.0,
     report: None,
 };
+
+/// What a row of logits has to have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum NeededLogits {
+    All,
+    /// The others may be anything lower, so ranks need not gather them.
+    Best,
+}
+
+impl NeededLogits {
+    pub fn by(sample_rows: &[SampleRow]) -> Self {
+        let takes_best = |row: &SampleRow| {
+            matches!(
+                row,
+                SampleRow {
+                    grammar: None,
+                    allowed: None,
+                    banned: [],
+                    bias: [],
+                    filters: None,
+                    report: None,
+                    ..
+                }
+            ) && !row.penalties.apply()
+        };
+        if sample_rows.iter().all(takes_best) { Self::Best } else { Self::All }
+    }
+}
+
+/// The tokens that the first columns of some logits stand for. Any further columns are padding.
+#[derive(Clone, Debug)]
+pub enum LogitIds {
+    Range(std::ops::Range<usize>),
+    /// U32, on the device.
+    Table(Tensor),
+}
+
+impl LogitIds {
+    /// Of a row of [`crate::Backend::best_logits`]: the logit, its token, and padding.
+    pub const BEST_WIDTH: usize = 4;
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Penalties<'a> {

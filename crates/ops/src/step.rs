@@ -6,7 +6,8 @@ use std::ops::Range;
 use candle_core::{Device, Result, Tensor};
 
 use crate::{
-    Activation, KvCache, LogprobsSpec, Position, SampleResults, SampleRow, Span, StateSpan, TokenLogprobs,
+    Activation, KvCache, LogprobsSpec, NeededLogits, Position, SampleResults, SampleRow, Span, StateSpan,
+    TokenLogprobs,
 };
 
 /// A row's token.
@@ -80,7 +81,7 @@ pub type Network<'a> = &'a mut dyn FnMut(Inputs) -> Result<Activation>;
 pub struct Networks<'a> {
     pub forward: &'a dyn Fn(Stage, Inputs) -> Result<Activation>,
     /// From final hidden states.
-    pub logits: &'a dyn Fn(Stage, &Activation) -> Result<Activation>,
+    pub logits: &'a dyn Fn(Stage, &Activation, NeededLogits) -> Result<Activation>,
 }
 
 /// What a captured graph has made of a batch.
@@ -92,6 +93,28 @@ pub enum Replayed {
     /// The same, and it has also sampled the rows that it was given, for [`DeviceRunner::collect_replayed`]. Any that
     /// [`DeviceRunner::sample`] adds count after those.
     Sampled(Activation),
+}
+
+/// Blocks of the cache, to be copied to its tier in host memory or back. Copies run in order, beside the steps, and each
+/// comes after the steps that were started before it.
+#[derive(Clone, Copy, Debug)]
+pub struct BlockCopy<'a> {
+    /// Higher than any before it.
+    pub ticket: u64,
+    pub to_host: bool,
+    /// A block on the device, and one on the host.
+    pub pairs: &'a [[u32; 2]],
+}
+
+impl BlockCopy<'_> {
+    /// Kernels follow these numbers blindly.
+    pub(crate) fn check(&self, [blocks, host_blocks]: [usize; 2]) -> Result<()> {
+        let fits = |&[block, host]: &[u32; 2]| (block as usize) < blocks && (host as usize) < host_blocks;
+        if self.pairs.len() > blocks || !self.pairs.iter().all(fits) {
+            candle_core::bail!("a copy does not fit {blocks} blocks, and {host_blocks} on the host");
+        }
+        Ok(())
+    }
 }
 
 pub trait DeviceRunner: Send {
@@ -123,6 +146,21 @@ pub trait DeviceRunner: Send {
     /// The sample rows of the earliest replay that is not collected. There may be two such.
     fn collect_replayed(&mut self) -> Result<SampleResults> {
         candle_core::bail!("nothing was replayed")
+    }
+
+    /// Gives the cache a tier of these many blocks in host memory.
+    fn add_host_blocks(&mut self, blocks: usize) -> Result<()>;
+
+    fn copy_blocks(&mut self, copy: BlockCopy) -> Result<()>;
+
+    /// Makes later steps wait for the copies up to this ticket. The caller does not wait.
+    fn await_copies(&mut self, _ticket: u64) -> Result<()> {
+        Ok(())
+    }
+
+    /// The ticket of the first copy that has not ended.
+    fn unfinished_copy(&mut self) -> Result<Option<u64>> {
+        Ok(None)
     }
 
     /// Drop the result before the next call.

@@ -143,6 +143,15 @@ impl Backend for Trace {
         self.output(host.dims2()?, host.dtype())
     }
 
+    fn all_reduce(&self, x: Activation) -> Result<Activation> {
+        Ok(x)
+    }
+
+    fn all_gather(&self, x: &Activation, width: usize) -> Result<Activation> {
+        let _by_rank = self.rows_of(x.rows(), width)?;
+        self.rows_of(x.rows(), width)
+    }
+
     fn overwrite(&self, _x: &mut Activation, _first: usize, _host: &Tensor) -> Result<()> {
         Ok(())
     }
@@ -166,7 +175,7 @@ impl LinearWeight for TracedWeight {
         Ok(Trace::blank((x.rows(), self.shape.0), DType::F32)?.into())
     }
 
-    fn embedding(&self, ids: &Tensor, _scale: f32) -> Result<Activation> {
+    fn embedding(&self, ids: &Tensor, _first_id: usize, _scale: f32) -> Result<Activation> {
         self.trace.rows_of(ids.dims1()?, self.shape.1)
     }
 }

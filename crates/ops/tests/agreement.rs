@@ -290,7 +290,7 @@ fn an_operation_with_only_a_candle_body_runs_outside_graphs() {
         Batch { tokens: vec![InputToken::Known(1)], groups, logits_indices: vec![0], ..Batch::default() };
     for on_host in [false, true] {
         let forward = &|_, inputs: Inputs| {
-            let x = table.embedding(&inputs.tokens, 1.0)?;
+            let x = table.embedding(&inputs.tokens, 0, 1.0)?;
             if on_host {
                 op::select(&*backend, &x, &inputs.logits_indices)
             } else {
@@ -298,7 +298,9 @@ fn an_operation_with_only_a_candle_body_runs_outside_graphs() {
             }
         };
         let mut runner = sampler(&*backend).unwrap();
-        runner.warm_up(Stage::Main, Networks { forward, logits: &|_, hidden| table.logits(hidden) }).unwrap();
+        runner
+            .warm_up(Stage::Main, Networks { forward, logits: &|_, hidden, _| table.logits(hidden) })
+            .unwrap();
         assert_eq!(runner.replay(&batch, None).unwrap().is_none(), on_host);
     }
 }

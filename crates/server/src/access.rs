@@ -15,6 +15,7 @@ use sconce_engine::Charge;
 use crate::app::{App, random_id};
 use crate::error::{ApiError, Reason};
 use crate::traces::Tracer;
+use crate::vllm::replicas::{RANK_HEADER, WANTED_RANK};
 
 pub const REQUEST_ID: &str = "x-request-id";
 
@@ -34,9 +35,11 @@ pub async fn observe(
     let request_id = request.headers().get(REQUEST_ID).cloned();
     let mut exchange = app.metrics.http.begin(&request);
     let awaited = (!app.drain.has_begun()).then(|| app.drain.hold());
-    let mut response = match app.tracer.as_ref().map(|_| Tracer::parent(request.headers())) {
-        Some(parent) => next.run(request).with_context(parent).await,
-        None => next.run(request).await,
+    let parent = app.tracer.as_ref().map(|_| Tracer::parent(request.headers()));
+    let handled = WANTED_RANK.scope(request.headers().get(RANK_HEADER).cloned(), next.run(request));
+    let mut response = match parent {
+        Some(parent) => handled.with_context(parent).await,
+        None => handled.await,
     };
     if response.body().size_hint().exact().is_some_and(|length| length > CHARGED_BYTES) {
         response = charged(&app, response).await.unwrap_or_else(IntoResponse::into_response);

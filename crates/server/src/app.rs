@@ -76,7 +76,7 @@ impl App {
     }
 
     pub fn check_queue(&self) -> Result<(), ApiError> {
-        self.frontend.engine().check_queue(self.config.queue).map_err(|full| {
+        self.frontend.engines().check_queue(self.config.queue).map_err(|full| {
             self.metrics.count_rejection(full);
             ApiError::unavailable(full)
         })
@@ -84,7 +84,7 @@ impl App {
 
     /// Returns how many requests it has aborted.
     pub async fn control(&self, control: Control) -> Result<usize, ApiError> {
-        self.frontend.engine().control(control).await?.map_err(ApiError::refused)
+        self.frontend.engines().control(control).await?.map_err(ApiError::refused)
     }
 
     /// Runs work whose length the sender chooses, such as parsing and tokenizing, off the async threads. A panic
@@ -96,6 +96,13 @@ impl App {
         let app = self.clone();
         tokio::task::spawn_blocking(move || work(&app)).await.map_err(ApiError::internal)?
     }
+}
+
+/// For steps that belong together, whether or not the sender waits.
+pub async fn to_the_end<T: Send + 'static>(
+    work: impl Future<Output = Result<T, ApiError>> + Send + 'static,
+) -> Result<T, ApiError> {
+    tokio::spawn(work).await.map_err(ApiError::internal)?
 }
 
 pub fn unix_time() -> u64 {

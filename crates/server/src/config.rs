@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sconce_engine::{LogprobsMode, MemoryBudget, QueueLimits};
 
-use crate::{Adapters, Cors, MediaConfig, Tls, TraceConfig};
+use crate::{Adapters, Cors, KvEventsConfig, MediaConfig, Tls, TraceConfig};
 
 #[derive(Default)]
 pub struct ServerConfig {
@@ -22,6 +22,11 @@ pub struct ServerConfig {
     pub media: MediaConfig,
     pub queue: QueueLimits,
     pub memory: MemoryBudget,
+    /// Of each replica.
+    pub tensor_parallel_size: usize,
+    pub kv_events: Option<KvEventsConfig>,
+    /// Whether a trainer may send weights over NCCL.
+    pub weight_transfer: bool,
 
     pub fingerprint: Option<String>,
     pub response_role: String,

@@ -18,7 +18,7 @@ use crate::error::{ApiError, Reason};
 use crate::openai::{batch, chat, completions, models, responses};
 use crate::pooling::{cohere, scores, vectors};
 use crate::vllm::{
-    control, decisions, derender, generate, hosting, render, scoring, status, tokens, weights,
+    control, decisions, derender, generate, hosting, render, replicas, scoring, status, tokens, weights,
 };
 use crate::{access, adapters, anthropic, auth};
 
@@ -53,7 +53,8 @@ fn documented(dev_mode: bool) -> OpenApiRouter<Arc<App>> {
         render: render_chat_completion render_completion render_response render_message;
         generate: generate abort_generations;
         derender: derender_chat_completion derender_completion;
-        hosting: invocations is_scaling_elastic_ep scale_elastic_ep kv_event_sources;
+        hosting: invocations;
+        replicas: is_scaling_elastic_ep scale_elastic_ep kv_event_sources;
         status: health ping post_ping version load metrics;
     );
     if !dev_mode {

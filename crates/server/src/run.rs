@@ -11,6 +11,7 @@ use crate::listen::Hold;
 use crate::metrics::ToolOutcomes;
 use crate::reply_size::charge_reply;
 use crate::start::Start;
+use crate::vllm::replicas;
 
 pub struct Run {
     pub app: Arc<App>,
@@ -49,7 +50,8 @@ impl Run {
         let outcomes = prepared
             .looks_for_calls()
             .then(|| (app.metrics.tools.of(dialect, pace != Pace::Whole), vec![false; request.choices()]));
-        let generation = app.frontend.generate(prepared, beams, pace, app.metrics.clone(), arrived).await?;
+        let routing = (replicas::wanted(app)?, |replica| app.metrics.recorder(replica));
+        let generation = app.frontend.generate(prepared, beams, pace, routing, arrived).await?;
         Ok(Self {
             app: app.clone(),
             generation,

@@ -41,9 +41,17 @@ pub struct WorkerConfig {
     /// For one sequence in one step.
     pub max_drafts: usize,
     pub cache: CacheConfig,
+    /// Of the cache's tier in host memory, for all ranks of one replica.
+    pub kv_offload_bytes: usize,
+    /// For other ranks and for a trainer, outside steps. `None` is ten minutes.
+    pub distributed_timeout: Option<Duration>,
 }
 
 impl WorkerConfig {
+    pub(crate) fn patience(&self) -> Duration {
+        self.distributed_timeout.unwrap_or(Duration::from_secs(600))
+    }
+
     /// All that a GPU may take.
     pub(crate) fn paths(&self) -> Paths {
         match self.batch_invariant {

@@ -1,73 +1,39 @@
-//! Which device serves.
+//! One device: a GPU, or a team of the CPU's threads.
 
 use std::fmt;
 use std::num::NonZeroUsize;
 
-use anyhow::{Context, Result};
-use sconce_engine::Heartbeat;
+use anyhow::{Context, Result, anyhow};
 use sconce_models::Model;
-use sconce_ops::selftest::{ExactInBf16, TestBackend, judge};
-use sconce_ops::{Backend, Bf16Dot, Cpu, Isa, Precision};
+use sconce_ops::{Cpu, Isa, Precision};
 
 use crate::config::{DeviceChoice, WorkerConfig};
 use crate::memory_plan::{self, MemoryPlan};
+use crate::numa::Cores;
 
 pub enum Device {
     Cpu {
         cpu: Cpu,
         isa: Isa,
         threads: usize,
+        cores: Option<Cores>,
     },
     #[cfg(feature = "cuda")]
     Gpu(sconce_ops::cuda::Gpu),
 }
 
-/// Makes the planned back end, as often as the model is loaded.
-pub enum Backends {
-    Cpu(Cpu),
-    #[cfg(feature = "cuda")]
-    Gpu(Box<crate::gpu::Planned>),
-}
-
-impl Backends {
-    pub fn make(&self) -> Result<Box<dyn Backend>> {
-        Ok(match self {
-            Self::Cpu(cpu) => Box::new(cpu.sibling()),
-            #[cfg(feature = "cuda")]
-            Self::Gpu(planned) => Box::new(planned.make()?),
-        })
-    }
-
-    /// A step on a GPU is short, but on a CPU it may take any time.
-    pub fn heartbeat(&self) -> Heartbeat {
-        match self {
-            Self::Cpu(cpu) => {
-                let cpu = cpu.clone();
-                Box::new(move || cpu.heartbeat())
-            }
-            #[cfg(feature = "cuda")]
-            Self::Gpu(_) => Box::new(|| 0),
-        }
-    }
-
-    /// Lets other programs have what has been freed.
-    pub fn settle(&self) -> Result<()> {
-        match self {
-            Self::Cpu(_) => Ok(()),
-            #[cfg(feature = "cuda")]
-            Self::Gpu(planned) => Ok(planned.gpu.settle()?),
-        }
-    }
+pub(crate) fn available_threads() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZeroUsize::get)
 }
 
 impl Device {
-    /// Where the CPU is not what its user may expect, the remark says why it was chosen.
-    pub fn open(choice: DeviceChoice, isa: Isa, threads: Option<usize>) -> Result<(Self, Option<String>)> {
+    /// Never gives `Auto`. Where the CPU is not what its user may expect, the remark says why it was chosen.
+    pub(crate) fn resolve(choice: DeviceChoice) -> Result<(DeviceChoice, Option<String>)> {
         let remark = match choice {
             DeviceChoice::Cpu => None,
             #[cfg(feature = "cuda")]
-            DeviceChoice::Auto | DeviceChoice::Cuda(_) => match crate::gpu::open(choice)? {
-                Ok(gpu) => return Ok((Self::Gpu(gpu), None)),
+            DeviceChoice::Auto | DeviceChoice::Cuda(_) => match crate::gpu::find(choice)? {
+                Ok(index) => return Ok((DeviceChoice::Cuda(index), None)),
                 Err(reason) => Some(format!("No GPU is used, because {reason}")),
             },
             #[cfg(not(feature = "cuda"))]
@@ -81,10 +47,35 @@ impl Device {
                  --features cuda, or pass --device cpu"
             ),
         };
-        let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
-        let threads = threads.unwrap_or_else(cores);
-        let cpu = Cpu::new(isa, threads).context("cannot start the compute threads")?;
-        Ok((Self::Cpu { cpu, isa, threads }, remark))
+        Ok((DeviceChoice::Cpu, remark))
+    }
+
+    /// How many GPUs the driver shows.
+    pub(crate) fn cards() -> usize {
+        #[cfg(feature = "cuda")]
+        return sconce_ops::cuda::libraries().map_or(0, |libraries| libraries.devices);
+        #[cfg(not(feature = "cuda"))]
+        0
+    }
+
+    /// Where the CPU is not what its user may expect, the remark says why it was chosen.
+    pub fn open(choice: DeviceChoice, isa: Isa, threads: Option<usize>) -> Result<(Self, Option<String>)> {
+        match Self::resolve(choice)? {
+            #[cfg(feature = "cuda")]
+            (DeviceChoice::Cuda(index), _) => Ok((Self::Gpu(crate::gpu::open(index)?), None)),
+            (_, remark) => Ok((Self::cpu(isa, threads.unwrap_or_else(available_threads), None)?, remark)),
+        }
+    }
+
+    pub(crate) fn cpu(isa: Isa, threads: usize, cores: Option<Cores>) -> Result<Self> {
+        // The threads inherit their cores from the one that starts them.
+        let start = || {
+            cores.iter().for_each(Cores::enter);
+            Cpu::new(isa, threads).context("cannot start the compute threads")
+        };
+        let cpu = std::thread::scope(|scope| scope.spawn(start).join())
+            .map_err(|_| anyhow!("a thread has panicked"))??;
+        Ok(Self::Cpu { cpu, isa, threads, cores })
     }
 
     /// As vLLM's log lines name it.
@@ -109,42 +100,21 @@ impl Device {
         model.check_cache(cache).map(|()| (activations, cache))
     }
 
-    /// Plans the memory, and logs the plan.
-    pub fn plan(self, model: &mut Model, config: &WorkerConfig) -> Result<(MemoryPlan, Backends)> {
-        let precisions = self.precisions(model, config)?;
-        match self {
-            Self::Cpu { cpu, isa, .. } => {
-                let cpu = match config.dtype {
-                    Some(Precision::Bf16) if isa.name() == "avx512" => with_bf16_dot(cpu),
-                    _ => cpu,
-                };
-                Ok((memory_plan::cpu::plan(&cpu, precisions.1, model, config)?, Backends::Cpu(cpu)))
+    /// Plans the memory of each rank, and logs the plan. All ranks of all replicas get the same.
+    pub fn plan(replicas: &[Vec<Self>], model: &mut Model, config: &WorkerConfig) -> Result<MemoryPlan> {
+        let devices = Vec::from_iter(replicas.iter().flatten());
+        let first = *devices.first().context("there is no device")?;
+        let precisions = first.precisions(model, config)?;
+        let plan = match first {
+            Self::Cpu { cpu, .. } => {
+                memory_plan::cpu::plan((cpu, devices.len()), precisions.1, model, config)?
             }
             #[cfg(feature = "cuda")]
-            Self::Gpu(gpu) => {
-                let (plan, planned) = crate::gpu::plan(gpu, precisions, model, config)?;
-                Ok((plan, Backends::Gpu(Box::new(planned))))
+            Self::Gpu(_) => {
+                memory_plan::gpu::plan(&crate::gpu::fullest(&devices)?, precisions, model, config)?
             }
-        }
-    }
-}
-
-/// If the processor has one that is faster than F32, and that passes its self-test.
-fn with_bf16_dot(cpu: Cpu) -> Cpu {
-    let Some(dot) = Bf16Dot::native().filter(|dot| dot.is_faster()) else { return cpu };
-    let rounding = cpu.with_bf16_dot(dot);
-    match judge(&ExactInBf16::SMALL, &TestBackend::Cpu(rounding.clone())) {
-        Ok(result) if result.passed() => {
-            tracing::info!("GEMMs with BF16 weights round their inputs to BF16, for AVX512-BF16");
-            rounding
-        }
-        failure => {
-            tracing::warn!(
-                "Serving without AVX512-BF16, whose self-test gives {failure:?}. {}",
-                crate::WHAT_TO_SEND
-            );
-            cpu
-        }
+        };
+        memory_plan::check_host_tier(&plan, config, replicas.len()).map(|()| plan)
     }
 }
 

@@ -49,6 +49,7 @@ impl Generation {
                 last_token: None,
                 usage: Usage { prompt_tokens: request.prompt_of(choice).len(), ..Usage::default() },
                 max_tokens: request.max_tokens_of(choice),
+                restored_tokens: 0,
                 preemptions: 0,
             },
         };
@@ -91,8 +92,9 @@ impl Generation {
         // The engine runs on until it hears of a stop string.
         let Some(delta) = pending else { return Ok(None) };
         match kind {
-            EventKind::Scheduled { cached_tokens } => {
-                (record.scheduled, record.usage.cached_tokens) = (Some(at), cached_tokens)
+            EventKind::Scheduled { cached_tokens, restored_tokens } => {
+                record.scheduled = Some(at);
+                (record.usage.cached_tokens, record.restored_tokens) = (cached_tokens, restored_tokens);
             }
             EventKind::Preempted => record.preemptions += 1,
             EventKind::PromptScores(scores) => self.prompt_scores[index / self.request.n].extend(scores),
@@ -101,7 +103,7 @@ impl Generation {
             EventKind::Advanced { token, finish } => {
                 let computed = finish != Some(Finish::Abort);
                 if computed && record.last_token.is_none() && index.is_multiple_of(self.request.n) {
-                    self.recorder.prompt(record.usage.prompt_tokens, record.usage.cached_tokens);
+                    self.recorder.prompt(record);
                 }
                 if token.is_some() {
                     let since = record.last_token.unwrap_or(record.arrived);

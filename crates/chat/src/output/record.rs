@@ -12,13 +12,15 @@ pub struct ChoiceRecord {
     pub first_token: Option<Instant>,
     pub last_token: Option<Instant>,
     pub usage: Usage,
+    /// Those of the cached tokens that have come from host memory.
+    pub restored_tokens: usize,
     pub max_tokens: usize,
     pub preemptions: usize,
 }
 
 pub trait Recorder: Send + Sync {
     /// A prompt has been computed. It counts once, whatever `n`.
-    fn prompt(&self, _tokens: usize, _cached_tokens: usize) {}
+    fn prompt(&self, _record: &ChoiceRecord) {}
     /// The time since the request arrived if it is a choice's first token, and else since the token before.
     fn token(&self, _first: bool, _wait: Duration) {}
     fn choice_ended(&self, _record: &ChoiceRecord, _end: &End) {}

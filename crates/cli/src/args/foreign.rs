@@ -14,20 +14,20 @@ pub const IGNORED: &str = "
     data-parallel-supervisor-port= dbo-decode-token-threshold= dbo-prefill-token-threshold= dbo-schedule=
     dcp-comm-backend= dcp-kv-cache-interleave-size= dcp-q-replicate disable-cascade-attn disable-chunked-mm-input
     disable-custom-all-reduce disable-frontend-multiprocessing disable-hybrid-kv-cache-manager disable-log-requests
-    disable-nccl-for-dp-synchronization distributed-executor-backend= distributed-timeout-seconds=
+    disable-nccl-for-dp-synchronization distributed-executor-backend=
     dp-supervisor-probe-failure-threshold= dp-supervisor-probe-interval-s= dp-supervisor-probe-timeout-s=
-    dp-sync-interval= elastic-ep-max-dp-size= enable-batch-sharded-sampling enable-chunked-prefill
+    dp-sync-interval= enable-batch-sharded-sampling enable-chunked-prefill
     enable-cumem-allocator enable-dbo enable-ep-weight-filter enable-extensible-kv-cache
     enable-flash-late-interaction enable-flashinfer-autotune enable-hc-sp enable-layerwise-nvtx-tracing
     enable-log-deltas enable-logging-iteration-details enable-mamba-cache-stochastic-rounding
     enable-mamba-shared-prefix-checkpoint enable-mixed-moe-lora-format enable-moe-shared-loras
     enable-nccl-comm-suspend enable-offline-docs enable-prefill-hold enable-reasoning enable-shm-tensor-arena
     enable-sleep-mode enable-tower-connector-lora encoder-cache-size= endpoint-plugin-stop-timeout= engram-config=
-    eplb-config= expert-placement-strategy= fail-on-environ-validation fault-tolerance-config= fully-sharded-loras
+    eplb-config= fail-on-environ-validation fault-tolerance-config= fully-sharded-loras
     gdn-prefill-backend= guided-decoding-backend= h11-max-header-count= h11-max-incomplete-event-size=
     headless-client-handshake-address= ignore-patterns+ interleave-mm-strings ir-op-priority= jit-monitor-mode=
     jit-monitor-verbose kda-decode-backend= kda-prefill-backend= kernel-config= kv-cache-metrics-sample=
-    kv-offloading-backend= kv-sharing-fast-prefill log-error-stack long-prefill-token-threshold-adaptive
+    kv-sharing-fast-prefill log-error-stack long-prefill-token-threshold-adaptive
     long-prefill-token-threshold= lora-dtype= lora-split-k-reduction= lora-target-modules+ mamba-backend=
     mamba-block-size= mamba-cache-mode= mamba-cache-philox-rounds= mamba-prefill-backend= mamba-ssu-algorithm=
     master-addr= master-port= max-async-kv-loads-per-step= max-cpu-loras= max-cudagraph-capture-size=
@@ -53,20 +53,18 @@ pub const IGNORED: &str = "
 /// What sconce lacks, and the flags that ask for it.
 pub const REFUSED: [(&str, &str); 23] = [
     (
-        "serving across several devices or processes",
-        "tensor-parallel-size=1 pipeline-parallel-size=1 data-parallel-size=1 data-parallel-size-local=1
-         data-parallel-rank=0 data-parallel-start-rank=0 data-parallel-hybrid-lb data-parallel-external-lb
-         data-parallel-multi-port-external-lb decode-context-parallel-size=1 prefill-context-parallel-size=1
-         enable-expert-parallel enable-elastic-ep enable-eplb enable-fault-tolerance nnodes=1 node-rank=0
-         device-ids+ headless",
+        "serving one model from several processes or machines",
+        "data-parallel-rank=0 data-parallel-start-rank=0 data-parallel-hybrid-lb data-parallel-external-lb
+         data-parallel-multi-port-external-lb nnodes=1 node-rank=0 headless",
     ),
+    ("context parallelism", "decode-context-parallel-size=1 prefill-context-parallel-size=1"),
+    ("moving experts or replacing ranks while it serves", "enable-eplb enable-fault-tolerance"),
     (
         "adapters for images, or for the embedding and the head",
         "default-mm-loras= enable-lora-embedding-modules",
     ),
     ("quantizing by a recipe", "quantization-config="),
-    ("offloading layers in groups, or the KV cache", "offload-group-size=0 kv-offloading-size=0"),
-    ("drafting with another model", "spec-model="),
+    ("offloading layers in groups", "offload-group-size=0"),
     ("tools that the server runs", "tool-server="),
     ("other markers of reasoning", "reasoning-config="),
     ("a diffusion model, or a vision tower alone", "diffusion-config= mm-encoder-only"),
@@ -93,11 +91,9 @@ pub const REFUSED: [(&str, &str); 23] = [
          reasoning-parser-plugin=",
     ),
     (
-        "moving caches between servers",
-        "kv-transfer-config= kv-events-config= ec-transfer-config= ec-manager-config= ec-events-config=
-         mm-tensor-refs-config=",
+        "moving encoded images between servers",
+        "ec-transfer-config= ec-manager-config= ec-events-config= mm-tensor-refs-config=",
     ),
-    ("weight updates over NCCL or CUDA IPC", "weight-transfer-config="),
     (
         "further outputs",
         "enable-return-routed-experts return-sampling-mask enable-trace-replay aux-output-config=
@@ -108,6 +104,13 @@ pub const REFUSED: [(&str, &str); 23] = [
     ("gRPC", "grpc grpc-port="),
     ("further routes", "enable-tokenizer-info-endpoint tokens-only"),
 ];
+
+/// Our own flags that scripts fill from a variable, and so pass even where they are not used.
+pub const OFTEN_UNSET: &str = "
+    data-parallel-size data-parallel-size-local device-ids distributed-timeout-seconds elastic-ep-max-dp-size
+    expert-placement-strategy kv-events-config kv-offloading-backend kv-offloading-size kv-transfer-config
+    pipeline-parallel-size spec-model tensor-parallel-size weight-transfer-config
+";
 
 pub const SHORT: [(&str, &str); 24] = [
     ("O", "optimization-level"),

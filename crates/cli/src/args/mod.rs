@@ -5,9 +5,11 @@ mod drafts;
 mod foreign;
 mod given;
 mod http;
+mod kv_cache;
 mod logs;
 mod lora;
 mod media;
+mod parallel;
 pub mod parsing;
 pub mod pooling;
 mod serve;
@@ -22,7 +24,7 @@ use anyhow::{Result, bail, ensure};
 use clap::{Args, CommandFactory, Parser};
 
 use self::catalog::{Arity, Catalog, Treatment};
-pub use self::drafts::Drafting;
+pub use self::drafts::{DrafterSource, Drafting};
 use self::given::{Given, Setting};
 pub use self::http::Security;
 pub use self::logs::LogFormat;
@@ -154,7 +156,9 @@ fn canonical_words(mut given: Given, remarks: &mut Remarks) -> Result<Vec<String
             _ if SECRET.contains(&name.as_str()) => format!("--{name} ***"),
             _ => format!("--{name} {}", values.join(" ")),
         };
+        let may_be_unset = foreign::OFTEN_UNSET.split_whitespace().any(|flag| flag == name);
         match flag.treatment {
+            Treatment::Own { .. } if may_be_unset && is_harmless(&values, "") => remarks.ignored.push(name),
             Treatment::Own { takes_bool: true } => words.push(format!("--{name}={on}")),
             Treatment::Own { .. } if flag.arity == Arity::Switch => {
                 words.extend(on.then(|| format!("--{name}")))

@@ -10,9 +10,11 @@ use sconce_worker::{DeviceChoice, Length};
 
 use super::drafts::Drafts;
 use super::http::{Http, Security};
+use super::kv_cache::KvCache;
 use super::logs::Logs;
 use super::lora::Lora;
 use super::media::Media;
+use super::parallel::Parallel;
 use super::parsing::Parsing;
 use super::pooling::Pooling;
 use super::values::{
@@ -41,6 +43,10 @@ pub struct ServeArgs {
     pub loading: Loading,
     #[command(flatten)]
     pub engine: Engine,
+    #[command(flatten)]
+    pub parallel: Parallel,
+    #[command(flatten)]
+    pub kv_cache: KvCache,
     #[command(flatten)]
     pub drafts: Drafts,
     #[command(flatten)]

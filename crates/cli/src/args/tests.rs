@@ -68,9 +68,9 @@ fn dotted_keys_nest_merge_and_keep_their_underscores() {
 
 #[test]
 fn flags_that_only_tune_vllm_are_accepted_and_listed() {
-    let line = r#"m -O2 -cc.mode=none --enforce-eager --kernel-config {"a":0} -tp 1 --no-enable-lora
+    let line = r#"m -O2 -cc.mode=none --enforce-eager --kernel-config {"a":0} -tp None -dcp 1 --no-enable-lora
         --cudagraph-capture-sizes 1 2 --swap-space 4 --task generate"#;
-    let ignored = "compilation-config cudagraph-capture-sizes kernel-config swap-space tensor-parallel-size";
+    let ignored = "compilation-config cudagraph-capture-sizes decode-context-parallel-size kernel-config swap-space tensor-parallel-size";
     assert_eq!(parse_line(line).unwrap().1.ignored.join(" "), ignored);
     let moot = r#"m --mamba-ssm-cache-dtype float32 --monokernel --model-share-config {}
         --media-io-kwargs {"video":{"num_frames":4},"image":{"rgba_background_color":[255,255,255]}}"#;
@@ -86,9 +86,11 @@ fn flags_that_only_tune_vllm_are_accepted_and_listed() {
 #[test]
 fn what_is_lacking_or_mistyped_is_refused_by_name() {
     for (line, phrase) in [
-        ("m -tp 2", "--tensor-parallel-size 2 asks for serving across several devices"),
+        ("m --nnodes 2", "--nnodes 2 asks for serving one model from several processes"),
+        ("m -tp 0", "--tensor-parallel-size"),
+        ("m --weight-transfer-config.backend ipc", "\"ipc\" is not supported"),
         ("m --enable-prompt-embeds --grpc", "embeddings as input, which sconce does not support; --grpc"),
-        ("m --kv-events-config.topic a", r#"--kv-events-config {"topic":"a"}"#),
+        ("m --ec-events-config.topic a", r#"--ec-events-config {"topic":"a"}"#),
         ("m --tool-call-parser glm45", "hermes, qwen3_xml"),
         ("m --structured-outputs-config.colour red", "the key colour"),
         ("m --structured-outputs-config.reasoning_parser glm45", "no reasoning parser"),

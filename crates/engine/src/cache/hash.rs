@@ -3,22 +3,29 @@
 use std::sync::Arc;
 
 use super::PAGE_TOKENS;
+use crate::Request;
 
 pub type PageHash = [u8; 32];
 /// Each with the index of its first token. The tokens of all images are alike.
 pub type ImageHashes = Arc<[(usize, [u8; 32])]>;
 
+pub fn image_hashes(request: &Request) -> ImageHashes {
+    request.images.iter().map(|image| (image.start, *image.hash())).collect()
+}
+
 /// Who may share a sequence's pages.
 #[derive(Clone, Copy)]
 pub enum CacheScope<'a> {
-    /// Every request with the same salt and the same adapter's id, or with none.
-    Salted(Option<&'a str>, Option<u64>),
+    /// Every request with the same salt and the same adapter's id as this one, or with none.
+    Salted(&'a Arc<Request>),
     /// Only the choices of the request with this number.
     Request(u64),
 }
 
 pub struct HashChain {
     root: PageHash,
+    /// Unless its pages are private.
+    request: Option<Arc<Request>>,
     images: ImageHashes,
     pages: Vec<PageHash>,
 }
@@ -27,15 +34,36 @@ impl HashChain {
     pub fn new(cache_scope: CacheScope, images: ImageHashes) -> Self {
         // Each kind of root has a key of its own, so no salt can pose as a page or as a request.
         let root = match cache_scope {
-            CacheScope::Salted(salt, adapter) => {
-                let salted = blake3::derive_key("sconce cache salt", salt.unwrap_or_default().as_bytes());
-                adapter.map_or(salted, |id| {
-                    blake3::derive_key("sconce adapter", &[&salted[..], &id.to_le_bytes()].concat())
+            CacheScope::Salted(request) => {
+                let salt = request.cache_salt.as_deref().unwrap_or_default();
+                let salted = blake3::derive_key("sconce cache salt", salt.as_bytes());
+                request.adapter.as_ref().map_or(salted, |adapter| {
+                    blake3::derive_key("sconce adapter", &[&salted[..], &adapter.id().to_le_bytes()].concat())
                 })
             }
             CacheScope::Request(number) => blake3::derive_key("sconce private pages", &number.to_le_bytes()),
         };
-        Self { root, images, pages: Vec::new() }
+        let request =
+            if let CacheScope::Salted(request) = cache_scope { Some(request.clone()) } else { None };
+        Self { root, request, images, pages: Vec::new() }
+    }
+
+    pub fn request(&self) -> Option<&Request> {
+        self.request.as_deref()
+    }
+
+    /// All that [`Self::of`] has made so far.
+    pub fn known(&self) -> &[PageHash] {
+        &self.pages
+    }
+
+    /// As vLLM lists them: the adapter's name, the hashes of images that begin in the page, and for the first the salt.
+    pub fn extra_keys(&self, page: usize) -> Vec<String> {
+        let Some(request) = self.request() else { return Vec::new() };
+        let images = self.images.iter().filter(|image| image.0 / PAGE_TOKENS == page);
+        let images = images.map(|image| blake3::Hash::from(image.1).to_string());
+        let adapter = request.adapter.iter().map(|adapter| adapter.name.clone());
+        adapter.chain(images).chain(request.cache_salt.iter().filter(|_| page == 0).cloned()).collect()
     }
 
     /// The hashes of the full pages of `tokens`, which must agree with those of earlier calls.

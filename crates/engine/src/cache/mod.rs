@@ -10,22 +10,29 @@
 //! already read it. That is also how the choices of one request come to share its prompt.
 
 mod drafts;
+mod events;
 mod hash;
 mod layout;
+mod offload;
 mod pool;
 mod snapshots;
 
 use std::collections::HashSet;
 use std::ops::Range;
 
-pub(crate) use self::hash::CacheScope;
-use self::hash::{HashChain, ImageHashes, PageHash};
+use self::events::EventLog;
+pub use self::events::{CacheEvent, Contents, Medium, Pages};
+use self::hash::ImageHashes;
+pub use self::hash::PageHash;
+pub(crate) use self::hash::{CacheScope, HashChain, image_hashes};
 pub use self::layout::{CacheGroup, CacheLayout, PAGE_TOKENS};
+pub(crate) use self::offload::Copies;
+use self::offload::HostTier;
 use self::pool::{Key, Pool};
 pub use self::snapshots::Snapshot;
 use self::snapshots::{Snapshots, page_start};
 
-/// Stands in a table where a window has passed. It is no block's number, so a stray read fails loudly.
+/// Stands in a table where a window has passed, or for a block that is yet to be restored. It is no block's number, so a stray read fails loudly.
 const RELEASED: u32 = u32::MAX;
 
 /// One sequence's blocks.
@@ -40,6 +47,8 @@ pub(crate) struct BlockTables {
     draft_states: Vec<Vec<u32>>,
     /// If admission has lacked blocks: the cache's count of prefill chunks then, and its available blocks.
     refused_at: Option<(u64, usize)>,
+    /// The ticket of the copy that brings the last of its blocks from the host.
+    filled_at: u64,
 }
 
 impl BlockTables {
@@ -51,6 +60,7 @@ impl BlockTables {
             snapshots: Snapshots::default(),
             draft_states: Vec::new(),
             refused_at: None,
+            filled_at: 0,
         }
     }
 
@@ -80,9 +90,19 @@ pub(crate) struct Arrival<'a> {
     pub shared_lengths: Vec<usize>,
 }
 
+/// How many of a sequence's tokens the cache has had.
+#[derive(Clone, Copy)]
+pub(crate) struct Found {
+    pub tokens: usize,
+    /// Those of them whose pages come from the host.
+    pub restored: usize,
+}
+
 pub(crate) struct Cache {
     layout: CacheLayout,
     pool: Pool,
+    host: Option<HostTier>,
+    was_cleared: bool,
     /// The snapshots that the step being planned is to write.
     coming: HashSet<PageHash>,
     /// The snapshots that were taken where a sequence left the others. Some may have been evicted.
@@ -91,9 +111,14 @@ pub(crate) struct Cache {
 }
 
 impl Cache {
-    pub fn new(layout: CacheLayout) -> Self {
+    pub fn new(layout: CacheLayout, host_blocks: usize) -> Self {
+        let mut pool = Pool::new(layout.blocks);
+        let host = (host_blocks > 0).then(|| HostTier::new(Pool::new(host_blocks), layout.blocks));
+        host.iter().for_each(|_| pool.keep_journal());
         Self {
-            pool: Pool::new(layout.blocks),
+            pool,
+            host,
+            was_cleared: false,
             layout,
             coming: HashSet::new(),
             forks: HashSet::new(),
@@ -101,9 +126,49 @@ impl Cache {
         }
     }
 
+    fn pools(&mut self) -> impl Iterator<Item = &mut Pool> {
+        [&mut self.pool].into_iter().chain(self.host.as_mut().map(|host| &mut host.pool))
+    }
+
     /// Nothing may be held.
     pub fn clear(&mut self) {
-        *self = Self::new(self.layout.clone());
+        self.pools().for_each(Pool::clear);
+        self.forks.clear();
+        self.was_cleared = true;
+    }
+
+    pub fn log_events(&mut self) {
+        for (pool, medium) in self.pools().zip([Medium::Device, Medium::Host]) {
+            pool.log = Some(EventLog { medium, events: Vec::new() });
+        }
+    }
+
+    /// Since the last call, if they are logged.
+    pub fn take_events(&mut self) -> Vec<CacheEvent> {
+        let cleared =
+            (std::mem::take(&mut self.was_cleared) && self.pool.log.is_some()).then_some(CacheEvent::Cleared);
+        let logs = self.pools().filter_map(|pool| pool.log.as_mut());
+        cleared.into_iter().chain(logs.flat_map(|log| log.events.drain(..))).collect()
+    }
+
+    pub fn host(&mut self) -> Option<&mut HostTier> {
+        self.host.as_mut()
+    }
+
+    /// Ends a plan.
+    pub fn take_copies(&mut self, is_idle: bool) -> Option<Copies> {
+        Some(self.host.as_mut()?.take_copies(&mut self.pool, is_idle))
+    }
+
+    /// The ticket that a sequence waits for, if some of its blocks are on their way from the host.
+    pub fn awaited_copy(&self, block_tables: &BlockTables) -> Option<u64> {
+        Some(block_tables.filled_at)
+            .filter(|&ticket| self.host.as_ref().is_some_and(|host| host.is_pending(ticket)))
+    }
+
+    /// In either tier.
+    fn contains(&self, key: &Key) -> bool {
+        self.pool.contains(key) || self.host.as_ref().is_some_and(|host| host.pool.contains(key))
     }
 
     pub fn begin_step(&mut self) {
@@ -124,7 +189,7 @@ impl Cache {
 
     /// Starts a sequence on the longest cached beginning of its tokens, and returns that length. Holds nothing, and
     /// returns `None`, unless the rest fits too, in steps of `chunk`; or if the next step would find more.
-    pub fn admit(&mut self, block_tables: &mut BlockTables, arrival: Arrival, chunk: usize) -> Option<usize> {
+    pub fn admit(&mut self, block_tables: &mut BlockTables, arrival: Arrival, chunk: usize) -> Option<Found> {
         let Arrival { tokens, reusable, shared_lengths } = arrival;
         block_tables.refused_at = None;
         let hashes =
@@ -136,7 +201,7 @@ impl Cache {
             return None;
         }
         let (needed, alone) = (self.layout.blocks_for(tokens.len(), chunk), self.usage() == 0.0);
-        while self.hold(block_tables, &hashes[..pages]) + self.pool.available() < needed {
+        while self.hold(block_tables, &hashes[..pages]) < needed {
             self.release(block_tables);
             // A snapshot takes room beside the state that starts from it, and no wait would make more.
             if !alone || std::mem::take(&mut pages) == 0 {
@@ -144,6 +209,7 @@ impl Cache {
                 return None;
             }
         }
+        let restored = self.restore(block_tables, tokens, &hashes[..pages]);
         if self.layout.state_blocks() > 0 {
             // Where a sequence leaves what others have computed, the next one is likely to leave too.
             let fork = with_pages.last().map(|pages| pages * PAGE_TOKENS);
@@ -161,25 +227,61 @@ impl Cache {
                 self.touch_snapshot(hashes[mark / PAGE_TOKENS - 1]);
             }
         }
-        Some(pages * PAGE_TOKENS)
+        Some(Found { tokens: pages * PAGE_TOKENS, restored: restored * PAGE_TOKENS })
     }
 
-    /// Holds all that the token after these pages reads. Returns how many of those blocks are pages.
+    /// Holds all that the token after these pages reads, as far as the device has it. Returns how many blocks the sequence
+    /// could then have, its snapshot aside.
     fn hold(&mut self, block_tables: &mut BlockTables, hashes: &[PageHash]) -> usize {
         let (found, mut held) = (hashes.len() * PAGE_TOKENS, 0);
         for (index, group) in self.layout.groups.iter().enumerate() {
             let first = group.entries(found..found).start;
             let hashes = if matches!(group, CacheGroup::State(_)) { &[] } else { &hashes[first..] };
-            let shared = hashes.iter().filter_map(|&hash| self.pool.share(&Key::Page(index, hash)));
+            let shared = hashes.iter().map(|&hash| self.pool.share(&Key::Page(index, hash)));
+            let shared = shared
+                .inspect(|block| held += usize::from(block.is_some()))
+                .map(|block| block.unwrap_or(RELEASED));
             block_tables.tables.push(std::iter::repeat_n(RELEASED, first).chain(shared).collect());
-            held += hashes.len();
         }
+        let source = &mut block_tables.snapshots.source;
         if let Some(&last) = hashes.last() {
-            block_tables.snapshots.source =
-                self.snapshot_keys(last).filter_map(|key| self.pool.share(&key)).collect();
+            *source = self.snapshot_keys(last).map(|key| self.pool.share(&key).unwrap_or(RELEASED)).collect();
         }
         block_tables.published_pages = hashes.len();
-        held
+        (held + self.pool.available())
+            .saturating_sub(source.iter().filter(|&&block| block == RELEASED).count())
+    }
+
+    /// Plans the copies of what [`Self::hold`] has left out. Returns how many of the pages have any.
+    fn restore(&mut self, block_tables: &mut BlockTables, tokens: &[u32], hashes: &[PageHash]) -> usize {
+        let snapshot_keys =
+            Vec::from_iter(hashes.last().into_iter().flat_map(|&last| self.snapshot_keys(last)));
+        let (Some(host), Some(chain)) = (&mut self.host, &block_tables.chain) else { return 0 };
+        let (found, mut restored, mut filled_at) = (hashes.len() * PAGE_TOKENS, HashSet::new(), 0);
+        let mut fill = |pool: &mut Pool, block: &mut u32, key: Key| {
+            let is_missing = *block == RELEASED;
+            if is_missing {
+                *block = host.restore(pool, key).expect("admission has checked both tiers");
+            }
+            filled_at = filled_at.max(host.filled_at(*block));
+            is_missing
+        };
+        for (index, (group, table)) in self.layout.groups.iter().zip(&mut block_tables.tables).enumerate() {
+            let pages = group.entries(found..found).start..table.len();
+            let new = Vec::from_iter(
+                pages.filter(|&page| fill(&mut self.pool, &mut table[page], Key::Page(index, hashes[page]))),
+            );
+            log_stored(&mut self.pool, index, chain, tokens, &new);
+            restored.extend(new);
+        }
+        block_tables
+            .snapshots
+            .source
+            .iter_mut()
+            .zip(snapshot_keys)
+            .for_each(|(block, key)| _ = fill(&mut self.pool, block, key));
+        block_tables.filled_at = filled_at;
+        restored.len()
     }
 
     /// Each number of pages after which the cache has all the pages that the next token reads, rising.
@@ -190,7 +292,7 @@ impl Cache {
             for (index, (group, run_start)) in self.layout.groups.iter().zip(&mut run_starts).enumerate() {
                 match group {
                     CacheGroup::State(_) => {}
-                    _ if self.pool.contains(&Key::Page(index, hash)) => {}
+                    _ if self.contains(&Key::Page(index, hash)) => {}
                     CacheGroup::Full => return counts,
                     CacheGroup::Window(_) => *run_start = pages,
                 }
@@ -226,21 +328,24 @@ impl Cache {
     /// Offers the full pages of `computed` to other sequences.
     pub fn publish(&mut self, block_tables: &mut BlockTables, computed: &[u32]) {
         let Some(chain) = &mut block_tables.chain else { return };
-        for (page, &hash) in chain.of(computed).iter().enumerate().skip(block_tables.published_pages) {
-            for (index, (group, table)) in self.layout.groups.iter().zip(&block_tables.tables).enumerate() {
-                if !matches!(group, CacheGroup::State(_)) && table[page] != RELEASED {
-                    self.pool.publish(table[page], Key::Page(index, hash));
-                }
-            }
-            block_tables.published_pages = page + 1;
+        let pages = block_tables.published_pages..chain.of(computed).len();
+        block_tables.published_pages = pages.end.max(pages.start);
+        for (index, (group, table)) in self.layout.groups.iter().zip(&block_tables.tables).enumerate() {
+            let held = pages
+                .clone()
+                .filter(|&page| !matches!(group, CacheGroup::State(_)) && table[page] != RELEASED);
+            let new = Vec::from_iter(
+                held.filter(|&page| self.pool.publish(table[page], Key::Page(index, chain.known()[page]))),
+            );
+            log_stored(&mut self.pool, index, chain, computed, &new);
         }
     }
 
     /// Last pages first, so that beginnings, which are shared more, are evicted last.
     pub fn release(&mut self, block_tables: &mut BlockTables) {
         self.settle_snapshots(block_tables, &[]);
+        self.release_snapshots(block_tables);
         self.settle_drafts(block_tables, 0);
-        block_tables.snapshots.pinned.drain(..).for_each(|block| self.pool.release(block));
         for entry in (0..block_tables.tables.iter().map(Vec::len).max().unwrap_or(0)).rev() {
             for &block in block_tables.tables.iter().filter_map(|table| table.get(entry)) {
                 if block != RELEASED {
@@ -252,13 +357,21 @@ impl Cache {
     }
 }
 
+/// `pages` are rising.
+fn log_stored(pool: &mut Pool, group: usize, chain: &HashChain, tokens: &[u32], pages: &[usize]) {
+    let Some(log) = &mut pool.log else { return };
+    for run in pages.chunk_by(|a, b| a + 1 == *b) {
+        log.stored(group, chain, tokens, run[0]..run[0] + run.len());
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn a_refused_sequence_is_looked_up_again_only_after_a_release_or_a_prefill() {
-        let mut cache = Cache::new(CacheLayout { groups: vec![CacheGroup::Full], blocks: 10 });
+        let mut cache = Cache::new(CacheLayout { groups: vec![CacheGroup::Full], blocks: 10 }, 0);
         let tokens = [0; 6 * PAGE_TOKENS];
         let admit = |cache: &mut Cache, tables: &mut BlockTables| {
             cache.admit(tables, Arrival { tokens: &tokens, reusable: 0, shared_lengths: Vec::new() }, 512)

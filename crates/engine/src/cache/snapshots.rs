@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use super::hash::PageHash;
 use super::pool::Key;
-use super::{BlockTables, Cache, PAGE_TOKENS};
+use super::{BlockTables, Cache, CacheGroup, PAGE_TOKENS, RELEASED};
 
 /// Asks a step to keep the state as it is after the first `at` tokens of the sequence.
 #[derive(Clone, Debug)]
@@ -48,7 +48,7 @@ impl Cache {
     }
 
     pub(super) fn has_snapshot(&self, hash: PageHash) -> bool {
-        self.snapshot_keys(hash).all(|key| self.pool.contains(&key))
+        self.snapshot_keys(hash).all(|key| self.contains(&key))
     }
 
     /// Holds a snapshot, if it is there, in place of any that `pinned` holds.
@@ -72,7 +72,9 @@ impl Cache {
     /// Whether there is such a snapshot, which then counts as just used.
     pub(super) fn touch_snapshot(&mut self, hash: PageHash) -> bool {
         let there = self.has_snapshot(hash);
-        self.snapshot_keys(hash).filter(|_| there).for_each(|key| self.pool.touch(&key));
+        self.snapshot_keys(hash)
+            .filter(|_| there)
+            .for_each(|key| self.pools().for_each(|pool| pool.touch(&key)));
         there
     }
 
@@ -118,14 +120,41 @@ impl Cache {
         });
     }
 
+    /// As a sequence ends or is preempted. Its reply's snapshot is then the last, and worth offloading.
+    pub(super) fn release_snapshots(&mut self, block_tables: &mut BlockTables) {
+        let Snapshots { source, pinned, rolling, .. } = &mut block_tables.snapshots;
+        source
+            .drain(..)
+            .chain(pinned.drain(..))
+            .filter(|&block| block != RELEASED)
+            .for_each(|block| self.pool.release(block));
+        if let Some(hash) = rolling.filter(|_| self.host.is_some()) {
+            for key in self.snapshot_keys(hash) {
+                self.pool.set_transient(&key, false);
+                self.pool.touch(&key);
+            }
+        }
+    }
+
     /// Once no more is planned for the sequence's latest step: offers what it writes, and lets go of what it reads.
     pub fn settle_snapshots(&mut self, block_tables: &mut BlockTables, computed: &[u32]) {
         let snapshots = &mut block_tables.snapshots;
-        snapshots.source.drain(..).for_each(|block| self.pool.release(block));
+        // A sequence that has had to wait for its first step has no state of its own yet.
+        if block_tables
+            .tables
+            .iter()
+            .zip(&self.layout.groups)
+            .any(|(table, group)| matches!(group, CacheGroup::State(_)) && !table.is_empty())
+        {
+            snapshots.source.drain(..).for_each(|block| self.pool.release(block));
+        }
         for Snapshot { at, blocks, rolling } in snapshots.written.drain(..) {
             let chain = block_tables.chain.as_mut();
             if let Some(&hash) = chain.and_then(|chain| chain.of(computed).get(at / PAGE_TOKENS - 1)) {
-                self.snapshot_keys(hash).zip(&blocks).for_each(|(key, &block)| self.pool.publish(block, key));
+                for (key, &block) in self.snapshot_keys(hash).zip(&blocks) {
+                    self.pool.publish(block, key);
+                    self.pool.set_transient(&key, rolling);
+                }
                 if rolling && let Some(earlier) = snapshots.rolling.replace(hash) {
                     self.snapshot_keys(earlier).for_each(|key| self.pool.forget(&key));
                 }

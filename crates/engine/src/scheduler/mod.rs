@@ -19,7 +19,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 pub(crate) use self::masks::MaskJob;
 use self::waiting::Waiting;
-use crate::cache::{BlockTables, Cache, CacheScope};
+use crate::cache::{BlockTables, Cache, CacheScope, Copies, image_hashes};
 use crate::params::mix;
 use crate::queue::QueuePermit;
 use crate::sequence::{Origin, Sequence, Work};
@@ -79,6 +79,10 @@ pub(crate) struct Plan {
     pub awaits_drafts: bool,
     /// The first image that a sequence has to wait for.
     pub encodes: Option<MediaItem>,
+    /// With a cache in host memory.
+    pub copies: Option<Copies>,
+    /// The first ticket that a sequence has been left out for.
+    lacked_copy: Option<u64>,
 }
 
 impl Plan {
@@ -89,7 +93,7 @@ impl Plan {
 
 pub(crate) struct Scheduler {
     config: EngineConfig,
-    cache: Cache,
+    pub cache: Cache,
     model: ModelTraits,
     speculator: Option<Speculator>,
     /// How many sequences a request may have running before others come first.
@@ -111,7 +115,7 @@ impl Scheduler {
         Self {
             config: EngineConfig { prefix_caching: config.prefix_caching && !model.bidirectional, ..config },
             model,
-            cache: Cache::new(layout),
+            cache: Cache::new(layout, model.host_blocks),
             speculator: config.speculation.map(Speculator::new),
             share: (config.max_num_seqs / 2).clamp(1, LARGEST_SHARE),
             waiting: Waiting::default(),
@@ -144,13 +148,10 @@ impl Scheduler {
         let seed = request.sampling.seed.unwrap_or(mix(mix(0, self.config.seed), first.request));
         let search = request.search().map(|(search, _)| self.note_search(search, first.request));
         let cache_scope = match self.config.prefix_caching {
-            true => Some(CacheScope::Salted(
-                request.cache_salt.as_deref(),
-                request.adapter.as_ref().map(|adapter| adapter.id()),
-            )),
+            true => Some(CacheScope::Salted(&request)),
             false => search.or((request.n > 1).then_some(first.request)).map(CacheScope::Request),
         };
-        let images = request.images.iter().map(|image| (image.start, *image.hash())).collect();
+        let images = image_hashes(&request);
         let origin = Arc::new(Origin { request: request.clone(), number: first.request, seed, events });
         for choice in 0..request.choices() {
             let tokens = if choice.is_multiple_of(request.n) { request.prompt_of(choice).len() } else { 0 };
@@ -234,6 +235,15 @@ impl Scheduler {
             let certain = sequence.gap().start;
             self.cache.grant_snapshots(&mut sequence.block_tables, certain);
         }
+        plan.copies = self.cache.take_copies(self.is_empty());
+        // With nothing else to run, the device may as well wait for a restore.
+        if plan.is_empty()
+            && let (Some(ticket), Some(copies), Some(host)) =
+                (plan.lacked_copy, &mut plan.copies, self.cache.host())
+        {
+            copies.awaited = copies.awaited.max(host.await_ticket(ticket));
+        }
+        plan.stats.offload = plan.copies.as_ref().map(|copies| copies.stats);
         plan
     }
 
@@ -266,6 +276,10 @@ impl Scheduler {
         let Some(sequence) = self.running.get_mut(&key).filter(|sequence| !sequence.awaits_masks()) else {
             return true;
         };
+        if let Some(ticket) = self.cache.awaited_copy(&sequence.block_tables) {
+            plan.lacked_copy = Some(plan.lacked_copy.map_or(ticket, |first| first.min(ticket)));
+            return true;
+        }
         let gap = sequence.gap();
         let mut count =
             gap.len().min(if sequence.decodes() { left } else { left.saturating_sub(plan.reserved) });
@@ -331,7 +345,8 @@ impl Scheduler {
         self.lacked_blocks = found.is_none();
         let (found, mut sequence) = (found?, self.waiting.start(&key, self.share)?);
         if let Some(length) = sequence.resume_at(found, now).filter(|_| self.config.prefix_caching) {
-            plan.stats.prefix_lookups.push((length, found));
+            plan.stats.prefix_lookups.push((length, found.tokens - found.restored));
+            plan.stats.restored_tokens += found.restored;
         }
         self.running.insert(key, sequence);
         Some(key)

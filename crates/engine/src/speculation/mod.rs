@@ -19,7 +19,7 @@ pub const MAX_DRAFTS: usize = PAGE_TOKENS - 1;
 /// About how many drafts an acceptance rate remembers.
 const MEMORY: f32 = 32.0;
 const HEAD_PRIOR: f32 = 0.8;
-/// What MTP's acceptance rate regains with each token that had no draft. Trying again then takes `MEMORY` times this of the
+/// What a drafter's acceptance rate regains with each token that had no draft. Trying again then takes `MEMORY` times this of the
 /// time.
 const RECOVERY: f32 = 1.0 / 2000.0;
 
@@ -34,8 +34,8 @@ pub struct Speculation {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
-    /// The model's own head. The model must have a recurrent state.
-    Mtp,
+    /// A network that the executor runs: the model's MTP head, an EAGLE head, or a smaller model.
+    Drafter,
     /// What followed the longest earlier match of the latest tokens, which is sought up to the `longest` or further.
     Ngram { shortest: usize, longest: usize },
 }
@@ -43,7 +43,7 @@ pub enum Method {
 /// What one sequence's drafts come from.
 pub(crate) enum Source {
     /// The probability that a draft is right if those before it are.
-    Mtp(f32),
+    Drafter(f32),
     Ngram(Lookup),
 }
 
@@ -67,23 +67,23 @@ impl Speculator {
     }
 
     pub fn uses_head(&self) -> bool {
-        self.settings.method == Method::Mtp
+        self.settings.method == Method::Drafter
     }
 
     /// What a sequence will draft from after its first token, if that is known without the token.
     pub fn first_source(&self) -> Option<Source> {
-        self.uses_head().then_some(Source::Mtp(self.head_odds))
+        self.uses_head().then_some(Source::Drafter(self.head_odds))
     }
 
     /// Learns from the last of a sequence's `tokens`, which has just been sampled, where there may have been a draft.
     pub fn follow(&mut self, source: &mut Option<Source>, tokens: &[u32], draft: Option<u32>) {
         let source = source.get_or_insert_with(|| match self.settings.method {
-            Method::Mtp => Source::Mtp(self.head_odds),
+            Method::Drafter => Source::Drafter(self.head_odds),
             Method::Ngram { shortest, longest } => Source::Ngram(Lookup::new(shortest, longest)),
         });
         let last = tokens.last();
         match source {
-            Source::Mtp(acceptance_rate) => {
+            Source::Drafter(acceptance_rate) => {
                 for acceptance_rate in [acceptance_rate, &mut self.head_odds] {
                     match draft {
                         Some(draft) => learn(acceptance_rate, Some(&draft) == last),
@@ -109,7 +109,7 @@ impl Speculator {
             _ => room.min(self.settings.tokens),
         });
         let acceptance_rate = |sequence: usize, draft: usize| match sequences[sequence].0 {
-            Source::Mtp(acceptance_rate) => *acceptance_rate,
+            Source::Drafter(acceptance_rate) => *acceptance_rate,
             Source::Ngram(lookup) => {
                 lookup.found().map_or(0.0, |found| self.lookup_odds[(found.length + draft).min(LONG_MATCH)])
             }
@@ -126,7 +126,7 @@ impl Source {
     /// A head's are zeros, until the executor has made them.
     pub fn drafts(&self, tokens: &[u32], count: usize) -> Vec<u32> {
         match self {
-            Self::Mtp(_) => vec![0; count],
+            Self::Drafter(_) => vec![0; count],
             Self::Ngram(lookup) => {
                 let following = lookup.found().map_or(&[][..], |found| &tokens[found.end..]);
                 following.iter().copied().cycle().take(count).collect()

@@ -20,6 +20,7 @@ impl StepLoop {
             Err(CommandError::Refused(reason)) => Err(reason),
             Err(CommandError::Broken(fault)) => return Err(fault),
         };
+        self.report_cache_events();
         self.published.send_replace(self.engine_state);
         self.observer.engine_state(self.engine_state);
         self.scheduler.hold_arrivals(self.engine_state.is_stopped() || !self.deferred.is_empty());
@@ -67,7 +68,8 @@ impl StepLoop {
             Control::DropPrefixCache { .. } => self.drop_cache(),
             Control::DropImages => self.executor.drop_images(),
             Control::Abort(names) => aborted = self.scheduler.abort(names.as_deref()),
-            Control::StageWeights(folder) => self.executor.change(WorkerCommand::Stage(folder))?,
+            Control::Transfer(step) => self.executor.change(WorkerCommand::Transfer(step))?,
+            Control::StageWeights(weights) => self.executor.change(WorkerCommand::Stage(weights))?,
             Control::CommitWeights => {
                 self.drop_cache();
                 self.executor.change(WorkerCommand::Commit)?;

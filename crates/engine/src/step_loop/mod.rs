@@ -11,7 +11,9 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::sync::{oneshot, watch};
 
 use self::masks::Masker;
+use crate::cache::Copies;
 use crate::queue::QueuePermit;
+use crate::replicas::Directory;
 use crate::scheduler::{Key, Plan, Scheduler};
 use crate::watchdog::HeartbeatWatch;
 use crate::{Control, EngineConfig, EngineState, Event, Executor, Fault, MediaItem, Observer, Request};
@@ -29,6 +31,7 @@ pub(crate) struct StepLoop {
     scheduler: Scheduler,
     executor: Box<dyn Executor>,
     observer: Arc<dyn Observer>,
+    directory: Option<Arc<Directory>>,
     overlap: bool,
     /// A step that is sampled but not collected.
     in_flight: Option<Plan>,
@@ -43,12 +46,21 @@ pub(crate) struct StepLoop {
 }
 
 impl StepLoop {
-    pub fn new(config: EngineConfig, executor: Box<dyn Executor>, observer: Arc<dyn Observer>) -> Self {
-        let scheduler = Scheduler::new(config, executor.cache_layout().clone(), executor.model_traits());
+    pub fn new(
+        config: EngineConfig,
+        executor: Box<dyn Executor>,
+        observer: Arc<dyn Observer>,
+        directory: Option<Arc<Directory>>,
+    ) -> Self {
+        let mut scheduler = Scheduler::new(config, executor.cache_layout().clone(), executor.model_traits());
+        if config.prefix_caching && (observer.wants_cache_events() || directory.is_some()) {
+            scheduler.cache.log_events();
+        }
         Self {
             scheduler,
             executor,
             observer,
+            directory,
             overlap: config.overlap,
             in_flight: None,
             masker: Masker::new(),
@@ -103,13 +115,14 @@ impl StepLoop {
         }
         self.tend_slow_masks()?;
         if self.engine_state.is_stopped() {
+            self.report_cache_events();
             self.observer.load(self.scheduler.load());
             return Ok(self.await_slow_masks());
         }
         if self.in_flight.is_some() && self.scheduler.wants_drafts() {
             self.collect()?;
         }
-        let mut plan = self.scheduler.plan(self.in_flight.is_none(), &|image| self.executor.knows(image));
+        let mut plan = self.plan()?;
         let load = self.scheduler.load();
         self.observer.load(load);
         self.scheduler.adapter_names().into_iter().for_each(|names| self.observer.adapters(names));
@@ -131,6 +144,30 @@ impl StepLoop {
             self.collect()?;
         }
         self.encode(image).map(|_| true)
+    }
+
+    /// Also starts the copies between the cache's tiers that come before the plan's step.
+    fn plan(&mut self) -> Result<Plan, Fault> {
+        if let Some(host) = self.scheduler.cache.host().filter(|host| host.has_pending_copies()) {
+            host.note_unfinished(self.executor.unfinished_copy()?);
+        }
+        let mut plan = self.scheduler.plan(self.in_flight.is_none(), &|image| self.executor.knows(image));
+        if let Some(Copies { copies, awaited, .. }) = plan.copies.take() {
+            if !copies.is_empty() {
+                self.executor.copy_blocks(&copies)?;
+            }
+            awaited.map_or(Ok(()), |ticket| self.executor.await_copies(ticket))?;
+        }
+        self.report_cache_events();
+        Ok(plan)
+    }
+
+    fn report_cache_events(&mut self) {
+        let events = self.scheduler.cache.take_events();
+        if !events.is_empty() {
+            self.directory.iter().for_each(|directory| directory.update(&events));
+            self.observer.cache_events(events);
+        }
     }
 
     /// One slice between two steps, so that other sequences go on. Returns whether there is an image.

@@ -7,7 +7,7 @@ use super::*;
 const GROUPS: [CacheGroup; 2] = [CacheGroup::Full, CacheGroup::State(2)];
 
 impl Bench {
-    fn control(&mut self, control: Control) -> oneshot::Receiver<Result<usize, String>> {
+    pub(super) fn control(&mut self, control: Control) -> oneshot::Receiver<Result<usize, String>> {
         let (reply, result) = oneshot::channel();
         self.engine.obey(Command::Control(control, reply)).unwrap();
         result

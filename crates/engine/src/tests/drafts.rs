@@ -47,7 +47,7 @@ fn dictated(prompt: impl IntoIterator<Item = u32>, output: impl IntoIterator<Ite
 
 #[test]
 fn drafts_that_hold_save_their_steps() {
-    for method in [Method::Mtp, Method::Ngram { shortest: 2, longest: 2 }] {
+    for method in [Method::Drafter, Method::Ngram { shortest: 2, longest: 2 }] {
         let mut bench = Bench::new(EngineConfig { overlap: false, ..drafting(method, None) }, &HYBRID, 100);
         let _client = bench.submit(dictated(0..55, 55..55 + 81));
         let record = bench.finish();
@@ -58,7 +58,7 @@ fn drafts_that_hold_save_their_steps() {
 #[test]
 fn drafts_that_fail_soon_cost_little_and_return_when_they_would_hold() {
     let mut rng = fastrand::Rng::with_seed(1);
-    for method in [Method::Mtp, Method::Ngram { shortest: 1, longest: 1 }] {
+    for method in [Method::Drafter, Method::Ngram { shortest: 1, longest: 1 }] {
         let mut bench = Bench::new(drafting(method, Some(COSTS)), &HYBRID, 100);
         let mut run = |spec| {
             let _client = bench.submit(spec);
@@ -76,7 +76,7 @@ fn drafts_that_fail_soon_cost_little_and_return_when_they_would_hold() {
 
 #[test]
 fn a_large_batch_has_no_drafts() {
-    let config = EngineConfig { max_num_seqs: 64, ..drafting(Method::Mtp, Some(COSTS)) };
+    let config = EngineConfig { max_num_seqs: 64, ..drafting(Method::Drafter, Some(COSTS)) };
     let mut bench = Bench::new(config, &HYBRID, 2000);
     let _client = bench.submit(RequestSpec { n: 64, ..spec(0..3, 20) });
     assert_eq!(bench.finish().drafted, 0);
@@ -84,7 +84,7 @@ fn a_large_batch_has_no_drafts() {
 
 #[test]
 fn drafts_never_take_a_sequence_s_memory() {
-    let mut bench = Bench::new(drafting(Method::Mtp, None), &HYBRID, 2 * (10 + 3));
+    let mut bench = Bench::new(drafting(Method::Drafter, None), &HYBRID, 2 * (10 + 3));
     let _clients = [0, 1].map(|first| bench.submit(spec(first..40, 120)));
     let record = bench.finish();
     assert!(record.accepted > 0 && record.steps.iter().all(|step| step.preemptions == 0));
@@ -93,7 +93,7 @@ fn drafts_never_take_a_sequence_s_memory() {
 #[test]
 fn a_reply_keeps_its_snapshot_when_drafts_pass_the_next_boundary_in_vain() {
     for length in 45..52 {
-        let mut bench = Bench::new(drafting(Method::Mtp, None), &HYBRID, 100);
+        let mut bench = Bench::new(drafting(Method::Drafter, None), &HYBRID, 100);
         let stopping = Stopping { max_tokens: 100, eos_token_ids: vec![9], ..Stopping::default() };
         let reply = vec![7; length - 6].into_iter().chain([9]);
         cached_tokens(&mut bench, RequestSpec { stopping, ..dictated(0..5, reply.clone()) });

@@ -41,7 +41,7 @@ fn dropping_the_events_aborts_and_a_fault_ends_every_stream() {
     assert!(first.wait().is_some());
     drop(first);
     gate.send(()).unwrap();
-    assert_eq!(second.wait().unwrap().kind, EventKind::Scheduled { cached_tokens: 0 });
+    assert_eq!(second.wait().unwrap().kind, EventKind::Scheduled { cached_tokens: 0, restored_tokens: 0 });
 
     drop(gate);
     assert!(second.wait().is_none());

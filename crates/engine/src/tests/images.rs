@@ -44,3 +44,16 @@ fn requests_end_though_the_model_keeps_only_one_image() {
         assert!(clients.iter_mut().all(|client| output(&client.drain()[0]).1 == Some(Finish::Length)));
     }
 }
+
+#[test]
+fn a_snapshot_is_held_while_its_sequence_waits_for_an_image() {
+    let mut bench = Bench::new(CONFIG, &HYBRID, 24);
+    cached_tokens(&mut bench, spec(0..70, 1));
+    let mut seeing = bench.submit(pictured(&[(64, 1)]));
+    for stem in 1..SLICES as u32 {
+        let _evicting = bench.submit(spec(stem..stem + 100, 1));
+        bench.step();
+    }
+    bench.finish();
+    assert_eq!(scheduled(&mut seeing), [64]);
+}

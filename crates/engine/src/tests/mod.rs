@@ -7,7 +7,10 @@ mod fairness;
 mod grammars;
 mod handle;
 mod images;
+mod mirror;
+mod offload;
 mod property;
+mod replicas;
 mod scripted;
 mod snapshots;
 
@@ -16,6 +19,7 @@ use std::time::Duration;
 
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
+use self::mirror::Mirror;
 use self::scripted::{Scripted, VOCABULARY};
 use crate::scheduler::Key;
 use crate::step_loop::{Command, StepLoop};
@@ -56,6 +60,8 @@ struct Record {
     steps: Vec<StepStats>,
     drafted: usize,
     accepted: usize,
+    /// It lasts as long as the cache does.
+    mirror: Mirror,
 }
 
 impl Observer for Mutex<Record> {
@@ -70,6 +76,14 @@ impl Observer for Mutex<Record> {
     fn drafts(&self, made: usize, accepted: usize) {
         let record = &mut *self.lock().unwrap();
         (record.drafted, record.accepted) = (record.drafted + made, record.accepted + accepted);
+    }
+
+    fn wants_cache_events(&self) -> bool {
+        true
+    }
+
+    fn cache_events(&self, events: Vec<CacheEvent>) {
+        events.into_iter().for_each(|event| self.lock().unwrap().mirror.follow(event));
     }
 }
 
@@ -98,9 +112,18 @@ struct Bench {
 
 impl Bench {
     fn new(config: EngineConfig, groups: &[CacheGroup], blocks: usize) -> Self {
-        let model = Scripted::new(CacheLayout { groups: groups.to_vec(), blocks }, config);
+        Self::with_host_blocks(config, groups, [blocks, 0])
+    }
+
+    fn with_host_blocks(
+        config: EngineConfig,
+        groups: &[CacheGroup],
+        [blocks, host_blocks]: [usize; 2],
+    ) -> Self {
+        let model = Scripted::new(CacheLayout { groups: groups.to_vec(), blocks }, config)
+            .with_host_blocks(host_blocks);
         let record = Arc::new(Mutex::new(Record::default()));
-        let mut engine = StepLoop::new(config, Box::new(model), record.clone());
+        let mut engine = StepLoop::new(config, Box::new(model), record.clone(), None);
         // No test depends on how long a mask takes.
         let limits = &mut engine.masker.limits;
         [limits.patience, limits.patience_alone, limits.timeout] = [Duration::from_secs(300); 3];
@@ -126,7 +149,9 @@ impl Bench {
     /// Runs until idle, checks that nothing is held, and returns what was observed since the last call.
     fn finish(&mut self) -> Record {
         assert!((0..100_000).any(|_| !self.step()), "the requests never end");
-        let record = std::mem::take(&mut *self.record.lock().unwrap());
+        let kept = &mut *self.record.lock().unwrap();
+        let mut record = std::mem::take(kept);
+        std::mem::swap(&mut record.mirror, &mut kept.mirror);
         assert_eq!(record.loads.last(), Some(&Load::default()));
         record
     }
@@ -147,7 +172,7 @@ fn output(events: &[EventKind]) -> (Vec<u32>, Option<Finish>) {
 /// For each choice, the tokens that it has found in the cache.
 fn scheduled(client: &mut Client) -> Vec<usize> {
     let cached = |events: &Vec<EventKind>| match events[0] {
-        EventKind::Scheduled { cached_tokens } => cached_tokens,
+        EventKind::Scheduled { cached_tokens, .. } => cached_tokens,
         ref other => panic!("{other:?} came first"),
     };
     client.drain().iter().map(cached).collect()

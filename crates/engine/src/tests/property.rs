@@ -1,4 +1,4 @@
-//! Random arrivals, aborts, preemptions and drafts change no request's output and leak no block.
+//! Random arrivals, aborts, preemptions, offloading and drafts change no request's output and leak no block.
 
 use fastrand::Rng;
 
@@ -100,13 +100,13 @@ fn results(events: Vec<EventKind>) -> Vec<EventKind> {
 
 #[test]
 fn every_request_ends_with_its_own_output_and_no_block_leaks() {
-    let (mut preemptions, mut hits, mut accepted, mut rejected) = (0, 0, 0, 0);
-    for seed in 0..800 {
+    let (mut preemptions, mut hits, mut accepted, mut rejected, mut restored) = (0, 0, 0, 0, 0);
+    for seed in 0..1200 {
         let rng = &mut Rng::with_seed(seed);
         let layout = CacheLayout { groups: LAYOUTS[rng.usize(..LAYOUTS.len())].to_vec(), blocks: 0 };
         let speculation = rng.bool().then(|| Speculation {
             method: match rng.bool() && layout.state_blocks() > 0 {
-                true => Method::Mtp,
+                true => Method::Drafter,
                 false => Method::Ngram { shortest: rng.usize(1..3), longest: 3 },
             },
             tokens: [1, 3, MAX_DRAFTS][rng.usize(..3)],
@@ -116,12 +116,18 @@ fn every_request_ends_with_its_own_output_and_no_block_leaks() {
             speculation,
             max_num_seqs: [1, 3, 16, 16][rng.usize(..4)],
             max_num_batched_tokens: [1, 7, 32, 256][rng.usize(..4)],
-            prefix_caching: rng.bool(),
+            prefix_caching: rng.u8(..3) > 0,
+            seed,
             overlap: rng.bool(),
             ..CONFIG
         };
         let min = layout.blocks_for(LIMITS.max_model_len, config.max_num_batched_tokens);
-        let mut bench = Bench::new(config, &layout.groups, min + [0, 3, 12, 100][rng.usize(..4)]);
+        let host_blocks = if config.prefix_caching { [0, 0, 2, 15, 80, 500][rng.usize(..6)] } else { 0 };
+        let mut bench = Bench::with_host_blocks(
+            config,
+            &layout.groups,
+            [min + [0, 3, 12, 100][rng.usize(..4)], host_blocks],
+        );
 
         // Then a mask is late if its thread is.
         if seed % 4 == 0 {
@@ -149,6 +155,7 @@ fn every_request_ends_with_its_own_output_and_no_block_leaks() {
         (accepted, rejected) = (accepted + record.accepted, rejected + record.drafted - record.accepted);
         for step in record.steps {
             preemptions += step.preemptions;
+            restored += step.offload.map_or(0, |offload| offload.loaded_blocks);
             hits += step.prefix_lookups.iter().filter(|(_, found)| *found > 0).count();
         }
 
@@ -159,8 +166,15 @@ fn every_request_ends_with_its_own_output_and_no_block_leaks() {
                 let right = if aborted[choice] { expected.starts_with(&got) } else { got == expected };
                 assert!(right, "seed {seed}, choice {choice} of {:?}", client.key);
             }
+            // The events tell exactly what a request will find.
+            if layout.groups == [Full] {
+                let prompt = &client.request.prompts[0];
+                let known = bench.record.lock().unwrap().mirror.cached_tokens(prompt);
+                assert_eq!(cached_tokens(&mut bench, spec(prompt.clone(), 1)), known, "seed {seed}");
+            }
         }
     }
     assert!(preemptions > 300 && hits > 300, "only {preemptions} preemptions and {hits} hits were exercised");
+    assert!(restored > 3000, "only {restored} blocks have come back from host memory");
     assert!(accepted > 10_000 && rejected > 10_000, "only {accepted} and {rejected} drafts were exercised");
 }

@@ -40,6 +40,10 @@ pub struct Scripted {
     layout: CacheLayout,
     config: EngineConfig,
     arena: Vec<[Slot; PAGE_TOKENS]>,
+    host: Vec<[Slot; PAGE_TOKENS]>,
+    /// Each is made at a random time before it is waited for.
+    copies: VecDeque<BlockCopy>,
+    rng: fastrand::Rng,
     /// Of the latest forward pass: the digests of each span's rows that sample, and the scores.
     forwarded: (Vec<Vec<u64>>, Outcome),
     drafts: Vec<(usize, u32)>,
@@ -58,6 +62,9 @@ impl Scripted {
             layout,
             config,
             arena,
+            host: Vec::new(),
+            copies: VecDeque::new(),
+            rng: fastrand::Rng::with_seed(config.seed),
             forwarded: Default::default(),
             drafts: Vec::new(),
             sampled_id: Vec::new(),
@@ -65,6 +72,29 @@ impl Scripted {
             sampled: VecDeque::new(),
             steps: 0,
             image: Default::default(),
+        }
+    }
+
+    pub fn with_host_blocks(self, blocks: usize) -> Self {
+        Self { host: vec![[Slot::default(); PAGE_TOKENS]; blocks], ..self }
+    }
+
+    /// A device copies the pairs side by side.
+    fn make_copy(&mut self) {
+        let Some(BlockCopy { to_host, pairs, .. }) = self.copies.pop_front() else { return };
+        assert_eq!(
+            HashSet::<u32>::from_iter(pairs.iter().map(|pair| pair[usize::from(to_host)])).len(),
+            pairs.len()
+        );
+        for [device, host] in pairs {
+            let (device, host) = (&mut self.arena[device as usize], &mut self.host[host as usize]);
+            if to_host { *host = *device } else { *device = *host }
+        }
+    }
+
+    fn make_some_copies(&mut self) {
+        while self.rng.u8(..4) == 0 {
+            self.make_copy();
         }
     }
 
@@ -125,6 +155,28 @@ impl Executor for Scripted {
         &self.layout
     }
 
+    fn model_traits(&self) -> ModelTraits {
+        ModelTraits { host_blocks: self.host.len(), ..ModelTraits::default() }
+    }
+
+    fn copy_blocks(&mut self, copies: &[BlockCopy]) -> Result<(), Fault> {
+        self.copies.extend(copies.iter().cloned());
+        self.make_some_copies();
+        Ok(())
+    }
+
+    fn await_copies(&mut self, ticket: u64) -> Result<(), Fault> {
+        while self.copies.front().is_some_and(|copy| copy.ticket <= ticket) {
+            self.make_copy();
+        }
+        Ok(())
+    }
+
+    fn unfinished_copy(&mut self) -> Result<Option<u64>, Fault> {
+        self.make_some_copies();
+        Ok(self.copies.front().map(|copy| copy.ticket))
+    }
+
     fn forward(&mut self, spans: &[Span]) -> Result<(), Fault> {
         self.is_partly_sampled = false;
         for span in spans {
@@ -153,7 +205,7 @@ impl Executor for Scripted {
             let mut digests = Vec::from_iter(befores);
             let drafts = match span.drafts {
                 Drafts::Given(drafts) => drafts.to_vec(),
-                Drafts::Mtp(count) => {
+                Drafts::Drafter(count) => {
                     assert!(count == 0 || (span.tokens.len() == 1 && span.source.is_none()));
                     let drafts = (1..=count as u32).map(|ahead| (span.tokens[0] + ahead) % VOCABULARY);
                     self.drafts.extend(drafts.clone().map(|draft| (index, draft)));

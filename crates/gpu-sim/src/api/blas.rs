@@ -2,7 +2,7 @@
 
 use super::{Driver, Out};
 use crate::card::setting;
-use crate::driver::{Device, Element, Gemm, Handle, Matrix};
+use crate::driver::{Device, Element, Gemm, Handle, Matrix, owner_of};
 use crate::error::{Result, fault};
 use crate::machine::aligned;
 
@@ -67,8 +67,9 @@ export! { driver;
         handle.set(driver.blas.add(Context { stream: Device::DEFAULT_STREAM, has_workspace: false }))
     }
 
+    #[on(owner_of(handle))]
     fn cublasDestroy_v2(handle: Handle) {
-        driver.blas.remove(handle).and_then(|()| wait_for_device(driver))
+        wait_for_device(driver).and_then(|()| driver.blas.remove(handle))
     }
 
     fn cublasSetStream_v2(handle: Handle, stream: Handle) {

@@ -2,7 +2,7 @@
 
 use super::Out;
 use super::blas::{COMPUTE_32F, WORKSPACE_ALIGNMENT, device, element, is_transposed, wait_for_device};
-use crate::driver::{Element, Gemm, Handle, Matrix, ScaleMode, Scales, Table};
+use crate::driver::{Element, Gemm, Handle, Matrix, ScaleMode, Scales, Table, owner_of};
 use crate::error::{Error, Result, Status, fault};
 use crate::machine::aligned;
 
@@ -25,12 +25,12 @@ pub struct Objects {
 }
 
 impl Objects {
-    pub fn new() -> Self {
+    pub fn new(ordinal: usize) -> Self {
         Self {
-            handles: Table::new("cuBLASLt handle", 10),
-            descriptions: Table::new("matmul description", 11),
-            layouts: Table::new("matrix layout", 12),
-            preferences: Table::new("matmul preference", 13),
+            handles: Table::new("cuBLASLt handle", 10, ordinal),
+            descriptions: Table::new("matmul description", 11, ordinal),
+            layouts: Table::new("matrix layout", 12, ordinal),
+            preferences: Table::new("matmul preference", 13, ordinal),
         }
     }
 
@@ -169,8 +169,9 @@ export! { driver;
         handle.set(driver.blas_lt.handles.add(()))
     }
 
+    #[on(owner_of(handle))]
     fn cublasLtDestroy(handle: Handle) {
-        driver.blas_lt.handles.remove(handle).and_then(|()| wait_for_device(driver))
+        wait_for_device(driver).and_then(|()| driver.blas_lt.handles.remove(handle))
     }
 
     fn cublasLtMatmulDescCreate(description: Out<Handle>, compute_type: i32, scale_type: i32) {
@@ -178,11 +179,13 @@ export! { driver;
         description.set(driver.blas_lt.descriptions.add(Description { is_single, ..Description::default() }))
     }
 
+    #[on(owner_of(description))]
     fn cublasLtMatmulDescSetAttribute(description: Handle, attribute: i32, value: *const u8, size: usize) {
         // SAFETY: the caller has `size` bytes there.
         driver.blas_lt.descriptions.get(description)?.set(attribute, unsafe { bytes(attribute, value, size) }?)
     }
 
+    #[on(owner_of(description))]
     fn cublasLtMatmulDescDestroy(description: Handle) {
         driver.blas_lt.descriptions.remove(description)
     }
@@ -192,6 +195,7 @@ export! { driver;
         layout.set(driver.blas_lt.layouts.add(Layout { element: element(data_type)?, rows, columns, leading }))
     }
 
+    #[on(owner_of(layout))]
     fn cublasLtMatrixLayoutDestroy(layout: Handle) {
         driver.blas_lt.layouts.remove(layout)
     }
@@ -200,11 +204,13 @@ export! { driver;
         preference.set(driver.blas_lt.preferences.add(DEFAULT_PREFERENCE))
     }
 
+    #[on(owner_of(preference))]
     fn cublasLtMatmulPreferenceSetAttribute(preference: Handle, attribute: i32, value: *const u8, size: usize) {
         // SAFETY: the caller has `size` bytes there.
         driver.blas_lt.preferences.get(preference)?.prefer(attribute, unsafe { bytes(attribute, value, size) }?)
     }
 
+    #[on(owner_of(preference))]
     fn cublasLtMatmulPreferenceDestroy(preference: Handle) {
         driver.blas_lt.preferences.remove(preference)
     }

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char};
 use std::slice;
 
 use super::{Driver, Out};
-use crate::driver::{Handle, Shape};
+use crate::driver::{Handle, Shape, owner_of};
 use crate::error::{Result, fault};
 use crate::machine::aligned;
 use crate::ptx::fatbin;
@@ -60,6 +60,7 @@ export! { driver;
         function.set(driver.context()?.function(module, &name)?)
     }
 
+    #[on(owner_of(function))]
     fn cuFuncSetAttribute(function: Handle, attribute: i32, value: i32) {
         // A function knows its context.
         let device = driver.device()?;

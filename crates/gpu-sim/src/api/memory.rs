@@ -3,7 +3,7 @@
 use std::slice;
 
 use super::{Driver, Out};
-use crate::driver::{Device, Handle, Place};
+use crate::driver::{Device, Handle, Place, owner_of};
 use crate::error::{Result, Status, fault};
 
 const PORTABLE: u32 = 1;
@@ -30,6 +30,7 @@ export! { driver;
         address.set(driver.traced(format_args!("{size} bytes")).context()?.allocate(size, None)?)
     }
 
+    #[on(owner_of(stream))]
     fn cuMemAllocAsync(address: Out<u64>, size: usize, stream: Handle) {
         address.set(owner(driver.traced(format_args!("{size} bytes")), stream)?.allocate(size, Some(stream))?)
     }
@@ -38,6 +39,7 @@ export! { driver;
         driver.traced(format_args!("{address:#x}")).context()?.free(address, None)
     }
 
+    #[on(owner_of(stream))]
     fn cuMemFreeAsync(address: u64, stream: Handle) {
         owner(driver.traced(format_args!("{address:#x}")), stream)?.free(address, Some(stream))
     }

@@ -1,13 +1,15 @@
-//! The C functions of libcuda, cuBLAS and cuBLASLt. Each is as unsafe as NVIDIA's, and on the same terms.
+//! The C functions of libcuda, cuBLAS, cuBLASLt and NCCL. Each is as unsafe as NVIDIA's, and on the same terms.
 #![allow(unsafe_code, non_snake_case)]
 
-/// Exports functions whose bodies return `Result<()>` and see the locked `Driver` under the name given first.
+/// Exports functions whose bodies return `Result<()>` and see a locked `Driver` under the name given first. It is that
+/// of the thread's current context, or of the device after `on`.
 macro_rules! export {
-    ($driver:ident; $(fn $name:ident($($argument:tt: $type:ty),* $(,)?) $body:block)*) => {$(
+    ($driver:ident; $($(#[on($ordinal:expr)])? fn $name:ident($($argument:tt: $type:ty),* $(,)?) $body:block)*) => {$(
         // SAFETY: in a process that loads the simulator, nothing else defines NVIDIA's names.
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> i32 {
-            super::call(stringify!($name), |$driver| $body)
+            let named = None$(.or(Option::<usize>::from($ordinal)))?;
+            super::call(stringify!($name), named, |$driver| $body)
         }
     )*};
 }
@@ -17,6 +19,7 @@ mod blas_lt;
 mod context;
 mod kernels;
 mod memory;
+mod nccl;
 mod streams;
 mod unmodelled;
 
@@ -25,21 +28,30 @@ use std::fmt::Arguments;
 use std::fs::File;
 use std::io::Write;
 use std::sync::{LazyLock, Mutex};
+use std::time::Duration;
 
+use crate::card::Card;
 use crate::driver::{Device, Table};
 use crate::error::{Error, Result, Status, fault};
 
-static DRIVER: LazyLock<Mutex<Driver>> = LazyLock::new(|| {
-    let (blas, blas_lt) = (Table::new("cuBLAS handle", 8), blas_lt::Objects::new());
-    Mutex::new(Driver { device: None, retained: 0, blas, blas_lt, trace: None, call: "", lost: false })
+/// Between two looks at a collective that lacks a rank.
+const POLL: Duration = Duration::from_micros(200);
+/// After so many, that rank's thread is taken to be busy on the host.
+const POLLS_BEFORE_HELPING: usize = 10;
+
+/// One for each device, so that they run side by side.
+static DRIVERS: LazyLock<Vec<Mutex<Driver>>> = LazyLock::new(|| {
+    let count = Card::count().unwrap_or_else(|error| abort(format_args!("{error:?}")));
+    (0..count).map(|ordinal| Mutex::new(Driver::new(ordinal))).collect()
 });
 
 thread_local! {
-    /// Whether the primary context, which is the only one, is current.
-    static BOUND: Cell<bool> = const { Cell::new(false) };
+    /// The device whose primary context, which is its only one, is current.
+    static CURRENT: Cell<Option<usize>> = const { Cell::new(None) };
 }
 
 struct Driver {
+    ordinal: usize,
     device: Option<Device>,
     /// References to the primary context.
     retained: usize,
@@ -48,30 +60,51 @@ struct Driver {
     trace: Option<File>,
     /// The function that is running.
     call: &'static str,
+    /// Whether that function has had to wait for other ranks, and has been begun again.
+    is_repeated: bool,
     /// Whether an illegal address has ended the context.
     lost: bool,
 }
 
 impl Driver {
+    fn new(ordinal: usize) -> Self {
+        let (blas, blas_lt) = (Table::new("cuBLAS handle", 8, ordinal), blas_lt::Objects::new(ordinal));
+        Self {
+            ordinal,
+            device: None,
+            retained: 0,
+            blas,
+            blas_lt,
+            trace: None,
+            call: "",
+            is_repeated: false,
+            lost: false,
+        }
+    }
+
     fn device(&mut self) -> Result<&mut Device> {
         Ok(self.device.as_mut().ok_or(Status::NotInitialized)?)
     }
 
     /// The device, for a call that needs a current context.
     fn context(&mut self) -> Result<&mut Device> {
-        let current = BOUND.get() && self.retained > 0;
+        let current = CURRENT.get() == Some(self.ordinal) && self.retained > 0;
         self.device().and_then(|device| if current { Ok(device) } else { Err(Status::InvalidContext.into()) })
     }
 
-    /// Ends the context if this kernel or call is the one that is to.
+    /// Ends the context, or hangs the device, if this kernel or call is the one that is to.
     fn fault_if_planted(&mut self, name: &str) -> Result<()> {
-        self.lost = self.device()?.card.faulting.as_ref().is_some_and(|start| name.starts_with(start));
+        let device = self.device()?;
+        let [faults, hangs] = [&device.card.faulting, &device.card.hanging]
+            .map(|start| start.as_ref().is_some_and(|start| name.starts_with(start)));
+        device.hangs |= hangs;
+        self.lost = faults;
         Ok(())
     }
 
     /// Adds the call to the trace.
     fn traced(&mut self, details: Arguments) -> &mut Self {
-        if let Some(file) = &mut self.trace {
+        if let Some(file) = self.trace.as_mut().filter(|_| !self.is_repeated) {
             // One write, so that lines from several processes do not mix.
             let written = file.write_all(format!("{} {details}\n", self.call).as_bytes());
             written.unwrap_or_else(|error| abort(format_args!("cannot write to GPU_SIM_TRACE: {error}")));
@@ -80,17 +113,43 @@ impl Driver {
     }
 }
 
-fn call(name: &'static str, body: impl FnOnce(&mut Driver) -> Result<()>) -> i32 {
-    let mut driver = DRIVER.lock().expect("a panic aborts at the C boundary");
-    driver.call = name;
-    if driver.lost && !name.starts_with("cuGetError") {
-        return if name.starts_with("cublas") { Status::ExecutionFailed } else { Status::IllegalAddress }
-            as i32;
+/// A body that is [`Error::Blocked`] is run again, so it must wait before it changes anything.
+fn call(name: &'static str, named: Option<usize>, body: impl Fn(&mut Driver) -> Result<()>) -> i32 {
+    let Some(own) = DRIVERS.get(named.or(CURRENT.get()).unwrap_or(0)) else {
+        return Status::InvalidDevice as i32;
+    };
+    let mut polls = 0;
+    loop {
+        let mut driver = own.lock().expect("a panic aborts at the C boundary");
+        (driver.call, driver.is_repeated) = (name, polls > 0);
+        if driver.lost && !name.starts_with("cuGetError") && name != "ncclCommAbort" {
+            return match name {
+                _ if name.starts_with("cublas") => Status::ExecutionFailed as i32,
+                _ if name.starts_with("nccl") => nccl::UNHANDLED_CUDA_ERROR,
+                _ => Status::IllegalAddress as i32,
+            };
+        }
+        match body(&mut driver) {
+            Ok(()) => return 0,
+            Err(Error::Status(status)) => return status as i32,
+            Err(Error::Fault(cause)) => abort(format_args!("{cause} (in {name})")),
+            Err(Error::Blocked) => drop(driver),
+        }
+        std::thread::sleep(POLL);
+        polls += 1;
+        if polls > POLLS_BEFORE_HELPING {
+            help_other_ranks();
+        }
     }
-    match body(&mut driver) {
-        Ok(()) => 0,
-        Err(Error::Status(status)) => status as i32,
-        Err(Error::Fault(cause)) => abort(format_args!("{cause} (in {name})")),
+}
+
+/// Work runs only when it is waited for, but a card would get to its collectives without that.
+fn help_other_ranks() {
+    for mut driver in DRIVERS.iter().filter_map(|driver| driver.try_lock().ok()).filter(|driver| !driver.lost)
+    {
+        if let Err(Error::Fault(cause)) = driver.device().and_then(Device::run_to_collectives) {
+            abort(format_args!("{cause} (on device {})", driver.ordinal));
+        }
     }
 }
 
@@ -106,7 +165,7 @@ fn abort(message: Arguments) -> ! {
 struct Out<T>(*mut T);
 
 impl<T> Out<T> {
-    fn set(self, value: T) -> Result<()> {
+    fn set(&self, value: T) -> Result<()> {
         if self.0.is_null() {
             fault!("the pointer for a result is null");
         }

@@ -1,7 +1,7 @@
 //! Streams, events and graphs.
 
 use super::Out;
-use crate::driver::Handle;
+use crate::driver::{Handle, owner_of};
 use crate::error::fault;
 
 const NON_BLOCKING: u32 = 1;
@@ -82,10 +82,12 @@ export! { driver;
         driver.traced(format_args!("{executable:#x}")).context()?.launch_graph(executable, stream)
     }
 
+    #[on(owner_of(graph))]
     fn cuGraphDestroy(graph: Handle) {
         driver.device()?.destroy_graph(graph)
     }
 
+    #[on(owner_of(executable))]
     fn cuGraphExecDestroy(executable: Handle) {
         driver.device()?.destroy_executable(executable)
     }

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use super::collectives::Queued;
 use super::{Device, Gemm, Handle, Scales, Shape};
 use crate::error::{Error, Result, Status, fault};
 use crate::machine::RecentWrites;
@@ -32,6 +33,7 @@ pub enum Work {
         byte: u8,
         size: usize,
     },
+    Collective(Queued),
     Free(u64),
     Reach(Mark),
     Await(Mark),
@@ -138,9 +140,30 @@ impl Device {
             }
             Work::Free(address) => self.memory.discard(address),
             Work::Reach(mark) => drop(mark.reached.set(Instant::now())),
-            Work::Await(mark) => self.run_to(&mark)?,
+            Work::Await(ref mark) => self.run_to(mark).or_else(|error| self.put_back(work, stream, error))?,
+            Work::Collective(ref queued) => {
+                self.run_collective(queued, stream).or_else(|error| self.put_back(work, stream, error))?
+            }
         }
         Ok(true)
+    }
+
+    fn put_back(&mut self, work: Work, stream: Handle, error: Error) -> Result<()> {
+        self.streams.get(stream)?.queue.push_front(work);
+        Err(error)
+    }
+
+    /// Runs each stream through its collectives, as far as the other ranks have come.
+    pub fn run_to_collectives(&mut self) -> Result<()> {
+        for stream in Vec::from_iter(self.streams.items.keys().copied()) {
+            let last =
+                self.streams.get(stream)?.queue.iter().rposition(|work| matches!(work, Work::Collective(_)));
+            match last.map_or(Ok(()), |last| (0..=last).try_for_each(|_| self.step(stream).map(drop))) {
+                Ok(()) | Err(Error::Blocked) => {}
+                fault => return fault,
+            }
+        }
+        Ok(())
     }
 
     fn run_to(&mut self, mark: &Mark) -> Result<()> {

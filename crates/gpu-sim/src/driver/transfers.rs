@@ -25,10 +25,11 @@ impl Device {
         if address == 0 {
             return Ok(());
         }
-        self.memory.refund(address)?;
         let Some(stream) = stream else {
-            return self.finish_everything().map(|()| self.memory.discard(address));
+            self.finish_everything()?;
+            return Ok(self.memory.refund(address).map(|()| self.memory.discard(address))?);
         };
+        self.memory.refund(address)?;
         self.forbid_in_capture(stream, "freeing")?;
         self.enqueue(stream, Work::Free(address))
     }

@@ -76,8 +76,26 @@ impl<'a> Entry<'a> {
 
     /// Rows are of the last dimension.
     pub fn read_rows(&self, rows: Range<usize>, bytes: &mut [u8]) -> std::io::Result<()> {
-        let row_bytes = super::as_rows(self.shape()).1 * self.dtype().bitsize() / 8;
-        self.file.read_exact_at(bytes, self.start + (rows.start * row_bytes) as u64)
+        self.file.read_exact_at(bytes, self.start + (rows.start * self.row_bytes()) as u64)
+    }
+
+    /// Of each of those rows, only these bytes.
+    pub fn read_columns(
+        &self,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        bytes: &mut [u8],
+    ) -> std::io::Result<()> {
+        if columns.len() == self.row_bytes() {
+            return self.read_rows(rows, bytes);
+        }
+        rows.zip(bytes.chunks_exact_mut(columns.len())).try_for_each(|(row, own)| {
+            self.file.read_exact_at(own, self.start + (row * self.row_bytes() + columns.start) as u64)
+        })
+    }
+
+    fn row_bytes(&self) -> usize {
+        super::as_rows(self.shape()).1 * self.dtype().bitsize() / 8
     }
 
     /// Whether it has the other's type, shape and bytes.
@@ -143,5 +161,14 @@ impl RowSource for Floats<'_> {
 
     fn read(&self, rows: Range<usize>, bytes: &mut [u8]) -> std::io::Result<()> {
         self.entry.read_rows(rows, bytes)
+    }
+
+    fn read_columns(
+        &self,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        bytes: &mut [u8],
+    ) -> std::io::Result<()> {
+        self.entry.read_columns(rows, columns, bytes)
     }
 }

@@ -7,6 +7,7 @@ mod flattened;
 mod hub;
 mod progress;
 mod shards;
+mod sliced;
 
 use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
@@ -22,6 +23,7 @@ use self::flattened::Flattened;
 use self::hub::Hub;
 pub use self::hub::{HubOptions, HubSettings, NotDownloaded};
 pub use self::shards::Shards;
+pub use self::sliced::{Sliced, cut_multiples};
 use crate::quantization::Setting;
 
 /// As many as huggingface_hub downloads at once.
@@ -39,8 +41,8 @@ pub trait TensorStore: Sync {
 
     /// The same as rows of all but its first dimension.
     fn matrix(&self, name: &str, shape: &[usize]) -> Result<Box<dyn RowSource + '_>> {
-        let joined = shape[1..shape.len() - 1].iter().product();
-        Ok(Box::new(Flattened { source: self.tensor(name, shape)?, joined }))
+        let (source, joined) = (self.tensor(name, shape)?, shape[1..shape.len() - 1].iter().product());
+        Ok(if joined == 1 { source } else { Box::new(Flattened { source, joined }) })
     }
 
     /// A linear layer of this shape, if it is quantized. `setting` is what the config says of it.
@@ -68,6 +70,8 @@ enum Place {
 pub struct Checkpoint {
     name: String,
     place: Place,
+    /// Empty, or a subfolder's name with a `/` after it.
+    prefix: String,
     /// Those of a prefetch, by their files, until the file is asked for.
     failures: Mutex<HashMap<String, anyhow::Error>>,
 }
@@ -86,7 +90,12 @@ impl Checkpoint {
         } else {
             Place::Hub(Hub::open(name, pinned, options)?)
         };
-        Ok(Self { name: name.to_owned(), place, failures: Mutex::default() })
+        Ok(Self { name: name.to_owned(), place, prefix: String::new(), failures: Mutex::default() })
+    }
+
+    /// The files whose names begin with `prefix`, such as those of a subfolder.
+    pub fn within(self, prefix: String) -> Self {
+        Self { prefix, ..self }
     }
 
     /// Waits for the hub's answer, and fails if this is a cached copy that has a [`Self::successor`].
@@ -105,6 +114,7 @@ impl Checkpoint {
                 Ok(Some(Self {
                     name: self.name.clone(),
                     place: Place::Hub(hub.latest()?),
+                    prefix: self.prefix.clone(),
                     failures: Mutex::default(),
                 }))
             }
@@ -127,10 +137,12 @@ impl Checkpoint {
     /// The file's path, after downloading it if need be. `None` if the checkpoint has no such file.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
         match &self.place {
-            Place::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.exists())),
+            Place::Folder(folder) => {
+                Ok(Some(folder.join(&self.prefix).join(name)).filter(|path| path.exists()))
+            }
             Place::Hub(hub) => {
                 let failure = self.failures().remove(name);
-                failure.map_or_else(|| hub.fetch(name), Err)
+                failure.map_or_else(|| hub.fetch(&format!("{}{name}", self.prefix)), Err)
             }
         }
     }
@@ -141,7 +153,7 @@ impl Checkpoint {
             Place::Hub(_) => "Check the model's id and --revision",
             Place::Folder(_) => "Check the folder, or download the model again",
         };
-        self.file(name)?.with_context(|| format!("{} has no {name}. {}", self.name, remedy()))
+        self.file(name)?.with_context(|| format!("{} has no {}{name}. {}", self.name, self.prefix, remedy()))
     }
 
     /// Fetches several files at once, until one fails. Whoever then asks for that one gets its error.
@@ -151,7 +163,7 @@ impl Checkpoint {
         let next = || names.lock().ok()?.next().filter(|_| self.failures().is_empty());
         let work = || {
             while let Some(&name) = next() {
-                if let Err(error) = hub.fetch(name) {
+                if let Err(error) = hub.fetch(&format!("{}{name}", self.prefix)) {
                     self.failures().insert(name.to_owned(), error);
                 }
             }

@@ -1,11 +1,11 @@
 //! Safetensors files. Their headers are checked on opening; their data is read in slices, and never mapped.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -14,12 +14,14 @@ use sconce_ops::{Quantized, RowSource};
 use serde::Deserialize;
 
 use super::{Checkpoint, Entry, TensorStore, is_inside, read_text};
-use crate::loader::HEAD;
+use crate::loader::{DRAFTER, HEAD};
 use crate::quantization::{Setting, StoredLinear};
 
 const SINGLE: &str = "model.safetensors";
 /// Parts of names, each with what a checkpoint may have in its place.
-const OTHER_SPELLINGS: [(&str, &str); 10] = [
+const OTHER_SPELLINGS: [(&str, &str); 11] = [
+    // EAGLE-3's one layer.
+    ("layers.0.", "midlayer."),
     // An export of a multimodal model's text part may have this level or not, whatever its config says.
     (".language_model.", "."),
     // Mixtral's experts, once transformers has stacked them.
@@ -54,6 +56,10 @@ fn modified(file: &File) -> Option<SystemTime> {
 impl Shard {
     fn open(path: PathBuf) -> Result<Self> {
         let file = File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        Self::of(path, file)
+    }
+
+    fn of(path: PathBuf, file: File) -> Result<Self> {
         match Self::read_header(&file) {
             Ok((data_start, header)) => {
                 Ok(Self { modified: modified(&file), path, file, data_start, header })
@@ -82,11 +88,13 @@ impl Shard {
 }
 
 pub struct Shards {
-    shards: Vec<Shard>,
+    shards: Vec<Arc<Shard>>,
     /// Each tensor's shard, and whether it has been asked for.
     tensors: HashMap<String, (usize, AtomicBool)>,
     /// Remembered, since finding out reads both tensors whole.
     head_differs: OnceLock<bool>,
+    /// Of a drafter with a checkpoint of its own. Its tensors are found under [`DRAFTER`].
+    pub(crate) drafter: Option<Arc<Self>>,
 }
 
 impl Shards {
@@ -130,15 +138,35 @@ impl Shards {
     }
 
     pub(crate) fn of_files(paths: Vec<PathBuf>) -> Result<Self> {
-        let shards: Vec<Shard> = paths.into_iter().map(Shard::open).collect::<Result<_>>()?;
+        paths.into_iter().map(|path| Shard::open(path).map(Arc::new)).collect::<Result<_>>().map(Self::of)
+    }
+
+    fn of(mut shards: Vec<Arc<Shard>>) -> Self {
         // Of two with one name, the earlier shard's counts.
+        let mut names = HashSet::new();
+        shards.retain(|shard| {
+            shard.header.offset_keys().into_iter().filter(|name| names.insert(name.clone())).count() > 0
+        });
         let tensors = shards.iter().enumerate().rev().flat_map(|(index, shard)| {
             shard.header.offset_keys().into_iter().map(move |name| (name, (index, false.into())))
         });
-        Ok(Self { tensors: tensors.collect(), shards, head_differs: OnceLock::new() })
+        Self { tensors: tensors.collect(), shards, head_differs: OnceLock::new(), drafter: None }
+    }
+
+    /// The tensors of open files, of which the last counts most, and those of `base` that they lack.
+    pub(crate) fn overlay(files: &[File], base: Option<&Self>) -> Result<Self> {
+        let new = files
+            .iter()
+            .rev()
+            .map(|file| Ok(Arc::new(Shard::of("the trainer's broadcast".into(), file.try_clone()?)?)));
+        let old = base.into_iter().flat_map(|base| &base.shards).cloned().map(Ok);
+        new.chain(old).collect::<Result<_>>().map(Self::of)
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<Entry<'_>> {
+        if let Some((drafter, name)) = self.drafter.as_ref().zip(name.strip_prefix(DRAFTER)) {
+            return drafter.find(name);
+        }
         let (name, (shard, is_asked_for)) = self.tensors.get_key_value(name).or_else(|| {
             let others = OTHER_SPELLINGS.into_iter().filter(|(own, _)| name.contains(own));
             let bare = BASE_MODELS.into_iter().filter_map(|level| name.strip_prefix(level).map(String::from));
@@ -148,7 +176,7 @@ impl Shards {
                 .find_map(|other| self.tensors.get_key_value(&other))
         })?;
         is_asked_for.store(true, Ordering::Relaxed);
-        let Shard { path, file, data_start, header, .. } = &self.shards[*shard];
+        let Shard { path, file, data_start, header, .. } = &*self.shards[*shard];
         let info = header.info(name)?;
         let start = data_start + info.data_offsets.0 as u64;
         Some(Entry { name: name.clone(), dtype: info.dtype, shape: &info.shape, path, file, start })
@@ -166,6 +194,9 @@ impl Shards {
     }
 
     pub(crate) fn entry(&self, name: &str) -> Result<Entry<'_>> {
+        if let Some((drafter, name)) = self.drafter.as_ref().zip(name.strip_prefix(DRAFTER)) {
+            return drafter.entry(name).context("the drafter");
+        }
         self.find(name).with_context(|| {
             format!("the checkpoint has no tensor {name}. Check that config.json belongs to these weights")
         })
@@ -192,6 +223,7 @@ impl Shards {
             .iter()
             .find(|shard| modified(&shard.file) != shard.modified)
             .map(|shard| shard.path.as_path())
+            .or_else(|| self.drafter.as_ref()?.overwritten())
     }
 
     /// The tensors that nothing has asked for.

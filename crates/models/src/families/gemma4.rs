@@ -336,7 +336,6 @@ pub fn load(json: &Config, root: &VarBuilder, cx: &mut Loader) -> Result<CausalL
     Ok(CausalLm {
         vision: tower.map(|tower| Arc::new(tower) as _),
         overflows_f16: true,
-        softcap: config.final_logit_softcapping,
-        ..lm
+        ..lm.with_softcap(config.final_logit_softcapping)
     })
 }

@@ -11,7 +11,7 @@ mod qwen3_5;
 mod qwen3_5_moe;
 mod qwen3_moe;
 mod qwen3_vl;
-mod sizes;
+pub mod sizes;
 
 use anyhow::{Result, bail};
 use candle_nn::VarBuilder;

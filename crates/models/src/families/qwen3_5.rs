@@ -16,7 +16,7 @@ use crate::layers::{
     Attention, AttentionConfig, Deferred, DeltaNet, Embedding, FeedForward, Linear, Mlp, NormConfig,
     Residual, RmsNorm, Step,
 };
-use crate::loader::{Loader, MTP};
+use crate::loader::{DRAFTER, Loader};
 use crate::rope::RopeConfig;
 use crate::vision::{self, QwenTower};
 
@@ -158,11 +158,11 @@ impl Mtp {
 }
 
 impl Drafter for Mtp {
-    fn follow(&self, step: &mut Step, hidden: &Activation) -> candle_core::Result<()> {
+    fn follow(&self, step: &mut Step, states: Vec<Activation>) -> candle_core::Result<()> {
         let Mixer::Attention(self_attn) = &self.layer.mixer else {
             candle_core::bail!("MTP has no attention")
         };
-        let (embedded, earlier) = (self.embed_tokens.forward(step)?, step.inputs.cache.shift(hidden)?);
+        let (embedded, earlier) = (self.embed_tokens.forward(step)?, step.inputs.cache.shift(&states[0])?);
         let x = self.input(step, embedded, earlier)?;
         self_attn.write(step, self.layer.input_layernorm.add_norm(step, x, &mut None)?)
     }
@@ -223,7 +223,8 @@ pub fn load(variant: Variant, json: &Config, vb: &VarBuilder, cx: &mut Loader) -
     }
     ensure!(config.mtp_num_hidden_layers == 1, "config.json: an MTP head of several layers is not supported");
     lm.with_drafter(
-        Mtp::new(&sizes, (&attention, new_layer), embed_tokens, &vb.pp(MTP.trim_end_matches('.')), cx)?,
+        Mtp::new(&sizes, (&attention, new_layer), embed_tokens, &vb.pp(DRAFTER.trim_end_matches('.')), cx)?,
+        None,
         cx,
     )
 }

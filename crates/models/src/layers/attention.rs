@@ -6,6 +6,7 @@ use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
 use sconce_ops::{GemmInput, KvGroup, KvLayer, Projected, QkNorm, Rope, Softmax};
 
+use super::linear::column_parallel;
 use super::{Deferred, Linear, NormConfig, RmsNorm, Step};
 use crate::loader::Loader;
 
@@ -13,6 +14,8 @@ use crate::loader::Loader;
 #[derive(Clone)]
 pub struct AttentionConfig {
     pub hidden: usize,
+    /// The width of its input, which is nearly always the hidden size.
+    pub inputs: usize,
     pub heads: KvGroup,
     pub rope: Arc<Rope>,
     /// Whether the checkpoint has one `qkv_proj`.
@@ -36,6 +39,7 @@ impl AttentionConfig {
         let scale_dim = heads.head_dim as f32;
         Self {
             hidden,
+            inputs: hidden,
             heads,
             rope,
             stored_merged: false,
@@ -66,17 +70,19 @@ pub struct Attention {
 
 impl Attention {
     pub fn new(config: &AttentionConfig, vb: &VarBuilder, cx: &mut Loader) -> anyhow::Result<Self> {
-        let AttentionConfig { hidden, heads, .. } = *config;
-        let (width, kv_width) = (heads.heads * heads.head_dim, heads.kv_heads * heads.head_dim);
-        let query_width = width << usize::from(heads.gated);
+        let (AttentionConfig { hidden, heads: all, .. }, ranks) = (config, cx.wanted.parallelism);
+        let (queries, kv) =
+            (ranks.divide(all.heads, "attention heads")?, ranks.divide_or_copy(all.kv_heads, "KV heads")?);
+        let heads = KvGroup { heads: queries.each, kv_heads: kv.each, ..*all };
+        let (q, kv) = (queries.times(heads.head_dim << usize::from(heads.gated)), kv.times(heads.head_dim));
         let projected = match config.shared_kv {
             Some(_) => Projected::OnlyQueries,
             None if config.keys_as_values => Projected::KeysAsValues,
             None => Projected::KeysAndValues,
         };
-        let apart = [("q_proj", query_width), ("k_proj", kv_width), ("v_proj", kv_width)];
+        let apart = [("q_proj", &[q][..]), ("k_proj", &[kv]), ("v_proj", &[kv])];
         let modules: &[_] = match config.stored_merged {
-            true => &[("qkv_proj", query_width + 2 * kv_width)],
+            true => &[("qkv_proj", &[q, kv, kv][..])],
             false => &apart[..1 + projected as usize],
         };
         let kv_layer = match config.shared_kv {
@@ -99,12 +105,21 @@ impl Attention {
             norm.map(|norm| RmsNorm::new(norm, &vb.pp(name), cx)).transpose()
         };
         Ok(Self {
-            qkv_proj: Linear::new(modules, hidden, config.qkv_bias, vb, cx)?,
+            qkv_proj: Linear::of(column_parallel(modules, config.inputs, vb), config.qkv_bias, vb, cx)?,
             q_norm: norm(config.qk_norm, "q_norm")?,
             k_norm: norm(config.qk_norm.filter(|_| config.shared_kv.is_none()), "k_norm")?,
             norms_values: config.norms_values,
-            sinks: config.sinks.then(|| cx.vector(vb.get(heads.heads, "sinks")?)).transpose()?,
-            o_proj: Linear::new(&[("o_proj", hidden)], width, config.output_bias, vb, cx)?,
+            sinks: config
+                .sinks
+                .then(|| cx.vector(cx.own(&[queries], vb.get(all.heads, "sinks")?)?))
+                .transpose()?,
+            o_proj: Linear::row_parallel(
+                ("o_proj", *hidden),
+                queries.times(heads.head_dim),
+                config.output_bias,
+                vb,
+                cx,
+            )?,
             heads,
             rope: config.rope.clone(),
             scale: config.scale_dim.powf(-0.5),

@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
 use sconce_ops::{DELTA_TAPS, DeltaShape, DeltaWeights, GemmInput};
 
-use super::linear::projections;
+use super::linear::column_parallel;
 use super::{Deferred, Linear, NormConfig, RmsNorm, Step};
 use crate::loader::Loader;
 
@@ -27,22 +27,32 @@ impl DeltaNet {
         vb: &VarBuilder,
         cx: &mut Loader,
     ) -> anyhow::Result<Self> {
-        let (channels, width, heads) = (shape.channels(), shape.value_width(), shape.value_heads);
-        let modules =
-            [("in_proj_qkv", channels), ("in_proj_z", width), ("in_proj_b", heads), ("in_proj_a", heads)];
-        let mut in_proj = projections(&modules, hidden, vb);
+        let ranks = cx.wanted.parallelism;
+        let key_heads = ranks.divide(shape.key_heads, "key heads of linear attention")?;
+        let heads = ranks.divide(shape.value_heads, "value heads of linear attention")?;
+        let (keys, values) = (key_heads.times(shape.key_dim), heads.times(shape.value_dim));
+        let channels = [keys, keys, values];
+        let conv_weight = cx.own(&channels, vb.get((shape.channels(), 1, DELTA_TAPS), "conv1d.weight")?)?;
+        let shape = DeltaShape { key_heads: key_heads.each, value_heads: heads.each, ..shape };
+        let modules = [
+            ("in_proj_qkv", &channels[..]),
+            ("in_proj_z", &[values]),
+            ("in_proj_b", &[heads]),
+            ("in_proj_a", &[heads]),
+        ];
+        let mut in_proj = column_parallel(&modules, hidden, vb);
         in_proj.padding = shape.projected_width() - in_proj.rows();
         Ok(Self {
             in_proj: Linear::unbiased(in_proj, cx)?,
-            conv_weight: cx.vector(vb.get((channels, 1, DELTA_TAPS), "conv1d.weight")?.squeeze(1)?.t()?)?,
-            a_log: cx.vector(vb.get(heads, "A_log")?)?,
-            dt_bias: cx.vector(vb.get(heads, "dt_bias")?)?,
+            conv_weight: cx.vector(conv_weight.squeeze(1)?.t()?)?,
+            a_log: cx.vector(cx.own(&[heads], vb.get(heads.len, "A_log")?)?)?,
+            dt_bias: cx.vector(cx.own(&[heads], vb.get(heads.len, "dt_bias")?)?)?,
             norm: RmsNorm::new(
                 NormConfig { width: shape.value_dim, eps, zero_centred: false },
                 &vb.pp("norm"),
                 cx,
             )?,
-            out_proj: Linear::new(&[("out_proj", hidden)], width, false, vb, cx)?,
+            out_proj: Linear::row_parallel(("out_proj", hidden), values, false, vb, cx)?,
             index: cx.state_layer(shape)?,
         })
     }

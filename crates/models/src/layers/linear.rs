@@ -1,4 +1,4 @@
-//! Linear layers and embeddings.
+//! Linear layers.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use candle_nn::VarBuilder;
 use sconce_ops::{Activation, Backend, Epilogue, Gelu, GemmInput, LinearWeight, Lora, PendingMoe, Prologue};
 
 use super::{Residual, Step};
-use crate::loader::{HEAD, Head, LinearSpec, Loader, Role};
+use crate::loader::{LinearSpec, Loader, Part, Role, Split};
 
 /// The projections of `modules`, each with its number of outputs, merged.
 pub fn projections(modules: &[(&str, usize)], inputs: usize, vb: &VarBuilder) -> LinearSpec {
@@ -15,9 +15,25 @@ pub fn projections(modules: &[(&str, usize)], inputs: usize, vb: &VarBuilder) ->
     LinearSpec::new(modules, &[inputs], Role::Projection)
 }
 
+/// The same, for modules whose outputs have these parts.
+pub fn column_parallel(modules: &[(&str, &[Part])], inputs: usize, vb: &VarBuilder) -> LinearSpec {
+    let stored = Vec::from_iter(
+        modules.iter().map(|(module, parts)| (*module, parts.iter().map(|part| part.len).sum())),
+    );
+    projections(&stored, inputs, vb).split_rows(modules.iter().map(|(_, parts)| parts.to_vec()).collect())
+}
+
 /// The weight of the module that `vb` is at, stored in this shape.
 pub fn single(shape: &[usize], role: Role, vb: &VarBuilder) -> LinearSpec {
     LinearSpec::new(vec![(vb.prefix(), shape[0])], &shape[1..], role)
+}
+
+/// How the ranks' results become one.
+#[derive(Clone, Copy)]
+enum Collective {
+    AllReduce,
+    /// Of the inputs first, and then of the outputs, to these widths.
+    AllGather([usize; 2]),
 }
 
 #[derive(Clone)]
@@ -25,6 +41,7 @@ pub struct Linear {
     weight: Arc<dyn LinearWeight>,
     bias: Option<Tensor>,
     lora: Option<Arc<dyn Lora>>,
+    collective: Option<Collective>,
 }
 
 impl Linear {
@@ -36,24 +53,62 @@ impl Linear {
         vb: &VarBuilder,
         cx: &Loader,
     ) -> anyhow::Result<Self> {
-        let spec = projections(modules, inputs, vb);
+        Self::of(projections(modules, inputs, vb), biased, vb, cx)
+    }
+
+    pub fn of(spec: LinearSpec, biased: bool, vb: &VarBuilder, cx: &Loader) -> anyhow::Result<Self> {
         if biased { Self::biased(spec, vb, cx) } else { Self::unbiased(spec, cx) }
     }
 
+    /// Takes each rank's piece of the inputs, and gives every rank the whole result.
+    pub fn row_parallel(
+        (module, outputs): (&str, usize),
+        inputs: Part,
+        biased: bool,
+        vb: &VarBuilder,
+        cx: &Loader,
+    ) -> anyhow::Result<Self> {
+        let spec = projections(&[(module, outputs)], inputs.len, vb);
+        let (spec, collective) = if inputs.is_whole() {
+            (spec, None)
+        } else if cx.wanted.reorders_inputs {
+            let rows = cx.wanted.parallelism.divide(outputs, "hidden dimensions")?;
+            (spec.split_rows(vec![vec![rows]]), Some(Collective::AllGather([inputs.len, outputs])))
+        } else {
+            (spec.split_columns(inputs), Some(Collective::AllReduce))
+        };
+        Ok(Self { collective, ..Self::of(spec, biased, vb, cx)? })
+    }
+
     pub fn unbiased(spec: LinearSpec, cx: &Loader) -> anyhow::Result<Self> {
-        Ok(Self { lora: cx.lora(&spec)?, weight: cx.linear(spec)?, bias: None })
+        Ok(Self { lora: cx.lora(&spec)?, weight: cx.linear(spec)?, bias: None, collective: None })
     }
 
     pub fn biased(spec: LinearSpec, vb: &VarBuilder, cx: &Loader) -> anyhow::Result<Self> {
         let biases = spec.modules.iter().map(|(module, rows)| vb.root().pp(module).get(*rows, "bias"));
-        let bias = cx.vector(Tensor::cat(&biases.collect::<Result<Vec<_>>>()?, 0)?)?;
-        Ok(Self { bias: Some(bias), ..Self::unbiased(spec, cx)? })
+        let bias = Tensor::cat(&biases.collect::<Result<Vec<_>>>()?, 0)?;
+        let bias = match &spec.split {
+            Split::Rows(parts) => Some(cx.own(&parts.concat(), bias)?),
+            // The sum is to have it once.
+            Split::Columns(_) if cx.wanted.rank > 0 => None,
+            _ => Some(bias),
+        };
+        Ok(Self { bias: bias.map(|bias| cx.vector(bias)).transpose()?, ..Self::unbiased(spec, cx)? })
     }
 
     pub fn forward<'a>(&self, step: &Step, x: impl Into<GemmInput<'a>>) -> Result<Activation> {
-        self.activated(step, x.into(), None)
+        let (x, backend) = (x.into(), step.backend);
+        match self.collective {
+            None => self.activated(step, x, None),
+            Some(Collective::AllReduce) => backend.all_reduce(self.activated(step, x, None)?),
+            Some(Collective::AllGather([inputs, outputs])) => {
+                let x = backend.all_gather(&x.compute(backend)?, inputs)?;
+                backend.all_gather(&self.activated(step, x.into(), None)?, outputs)
+            }
+        }
     }
 
+    /// Of this rank alone.
     pub fn activated(&self, step: &Step, x: GemmInput, gelu: Option<Gelu>) -> Result<Activation> {
         let Some(lora) = &self.lora else { return self.gemm(step.backend, x, gelu) };
         // An adapter needs the inputs whole, and comes before the activation, so neither can be fused.
@@ -76,9 +131,9 @@ impl Linear {
 
     /// For a result that goes to another GEMM, whose prologue is `next`.
     pub(super) fn before<'a>(&self, step: &Step, x: GemmInput, next: Prologue<'a>) -> Result<GemmInput<'a>> {
-        match self.lora {
-            Some(_) => Ok(GemmInput { x: self.forward(step, x)?, prologue: next }),
-            None => self.weight.gemm_before(step.backend, x, self.bias.as_ref(), next),
+        match (&self.lora, self.collective) {
+            (None, None) => self.weight.gemm_before(step.backend, x, self.bias.as_ref(), next),
+            _ => Ok(GemmInput { x: self.forward(step, x)?, prologue: next }),
         }
     }
 
@@ -124,45 +179,5 @@ impl Deferred {
             Self::Linear(linear, input) => linear.before(step, input, next),
             Self::Moe(pending) => pending(next),
         }
-    }
-}
-
-#[derive(Clone)]
-pub struct Embedding {
-    weight: Arc<dyn LinearWeight>,
-    /// Tokens, and width.
-    pub shape: (usize, usize),
-    tied: bool,
-    scale: f32,
-}
-
-impl Embedding {
-    pub fn new(shape: (usize, usize), tied: bool, vb: &VarBuilder, cx: &Loader) -> anyhow::Result<Self> {
-        let role =
-            if tied && cx.wanted.head == Head::Language { Role::TiedEmbedding } else { Role::Embedding };
-        Ok(Self { weight: cx.linear(single(&[shape.0, shape.1], role, vb))?, shape, tied, scale: 1.0 })
-    }
-
-    pub fn scaled(self, scale: f32) -> Self {
-        Self { scale, ..self }
-    }
-
-    /// The same weight if it is tied, and otherwise the one under the checkpoint's `root`.
-    pub fn lm_head(&self, root: &VarBuilder, cx: &Loader) -> anyhow::Result<Arc<dyn LinearWeight>> {
-        match self.tied {
-            true => Ok(self.weight.clone()),
-            false => cx.linear(single(&[self.shape.0, self.shape.1], Role::Head, &root.pp(HEAD))),
-        }
-    }
-
-    /// The rows of the step's tokens. Those of an image have token 0.
-    pub fn look_up(&self, step: &Step) -> Result<Activation> {
-        // The model was trained with the scale rounded like its activations.
-        self.weight.embedding(&step.inputs.tokens, step.backend.precision().round(self.scale))
-    }
-
-    /// The same, with images' features in their places.
-    pub fn forward(&self, step: &Step) -> Result<Activation> {
-        step.with_features(self.look_up(step)?, 0)
     }
 }

@@ -6,6 +6,7 @@ use candle_core::Result;
 use candle_nn::VarBuilder;
 use sconce_ops::{ActFn, GemmInput, Moe, Prologue};
 
+use super::linear::column_parallel;
 use super::{Deferred, Linear, Step};
 use crate::loader::Loader;
 
@@ -23,8 +24,14 @@ impl Mlp {
         vb: &VarBuilder,
         cx: &Loader,
     ) -> anyhow::Result<Self> {
-        let gate_up = Linear::new(&[("gate_proj", inner), ("up_proj", inner)], hidden, biased, vb, cx)?;
-        Ok(Self { gate_up, down: Linear::new(&[("down_proj", hidden)], inner, biased, vb, cx)?, act_fn })
+        let inner = cx.wanted.parallelism.divide(inner, "dimensions of an MLP")?;
+        let gate_up = column_parallel(&[("gate_proj", &[inner]), ("up_proj", &[inner])], hidden, vb);
+        let gate_up = Linear::of(gate_up, biased, vb, cx)?;
+        Ok(Self {
+            gate_up,
+            down: Linear::row_parallel(("down_proj", hidden), inner, biased, vb, cx)?,
+            act_fn,
+        })
     }
 
     /// From a checkpoint that has one `gate_up_proj`.
@@ -34,8 +41,10 @@ impl Mlp {
         vb: &VarBuilder,
         cx: &Loader,
     ) -> anyhow::Result<Self> {
-        let gate_up = Linear::new(&[("gate_up_proj", 2 * inner)], hidden, false, vb, cx)?;
-        Ok(Self { gate_up, down: Linear::new(&[("down_proj", hidden)], inner, false, vb, cx)?, act_fn })
+        let inner = cx.wanted.parallelism.divide(inner, "dimensions of an MLP")?;
+        let gate_up =
+            Linear::unbiased(column_parallel(&[("gate_up_proj", &[inner, inner])], hidden, vb), cx)?;
+        Ok(Self { gate_up, down: Linear::row_parallel(("down_proj", hidden), inner, false, vb, cx)?, act_fn })
     }
 
     pub fn forward(&self, step: &Step, x: GemmInput) -> Result<Deferred> {

@@ -4,11 +4,14 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use candle_nn::VarBuilder;
-use sconce_ops::{ActFn, ClampedSwiglu, ExpertVectors, Moe, Routing};
+use sconce_ops::{
+    ActFn, Activation, Backend, ClampedSwiglu, ExpertVectors, GemmInput, Moe, PendingMoe, Prologue, Routing,
+    SCALE_BLOCK,
+};
 
 use super::FeedForward;
 use super::linear::projections;
-use crate::loader::{LinearSpec, Loader, MoeSpec, Role, Stack};
+use crate::loader::{LinearSpec, Loader, MoeSpec, Part, Role, Split, Stack};
 
 /// As most families name an expert's projections.
 pub const GATE_UP_DOWN: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
@@ -32,7 +35,7 @@ pub struct MoeExtras {
     pub router: &'static str,
     /// With it, the rows of the gates and of what they gate take turns.
     pub clamped: Option<ClampedSwiglu>,
-    /// On the host, in any shape.
+    /// On the host. The biases of experts have a row for each.
     pub vectors: ExpertVectors,
 }
 
@@ -55,26 +58,47 @@ impl MoeConfig {
         let routing =
             Routing { experts, top_k, renormalize, has_shared_expert, act_fn, clamped: extras.clamped };
 
-        let mlp = |inner: usize, role: Role, vb: &VarBuilder| {
-            [
+        let (ranks, rank) = (cx.wanted.parallelism, cx.wanted.rank);
+        let are_whole = ranks.ranks == 1 || ranks.expert_parallel || cx.wanted.reorders_inputs;
+        if are_whole && experts < ranks.ranks {
+            ranks.divide(experts, "experts")?;
+        }
+        // Whole on its owner, if it has one.
+        let mlp = |inner: usize, owner: Option<usize>, role: Role, vb: &VarBuilder| {
+            let [gate_up, down] = [
                 projections(&[(gate, inner), (up, inner)], hidden, vb),
                 projections(&[(down, hidden)], inner, vb),
             ]
-            .map(|spec| LinearSpec { role, ..spec })
+            .map(|spec| LinearSpec {
+                role,
+                split: owner.map_or(Split::Whole, Split::Owned),
+                ..spec
+            });
+            let Some(inner) =
+                owner.is_none().then(|| ranks.divide(inner, "dimensions of an expert")).transpose()?
+            else {
+                return anyhow::Ok([gate_up, down]);
+            };
+            Ok([gate_up.split_rows(vec![vec![inner]; 2]), down.split_columns(inner)])
         };
         let all = vb.pp("experts");
         let routed = (0..experts).map(|index| {
-            let mut specs = mlp(self.intermediate, Role::Expert, &all.pp(index));
+            let owner = are_whole.then(|| ranks.owner(index, experts));
+            let mut specs = mlp(self.intermediate, owner, Role::Expert, &all.pp(index))?;
             for (which, spec) in specs.iter_mut().enumerate() {
                 let [name, sibling] =
                     [which, 1 - which].map(|which| all.pp(["gate_up_proj", "down_proj"][which]).prefix());
                 let is_interleaved = which == 0 && extras.clamped.is_some();
                 spec.stack = Some(Stack { name, index, routing, sibling, is_interleaved });
             }
-            specs
+            Ok(specs)
         });
-        let shared =
-            self.shared_intermediate.map(|inner| mlp(inner, Role::SharedExpert, &vb.pp("shared_expert")));
+        let shared = self.shared_intermediate.map(|inner| {
+            // Every token takes it, so it is cut wherever no format can mind.
+            let can_cut = !cx.wanted.reorders_inputs && inner.is_multiple_of(ranks.ranks * SCALE_BLOCK);
+            mlp(inner, (are_whole && !can_cut).then_some(0), Role::SharedExpert, &vb.pp("shared_expert"))
+        });
+        let weights = routed.chain(shared).collect::<Result<Vec<_>>>()?;
 
         let gates = [(extras.router, experts), ("shared_expert_gate", 1)];
         let router = LinearSpec {
@@ -85,6 +109,12 @@ impl MoeConfig {
         };
         let ExpertVectors { router_bias, gate_up_bias, down_bias, scales } = extras.vectors;
         let router_bias = router_bias.map(|bias| bias.pad_with_zeros(0, 0, router.padding)).transpose()?;
+        let gate_up_bias = match (gate_up_bias, &weights[0][1].split) {
+            (Some(bias), Split::Columns(inner)) => Some(Part::take(&[inner.times(2)], rank, &bias, 1)?),
+            (bias, _) => bias,
+        };
+        // The sum is to have it once.
+        let down_bias = down_bias.filter(|_| rank == 0);
         let [router_bias, gate_up_bias, down_bias, scales] = [router_bias, gate_up_bias, down_bias, scales]
             .map(|host| host.map(|host| cx.vector(host)).transpose());
         let vectors = ExpertVectors {
@@ -93,6 +123,23 @@ impl MoeConfig {
             down_bias: down_bias?,
             scales: scales?,
         };
-        cx.moe(MoeSpec { routing, router, vectors, experts: routed.chain(shared).collect() })
+        let own = cx.moe(MoeSpec { routing, router, vectors, experts: weights })?;
+        Ok(if ranks.ranks == 1 { own } else { Arc::new(AllReduced(own)) })
+    }
+}
+
+/// One rank's share of a mixture, whose result is added to the others'.
+struct AllReduced(Arc<dyn Moe>);
+
+impl Moe for AllReduced {
+    fn forward(
+        self: Arc<Self>,
+        backend: &dyn Backend,
+        input: GemmInput,
+        router_input: Option<&Activation>,
+    ) -> candle_core::Result<PendingMoe> {
+        let own = self.0.clone().forward(backend, input, router_input)?(Prologue::None)?;
+        let x = backend.all_reduce(own.compute(backend)?)?;
+        Ok(Box::new(|prologue| Ok(GemmInput { x, prologue })))
     }
 }

@@ -50,6 +50,14 @@ impl<'a> Step<'a> {
         Ok(cos_sin)
     }
 
+    /// For a network that has no use for the images' features.
+    pub(crate) fn without_features<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let features = std::mem::take(&mut self.features);
+        let result = work(self);
+        self.features = features;
+        result
+    }
+
     /// Replaces images' rows with this part of their features.
     pub(super) fn with_features(&self, mut x: Activation, part: usize) -> Result<Activation> {
         for (first, rows) in self.features {

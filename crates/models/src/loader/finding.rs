@@ -1,11 +1,15 @@
 //! Finds the tensors of each declared weight in a checkpoint, and checks them without reading any.
 
+use std::ops::Range;
+
 use anyhow::{Result, bail};
+use safetensors::Dtype;
 use sconce_ops::{Quantized, RowSource, Shard};
 
 use super::Manifest;
-use super::spec::{HEAD, LinearSpec, MTP, Role, Stack};
-use crate::checkpoint::{Arrangement, Shards, TensorStore};
+use super::spec::{DRAFTER, HEAD, LinearSpec, Role, Stack};
+use super::split::{Part, Split};
+use crate::checkpoint::{Arrangement, Shards, Sliced, TensorStore};
 use crate::quantization::{Online, StoredLinear};
 
 pub(super) enum Source<'a> {
@@ -14,6 +18,13 @@ pub(super) enum Source<'a> {
 }
 
 impl Source<'_> {
+    fn sliced(self, rows: Vec<Range<usize>>, columns: Range<usize>) -> Self {
+        match self {
+            Self::Dense(stored) => Self::Dense(Box::new(Sliced { stored, rows, columns })),
+            Self::Quantized(stored) => Self::Quantized(Box::new(Sliced { stored, rows, columns })),
+        }
+    }
+
     pub fn shard(&self) -> Shard<'_> {
         match self {
             Self::Dense(source) => Shard::Dense(source.as_ref()),
@@ -37,6 +48,10 @@ impl Manifest {
         };
         self.formats = self.declared.linears.iter().map(formats).collect::<Result<_>>()?;
         self.declared.vectors.iter().try_for_each(|(name, shape)| store.tensor(name, shape).map(drop))?;
+        for ((name, len), shards) in self.declared.tables.iter().zip(store.shards().into_iter().cycle()) {
+            shards.entry(name)?.typed(Dtype::I64)?.shaped(&[*len])?;
+        }
+        self.check_cuts()?;
         // Scales count as known, but only an FP8 cache minds what they hold.
         self.declared.scales.iter().flatten().for_each(|name| drop(store.scale(name)));
         Ok(())
@@ -46,12 +61,38 @@ impl Manifest {
     /// have none.
     pub fn missing_cache_scale(&self, shards: &Shards) -> Option<String> {
         let is_missing = |names: &&Vec<String>| names.iter().all(|name| shards.find(name).is_none());
-        let scales = self.declared.scales.iter().filter(|names| !names[0].starts_with(MTP));
+        let scales = self.declared.scales.iter().filter(|names| !names[0].starts_with(DRAFTER));
         scales.filter(is_missing).map(|names| names[0].clone()).next()
     }
 
-    /// Each module of a weight, checked but not read.
+    /// This rank's share of each module of a weight, checked but not read.
     pub(super) fn find<'a>(&self, store: &'a dyn TensorStore, spec: &LinearSpec) -> Result<Vec<Source<'a>>> {
+        let stored = self.find_stored(store, spec)?;
+        // One stacked tensor may have all the modules.
+        let modules_each = spec.modules.len() / stored.len();
+        let own = |((index, source), rows): ((usize, Source<'a>), usize)| {
+            let all = source.shard().shape();
+            let source = match &spec.split {
+                Split::Whole | Split::Owned(_) => source,
+                Split::Rows(parts) => {
+                    let parts = parts[index * modules_each..][..modules_each].concat();
+                    source.sliced(Part::pieces(&parts, self.rank), 0..all.1)
+                }
+                Split::Columns(part) => {
+                    source.sliced(Vec::from_iter(std::iter::once(0..all.0)), part.of(self.rank))
+                }
+            };
+            match source {
+                Source::Dense(source) if self.goes_online(spec, rows) => {
+                    Source::Quantized(Box::new(Online::new(source)))
+                }
+                source => source,
+            }
+        };
+        Ok(stored.into_iter().enumerate().zip(spec.modules.iter().map(|module| module.1)).map(own).collect())
+    }
+
+    fn find_stored<'a>(&self, store: &'a dyn TensorStore, spec: &LinearSpec) -> Result<Vec<Source<'a>>> {
         if let Some((shards, stack)) = store.shards().zip(spec.stack.as_ref())
             && let Some(source) = self.find_stacked(shards, stack, spec)?
         {
@@ -61,7 +102,7 @@ impl Manifest {
             if let Some(scheme) = self.may_be_quantized(spec) {
                 let setting =
                     store.shards().map_or_else(|| self.setting(spec, module), |_| scheme.of_stored(module));
-                if let Some(source) = store.quantized(module, (rows, spec.columns()), setting)? {
+                if let Some(source) = store.quantized(module, (rows, spec.all_columns()), setting)? {
                     return Ok(Source::Quantized(source));
                 }
             }
@@ -69,8 +110,9 @@ impl Manifest {
             let is_stored = |module: &str| {
                 store.shards().is_some_and(|shards| shards.find(&format!("{module}.weight")).is_some())
             };
-            let swapped = spec.role == Role::TiedEmbedding && !is_stored(module) && is_stored(HEAD);
-            let module = if swapped { HEAD } else { module };
+            let head = if spec.is_of_drafter() { &format!("{DRAFTER}{HEAD}") } else { HEAD };
+            let swapped = spec.role == Role::TiedEmbedding && !is_stored(module) && is_stored(head);
+            let module = if swapped { head } else { module };
             let mut shape = [&[rows], &spec.stored_columns[..]].concat();
             if spec.arrangement.is_transposed {
                 shape.reverse();
@@ -81,7 +123,7 @@ impl Manifest {
                 }
                 source => source?,
             };
-            Ok(self.unquantized(spec.arrangement.clone().apply(source), spec, rows))
+            Ok(Source::Dense(spec.arrangement.clone().apply(source)))
         };
         spec.modules.iter().map(|(module, rows)| source(module, *rows)).collect()
     }
@@ -93,7 +135,7 @@ impl Manifest {
         spec: &LinearSpec,
     ) -> Result<Option<Source<'a>>> {
         let (&Stack { ref name, index, routing, is_interleaved, .. }, shape) =
-            (stack, (spec.rows(), spec.columns()));
+            (stack, (spec.modules.iter().map(|module| module.1).sum(), spec.all_columns()));
         if let Some(scheme) = self.may_be_quantized(spec) {
             let (stacked, setting) = (Some((index, routing.experts)), scheme.of_stored(&spec.modules[0].0));
             if let Some(source) =
@@ -119,14 +161,6 @@ impl Manifest {
         let row_order =
             is_interleaved.then(|| (0..2).flat_map(|first| (first..shape.0).step_by(2)).collect());
         let arranged = Arrangement { is_transposed, row_order, zero_columns: 0 }.apply(own);
-        Ok(Some(self.unquantized(arranged, spec, spec.modules[0].1)))
-    }
-
-    /// `rows` are those of its module.
-    fn unquantized<'a>(&self, source: Box<dyn RowSource + 'a>, spec: &LinearSpec, rows: usize) -> Source<'a> {
-        match self.goes_online(spec, rows) {
-            true => Source::Quantized(Box::new(Online::new(source))),
-            false => Source::Dense(source),
-        }
+        Ok(Some(Source::Dense(arranged)))
     }
 }

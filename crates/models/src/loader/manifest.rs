@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use anyhow::Result;
 use sconce_ops::{FP4_GROUP, Format, Precision, SCALE_BLOCK};
 
-use super::spec::{Declared, LinearSpec, MTP, Role};
+use super::spec::{Declared, LinearSpec, Role};
+use super::split::{Indivisible, Split};
+use crate::checkpoint::cut_multiples;
 use crate::quantization::{Scheme, Setting};
 
 /// Smaller layers, such as those that steer the delta net's decay, save nothing in FP8 and suffer most from it.
@@ -24,7 +27,11 @@ pub struct WeightTraffic {
 #[derive(Clone)]
 pub struct Manifest {
     pub(super) declared: Declared,
+    /// Whose share it describes. The first has the largest.
+    pub(super) rank: usize,
     scheme: Option<Scheme>,
+    /// If the drafter has a checkpoint of its own, the scheme of that.
+    drafter_scheme: Option<Option<Scheme>>,
     /// Whether 16-bit projections become FP8 as they are read.
     online: bool,
     /// For each linear weight, the format of each module.
@@ -46,12 +53,19 @@ fn short(name: &str) -> String {
 }
 
 impl Manifest {
-    pub fn new(declared: Declared, scheme: Option<Scheme>, online: bool) -> Self {
+    pub fn new(
+        declared: Declared,
+        scheme: Option<Scheme>,
+        drafter_scheme: Option<Option<Scheme>>,
+        online: bool,
+    ) -> Self {
         let offloaded_rows = vec![0; declared.linears.len()];
         let mut manifest = Self {
             declared,
-            online: online && scheme.is_none(),
+            rank: 0,
+            online,
             scheme,
+            drafter_scheme,
             formats: Vec::new(),
             offloaded_rows,
             copies_head: true,
@@ -75,15 +89,51 @@ impl Manifest {
         self.scheme.as_ref()
     }
 
+    fn scheme_of(&self, spec: &LinearSpec) -> Option<&Scheme> {
+        self.drafter_scheme.as_ref().filter(|_| spec.is_of_drafter()).unwrap_or(&self.scheme).as_ref()
+    }
+
+    /// It forgets what is offloaded.
+    pub fn set_rank(&mut self, rank: usize) {
+        self.rank = rank;
+        self.offloaded_rows.fill(0);
+    }
+
+    /// Refuses a split that goes through a block of scales.
+    pub fn check_cuts(&self) -> Result<()> {
+        for (spec, formats) in self.declared.linears.iter().zip(&self.formats) {
+            for (index, format) in
+                formats.iter().enumerate().filter_map(|(index, format)| Some((index, (*format)?)))
+            {
+                let (parts, axis) = match &spec.split {
+                    Split::Rows(parts) => (&parts[index][..], 0),
+                    Split::Columns(part) => (std::slice::from_ref(part), 1),
+                    Split::Whole | Split::Owned(_) => continue,
+                };
+                let (multiple, module) = (cut_multiples(format)[axis], &spec.modules[index].0);
+                let is_cut = parts.iter().any(|part| !part.is_whole());
+                if let Some(part) = parts.iter().find(|part| is_cut && !part.each.is_multiple_of(multiple)) {
+                    let (len, what) = (part.len, ["outputs", "inputs"][axis]);
+                    let problem = format!(
+                        "cannot divide the {len} {what} of {module} in blocks of {multiple}, as {format} needs"
+                    );
+                    return Err(Indivisible(problem).into());
+                }
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn goes_online(&self, spec: &LinearSpec, rows: usize) -> bool {
         self.online
+            && self.scheme_of(spec).is_none()
             && (spec.role == Role::Projection || spec.role.is_expert())
             && rows >= MIN_ONLINE_ROWS
             && spec.columns().is_multiple_of(16)
     }
 
     pub(super) fn may_be_quantized(&self, spec: &LinearSpec) -> Option<&Scheme> {
-        self.scheme.as_ref().filter(|_| {
+        self.scheme_of(spec).filter(|_| {
             spec.role.is_expert() || matches!(spec.role, Role::Projection | Role::Router | Role::Head)
         })
     }
@@ -93,10 +143,11 @@ impl Manifest {
         self.may_be_quantized(spec).filter(|_| spec.role != Role::Router)?.of(module)
     }
 
-    /// Each module's weight, by its index, and its rows and format.
+    /// Each of this rank's modules: its weight, with that one's index, and its rows and format.
     fn modules(&self) -> impl Iterator<Item = (usize, &LinearSpec, usize, Option<Format>)> {
-        self.declared.linears.iter().zip(&self.formats).enumerate().flat_map(|(index, (spec, formats))| {
-            spec.modules.iter().zip(formats).map(move |(module, &format)| (index, spec, module.1, format))
+        let all = self.declared.linears.iter().zip(&self.formats).enumerate();
+        all.filter(|(_, (spec, _))| spec.is_on(self.rank)).flat_map(|(index, (spec, formats))| {
+            spec.module_rows().zip(formats).map(move |(rows, &format)| (index, spec, rows, format))
         })
     }
 
@@ -108,7 +159,10 @@ impl Manifest {
     }
 
     pub fn expert_formats(&self) -> BTreeSet<Option<Format>> {
-        self.modules().filter(|(_, spec, ..)| spec.role.is_expert()).map(|(.., format)| format).collect()
+        // Of all ranks.
+        let experts =
+            self.declared.linears.iter().zip(&self.formats).filter(|(spec, _)| spec.role.is_expert());
+        experts.flat_map(|(_, formats)| formats).copied().collect()
     }
 
     /// The head that drafts are to come from a copy of, and the copy's format. That has half the bits: from 16 bits
@@ -139,8 +193,9 @@ impl Manifest {
         self.copies_head = false;
     }
 
-    pub fn has_modules_under(&self, prefix: &str) -> bool {
-        self.declared.linears.iter().any(|spec| spec.modules[0].0.starts_with(prefix))
+    /// Whether it reads a drafter from the model's own checkpoint.
+    pub fn has_own_drafter(&self) -> bool {
+        self.drafter_scheme.is_none() && self.declared.linears.iter().any(LinearSpec::is_of_drafter)
     }
 
     /// The module of an embedding that is the head too.
@@ -148,12 +203,12 @@ impl Manifest {
         self.declared
             .linears
             .iter()
-            .find(|spec| spec.role == Role::TiedEmbedding)
+            .find(|spec| spec.role == Role::TiedEmbedding && !spec.is_of_drafter())
             .map(|spec| &*spec.modules[0].0)
     }
 
     pub fn passes_over(&self, tensor: &str) -> bool {
-        let tensor = short(tensor);
+        let tensor = short(tensor) + ".";
         self.declared.passed_over.iter().any(|passed| tensor.starts_with(&format!("{}.", short(passed))))
     }
 
@@ -180,7 +235,7 @@ impl Manifest {
                 .stack
                 .as_ref()
                 .map_or(1.0, |stack| stack.routing.top_k as f64 / stack.routing.experts as f64);
-            let (rows, drafts) = (rows as f64 * share, spec.modules[0].0.starts_with(MTP));
+            let (rows, drafts) = (rows as f64 * share, spec.is_of_drafter());
             let bytes = rows * row_bytes(format, spec.columns(), dense) as f64;
             if drafts
                 || (spec.role.is_head() && self.declared.wants_draft_head && self.draft_copy().is_none())

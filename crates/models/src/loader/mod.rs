@@ -8,6 +8,7 @@ mod manifest;
 mod reading;
 mod recording;
 mod spec;
+mod split;
 
 use std::cell::{Ref, RefCell};
 use std::sync::Arc;
@@ -19,7 +20,8 @@ use sconce_ops::{DeltaShape, KvGroup, KvLayer, LinearWeight, Lora, LoraShape, Ma
 pub use self::manifest::{Manifest, WeightTraffic};
 pub use self::reading::Reader;
 pub use self::recording::Recorder;
-pub use self::spec::{HEAD, LinearSpec, MTP, MoeSpec, Role, Stack, is_of_tower};
+pub use self::spec::{DRAFTER, HEAD, LinearSpec, MoeSpec, Role, Stack, is_of_tower};
+pub use self::split::{Indivisible, Parallelism, Part, Split};
 use crate::adapters::LoraRoom;
 use crate::cache_plan::{CachePlan, CacheSpecs};
 
@@ -30,6 +32,7 @@ pub trait WeightSource {
     fn moe(&self, spec: MoeSpec) -> Result<Arc<dyn Moe>>;
     fn draft_head(&self) -> Result<Option<Arc<dyn LinearWeight>>>;
     fn scale(&self, names: Vec<String>) -> Result<f32>;
+    fn token_ids(&self, name: String, len: usize, vocabulary: usize) -> Result<Tensor>;
     fn pass_over(&self, _module: String) {}
     fn to_device(&self, host: Tensor) -> Result<Tensor>;
 }
@@ -55,6 +58,10 @@ pub struct Wanted {
     /// Whether a decoder attends both ways.
     pub bidirectional: bool,
     pub lora: Option<LoraRoom>,
+    pub parallelism: Parallelism,
+    pub rank: usize,
+    /// Whether weights may have their columns sorted by group (GPTQ's activation order), and so cannot be split by them.
+    pub reorders_inputs: bool,
 }
 
 pub struct Loader<'a> {
@@ -82,7 +89,7 @@ impl<'a> Loader<'a> {
 
     /// Room for adapters beside that weight, if it takes any. A drafter's do not, since they change no output.
     pub fn lora(&self, spec: &LinearSpec) -> Result<Option<Arc<dyn Lora>>> {
-        let takes = spec.role == Role::Projection && !spec.modules[0].0.starts_with(MTP);
+        let takes = spec.role == Role::Projection && !spec.is_of_drafter();
         let Some(room) = self.wanted.lora.filter(|_| takes) else { return Ok(None) };
         let lora = self.source.lora(&spec.lora_shape(room))?;
         self.loras.borrow_mut().push((spec.clone(), lora.clone()));
@@ -107,6 +114,16 @@ impl<'a> Loader<'a> {
     /// A scale of an FP8 cache. It is 1 unless the checkpoint has it under one of these names.
     pub fn scale(&self, names: Vec<String>) -> Result<f32> {
         self.source.scale(names)
+    }
+
+    /// The U32 token of each row of a smaller head, from a table of how far each is from its row.
+    pub fn token_ids(&self, name: String, len: usize, vocabulary: usize) -> Result<Tensor> {
+        self.source.token_ids(name, len, vocabulary)
+    }
+
+    /// This rank's pieces of a tensor from the `VarBuilder`, whose first dimension has these parts.
+    pub fn own(&self, parts: &[Part], whole: Tensor) -> Result<Tensor> {
+        Ok(Part::take(parts, self.wanted.rank, &whole, 0)?)
     }
 
     /// Lets a checkpoint have a module that nothing reads.

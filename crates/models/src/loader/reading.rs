@@ -1,17 +1,15 @@
 //! The second pass over a constructor, which reads its weights from a checkpoint.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Shape, Tensor};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 use indicatif::{ProgressBar, ProgressStyle};
 use sconce_ops::{
-    Backend, ExpertShards, LinearWeight, Lora, LoraShape, Moe, MoeShards, Precision, Quantized, RowSource,
-    Shard,
+    Backend, ExpertShards, LinearWeight, Lora, LoraShape, Moe, MoeShards, Precision, Quantized, Shard, Zeros,
 };
 
 use super::finding::Source;
@@ -19,23 +17,6 @@ use super::spec::{LinearSpec, MoeSpec, Role};
 use super::{Manifest, WeightSource};
 use crate::checkpoint::TensorStore;
 use crate::quantization::{Fp4Copy, Online};
-
-struct Zeros(Precision, (usize, usize));
-
-impl RowSource for Zeros {
-    fn precision(&self) -> Precision {
-        self.0
-    }
-
-    fn shape(&self) -> (usize, usize) {
-        self.1
-    }
-
-    fn read(&self, _rows: Range<usize>, bytes: &mut [u8]) -> std::io::Result<()> {
-        bytes.fill(0);
-        Ok(())
-    }
-}
 
 pub struct Reader<'a> {
     manifest: &'a Manifest,
@@ -56,6 +37,19 @@ fn shards<'a>(sources: &'a [Source]) -> Vec<Shard<'a>> {
     sources.iter().map(Source::shard).collect()
 }
 
+/// With zeros for the rows that they lack.
+fn padded<'a>(mut sources: Vec<Source<'a>>, spec: &LinearSpec) -> Vec<Source<'a>> {
+    let lacking = spec.rows() - sources.iter().map(|source| source.shard().shape().0).sum::<usize>();
+    // In its neighbour's type, so that the two are packed as one.
+    let precision = match sources.last() {
+        Some(Source::Dense(source)) => source.precision(),
+        _ => Precision::Bf16,
+    };
+    sources
+        .extend((lacking > 0).then(|| Source::Dense(Box::new(Zeros(precision, (lacking, spec.columns()))))));
+    sources
+}
+
 impl<'a> Reader<'a> {
     /// The manifest has inspected the store.
     pub fn new(
@@ -64,25 +58,21 @@ impl<'a> Reader<'a> {
         backends: [&'a dyn Backend; 2],
         cache: Precision,
     ) -> Result<Self> {
-        let bar = ProgressBar::new(manifest.declared.linears.iter().map(elements).sum());
+        let total = manifest.declared.linears.iter().map(elements).sum();
+        let bar = if manifest.rank == 0 { ProgressBar::new(total) } else { ProgressBar::hidden() };
         bar.set_style(ProgressStyle::with_template("Loading weights {wide_bar} {percent}% {eta}")?);
         Ok(Self { manifest, store, backends, cache, linears: AtomicUsize::new(0), bar })
     }
 
-    /// Of the manifest's next weight: its parts, and how many of its rows are offloaded.
+    /// Of the manifest's next weight: its parts, if this rank has any, and how many of its rows are offloaded.
     fn next(&self, spec: &LinearSpec) -> Result<(Vec<Source<'a>>, usize)> {
         let index = self.linears.fetch_add(1, Ordering::Relaxed);
         let offloaded =
             *self.manifest.offloaded_rows.get(index).context("a weight is not in the manifest")?;
-        let mut sources = self.manifest.find(self.store, spec)?;
-        if spec.padding > 0 {
-            // In its neighbour's type, so that the two are packed as one.
-            let precision = match sources.last() {
-                Some(Source::Dense(source)) => source.precision(),
-                _ => Precision::Bf16,
-            };
-            sources.push(Source::Dense(Box::new(Zeros(precision, (spec.padding, spec.columns())))));
-        }
+        let sources = match spec.is_on(self.manifest.rank) {
+            true => padded(self.manifest.find(self.store, spec)?, spec),
+            false => Vec::new(),
+        };
         Ok((sources, offloaded))
     }
 
@@ -128,10 +118,13 @@ impl WeightSource for Reader<'_> {
         let (router_sources, _) = self.next(&router)?;
         let sources =
             experts.as_flattened().iter().map(|spec| self.next(spec)).collect::<Result<Vec<_>>>()?;
-        let stored = sources.as_chunks().0.iter().map(|[gate_up, down]| ExpertShards {
-            gate_up: shards(&gate_up.0),
-            down: shards(&down.0),
-            offloaded: [gate_up.1 > 0, down.1 > 0],
+        let stored = sources.as_chunks().0.iter().map(|[gate_up, down]| {
+            let offloaded = [gate_up.1 > 0, down.1 > 0];
+            (!down.0.is_empty()).then(|| ExpertShards {
+                gate_up: shards(&gate_up.0),
+                down: shards(&down.0),
+                offloaded,
+            })
         });
         let moe = self.backends[0]
             .moe(&MoeShards { routing, router: shards(&router_sources), experts: stored.collect(), vectors })
@@ -146,7 +139,7 @@ impl WeightSource for Reader<'_> {
             Source::Dense(head) => Box::new(Online::new(head)),
             Source::Quantized(head) => Box::new(Fp4Copy::new(head)?),
         };
-        let weight = self.backends[0].linear_weight(&[Shard::Quantized(copy.as_ref())], 0);
+        let weight = self.backends[0].linear_weight(&shards(&padded(vec![Source::Quantized(copy)], head)), 0);
         Ok(Some(weight.context("cannot copy the head for drafts")?.into()))
     }
 
@@ -156,6 +149,19 @@ impl WeightSource for Reader<'_> {
         Ok(found
             .context("cannot scale an FP8 cache (--kv-cache-dtype bfloat16 needs no scales)")?
             .unwrap_or(1.0))
+    }
+
+    fn token_ids(&self, name: String, len: usize, vocabulary: usize) -> Result<Tensor> {
+        let offsets = match self.store.shards() {
+            Some(shards) => shards.entry(&name)?.read_all::<i64>()?,
+            None => vec![0; len],
+        };
+        let ids = Vec::from_iter((0..).zip(offsets).map(|(row, offset)| offset.saturating_add(row)));
+        ensure!(
+            ids.iter().all(|id| (0..vocabulary as i64).contains(id)),
+            "the drafter's d2t has tokens that are not among the model's {vocabulary}"
+        );
+        self.to_device(Tensor::from_iter(ids.into_iter().map(|id| id as u32), &Device::Cpu)?)
     }
 
     fn to_device(&self, host: Tensor) -> Result<Tensor> {

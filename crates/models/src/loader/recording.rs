@@ -107,6 +107,11 @@ impl WeightSource for Recorder<'_> {
         Ok(1.0)
     }
 
+    fn token_ids(&self, name: String, len: usize, _vocabulary: usize) -> Result<Tensor> {
+        self.declared().tables.push((name, len));
+        Ok(Trace::blank(len, DType::U32)?)
+    }
+
     fn pass_over(&self, module: String) {
         self.declared().passed_over.push(module);
     }

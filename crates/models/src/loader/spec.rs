@@ -2,11 +2,12 @@
 
 use sconce_ops::{ExpertVectors, LoraShape, Routing};
 
+use super::split::{Part, Split};
 use crate::adapters::LoraRoom;
 use crate::checkpoint::Arrangement;
 
 /// The names of a drafter's modules and the LM head's begin so.
-pub const MTP: &str = "mtp.";
+pub const DRAFTER: &str = "mtp.";
 pub const HEAD: &str = "lm_head";
 
 /// Whether a tensor is of a vision tower, or of what joins one to the language model.
@@ -51,7 +52,7 @@ impl Role {
 /// The weights of one or more modules, merged for one GEMM.
 #[derive(Clone)]
 pub struct LinearSpec {
-    /// Each with its rows.
+    /// Each with its stored rows.
     pub modules: Vec<(String, usize)>,
     /// Rows of zeros after them.
     pub padding: usize,
@@ -64,6 +65,7 @@ pub struct LinearSpec {
     pub role: Role,
     /// Of an expert's weight.
     pub stack: Option<Stack>,
+    pub split: Split,
 }
 
 /// A checkpoint may have the same weight of all of a mixture's experts as one tensor, in place of their modules.
@@ -90,24 +92,60 @@ impl LinearSpec {
     /// Of `modules`, each with its rows.
     pub fn new(modules: Vec<(String, usize)>, stored_columns: &[usize], role: Role) -> Self {
         let (stored_columns, arrangement) = (stored_columns.into(), Arrangement::default());
-        Self { modules, padding: 0, stored_columns, arrangement, suffix: ".weight", role, stack: None }
-    }
-
-    pub fn rows(&self) -> usize {
-        self.modules.iter().map(|module| module.1).sum::<usize>() + self.padding
-    }
-
-    pub fn lora_shape(&self, LoraRoom { slots, max_rank }: LoraRoom) -> LoraShape {
-        LoraShape {
-            inputs: self.columns(),
-            parts: self.modules.iter().map(|module| module.1).collect(),
-            slots,
-            max_rank,
+        Self {
+            modules,
+            padding: 0,
+            stored_columns,
+            arrangement,
+            suffix: ".weight",
+            role,
+            stack: None,
+            split: Split::Whole,
         }
     }
 
+    /// With each module's rows in these parts.
+    pub fn split_rows(self, parts: Vec<Vec<Part>>) -> Self {
+        let is_whole = parts.iter().flatten().all(|part| part.is_whole());
+        Self { split: if is_whole { Split::Whole } else { Split::Rows(parts) }, ..self }
+    }
+
+    pub fn split_columns(self, part: Part) -> Self {
+        Self { split: if part.is_whole() { Split::Whole } else { Split::Columns(part) }, ..self }
+    }
+
+    pub fn is_on(&self, rank: usize) -> bool {
+        !matches!(self.split, Split::Owned(owner) if owner != rank)
+    }
+
+    pub fn is_of_drafter(&self) -> bool {
+        self.modules[0].0.starts_with(DRAFTER)
+    }
+
+    /// For each module, how many rows a rank has.
+    pub fn module_rows(&self) -> impl Iterator<Item = usize> {
+        self.modules.iter().enumerate().map(|(index, module)| match &self.split {
+            Split::Rows(parts) => parts[index].iter().map(|part| part.each).sum(),
+            _ => module.1,
+        })
+    }
+
+    /// On one rank.
+    pub fn rows(&self) -> usize {
+        self.module_rows().sum::<usize>() + self.padding
+    }
+
+    /// On one rank.
     pub fn columns(&self) -> usize {
+        if let Split::Columns(part) = self.split { part.each } else { self.all_columns() }
+    }
+
+    pub fn all_columns(&self) -> usize {
         self.stored_columns.iter().product::<usize>() + self.arrangement.zero_columns
+    }
+
+    pub fn lora_shape(&self, LoraRoom { slots, max_rank }: LoraRoom) -> LoraShape {
+        LoraShape { inputs: self.columns(), parts: self.module_rows().collect(), slots, max_rank }
     }
 }
 
@@ -117,6 +155,8 @@ pub struct Declared {
     pub linears: Vec<LinearSpec>,
     /// Small tensors, by name and shape. They are kept in F32.
     pub vectors: Vec<(String, Vec<usize>)>,
+    /// Tables of I64, by name and length.
+    pub tables: Vec<(String, usize)>,
     /// Each scale of an FP8 cache, by the names that it may have.
     pub scales: Vec<Vec<String>>,
     /// Modules that a checkpoint may have, and that change no result.

@@ -97,7 +97,7 @@ mod tests {
             let ids = Tensor::arange(0u32, 300, &Device::Cpu).unwrap();
             let elements = |part| {
                 let weight = Reference.linear_weight(&[Shard::Quantized(part)], 0).unwrap();
-                Reference.download(&weight.embedding(&ids, 1.0).unwrap()).unwrap()
+                Reference.download(&weight.embedding(&ids, 0, 1.0).unwrap()).unwrap()
             };
             let copy = Fp4Copy::new(Box::new(QuantizedNoise::new(format, (300, 160), false))).unwrap();
             let (wide, quantized) = (elements(copy.source.as_ref()), elements(&copy));

@@ -63,6 +63,8 @@ impl Target {
 
 #[derive(Clone, Default)]
 pub struct Scheme {
+    /// What the names of its modules begin with, which the config does not have.
+    pub root: &'static str,
     /// Of each rule. The first rule that names a module or matches it holds for it.
     settings: Vec<Option<Setting>>,
     /// With their rules. There may be a name for each expert.
@@ -95,12 +97,17 @@ impl Scheme {
     }
 
     pub fn of(&self, module: &str) -> Option<Setting> {
+        let module = module.strip_prefix(self.root).unwrap_or(module);
         // A layer's experts may be named as one.
         let experts = module.find(".experts.").map(|at| &module[..at + ".experts".len()]);
         let named = [Some(module), experts].into_iter().filter_map(|name| self.names.get(name?));
         let matched =
             self.patterns.iter().find(|(patterns, _)| patterns.is_match(module)).map(|(_, rule)| rule);
         self.settings[*named.chain(matched).min()?]
+    }
+
+    pub fn reorders_inputs(&self) -> bool {
+        self.settings.iter().flatten().chain(&self.integers).any(|setting| setting.is_reordered)
     }
 
     /// The same for a module whose tensors may have integers, though no rule says so.

@@ -321,6 +321,52 @@ kernel_abi! {
         /// The ids that this table has. Another launch does the others.
         first_id: u32,
         id_count: u32,
+        /// Whether the other ids get zeros.
+        clears: u32,
+        unused: u32,
+    }
+
+    struct JoinArgs {
+        /// `[ranks][rows][own_words]`.
+        gathered: *const u32,
+        /// `[rows][words]`.
+        out: *mut u32,
+        own_words: i32,
+        words: i32,
+    }
+
+    struct BestLogitArgs {
+        logits: *const float,
+        /// The token of each column, or null if they count up from `first_id`.
+        ids: *const u32,
+        out: *mut float4,
+        stride: i32,
+        count: i32,
+        first_id: u32,
+        unused: u32,
+    }
+
+    struct SpreadArgs {
+        best: *const float4,
+        out: *mut float,
+        candidates: i32,
+        vocabulary: i32,
+    }
+
+    struct BlockCopyArgs {
+        /// `[layers][blocks][page_chunks]`.
+        device: *mut uint4,
+        /// `[blocks][layers][page_chunks]`.
+        host: *mut uint4,
+        /// A ring of blocks on the device, each with its block on the host.
+        pairs: *const uint2,
+        layer_chunks: U64,
+        ring: u32,
+        first: u32,
+        count: u32,
+        layers: u32,
+        page_chunks: u32,
+        to_host: u32,
     }
 
     struct CosSinArgs {

@@ -43,7 +43,7 @@ impl Segment for Bf16Linear {
         self.dot.run(Product(&self.pairs, task));
     }
 
-    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Tensor> {
+    fn embedding(&self, ids: &[u32], scale: f32) -> Result<Tensor> {
         self.pairs.gather(ids, |pair| unpack(pair).map(|number| number * scale))
     }
 }

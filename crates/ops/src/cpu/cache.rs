@@ -13,7 +13,9 @@ use super::simd::{Element, GROUP, HALF};
 use super::{Cpu, Floats, attention, delta, math};
 use crate::attention::HEAD_PADDING;
 use crate::host::{HostCache, HostKvLayer};
-use crate::{CacheShape, DeltaShape, DeltaWeights, KvGroup, Norm, PAGE_TOKENS, QkNorm, Softmax, StateSpan};
+use crate::{
+    BlockCopy, CacheShape, DeltaShape, DeltaWeights, KvGroup, Norm, PAGE_TOKENS, QkNorm, Softmax, StateSpan,
+};
 
 pub const MAX_HEAD_DIM: usize = 512;
 const _: () = assert!(HEAD_PADDING == GROUP);
@@ -39,6 +41,8 @@ pub struct PagedCache<E> {
     blocks: usize,
     layer_len: usize,
     arena: Region,
+    /// The second tier, and its number of blocks.
+    offloaded: Option<(Region, usize)>,
     element: PhantomData<E>,
 }
 
@@ -55,6 +59,7 @@ impl<E: Element> PagedCache<E> {
             blocks,
             layer_len: layer_len(shape),
             arena,
+            offloaded: None,
             element: PhantomData,
         })
     }
@@ -195,5 +200,24 @@ impl<E: Element> HostCache for PagedCache<E> {
         let cells = delta::Cells::new(DeltaShape::carrying(self.shape.delta, x)?, block_bytes(&self.shape))?;
         StateSpan::check(runs, x.dim(0)?, cells.blocks(), self.blocks)?;
         delta::shift(&mut self.arena, cells, runs, x)
+    }
+
+    fn add_host_blocks(&mut self, blocks: usize) -> Result<()> {
+        self.offloaded = Some((Region::reserve(block_bytes(&self.shape).saturating_mul(blocks))?, blocks));
+        Ok(())
+    }
+
+    fn copy_blocks(&mut self, copy: BlockCopy) -> Result<()> {
+        let Some((offloaded, host_blocks)) = &mut self.offloaded else {
+            bail!("the cache has no second tier")
+        };
+        copy.check([self.blocks, *host_blocks])?;
+        let size = block_bytes(&self.shape);
+        for &[block, host_block] in copy.pairs {
+            let own = &mut self.arena.as_bytes_mut()[block as usize * size..][..size];
+            let other = &mut offloaded.as_bytes_mut()[host_block as usize * size..][..size];
+            if copy.to_host { other.copy_from_slice(own) } else { own.copy_from_slice(other) }
+        }
+        Ok(())
     }
 }

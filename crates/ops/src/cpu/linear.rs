@@ -29,7 +29,7 @@ pub trait Segment: Send + Sync {
         1
     }
     fn multiply(&self, task: PanelTask);
-    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Tensor>;
+    fn embedding(&self, ids: &[u32], scale: f32) -> Result<Tensor>;
 }
 
 impl<C: Code> Segment for Packed<C> {
@@ -63,7 +63,7 @@ impl<C: Code> Segment for Packed<C> {
         }
     }
 
-    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Tensor> {
+    fn embedding(&self, ids: &[u32], scale: f32) -> Result<Tensor> {
         self.gather(ids, |number| [number * scale])
     }
 }
@@ -199,9 +199,11 @@ impl LinearWeight for Weight {
         Tensor::from_vec(results, (rows.len(), outputs), &Device::Cpu).map(Activation::from)
     }
 
-    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Activation> {
+    fn embedding(&self, ids: &Tensor, first_id: usize, scale: f32) -> Result<Activation> {
+        let ids =
+            Vec::from_iter(ids.to_vec1::<u32>()?.into_iter().map(|id| id.wrapping_sub(first_id as u32)));
         match &self.segments[..] {
-            [segment] => segment.embedding(ids, scale).map(Activation::from),
+            [segment] => segment.embedding(&ids, scale).map(Activation::from),
             _ => bail!("an embedding cannot be quantized"),
         }
     }

@@ -32,6 +32,11 @@ impl Region {
         self.map.as_mut_ptr().wrapping_add(self.bytes.start).cast()
     }
 
+    pub fn as_bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the range is mapped, and this region's alone.
+        unsafe { std::slice::from_raw_parts_mut(self.start(), self.bytes.len()) }
+    }
+
     pub fn as_slice<T: bytemuck::Pod>(&self) -> &[T] {
         // SAFETY: the range is mapped, aligned to a cache line and this region's alone, and any bits are a `T`.
         // Whoever writes through `start` holds the region exclusively.

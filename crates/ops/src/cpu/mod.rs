@@ -34,6 +34,7 @@ use half::{bf16, f16};
 use self::cache::PagedCache;
 use self::memory::{Output, Slabs};
 use self::pool::ThreadPool;
+pub(crate) use self::pool::spin_until;
 use self::shares::Shares;
 use self::simd::E4m3;
 pub use self::simd::Isa;
@@ -41,7 +42,7 @@ pub use self::simd::dot::Bf16Dot;
 use crate::host::{HostCache, HostRunner, HostSampler};
 use crate::{
     ActFn, Activation, Backend, CacheShape, DeviceRunner, EncoderWorkspace, Footprint, Gelu, LinearWeight,
-    LogprobsSpec, Lora, LoraShape, Moe, MoeShards, Norm, PerLayerInputs, Pointwise, Precision, Rope,
+    LogprobsSpec, Lora, LoraShape, Moe, MoeShards, Norm, PerLayerInputs, Pointwise, Precision, Rank, Rope,
     SampleResults, SampleRow, Shard, TokenLogprobs,
 };
 
@@ -54,11 +55,18 @@ pub struct Cpu {
     bf16_dot: Option<Bf16Dot>,
     pool: Arc<ThreadPool>,
     slabs: Arc<Slabs>,
+    rank: Option<Rank>,
 }
 
 impl Cpu {
     pub fn new(isa: Isa, threads: usize) -> std::io::Result<Self> {
-        Ok(Self { isa, bf16_dot: None, pool: Arc::new(ThreadPool::new(threads)?), slabs: Arc::default() })
+        Ok(Self {
+            isa,
+            bf16_dot: None,
+            pool: Arc::new(ThreadPool::new(threads)?),
+            slabs: Arc::default(),
+            rank: None,
+        })
     }
 
     /// The same, but GEMMs with a BF16 weight round their rows to BF16 and use this dot product.
@@ -66,9 +74,14 @@ impl Cpu {
         Self { bf16_dot: Some(dot), ..self.clone() }
     }
 
-    /// The same threads, with memory that is freed apart from this one's.
-    pub fn sibling(&self) -> Self {
-        Self { slabs: Arc::default(), ..self.clone() }
+    /// The same threads, with memory that is freed apart from this one's, and perhaps as one of several ranks.
+    pub fn sibling(&self, rank: Option<Rank>) -> Self {
+        Self { slabs: Arc::default(), rank, ..self.clone() }
+    }
+
+    fn exchange(&self, x: &Activation) -> Result<Vec<Tensor>> {
+        let Some(rank) = &self.rank else { bail!("this device has no other ranks") };
+        rank.exchange(x.tensor())
     }
 
     /// It keeps changing for as long as work goes on.
@@ -221,6 +234,26 @@ impl Backend for Cpu {
 
     fn cos_sin(&self, rope: &Rope, positions: &Tensor) -> Result<Activation> {
         Ok(rowwise::cos_sin(self, rope, positions)?.into())
+    }
+
+    fn all_reduce(&self, x: Activation) -> Result<Activation> {
+        let (terms, width) = (self.exchange(&x)?, x.width());
+        let terms = terms.iter().map(Floats::of).collect::<Result<Vec<_>>>()?;
+        let terms = Vec::from_iter(terms.iter().map(|term| &**term));
+        let [sum] = self.by_rows((x.rows(), width), |row, [sum]| {
+            for term in &terms {
+                sum.iter_mut().zip(&term[row * width..]).for_each(|(sum, term)| *sum += term);
+            }
+        })?;
+        Ok(sum.into())
+    }
+
+    fn all_gather(&self, x: &Activation, width: usize) -> Result<Activation> {
+        Ok(Tensor::cat(&self.exchange(x)?, 1)?.narrow(1, 0, width)?.contiguous()?.into())
+    }
+
+    fn abort_collectives(&self) {
+        self.rank.iter().for_each(Rank::abort);
     }
 }
 

@@ -20,7 +20,7 @@ pub struct CpuMoe {
     shape: MoeShape,
     router: Weight,
     /// The gate and up projections, and the down projection.
-    experts: Vec<[Weight; 2]>,
+    experts: Vec<Option<[Weight; 2]>>,
     vectors: ExpertVectors,
 }
 
@@ -36,32 +36,39 @@ impl CpuMoe {
         let (shape, weight) = (shards.shape()?, |parts| merged::weight(cpu, parts));
         // An expert is too small to share out well.
         let experts = cpu.pool.map(shards.experts.len(), |index| {
-            Ok([weight(&shards.experts[index].gate_up)?, weight(&shards.experts[index].down)?])
+            let expert = shards.experts[index].as_ref();
+            expert.map(|expert| Ok([weight(&expert.gate_up)?, weight(&expert.down)?])).transpose()
         });
         let (router, experts) = (weight(&shards.router)?, experts.into_iter().collect::<Result<_>>()?);
         Ok(Self { cpu: cpu.clone(), shape, router, experts, vectors: shards.vectors.clone() })
     }
+}
 
-    /// Takes each of the `rows` through one of the two weights of its expert, in rows of `stride`. The `experts` are sorted.
-    fn multiply(&self, which: usize, experts: &[usize], rows: &[&[f32]], stride: usize) -> Vec<f32> {
-        let (out, mut gemms, mut first) = (Output::new(rows.len() * stride), Vec::new(), 0);
-        for alike in experts.chunk_by(usize::eq) {
-            let (weight, own) = (&self.experts[alike[0]][which], first..first + alike.len());
-            for row in own.clone().filter(|_| weight.outputs < stride) {
-                // SAFETY: no GEMM has begun. This zeroes what a narrower expert leaves of its rows.
-                unsafe { out.part(row * stride, stride) };
-            }
-            gemms.extend(
-                weight.gemms(&rows[own], Target { out: &out, first: first * stride, stride, bias: None }),
-            );
-            first += alike.len();
+/// Takes each of the `rows` through one of the two weights of its expert, in rows of `stride`. The `experts` are sorted.
+fn multiply_by_experts(
+    cpu: &Cpu,
+    which: usize,
+    experts: &[&[Weight; 2]],
+    rows: &[&[f32]],
+    stride: usize,
+) -> Vec<f32> {
+    let (out, mut gemms, mut first) = (Output::new(rows.len() * stride), Vec::new(), 0);
+    for alike in experts.chunk_by(|a, b| std::ptr::eq(*a, *b)) {
+        let (weight, own) = (&alike[0][which], first..first + alike.len());
+        for row in own.clone().filter(|_| weight.outputs < stride) {
+            // SAFETY: no GEMM has begun. This zeroes what a narrower expert leaves of its rows.
+            unsafe { out.part(row * stride, stride) };
         }
-        // SAFETY: each expert has rows of its own, and together they have all.
-        unsafe {
-            multiply(&self.cpu, &gemms);
-            drop(gemms);
-            out.finish()
-        }
+        gemms.extend(
+            weight.gemms(&rows[own], Target { out: &out, first: first * stride, stride, bias: None }),
+        );
+        first += alike.len();
+    }
+    // SAFETY: each expert has rows of its own, and together they have all.
+    unsafe {
+        multiply(cpu, &gemms);
+        drop(gemms);
+        out.finish()
     }
 }
 
@@ -106,18 +113,20 @@ impl Moe for CpuMoe {
                 weight: weight * scales.map_or(1.0, |scales| scales[expert]),
             })
         }));
-        let (mut sorted, mut places) = (Vec::from_iter(0..choices.len()), vec![0; choices.len()]);
+        let weights = |choice: usize| self.experts[choices[choice].expert].as_ref();
+        let mut sorted = Vec::from_iter((0..choices.len()).filter(|&choice| weights(choice).is_some()));
         sorted.sort_by_key(|&choice| choices[choice].expert);
-        sorted.iter().enumerate().for_each(|(place, &choice)| places[choice] = place);
-        let experts = Vec::from_iter(sorted.iter().map(|&choice| choices[choice].expert));
-        let width = |place: usize| self.experts[experts[place]][1].inputs;
+        let mut places = vec![None; choices.len()];
+        sorted.iter().enumerate().for_each(|(place, &choice)| places[choice] = Some(place));
+        let experts = Vec::from_iter(sorted.iter().filter_map(|&choice| weights(choice)));
+        let width = |place: usize| experts[place][1].inputs;
 
         let inputs =
             Vec::from_iter(sorted.iter().map(|&choice| &x[choices[choice].row * hidden..][..hidden]));
-        let mut gate_up = self.multiply(0, &experts, &inputs, 2 * inner);
+        let mut gate_up = multiply_by_experts(&self.cpu, 0, &experts, &inputs, 2 * inner);
         if let Some(bias) = floats(&self.vectors.gate_up_bias)? {
-            for (row, expert) in gate_up.chunks_mut(2 * inner).zip(&experts) {
-                add_gate_up_bias(row, &bias[2 * inner * expert..]);
+            for (row, &choice) in gate_up.chunks_mut(2 * inner).zip(&sorted) {
+                add_gate_up_bias(row, &bias[2 * inner * choices[choice].expert..]);
             }
         }
         let [activated] = self.cpu.by_rows(
@@ -135,7 +144,7 @@ impl Moe for CpuMoe {
         let activated = Floats::of(&activated)?;
         let inputs =
             Vec::from_iter(activated.chunks(inner).enumerate().map(|(place, row)| &row[..width(place)]));
-        let results = self.multiply(1, &experts, &inputs, hidden);
+        let results = multiply_by_experts(&self.cpu, 1, &experts, &inputs, hidden);
         let [sums] = self.cpu.by_rows(
             (rows, hidden),
             #[inline(always)]
@@ -143,7 +152,8 @@ impl Moe for CpuMoe {
                 for choice in row * routing.choices()..(row + 1) * routing.choices() {
                     let Choice { expert, weight, .. } = choices[choice];
                     let bias = down_bias.map(|bias| &bias[expert * hidden..]);
-                    for term in [&results[places[choice] * hidden..]].into_iter().chain(bias) {
+                    for term in places[choice].map(|place| &results[place * hidden..]).into_iter().chain(bias)
+                    {
                         sum.iter_mut().zip(term).for_each(|(sum, element)| *sum += weight * element);
                     }
                 }

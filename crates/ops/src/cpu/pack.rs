@@ -171,18 +171,14 @@ impl<C: Code> Packed<C> {
     /// The rows at these indices. `expand` makes `N` numbers of each that is stored.
     pub fn gather<const N: usize>(
         &self,
-        ids: &Tensor,
+        ids: &[u32],
         expand: impl Fn(f32) -> [f32; N] + Sync,
     ) -> Result<Tensor> {
-        let ids = ids.to_vec1::<u32>()?;
         if C::SHORTFALL.is_some() {
             bail!("an embedding cannot be quantized");
         }
-        if let Some(id) = ids.iter().find(|&&id| id as usize >= self.outputs) {
-            bail!("there is no row {id} among {}", self.outputs);
-        }
         let [out] = self.cpu.by_rows((ids.len(), N * self.inputs), |row, [out]| {
-            let id = ids[row] as usize;
+            let Some(id) = Some(ids[row] as usize).filter(|&id| id < self.outputs) else { return };
             let panel = self.piece(id / GROUP, 0..self.runs);
             for (run, out) in out.as_chunks_mut().0.chunks_mut(RUN).enumerate() {
                 let run = &panel.planes[panel.offset(run)..];

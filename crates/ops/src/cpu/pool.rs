@@ -71,7 +71,7 @@ impl Board {
 }
 
 /// Spins for a few microseconds. If `ready` is still false, offers the core to whoever else wants it.
-fn spin_until(ready: impl Fn() -> bool) -> bool {
+pub fn spin_until(ready: impl Fn() -> bool) -> bool {
     for _ in 0..SPINS_PER_YIELD {
         if ready() {
             return true;

@@ -11,6 +11,7 @@ use candle_core::{DType, Result, bail};
 use super::arena::Claim;
 use super::graph::Graph;
 use super::graph_sampler::GraphSampler;
+use super::host_blocks::HostBlocks;
 use super::memory::Buffer;
 use super::pages::{BatchCache, Pages};
 use super::pinned::Pinned;
@@ -20,8 +21,8 @@ use super::{Cuda, lock, rowwise};
 use crate::abi::PatchArgs;
 use crate::plan::tiles::Tiler;
 use crate::{
-    Activation, Batch, CacheShape, DeviceRunner, GREEDY, Inputs, LogprobsSpec, Network, Networks, Replayed,
-    SampleResults, SampleRow, Stage, TokenLogprobs,
+    Activation, Batch, BlockCopy, CacheShape, DeviceRunner, GREEDY, Inputs, LogprobsSpec, NeededLogits,
+    Network, Networks, Replayed, SampleResults, SampleRow, Stage, TokenLogprobs,
 };
 
 /// Enough for cuBLAS to load its kernels for large GEMMs, and little enough to take no time.
@@ -44,6 +45,8 @@ impl GraphUse {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Kind {
     Pass(Stage),
+    /// With several ranks, a pass of the model whose rows all take their best token.
+    Greedy,
     /// All the drafter's passes, and then the model's. Its padding is that of the drafter's.
     Round,
 }
@@ -60,8 +63,11 @@ struct CapturedGraph {
 }
 
 pub struct GpuRunner {
-    cuda: Cuda,
+    /// First, since NCCL waits for them before it lets go of a communicator.
     graphs: BTreeMap<(Kind, Padding), CapturedGraph>,
+    cuda: Cuda,
+    /// Before the pages, which its copies use.
+    host_blocks: Option<HostBlocks>,
     pages: Pages,
     stager: Stager,
     outbox: Pinned,
@@ -81,6 +87,7 @@ impl GpuRunner {
         Ok(Self {
             cuda: cuda.clone(),
             graphs: BTreeMap::new(),
+            host_blocks: None,
             pages,
             stager,
             outbox: Pinned::new(&cuda.gpu, words)?,
@@ -121,6 +128,7 @@ impl GpuRunner {
         let drafts = self.cuda.capacity.drafts;
         match kind {
             Kind::Pass(stage) => vec![(stage, padding)],
+            Kind::Greedy => vec![(Stage::Main, padding)],
             Kind::Round => {
                 let main = (Stage::Main, Padding { rows: (1 + drafts) * padding.rows, ..padding });
                 std::iter::repeat_n((Stage::Draft, padding), drafts).chain([main]).collect()
@@ -163,7 +171,12 @@ impl GpuRunner {
             if !layout.only_decodes {
                 return Ok(hidden);
             }
-            let logits = result.insert((model.logits)(stage, &hidden)?);
+            let needed = if kind == Kind::Greedy || stage == Stage::Draft {
+                NeededLogits::Best
+            } else {
+                NeededLogits::All
+            };
+            let logits = result.insert((model.logits)(stage, &hidden, needed)?);
             if kind != Kind::Pass(Stage::Draft) {
                 self.graph_sampler.launch(
                     logits.tensor(),
@@ -192,6 +205,10 @@ impl GpuRunner {
             return Ok(false);
         }
         let (graph, result) = match Graph::record(&self.cuda.gpu, launch) {
+            // The ranks have to pad their batches alike.
+            Err(error) if self.cuda.communicator.is_some() => {
+                bail!("cannot capture a CUDA graph with collectives ({error}). Pass --enforce-eager")
+            }
             Err(error) if !self.cuda.capacity.paths.strict => {
                 tracing::warn!(
                     "Cannot capture a CUDA graph of {} rows ({error}), so such steps and larger ones are \
@@ -231,7 +248,8 @@ impl GpuRunner {
             .for_each(|(batch, pass)| self.count(batch, Some(pass.1.rows)));
         self.upload()?;
         self.cuda.arena.ensure_idle()?;
-        self.graphs[&key].graph.replay()?;
+        let replay = || self.graphs[&key].graph.replay();
+        self.cuda.communicator.as_ref().map_or_else(replay, |communicator| communicator.together(replay))?;
         self.graphs[&key].result.redeem()
     }
 
@@ -252,7 +270,10 @@ impl DeviceRunner for GpuRunner {
             Stage::Main => (Kind::Pass(stage), true, capacity.mixed_graph_rows()),
             Stage::Draft => (Kind::Round, false, capacity.round_graph_sequences()),
         };
-        let kinds = [(Kind::Pass(stage), false, capacity.graph_rows(stage)), others].into_iter();
+        let greedy = (stage == Stage::Main && self.cuda.communicator.is_some())
+            .then(|| (Kind::Greedy, false, capacity.graph_rows(stage)));
+        let kinds =
+            [(Kind::Pass(stage), false, capacity.graph_rows(stage)), others].into_iter().chain(greedy);
         for (kind, padding) in kinds.flat_map(|(kind, is_mixed, rows)| {
             rows.into_iter().map(move |rows| (kind, Padding { is_mixed, rows }))
         }) {
@@ -270,7 +291,15 @@ impl DeviceRunner for GpuRunner {
 
     fn replay(&mut self, batch: &Batch, requests: Option<&[SampleRow]>) -> Result<Option<Replayed>> {
         let least = Padding { is_mixed: !self.stager.only_decodes(batch), rows: batch.tokens.len() };
-        let Some(key) = self.stage_for_graph(Kind::Pass(batch.stage), least, &[batch])? else {
+        // A row without a request may yet be sampled in any way.
+        let is_greedy = requests.is_some_and(|requests| {
+            requests.len() == batch.logits_indices.len() && NeededLogits::by(requests) == NeededLogits::Best
+        });
+        let kind = match is_greedy && !least.is_mixed && self.cuda.communicator.is_some() {
+            true => Kind::Greedy,
+            false => Kind::Pass(batch.stage),
+        };
+        let Some(key) = self.stage_for_graph(kind, least, &[batch])? else {
             return Ok(None);
         };
         let output_ranges = match requests.filter(|_| batch.stage == Stage::Main && !least.is_mixed) {
@@ -314,6 +343,24 @@ impl DeviceRunner for GpuRunner {
 
     fn collect_replayed(&mut self) -> Result<SampleResults> {
         self.graph_sampler.collect()
+    }
+
+    fn add_host_blocks(&mut self, blocks: usize) -> Result<()> {
+        self.host_blocks = Some(HostBlocks::new(&self.cuda, &self.pages, blocks)?);
+        Ok(())
+    }
+
+    fn copy_blocks(&mut self, copy: BlockCopy) -> Result<()> {
+        let Some(host_blocks) = &mut self.host_blocks else { bail!("the cache has no second tier") };
+        host_blocks.copy(copy)
+    }
+
+    fn await_copies(&mut self, ticket: u64) -> Result<()> {
+        self.host_blocks.iter().try_for_each(|host_blocks| host_blocks.await_copies(ticket))
+    }
+
+    fn unfinished_copy(&mut self) -> Result<Option<u64>> {
+        self.host_blocks.as_mut().map_or(Ok(None), HostBlocks::unfinished_copy)
     }
 
     fn forward(&mut self, batch: &Batch, network: Network) -> Result<Activation> {

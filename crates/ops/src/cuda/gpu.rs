@@ -70,6 +70,11 @@ impl Gpu {
         )
     }
 
+    /// Its index among the cards that the driver shows.
+    pub fn ordinal(&self) -> usize {
+        self.stream.context().ordinal()
+    }
+
     /// Waits for all work. Only then does the driver give freed memory back to other programs.
     pub fn settle(&self) -> Result<()> {
         self.stream.synchronize().w()

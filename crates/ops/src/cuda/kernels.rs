@@ -102,6 +102,11 @@ pub struct Kernel<A> {
 }
 
 impl<A> Kernel<A> {
+    /// For another stream, where it overlaps nothing.
+    pub fn on(&self, stream: Arc<CudaStream>) -> Self {
+        Self { name: self.name.clone(), function: self.function.clone(), overlaps: false, stream, ..*self }
+    }
+
     /// # Safety
     /// The addresses in `args` must be good for all that the kernel does with them.
     pub unsafe fn launch(&self, grid: [usize; 3], threads: usize, args: A) -> Result<()> {
@@ -203,6 +208,10 @@ pub struct Kernels {
     pub delta_scan: Kernel<DeltaArgs>,
     pub delta_finish: Kernel<DeltaArgs>,
     pub shift: Kernel<ShiftArgs>,
+    pub join_columns: Kernel<JoinArgs>,
+    pub best_logit: Kernel<BestLogitArgs>,
+    pub spread_logits: Kernel<SpreadArgs>,
+    pub copy_blocks: Kernel<BlockCopyArgs>,
     pub sample: Kernel<SampleArgs>,
 }
 
@@ -222,7 +231,7 @@ impl Kernels {
             Some(module) => Loaded::new(stream, module, precision, overlap),
             None => Err(Error::msg(format!("{name}.cu has no form for this card"))),
         };
-        let lora = module("lora")?;
+        let (lora, gather) = (module("lora")?, module("gather")?);
         let (rowwise, prefill, vision) =
             (module("rowwise")?, module("attention_prefill")?, module("vision")?);
         let skinny_gemm = |code: &str| -> Result<Vec<_>> {
@@ -272,6 +281,10 @@ impl Kernels {
             add_layer_norm: vision.typed("add_layer_norm")?,
             lora_shrink: lora.typed("lora_shrink")?,
             lora_expand: lora.typed("lora_expand")?,
+            join_columns: gather.untyped("join_columns")?,
+            best_logit: gather.untyped("best_logit")?,
+            spread_logits: gather.untyped("spread_logits")?,
+            copy_blocks: module("copy_blocks")?.untyped("copy_blocks")?,
             gelu: vision.typed("gelu")?,
             interpolate: vision.typed("interpolate")?,
             skinny_gemm: skinny::Code::NAMES.into_iter().map(skinny_gemm).collect::<Result<_>>()?,

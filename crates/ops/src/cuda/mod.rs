@@ -8,20 +8,24 @@
 mod arena;
 mod build;
 mod cache;
+mod collectives;
 mod delta;
 mod device_runner;
 mod gpu;
 mod graph;
 mod graph_sampler;
 mod history;
+mod host_blocks;
 mod kernels;
 mod linear;
 mod loader;
 mod lora;
 mod memory;
 mod moe;
+mod nccl;
 mod pages;
 mod pinned;
+mod receiver;
 mod reductions;
 mod resident;
 mod rowwise;
@@ -47,14 +51,16 @@ pub use self::device_runner::GraphUse;
 pub use self::gpu::Gpu;
 use self::kernels::Kernels;
 use self::linear::Scratch;
-pub use self::loader::{Libraries, Unavailable, libraries};
+pub use self::loader::{Libraries, Unavailable, libraries, nccl as load_nccl};
+pub use self::nccl::Communicator;
+pub use self::receiver::Receiver;
 use self::reductions::Reductions;
 pub use self::self_test::{Needs, Tested, self_test};
 pub use self::speed::{Ceilings, Speed, Workload, autotune, measure};
 pub use crate::plan::{Capacity, DeviceInfo, Native, Path, Paths, footprint};
 use crate::{
     ActFn, Activation, Backend, CacheShape, DeviceRunner, EncoderWorkspace, Footprint, Gelu, LinearWeight,
-    Lora, LoraShape, Moe, MoeShards, Norm, PerLayerInputs, Pointwise, Precision, Rope, Shard, op,
+    LogitIds, Lora, LoraShape, Moe, MoeShards, Norm, PerLayerInputs, Pointwise, Precision, Rope, Shard, op,
 };
 
 #[derive(Clone)]
@@ -78,6 +84,8 @@ pub struct Shared {
     has_waited: AtomicBool,
     /// During a forward pass, the address of how many of its rows are not padding.
     live_rows: AtomicU64,
+    /// If it is one of several ranks.
+    communicator: Option<Communicator>,
 }
 
 impl Deref for Cuda {
@@ -90,10 +98,16 @@ impl Deref for Cuda {
 
 impl Cuda {
     pub fn new(gpu: Gpu, precision: Precision, capacity: Capacity) -> Result<Self> {
-        Self::counted(gpu, precision, capacity, GraphUse::default())
+        Self::serving(gpu, precision, capacity, GraphUse::default(), None)
     }
 
-    pub fn counted(gpu: Gpu, precision: Precision, capacity: Capacity, graph_use: GraphUse) -> Result<Self> {
+    pub fn serving(
+        gpu: Gpu,
+        precision: Precision,
+        capacity: Capacity,
+        graph_use: GraphUse,
+        communicator: Option<Communicator>,
+    ) -> Result<Self> {
         if precision.bytes() != 2 {
             bail!("the GPU computes in bfloat16 or float16, not in {}", precision.name());
         }
@@ -107,6 +121,7 @@ impl Cuda {
             has_waited: false.into(),
             live_rows: 0.into(),
             graph_use,
+            communicator,
             gpu,
             precision,
             capacity,
@@ -124,6 +139,10 @@ impl Cuda {
 
     fn scratch(&self) -> Result<&Scratch> {
         self.scratch.as_ref().ok_or_else(|| candle_core::Error::msg("the plan has no quantized weights"))
+    }
+
+    fn communicator(&self) -> Result<&Communicator> {
+        self.communicator.as_ref().ok_or_else(|| candle_core::Error::msg("this device has no other ranks"))
     }
 
     /// The address of activations.
@@ -161,6 +180,7 @@ impl Backend for Cuda {
             has_waited: false.into(),
             live_rows: 0.into(),
             graph_use: GraphUse::default(),
+            communicator: None,
         })))
     }
 
@@ -192,6 +212,11 @@ impl Backend for Cuda {
         let max_rows =
             if host.dtype() == DType::F32 { self.capacity.rows } else { self.capacity.padded_rows() };
         let (x, _) = self.arena.lend(host.dtype(), host.dims2()?, max_rows)?;
+        transfer::overwrite(self, x.tensor(), 0, host).map(|()| x)
+    }
+
+    fn upload_logits(&self, host: &Tensor) -> Result<Activation> {
+        let (x, _) = self.lend(DType::F32, host.dims2()?)?;
         transfer::overwrite(self, x.tensor(), 0, host).map(|()| x)
     }
 
@@ -292,5 +317,31 @@ impl Backend for Cuda {
             true => rowwise::select(self, x.tensor(), rows),
             false => op::select(self, x, rows),
         }
+    }
+
+    fn best_logits(&self, logits: &Activation, ids: &LogitIds) -> Result<Activation> {
+        match self.uses(Path::Rowwise) {
+            true => collectives::best_logits(self, logits, ids),
+            false => op::best_logits(self, logits, ids),
+        }
+    }
+
+    fn spread_logits(&self, best: &Activation, vocabulary: usize) -> Result<Activation> {
+        match self.uses(Path::Rowwise) {
+            true => collectives::spread_logits(self, best, vocabulary),
+            false => op::spread_logits(self, best, vocabulary),
+        }
+    }
+
+    fn all_reduce(&self, x: Activation) -> Result<Activation> {
+        collectives::all_reduce(self, &x).map(|()| x)
+    }
+
+    fn all_gather(&self, x: &Activation, width: usize) -> Result<Activation> {
+        collectives::all_gather(self, x, width)
+    }
+
+    fn abort_collectives(&self) {
+        self.communicator.iter().for_each(Communicator::abort);
     }
 }

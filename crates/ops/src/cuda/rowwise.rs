@@ -215,10 +215,19 @@ pub unsafe fn embedding(
 ) -> Result<Activation> {
     let (rows, chunks, ids) = (ids.dims1()?, chunks(width)?, address(ids, DType::U32)?);
     let (result, out) = cuda.output(rows, width)?;
-    for (table, own) in tables {
+    for (index, (table, own)) in tables.iter().enumerate() {
         let (first_id, id_count) = (own.start as u32, own.len() as u32);
-        let args =
-            EmbeddingArgs { table: *table, ids, out, chunks: chunks as i32, scale, first_id, id_count };
+        let args = EmbeddingArgs {
+            table: *table,
+            ids,
+            out,
+            chunks: chunks as i32,
+            scale,
+            first_id,
+            id_count,
+            clears: (index == 0).into(),
+            unused: 0,
+        };
         // SAFETY: by the caller's promise, and the output has a row for each id.
         unsafe { cuda.kernels.embedding.launch(grid(rows, chunks), THREADS, args) }?;
     }

@@ -9,7 +9,7 @@ mod moe;
 use candle_core::{D, DType, Device, Result, Tensor, bail};
 
 pub use self::moe::moe;
-use crate::{ActFn, Activation, Backend, Gelu, Norm, PerLayerInputs, Pointwise, Rope};
+use crate::{ActFn, Activation, Backend, Gelu, LogitIds, Norm, PerLayerInputs, Pointwise, Rope};
 
 fn load<B: Backend + ?Sized>(backend: &B, x: &Activation) -> Result<Tensor> {
     backend.download(x)?.to_dtype(DType::F32)
@@ -149,4 +149,38 @@ pub fn concat<B: Backend + ?Sized>(backend: &B, left: &Activation, right: &Activ
 
 pub fn select<B: Backend + ?Sized>(backend: &B, x: &Activation, rows: &Tensor) -> Result<Activation> {
     store(backend, load(backend, x)?.index_select(&backend.to_host(rows)?, 0)?)
+}
+
+pub fn best_logits<B: Backend + ?Sized>(
+    backend: &B,
+    logits: &Activation,
+    ids: &LogitIds,
+) -> Result<Activation> {
+    let ids = match ids {
+        LogitIds::Range(ids) => (ids.start as u32..ids.end as u32).collect(),
+        LogitIds::Table(ids) => backend.to_host(ids)?.to_vec1::<u32>()?,
+    };
+    let best = backend.download(logits)?.to_vec2::<f32>()?.into_iter().flat_map(|row| {
+        let better = |best: (f32, &'_ u32), next: (f32, &'_ u32)| {
+            best.0.is_finite() && (next.0 > best.0 || !next.0.is_finite())
+        };
+        let best =
+            row.into_iter().zip(&ids).reduce(|best, next| if better(best, next) { next } else { best });
+        best.map_or([f32::NAN; LogitIds::BEST_WIDTH], |(logit, &id)| [logit, id as f32, 0.0, 0.0])
+    });
+    backend.upload_logits(&Tensor::from_iter(best, &Device::Cpu)?.reshape((logits.rows(), ()))?)
+}
+
+pub fn spread_logits<B: Backend + ?Sized>(
+    backend: &B,
+    best: &Activation,
+    vocabulary: usize,
+) -> Result<Activation> {
+    let mut logits = vec![-1e30f32; best.rows() * vocabulary];
+    for (row, best) in logits.chunks_mut(vocabulary).zip(backend.download(best)?.to_vec2::<f32>()?) {
+        for candidate in best.chunks(LogitIds::BEST_WIDTH) {
+            row.get_mut(candidate[1] as usize).into_iter().for_each(|logit| *logit = candidate[0]);
+        }
+    }
+    backend.upload_logits(&Tensor::from_vec(logits, (best.rows(), vocabulary), &Device::Cpu)?)
 }

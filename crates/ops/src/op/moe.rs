@@ -15,13 +15,15 @@ struct PlainMoe {
     routing: Routing,
     router: Box<dyn LinearWeight>,
     /// The gate and up projections, and the down projection.
-    experts: Vec<[Box<dyn LinearWeight>; 2]>,
+    experts: Vec<Option<[Box<dyn LinearWeight>; 2]>>,
     vectors: ExpertVectors,
 }
 
 pub fn moe<B: Backend + ?Sized>(backend: &B, shards: &MoeShards) -> Result<Arc<dyn Moe>> {
     let (routing, weight) = (shards.shape()?.routing, |parts| backend.linear_weight(parts, 0));
-    let experts = shards.experts.iter().map(|expert| Ok([weight(&expert.gate_up)?, weight(&expert.down)?]));
+    let experts = shards.experts.iter().map(|expert| {
+        expert.as_ref().map(|expert| Ok([weight(&expert.gate_up)?, weight(&expert.down)?])).transpose()
+    });
     Ok(Arc::new(PlainMoe {
         routing,
         vectors: shards.vectors.clone(),
@@ -31,14 +33,26 @@ pub fn moe<B: Backend + ?Sized>(backend: &B, shards: &MoeShards) -> Result<Arc<d
 }
 
 impl PlainMoe {
+    /// An expert's row of a vector.
+    fn own(&self, backend: &dyn Backend, all: &Tensor, expert: usize) -> Result<Tensor> {
+        backend.to_host(all)?.reshape((self.routing.experts, ()))?.narrow(0, expert, 1)
+    }
+
     /// One expert's result for one row, before its weight in the sum.
     fn expert(&self, backend: &dyn Backend, expert: usize, row: &Activation) -> Result<Tensor> {
-        let own =
-            |all: &Tensor| backend.to_host(all)?.reshape((self.routing.experts, ()))?.narrow(0, expert, 1);
-        let ([gate_up, down], vectors) = (&self.experts[expert], &self.vectors);
+        let (vectors, own) = (&self.vectors, |all| self.own(backend, all, expert));
+        let mut result = self.mlp(backend, expert, row)?;
+        if let Some(bias) = &vectors.down_bias {
+            result = (result + own(bias)?)?;
+        }
+        vectors.scales.as_ref().map_or(Ok(result.clone()), |scales| result.broadcast_mul(&own(scales)?))
+    }
+
+    fn mlp(&self, backend: &dyn Backend, expert: usize, row: &Activation) -> Result<Tensor> {
+        let Some([gate_up, down]) = &self.experts[expert] else { return load(backend, row)?.zeros_like() };
         let mut both = load(backend, &gate_up.linear(row, None)?)?;
-        if let Some(bias) = &vectors.gate_up_bias {
-            both = (both + own(bias)?.reshape(((), 2))?.t()?.reshape((1, ()))?)?;
+        if let Some(bias) = &self.vectors.gate_up_bias {
+            both = (both + self.own(backend, bias, expert)?.reshape(((), 2))?.t()?.reshape((1, ()))?)?;
         }
         let inner = match self.routing.clamped {
             Some(ClampedSwiglu { alpha, limit }) => {
@@ -49,11 +63,7 @@ impl PlainMoe {
             }
             None => backend.gated_activation(&store(backend, both)?, self.routing.act_fn)?,
         };
-        let mut result = load(backend, &down.linear(&inner, None)?)?;
-        if let Some(bias) = &vectors.down_bias {
-            result = (result + own(bias)?)?;
-        }
-        vectors.scales.as_ref().map_or(Ok(result.clone()), |scales| result.broadcast_mul(&own(scales)?))
+        load(backend, &down.linear(&inner, None)?)
     }
 }
 

@@ -19,6 +19,8 @@ pub struct Capacity {
     /// Of one sequence, in tokens.
     pub length: usize,
     pub vocabulary: usize,
+    /// Of a row, in the buffers where logits are before they have the whole vocabulary.
+    pub partial_logits: usize,
     /// Of activations, from a [`crate::Trace`].
     pub row_bytes: usize,
     pub graphs: bool,
@@ -35,6 +37,7 @@ impl Capacity {
             drafts: 0,
             length: rows,
             vocabulary: 1,
+            partial_logits: 0,
             row_bytes,
             graphs: false,
             quantized_inputs: 0,
@@ -49,7 +52,7 @@ impl Capacity {
     /// Logits exist twice: as the model gives them, and as they are sampled from.
     pub(crate) fn arena_bytes(&self) -> usize {
         let activations = self.padded_rows().saturating_mul(self.row_bytes);
-        activations.saturating_add(2 * self.logit_rows() * self.vocabulary * 4)
+        activations.saturating_add(self.logit_rows() * (2 * self.vocabulary + self.partial_logits) * 4)
     }
 
     /// Enough for a whole batch to share one reading of the weights, and for prompts to be scored briskly.

@@ -22,8 +22,11 @@ impl LinearWeight for Dequantized {
         Ok(bias.map_or(Ok(product.clone()), |bias| product.broadcast_add(bias))?.into())
     }
 
-    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Activation> {
-        Ok((self.0.index_select(ids, 0)? * f64::from(scale))?.into())
+    fn embedding(&self, ids: &Tensor, first_id: usize, scale: f32) -> Result<Activation> {
+        let rows = self.0.dim(0)? as u32;
+        let own = ids.to_vec1::<u32>()?.into_iter().map(|id| id.wrapping_sub(first_id as u32).min(rows));
+        let table = self.0.pad_with_zeros(0, 0, 1)?;
+        Ok((table.index_select(&Tensor::from_iter(own, ids.device())?, 0)? * f64::from(scale))?.into())
     }
 }
 

@@ -42,12 +42,12 @@ impl Case for Decode {
         };
         let (embedding, head) = (shifted_identity(0)?, shifted_identity(7)?);
         let mut network = |inputs: Inputs| {
-            backend.select(&embedding.embedding(&inputs.tokens, 1.0)?, &inputs.logits_indices)
+            backend.select(&embedding.embedding(&inputs.tokens, 0, 1.0)?, &inputs.logits_indices)
         };
         let mut device_runner =
             backend.device_runner(&CacheShape::plain(1, 1, 1, 8, backend.precision()), ROWS)?;
         let model =
-            Networks { forward: &|_, inputs| network(inputs), logits: &|_, hidden| head.logits(hidden) };
+            Networks { forward: &|_, inputs| network(inputs), logits: &|_, hidden, _| head.logits(hidden) };
         device_runner.warm_up(Stage::Main, model)?;
 
         let blocks: Vec<u32> = (0..ROWS as u32).collect();

@@ -71,7 +71,7 @@ impl Case for Linear {
             }
         }
         let ids = Tensor::new(&[total as u32 - 1, 0, self.outputs[0] as u32], test.backend.device())?;
-        test.keep(&matrix.embedding(&ids, 1.5)?)
+        [0, 5].into_iter().try_for_each(|first_id| test.keep(&matrix.embedding(&ids, first_id, 1.5)?))
     }
 }
 

@@ -76,6 +76,7 @@ impl TestLimits {
     pub(crate) fn capacity(self, paths: Paths) -> Capacity {
         let Self { rows, length, vocabulary, quantized_inputs, graphs } = self;
         Capacity {
+            partial_logits: 0,
             rows,
             sequences: rows.min(64),
             drafts: DRAFTS,

@@ -20,6 +20,8 @@ pub struct Experts {
     pub is_shuffled: bool,
     /// How many experts are in host memory.
     pub offloaded: usize,
+    /// One that another rank has.
+    pub absent: Option<usize>,
     pub rows: &'static [usize],
 }
 
@@ -55,6 +57,7 @@ impl Experts {
             shared_inner: 40,
             is_shuffled: false,
             offloaded: 0,
+            absent: None,
             rows: &[1, 3, 19],
         }
     }
@@ -65,6 +68,7 @@ impl Experts {
         Self {
             routing: Routing { has_shared_expert: false, clamped, ..small.routing },
             rows: &[1, 4, 19],
+            absent: Some(1),
             ..small
         }
     }
@@ -151,7 +155,10 @@ impl Case for Experts {
         let moe = backend.moe(&MoeShards {
             routing,
             router: vec![Shard::Dense(&router)],
-            experts: experts.collect(),
+            experts: experts
+                .enumerate()
+                .map(|(index, expert)| (Some(index) != self.absent).then_some(expert))
+                .collect(),
             vectors: self.vectors(test, columns.len())?,
         })?;
         let identity = matrix(test, (hidden, hidden), |row, column| f32::from(row == column));

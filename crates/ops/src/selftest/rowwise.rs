@@ -3,7 +3,7 @@
 use candle_core::{Device, Result, Tensor};
 
 use super::{Case, TestLimits, TestRun};
-use crate::{ActFn, Norm, PerLayerInputs, Pointwise, Rope};
+use crate::{ActFn, LogitIds, Norm, PerLayerInputs, Pointwise, Rope};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Rowwise {
@@ -17,7 +17,7 @@ impl Case for Rowwise {
     }
 
     fn limits(&self) -> TestLimits {
-        TestLimits { rows: self.rows, ..TestLimits::MIN }
+        TestLimits { rows: self.rows, vocabulary: 2100, ..TestLimits::MIN }
     }
 
     fn limit(&self) -> f32 {
@@ -51,6 +51,12 @@ impl Case for Rowwise {
         let inputs = PerLayerInputs { embedded: &embedded, projected: &projected, norm, layer: 1 };
         test.keep(&backend.gate_per_layer_inputs(&x, inputs)?)?;
         let logits = test.random(&[self.rows, 1027], 40.0).and_then(|logits| test.on_device(&logits))?;
+        let (few, table) = (logits.narrow(0, 0, self.rows.min(3))?.into(), (0..1027).map(|id| 2000 - id));
+        for ids in
+            [LogitIds::Range(700..1725), LogitIds::Table(Tensor::from_iter::<u32>(table, backend.device())?)]
+        {
+            test.keep(&backend.spread_logits(&backend.best_logits(&few, &ids)?, 2001)?)?;
+        }
         test.keep(&backend.softcap(logits.into(), 3.0)?)?;
         let backwards = Tensor::from_iter((0..self.rows as u32).rev(), backend.device())?;
         test.keep(&backend.select(&x, &backwards)?)

@@ -61,7 +61,7 @@ pub async fn serve(
     tracing::info!("Listening on {}://{address}", if app.config.tls.is_some() { "https" } else { "http" });
     tracing::info!("Application startup complete.");
 
-    let (engine, connections) = (app.frontend.engine(), GracefulShutdown::new());
+    let (engine, connections) = (app.frontend.engines(), GracefulShutdown::new());
     let mut failed = pin!(async {
         engine.watch(app.config.step_timeout).await;
         sleep(FAULT_GRACE).await;

@@ -1,6 +1,6 @@
 //! `vllm:lora_requests_info`, by which routers find the replicas that have an adapter at work.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 
@@ -10,8 +10,15 @@ use super::series::register;
 
 pub struct AdapterMetrics {
     info: GaugeVec,
-    /// Of its one series.
-    labels: Mutex<Option<[String; 2]>>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// By replica, the running and the waiting ones.
+    names: BTreeMap<usize, [Vec<String>; 2]>,
+    /// Of the one series, which has no `engine` label.
+    labels: Option<[String; 2]>,
 }
 
 impl AdapterMetrics {
@@ -22,16 +29,18 @@ impl AdapterMetrics {
             options.const_label("max_lora", slots.to_string()),
             &["running_lora_adapters", "waiting_lora_adapters"],
         );
-        let metrics = Self { info: register(registry, info)?, labels: Mutex::default() };
-        metrics.record(Default::default());
+        let metrics = Self { info: register(registry, info)?, state: Mutex::default() };
+        metrics.record(0, Default::default());
         Ok(metrics)
     }
 
-    pub fn record(&self, names: [BTreeSet<&str>; 2]) {
-        let (new, mut labels) = (
-            names.map(|names| Vec::from_iter(names).join(",")),
-            self.labels.lock().unwrap_or_else(PoisonError::into_inner),
-        );
+    pub fn record(&self, replica: usize, own: [BTreeSet<&str>; 2]) {
+        let State { names, labels } = &mut *self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        names.insert(replica, own.map(|names| names.into_iter().map(String::from).collect()));
+        let new = [0, 1].map(|which| {
+            let all = BTreeSet::from_iter(names.values().flat_map(|names| &names[which]).map(String::as_str));
+            Vec::from_iter(all).join(",")
+        });
         if labels.as_ref() != Some(&new) {
             // The new series comes first, so that no scrape finds none.
             self.info

@@ -1,20 +1,19 @@
 //! Metrics of the engine as a whole.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use prometheus::{Gauge, Histogram, IntCounter, Result};
-use sconce_engine::{EngineState, Load, Observer, StepStats};
+use sconce_engine::{CacheEvent, EngineState, Load, Observer, StepStats};
 
-use super::Metrics;
 use super::series::Series;
+use super::{AdapterMetrics, ReplicaMetrics};
+use crate::Publisher;
 
 const HIT_RATE_REQUESTS: usize = 1000;
 
 /// Counters that vLLM has from the start, and which stay at 0 there too without the feature that they count.
-const WITHOUT_FEATURE: [(&str, &str); 5] = [
-    ("external_prefix_cache_queries_total", "Tokens looked up in an external cache. There is none."),
-    ("external_prefix_cache_hits_total", "Tokens found in an external cache. There is none."),
+const WITHOUT_FEATURE: [(&str, &str); 3] = [
     ("estimated_flops_per_gpu_total", "Not estimated."),
     ("estimated_read_bytes_per_gpu_total", "Not estimated."),
     ("estimated_write_bytes_per_gpu_total", "Not estimated."),
@@ -28,6 +27,8 @@ pub struct EngineMetrics {
     pub preemptions: IntCounter,
     prefix_queries: IntCounter,
     prefix_hits: IntCounter,
+    pub external_queries: IntCounter,
+    pub external_hits: IntCounter,
     pub image_queries: IntCounter,
     pub image_hits: IntCounter,
     step_tokens: Histogram,
@@ -69,6 +70,12 @@ impl EngineMetrics {
             prefix_queries: series
                 .counter("prefix_cache_queries_total", "Tokens looked up in the prefix cache.")?,
             prefix_hits: series.counter("prefix_cache_hits_total", "Tokens found in the prefix cache.")?,
+            external_queries: series.counter(
+                "external_prefix_cache_queries_total",
+                "Tokens that the device lacked, looked up in host memory.",
+            )?,
+            external_hits: series
+                .counter("external_prefix_cache_hits_total", "Tokens found in host memory.")?,
             image_queries: series.counter("mm_cache_queries_total", "Images that requests have brought.")?,
             image_hits: series.counter("mm_cache_hits_total", "Images that were already encoded.")?,
             step_tokens: series.histogram(
@@ -91,36 +98,43 @@ impl EngineMetrics {
     }
 }
 
-impl Observer for Metrics {
+pub struct EngineObserver {
+    pub replica: usize,
+    pub(super) metrics: Arc<ReplicaMetrics>,
+    pub adapters: Option<Arc<AdapterMetrics>>,
+    pub publisher: Option<Publisher>,
+}
+
+impl Observer for EngineObserver {
     fn load(&self, load: Load) {
-        self.engine.running.set(load.running as f64);
-        self.engine.waiting.set(load.waiting as f64);
-        self.engine.waiting_for_capacity.set(load.waiting as f64);
-        self.engine.cache_usage.set(load.cache_usage);
+        self.metrics.engine.running.set(load.running as f64);
+        self.metrics.engine.waiting.set(load.waiting as f64);
+        self.metrics.engine.waiting_for_capacity.set(load.waiting as f64);
+        self.metrics.engine.cache_usage.set(load.cache_usage);
     }
 
     fn engine_state(&self, engine_state: EngineState) {
         let state = [None, Some(1), Some(2)].map(|level| engine_state.sleep == level);
-        self.engine.sleep.iter().zip(state).for_each(|(gauge, holds)| gauge.set(f64::from(holds)));
+        self.metrics.engine.sleep.iter().zip(state).for_each(|(gauge, holds)| gauge.set(f64::from(holds)));
     }
 
     fn image(&self, known: bool) {
-        self.engine.image_queries.inc();
-        self.engine.image_hits.inc_by(known.into());
+        self.metrics.engine.image_queries.inc();
+        self.metrics.engine.image_hits.inc_by(known.into());
     }
 
     fn adapters(&self, names: [BTreeSet<&str>; 2]) {
         if let Some(adapters) = &self.adapters {
-            adapters.record(names);
+            adapters.record(self.replica, names);
         }
     }
 
     fn drafts(&self, made: usize, accepted: usize) {
-        self.drafts.iter().for_each(|drafts| drafts.record(made, accepted));
+        self.metrics.drafts.iter().for_each(|drafts| drafts.record(made, accepted));
     }
 
     fn step(&self, step: &StepStats) {
-        let engine = &self.engine;
+        let engine = &self.metrics.engine;
         if step.tokens > 0 {
             engine.step_tokens.observe(step.tokens as f64);
         }
@@ -132,5 +146,31 @@ impl Observer for Metrics {
             recent.truncate(HIT_RATE_REQUESTS - 1);
             recent.push_front((queried, found));
         }
+        if let Some((offload, stats)) = self.metrics.offload.as_ref().zip(step.offload) {
+            offload.record(stats);
+            engine
+                .external_queries
+                .inc_by(step.prefix_lookups.iter().map(|(queried, found)| (queried - found) as u64).sum());
+            engine.external_hits.inc_by(step.restored_tokens as u64);
+        }
+    }
+
+    fn wants_cache_events(&self) -> bool {
+        self.publisher.is_some()
+    }
+
+    fn cache_events(&self, events: Vec<CacheEvent>) {
+        if let Some(publisher) = &self.publisher {
+            publisher.publish(events);
+        }
+    }
+}
+
+/// A replica that has been removed has no load.
+impl Drop for EngineObserver {
+    fn drop(&mut self) {
+        self.load(Load::default());
+        self.adapters(Default::default());
+        self.metrics.offload.iter().for_each(|offload| offload.usage.set(0.0));
     }
 }

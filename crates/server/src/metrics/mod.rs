@@ -4,27 +4,32 @@ mod adapters;
 mod drafts;
 mod engine;
 mod http;
+mod offload;
 mod requests;
 mod series;
 mod stats_line;
 mod tools;
 
 use std::collections::HashMap;
+use std::sync::{Arc, PoisonError, RwLock};
 
 use prometheus::{IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder};
-use sconce_engine::QueueFull;
+use sconce_chat::Recorder;
+use sconce_engine::{Observer, QueueFull};
 
 use self::adapters::AdapterMetrics;
 use self::drafts::DraftMetrics;
-use self::engine::EngineMetrics;
+use self::engine::{EngineMetrics, EngineObserver};
 use self::http::HttpMetrics;
+use self::offload::OffloadMetrics;
 use self::requests::RequestMetrics;
 use self::series::Series;
 use self::tools::ToolMetrics;
 pub(crate) use self::tools::{Dialect, ToolOutcomes};
+use crate::Publisher;
 
 /// The cache's settings, which `vllm:cache_config_info` reports as labels.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct CacheInfo {
     /// As the stats line names it: CPU or GPU.
     pub device: &'static str,
@@ -33,15 +38,28 @@ pub struct CacheInfo {
     pub dtype: &'static str,
     pub prefix_caching: bool,
     pub memory_utilization: Option<f64>,
+    /// Of its tier in host memory, or 0.
+    pub host_blocks: usize,
+    /// On all ranks together.
+    pub block_bytes: usize,
+}
+
+/// The series with one `engine` label. They outlast a replica that is removed, so that no counter falls.
+struct ReplicaMetrics {
+    engine: EngineMetrics,
+    drafts: Option<DraftMetrics>,
+    offload: Option<OffloadMetrics>,
+    requests: RequestMetrics,
 }
 
 pub struct Metrics {
     registry: Registry,
     pub(crate) cache: CacheInfo,
-    engine: EngineMetrics,
-    drafts: Option<DraftMetrics>,
-    adapters: Option<AdapterMetrics>,
-    requests: RequestMetrics,
+    model_name: String,
+    max_model_len: usize,
+    most_drafts: Option<usize>,
+    replicas: RwLock<Vec<Arc<ReplicaMetrics>>>,
+    adapters: Option<Arc<AdapterMetrics>>,
     /// For requests, and for tokens.
     rejections: [IntCounter; 2],
     pub(crate) request_memory: IntGauge,
@@ -59,8 +77,6 @@ impl Metrics {
         let registry = Registry::new();
         #[cfg(target_os = "linux")]
         registry.register(Box::new(prometheus::process_collector::ProcessCollector::for_self()))?;
-        register_cache_info(&registry, cache)?;
-        let series = Series::for_model(&registry, model_name);
         let rejections =
             Opts::new("vllm:admission_rejections_total", "Requests that a full queue has refused.");
         let rejections = IntCounterVec::new(rejections.const_label("model_name", model_name), &["reason"]);
@@ -69,25 +85,66 @@ impl Metrics {
             "sconce_request_memory_bytes",
             "Host memory that is charged to --request-memory-bytes.",
         );
-        Ok(Self {
+        let metrics = Self {
             request_memory: series::register(&registry, request_memory)?,
             rejections: ["max_num_queued_reqs", "max_num_queued_tokens"]
                 .map(|reason| rejections.with_label_values(&[reason])),
             cache: *cache,
-            engine: EngineMetrics::new(&series)?,
-            drafts: most_drafts.map(|most| DraftMetrics::new(&series, most)).transpose()?,
+            model_name: model_name.into(),
+            max_model_len,
+            most_drafts,
+            replicas: RwLock::default(),
             adapters: None,
-            requests: RequestMetrics::new(&series, max_model_len)?,
             http: HttpMetrics::new(&registry)?,
             tools: ToolMetrics::new(&registry, model_name)?,
             registry,
-        })
+        };
+        metrics.register_replica(0).map(|_| metrics)
+    }
+
+    /// With all before it, unless they have their series.
+    fn register_replica(&self, replica: usize) -> prometheus::Result<Arc<ReplicaMetrics>> {
+        let mut replicas = self.replicas.write().unwrap_or_else(PoisonError::into_inner);
+        for index in replicas.len()..=replica {
+            register_cache_info(&self.registry, &self.cache, index)?;
+            let series = Series::for_replica(&self.registry, &self.model_name, index);
+            replicas.push(Arc::new(ReplicaMetrics {
+                engine: EngineMetrics::new(&series)?,
+                drafts: self.most_drafts.map(|most| DraftMetrics::new(&series, most)).transpose()?,
+                offload: (self.cache.host_blocks > 0)
+                    .then(|| OffloadMetrics::new(&series, &self.cache))
+                    .transpose()?,
+                requests: RequestMetrics::new(&series, self.max_model_len)?,
+            }));
+        }
+        Ok(replicas[replica].clone())
+    }
+
+    fn replica(&self, replica: usize) -> Option<Arc<ReplicaMetrics>> {
+        self.replicas.read().unwrap_or_else(PoisonError::into_inner).get(replica).cloned()
+    }
+
+    /// For the engine of this replica.
+    pub fn observer(
+        &self,
+        replica: usize,
+        publisher: Option<Publisher>,
+    ) -> prometheus::Result<Arc<dyn Observer>> {
+        let (metrics, adapters) = (self.register_replica(replica)?, self.adapters.clone());
+        Ok(Arc::new(EngineObserver { replica, metrics, adapters, publisher }))
+    }
+
+    /// For the requests of a replica that has an observer.
+    pub(crate) fn recorder(&self, replica: usize) -> Arc<dyn Recorder> {
+        self.replica(replica).map_or_else(|| Arc::new(()) as _, |metrics| metrics as _)
     }
 
     /// For a model that has so many slots for adapters, or 0.
     pub fn with_adapters(self, slots: usize) -> prometheus::Result<Self> {
         Ok(Self {
-            adapters: (slots > 0).then(|| AdapterMetrics::new(&self.registry, slots)).transpose()?,
+            adapters: (slots > 0)
+                .then(|| AdapterMetrics::new(&self.registry, slots).map(Arc::new))
+                .transpose()?,
             ..self
         })
     }
@@ -103,10 +160,10 @@ impl Metrics {
     }
 }
 
-fn register_cache_info(registry: &Registry, cache: &CacheInfo) -> prometheus::Result<()> {
+fn register_cache_info(registry: &Registry, cache: &CacheInfo, replica: usize) -> prometheus::Result<()> {
     // Dashboards match these as Python prints them.
     let labels = [
-        ("engine", "0".to_owned()),
+        ("engine", replica.to_string()),
         ("block_size", sconce_engine::PAGE_TOKENS.to_string()),
         ("num_gpu_blocks", cache.blocks.to_string()),
         ("kv_cache_size_tokens", cache.tokens.to_string()),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use prometheus::{Histogram, IntCounter, Result};
 use sconce_chat::{ChoiceRecord, End, Recorder};
 
-use super::Metrics;
+use super::ReplicaMetrics;
 use super::series::Series;
 
 #[rustfmt::skip]
@@ -33,8 +33,9 @@ const ENDS: [&str; 5] = [
 pub struct RequestMetrics {
     prompt_tokens: IntCounter,
     pub computed_prompt_tokens: IntCounter,
-    /// The same count under three names.
-    cached_prompt_tokens: [IntCounter; 3],
+    cached_prompt_tokens: IntCounter,
+    /// Those from the device, and those from host memory, each under two names.
+    cached_by_source: [[IntCounter; 2]; 2],
     pub generation_tokens: IntCounter,
     ends: [IntCounter; ENDS.len()],
     time_to_first_token: Histogram,
@@ -61,14 +62,14 @@ impl RequestMetrics {
         let length = |name: &str, help: &str| series.histogram(name, help, &lengths);
         let phase = |name: &str, help: &str| series.histogram(name, help, buckets::REQUEST);
         let sources = ["local_compute", "local_cache_hit", "external_kv_transfer"];
-        let [computed, hit, _] = series.counters(
+        let [computed, hit, external] = series.counters(
             "prompt_tokens_by_source_total",
             "Prompt tokens, by origin.",
             "source",
             sources,
         )?;
         let tiers = ["device", "host", "p2p", "disk", "external_unspecified"];
-        let [device, ..] = series.counters(
+        let [device, host, ..] = series.counters(
             "prompt_tokens_cached_by_source_total",
             "Cached prompt tokens, by tier.",
             "source",
@@ -77,11 +78,8 @@ impl RequestMetrics {
         Ok(Self {
             prompt_tokens: series.counter("prompt_tokens_total", "Prompt tokens, cached or not.")?,
             computed_prompt_tokens: computed,
-            cached_prompt_tokens: [
-                series.counter("prompt_tokens_cached_total", "Cached prompt tokens.")?,
-                hit,
-                device,
-            ],
+            cached_prompt_tokens: series.counter("prompt_tokens_cached_total", "Cached prompt tokens.")?,
+            cached_by_source: [[hit, device], [external, host]],
             generation_tokens: series.counter("generation_tokens_total", "Output tokens.")?,
             ends: series.counters(
                 "request_success_total",
@@ -130,12 +128,17 @@ impl RequestMetrics {
     }
 }
 
-impl Recorder for Metrics {
-    fn prompt(&self, tokens: usize, cached_tokens: usize) {
+impl Recorder for ReplicaMetrics {
+    fn prompt(&self, &ChoiceRecord { usage, restored_tokens, .. }: &ChoiceRecord) {
         let metrics = &self.requests;
-        metrics.prompt_tokens.inc_by(tokens as u64);
-        metrics.computed_prompt_tokens.inc_by((tokens - cached_tokens) as u64);
-        metrics.cached_prompt_tokens.iter().for_each(|counter| counter.inc_by(cached_tokens as u64));
+        metrics.prompt_tokens.inc_by(usage.prompt_tokens as u64);
+        metrics.computed_prompt_tokens.inc_by((usage.prompt_tokens - usage.cached_tokens) as u64);
+        metrics.cached_prompt_tokens.inc_by(usage.cached_tokens as u64);
+        for (counters, tokens) in
+            metrics.cached_by_source.iter().zip([usage.cached_tokens - restored_tokens, restored_tokens])
+        {
+            counters.iter().for_each(|counter| counter.inc_by(tokens as u64));
+        }
     }
 
     fn token(&self, first: bool, wait: Duration) {

@@ -19,10 +19,10 @@ pub struct Series<'a> {
 }
 
 impl<'a> Series<'a> {
-    pub fn for_model(registry: &'a Registry, model_name: &str) -> Self {
+    pub fn for_replica(registry: &'a Registry, model_name: &str, replica: usize) -> Self {
         Self {
             registry,
-            labels: [("model_name".into(), model_name.into()), ("engine".into(), "0".into())].into(),
+            labels: [("model_name".into(), model_name.into()), ("engine".into(), replica.to_string())].into(),
         }
     }
 

@@ -40,7 +40,10 @@ pub async fn server_info(State(app): State<Arc<App>>, params: Params) -> Result<
             "block_size": PAGE_TOKENS, "num_gpu_blocks": cache.blocks, "cache_dtype": cache.dtype,
             "enable_prefix_caching": cache.prefix_caching, "gpu_memory_utilization": cache.memory_utilization,
         },
-        "parallel_config": { "tensor_parallel_size": 1, "pipeline_parallel_size": 1, "data_parallel_size": 1 },
+        "parallel_config": {
+            "tensor_parallel_size": app.config.tensor_parallel_size, "pipeline_parallel_size": 1,
+            "data_parallel_size": app.frontend.engines().count(),
+        },
     });
     let as_text = params.one_of("config_format", &[("text", true), ("json", false)])?;
     let variables =
@@ -56,10 +59,14 @@ pub async fn server_info(State(app): State<Arc<App>>, params: Params) -> Result<
     })))
 }
 
-/// Always 1.
-#[utoipa::path(get, path = "/get_world_size", responses((status = 200, description = "OK", body = Object)))]
-pub async fn get_world_size() -> Json<Value> {
-    Json(json!({ "world_size": 1 }))
+/// The ranks of all replicas, or of one.
+#[utoipa::path(
+    get, path = "/get_world_size", params(("include_dp" = Option<bool>, Query)),
+    responses((status = 200, description = "OK", body = Object)),
+)]
+pub async fn get_world_size(State(app): State<Arc<App>>, params: Params) -> Result<Json<Value>, ApiError> {
+    let replicas = if params.switch("include_dp", true)? { app.frontend.engines().count() } else { 1 };
+    Ok(Json(json!({ "world_size": replicas * app.config.tensor_parallel_size })))
 }
 
 /// Empties the prefix cache. It fails while requests run, unless they may be recomputed.
@@ -72,7 +79,7 @@ pub async fn reset_prefix_cache(
     params: Params,
 ) -> Result<Json<Value>, ApiError> {
     let control = Control::DropPrefixCache { preempt: params.switch("reset_running_requests", false)? };
-    Ok(Json(json!({ "success": app.frontend.engine().control(control).await?.is_ok() })))
+    Ok(Json(json!({ "success": app.frontend.engines().control(control).await?.is_ok() })))
 }
 
 /// Forgets the images that have been encoded.
@@ -111,7 +118,7 @@ pub async fn resume(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError
 /// Whether it is paused.
 #[utoipa::path(get, path = "/is_paused", responses((status = 200, description = "OK", body = Object)))]
 pub async fn is_paused(State(app): State<Arc<App>>) -> Json<Value> {
-    Json(json!({ "is_paused": app.frontend.engine().engine_state().paused }))
+    Json(json!({ "is_paused": app.frontend.engines().engine_state().paused }))
 }
 
 /// Holds new requests, and from level 1 on frees the device's memory.
@@ -137,14 +144,14 @@ pub async fn wake_up(State(app): State<Arc<App>>, params: Params) -> Result<Json
     }
     let [weights, cache, _] = TAGS.map(|tag| tags.is_empty() || tags.contains(&tag));
     app.control(Control::Wake { weights, cache }).await?;
-    let status = if app.frontend.engine().engine_state().sleep.is_some() { "sleeping" } else { "awake" };
+    let status = if app.frontend.engines().engine_state().sleep.is_some() { "sleeping" } else { "awake" };
     Ok(Json(json!({ "status": status, "tags": Some(tags).filter(|tags| !tags.is_empty()) })))
 }
 
 /// Whether it sleeps.
 #[utoipa::path(get, path = "/is_sleeping", responses((status = 200, description = "OK", body = Object)))]
 pub async fn is_sleeping(State(app): State<Arc<App>>) -> Json<Value> {
-    Json(json!({ "is_sleeping": app.frontend.engine().engine_state().sleep.is_some() }))
+    Json(json!({ "is_sleeping": app.frontend.engines().engine_state().sleep.is_some() }))
 }
 
 /// Ends requests, by the ids of their replies.

@@ -2,12 +2,10 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::Response;
 use sconce_chat::pooling::Task;
-use serde_json::{Value, json};
 
 use crate::app::App;
 use crate::body::JsonBody;
@@ -38,24 +36,4 @@ pub async fn invocations(
         (Some(Task::Classify), _) => vectors::classify(app, headers, body).await,
         (Some(_), _) => vectors::pooling(app, headers, body).await,
     }
-}
-
-/// Always false.
-#[utoipa::path(post, path = "/is_scaling_elastic_ep", responses((status = 200, description = "OK", body = Object)))]
-pub async fn is_scaling_elastic_ep() -> Json<Value> {
-    Json(json!({ "is_scaling_elastic_ep": false }))
-}
-
-/// Always refused.
-#[utoipa::path(post, path = "/scale_elastic_ep")]
-pub async fn scale_elastic_ep() -> ApiError {
-    ApiError::refused(
-        "sconce is one process on one device, and has no ranks to add or remove. Start more replicas",
-    )
-}
-
-/// Always empty.
-#[utoipa::path(get, path = "/kv_event_sources", responses((status = 200, description = "OK", body = Object)))]
-pub async fn kv_event_sources() -> Json<Value> {
-    Json(json!({}))
 }

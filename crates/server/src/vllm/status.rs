@@ -21,7 +21,7 @@ pub const VERSION: &str = concat!("0.32.0+sconce.", env!("CARGO_PKG_VERSION"));
     responses((status = 200, description = "OK"), (status = 503, description = "Stopped")),
 )]
 pub async fn health(State(app): State<Arc<App>>) -> StatusCode {
-    if app.frontend.engine().is_alive() && !app.drain.has_begun() {
+    if app.frontend.engines().is_alive() && !app.drain.has_begun() {
         StatusCode::OK
     } else {
         StatusCode::SERVICE_UNAVAILABLE

@@ -1,38 +1,57 @@
-//! The routes of `VLLM_SERVER_DEV_MODE=1` that swap in other weights, from a folder on the server.
+//! The routes of `VLLM_SERVER_DEV_MODE=1` that swap in other weights, from a folder on the server or from a trainer.
 
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use sconce_engine::Control;
+use sconce_engine::{Control, NewWeights, Transfer};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{Mutex, MutexGuard, watch};
 use utoipa::ToSchema;
 
-use crate::app::App;
+use super::trainer::{InitInfo, Packing, Tensors};
+use crate::app::{App, to_the_end};
 use crate::body::JsonBody;
 use crate::error::ApiError;
 
-const FOLDERS_ONLY: &str = "sconce takes no weights over NCCL or CUDA IPC. Save them as safetensors, and name the folder \
-    in update_info.weights_path";
+const NEEDS_BACKEND: &str = r#"Weights come over NCCL only with --weight-transfer-config '{"backend": "nccl"}', and never over CUDA IPC. Without it, save them as safetensors, and name the folder in update_info.weights_path"#;
 
 pub struct Weights {
     version: watch::Sender<String>,
     /// Held throughout each step of an update.
     progress: Mutex<Progress>,
+    /// As the trainer has said when its group was joined.
+    packing: watch::Sender<Packing>,
 }
 
 impl Default for Weights {
     fn default() -> Self {
-        Self { version: watch::Sender::new("default".into()), progress: Mutex::new(Progress::Idle) }
+        Self {
+            version: watch::Sender::new("default".into()),
+            progress: Mutex::new(Progress::Idle),
+            packing: watch::Sender::default(),
+        }
+    }
+}
+
+impl Weights {
+    /// No update begins while this is held.
+    pub async fn hold_idle(&self) -> Result<MutexGuard<'_, Progress>, ApiError> {
+        let progress = self.progress.lock().await;
+        let is_idle = *progress == Progress::Idle;
+        is_idle.then_some(progress).ok_or_else(|| {
+            ApiError::refused("A weight update is under way. Call /finish_weight_update first")
+        })
     }
 }
 
 #[derive(PartialEq, Eq)]
-enum Progress {
+pub enum Progress {
     Idle,
     Started,
+    /// A trainer has broadcast some tensors.
+    Receiving,
     Staged,
 }
 
@@ -43,14 +62,24 @@ struct NewVersion {
 
 #[derive(Deserialize, ToSchema)]
 struct InitTransfer {
-    /// Empty, since folders need no connection.
+    /// The trainer's NCCL group. Empty for folders, which need no connection.
     #[schema(value_type = Object)]
     init_info: serde_json::Map<String, Value>,
 }
 
 #[derive(Deserialize, ToSchema)]
 struct UpdateWeights {
-    update_info: WeightsFolder,
+    update_info: UpdateInfo,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct UpdateInfo {
+    #[serde(flatten)]
+    folder: WeightsFolder,
+    /// Without a folder, the `names`, `dtype_names` and `shapes` of the tensors that the trainer broadcasts.
+    #[serde(flatten)]
+    #[schema(value_type = Object)]
+    rest: serde_json::Map<String, Value>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -79,13 +108,6 @@ fn done(message: &str) -> Json<Value> {
     Json(json!({ "message": message }))
 }
 
-/// A swap and its version belong together, whether or not the sender waits.
-async fn to_the_end(
-    work: impl Future<Output = Result<(), ApiError>> + Send + 'static,
-) -> Result<(), ApiError> {
-    tokio::spawn(work).await.map_err(ApiError::internal)?
-}
-
 /// The name that was last given to the weights.
 #[utoipa::path(get, path = "/weight_info", responses((status = 200, description = "OK", body = Object)))]
 pub async fn weight_info(State(app): State<Arc<App>>) -> Json<Value> {
@@ -106,7 +128,7 @@ pub async fn update_weight_version(
     Ok(Json(json!({ "success": true, "new_version": new_version })))
 }
 
-/// Not needed. It refuses the settings of any other way than a folder.
+/// Joins a trainer's NCCL group with every GPU. Folders do not need it.
 #[utoipa::path(
     post, path = "/init_weight_transfer_engine", request_body = InitTransfer,
     responses((status = 200, description = "OK", body = Object)),
@@ -116,10 +138,19 @@ pub async fn init_weight_transfer_engine(
     body: JsonBody,
 ) -> Result<Json<Value>, ApiError> {
     let InitTransfer { init_info } = app.read(body).await?;
-    init_info
-        .is_empty()
-        .then(|| done("Weights will come from folders"))
-        .ok_or_else(|| ApiError::refused(FOLDERS_ONLY))
+    if init_info.is_empty() {
+        return Ok(done("Weights will come from folders"));
+    }
+    check_backend(&app)?;
+    let engines = app.frontend.engines();
+    let (group, packing) = InitInfo::read(init_info, engines.count() * app.config.tensor_parallel_size)?;
+    app.weights.packing.send_replace(packing);
+    app.control(Control::Transfer(Transfer::Join(group))).await?;
+    Ok(done("Weight transfer initialized"))
+}
+
+fn check_backend(app: &App) -> Result<(), ApiError> {
+    app.config.weight_transfer.then_some(()).ok_or_else(|| ApiError::refused(NEEDS_BACKEND))
 }
 
 /// Begins an update, in place of any that is not finished.
@@ -127,35 +158,59 @@ pub async fn init_weight_transfer_engine(
     post, path = "/start_weight_update",
     responses((status = 200, description = "OK", body = Object)),
 )]
-pub async fn start_weight_update(State(app): State<Arc<App>>) -> Json<Value> {
-    *app.weights.progress.lock().await = Progress::Started;
-    done("Weight update started")
+pub async fn start_weight_update(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {
+    let mut progress = app.weights.progress.lock().await;
+    *progress = Progress::Started;
+    app.control(Control::Transfer(Transfer::Begin)).await?;
+    Ok(done("Weight update started"))
 }
 
 /// Always refused.
 #[utoipa::path(post, path = "/start_draft_weight_update")]
 pub async fn start_draft_weight_update() -> ApiError {
     ApiError::refused(
-        "There is no separate draft model: an MTP head is updated with the rest, by /start_weight_update",
+        "A draft model keeps the weights that it was started with. An MTP head is updated with the rest, by /start_weight_update",
     )
 }
 
-/// Checks the new weights, while the old ones still serve.
+/// Checks a folder's weights, or receives some of a trainer's. The old ones still serve.
 #[utoipa::path(
     post, path = "/update_weights", request_body = UpdateWeights,
     responses((status = 200, description = "OK", body = Object)),
 )]
 pub async fn update_weights(State(app): State<Arc<App>>, body: JsonBody) -> Result<Json<Value>, ApiError> {
-    let UpdateWeights { update_info } = app.read(body).await?;
-    let folder = update_info.weights_path.ok_or_else(|| ApiError::refused(FOLDERS_ONLY))?;
-    let mut progress = app.weights.progress.lock().await;
-    if *progress == Progress::Idle {
-        return Err(ApiError::refused("Call /start_weight_update first"));
-    }
-    *progress = Progress::Started;
-    app.control(Control::StageWeights(Some(folder.into()))).await?;
-    *progress = Progress::Staged;
-    Ok(done("The weights fit, and /finish_weight_update will swap them in"))
+    let UpdateWeights { update_info: UpdateInfo { folder, rest } } = app.read(body).await?;
+    let (step, on_failure, on_success, message) = match folder.weights_path {
+        Some(folder) => {
+            let step = Control::StageWeights(NewWeights::Folder(Some(folder.into())));
+            (
+                step,
+                Progress::Started,
+                Progress::Staged,
+                "The weights fit, and /finish_weight_update will swap them in",
+            )
+        }
+        None => {
+            check_backend(&app)?;
+            let broadcasts = Tensors::read(rest, *app.weights.packing.borrow())?;
+            // After a failure, what has been received is only a part of what was meant.
+            (
+                Control::Transfer(Transfer::Receive(broadcasts.into())),
+                Progress::Idle,
+                Progress::Receiving,
+                "Weights received",
+            )
+        }
+    };
+    let update = async move {
+        let mut progress = app.weights.progress.lock().await;
+        if *progress == Progress::Idle {
+            return Err(ApiError::refused("Call /start_weight_update first"));
+        }
+        *progress = on_failure;
+        app.control(step).await.map(|_| *progress = on_success)
+    };
+    to_the_end(update).await.map(|()| done(message))
 }
 
 /// Swaps in the new weights, and drops the prefix cache.
@@ -173,10 +228,14 @@ pub async fn finish_weight_update(
     };
     let finish = async move {
         let mut progress = app.weights.progress.lock().await;
-        if std::mem::replace(&mut *progress, Progress::Idle) != Progress::Staged {
-            return Err(ApiError::refused(
-                "Nothing has changed: /update_weights has accepted no weights in this update",
-            ));
+        match std::mem::replace(&mut *progress, Progress::Idle) {
+            Progress::Staged => {}
+            Progress::Receiving => _ = app.control(Control::StageWeights(NewWeights::Received)).await?,
+            Progress::Idle | Progress::Started => {
+                return Err(ApiError::refused(
+                    "Nothing has changed: /update_weights has accepted no weights in this update",
+                ));
+            }
         }
         app.control(Control::CommitWeights).await?;
         if let Some(version) = version {
@@ -199,11 +258,11 @@ pub async fn collective_rpc(State(app): State<Arc<App>>, body: JsonBody) -> Resu
             "sconce has no Python workers to call {method:?} on. Its one method is reload_weights, with kwargs.weights_path and no args"
         )));
     }
+    let folder = kwargs.and_then(|kwargs| kwargs.weights_path).map(Into::into);
     let reload = async move {
         let mut progress = app.weights.progress.lock().await;
         *progress = Progress::Idle;
-        app.control(Control::StageWeights(kwargs.and_then(|kwargs| kwargs.weights_path).map(Into::into)))
-            .await?;
+        app.control(Control::StageWeights(NewWeights::Folder(folder))).await?;
         app.control(Control::CommitWeights).await.map(drop)
     };
     to_the_end(reload).await.map(|()| Json(json!({ "results": [null] })))

@@ -5,10 +5,16 @@ use sconce_models::Model;
 use sconce_ops::{Backend, Cpu, PAGE_TOKENS, Precision};
 
 use super::cache::{Memory, host_bytes};
-use super::{CostModel, MemoryPlan, Steps, gib, log_image_room, settle, size_cache};
+use super::{CostModel, MemoryPlan, Steps, gib, log_image_room, settle, size_cache, subject};
 use crate::config::WorkerConfig;
 
-pub fn plan(cpu: &Cpu, cache: Precision, model: &mut Model, config: &WorkerConfig) -> Result<MemoryPlan> {
+/// For one of so many `teams`, which share the host's memory.
+pub fn plan(
+    (cpu, teams): (&Cpu, usize),
+    cache: Precision,
+    model: &mut Model,
+    config: &WorkerConfig,
+) -> Result<MemoryPlan> {
     // Overlap would only delay tokens: the cores that plan a step are those that compute it.
     let steps = Steps { sequences: 128, tokens: 512, overlap: false }.unless_given(model, config)?;
     let shape = model.cache_shape(cache);
@@ -19,11 +25,12 @@ pub fn plan(cpu: &Cpu, cache: Precision, model: &mut Model, config: &WorkerConfi
         cache.map(|cache| workspace.rows * (workspace.row_bytes + cache))
     })?;
     log_image_room(model, working);
-    let (memory, weight_bytes) = (Memory::Host { total: host_bytes()?, working }, model.weight_bytes(dense));
+    let (memory, weight_bytes) =
+        (Memory::Host { total: host_bytes()? / teams, working }, model.weight_bytes(dense));
     let size = size_cache((model, config), memory, weight_bytes, (&shape, footprint), steps)?;
     tracing::info!(
         "{}: {} of weights, and up to {} of {} KV cache",
-        model.architecture(),
+        subject(model, "ranks"),
         gib(weight_bytes),
         gib(size.blocks * footprint.block_bytes),
         cache.name()
@@ -32,5 +39,5 @@ pub fn plan(cpu: &Cpu, cache: Precision, model: &mut Model, config: &WorkerConfi
     if config.cpu_offload_bytes > 0 {
         tracing::info!("--cpu-offload-gb has no effect on the CPU");
     }
-    Ok(MemoryPlan { cache_precision: cache, cache: size, steps, costs })
+    Ok(MemoryPlan::new((model, config), (cache, footprint), size, steps, costs))
 }

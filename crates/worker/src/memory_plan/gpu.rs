@@ -5,13 +5,15 @@ use sconce_models::{Head, Model, Offloaded};
 use sconce_ops::Precision;
 use sconce_ops::plan::{Capacity, DeviceInfo, footprint};
 
-use super::{CostModel, Memory, MemoryPlan, Steps, gib, log_image_room, settle, size_cache};
+use super::{CostModel, Memory, MemoryPlan, Steps, gib, log_image_room, settle, size_cache, subject};
 use crate::config::WorkerConfig;
 
 /// Only the driver knows the size of the kernels that cuBLAS loads as it meets new shapes, of the rounding of
 /// allocations, and of graphs.
 const DRIVER_RESERVE_BYTES: usize = 128 << 20;
 const GRAPH_RESERVE_BYTES: usize = 256 << 20;
+/// For NCCL's buffers and kernels. It is an estimate.
+const NCCL_RESERVE_BYTES: usize = 768 << 20;
 /// From here on vLLM takes larger batches by default.
 const LARGE_CARD_BYTES: usize = 70 << 30;
 /// About what a CUDA context takes.
@@ -31,7 +33,7 @@ pub fn plan_for_stated_gpu(
     let card = DeviceInfo::h100(total_bytes, total_bytes - CONTEXT_BYTES);
     let precisions = precisions(model, config)?;
     model.check_cache(precisions.1)?;
-    Ok(plan(&card, precisions, model, config)?.0)
+    plan(&card, precisions, model, config)
 }
 
 pub fn plan(
@@ -39,7 +41,7 @@ pub fn plan(
     (precision, cache): (Precision, Precision),
     model: &mut Model,
     config: &WorkerConfig,
-) -> Result<(MemoryPlan, Capacity)> {
+) -> Result<MemoryPlan> {
     let length = config.cache.wanted_length(model.max_len())?;
     let offloaded = offload(model, config.cpu_offload_bytes, precision);
     // A small share of a large card is better spent on the cache.
@@ -54,6 +56,7 @@ pub fn plan(
         drafts: config.max_drafts,
         length,
         vocabulary: model.vocab_size(),
+        partial_logits: model.partial_logits(),
         row_bytes: model.row_bytes(),
         // A graph ends in logits.
         graphs: !config.eager && model.head() == Head::Language,
@@ -63,7 +66,9 @@ pub fn plan(
 
     let shape = model.cache_shape(cache);
     let (buffers, footprint) = (capacity.working_bytes(card, &shape)?, footprint(&shape)?);
-    let reserve = DRIVER_RESERVE_BYTES + if capacity.graphs { GRAPH_RESERVE_BYTES } else { 0 };
+    let reserve = DRIVER_RESERVE_BYTES
+        + if capacity.graphs { GRAPH_RESERVE_BYTES } else { 0 }
+        + if model.parallelism().ranks > 1 { NCCL_RESERVE_BYTES } else { 0 };
     let workspace = model
         .encoder_workspace(precision)
         .map_or(Ok(0), |(workspace, shape)| capacity.encoder_workspace_bytes(card, workspace, &shape))?;
@@ -75,7 +80,7 @@ pub fn plan(
     let size = size_cache((model, config), memory, weight_bytes, (&shape, footprint), steps)?;
     tracing::info!(
         "{} in {}: {} of weights, {} of buffers for steps of {} tokens, {} for the driver, and {} of {} KV cache",
-        model.architecture(),
+        subject(model, "GPUs"),
         precision.name(),
         gib(weight_bytes),
         gib(buffers),
@@ -85,7 +90,8 @@ pub fn plan(
         cache.name(),
     );
     let costs = settle(model, &size, footprint, precision, CostModel::of_gpu);
-    Ok((MemoryPlan { cache_precision: cache, cache: size, steps, costs }, capacity))
+    let plan = MemoryPlan::new((model, config), (cache, footprint), size, steps, costs);
+    Ok(MemoryPlan { gpu: Some((card.clone(), capacity)), ..plan })
 }
 
 /// Returns how much of the weights will not be on the GPU.

@@ -7,7 +7,8 @@ pub mod gpu;
 
 use anyhow::{Result, ensure};
 use sconce_engine::Costs;
-use sconce_models::{Model, WeightTraffic};
+use sconce_models::{Model, Parallelism, WeightTraffic};
+use sconce_ops::plan::{Capacity, DeviceInfo};
 use sconce_ops::{CacheShape, Footprint, PAGE_TOKENS, Precision};
 
 pub use self::cache::{CacheSize, gib};
@@ -49,6 +50,70 @@ pub struct MemoryPlan {
     pub steps: Steps,
     /// Of drafts.
     pub costs: Costs,
+    /// Of the cache's tier in host memory.
+    pub host_blocks: usize,
+    /// Of one block on all ranks.
+    pub block_bytes: usize,
+    /// The card that it is for, and that card's buffers.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    pub(crate) gpu: Option<(DeviceInfo, Capacity)>,
+}
+
+impl MemoryPlan {
+    fn new(
+        (model, config): (&Model, &WorkerConfig),
+        (cache_precision, footprint): (Precision, Footprint),
+        cache: CacheSize,
+        steps: Steps,
+        costs: Costs,
+    ) -> Self {
+        let block_bytes = footprint.block_bytes * model.parallelism().ranks;
+        let host_blocks = (config.kv_offload_bytes / block_bytes).min(u32::MAX as usize);
+        Self { cache_precision, cache, steps, costs, host_blocks, block_bytes, gpu: None }
+    }
+}
+
+/// Pinned memory cannot be swapped out, so the system has to keep some.
+const MOST_HOST_TIER_SHARE: f64 = 0.9;
+
+pub fn check_host_tier(plan: &MemoryPlan, config: &WorkerConfig, replicas: usize) -> Result<()> {
+    let (asked, blocks) = (config.kv_offload_bytes, plan.host_blocks);
+    if asked == 0 {
+        return Ok(());
+    }
+    ensure!(
+        blocks > 0,
+        "--kv-offloading-size is less than one block of the KV cache, {} bytes",
+        plan.block_bytes
+    );
+    let (all, total) = (asked.saturating_mul(replicas), cache::host_bytes()?);
+    ensure!(
+        all as f64 <= MOST_HOST_TIER_SHARE * total as f64,
+        "--kv-offloading-size asks for {} in all, and this machine has {}. Lower it",
+        gib(all),
+        gib(total)
+    );
+    tracing::info!(
+        "Offloading up to {} of KV cache to host memory: {blocks} blocks beside {}",
+        gib(asked),
+        plan.cache.blocks
+    );
+    Ok(())
+}
+
+/// How the log begins a line about one rank's memory.
+fn subject(model: &Model, devices: &str) -> String {
+    match model.parallelism() {
+        Parallelism { ranks: 1, .. } => model.architecture().into(),
+        Parallelism { ranks, expert_parallel, .. } => {
+            let experts = if expert_parallel && !model.expert_formats().is_empty() {
+                ", with whole experts,"
+            } else {
+                ""
+            };
+            format!("On each of {ranks} {devices}{experts} {}", model.architecture())
+        }
+    }
 }
 
 /// Gives the cache what `memory` has left beside the weights.

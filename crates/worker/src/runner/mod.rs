@@ -6,17 +6,18 @@ mod pooling;
 mod terms;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use anyhow::Context;
 use candle_core::Tensor;
 use sconce_engine::{
-    CacheLayout, Drafts, Executor, Failure, Fault, MediaItem, ModelTraits, Outcome, SampleRequest, Scoring,
-    Span, Token, TokenLogprobs,
+    BlockCopy, CacheLayout, Drafts, Executor, Failure, Fault, MediaItem, ModelTraits, Outcome, SampleRequest,
+    Scoring, Span, Token, TokenLogprobs,
 };
 use sconce_models::{CausalLm, Model, Step, TensorStore};
 use sconce_ops::{
-    self as ops, Activation, Backend, Batch, CacheShape, DeviceRunner, GREEDY, InputToken, Inputs, Networks,
-    Precision, Replayed, SampleError, SampleResults, SampleRow, Stage, StateSpan,
+    self as ops, Activation, Backend, Batch, CacheShape, DeviceRunner, GREEDY, InputToken, Inputs,
+    NeededLogits, Networks, Precision, Replayed, SampleError, SampleResults, SampleRow, Stage, StateSpan,
 };
 
 use self::adapters::Slots;
@@ -65,7 +66,7 @@ impl Sampled {
 
 pub struct Runner {
     network: CausalLm,
-    backend: Box<dyn Backend>,
+    backend: Arc<dyn Backend>,
     device_runner: Box<dyn DeviceRunner>,
     encoder: Option<Encoder>,
     traits: ModelTraits,
@@ -100,7 +101,7 @@ impl Runner {
             .map(|(tower, workspace)| Encoder::new(tower, workspace, model.image_room()));
         Ok(Self {
             network,
-            backend,
+            backend: backend.into(),
             device_runner,
             encoder: encoder.transpose()?,
             traits: model_traits(&model),
@@ -120,6 +121,16 @@ impl Runner {
         Ok(())
     }
 
+    pub(crate) fn backend(&self) -> &Arc<dyn Backend> {
+        &self.backend
+    }
+
+    /// Gives the cache a tier of these many blocks in host memory.
+    pub fn add_host_blocks(&mut self, blocks: usize) -> anyhow::Result<()> {
+        self.traits.host_blocks = blocks;
+        self.device_runner.add_host_blocks(blocks).context("cannot make room for --kv-offloading-size")
+    }
+
     /// Makes the device take all its memory, load all its kernels and record its graphs before any request comes.
     pub fn warm_up(&mut self) -> anyhow::Result<()> {
         for stage in self.network.stages() {
@@ -127,13 +138,21 @@ impl Runner {
                 forward: &|stage, inputs| {
                     forward_pass(stage, &self.network, self.backend.as_ref(), &[])(inputs)
                 },
-                logits: &|stage, hidden| self.network.logits(self.backend.as_ref(), stage, hidden),
+                logits: &|stage, hidden, needed| {
+                    self.network.logits(self.backend.as_ref(), stage, hidden, needed)
+                },
             };
             let hidden =
                 self.device_runner.warm_up(stage, model).context("the first forward pass has failed")?;
             if let Some(hidden) = hidden.filter(|_| self.network.has_lm_head()) {
                 let rows = self.device_runner.logit_rows();
-                let logits = self.network.logits(self.backend.as_ref(), stage, &hidden.narrow(0..rows)?)?;
+                let logits = |needed| {
+                    self.network.logits(self.backend.as_ref(), stage, &hidden.narrow(0..rows)?, needed)
+                };
+                if self.network.partial_logits() > 0 {
+                    logits(NeededLogits::Best)?;
+                }
+                let logits = logits(NeededLogits::All)?;
                 self.device_runner.score(&logits, &vec![0; rows], &top_logprobs(0))?;
                 if let Some(encoder) = self.encoder.as_mut().filter(|_| stage == Stage::Main) {
                     encoder.warm_up((self.backend.as_ref(), rows)).context("the first image has failed")?;
@@ -148,7 +167,8 @@ impl Runner {
     fn plan_drafts<'a>(&mut self, spans: &'a [Span]) -> (Vec<Batch<'a>>, BTreeMap<usize, Vec<InputToken>>) {
         let (mut passes, mut drafts) = (Vec::new(), BTreeMap::<usize, Vec<InputToken>>::new());
         for depth in 0.. {
-            let wants = |&index: &usize| matches!(spans[index].drafts, Drafts::Mtp(count) if count > depth);
+            let wants =
+                |&index: &usize| matches!(spans[index].drafts, Drafts::Drafter(count) if count > depth);
             let indices: Vec<usize> = (0..spans.len()).filter(wants).collect();
             if indices.is_empty() {
                 break;
@@ -213,7 +233,7 @@ impl Runner {
             let first_sampling = batch.tokens.len() as u32 - 1;
             match span.drafts {
                 Drafts::Given(tokens) => batch.tokens.extend(tokens.iter().copied().map(InputToken::Known)),
-                Drafts::Mtp(_) => batch.tokens.extend(drafts.remove(&index).into_iter().flatten()),
+                Drafts::Drafter(_) => batch.tokens.extend(drafts.remove(&index).into_iter().flatten()),
             }
             first_rows.push(batch.logits_indices.len());
             batch.logits_indices.extend((first_sampling..batch.tokens.len() as u32).filter(|_| span.samples));
@@ -301,8 +321,12 @@ impl Runner {
         };
         for sample_rows in sample_rows.chunk_by_mut(|a, b| a.row / max == b.row / max) {
             let (first, last) = (sample_rows[0].row, sample_rows[sample_rows.len() - 1].row);
-            let logits =
-                self.network.logits(self.backend.as_ref(), stage, &hidden.narrow(first..last + 1)?)?;
+            let logits = self.network.logits(
+                self.backend.as_ref(),
+                stage,
+                &hidden.narrow(first..last + 1)?,
+                NeededLogits::by(sample_rows),
+            )?;
             sample_rows.iter_mut().for_each(|row| row.row -= first);
             self.device_runner.sample(&logits, sample_rows)?;
         }
@@ -322,6 +346,7 @@ impl Runner {
                 self.backend.as_ref(),
                 Stage::Main,
                 &hidden.narrow(first..first + tokens.len())?,
+                NeededLogits::All,
             )?;
             scores.extend(self.device_runner.score(&logits, tokens, &report)?.into_iter().map(engine_scores));
         }
@@ -366,6 +391,21 @@ impl Executor for Runner {
 
     fn drop_images(&mut self) {
         self.encoder.iter_mut().for_each(Encoder::forget);
+    }
+
+    fn copy_blocks(&mut self, copies: &[BlockCopy]) -> Result<(), Fault> {
+        for BlockCopy { ticket, to_host, pairs } in copies {
+            self.device_runner.copy_blocks(ops::BlockCopy { ticket: *ticket, to_host: *to_host, pairs })?;
+        }
+        Ok(())
+    }
+
+    fn await_copies(&mut self, ticket: u64) -> Result<(), Fault> {
+        Ok(self.device_runner.await_copies(ticket)?)
+    }
+
+    fn unfinished_copy(&mut self) -> Result<Option<u64>, Fault> {
+        Ok(self.device_runner.unfinished_copy()?)
     }
 
     fn forward(&mut self, spans: &[Span]) -> Result<(), Fault> {

@@ -19,6 +19,7 @@ pub fn model_traits(model: &Model) -> ModelTraits {
         bidirectional_images: model.has_bidirectional_images(),
         bidirectional: model.is_bidirectional(),
         adapter_slots: model.adapter_slots(),
+        host_blocks: 0,
     }
 }
 

@@ -98,7 +98,7 @@ fn more_adapters_than_slots_take_turns_and_share_no_pages() {
         exact(&generate(&engine(folder.path(), 1, EngineConfig { max_num_seqs: 1, ..CONFIG }), &requests));
     let plain = start(load(folder.path(), cpu(1), Precision::F32, 200).unwrap(), CONFIG);
     assert_eq!(exact(&generate(&plain, &requests[..1])), alone[..1]);
-    for speculation in [None, Some(Speculation { method: Method::Mtp, tokens: 2, costs: None })] {
+    for speculation in [None, Some(Speculation { method: Method::Drafter, tokens: 2, costs: None })] {
         let engine = engine(
             folder.path(),
             2,

@@ -100,9 +100,12 @@ fn random_spec(rng: &mut Rng) -> RequestSpec {
 #[test]
 fn outputs_are_bit_identical_with_drafts_and_without() {
     let lookup = Method::Ngram { shortest: 1, longest: 4 };
-    for (family, method, tight) in
-        [("Qwen3_5", Method::Mtp, 50), ("Qwen3_5", lookup, 82), ("Llama", lookup, 25), ("Gemma3", lookup, 31)]
-    {
+    for (family, method, tight) in [
+        ("Qwen3_5", Method::Drafter, 50),
+        ("Qwen3_5", lookup, 82),
+        ("Llama", lookup, 25),
+        ("Gemma3", lookup, 31),
+    ] {
         let folder = checkpoint(family, json!({ "mtp_num_hidden_layers": 1, "tie_word_embeddings": false }));
         let (mut steps, mut preemptions, mut cached) = (Vec::new(), 0, 0);
         for seed in 0..8 {
@@ -135,7 +138,7 @@ fn the_head_drafts_alike_whole_chunked_cached_and_on_the_reference() {
     let steps = |(engine, tally): &(Engine, Arc<Tally>)| {
         (generate(engine, &request)[0].cached_tokens, tally.take(engine))
     };
-    let config = EngineConfig { prefix_caching: true, ..drafting(Method::Mtp, 3) };
+    let config = EngineConfig { prefix_caching: true, ..drafting(Method::Drafter, 3) };
     let caching = tallied(folder.path(), cpu(2), 2000, config);
     let whole = steps(&caching);
     assert!(accepted(&whole.1) > 10);
@@ -172,7 +175,7 @@ fn each_step_accepts_just_the_drafts_of_the_reference_head() {
         let (runner, tally) =
             (Runner::load(model, &shards, cpu(2), Precision::F32, 900).unwrap(), Arc::new(Tally::default()));
         let engine =
-            Engine::start(drafting(Method::Mtp, 3), limits, Box::new(runner), tally.clone()).unwrap();
+            Engine::start(drafting(Method::Drafter, 3), limits, Box::new(runner), tally.clone()).unwrap();
         let cases = read_json(&folder.join("expected.json")).unwrap()["cases"].take();
         for case in cases.as_array().unwrap().iter().filter(|case| case.get("vision").is_none()) {
             let (count, mut expected, mut last) = (case["greedy"].as_array().unwrap().len(), Vec::new(), 0);

@@ -61,10 +61,12 @@ fn on_gpu(folder: &Path, setup: &Setup) -> (Engine, GraphUse, Arc<Tally>) {
         row_bytes: model.row_bytes(),
         graphs: setup.graphs,
         quantized_inputs: model.quantized_inputs(),
+        partial_logits: model.partial_logits(),
         paths: (setup.paths)(),
     };
     let graph_use = GraphUse::default();
-    let cuda = Cuda::counted(Gpu::open(0).unwrap(), setup.precision, capacity, graph_use.clone()).unwrap();
+    let cuda =
+        Cuda::serving(Gpu::open(0).unwrap(), setup.precision, capacity, graph_use.clone(), None).unwrap();
     let mut runner = Runner::load(model, &shards, Box::new(cuda), setup.precision, setup.blocks).unwrap();
     runner.warm_up().unwrap();
     (
@@ -189,7 +191,7 @@ fn experts_in_graphs_and_with_drafts() {
     (all["num_hidden_layers"], all["mtp_num_hidden_layers"]) = (2.into(), 1.into());
     agrees_with_the_cpu(
         checkpoint("Qwen3_5Moe", all).path(),
-        Setup { config: drafting(Method::Mtp, 2), ..PLAIN },
+        Setup { config: drafting(Method::Drafter, 2), ..PLAIN },
     );
 }
 
@@ -229,7 +231,7 @@ fn a_drafter_needs_no_recurrent_layer() {
         "Qwen3_5",
         json!({ "mtp_num_hidden_layers": 1, "full_attention_interval": 1, "num_hidden_layers": 1 }),
     );
-    agrees_with_the_cpu(folder.path(), Setup { config: drafting(Method::Mtp, 2), ..PLAIN });
+    agrees_with_the_cpu(folder.path(), Setup { config: drafting(Method::Drafter, 2), ..PLAIN });
 }
 
 #[test]
@@ -250,9 +252,11 @@ fn windows_chunks_shared_prefixes_and_preemption() {
 #[test]
 fn drafts_from_the_head_and_from_lookups() {
     let lookup = Method::Ngram { shortest: 1, longest: 4 };
-    for (family, method, tokens, graphs) in
-        [("Qwen3_5", Method::Mtp, 3, true), ("Qwen3_5", Method::Mtp, 2, false), ("Gemma3", lookup, 13, true)]
-    {
+    for (family, method, tokens, graphs) in [
+        ("Qwen3_5", Method::Drafter, 3, true),
+        ("Qwen3_5", Method::Drafter, 2, false),
+        ("Gemma3", lookup, 13, true),
+    ] {
         let config = EngineConfig { overlap: true, prefix_caching: true, ..drafting(method, tokens) };
         let folder = checkpoint(family, json!({ "mtp_num_hidden_layers": 1 }));
         agrees_with_the_cpu(folder.path(), Setup { graphs, config, ..PLAIN });
@@ -265,7 +269,7 @@ fn batch_invariance_holds_batched_chunked_cached_eager_and_with_drafts() {
     let lookup = Method::Ngram { shortest: 1, longest: 4 };
     for (family, changes, method) in [
         ("Qwen3", sliding, lookup),
-        ("Qwen3_5", json!({ "mtp_num_hidden_layers": 1 }), Method::Mtp),
+        ("Qwen3_5", json!({ "mtp_num_hidden_layers": 1 }), Method::Drafter),
         ("Qwen3Moe", json!({}), lookup),
     ] {
         let (folder, mut requests) = (checkpoint(family, changes), requests());
@@ -296,7 +300,7 @@ fn batch_invariance_holds_batched_chunked_cached_eager_and_with_drafts() {
 fn a_round_of_drafts_is_all_graphs() {
     let folder = checkpoint("Qwen3_5", json!({ "mtp_num_hidden_layers": 1 }));
     let (engine, graph_use, tally) =
-        on_gpu(folder.path(), &Setup { config: drafting(Method::Mtp, 3), ..PLAIN });
+        on_gpu(folder.path(), &Setup { config: drafting(Method::Drafter, 3), ..PLAIN });
     generate(&engine, &[spec(vec![1, 2], 30, Sampling { temperature: 0.0, ..Sampling::default() })]);
     let (rounds, steps) = (tally.take(&engine).iter().filter(|step| step.0 == 3).count(), graph_use.take());
     assert!(steps.keys().all(|(_, graph)| graph.is_some()));

@@ -58,7 +58,7 @@ fn results_are_bit_identical_chunked_batched_cached_and_drafted() {
         exact(&Vec::from_iter(specs.iter().flat_map(|spec| generate(&alone, std::slice::from_ref(spec)))));
     assert!(expected[0] != expected[1] && expected[0] != expected[2]);
 
-    let speculation = Some(Speculation { method: Method::Mtp, tokens: 3, costs: None });
+    let speculation = Some(Speculation { method: Method::Drafter, tokens: 3, costs: None });
     for (speculation, max_num_batched_tokens) in [(None, 1), (None, 13), (speculation, 32)] {
         let config = EngineConfig {
             prefix_caching: true,

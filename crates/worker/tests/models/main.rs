@@ -72,7 +72,7 @@ fn cpu(threads: usize) -> Box<dyn Backend> {
 
 fn options(config: EngineConfig) -> Options {
     Options {
-        mtp: config.speculation.is_some_and(|drafts| drafts.method == Method::Mtp),
+        mtp: config.speculation.is_some_and(|drafts| drafts.method == Method::Drafter),
         images: Some(IMAGES),
         to_fp8: false,
         max_model_len: Some(LIMITS.max_model_len),
@@ -139,7 +139,7 @@ fn generate(engine: &Engine, specs: &[RequestSpec]) -> Vec<Reply> {
             Reply { choices: vec![Vec::new(); n], pooled: vec![Vec::new(); n], ..Reply::default() };
         while let Some(event) = events.wait() {
             match event.kind {
-                EventKind::Scheduled { cached_tokens } => reply.cached_tokens += cached_tokens,
+                EventKind::Scheduled { cached_tokens, .. } => reply.cached_tokens += cached_tokens,
                 EventKind::Preempted => reply.preemptions += 1,
                 EventKind::PromptScores(scores) => reply.prompt_scores.extend(scores),
                 EventKind::Advanced { token, .. } => reply.choices[event.choice].extend(token),

@@ -1,6 +1,6 @@
 //! The whole way from a folder to tokens, without a command line.
 
-use sconce_worker::{CacheConfig, Device, DeviceChoice, LoadPlan, Source, Worker, WorkerConfig};
+use sconce_worker::{Backends, CacheConfig, Device, DeviceChoice, LoadPlan, Source, Worker, WorkerConfig};
 
 use super::*;
 
@@ -15,13 +15,14 @@ fn a_worker_is_planned_loaded_and_served() {
         ..WorkerConfig::default()
     };
     let (device, _) = Device::open(DeviceChoice::Cpu, Isa::available()[0], Some(1)).unwrap();
-    let (plan, backends) = device.plan(&mut model, &config).unwrap();
+    let mut replicas = vec![vec![device]];
+    let plan = Device::plan(&replicas, &mut model, &config).unwrap();
     assert_eq!((plan.cache.blocks, plan.cache.max_model_len), (40, 512));
 
-    let load_plan = LoadPlan { model, backends, cache: plan.cache_precision, blocks: plan.cache.blocks };
-    let worker =
-        Worker::load(load_plan, Source { checkpoint: checkpoint.into(), shards: Some(shards) }, || ())
-            .unwrap();
+    let backends = Backends::new(replicas.remove(0), &plan, &model, &config).unwrap();
+    let load_plan =
+        LoadPlan::new(model, Source { checkpoint: checkpoint.into(), shards: Some(shards) }, &plan, &config);
+    let worker = Worker::load(load_plan, 0, backends, || ()).unwrap();
     let engine = Engine::start(CONFIG, LIMITS, Box::new(worker), Arc::new(())).unwrap();
     assert_eq!(generate(&engine, &[spec(vec![1, 2], 4, Sampling::default())])[0].choices[0].len(), 4);
 }

@@ -63,6 +63,15 @@ impl Quantized for Fp8<'_> {
         self.qweight.read_rows(rows, bytes)
     }
 
+    fn read_qweight_columns(
+        &self,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        bytes: &mut [u8],
+    ) -> io::Result<()> {
+        self.qweight.read_columns(rows, columns, bytes)
+    }
+
     fn read_group_scales(&self, _rows: Range<usize>, _bytes: &mut [u8]) -> io::Result<()> {
         Err(io::ErrorKind::NotFound.into())
     }

@@ -59,6 +59,15 @@ impl Quantized for Nvfp4<'_> {
         self.qweight.read_rows(rows, bytes)
     }
 
+    fn read_qweight_columns(
+        &self,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        bytes: &mut [u8],
+    ) -> io::Result<()> {
+        self.qweight.read_columns(rows, columns, bytes)
+    }
+
     fn read_group_scales(&self, rows: Range<usize>, bytes: &mut [u8]) -> io::Result<()> {
         self.group_scales.read_rows(rows, bytes)
     }

@@ -134,9 +134,7 @@ impl Weight {
         bias: Option<&Tensor>,
         dtype: DType,
     ) -> Result<(Activation, GemmOut)> {
-        let capacity = &self.cuda.capacity;
-        let max_rows = if dtype == DType::F32 { capacity.logit_rows() } else { capacity.padded_rows() };
-        let (out, _) = self.cuda.arena.lend(dtype, (rows, width), max_rows)?;
+        let (out, _) = self.cuda.lend(dtype, (rows, width))?;
         self.target(&out, bias).map(|target| (out, target))
     }
 
@@ -292,9 +290,11 @@ impl LinearWeight for Weight {
         self.multiply((x.tensor(), None), None, DType::F32)
     }
 
-    fn embedding(&self, ids: &Tensor, scale: f32) -> Result<Activation> {
+    fn embedding(&self, ids: &Tensor, first_id: usize, scale: f32) -> Result<Activation> {
         let table = |(first, segment): &(usize, Segment)| match segment {
-            Segment::Dense(dense) => Ok((dense.elements.address, *first..first + dense.outputs)),
+            Segment::Dense(dense) => {
+                Ok((dense.elements.address, first_id + first..first_id + first + dense.outputs))
+            }
             Segment::QuantLinear(_) => bail!("an embedding cannot be quantized"),
         };
         let tables = self.segments.iter().map(table).collect::<Result<Vec<_>>>()?;

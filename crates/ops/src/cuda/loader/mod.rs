@@ -1,4 +1,4 @@
-//! Loads the driver and cuBLAS when a GPU is first asked for, or says what is missing and how to get it.
+//! Loads the driver, cuBLAS and NCCL when they are first needed, or says what is missing and how to get it.
 
 mod folders;
 mod pci;
@@ -16,6 +16,7 @@ use libloading::Library;
 
 use super::BUILD;
 use super::build::Version;
+use super::nccl::OLDEST_NCCL;
 
 /// The first with all of cuBLASLt's scale modes.
 const OLDEST_CUBLAS: Version = Version(12, 9);
@@ -162,7 +163,7 @@ impl Found {
 
 /// Binds the first that is new enough, and describes it.
 fn cublas() -> Result<String, String> {
-    let (major, folders) = (BUILD.cuda.0, folders::of_cublas());
+    let (major, folders) = (BUILD.cuda.0, folders::of_library("cublas"));
     let (needed, mut old, mut first_error) = (Version(major, 0).max(OLDEST_CUBLAS), None, None);
     for folder in &folders {
         // cuBLASLt first, so that cuBLAS takes the one beside it.
@@ -198,4 +199,36 @@ fn cublas() -> Result<String, String> {
          in sconce's or the active Python environment, or put a CUDA toolkit's lib64 in LD_LIBRARY_PATH",
         major + 1
     ))
+}
+
+/// Binds the first that is new enough, and describes it.
+pub fn nccl() -> Result<&'static str, &'static str> {
+    static LOADED: OnceLock<Result<String, String>> = OnceLock::new();
+    let named = |code: c_int| format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100);
+    let load = || {
+        let mut found = "none".to_owned();
+        for folder in folders::of_library("nccl") {
+            let Ok(library) = open(&folder.join("libnccl.so.2")) else { continue };
+            let mut code = 0;
+            // SAFETY: every release has this function, which needs no device and writes one integer.
+            let _stays_zero = unsafe {
+                library
+                    .get::<unsafe extern "C" fn(*mut c_int) -> c_int>("ncclGetVersion")
+                    .map(|get| get(&mut code))
+            };
+            if code >= OLDEST_NCCL {
+                let lacking = stubs::bind(library, stubs::NCCL);
+                return lacking
+                    .map_or(Ok(named(code)), |name| Err(format!("NCCL {} lacks {name}", named(code))));
+            }
+            found = format!("only {}", named(code));
+        }
+        Err(format!(
+            "this needs NCCL {} or later, and found {found}. Run pip install nvidia-nccl-cu{} in sconce's or the active \
+             Python environment, or put the folder of libnccl.so.2 in LD_LIBRARY_PATH",
+            named(OLDEST_NCCL),
+            BUILD.cuda.0
+        ))
+    };
+    LOADED.get_or_init(load).as_deref().map_err(String::as_str)
 }

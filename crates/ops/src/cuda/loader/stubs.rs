@@ -47,7 +47,7 @@ imports! { DRIVER:
     cuCtxDestroy_v2 cuCtxGetCurrent cuCtxSetCurrent cuCtxSynchronize
     cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent
     cuStreamBeginCapture_v2 cuStreamEndCapture cuStreamIsCapturing
-    cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventSynchronize
+    cuEventCreate cuEventDestroy_v2 cuEventQuery cuEventRecord cuEventSynchronize
     cuGraphDestroy cuGraphExecDestroy cuGraphInstantiateWithFlags cuGraphLaunch cuGraphUpload
     cuModuleGetFunction cuModuleLoad cuModuleLoadData cuModuleUnload cuFuncSetAttribute cuLaunchKernel
     cuLaunchKernelEx
@@ -66,6 +66,11 @@ imports! { CUBLAS_LT:
     cublasLtMatmulDescCreate cublasLtMatmulDescDestroy cublasLtMatmulDescSetAttribute
     cublasLtMatmulPreferenceCreate cublasLtMatmulPreferenceDestroy cublasLtMatmulPreferenceSetAttribute
     cublasLtMatrixLayoutCreate cublasLtMatrixLayoutDestroy
+}
+
+imports! { NCCL:
+    ncclGetVersion ncclGetErrorString ncclCommInitAll ncclCommInitRank ncclCommAbort ncclCommDestroy
+    ncclAllGather ncclAllReduce ncclBroadcast
 }
 
 /// Points the stubs at a library that stays loaded, and returns a name that it lacks, if any.

@@ -35,7 +35,8 @@ impl GpuMoe {
     pub fn new(cuda: &Cuda, shards: &MoeShards) -> Result<Self> {
         let (shape, router) = (shards.shape()?, Weight::new(cuda, &shards.router, 0)?);
         rowwise::chunks(shape.inner)?;
-        let (experts, vectors) = (ExpertWeights::new(cuda, &shards.experts)?, shards.vectors.clone());
+        let (experts, vectors) =
+            (ExpertWeights::new(cuda, &shards.experts, shape.hidden)?, shards.vectors.clone());
         Ok(Self { cuda: cuda.clone(), shape, router, experts, vectors })
     }
 

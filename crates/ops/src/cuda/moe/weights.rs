@@ -11,7 +11,7 @@ use crate::cuda::linear::pieces::{
 use crate::cuda::upload::{Load, Resident, address_of};
 use crate::moe::stacked_shape;
 use crate::plan::skinny::Code;
-use crate::{ExpertShards, FP4_GROUP, Format, Precision, SCALE_BLOCK, Shard, scale_at};
+use crate::{ExpertShards, FP4_GROUP, Format, Precision, SCALE_BLOCK, Shard, Zeros, scale_at};
 
 /// Of each row in a quad.
 const QUAD_BYTES: usize = 64;
@@ -66,7 +66,13 @@ pub struct ExpertWeights {
 }
 
 impl ExpertWeights {
-    pub fn new(cuda: &Cuda, experts: &[ExpertShards]) -> Result<Self> {
+    pub fn new(cuda: &Cuda, all: &[Option<ExpertShards>], hidden: usize) -> Result<Self> {
+        // The experts of other ranks are all this one, which is narrow enough to stay in L2. So the kernels need no branch.
+        let zeros = [(2 * BAND, hidden), (hidden, BAND)].map(|shape| Zeros(cuda.precision, shape));
+        let [gate_up, down] = zeros.each_ref().map(|zeros| vec![Shard::Dense(zeros)]);
+        let absent =
+            all.iter().any(Option::is_none).then_some(ExpertShards { gate_up, down, offloaded: [false; 2] });
+        let experts = Vec::from_iter(all.iter().flatten().chain(&absent));
         let (mut entries, mut memory) = ([Vec::new(), Vec::new()], Vec::new());
         for (entries, is_down) in entries.iter_mut().zip([false, true]) {
             let stored =
@@ -76,7 +82,11 @@ impl ExpertWeights {
             }
         }
         let [gate_up, down] = &entries;
-        let table = Vec::from_iter(gate_up.iter().zip(down).flat_map(|(&gate_up, &down)| [gate_up, down]));
+        let mut present = 0..;
+        let places = all
+            .iter()
+            .map(|expert| expert.as_ref().and_then(|_| present.next()).unwrap_or(experts.len() - 1));
+        let table = Vec::from_iter(places.flat_map(|place| [gate_up[place], down[place]]));
         let on_device = cuda.uploader.upload_all(&cuda.gpu, &table)?;
         Ok(Self {
             table: address_of(&on_device),

@@ -109,7 +109,7 @@ impl Bench {
             let moe = self.cuda.moe(&MoeShards {
                 routing,
                 router: vec![Shard::Dense(&router)],
-                experts: all.collect(),
+                experts: all.map(Some).collect(),
                 vectors: Default::default(),
             })?;
             let expert_bytes: usize =
@@ -148,7 +148,7 @@ impl Bench {
                 self.seconds(1, |_| call())
                     .map(|seconds| speeds.push(Speed { kernel, shape, seconds, bytes, flops: 0 }))
             };
-            time("embedding", hidden, 4, &|| table.embedding(&ids, 1.0))?;
+            time("embedding", hidden, 4, &|| table.embedding(&ids, 0, 1.0))?;
             time("add_norm", hidden, 8, &|| {
                 Ok(cuda.add_norm(&x, Some(&residual), Norm { weight: &weight, eps: 1e-6 })?.0)
             })?;
