@@ -20,12 +20,12 @@ fn order(server: &Server, path: &str) -> Value {
 }
 
 /// Long enough for the prefix cache.
-fn answer(server: &Server) -> Value {
+pub fn answer(server: &Server) -> Value {
     server.complete(json!({ "prompt": vec![7; 40], "logprobs": 0, "max_tokens": 2 }))["logprobs"].take()
 }
 
 /// The same shapes as `checkpoint`, with other numbers in its head.
-fn other_weights() -> TempDir {
+pub fn other_weights() -> TempDir {
     let folder = checkpoint_with("Llama", json!({ "mtp_num_hidden_layers": 1 }));
     std::fs::copy(checkpoint().path().join("config.json"), folder.path().join("config.json")).unwrap();
     folder
@@ -47,7 +47,7 @@ fn these_routes_need_dev_mode() {
         ("/scale_elastic_ep", json!({ "new_data_parallel_size": 2 }), "--enable-elastic-ep"),
         ("/init_weight_transfer_engine", json!({ "init_info": { "master_port": 1 } }), "NCCL"),
         ("/update_weights", json!({ "update_info": { "names": [] } }), "NCCL"),
-        ("/start_draft_weight_update", json!({}), "no separate draft model"),
+        ("/start_draft_weight_update", json!({}), "A draft model keeps"),
         ("/collective_rpc", json!({ "method": "save_sharded_state" }), "save_sharded_state"),
         ("/sleep?level=3", json!({}), "level"),
     ] {

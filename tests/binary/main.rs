@@ -21,10 +21,13 @@ mod hybrid;
 mod images;
 mod isolation;
 mod network;
+mod offload;
 mod operating;
 mod overload;
+mod parallel;
 mod pooling;
 mod quantized;
+mod replicas;
 mod scoring;
 #[cfg(feature = "cuda")]
 mod simulated;

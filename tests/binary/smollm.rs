@@ -36,3 +36,15 @@ fn smollm2_answers_whole_streamed_and_in_a_batch() {
     assert_eq!(ended["choices"][0]["finish_reason"], "stop");
     assert_eq!(server.metric("vllm:prompt_tokens_total", "SmolLM2"), 7.0 * 37.0);
 }
+
+#[test]
+fn smollm2_accepts_every_greedy_draft_of_its_own() {
+    let model = "HuggingFaceTB/SmolLM2-135M-Instruct";
+    let flags = format!("--spec-method draft_model --spec-model {model} --spec-tokens 4 -sc.back_off false");
+    let server = Server::start(&mut command(model, &flags));
+    server.ok(CHAT, &chat(json!({ "max_tokens": 41 })));
+    server.wait_until_idle();
+    let counts = ["draft", "accepted"]
+        .map(|kind| server.metric(&format!("vllm:spec_decode_num_{kind}_tokens_total"), ""));
+    assert_eq!(counts, [32.0; 2]);
+}

@@ -32,6 +32,8 @@ pub struct Card {
     pub faulting: Option<String>,
     /// The same, for one after which the card never gets to another collective.
     pub hanging: Option<String>,
+    /// If there is one, neither happens until this file exists.
+    pub switch: Option<std::path::PathBuf>,
 }
 
 /// How cuBLASLt behaves, for testing a program's defences against a bad release.
@@ -77,6 +79,7 @@ impl Card {
             broken: Vec::new(),
             faulting: None,
             hanging: None,
+            switch: None,
             ordinal: 0,
         })
     }
@@ -108,6 +111,7 @@ impl Card {
                 .collect(),
             faulting: planted("GPU_SIM_FAULTING"),
             hanging: planted("GPU_SIM_HANGING"),
+            switch: std::env::var_os("GPU_SIM_SWITCH").map(Into::into),
             ordinal,
             blas_lt: match std::env::var("GPU_SIM_CUBLASLT").as_deref() {
                 Err(_) => BlasLt::Works,

@@ -2,6 +2,8 @@
 
 mod first_contact;
 mod launches;
+mod offload;
+mod ranks;
 
 use std::collections::BTreeMap;
 use std::process::Command;

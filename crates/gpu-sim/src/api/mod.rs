@@ -95,6 +95,9 @@ impl Driver {
     /// Ends the context, or hangs the device, if this kernel or call is the one that is to.
     fn fault_if_planted(&mut self, name: &str) -> Result<()> {
         let device = self.device()?;
+        if device.card.switch.as_ref().is_some_and(|file| !file.exists()) {
+            return Ok(());
+        }
         let [faults, hangs] = [&device.card.faulting, &device.card.hanging]
             .map(|start| start.as_ref().is_some_and(|start| name.starts_with(start)));
         device.hangs |= hangs;

@@ -4,6 +4,7 @@ mod blas;
 mod blas_lt;
 mod boundary;
 mod census;
+mod collectives;
 mod gemm;
 mod harness;
 mod hopper;

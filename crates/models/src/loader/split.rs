@@ -115,7 +115,8 @@ impl Part {
         }
         let pieces =
             Self::pieces(parts, rank).into_iter().map(|piece| whole.narrow(dim, piece.start, piece.len()));
-        Tensor::cat(&pieces.collect::<candle_core::Result<Vec<_>>>()?, dim)?.contiguous()
+        // One piece would stay a view, whose start no kernel could count on being aligned.
+        Tensor::cat(&pieces.collect::<candle_core::Result<Vec<_>>>()?, dim)?.force_contiguous()
     }
 }
 

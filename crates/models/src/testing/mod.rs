@@ -1,6 +1,7 @@
 //! Tiny random checkpoints in the real layouts, for tests.
 
 mod adapter;
+mod eagle3;
 mod integers;
 mod quantized;
 mod release;
@@ -15,6 +16,7 @@ use candle_core::{DType, Device, Tensor};
 use serde_json::{Map, Value, json};
 
 pub use self::adapter::{merge_adapter, write_adapter};
+pub use self::eagle3::{EagleLayout, write_eagle3};
 pub use self::integers::IntExporter;
 pub use self::quantized::{Exporter, quantize};
 pub use self::release::write_release;

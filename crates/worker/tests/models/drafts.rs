@@ -71,7 +71,7 @@ impl Constraint for Restless {
     }
 }
 
-fn random_spec(rng: &mut Rng) -> RequestSpec {
+pub fn random_spec(rng: &mut Rng) -> RequestSpec {
     let mode = LogprobsMode { processed: rng.bool(), logits: false };
     let sampling = Sampling {
         temperature: [0.0, 0.0, 0.4, 1.0][rng.usize(..4)],

@@ -1,6 +1,7 @@
 //! Whole models on tiny random checkpoints.
 
 mod adapters;
+mod drafters;
 mod drafts;
 mod experts;
 mod golden;
