@@ -1,4 +1,4 @@
-"""Tests and times sconce on this machine's GPU, goes on past failures, and prints one table.
+"""Tests and times sconce on this machine's GPUs, goes on past failures, and prints one table.
 
 It runs in the folder that scripts/pack-gpu makes. There it keeps logs/, and results.json, from which tables.py makes
 the tables of the docs.
@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import cards
 import full_size
 import scenes
 from harness import PACK, SCONCE, Row, SkippedError, Step, last_line, verdict
@@ -28,7 +29,9 @@ RESULTS = PACK / "results.json"
 # Releases that are held to transformers, and how many of their layers: enough for one of each kind.
 REAL_WIDTHS = {"Qwen2.5-7B-Instruct": 2, "Qwen3.8-27B": 4, "functiongemma-270m-it": 6}
 GPU_TESTS = {"agreement": [], "models": ["gpu::"], "binary": ["gpu::"]}
-EAGER_AND_WIDE = ["--enforce-eager", "--linear-backend", "marlin", "--kv-cache-dtype", "bfloat16"]
+WIDE = ["--linear-backend", "marlin", "--kv-cache-dtype", "bfloat16"]
+# The checkpoints of the pack that two ranks can divide.
+DIVISIBLE = {"gemma3", "gemma4", "gpt-oss", "qwen3.5", "qwen3.5-fp8", "qwen3.5-nvfp4"}
 SANITIZED = [
     ("memcheck", "models", "gpu::windows"),
     ("racecheck", "agreement", "self_tests"),
@@ -110,9 +113,22 @@ def oracles(checkpoint: Path) -> Iterator[Planned]:
     name, bind = f"oracle {checkpoint.name}", functools.partial
     tolerance = "quantized" if checkpoint.name.endswith(("fp8", "nvfp4")) else "bfloat16"
     yield name, 60, bind(oracle, checkpoint, [], tolerance)
-    yield f"{name} eager, wide", 60, bind(oracle, checkpoint, EAGER_AND_WIDE, "bfloat16")
+    yield f"{name} eager, wide", 60, bind(oracle, checkpoint, ["--enforce-eager", *WIDE], "bfloat16")
     if checkpoint.name.startswith("qwen3.5"):
         yield f"{name} MTP", 60, bind(oracle, checkpoint, full_size.DRAFTS, tolerance)
+
+
+def several_cards(checkpoints: list[Path], toy: bool) -> Iterator[Planned]:
+    if (count := cards.count()) < 2:
+        return
+    for checkpoint in checkpoints[:1]:
+        yield f"oracle -dp {count}", 60, functools.partial(oracle, checkpoint, ["-dp", str(count)], "bfloat16")
+    for checkpoint in checkpoints:
+        if checkpoint.name in DIVISIBLE:
+            flags = ["-tp", "2", "-dp", str(count // 2), *WIDE]
+            yield f"oracle {checkpoint.name} -tp 2", 60, functools.partial(oracle, checkpoint, flags, "bfloat16")
+    model = full_size.TOY if toy else cards.LLAMA
+    yield f"scaling {model.name}", 200, functools.partial(cards.scaling, model, count)
 
 
 def checks(report: dict[str, Any], toy: bool) -> Iterator[Planned]:
@@ -126,6 +142,7 @@ def checks(report: dict[str, Any], toy: bool) -> Iterator[Planned]:
 
     yield "doctor", 240 if toy else 60, bind(doctor, report)
     yield from [*tiny[:1], timed[0], traced[0]]
+    yield from several_cards(checkpoints, toy)
     for release, layers in REAL_WIDTHS.items():
         yield f"real widths {release}", 100, bind(real_widths, release, layers, toy)
     yield from tiny[1:]
@@ -139,6 +156,8 @@ def checks(report: dict[str, Any], toy: bool) -> Iterator[Planned]:
             yield f"saturated {model.name}", 100, bind(full_size.saturate, model, *model.saturation)
         if model.delta_heads:
             yield f"drafts {model.name}", 100, bind(full_size.draft, model)
+    hybrid = models[0 if toy else 2]
+    yield f"restored {hybrid.name}", 100, bind(cards.restoring, hybrid)
     yield f"invariant {models[0].name}", 100, bind(full_size.invariant, models[0])
     yield from traced[1:]
     for play in plays:

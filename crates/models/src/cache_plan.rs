@@ -17,7 +17,8 @@ impl CacheSpecs {
         let all = self.recurrent.get_or_insert(DeltaShape { layers: 0, ..layer });
         ensure!(
             *all == DeltaShape { layers: all.layers, ..layer },
-            "all layers of linear attention, the model's and a drafter's, must have one shape"
+            "all layers of linear attention, the model's and a drafter's, must have one shape on each rank. With \
+             several ranks, draft_tensor_parallel_size splits the drafter too"
         );
         all.layers += 1;
         Ok(all.layers - 1)

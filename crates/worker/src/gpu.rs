@@ -80,6 +80,12 @@ fn check_alike(card: &DeviceInfo, gpus: &[Gpu]) -> Result<()> {
     }
 }
 
+/// In a ring, and across channels, the order of an all-reduce's terms depends on a number's place in the batch.
+fn sums_in_one_order() -> bool {
+    let variable = |name| std::env::var(name).unwrap_or_default().to_ascii_lowercase();
+    variable("NCCL_ALGO") == "allreduce:tree" && variable("NCCL_MAX_NCHANNELS") == "1"
+}
+
 /// The card with the least free memory.
 pub fn fullest(devices: &[&Device]) -> Result<DeviceInfo> {
     let gpus = gpus(devices.iter().copied());
@@ -92,6 +98,11 @@ impl Planned {
         let (gpus, precisions) = (gpus(devices), memory_plan::gpu::precisions(model, config)?);
         let (card, capacity) = plan.gpu.as_ref().context("the plan is for the CPU")?;
         check_alike(card, &gpus)?;
+        ensure!(
+            !config.batch_invariant || gpus.len() <= 2 || sums_in_one_order(),
+            "VLLM_BATCH_INVARIANT on over 2 GPUs needs NCCL to add in one order. Set NCCL_ALGO=allreduce:tree and \
+             NCCL_MAX_NCHANNELS=1"
+        );
         if gpus.len() > 1 {
             tracing::info!(
                 "Collectives are those of NCCL {}",

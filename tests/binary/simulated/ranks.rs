@@ -173,4 +173,7 @@ fn cards_that_cannot_work_together_are_refused_with_the_remedy() {
         let message = refusal(on_cards(folder.path(), 2, &format!("-tp 2 {timeout}")).env(name, value));
         assert!(phrases.iter().all(|phrase| message.contains(phrase)), "{message}");
     }
+    assert!(
+        refusal(on_cards(folder.path(), 4, "-tp 4").env("VLLM_BATCH_INVARIANT", "1")).contains("NCCL_ALGO")
+    );
 }
