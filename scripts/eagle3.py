@@ -75,7 +75,6 @@ class Head:
         return tokens[-DRAFTS:]
 
 
-@torch.no_grad()
 def expected(case: Path) -> dict[str, Any]:
     config = transformers.LlamaConfig(**json.loads((case / "config.json").read_text()))
     model = transformers.LlamaForCausalLM.from_pretrained(case, config=config, dtype=torch.float32)
@@ -89,6 +88,7 @@ def expected(case: Path) -> dict[str, Any]:
 
 
 def main() -> None:
+    torch.set_grad_enabled(False)
     with tempfile.TemporaryDirectory() as cases:
         command = ["cargo", "test", "--test", "models", "--", "--ignored", "drafters::write_cases"]
         subprocess.run(command, cwd=ROOT, env=os.environ | {"SCONCE_GOLDEN_CASES": cases}, check=True)

@@ -194,36 +194,6 @@ fn a_row_s_product_is_bit_identical_however_its_batch_cuts_a_long_weight() {
     }
 }
 
-#[cfg(not(feature = "cuda"))]
-#[test]
-fn bf16_dot_products_are_right_and_give_a_row_the_same_bits_in_any_batch() {
-    let cpu = |dot, threads| Cpu::new(Isa::available()[0], threads).unwrap().with_bf16_dot(dot);
-    let (shape, mut rng) = ((70, 2226), fastrand::Rng::with_seed(1));
-    let x =
-        Tensor::from_iter((0..100 * shape.1).map(|_| rng.f32() - 0.5), &candle_core::Device::Cpu).unwrap();
-    let (x, dense) = (x.reshape((100, shape.1)).unwrap(), DummyWeights::new(Bf16).shaped(shape));
-    let product = |cpu: Cpu, rows| {
-        let weight = cpu.linear_weight(&[Shard::Dense(&dense)], 0).unwrap();
-        let product = weight.linear(&x.narrow(0, 0, rows).unwrap().into(), None).unwrap();
-        Reference.download(&product).unwrap().to_vec2::<f32>().unwrap()
-    };
-    let all = product(cpu(Bf16Dot::PORTABLE, 1), 100);
-    assert!(all != product(Cpu::new(Isa::available()[0], 1).unwrap(), 100));
-    for dot in Bf16Dot::native().into_iter().chain([Bf16Dot::PORTABLE]) {
-        for (outputs, inputs) in
-            [([32, 64], 64), ([5, 70], 37), ([1, 1], 2), ([130, 200], 100), ([16, 1], 18944)]
-        {
-            let case =
-                ExactInBf16(Linear { outputs, inputs, rows: &[1, 2, 5, 12, 13, 97], ..ExactInBf16::SMALL.0 });
-            let finding = judge(&case, &TestBackend::Cpu(cpu(dot, 3))).unwrap();
-            assert!(finding.passed(), "{case:?} by {dot:?}: {finding:?}");
-        }
-        for rows in (1..=14).chain([100]) {
-            assert!(product(cpu(dot, 2), rows) == all[..rows], "{rows} rows by {dot:?}");
-        }
-    }
-}
-
 #[test]
 fn a_weight_is_whole_when_it_takes_several_slices_to_load() {
     agree(&Linear {

@@ -1,10 +1,12 @@
 //! The devices of one replica, self-tested. They make a back end for each rank, as often as the model is loaded.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use sconce_engine::Heartbeat;
 use sconce_models::Model;
-use sconce_ops::selftest::{ExactInBf16, TestBackend, judge};
-use sconce_ops::{Backend, Bf16Dot, Cpu, Precision, Rank};
+use sconce_ops::selftest::{TestBackend, bf16_self_tests, judge};
+use sconce_ops::{Backend, Bf16Dot, Cpu, Isa, Precision, Rank};
 
 use crate::config::WorkerConfig;
 use crate::device::Device;
@@ -29,8 +31,8 @@ impl Backends {
         for device in &devices {
             match device {
                 Device::Cpu { cpu, isa, cores, .. } => {
-                    if teams.is_empty() && config.dtype == Some(Precision::Bf16) && isa.name() == "avx512" {
-                        dot = bf16_dot(cpu);
+                    if teams.is_empty() && config.dtype.unwrap_or(model.precision()) == Precision::Bf16 {
+                        dot = bf16_dot(cpu, *isa, model);
                     }
                     teams
                         .push((dot.map_or_else(|| cpu.clone(), |dot| cpu.with_bf16_dot(dot)), cores.clone()));
@@ -88,19 +90,22 @@ impl Backends {
 }
 
 /// If the processor has one that is faster than F32, and that passes its self-test.
-fn bf16_dot(cpu: &Cpu) -> Option<Bf16Dot> {
-    let dot = Bf16Dot::native().filter(|dot| dot.is_faster())?;
-    match judge(&ExactInBf16::SMALL, &TestBackend::Cpu(cpu.with_bf16_dot(dot))) {
-        Ok(result) if result.passed() => {
-            tracing::info!("GEMMs with BF16 weights round their inputs to BF16, for AVX512-BF16");
-            Some(dot)
-        }
-        failure => {
+fn bf16_dot(cpu: &Cpu, isa: Isa, model: &Model) -> Option<Bf16Dot> {
+    let dot = Bf16Dot::native().filter(|dot| dot.is_faster() && dot.isa_name() == isa.name())?;
+    let formats = model.formats().into_iter().chain(model.expert_formats().into_iter().flatten());
+    for case in bf16_self_tests(BTreeSet::from_iter(formats)) {
+        let result = judge(case.as_ref(), &TestBackend::Cpu(cpu.with_bf16_dot(dot)));
+        if !result.as_ref().is_ok_and(|result| result.passed()) {
             tracing::warn!(
-                "Serving without AVX512-BF16, whose self-test gives {failure:?}. {}",
+                "Serving in F32, since the self-test {:?} gives {result:?}. {}",
+                case.name(),
                 crate::WHAT_TO_SEND
             );
-            None
+            return None;
         }
     }
+    tracing::info!(
+        "GEMMs and attention round their inputs to BF16, which is faster here. --dtype float32 does not"
+    );
+    Some(dot)
 }

@@ -7,8 +7,8 @@ mod report;
 use std::io::Write;
 
 use anyhow::{Result, bail};
-use sconce_ops::Precision;
 use sconce_ops::selftest::{self, Case, TestBackend};
+use sconce_ops::{Bf16Dot, Format, Precision};
 use sconce_worker::{Device, WHAT_TO_SEND};
 
 use self::report::{Report, Test};
@@ -44,10 +44,14 @@ pub fn doctor(args: &DoctorArgs, environment: &Environment) -> Result<()> {
 fn examine(device: Device, environment: &Environment, report: &mut Report) {
     match device {
         Device::Cpu { cpu, .. } => {
-            let tested = TestBackend::Cpu(cpu);
+            let tested = TestBackend::Cpu(cpu.clone());
             report.tests.extend(
                 selftest::self_tests().iter().map(|case| test(case.as_ref(), &tested, Precision::F32)),
             );
+            if let Some(tested) = Bf16Dot::native().map(|dot| TestBackend::Cpu(cpu.with_bf16_dot(dot))) {
+                let cases = selftest::bf16_self_tests(Format::ALL);
+                report.tests.extend(cases.iter().map(|case| test(case.as_ref(), &tested, Precision::Bf16)));
+            }
         }
         #[cfg(feature = "cuda")]
         Device::Gpu(gpu) => gpu::examine(&gpu, environment.kernel_choices, report),

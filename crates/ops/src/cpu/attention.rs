@@ -10,7 +10,8 @@ use candle_core::{Device, Result, Tensor, bail};
 
 use super::cache::{MAX_HEAD_DIM, PagedCache};
 use super::memory::Output;
-use super::simd::{Element, GROUP, HALF, Kernel, MAX_ROWS, Simd, accumulate, with_rows};
+use super::simd::dot::Bf16Dot;
+use super::simd::{Element, GROUP, HALF, Kernel, MAX_ROWS, PairOps, Simd, accumulate, with_rows};
 use super::{Floats, math};
 use crate::host::HostKvLayer;
 use crate::{KvGroup, PAGE_TOKENS, Softmax, Span};
@@ -65,6 +66,8 @@ impl Partial {
 
 struct Call<'a, E> {
     cache: &'a PagedCache<E>,
+    /// With it, queries and weights are rounded to BF16.
+    dot: Option<Bf16Dot>,
     shape: KvGroup,
     layer: usize,
     first_head: usize,
@@ -96,6 +99,7 @@ pub fn attend<E: Element>(
     let (scale, value_scale) = (scale * kv_layer.scales[0], kv_layer.scales[1]);
     let call = &Call {
         cache,
+        dot: cpu.bf16_dot.filter(|_| E::IS_BF16),
         shape: kv_layer.group,
         layer: kv_layer.layer,
         queries,
@@ -111,14 +115,14 @@ pub fn attend<E: Element>(
     if tiles.len() >= TILES_PER_THREAD * cpu.pool.threads() {
         cpu.pool.run(tiles.len(), &|index| {
             let tile = &tiles[index];
-            call.finish(tile, &cpu.isa.run(Segments { call, tile, segments: call.segments(tile) }), &out);
+            call.finish(tile, &call.attend(tile, call.segments(tile)), &out);
         });
     } else {
         let tasks: Vec<_> =
             tiles.iter().flat_map(|tile| call.segments(tile).map(move |at| (tile, at))).collect();
         let partials = cpu.pool.map(tasks.len(), |index| {
             let (tile, at) = tasks[index];
-            cpu.isa.run(Segments { call, tile, segments: at..at + 1 })
+            call.attend(tile, at..at + 1)
         });
         let mut partials = partials.iter();
         for tile in &tiles {
@@ -135,7 +139,8 @@ pub fn attend<E: Element>(
 
 impl<E: Element> Call<'_, E> {
     fn tiles<'a>(&self, spans: &'a [Span]) -> Vec<Tile<'a>> {
-        let (mut tiles, mut batch_row, size) = (Vec::new(), 0, self.cache.cpu.isa.rows());
+        let (mut tiles, mut batch_row, size) =
+            (Vec::new(), 0, self.dot.map_or(self.cache.cpu.isa.rows(), Bf16Dot::rows));
         for span in spans {
             let count = span.rows * self.group;
             for kv_head in 0..self.shape.kv_heads {
@@ -151,6 +156,14 @@ impl<E: Element> Call<'_, E> {
             batch_row += span.rows;
         }
         tiles
+    }
+
+    fn attend(&self, tile: &Tile, segments: Range<usize>) -> Partial {
+        let task = Segments { call: self, tile, segments };
+        match self.dot {
+            Some(dot) if const { E::IS_BF16 } => dot.run(task),
+            _ => self.cache.cpu.isa.run(task),
+        }
     }
 
     #[inline(always)]
@@ -222,6 +235,8 @@ impl<E: Element> Segments<'_, E> {
             for (scaled, value) in scaled.iter_mut().zip(&call.queries[call.offset(tile, query)..][..dim]) {
                 *scaled = value * call.scale;
             }
+            // SAFETY: the caller vouches for `S`.
+            unsafe { pair_up::<S>(scaled, dim) };
         }
         let mut scores = [[0.0; SCORES_STRIDE]; ROWS];
         let (mut whole, mut part) =
@@ -242,6 +257,8 @@ impl<E: Element> Segments<'_, E> {
                     &mut scores[row][..keys.end.next_multiple_of(HALF)],
                     within(call.visible(tile, query)),
                 );
+                // SAFETY: as above.
+                unsafe { pair_up::<S>(&mut scores[row], keys.end.next_multiple_of(HALF)) };
             }
             // SAFETY: as above.
             unsafe { self.weigh::<S, ROWS>(&scores, table, keys, last_key - base, &mut part.values) };
@@ -274,11 +291,25 @@ impl<E: Element> Segments<'_, E> {
             unsafe {
                 let mut sums = [[S::splat(0.0); 2]; ROWS];
                 for pair in 0..self.call.shape.head_dim / 2 {
-                    let query = queries.as_flattened().as_ptr().add(2 * pair);
                     // These are wanted next, and the hardware cannot guess where pages lie.
                     for page in &coming[..if S::LANES < PAGE_TOKENS { 2 } else { 4 }] {
                         S::prefetch(page.as_ptr().add(pair * GROUP).cast());
                     }
+                    if S::PAIRS {
+                        let a =
+                            S::load_f32(first.as_ptr().add(pair * GROUP).cast::<f32>().add(at % PAGE_TOKENS));
+                        let b = S::load_f32(
+                            second.as_ptr().add(pair * GROUP).cast::<f32>().add(next % PAGE_TOKENS),
+                        );
+                        accumulate::<S, ROWS>(
+                            &mut sums,
+                            queries.as_flattened().as_ptr().add(pair),
+                            QUERY_STRIDE,
+                            [a, b],
+                        );
+                        continue;
+                    }
+                    let query = queries.as_flattened().as_ptr().add(2 * pair);
                     let a = E::load::<S>(first.as_ptr().add(pair * GROUP), at % PAGE_TOKENS);
                     let b = E::load::<S>(second.as_ptr().add(pair * GROUP), next % PAGE_TOKENS);
                     accumulate::<S, ROWS>(&mut sums, query, QUERY_STRIDE, [a[0], b[0]]);
@@ -315,14 +346,29 @@ impl<E: Element> Segments<'_, E> {
                 for start in (keys.start / PAGE_TOKENS * PAGE_TOKENS..keys.end).step_by(PAGE_TOKENS) {
                     let values = self.page(table, start).1.as_ptr().add(group * PAGE_TOKENS * GROUP);
                     // A full tile mostly has neighbours, which have read those keys already.
-                    let next = Some(last_key.min(start + SEGMENT)).filter(|_| ROWS < S::ROWS);
-                    let coming = next.map(|next| self.page(table, next).0.as_ptr());
-                    for at in keys.start.max(start)..keys.end.min(start + PAGE_TOKENS) {
-                        if let Some(coming) = coming {
-                            S::prefetch(coming.add((pass * PAGE_TOKENS + at - start) * 2 * S::LANES).cast());
+                    let coming = if ROWS < S::ROWS {
+                        self.page(table, last_key.min(start + SEGMENT)).0.as_ptr()
+                    } else {
+                        values
+                    };
+                    let (each, end) = (1 + usize::from(S::PAIRS), keys.end.min(start + PAGE_TOKENS));
+                    for step in keys.start.max(start) / each..end.div_ceil(each) {
+                        let slot = step * each - start;
+                        for slot in (slot..slot + each).filter(|_| ROWS < S::ROWS) {
+                            S::prefetch(coming.add((pass * PAGE_TOKENS + slot) * 2 * S::LANES).cast());
                         }
-                        let columns = E::load::<S>(values.add((at - start) * GROUP), lane);
-                        accumulate::<S, ROWS>(&mut sums, weights.add(at), SCORES_STRIDE, columns);
+                        let token = values.add(slot * GROUP);
+                        let columns = if S::PAIRS {
+                            // A slot that has not been written may hold anything, which no weight of 0 would undo.
+                            let second = if start + slot + 1 < end { token.add(GROUP) } else { token };
+                            S::Base::transpose(
+                                S::load_f32(token.cast::<f32>().add(lane)),
+                                S::load_f32(second.cast::<f32>().add(lane)),
+                            )
+                        } else {
+                            E::load::<S>(token, lane)
+                        };
+                        accumulate::<S, ROWS>(&mut sums, weights.add(step), SCORES_STRIDE, columns);
                     }
                 }
                 for row in 0..ROWS {
@@ -342,6 +388,21 @@ impl<E: Element> Segments<'_, E> {
             &self.call.shape,
             self.call.first_head + self.tile.kv_head,
         )
+    }
+}
+
+/// If `S` takes pairs, it makes those of the first `len` numbers, in their place.
+///
+/// # Safety
+/// The processor has `S`.
+#[inline(always)]
+unsafe fn pair_up<S: Simd>(row: &mut [f32], len: usize) {
+    if S::PAIRS {
+        let row = row[..len.next_multiple_of(2 * S::LANES)].as_mut_ptr();
+        for at in (0..len.div_ceil(2)).step_by(S::LANES) {
+            // SAFETY: by the caller's promise, and the row has those whole vectors.
+            unsafe { S::store(row.add(at), S::Base::load_rounded(row.add(2 * at))) };
+        }
     }
 }
 

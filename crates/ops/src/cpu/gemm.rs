@@ -18,13 +18,13 @@ const RUNS_AHEAD: usize = 8;
 /// Of the inner loop, which the compiler would not unroll.
 const INPUTS_PER_TURN: usize = 4;
 /// Vectors in half a group, at most.
-const MAX_VECTORS: usize = 4;
+pub const MAX_VECTORS: usize = 4;
 
 #[repr(C, align(64))]
 #[derive(Clone, Copy, bytemuck::Zeroable)]
 pub struct Scratch {
-    sums: [[f32; GROUP]; ROWS_PER_BAND],
-    wide: [[f32; RUN * GROUP]; RUNS_PER_WIDE_PIECE],
+    pub sums: [[f32; GROUP]; ROWS_PER_BAND],
+    pub wide: [[f32; RUN * GROUP]; RUNS_PER_WIDE_PIECE],
 }
 
 /// Where the results of a GEMM go.
@@ -43,7 +43,7 @@ pub struct PanelTask<'a> {
     pub panels: usize,
     pub tiles: &'a [Range<usize>],
     /// The tiles' rows, interleaved run by run.
-    pub band: &'a [[f32; RUN]],
+    pub band: &'a [f32],
     pub target: Target<'a>,
     pub scratch: &'a mut Scratch,
 }
@@ -73,7 +73,8 @@ impl<C: Code> Kernel for Product<'_, C> {
             let upcast = if upcasts { Some(unsafe { upcast::<S, C>(&piece, wide) }) } else { None };
             for tile in tiles {
                 let row = tile.start - tiles[0].start;
-                let x = &band[row * weight.runs + first * tile.len()..][..piece.len() * tile.len()];
+                let x =
+                    &band.as_chunks().0[row * weight.runs + first * tile.len()..][..piece.len() * tile.len()];
                 let sums = &mut sums[row..][..tile.len()];
                 // SAFETY: the caller vouches for `S`, and these rows of this panel belong to this task alone.
                 unsafe {
@@ -112,7 +113,7 @@ impl<C: Code> Kernel for PairProduct<'_, C> {
         // SAFETY: the caller vouches for `S`, loads stay within whole runs, and both panels belong to this task alone.
         unsafe {
             let (mut sums, mut scales) = ([[[S::splat(0.0); 2]; 1]; 2], [[[S::splat(1.0); 2]; 2]; 2]);
-            for (run, x) in band[..weight.runs].iter().enumerate() {
+            for (run, x) in band.as_chunks::<RUN>().0[..weight.runs].iter().enumerate() {
                 let qweights = [pieces[0].at(run), pieces[1].at(run)];
                 for side in 0..2 {
                     coming.ask::<S, C>(&pieces[side], run);
@@ -145,7 +146,7 @@ impl<C: Code> Kernel for PairProduct<'_, C> {
 /// # Safety
 /// Nothing else writes these rows of these channels.
 #[inline(always)]
-unsafe fn store(
+pub unsafe fn store(
     sums: &mut [[f32; GROUP]],
     Target { out, first, stride, bias }: Target,
     outputs: usize,

@@ -20,14 +20,14 @@ pub trait Segment: Send + Sync {
     fn outputs(&self) -> usize;
     /// Of a panel.
     fn runs(&self) -> usize;
+    /// The numbers of a prepared row that each run takes: [`RUN`], or half of that.
+    fn steps(&self) -> usize;
     /// The most rows whose sums fit the registers.
     fn tile_rows(&self) -> usize;
     /// A row as the kernel takes it, made in `room` if that differs.
-    fn prepare<'a>(&self, row: &'a [f32], room: &'a mut Vec<f32>) -> &'a [f32];
-    /// In a GEMM of these many rows. The last task may have fewer.
-    fn panels_per_task(&self, _rows: usize) -> usize {
-        1
-    }
+    fn prepare<'a>(&self, row: &'a [f32], room: &'a mut [Vec<f32>; 2]) -> &'a [f32];
+    /// Whether one row is faster with two panels in a task.
+    fn takes_two_panels(&self) -> bool;
     fn multiply(&self, task: PanelTask);
     fn embedding(&self, ids: &[u32], scale: f32) -> Result<Tensor>;
 }
@@ -41,19 +41,20 @@ impl<C: Code> Segment for Packed<C> {
         self.runs
     }
 
+    fn steps(&self) -> usize {
+        RUN
+    }
+
     fn tile_rows(&self) -> usize {
         self.cpu.isa.rows()
     }
 
-    fn prepare<'a>(&self, row: &'a [f32], room: &'a mut Vec<f32>) -> &'a [f32] {
-        let Some(order) = &self.input_order else { return row };
-        room.clear();
-        room.extend(order.iter().map(|&input| row[input as usize]));
-        room
+    fn prepare<'a>(&self, row: &'a [f32], [room, _]: &'a mut [Vec<f32>; 2]) -> &'a [f32] {
+        self.in_order(row, room)
     }
 
-    fn panels_per_task(&self, rows: usize) -> usize {
-        if rows == 1 && C::SHORTFALL.is_some() && self.cpu.isa.lanes() == HALF { 2 } else { 1 }
+    fn takes_two_panels(&self) -> bool {
+        C::SHORTFALL.is_some() && self.cpu.isa.lanes() == HALF
     }
 
     fn multiply(&self, task: PanelTask) {
@@ -70,14 +71,14 @@ impl<C: Code> Segment for Packed<C> {
 
 /// Each thread makes its own copy of a band, which then stays in its cache.
 struct Own {
-    band: Vec<[f32; RUN]>,
-    row: Vec<f32>,
+    band: Vec<f32>,
+    row: [Vec<f32>; 2],
     scratch: Box<Scratch>,
 }
 
 thread_local! {
     static OWN: RefCell<Own> =
-        RefCell::new(Own { band: Vec::new(), row: Vec::new(), scratch: Box::new(bytemuck::Zeroable::zeroed()) });
+        RefCell::new(Own { band: Vec::new(), row: Default::default(), scratch: Box::new(bytemuck::Zeroable::zeroed()) });
 }
 
 /// Some rows times one segment.
@@ -103,13 +104,13 @@ impl Gemm<'_> {
     }
 
     /// Copies some tiles of rows. A tile's rows are interleaved run by run, so that one pointer reaches them all.
-    fn interleave(&self, tiles: &[Range<usize>], Own { band, row: room, .. }: &mut Own) {
+    fn interleave<const STEPS: usize>(&self, tiles: &[Range<usize>], Own { band, row: room, .. }: &mut Own) {
         let (first, runs) = (tiles[0].start, self.segment.runs());
-        band.resize(band.len().max((tiles[tiles.len() - 1].end - first) * runs), [0.0; RUN]);
+        band.resize(band.len().max((tiles[tiles.len() - 1].end - first) * runs * STEPS), 0.0);
         for tile in tiles {
-            let out = &mut band[(tile.start - first) * runs..];
+            let out = &mut band.as_chunks_mut::<STEPS>().0[(tile.start - first) * runs..];
             for (row, source) in self.rows[tile.clone()].iter().enumerate() {
-                let (runs, rest) = self.segment.prepare(source, room).as_chunks::<RUN>();
+                let (runs, rest) = self.segment.prepare(source, room).as_chunks::<STEPS>();
                 for (index, run) in runs.iter().enumerate() {
                     out[index * tile.len() + row] = *run;
                 }
@@ -143,7 +144,10 @@ pub unsafe fn multiply(cpu: &Cpu, gemms: &[Gemm]) {
                 let panels = gemm.panels_per_task.min(gemm.panels() - panel);
                 let tiles = &gemm.tiles[share(gemm.tiles.len(), gemm.bands(), band)];
                 if copied.replace((index, band)) != Some((index, band)) {
-                    gemm.interleave(tiles, own);
+                    match gemm.segment.steps() {
+                        RUN => gemm.interleave::<RUN>(tiles, own),
+                        _ => gemm.interleave::<{ RUN / 2 }>(tiles, own),
+                    }
                 }
                 let (band, scratch) = (&own.band[..], &mut *own.scratch);
                 gemm.segment.multiply(PanelTask { panel, panels, tiles, band, target: gemm.target, scratch });
@@ -169,7 +173,7 @@ impl Weight {
         self.segments.iter().map(move |segment| {
             let (count, outputs) = (rows.len().div_ceil(segment.tile_rows()), segment.outputs());
             let tiles = (0..count).map(|tile| share(rows.len(), count, tile)).collect();
-            let panels_per_task = segment.panels_per_task(rows.len());
+            let panels_per_task = if rows.len() == 1 && segment.takes_two_panels() { 2 } else { 1 };
             let gemm = Gemm { segment: segment.as_ref(), rows, tiles, panels_per_task, target };
             target = Target {
                 first: target.first + outputs,

@@ -9,7 +9,7 @@ use super::Cpu;
 use super::bf16_linear::Bf16Linear;
 use super::linear::{Segment, Weight};
 use super::pack::{Packed, Transpose};
-use super::qweight::{Code, Fp4, Fp8, Int4, Int8, Plain, RUN};
+use super::qweight::{Code, Fp4, Fp8, Int4, Int8, PairedCode, Plain, RUN};
 use super::scales::Scales;
 use super::simd::{E4m3, Element, GROUP, HALF};
 use crate::moe::stacked_shape;
@@ -34,10 +34,8 @@ pub fn weight(cpu: &Cpu, parts: &[Shard]) -> Result<Weight> {
         let shape = (alike.iter().map(|(_, part)| part.shape().0).sum(), inputs);
         let all = |precision| dense.iter().all(|part| part.precision() == precision);
         segments.push(match alike[0].1.format() {
-            None if all(Precision::Bf16) => match cpu.bf16_dot.filter(|_| inputs.is_multiple_of(2)) {
-                Some(dot) => {
-                    Box::new(Bf16Linear { pairs: pairs(cpu, shape, &dense)?, dot }) as Box<dyn Segment>
-                }
+            None if all(Precision::Bf16) => match cpu.dot_for(inputs) {
+                Some(dot) => Box::new(Bf16Linear::dense(pairs(cpu, shape, &dense)?, dot)) as Box<dyn Segment>,
                 None => Box::new(plain::<bf16>(cpu, shape, &dense)?),
             },
             None if all(Precision::F16) => Box::new(plain::<f16>(cpu, shape, &dense)?),
@@ -172,8 +170,14 @@ fn nibbles<C: Code<Unit = u8>>(
     })
 }
 
-fn scaled<C: Code + 'static>(mut packed: Packed<C>, parts: &[&dyn Quantized]) -> Result<Box<dyn Segment>> {
+fn scaled<C: PairedCode + 'static>(
+    mut packed: Packed<C>,
+    parts: &[&dyn Quantized],
+) -> Result<Box<dyn Segment>> {
     packed.scales = Scales::read::<C>(parts, (packed.outputs, packed.inputs))?;
     packed.input_order = parts[0].input_order()?;
-    Ok(Box::new(packed))
+    Ok(match packed.cpu.dot_for(packed.inputs) {
+        Some(dot) => Box::new(Bf16Linear::quantized(packed, dot)),
+        None => Box::new(packed),
+    })
 }

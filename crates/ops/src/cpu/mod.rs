@@ -16,6 +16,7 @@ mod memory;
 mod merged;
 mod moe;
 mod pack;
+mod paired_gemm;
 mod pool;
 mod qweight;
 mod rowwise;
@@ -69,9 +70,15 @@ impl Cpu {
         })
     }
 
-    /// The same, but GEMMs with a BF16 weight round their rows to BF16 and use this dot product.
+    /// The same, but GEMMs with a BF16 or quantized weight, and attention over a BF16 cache, round their inputs to BF16
+    /// and use this dot product.
     pub fn with_bf16_dot(&self, dot: Bf16Dot) -> Self {
         Self { bf16_dot: Some(dot), ..self.clone() }
+    }
+
+    /// For a weight with so many inputs, which have to make pairs.
+    fn dot_for(&self, inputs: usize) -> Option<Bf16Dot> {
+        self.bf16_dot.filter(|_| inputs.is_multiple_of(2))
     }
 
     /// The same threads, with memory that is freed apart from this one's, and perhaps as one of several ranks.

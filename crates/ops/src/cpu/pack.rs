@@ -47,7 +47,22 @@ impl<C: Code> Packed<C> {
             let start = planes.start::<C::Unit>().add(place::<C>(index, plane_len));
             std::slice::from_raw_parts_mut(start, C::RUN_LEN)
         };
-        let fill = |panel: usize| fill(panel, (panel * runs..(panel + 1) * runs).map(run).collect());
+        let fill = |panel: usize| {
+            let own = || (panel * runs..(panel + 1) * runs).map(run);
+            fill(panel, own().collect())?;
+            if cpu.dot_for(inputs).is_some() {
+                cpu.isa.run(
+                    #[inline(always)]
+                    || {
+                        own().for_each(
+                            #[inline(always)]
+                            |run| C::arrange_pairs(run),
+                        )
+                    },
+                );
+            }
+            Ok(())
+        };
         cpu.pool.map(count, fill).into_iter().collect::<io::Result<()>>()?;
         let (cpu, scales) = (cpu.clone(), Scales::default());
         Ok(Self {
@@ -61,6 +76,14 @@ impl<C: Code> Packed<C> {
             plane_len,
             code: PhantomData,
         })
+    }
+
+    /// A row's numbers in the order of the columns, made in `room` if that differs.
+    pub fn in_order<'a>(&self, row: &'a [f32], room: &'a mut Vec<f32>) -> &'a [f32] {
+        let Some(order) = &self.input_order else { return row };
+        room.clear();
+        room.extend(order.iter().map(|&input| row[input as usize]));
+        room
     }
 
     #[inline(always)]

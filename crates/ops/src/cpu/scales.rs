@@ -65,6 +65,17 @@ impl Scales {
         Ok(Self { wide, narrow, zero_points, shift: (span / RUN).ilog2(), stretches })
     }
 
+    /// How many runs share their scales.
+    pub fn runs_per_stretch(&self) -> usize {
+        1 << self.shift
+    }
+
+    #[inline(always)]
+    pub fn zero_points<C: Code>(&self, panel: usize, run: usize) -> &[u8; GROUP] {
+        let midpoints = const { &[if let Some(midpoint) = C::MIDPOINT { midpoint } else { 0 }; GROUP] };
+        self.zero_points.get(panel * self.stretches + (run >> self.shift)).unwrap_or(midpoints)
+    }
+
     /// What the codes of a run are multiplied by and what is then added, for the channels `lane..` and `HALF + lane..`.
     ///
     /// # Safety

@@ -74,36 +74,3 @@ impl Case for Linear {
         [0, 5].into_iter().try_for_each(|first_id| test.keep(&matrix.embedding(&ids, first_id, 1.5)?))
     }
 }
-
-/// The same on numbers that BF16 holds exactly, so that a GEMM which rounds its rows to BF16 loses nothing.
-#[derive(Clone, Copy, Debug)]
-pub struct ExactInBf16(pub Linear);
-
-impl ExactInBf16 {
-    pub const SMALL: Self = Self(Linear {
-        stored: [Precision::Bf16; 2],
-        outputs: [33, 7],
-        inputs: 70,
-        offloaded_rows: 0,
-        rows: &[1, 2, 13],
-    });
-}
-
-impl Case for ExactInBf16 {
-    fn name(&self) -> String {
-        format!("{}, in BF16", self.0.name())
-    }
-
-    fn limits(&self) -> TestLimits {
-        self.0.limits()
-    }
-
-    fn limit(&self) -> f32 {
-        self.0.limit()
-    }
-
-    fn run(&self, test: &mut TestRun) -> Result<()> {
-        test.precision = Precision::Bf16;
-        self.0.run(test)
-    }
-}

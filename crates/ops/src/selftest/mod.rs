@@ -2,6 +2,7 @@
 //! `sconce doctor` runs [`self_tests`] on the operator's own device, and a GPU server runs some before it listens.
 
 mod attention;
+mod bf16;
 mod decode;
 mod delta;
 mod fused;
@@ -19,10 +20,11 @@ use candle_core::{DType, Device, Result, Tensor};
 use fastrand::Rng;
 
 pub use self::attention::Attention;
+pub use self::bf16::{InBf16, bf16_self_tests};
 pub use self::decode::Decode;
 pub use self::delta::Delta;
 pub use self::fused::FusedGemm;
-pub use self::linear::{ExactInBf16, Linear};
+pub use self::linear::Linear;
 pub use self::lora::Adapters;
 pub use self::moe::Experts;
 pub use self::quant::QuantLinear;

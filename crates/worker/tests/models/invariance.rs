@@ -1,5 +1,7 @@
 //! A request's tokens and logprobs are bit-identical however it is run.
 
+use sconce_ops::Bf16Dot;
+
 use super::*;
 
 fn requests() -> Vec<RequestSpec> {
@@ -34,6 +36,14 @@ fn alone_batched_chunked_cached_preempted_and_overlapped() {
         ("GptOss", mxfp4(), Precision::Bf16, 31),
     ] {
         let (folder, requests) = (checkpoint(family, changes), requests());
+        // These take the dot product of BF16 pairs: one with whole contexts, one with windows and one with quantized experts.
+        let dot = ["Llama", "Gemma3", "GptOss"]
+            .contains(&family)
+            .then(|| Bf16Dot::native().unwrap_or(Bf16Dot::PORTABLE));
+        let cpu = |threads| match dot {
+            Some(dot) => Box::new(Cpu::new(Isa::available()[0], threads).unwrap().with_bf16_dot(dot)),
+            None => cpu(threads),
+        };
         let engine = |threads, blocks, config| {
             start(load(folder.path(), cpu(threads), precision, blocks).unwrap(), config)
         };

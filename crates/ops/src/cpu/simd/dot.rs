@@ -9,30 +9,17 @@ use std::marker::PhantomData;
 
 use half::{bf16, f16};
 
+#[cfg(target_arch = "aarch64")]
+use super::neon::Neon;
+use super::pairs::unpack;
 use super::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 use super::x86::Avx512;
-use super::{Kernel, Simd};
-
-/// The first number is in the low half.
-#[inline(always)]
-pub fn unpack(pair: f32) -> [f32; 2] {
-    [pair.to_bits() << 16, pair.to_bits() & 0xffff_0000].map(f32::from_bits)
-}
-
-/// Rounds each to the nearest BF16, or the even one of two.
-#[inline(always)]
-pub fn pack(numbers: [f32; 2]) -> f32 {
-    let round = |number: f32| match number.to_bits() {
-        _ if number.is_nan() => bf16::NAN.to_bits().into(),
-        bits => (bits + 0x7fff + (bits >> 16 & 1)) >> 16,
-    };
-    f32::from_bits(round(numbers[0]) | round(numbers[1]) << 16)
-}
+use super::{Kernel, PairOps, Simd};
 
 /// # Safety
 /// For every method: the processor has the instruction.
-trait Dot: Simd {
+trait Dot: PairOps {
     unsafe fn dot(a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
     /// In a function of its own, which is compiled for that instruction.
     unsafe fn run<K: Kernel>(kernel: K) -> K::Output;
@@ -48,7 +35,26 @@ impl Dot for Avx512 {
     }
 
     #[inline(never)]
-    #[target_feature(enable = "avx512f,avx512bf16,avx2,fma,f16c")]
+    #[target_feature(enable = "avx512f,avx512bw,avx512vbmi,avx512bf16,avx2,fma,f16c")]
+    unsafe fn run<K: Kernel>(kernel: K) -> K::Output {
+        kernel.run::<Pairs<Self>>()
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+impl Dot for Neon {
+    #[inline(always)]
+    unsafe fn dot(a: Self::Vector, b: Self::Vector, mut sum: Self::Vector) -> Self::Vector {
+        // Rust has no stable intrinsic for it.
+        std::arch::asm!(
+            ".arch_extension bf16", "bfdot {sum:v}.4s, {a:v}.8h, {b:v}.8h",
+            sum = inout(vreg) sum, a = in(vreg) a, b = in(vreg) b, options(pure, nomem, nostack, preserves_flags),
+        );
+        sum
+    }
+
+    #[inline(never)]
+    #[target_feature(enable = "bf16")]
     unsafe fn run<K: Kernel>(kernel: K) -> K::Output {
         kernel.run::<Pairs<Self>>()
     }
@@ -74,6 +80,9 @@ struct Pairs<S>(PhantomData<S>);
 
 impl<S: Dot> Simd for Pairs<S> {
     type Vector = S::Vector;
+    type Base = S;
+    const PAIRS: bool = true;
+    const FUSES: bool = S::FUSES;
     const LANES: usize = S::LANES;
     const ROWS: usize = S::ROWS;
 
@@ -122,6 +131,8 @@ impl<S: Dot> Simd for Pairs<S> {
 enum Set {
     #[cfg(target_arch = "x86_64")]
     Avx512,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
     Portable,
 }
 
@@ -135,17 +146,37 @@ impl Bf16Dot {
 
     pub fn native() -> Option<Self> {
         #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bf16") {
+        if is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vbmi")
+            && is_x86_feature_detected!("avx512bf16")
+        {
             return Some(Self(Set::Avx512));
+        }
+        #[cfg(target_arch = "aarch64")]
+        if std::arch::is_aarch64_feature_detected!("bf16") {
+            return Some(Self(Set::Neon));
         }
         None
     }
 
-    /// Than two multiply-adds in F32. That is measured only on AMD's processors.
+    /// That of the instruction set that it extends.
+    pub fn isa_name(self) -> &'static str {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512 => "avx512",
+            #[cfg(target_arch = "aarch64")]
+            Set::Neon => "neon",
+            Set::Portable => "portable",
+        }
+    }
+
+    /// Than two multiply-adds in F32. That is measured only on AMD's processors, and is assumed of Arm's.
     pub fn is_faster(self) -> bool {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
             Set::Avx512 => __cpuid(0).ebx.to_le_bytes() == *b"Auth",
+            #[cfg(target_arch = "aarch64")]
+            Set::Neon => true,
             Set::Portable => false,
         }
     }
@@ -155,6 +186,8 @@ impl Bf16Dot {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
             Set::Avx512 => Avx512::ROWS,
+            #[cfg(target_arch = "aarch64")]
+            Set::Neon => Neon::ROWS,
             Set::Portable => Portable::ROWS,
         }
     }
@@ -165,28 +198,10 @@ impl Bf16Dot {
             match self.0 {
                 #[cfg(target_arch = "x86_64")]
                 Set::Avx512 => Avx512::run(kernel),
+                #[cfg(target_arch = "aarch64")]
+                Set::Neon => Neon::run(kernel),
                 Set::Portable => Portable::run(kernel),
             }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_pair_is_rounded_as_bf16_is() {
-        // Every BF16 number, every tie, and their neighbours.
-        for bits in (0..=u32::from(u16::MAX))
-            .flat_map(|top| [0, 1, 0x7fff, 0x8000, 0x8001, 0xffff].map(|low| top << 16 | low))
-        {
-            let number = f32::from_bits(bits);
-            let ([low, high], expected) = (unpack(pack([number, -number])), bf16::from_f32(number).to_f32());
-            assert!(
-                (low, high) == (expected, -expected) || (number.is_nan() && low.is_nan() && high.is_nan()),
-                "{number}"
-            );
         }
     }
 }

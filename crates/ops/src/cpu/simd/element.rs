@@ -6,6 +6,8 @@ use super::{HALF, Simd};
 use crate::{fp8_code, fp8_value};
 
 pub trait Element: bytemuck::Pod + Send + Sync {
+    const IS_BF16: bool = false;
+
     fn downcast(value: f32) -> Self;
     fn upcast(self) -> f32;
 
@@ -112,6 +114,8 @@ impl Element for f16 {
 }
 
 impl Element for bf16 {
+    const IS_BF16: bool = true;
+
     #[inline(always)]
     fn downcast(value: f32) -> Self {
         Self::from_f32(value)

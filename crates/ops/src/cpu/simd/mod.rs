@@ -7,6 +7,7 @@ pub mod dot;
 mod element;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+pub mod pairs;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -14,6 +15,7 @@ mod x86;
 use half::{bf16, f16};
 
 pub use self::element::{E4m3, Element};
+pub use self::pairs::PairOps;
 use crate::FP4_VALUES;
 use crate::quant::fp8_as_f16;
 
@@ -27,6 +29,9 @@ pub const MAX_ROWS: usize = 12;
 /// For every method: the processor has the instruction set, and pointers are valid for `LANES` lanes.
 pub trait Simd: Sized {
     type Vector: Copy;
+    /// The set whose numbers are F32. That is this one, unless its numbers are pairs of BF16.
+    type Base: PairOps<Vector = Self::Vector>;
+    const PAIRS: bool = false;
     const LANES: usize;
     /// How many rows of two accumulators fit in the registers.
     const ROWS: usize;

@@ -5,12 +5,13 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::Simd;
+use super::{PairOps, Simd};
 
 pub struct Portable;
 
 impl Simd for Portable {
     type Vector = [f32; 4];
+    type Base = Self;
     const LANES: usize = 4;
     const ROWS: usize = 4;
     const FUSES: bool = false;
@@ -47,3 +48,5 @@ impl Simd for Portable {
         from_fn(|half| from_fn(|lane| f32::from_bits(u32::from(pairs[lane][half]) << 16)))
     }
 }
+
+impl PairOps for Portable {}

@@ -5,7 +5,8 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::{Kernel, Simd};
+use super::pairs::{Table, table};
+use super::{Kernel, PairOps, Simd};
 use crate::FP4_VALUES;
 
 /// Where an F16 has the sign, exponent and mantissa of an FP8 number.
@@ -38,6 +39,7 @@ pub struct Avx512;
 
 impl Simd for Avx512 {
     type Vector = __m512;
+    type Base = Self;
     const LANES: usize = 16;
     const ROWS: usize = 12;
 
@@ -107,10 +109,82 @@ impl Simd for Avx512 {
     }
 }
 
+/// Of the codes without their sign, 256 times too small.
+const FP8_TABLE: [[u8; 128]; 2] = {
+    let (mut numbers, mut code) = ([0.0; 128], 0);
+    while code < numbers.len() {
+        numbers[code] = f16::from_bits((code as u16) << 7).to_f32_const();
+        code += 1;
+    }
+    table(numbers)
+};
+
+impl PairOps for Avx512 {
+    #[inline(always)]
+    unsafe fn load_rounded(from: *const f32) -> __m512 {
+        std::mem::transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(
+            Self::load_f32(from.add(Self::LANES)),
+            Self::load_f32(from),
+        ))
+    }
+
+    #[inline(always)]
+    unsafe fn transpose(a: __m512, b: __m512) -> [__m512; 2] {
+        const SECONDS: u32 = 0xaaaa_aaaa;
+        let (a, b) = (_mm512_castps_si512(a), _mm512_castps_si512(b));
+        [
+            _mm512_castsi512_ps(_mm512_mask_blend_epi16(SECONDS, a, _mm512_slli_epi32::<16>(b))),
+            _mm512_castsi512_ps(_mm512_mask_blend_epi16(SECONDS, _mm512_srli_epi32::<16>(a), b)),
+        ]
+    }
+
+    #[inline(always)]
+    unsafe fn widen_fp8(from: *const u8) -> [__m512; 2] {
+        let ([low_a, low_b, high_a, high_b], codes) =
+            (std::mem::transmute::<[[u8; 128]; 2], [__m512i; 4]>(FP8_TABLE), _mm512_loadu_si512(from.cast()));
+        let (low, signs) = (
+            _mm512_permutex2var_epi8(low_a, codes, low_b),
+            _mm512_and_si512(codes, _mm512_set1_epi8(i8::MIN)),
+        );
+        let high = _mm512_or_si512(_mm512_permutex2var_epi8(high_a, codes, high_b), signs);
+        [
+            _mm512_castsi512_ps(_mm512_unpacklo_epi8(low, high)),
+            _mm512_castsi512_ps(_mm512_unpackhi_epi8(low, high)),
+        ]
+    }
+
+    #[inline(always)]
+    unsafe fn load_zero_points(from: *const u8) -> __m512 {
+        let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
+        _mm512_castsi512_ps(_mm512_or_si512(bytes, _mm512_slli_epi32::<16>(bytes)))
+    }
+
+    #[inline(always)]
+    unsafe fn widen_nibbles(from: *const u8, zero_points: [__m512; 2], table: &Table) -> [__m512; 2] {
+        let (low_bytes, high_bytes) = (words(table[0].as_ptr()), words(table[1].as_ptr()));
+        let (table, bytes) = (_mm512_or_si512(low_bytes, _mm512_slli_epi16::<8>(high_bytes)), words(from));
+        let low = _mm512_sub_epi16(
+            _mm512_and_si512(bytes, _mm512_set1_epi16(15)),
+            _mm512_castps_si512(zero_points[0]),
+        );
+        let high = _mm512_sub_epi16(_mm512_srli_epi16::<4>(bytes), _mm512_castps_si512(zero_points[1]));
+        [
+            _mm512_castsi512_ps(_mm512_permutexvar_epi16(low, table)),
+            _mm512_castsi512_ps(_mm512_permutexvar_epi16(high, table)),
+        ]
+    }
+}
+
+#[inline(always)]
+unsafe fn words(bytes: *const u8) -> __m512i {
+    _mm512_cvtepu8_epi16(_mm256_loadu_si256(bytes.cast()))
+}
+
 pub struct Avx2;
 
 impl Simd for Avx2 {
     type Vector = __m256;
+    type Base = Self;
     const LANES: usize = 8;
     const ROWS: usize = 6;
 
@@ -195,3 +269,5 @@ impl Simd for Avx2 {
         _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
 }
+
+impl PairOps for Avx2 {}
