@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::memory::{CACHE_LINE, Output};
 use super::pack::{PLANES, Packed, Runs};
+use super::prefetch::Prefetch;
 use super::qweight::{Code, Plain, RUN, Staging, affine};
 use super::simd::{Element, GROUP, HALF, Kernel, Simd, accumulate, with_rows};
 
@@ -11,12 +12,12 @@ use super::simd::{Element, GROUP, HALF, Kernel, Simd, accumulate, with_rows};
 pub const ROWS_PER_BAND: usize = 96;
 /// Tiles take turns over a piece of a panel, which stays in the second-level cache beside the piece after it.
 const RUNS_PER_PIECE: usize = 64;
-/// The same for a piece that is dequantized first, and stays in the first-level cache.
+/// The same for a piece that stays in the first-level cache: one that is dequantized first, or that dot products take.
 const RUNS_PER_WIDE_PIECE: usize = 8;
 /// How far ahead a lone pass prefetches.
 const RUNS_AHEAD: usize = 8;
-/// Of the inner loop, which the compiler would not unroll.
-const INPUTS_PER_TURN: usize = 4;
+/// Of the inner loop, which the compiler would not unroll. Each turn prefetches from one plane.
+const INPUTS_PER_TURN: usize = RUN / PLANES;
 /// Vectors in half a group, at most.
 pub const MAX_VECTORS: usize = 4;
 
@@ -62,13 +63,14 @@ impl<C: Code> Kernel for Product<'_, C> {
         let upcasts = C::SHORTFALL.is_some() && tiles.len() > 1;
         let piece_len = match passes {
             1 => weight.runs,
-            _ if upcasts => RUNS_PER_WIDE_PIECE,
+            _ if upcasts || S::PAIRS => RUNS_PER_WIDE_PIECE,
             _ => weight.runs.div_ceil(weight.runs.div_ceil(RUNS_PER_PIECE)),
         };
         for first in (0..weight.runs).step_by(piece_len) {
             let piece = weight.piece(panel, first..weight.runs.min(first + piece_len));
             let is_last = first + piece_len >= weight.runs;
-            let mut prefetch = Prefetch::new::<C>(if passes == 1 { RUNS_AHEAD } else { piece_len }, passes);
+            let mut prefetch =
+                piece.prefetch(if passes == 1 { RUNS_AHEAD } else { piece_len }).shared(passes);
             // SAFETY: the caller vouches for `S`, and a piece that is dequantized is no longer than its room.
             let upcast = if upcasts { Some(unsafe { upcast::<S, C>(&piece, wide) }) } else { None };
             for tile in tiles {
@@ -109,18 +111,20 @@ impl<C: Code> Kernel for PairProduct<'_, C> {
         let Self(weight, PanelTask { panel, band, target, scratch, .. }) = self;
         assert!(S::LANES == HALF && C::SHORTFALL.is_some());
         let pieces = [0, 1].map(|side| weight.piece(panel + side, 0..weight.runs));
-        let (coming, mut staged) = (Prefetch::new::<C>(RUNS_AHEAD, 1), [Staging::EMPTY; 2]);
+        let (coming, mut staged) =
+            ([pieces[0].prefetch(RUNS_AHEAD), pieces[1].prefetch(RUNS_AHEAD)], [Staging::EMPTY; 2]);
         // SAFETY: the caller vouches for `S`, loads stay within whole runs, and both panels belong to this task alone.
         unsafe {
             let (mut sums, mut scales) = ([[[S::splat(0.0); 2]; 1]; 2], [[[S::splat(1.0); 2]; 2]; 2]);
             for (run, x) in band.as_chunks::<RUN>().0[..weight.runs].iter().enumerate() {
                 let qweights = [pieces[0].at(run), pieces[1].at(run)];
                 for side in 0..2 {
-                    coming.ask::<S, C>(&pieces[side], run);
                     C::stage::<S>(qweights[side], &mut staged[side]);
                     scales[side] = pieces[side].factors::<S>(run, 0);
                 }
                 for turn in 0..RUN / INPUTS_PER_TURN {
+                    coming[0].ask::<S>(run, turn);
+                    coming[1].ask::<S>(run, turn);
                     for input in (0..INPUTS_PER_TURN).map(|at| turn * INPUTS_PER_TURN + at) {
                         for side in 0..2 {
                             let columns = affine::<S>(
@@ -160,44 +164,6 @@ pub unsafe fn store(
         let write = |sums: &[f32]| unsafe { out.write(first + row * stride + channel, sums) };
         // Two calls, so that the usual one has a constant length.
         if channel + GROUP <= outputs { write(sums) } else { write(&sums[..outputs - channel]) }
-    }
-}
-
-/// All passes over a piece share the fetching of the next, so that memory is busy while they compute. With each run,
-/// a pass asks for the next few lines of that run's plane.
-#[derive(Clone, Copy, Default)]
-struct Prefetch {
-    /// In each plane, the bytes from the piece's start to where the next pass begins.
-    ahead: usize,
-    bytes_per_run: usize,
-}
-
-impl Prefetch {
-    #[inline(always)]
-    fn new<C: Code>(runs_ahead: usize, passes: usize) -> Self {
-        let bytes_per_run = C::RUN_BYTES.div_ceil(passes).next_multiple_of(CACHE_LINE);
-        Self { ahead: runs_ahead.div_ceil(PLANES) * C::RUN_BYTES, bytes_per_run }
-    }
-
-    /// That of one pass over these many runs.
-    #[inline(always)]
-    fn take_share(&mut self, runs: usize) -> Self {
-        let ahead = self.ahead + runs.div_ceil(PLANES) * self.bytes_per_run;
-        std::mem::replace(self, Self { ahead, ..*self })
-    }
-
-    /// # Safety
-    /// The processor has `S`.
-    #[inline(always)]
-    unsafe fn ask<S: Simd, C: Code>(self, piece: &Runs<C>, run: usize) {
-        let plane = piece.at(run).cast::<u8>().wrapping_sub(run / PLANES * C::RUN_BYTES);
-        let mut line = plane.wrapping_add(self.ahead + run / PLANES * self.bytes_per_run);
-        let end = line.wrapping_add(self.bytes_per_run);
-        while line < end {
-            // SAFETY: by the caller's promise.
-            unsafe { S::prefetch(line) };
-            line = line.wrapping_add(CACHE_LINE);
-        }
     }
 }
 
@@ -268,20 +234,18 @@ impl<C: Code, const ROWS: usize> Kernel for Passes<'_, C, ROWS> {
                         }
                     }
                 }
-                // The hardware fetches plain streams faster when it is left alone.
-                let coming = if ROWS == 1 && C::SHORTFALL.is_none() {
-                    Prefetch::default()
-                } else {
-                    prefetch.take_share(piece.len())
-                };
+                let coming = prefetch.take(piece.len());
                 for run in 0..piece.len() {
                     let (qweight, mut scales) = (piece.at(run), [[[S::splat(1.0); 2]; 2]; MAX_VECTORS]);
-                    coming.ask::<S, C>(piece, run);
                     C::stage::<S>(qweight, &mut staged);
                     for (vector, scales) in scales[..vectors].iter_mut().enumerate() {
                         *scales = piece.factors::<S>(run, lane(vector));
                     }
                     for turn in 0..RUN / INPUTS_PER_TURN {
+                        // The hardware fetches plain streams faster when it is left alone.
+                        if ROWS > 1 || C::SHORTFALL.is_some() {
+                            coming.ask::<S>(run, turn);
+                        }
                         for input in (0..INPUTS_PER_TURN).map(|at| turn * INPUTS_PER_TURN + at) {
                             for (vector, sums) in sums[..vectors].iter_mut().enumerate() {
                                 let mut columns = C::load::<S>(qweight, &staged, input, lane(vector));

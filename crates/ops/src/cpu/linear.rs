@@ -173,7 +173,14 @@ impl Weight {
         self.segments.iter().map(move |segment| {
             let (count, outputs) = (rows.len().div_ceil(segment.tile_rows()), segment.outputs());
             let tiles = (0..count).map(|tile| share(rows.len(), count, tile)).collect();
-            let panels_per_task = if rows.len() == 1 && segment.takes_two_panels() { 2 } else { 1 };
+            let panels_per_task = if rows.len() == 1
+                && segment.takes_two_panels()
+                && outputs >= 2 * GROUP * self.cpu.pool.threads()
+            {
+                2
+            } else {
+                1
+            };
             let gemm = Gemm { segment: segment.as_ref(), rows, tiles, panels_per_task, target };
             target = Target {
                 first: target.first + outputs,

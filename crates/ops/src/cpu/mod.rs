@@ -18,6 +18,7 @@ mod moe;
 mod pack;
 mod paired_gemm;
 mod pool;
+mod prefetch;
 mod qweight;
 mod rowwise;
 mod sampling;
@@ -104,7 +105,7 @@ impl Cpu {
     ) -> Result<[Tensor; N]> {
         let outputs: [Output; N] = std::array::from_fn(|_| Output::new(rows * width));
         // As in a GEMM, so that each thread meets the rows that it has in its cache.
-        let rows_per_piece = ELEMENTS_PER_TASK.div_ceil(width);
+        let rows_per_piece = rows.div_ceil((rows * width / ELEMENTS_PER_TASK).max(1)).max(1);
         let shares = Shares::new(rows.div_ceil(rows_per_piece), self.pool.threads());
         self.pool.run(shares.count(), &|task| {
             for piece in shares.claims(task) {

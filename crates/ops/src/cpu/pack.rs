@@ -12,6 +12,7 @@ use candle_core::{Result, Tensor, bail};
 
 use super::Cpu;
 use super::memory::Region;
+use super::prefetch::Prefetch;
 use super::qweight::{Code, RUN};
 use super::scales::Scales;
 use super::simd::{Element, GROUP, Kernel, Simd};
@@ -134,6 +135,17 @@ impl<'a, C: Code> Runs<'a, C> {
     #[inline(always)]
     pub fn at(&self, run: usize) -> *const C::Unit {
         self.planes.as_ptr().wrapping_add(self.offset(run))
+    }
+
+    /// For a pass over these, of the runs that lie so many `ahead`.
+    #[inline(always)]
+    pub fn prefetch(&self, ahead: usize) -> Prefetch {
+        let (bytes, first) = (C::RUN_BYTES / PLANES, self.panel_start + self.runs.start + ahead);
+        Prefetch {
+            start: self.planes.as_ptr().cast::<u8>().wrapping_add(first * bytes),
+            plane_bytes: size_of_val(self.planes) / PLANES,
+            bytes,
+        }
     }
 
     /// What a run's codes for the channels `lane..` and `HALF + lane..` are multiplied by, and what is then added.

@@ -4,8 +4,8 @@
 //! row and many have the same blocks, and so the same bits.
 
 use super::gemm::{MAX_VECTORS, PanelTask, Scratch, store};
-use super::memory::CACHE_LINE;
-use super::pack::{Packed, Runs};
+use super::pack::{PLANES, Packed, Runs};
+use super::prefetch::Prefetch;
 use super::qweight::{PairedCode, RUN, affine};
 use super::simd::{Element, GROUP, HALF, Kernel, Simd, accumulate, with_rows};
 
@@ -41,19 +41,16 @@ impl<C: PairedCode> Kernel for PairedProduct<'_, C> {
                 for first in (0..weight.runs).step_by(RUNS_PER_PIECE) {
                     let wide = &mut wide[..RUNS_PER_PIECE.min(weight.runs - first)];
                     panel.widen::<S>(first, wide, &mut scales);
-                    // Each tile asks for its share of every run of the next piece.
-                    let share = C::RUN_BYTES.div_ceil(tiles.len()).next_multiple_of(CACHE_LINE);
-                    for (tile, offset) in tiles.iter().zip((0..).step_by(share)) {
+                    let mut prefetch =
+                        panel.runs.prefetch(first + RUNS_PER_PIECE).shared(tiles.len() * HALF / S::LANES);
+                    for tile in tiles {
                         let row = tile.start - rows.start;
-                        let coming = std::array::from_fn(|run| {
-                            panel.runs.at(first + wide.len() + run).cast::<u8>().wrapping_add(offset)
-                        });
                         let work = Tile {
                             x: &band[row * weight.runs + first * tile.len()..][..wide.len() * tile.len()],
                             wide,
                             scales: &scales,
                             runs_per_block,
-                            coming: (&coming, share.min(C::RUN_BYTES.saturating_sub(offset))),
+                            prefetch: &mut prefetch,
                             totals: &mut totals[row..][..tile.len()],
                         };
                         with_rows!(S, tile.len(), ROWS => S::apart(Blocks::<ROWS>(work)));
@@ -90,19 +87,19 @@ impl<C: PairedCode> Panel<'_, C> {
     unsafe fn multiply_row<S: Simd>(&self, x: &[[f32; STEPS]], out: &mut [f32; GROUP]) {
         // SAFETY: by the caller's promise, and the stores stay within a group.
         unsafe {
-            let mut totals = [[S::splat(0.0); 2]; MAX_VECTORS];
+            let (mut totals, coming) =
+                ([[S::splat(0.0); 2]; MAX_VECTORS], self.runs.prefetch(RUNS_PER_PIECE));
             for (block, x) in x.chunks(self.runs_per_block).enumerate() {
                 let first = block * self.runs_per_block;
                 for (totals, lane) in totals.iter_mut().zip((0..HALF).step_by(S::LANES)) {
                     let ([scales, zero_points], mut sums) =
                         (self.block::<S>(first, lane), [[S::splat(0.0); 2]]);
                     for (run, x) in (first..).zip(x) {
-                        let (codes, coming) =
-                            (self.runs.at(run), self.runs.at(run + RUNS_PER_PIECE).cast::<u8>());
-                        for line in (0..C::RUN_BYTES).step_by(CACHE_LINE).filter(|_| lane == 0) {
-                            S::prefetch(coming.wrapping_add(line));
-                        }
+                        let codes = self.runs.at(run);
                         for step in 0..STEPS {
+                            if lane == 0 && step.is_multiple_of(STEPS / PLANES) {
+                                coming.ask_ends::<S>(run, step / (STEPS / PLANES));
+                            }
                             accumulate::<S, 1>(
                                 &mut sums,
                                 x.as_ptr().add(step),
@@ -171,8 +168,7 @@ struct Tile<'a> {
     /// For each block.
     scales: &'a [[f32; GROUP]],
     runs_per_block: usize,
-    /// What to prefetch with each run, and how many bytes.
-    coming: (&'a [*const u8; RUNS_PER_PIECE], usize),
+    prefetch: &'a mut Prefetch,
     totals: &'a mut [[f32; GROUP]],
 }
 
@@ -184,21 +180,20 @@ impl<const ROWS: usize> Kernel for Blocks<'_, ROWS> {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self) {
-        let Tile { x, wide, scales, runs_per_block, coming: (coming, coming_bytes), totals } = self.0;
+        let Tile { x, wide, scales, runs_per_block, prefetch, totals } = self.0;
         assert!(totals.len() == ROWS && x.len() == ROWS * wide.len());
         let (x, totals) = (x.as_flattened().as_ptr(), totals.as_flattened_mut().as_mut_ptr());
         for lane in (0..HALF).step_by(S::LANES) {
+            let coming = prefetch.take(wide.len());
             for (block, (runs, scales)) in wide.chunks(runs_per_block).zip(scales).enumerate() {
                 // SAFETY: loads stay within `x` and whole groups, and stores within a row of `totals`.
                 unsafe {
                     let mut sums = [[S::splat(0.0); 2]; ROWS];
                     for (run, pairs) in (block * runs_per_block..).zip(runs) {
-                        let mut line = 0;
-                        while lane == 0 && line < coming_bytes {
-                            S::prefetch(coming[run % RUNS_PER_PIECE].wrapping_add(line));
-                            line += CACHE_LINE;
-                        }
                         for step in 0..STEPS {
+                            if step.is_multiple_of(STEPS / PLANES) {
+                                coming.ask_ends::<S>(run, step / (STEPS / PLANES));
+                            }
                             let columns = f32::load::<S>(pairs.as_ptr().add(step * GROUP), lane);
                             accumulate::<S, ROWS>(
                                 &mut sums,

@@ -18,8 +18,11 @@ struct Share {
 }
 
 impl Share {
-    fn claim(&self) -> Option<usize> {
-        self.next.fetch_update(Relaxed, Relaxed, |next| (next < self.end).then_some(next + 1)).ok()
+    /// A third of what is left: each claim stalls its thread, and only the last ones have to be small.
+    fn claim(&self) -> Option<Range<usize>> {
+        let after = |next: usize| next + (self.end - next).div_ceil(3);
+        let first = self.next.fetch_update(Relaxed, Relaxed, |next| (next < self.end).then(|| after(next)));
+        first.ok().map(|first| first..after(first))
     }
 }
 
@@ -39,6 +42,6 @@ impl Shares {
     /// The pieces of share `own`, and then whatever is left of the others. Each goes to one caller.
     pub fn claims(&self, own: usize) -> impl Iterator<Item = usize> {
         let (before, from_own) = self.0.split_at(own);
-        from_own.iter().chain(before).flat_map(|share| std::iter::from_fn(|| share.claim()))
+        from_own.iter().chain(before).flat_map(|share| std::iter::from_fn(|| share.claim())).flatten()
     }
 }

@@ -4,7 +4,7 @@
 #![allow(unsafe_op_in_unsafe_fn)]
 
 #[cfg(target_arch = "x86_64")]
-use std::arch::x86_64::{__cpuid, __m512, __m512bh, _mm512_dpbf16_ps};
+use std::arch::x86_64::*;
 use std::marker::PhantomData;
 
 use half::{bf16, f16};
@@ -21,6 +21,9 @@ use super::{Kernel, PairOps, Simd};
 /// For every method: the processor has the instruction.
 trait Dot: PairOps {
     unsafe fn dot(a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
+    /// Into the first-level cache, which is faster with dot products than the second.
+    #[inline(always)]
+    unsafe fn prefetch_near(_address: *const u8) {}
     /// In a function of its own, which is compiled for that instruction.
     unsafe fn run<K: Kernel>(kernel: K) -> K::Output;
 }
@@ -32,6 +35,11 @@ impl Dot for Avx512 {
         use std::mem::transmute;
 
         _mm512_dpbf16_ps(sum, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))
+    }
+
+    #[inline(always)]
+    unsafe fn prefetch_near(address: *const u8) {
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
     }
 
     #[inline(never)]
@@ -123,7 +131,7 @@ impl<S: Dot> Simd for Pairs<S> {
 
     #[inline(always)]
     unsafe fn prefetch(address: *const u8) {
-        S::prefetch(address);
+        S::prefetch_near(address);
     }
 }
 

@@ -1,0 +1,62 @@
+//! Fetches a packed weight ahead of the passes over it, so that memory is busy while they compute.
+//!
+//! A pass asks for a little of each plane in turn. Asking for one whole run after another would leave three of the four
+//! streams idle at any time.
+
+use super::memory::CACHE_LINE;
+use super::simd::Simd;
+
+/// That of one pass over some runs.
+#[derive(Clone, Copy)]
+pub struct Prefetch {
+    /// In the first plane.
+    pub(super) start: *const u8,
+    pub(super) plane_bytes: usize,
+    /// Of each plane, with each run.
+    pub(super) bytes: usize,
+}
+
+impl Prefetch {
+    /// For one of so many `passes` that share the work.
+    #[inline(always)]
+    pub fn shared(self, passes: usize) -> Self {
+        Self { bytes: self.bytes.div_ceil(passes), ..self }
+    }
+
+    /// Returns that of a pass over these many runs, and becomes that of the next pass.
+    #[inline(always)]
+    pub fn take(&mut self, runs: usize) -> Self {
+        std::mem::replace(self, Self { start: self.start.wrapping_add(runs * self.bytes), ..*self })
+    }
+
+    /// # Safety
+    /// The processor has `S`.
+    #[inline(always)]
+    pub unsafe fn ask<S: Simd>(self, run: usize, plane: usize) {
+        // The compiler would unroll a counted loop, for counts that never come.
+        let (mut line, end) = (self.address(run, plane), self.address(run + 1, plane));
+        while line < end {
+            // SAFETY: by the caller's promise.
+            unsafe { S::prefetch(line) };
+            line = line.wrapping_add(CACHE_LINE);
+        }
+    }
+
+    /// The same without a loop, for at most two lines.
+    ///
+    /// # Safety
+    /// The processor has `S`.
+    #[inline(always)]
+    pub unsafe fn ask_ends<S: Simd>(self, run: usize, plane: usize) {
+        // SAFETY: by the caller's promise.
+        unsafe {
+            S::prefetch(self.address(run, plane));
+            S::prefetch(self.address(run, plane).wrapping_add(self.bytes - 1));
+        }
+    }
+
+    #[inline(always)]
+    fn address(self, run: usize, plane: usize) -> *const u8 {
+        self.start.wrapping_add(plane * self.plane_bytes + run * self.bytes)
+    }
+}
