@@ -37,8 +37,9 @@ Post = Callable[[str, dict[str, Any]], Any]
 
 
 @contextlib.contextmanager
-def serving(sconce: str, model: str) -> Iterator[Post]:
+def serving(sconce: str, model: str, dtype: str = "auto") -> Iterator[Post]:
     command = [sconce, "serve", model, "--host", "127.0.0.1", "--port", "0", "--disable-uvicorn-access-log"]
+    command += ["--dtype", dtype]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
         try:
             assert server.stdout
@@ -60,21 +61,24 @@ def embed(post: Post, texts: list[str]) -> Any:
     return np.array([np.frombuffer(base64.b64decode(item["embedding"]), np.float32) for item in reply["data"]])
 
 
-def check(sconce: str) -> None:
+def check(sconce: str, dtype: str, vector_limit: float, logit_limit: float) -> None:
     texts = [QUERY, *DOCUMENTS, *ODD_TEXTS]
     for name in EMBEDDERS:
         expected = sentence_transformers.SentenceTransformer(name).encode(texts)
-        with serving(sconce, name) as post:
+        with serving(sconce, name, dtype) as post:
             error = np.linalg.norm(embed(post, texts) - expected, axis=1) / np.linalg.norm(expected, axis=1)
-        print(f"{name}: off by {error.max():.1e} of a vector's length. Products: {expected[1:4] @ expected[0]}")
-        assert error.max() < 1e-4, error
+        print(
+            f"{name}, {dtype}: off by {error.max():.1e} of a vector's length. Products: {expected[1:4] @ expected[0]}"
+        )
+        assert error.max() < vector_limit, error
     documents = DOCUMENTS + ODD_TEXTS[1:]
     logits = sentence_transformers.CrossEncoder(RERANKER).predict([(QUERY, document) for document in documents])
-    with serving(sconce, RERANKER) as post:
+    with serving(sconce, RERANKER, dtype) as post:
         scores = post("/score", {"queries": QUERY, "documents": documents, "truncate_prompt_tokens": -1})["data"]
     error = np.abs([item["score"] for item in scores] - logits)
-    print(f"{RERANKER}: off by {error.max():.1e}. Logits: {logits[:3]}")
-    assert error.max() < 1e-3, error
+    print(f"{RERANKER}, {dtype}: off by {error.max():.1e}. Logits: {logits[:3]}")
+    assert error.max() < logit_limit, error
+    assert (np.argsort([item["score"] for item in scores]) == np.argsort(logits)).all()
 
 
 def onnx_encoder(tokenizer: Any) -> Callable[[list[str]], Any]:
@@ -121,4 +125,9 @@ if __name__ == "__main__":
     parser.add_argument("sconce")
     parser.add_argument("--speed", action="store_true")
     arguments = parser.parse_args()
-    (speed if arguments.speed else check)(arguments.sconce)
+    if arguments.speed:
+        speed(arguments.sconce)
+    else:
+        check(arguments.sconce, "float32", 1e-4, 1e-3)
+        # That may round to BF16. A distance of 0.014 is a cosine of 0.9999.
+        check(arguments.sconce, "auto", 0.014, 0.1)

@@ -78,3 +78,20 @@ fn a_row_gets_the_same_bits_in_any_batch() {
         }
     }
 }
+
+#[test]
+fn wider_weights_are_rounded_only_if_that_is_asked_for() {
+    let x = Tensor::ones((1, 64), candle_core::DType::F32, &Device::Cpu).unwrap().into();
+    for precision in [Precision::F16, Precision::F32] {
+        let weight = DummyWeights::new(precision).shaped((40, 64));
+        let [plain, kept, rounded] = [None, Some(false), Some(true)].map(|rounds| {
+            let own = Cpu::new(Isa::available()[0], 1).unwrap();
+            let own = rounds.map_or(own, |rounds| cpu(Bf16Dot::PORTABLE, 1).rounding_weights(rounds));
+            let product = own.linear_weight(&[Shard::Dense(&weight)], 0).unwrap().linear(&x, None).unwrap();
+            Reference.download(&product).unwrap().to_vec2::<f32>().unwrap().concat()
+        });
+        let largest = plain.iter().fold(0f32, |largest, sum| largest.max(sum.abs()));
+        assert!(kept == plain && rounded != plain);
+        assert!(rounded.iter().zip(plain).all(|(rounded, plain)| (rounded - plain).abs() < largest / 256.0));
+    }
+}

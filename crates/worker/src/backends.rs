@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use sconce_engine::Heartbeat;
-use sconce_models::Model;
+use sconce_models::{Head, Model};
 use sconce_ops::selftest::{TestBackend, bf16_self_tests, judge};
 use sconce_ops::{Backend, Bf16Dot, Cpu, Isa, Precision, Rank};
 
@@ -31,11 +31,18 @@ impl Backends {
         for device in &devices {
             match device {
                 Device::Cpu { cpu, isa, cores, .. } => {
-                    if teams.is_empty() && config.dtype.unwrap_or(model.precision()) == Precision::Bf16 {
+                    if teams.is_empty() && wants_bf16(model, config) {
                         dot = bf16_dot(cpu, *isa, model);
                     }
-                    teams
-                        .push((dot.map_or_else(|| cpu.clone(), |dot| cpu.with_bf16_dot(dot)), cores.clone()));
+                    teams.push((
+                        dot.map_or_else(
+                            || cpu.clone(),
+                            |dot| {
+                                cpu.with_bf16_dot(dot).rounding_weights(model.precision() != Precision::Bf16)
+                            },
+                        ),
+                        cores.clone(),
+                    ));
                 }
                 #[cfg(feature = "cuda")]
                 Device::Gpu(_) => {
@@ -87,6 +94,14 @@ impl Backends {
             Self::Gpu(planned) => Ok(planned.gpus.iter().try_for_each(sconce_ops::cuda::Gpu::settle)?),
         }
     }
+}
+
+/// Most embedders are published in F32, which vLLM's `auto` narrows too.
+fn wants_bf16(model: &Model, config: &WorkerConfig) -> bool {
+    let is_wide_pooler = model.head() != Head::Language && model.precision() == Precision::F32;
+    config
+        .dtype
+        .map_or(is_wide_pooler || model.precision() == Precision::Bf16, |dtype| dtype == Precision::Bf16)
 }
 
 /// If the processor has one that is faster than F32, and that passes its self-test.

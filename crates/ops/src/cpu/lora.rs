@@ -7,7 +7,7 @@ use half::bf16;
 
 use super::memory::Output;
 use super::simd::{Element, GROUP, HALF, Kernel, Simd, accumulate};
-use super::{Cpu, Floats, math};
+use super::{Cpu, Floats};
 use crate::{Activation, Backend, Lora, LoraPart, LoraShape};
 
 const ROWS_PER_TASK: usize = 4;
@@ -108,7 +108,10 @@ impl<E: Element> Kernel for Update<'_, E> {
                 for (total, sums) in totals.iter_mut().zip(sums) {
                     let mut lanes = [0.0; HALF];
                     S::store(lanes.as_mut_ptr(), S::mul_add(sums[0], S::splat(1.0), sums[1]));
-                    *total = math::sum(&lanes);
+                    for width in [8, 4, 2, 1] {
+                        (0..width).for_each(|lane| lanes[lane] += lanes[lane + width]);
+                    }
+                    *total = lanes[0];
                 }
                 shrunk.push(totals);
             }

@@ -33,21 +33,24 @@ pub fn weight(cpu: &Cpu, parts: &[Shard]) -> Result<Weight> {
         }
         let shape = (alike.iter().map(|(_, part)| part.shape().0).sum(), inputs);
         let all = |precision| dense.iter().all(|part| part.precision() == precision);
-        segments.push(match alike[0].1.format() {
-            None if all(Precision::Bf16) => match cpu.dot_for(inputs) {
-                Some(dot) => Box::new(Bf16Linear::dense(pairs(cpu, shape, &dense)?, dot)) as Box<dyn Segment>,
-                None => Box::new(plain::<bf16>(cpu, shape, &dense)?),
-            },
-            None if all(Precision::F16) => Box::new(plain::<f16>(cpu, shape, &dense)?),
-            None => Box::new(plain::<f32>(cpu, shape, &dense)?),
-            Some(Format::Fp8Rows | Format::Fp8Blocks) => {
+        let dot = cpu.dot_for(inputs).filter(|_| cpu.rounds_weights || all(Precision::Bf16));
+        segments.push(match (alike[0].1.format(), dot) {
+            (None, Some(dot)) => {
+                Box::new(Bf16Linear::dense(pairs(cpu, shape, &dense)?, dot)) as Box<dyn Segment>
+            }
+            (None, _) if all(Precision::Bf16) => {
+                Box::new(plain::<bf16>(cpu, Precision::Bf16, shape, &dense)?)
+            }
+            (None, _) if all(Precision::F16) => Box::new(plain::<f16>(cpu, Precision::F16, shape, &dense)?),
+            (None, _) => Box::new(plain::<f32>(cpu, Precision::F32, shape, &dense)?),
+            (Some(Format::Fp8Rows | Format::Fp8Blocks), _) => {
                 scaled(bytes::<Fp8>(cpu, shape, &quantized)?, &quantized)?
             }
-            Some(Format::Nvfp4) => scaled(nibbles::<Fp4>(cpu, shape, &quantized)?, &quantized)?,
-            Some(Format::Int(int)) if int.bits == 4 => {
+            (Some(Format::Nvfp4), _) => scaled(nibbles::<Fp4>(cpu, shape, &quantized)?, &quantized)?,
+            (Some(Format::Int(int)), _) if int.bits == 4 => {
                 scaled(nibbles::<Int4>(cpu, shape, &quantized)?, &quantized)?
             }
-            Some(Format::Int(_)) => scaled(bytes::<Int8>(cpu, shape, &quantized)?, &quantized)?,
+            (Some(Format::Int(_)), _) => scaled(bytes::<Int8>(cpu, shape, &quantized)?, &quantized)?,
         });
     }
     Ok(Weight { cpu: cpu.clone(), segments, outputs, inputs })
@@ -72,30 +75,38 @@ fn read_panel<U: bytemuck::Pod>(
     Ok(rows)
 }
 
-/// The parts are all of type `E`, or `E` is F32.
-fn plain<E: Element>(cpu: &Cpu, shape: (usize, usize), parts: &[&dyn RowSource]) -> Result<Packed<Plain<E>>> {
+/// `precision` is that of `E`.
+fn read_as<E: Element>(
+    part: &dyn RowSource,
+    precision: Precision,
+    rows: std::ops::Range<usize>,
+    into: &mut [E],
+) -> io::Result<()> {
+    if part.precision() == precision {
+        return part.read(rows, bytemuck::cast_slice_mut(into));
+    }
+    let wide = part.upcast(rows).and_then(|wide| wide.flatten_all()?.to_vec1::<f32>());
+    into.iter_mut().zip(wide.map_err(io::Error::other)?).for_each(|(into, wide)| *into = E::downcast(wide));
+    Ok(())
+}
+
+fn plain<E: Element>(
+    cpu: &Cpu,
+    precision: Precision,
+    shape: (usize, usize),
+    parts: &[&dyn RowSource],
+) -> Result<Packed<Plain<E>>> {
     Packed::new(cpu, shape, |index, runs| {
-        let rows = read_panel(
-            parts.iter().map(|part| part.shape().0),
-            index,
-            shape.1,
-            |part, rows, into: &mut [E]| {
-                if parts[part].precision().bytes() == size_of::<E>() {
-                    return parts[part].read(rows, bytemuck::cast_slice_mut(into));
-                }
-                let wide = parts[part].upcast(rows).and_then(|wide| wide.flatten_all()?.to_vec1::<f32>());
-                into.iter_mut()
-                    .zip(wide.map_err(io::Error::other)?)
-                    .for_each(|(into, wide)| *into = E::downcast(wide));
-                Ok(())
-            },
-        )?;
+        let counts = parts.iter().map(|part| part.shape().0);
+        let rows = read_panel(counts, index, shape.1, |part, rows, into| {
+            read_as::<E>(parts[part], precision, rows, into)
+        })?;
         cpu.isa.run(Transpose { rows: &rows, runs });
         Ok(())
     })
 }
 
-/// The parts are all BF16. Each two inputs are packed as one F32.
+/// Each two inputs are packed as one F32.
 fn pairs(
     cpu: &Cpu,
     (outputs, inputs): (usize, usize),
@@ -104,7 +115,7 @@ fn pairs(
     Packed::new(cpu, (outputs, inputs / 2), |index, runs| {
         let counts = parts.iter().map(|part| part.shape().0);
         let rows = read_panel(counts, index, inputs / 2, |part, rows, into: &mut [f32]| {
-            parts[part].read(rows, bytemuck::cast_slice_mut(into))
+            read_as::<bf16>(parts[part], Precision::Bf16, rows, bytemuck::cast_slice_mut(into))
         })?;
         cpu.isa.run(Transpose { rows: &rows, runs });
         Ok(())

@@ -55,6 +55,8 @@ const ELEMENTS_PER_TASK: usize = 8192;
 pub struct Cpu {
     isa: Isa,
     bf16_dot: Option<Bf16Dot>,
+    /// Whether weights in F16 and F32 become BF16 for it.
+    rounds_weights: bool,
     pool: Arc<ThreadPool>,
     slabs: Arc<Slabs>,
     rank: Option<Rank>,
@@ -65,6 +67,7 @@ impl Cpu {
         Ok(Self {
             isa,
             bf16_dot: None,
+            rounds_weights: false,
             pool: Arc::new(ThreadPool::new(threads)?),
             slabs: Arc::default(),
             rank: None,
@@ -75,6 +78,11 @@ impl Cpu {
     /// and use this dot product.
     pub fn with_bf16_dot(&self, dot: Bf16Dot) -> Self {
         Self { bf16_dot: Some(dot), ..self.clone() }
+    }
+
+    /// The same, but weights in F16 and F32 are rounded to BF16 if it has such a dot product.
+    pub fn rounding_weights(self, rounds_weights: bool) -> Self {
+        Self { rounds_weights, ..self }
     }
 
     /// For a weight with so many inputs, which have to make pairs.
