@@ -73,7 +73,7 @@ pub struct Loading {
     /// auto, cpu, or cuda[:N]
     #[arg(long, default_value = "auto", value_parser = device)]
     pub device: DeviceChoice,
-    /// On a GPU, the type of weights, activations and KV cache. On the CPU, only of the cache
+    /// On a GPU, the type of weights, activations and KV cache. On the CPU, of the cache, and whether GEMMs may round to BF16
     #[arg(long, default_value = "auto")]
     pub dtype: Dtype,
     /// `fp8` quantizes a 16-bit checkpoint as it loads. A quantized one is served as it is

@@ -4,11 +4,13 @@ use std::collections::{HashMap, HashSet};
 
 use crate::*;
 
+/// A page's parent, its tokens and its extra keys.
+type Identity = (Option<PageHash>, Vec<u32>, Vec<String>);
+
 #[derive(Default)]
 pub struct Mirror {
     pub pages: HashSet<(Medium, usize, PageHash)>,
-    /// By a page's parent, its tokens and its extra keys.
-    hashes: HashMap<(Option<PageHash>, Vec<u32>, Vec<String>), PageHash>,
+    hashes: HashMap<Identity, PageHash>,
 }
 
 impl Mirror {
