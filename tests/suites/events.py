@@ -4,12 +4,17 @@ Follows the KV cache events of two replicas through a soak, as a router does, an
 each replica has cached. One replica's subscriber goes away for a while, and asks for a replay.
 """
 
+import contextlib
+import json
 import random
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from os import environ
+from socket import create_server
 
 import httpx
 import msgspec
@@ -151,28 +156,50 @@ def check(followers: list[Follower]) -> None:
     print("batches heard and replayed:", [(follower.live, follower.replayed) for follower in followers])
 
 
-with tempfile.TemporaryDirectory() as folder, zmq.Context() as context:
-    events = {"enable_kv_cache_events": True, "topic": TOPIC.decode()}
-    events |= {"endpoint": f"ipc://{folder}/events", "replay_endpoint": f"ipc://{folder}/replay"}
+def check_connecting(port: int) -> None:
+    """As with llm-d, the subscriber binds. It starts after the server, and then restarts."""
+    for _ in range(2):
+        with zmq.Context() as own, own.socket(zmq.SUB) as socket:
+            socket.subscribe(b"")
+            socket.bind(f"tcp://127.0.0.1:{port}")
+            deadline = time.monotonic() + PATIENCE_MS / 1000
+            while not socket.poll(100):
+                assert time.monotonic() < deadline
+                complete(random.choices(range(200), k=40), None, 0, 1)
+            assert msgspec.msgpack.decode(socket.recv_multipart()[2], type=Batch).events
+
+
+@contextlib.contextmanager
+def serving(events: dict[str, object], integer_hashes: str) -> Iterator[int]:
+    """Gives the blocks of the second tier."""
     command = [SCONCE, "serve", MODEL, "--device", "cpu", "--uds", f"{folder}/http", "-dp", "2", "--dtype", "float32"]
-    command += ["--kv-events-config", msgspec.json.encode(events).decode(), "--enable-prompt-tokens-details"]
+    command += ["--kv-events-config", json.dumps(events | {"enable_kv_cache_events": True, "topic": TOPIC.decode()})]
     command += ["--max-model-len", "256", "--num-gpu-blocks-override", "40", "--kv-offloading-size", str(2**-8)]
-    command += ["--disable-uvicorn-access-log"]
+    command += ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
+    variables = environ | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES": integer_hashes}
+    with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            lines = iter(server.stdout or [])
+            offloading = next(line for line in lines if "Offloading" in line)
+            next(line for line in lines if "startup complete" in line)
+            yield int(offloading.split(" blocks")[0].split()[-1])
+        finally:
+            server.terminate()
+
+
+with tempfile.TemporaryDirectory() as folder, zmq.Context() as context:
+    http = httpx.Client(transport=httpx.HTTPTransport(uds=f"{folder}/http"), base_url="http://test", timeout=120)
     for integers in "10":
-        variables = environ | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES": integers}
-        with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as server:
-            try:
-                lines = iter(server.stdout or [])
-                host_blocks = int(next(line for line in lines if "Offloading" in line).split(" blocks")[0].split()[-1])
-                next(line for line in lines if "startup complete" in line)
-                http = httpx.Client(
-                    transport=httpx.HTTPTransport(uds=f"{folder}/http"), base_url="http://test", timeout=120
-                )
-                followers = [
-                    Follower(int(rank), source) for rank, source in http.get("/kv_event_sources").json().items()
-                ]
-                check(followers)
-                assert {type(block) for block in followers[0].cached["GPU"]} == {int if integers == "1" else bytes}
-            finally:
-                server.terminate()
+        with serving(
+            {"endpoint": f"ipc://{folder}/events", "replay_endpoint": f"ipc://{folder}/replay"}, integers
+        ) as host_blocks:
+            followers = [Follower(int(rank), source) for rank, source in http.get("/kv_event_sources").json().items()]
+            check(followers)
+            assert {type(block) for block in followers[0].cached["GPU"]} == {int if integers == "1" else bytes}
+    # The second replica connects to the next port, so that has to be this test's too.
+    for port in range(20_000, 30_000, 2):
+        with contextlib.suppress(OSError), create_server(("127.0.0.1", port)), create_server(("127.0.0.1", port + 1)):
+            break
+    with create_server(("127.0.0.1", port + 1)), serving({"endpoint": f"tcp://127.0.0.1:{port}"}, "1"):
+        check_connecting(port)
     context.destroy(0)
