@@ -24,7 +24,7 @@ struct Best {
 
 // A block has a row. The first of equals wins.
 extern "C" __global__ __launch_bounds__(BEST_THREADS) void best_logit(const BestLogitArgs args) {
-    __shared__ Best of_warps[BEST_THREADS / WARP];
+    __shared__ u32 keys[BEST_THREADS / WARP], columns[BEST_THREADS / WARP];
     start_in_order();
     const float* row = args.logits + u64(blockIdx.x) * args.stride;
     Best best = {0, ~0u};
@@ -36,10 +36,13 @@ extern "C" __global__ __launch_bounds__(BEST_THREADS) void best_logit(const Best
         if (key > best.key) best = {key, u32(column)};
     }
     best = best.of_warp();
-    if (threadIdx.x % WARP == 0) of_warps[threadIdx.x / WARP] = best;
+    if (threadIdx.x % WARP == 0) {
+        keys[threadIdx.x / WARP] = best.key;
+        columns[threadIdx.x / WARP] = best.column;
+    }
     __syncthreads();
     if (threadIdx.x >= WARP) return;
-    const u32 column = of_warps[threadIdx.x].of_warp().column;
+    const u32 column = Best{keys[threadIdx.x], columns[threadIdx.x]}.of_warp().column;
     if (threadIdx.x == 0)
         args.out[blockIdx.x] = {row[column], float(args.ids ? args.ids[column] : args.first_id + column), 0, 0};
 }
