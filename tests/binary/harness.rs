@@ -138,14 +138,17 @@ impl Server {
         std::thread::spawn(move || {
             output.lines().map_while(Result::ok).try_for_each(|line| lines.send(line))
         });
+        // An error with backtraces can fill the pipe.
+        let errors = process.stderr.take().unwrap();
+        let errors = std::thread::spawn(move || std::io::read_to_string(errors).unwrap());
         let mut start_log = String::new();
         let mut lines = log.iter().inspect(|line| start_log += &format!("{line}\n"));
         let Some(address) = lines.find_map(|line| {
             Some(line.split_once("Listening on ")?.1.split_once("://")?.1.split('"').next()?.to_owned())
         }) else {
-            let output = process.wait_with_output().unwrap();
-            assert!(matches!(output.status.code(), Some(1 | 2)), "{output:?}");
-            return Err(String::from_utf8(output.stderr).unwrap());
+            let (status, message) = (process.wait().unwrap(), errors.join().unwrap());
+            assert!(matches!(status.code(), Some(1 | 2)), "{status}: {message}");
+            return Err(message);
         };
         let config = ureq::Agent::config_builder()
             .http_status_as_error(false)
