@@ -34,7 +34,7 @@ def restoring(model: Model, step: Step) -> Iterator[Row]:
     tokens, gib = (257, "0.05") if model is TOY else (32_001, "16")
     # The card has room for one such prompt and a half, and for a few recurrent states.
     flags = ["--enable-prefix-caching", "--kv-offloading-size", gib, "--num-gpu-blocks-override"]
-    flags.append(str(tokens * 3 // 32 + (70 if model is TOY else 600)))
+    flags.append(str(tokens * 3 // 32 + (106 if model is TOY else 600)))
     with model.serve(step, tokens + 15, flags) as server:
         first, *others = ([prompt] for prompt in model.prompts(3, tokens))
         computed = min(server.seconds(prompt, 1) for prompt in [first, *others])
