@@ -1,5 +1,7 @@
 //! A model whose sizes are known, and whose weights are not yet read.
 
+mod inspection;
+
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::sync::Arc;
@@ -13,7 +15,7 @@ use crate::cache_plan::CachePlan;
 use crate::causal_lm::CausalLm;
 use crate::checkpoint::{Checkpoint, Shards, TensorStore};
 use crate::classifier::{Dense, labels};
-use crate::config::{self, Config, WITHOUT_OVERRIDES};
+use crate::config::{self, Config};
 use crate::drafters::SeparateDrafter;
 use crate::loader::{
     DRAFTER, HEAD, Head, Indivisible, LinearSpec, Loader, Manifest, Parallelism, Reader, Recorder, Role,
@@ -21,7 +23,7 @@ use crate::loader::{
 };
 use crate::quantization::Scheme;
 use crate::vision::{Resizing, VisionTokens, VisionTower};
-use crate::{arena_plan, families, unread};
+use crate::{arena_plan, families};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
@@ -273,21 +275,6 @@ impl Model {
         self.spec.partial_logits
     }
 
-    /// Another of the same plan, for these weights, which have to fit it.
-    pub fn twin(&self, store: &dyn TensorStore) -> Result<Self> {
-        let mut twin = self.clone();
-        ensure!(
-            !twin.has_own_head_in(store)?,
-            "the weights have an lm_head of their own, and the served ones are tied"
-        );
-        twin.check_tensors(store)?;
-        ensure!(
-            twin.manifest.has_formats_of(&self.manifest),
-            "the weights are not quantized as the served ones are"
-        );
-        Ok(twin)
-    }
-
     /// If the model has a tower.
     pub fn vision(&self) -> Option<(VisionTokens, Resizing)> {
         self.spec.tower.as_ref().map(|tower| (tower.tokens(), tower.resizing()))
@@ -372,63 +359,6 @@ impl Model {
 
     pub fn is_stored_quantized(&self) -> bool {
         self.manifest.scheme().is_some()
-    }
-
-    /// Checks every tensor's name and shape, and takes each layer's format, the tying of the head and the cache's
-    /// default type from what is there. It comes before the memory plan.
-    pub fn inspect(&mut self, store: &dyn TensorStore) -> Result<()> {
-        if self.has_own_head_in(store)? {
-            tracing::warn!(
-                "config.json has tie_word_embeddings, but the stored lm_head differs from the embedding, so it is used"
-            );
-            self.origin.config.insert("tie_word_embeddings".into(), false.into());
-            self.redeclare()?;
-        }
-        self.check_tensors(store)?;
-        if let Some(name) = self.missing_cache_scale.as_ref().filter(|_| self.has_cache_scheme()) {
-            tracing::warn!(
-                "The checkpoint has a KV cache scheme but lacks the scale {name}, so FP8 is not the cache's default"
-            );
-        }
-        Ok(())
-    }
-
-    fn has_own_head_in(&self, store: &dyn TensorStore) -> Result<bool> {
-        let both = store.shards().zip(self.manifest.tied_embedding());
-        both.map_or(Ok(false), |(shards, embedding)| shards.head_differs_from(embedding))
-    }
-
-    fn check_tensors(&mut self, store: &dyn TensorStore) -> Result<()> {
-        self.manifest.inspect(store)?;
-        let Some(shards) = store.shards() else { return Ok(()) };
-        self.missing_cache_scale = self.manifest.missing_cache_scale(shards);
-        self.check_all_are_read(shards)
-    }
-
-    /// What the checkpoint's own config would read, the user's overrides have left out on purpose.
-    fn check_all_are_read(&self, shards: &Shards) -> Result<()> {
-        let mut names = unread::significant(shards.unused(), self.spec.tower.is_some());
-        names.retain(|name| !self.manifest.passes_over(name) && !shards.is_zero_bias(name));
-        let Origin { config, options, .. } = &self.origin;
-        if let Some(own) =
-            config.get(WITHOUT_OVERRIDES).and_then(|own| own.as_object()).filter(|_| !names.is_empty())
-        {
-            match Self::declare(own, Options { head: families::own_head(own), ..*options }) {
-                Ok(own) => names.retain(|name| !own.manifest.declares(name)),
-                // Another class has other modules, such as a classifier's.
-                Err(_) if families::find(own).is_err() => {
-                    tracing::warn!("--hf-overrides leaves these weights unread: {}", unread::listed(&names));
-                    names.clear();
-                }
-                Err(_) => {}
-            }
-        }
-        unread::refuse(&names)?;
-        let mut names =
-            unread::significant(shards.drafter.iter().flat_map(|drafter| drafter.unused()), false);
-        names.retain(|name| !self.manifest.passes_over(&format!("{DRAFTER}{name}")));
-        names.retain(|name| !shards.drafter.iter().any(|drafter| drafter.is_zero_bias(name)));
-        unread::refuse(&names).context("the drafter")
     }
 
     /// One layer of the checkpoint, if it is quantized.
