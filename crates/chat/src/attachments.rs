@@ -115,20 +115,24 @@ impl Conversation {
     /// Leaves out the oldest images and videos beyond those that a prompt may have, and returns the files that are left.
     pub(crate) fn attachments(&mut self, rules: Option<ImageRules>) -> Result<Vec<Attachment>, Invalid> {
         for modality in [Modality::Image, Modality::Video] {
-            let (most, noun) = (modality.limit(rules), modality.noun());
+            let (limit, noun) = (modality.limit(rules), modality.noun());
+            let most = limit.unwrap_or(0);
             let mut count = self.files().filter(|(_, file)| file.modality == modality).count();
-            if count > most.unwrap_or(0) {
-                tracing::info!("A chat has {count} {noun}(s), and the model takes {}", most.unwrap_or(0));
+            if count > most {
+                tracing::info!("A chat has {count} {noun}(s), and the model takes {most}");
             }
-            for (part, Attachment { is_required, .. }) in
-                self.files().filter(|(_, file)| file.modality == modality)
-            {
-                match most {
-                    _ if count <= most.unwrap_or(0) => break,
-                    // Agents attach screenshots unasked, but no videos.
-                    _ if is_required && (most.is_some() || modality == Modality::Video) => continue,
+            // Agents attach screenshots unasked, so a model without vision gets a note even for a new image.
+            let may_drop_required = limit.is_none() && modality == Modality::Image;
+            for (part, file) in self.files().filter(|(_, file)| file.modality == modality) {
+                if count <= most {
+                    break;
+                }
+                if file.is_required && !may_drop_required {
+                    continue;
+                }
+                match limit {
                     None => leave_out(part, modality, format_args!("you cannot see {noun}s")),
-                    Some(most) => {
+                    Some(_) => {
                         leave_out(part, modality, format_args!("you are shown only the latest {most}"))
                     }
                 }

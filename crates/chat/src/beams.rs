@@ -26,6 +26,27 @@ struct Beam {
 /// The scores of every token that a beam has had, each with the place of the one before it.
 type Trail = Vec<(Option<usize>, TokenLogprobs)>;
 
+impl Beam {
+    /// The events of a choice that has written this beam.
+    fn events(&self, choice: usize, trail: &Trail, with_scores: bool) -> Vec<Event> {
+        let places = Vec::from_iter(std::iter::successors(self.last, |&place| trail[place].0));
+        let token = |(&id, place): (&u32, usize)| {
+            Some(Token { id, scores: with_scores.then(|| trail[place].1.clone()) })
+        };
+        let mut tokens = Vec::from_iter(self.output.iter().zip(places.into_iter().rev()).map(token));
+        // An abort comes without a token.
+        if self.finish == Some(Finish::Abort) {
+            tokens.push(None);
+        }
+        let count = tokens.len();
+        let event = |(length, token): (usize, Option<Token>)| {
+            let kind = EventKind::Advanced { token, finish: self.finish.filter(|_| length == count) };
+            Event { choice, at: Instant::now(), kind }
+        };
+        (1..).zip(tokens).map(event).collect()
+    }
+}
+
 impl BeamSearch {
     /// The request's `n` is the width.
     pub fn new(request: &Request, length_penalty: f32) -> Result<Self, Invalid> {
@@ -45,33 +66,20 @@ impl BeamSearch {
         let (mut events, search) = (Vec::new(), Search::new(request.clone()));
         for first in (0..request.choices()).step_by(request.n) {
             let mut trail = Trail::new();
-            let beams = self.search(engine, (request, &search), first, &mut trail).await?;
-            for (choice, Beam { output, last, finish, .. }) in
-                (first..first + request.n).zip(beams.iter().cycle())
-            {
-                let places = Vec::from_iter(std::iter::successors(*last, |&place| trail[place].0));
-                let shown = |(&id, place): (&u32, usize)| {
-                    Some(Token {
-                        id,
-                        scores: request.sampling.logprobs.as_ref().map(|_| trail[place].1.clone()),
-                    })
-                };
-                let mut tokens = Vec::from_iter(output.iter().zip(places.into_iter().rev()).map(shown));
-                tokens.extend((*finish == Some(Finish::Abort)).then_some(None));
-                let count = tokens.len();
-                events.extend((1..).zip(tokens).map(|(length, token)| {
-                    let kind = EventKind::Advanced { token, finish: finish.filter(|_| length == count) };
-                    Event { choice, at: Instant::now(), kind }
-                }));
+            let beams = self.search(engine, request, &search, first, &mut trail).await?;
+            for (choice, beam) in (first..first + request.n).zip(beams.iter().cycle()) {
+                events.extend(beam.events(choice, &trail, request.sampling.logprobs.is_some()));
             }
         }
         Ok(events)
     }
 
+    /// The best beams after the prompt of `choice`, best first.
     async fn search(
         self,
         engine: &Engine,
-        (request, search): (&Request, &Arc<Search>),
+        request: &Request,
+        search: &Arc<Search>,
         choice: usize,
         trail: &mut Trail,
     ) -> Result<Vec<Beam>, Failure> {
@@ -86,6 +94,13 @@ impl BeamSearch {
             beams.sort_by(|a, b| merit(b).total_cmp(&merit(a)));
             beams.truncate(request.n);
         };
+        let finish_by = |id: u32| {
+            if !stopping.ignore_eos && stopping.eos_token_ids.contains(&id) {
+                Some(Finish::Eos)
+            } else {
+                stopping.stop_token_ids.binary_search(&id).is_ok().then_some(Finish::StopToken(id))
+            }
+        };
         let (mut beams, mut ended) = (vec![Beam::default()], Vec::new());
         while beams.first().is_some_and(|beam| beam.output.len() < request.max_tokens_of(choice)) {
             let outputs = beams.iter().map(|beam| &beam.output[..]);
@@ -98,33 +113,25 @@ impl BeamSearch {
                     .collect());
             };
             request.charge_tokens(request.n)?;
-            let mut steps = Vec::new();
+            // Each is a beam with one of its best tokens, and the logprob of both together.
+            let mut extensions = Vec::new();
             for (beam, best) in beams.iter().zip(&candidates) {
                 let ranks = 0..best.len().min(2 * request.n);
-                steps.extend(ranks.map(|rank| (beam.logprob + best[rank].1, beam, &best[..], rank)));
+                extensions.extend(ranks.map(|rank| (beam.logprob + best[rank].1, beam, &best[..], rank)));
             }
-            steps.sort_by(|a, b| b.0.total_cmp(&a.0));
+            extensions.sort_by(|a, b| b.0.total_cmp(&a.0));
             let mut longer = Vec::new();
-            for (logprob, beam, best, rank) in steps {
-                let id = best[rank].0;
-                let finish =
-                    (!stopping.ignore_eos && stopping.eos_token_ids.contains(&id)).then_some(Finish::Eos);
-                let finish =
-                    finish.or(stopping.stop_token_ids.binary_search(&id).ok().map(|_| Finish::StopToken(id)));
-                if finish.is_some() || longer.len() < request.n {
-                    let alternatives = best.iter().copied().take(top).collect();
-                    let (output, last) = ([&beam.output[..], &[id]].concat(), Some(trail.len()));
-                    trail.push((
-                        beam.last,
-                        TokenLogprobs { logprob: best[rank].1, rank: rank as u32 + 1, alternatives },
-                    ));
-                    if finish.is_some() { &mut ended } else { &mut longer }.push(Beam {
-                        output,
-                        last,
-                        logprob,
-                        finish,
-                    });
+            for (total, beam, best, rank) in extensions {
+                let (id, logprob) = best[rank];
+                let finish = finish_by(id);
+                if finish.is_none() && longer.len() >= request.n {
+                    continue;
                 }
+                let output = [&beam.output[..], &[id]].concat();
+                let extended = Beam { output, last: Some(trail.len()), logprob: total, finish };
+                let alternatives = best.iter().copied().take(top).collect();
+                trail.push((beam.last, TokenLogprobs { logprob, rank: rank as u32 + 1, alternatives }));
+                if finish.is_some() { ended.push(extended) } else { longer.push(extended) }
             }
             beams = longer;
             keep_best(&mut ended);

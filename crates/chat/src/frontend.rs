@@ -173,12 +173,8 @@ impl Frontend {
             Input::Chat(chat) => {
                 let (chat, built) = builder.chat(*chat, files)?;
                 add(&mut spec, built);
-                media_urls.extend(
-                    chat.messages
-                        .iter()
-                        .flat_map(Message::media)
-                        .map(|(modality, url)| (modality, url.clone())),
-                );
+                let media = chat.messages.iter().flat_map(Message::media);
+                media_urls.extend(media.map(|(modality, url)| (modality, url.clone())));
                 let start = self.planner.start_of_chat(&spec.prompts, &chat, &self.template);
                 (start, Some(chat.tools.into_iter().flatten().chain(chat.unlisted_tools).collect()))
             }
@@ -187,12 +183,13 @@ impl Frontend {
         let tools = tools.as_deref();
         let running =
             (spec.prompts.len() * spec.n).min(self.engines.first().max_num_seqs() * self.engines.count());
-        let (compiling, kept) = self.planner.grammar_bytes(&guidance, tools.unwrap_or_default(), running);
-        if kept > 0 && self.planner.is_overrun() {
+        let (compiling_bytes, matcher_bytes) =
+            self.planner.grammar_bytes(&guidance, tools.unwrap_or_default(), running);
+        if matcher_bytes > 0 && self.planner.is_overrun() {
             return Err(Refused::Busy("Other requests' grammars are still compiling. Try again later"));
         }
-        memory.grow(kept)?;
-        let loan = memory.borrow(compiling)?;
+        memory.grow(matcher_bytes)?;
+        let loan = memory.borrow(compiling_bytes)?;
         let Plan { grammar, reading } = self.planner.plan(&guidance, tools, start, output)?;
         drop(loan);
         spec.grammar = grammar;

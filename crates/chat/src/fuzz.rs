@@ -59,22 +59,16 @@ pub fn reasoning(bytes: &[u8]) {
 }
 
 fn translate(format: Format) {
-    let _may_refuse = grammar::translate(
-        Some(&Structure { param: "it", format, style: JsonStyle::default() }),
-        None,
-        false,
-    );
+    let structure = Structure { param: "it", format, style: JsonStyle::default() };
+    let _may_refuse = grammar::translate(Some(&structure), None, false);
 }
 
 pub fn gbnf(bytes: &[u8]) {
-    str::from_utf8(bytes).into_iter().for_each(|source| {
-        translate(Format::Grammar(source.into()));
-        // As Lark, for a custom tool.
-        let _may_refuse = grammar::custom::pattern_of(
-            &json!({ "syntax": "lark", "definition": source }),
-            &Default::default(),
-        );
-    });
+    let Ok(source) = str::from_utf8(bytes) else { return };
+    translate(Format::Grammar(source.into()));
+    // The same text as the Lark grammar of a custom tool.
+    let lark = json!({ "syntax": "lark", "definition": source });
+    let _may_refuse = grammar::custom::pattern_of(&lark, &Default::default());
 }
 
 /// With the stack that the server gives to compiling: a pattern's look-aheads nest thousands deep.
@@ -93,10 +87,9 @@ fn translate_schema(bytes: &[u8]) {
         (format @ ..4, Ok(schema)) => {
             let tool =
                 json!({ "function": { "name": "f", "parameters": schema, "strict": choices & 8 != 0 } });
-            let (offer, style) = (
-                Offer::new(ToolFormat::ALL[format + (choices & 64) / 16], [&tool], &FREELY, true),
-                JsonStyle::default(),
-            );
+            // Bit 6 picks the second half of the formats.
+            let format = ToolFormat::ALL[format + (choices & 64) / 16];
+            let (offer, style) = (Offer::new(format, [&tool], &FREELY, true), JsonStyle::default());
             let calls = Calls { offer: &offer, tools: vec![&tool], follow_all_schemas: true, style: &style };
             let _may_refuse = grammar::translate(None, Some(&calls), false);
         }
@@ -109,11 +102,8 @@ pub fn image(bytes: &[u8]) {
     let Ok(picture) = Picture::open(bytes) else { return };
     let (height, width) = picture.size();
     if u64::from(height) * u64::from(width) <= MOST_PIXELS {
-        assert!(
-            picture
-                .pixels((2, 2), fast_image_resize::FilterType::CatmullRom)
-                .map_or(true, |pixels| pixels.len() == 12)
-        );
+        let pixels = picture.pixels((2, 2), fast_image_resize::FilterType::CatmullRom);
+        assert!(pixels.map_or(true, |pixels| pixels.len() == 2 * 2 * 3));
     }
 }
 

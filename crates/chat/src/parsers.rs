@@ -122,8 +122,7 @@ impl ReasoningFormat {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::TemplateSettings;
-    use crate::testing::{RELEASES, release};
+    use crate::testing::{RELEASES, release, template};
 
     #[test]
     fn real_templates_give_their_formats_away() {
@@ -145,9 +144,9 @@ mod tests {
             "{% for call in message.tool_calls or [] %}[CALLS]{{ call.function | tojson }}{% endfor %}";
         for (prompt_end, reasoning) in [("", None), ("<think>\n", Some(ReasoningFormat::DeepseekR1))] {
             let turn = format!("{{{{ message.content.split('</think>')[-1] }}}}{calls}");
-            let source =
-                Some(format!("<tool_call>{{% for message in messages %}}{turn}{{% endfor %}}{prompt_end}"));
-            let template = ChatTemplate::new(TemplateSettings { source, ..TemplateSettings::default() });
+            let template = template(&format!(
+                "<tool_call>{{% for message in messages %}}{turn}{{% endfor %}}{prompt_end}"
+            ));
             assert_eq!(
                 (ToolFormat::of_template(&template), ReasoningFormat::of_template(&template)),
                 (None, reasoning)

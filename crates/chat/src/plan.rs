@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::grammar::{Calls, GrammarState, Vocabulary, compile};
 use crate::output::Reading;
 use crate::reasoning::{Phase, Split, Start};
-use crate::tools::Offer;
+use crate::tools::{Offer, name_of};
 use crate::{
     ChatTemplate, Conversation, Format, OutputRules, Parsers, ReasoningFormat, StrictLevel, Structure,
     Tokenizer, ToolChoice, ToolUse,
@@ -56,10 +56,9 @@ impl Planner {
     pub fn left_open(&self, prompts: &[Vec<u32>]) -> Option<bool> {
         let format = self.parsers.reasoning?;
         let open = |prompt: &Vec<u32>| {
-            let tail = prompt[prompt.len().saturating_sub(TAIL_TOKENS)..].iter();
-            format.left_open(&String::from_utf8_lossy(&Vec::from_iter(
-                tail.flat_map(|&id| self.tokenizer.bytes(id)).copied(),
-            )))
+            let tail = &prompt[prompt.len().saturating_sub(TAIL_TOKENS)..];
+            let bytes = Vec::from_iter(tail.iter().flat_map(|&id| self.tokenizer.bytes(id)).copied());
+            format.left_open(&String::from_utf8_lossy(&bytes))
         };
         prompts.iter().map(open).reduce(|all, next| all.filter(|_| all == next)).flatten()
     }
@@ -103,66 +102,66 @@ impl Planner {
         start: Start,
         mut rules: OutputRules,
     ) -> Result<Plan, Invalid> {
-        let (parsers, budget) = (&self.parsers, guidance.thinking_budget);
+        let (parsers, is_chat) = (&self.parsers, tools.is_some());
         let offer =
             guidance.tools.as_ref().map(|usage| self.offer(usage, tools.unwrap_or_default())).transpose()?;
+        let is_forced = offer.as_ref().is_some_and(|(offer, _)| offer.forced);
         let calls = offer.as_ref().filter(|(offer, _)| offer.constrained).map(|(offer, tools)| Calls {
             offer,
             tools: tools.clone(),
-            follow_all_schemas: offer.forced || parsers.strict_level == StrictLevel::Parameter,
+            follow_all_schemas: is_forced || parsers.strict_level == StrictLevel::Parameter,
             style: &parsers.json_style,
         });
-        let structure =
-            guidance.structure.as_ref().filter(|_| !calls.as_ref().is_some_and(|calls| calls.offer.forced));
+        // Forced calls leave no answer that a structure could govern.
+        let structure = guidance.structure.as_ref().filter(|_| !is_forced);
+        let is_constrained = structure.is_some() || calls.is_some();
+
         let format = parsers.reasoning.unwrap_or(ReasoningFormat::Qwen3);
-        // With thinking off, such a model still writes empty reasoning now and then.
-        let is_free = structure.is_none() && !offer.as_ref().is_some_and(|(offer, _)| offer.forced);
-        let may_open = start == Start::Answer && format.is_optional() && tools.is_some() && is_free;
-        let (start, reasons) =
-            (if may_open { Start::Either } else { start }, may_open || start != Start::Answer);
-        let waits = reasons && !(parsers.constrain_reasoning && structure.is_some());
-        let channels = waits && format == ReasoningFormat::Harmony;
-        if budget.is_some() && (parsers.reasoning.is_none() || reasons && !waits) {
+        let is_harmony = format == ReasoningFormat::Harmony;
+        // With thinking off, a model whose reasoning is optional still writes an empty one now and then.
+        let may_open = format.is_optional() && is_chat && structure.is_none() && !is_forced;
+        let start = if start == Start::Answer && may_open { Start::Either } else { start };
+        let reasons = start != Start::Answer;
+        let waits_for_answer = reasons && !(parsers.constrain_reasoning && structure.is_some());
+        let can_limit_reasoning = parsers.reasoning.is_some() && (waits_for_answer || !reasons);
+        if guidance.thinking_budget.is_some() && !can_limit_reasoning {
             let problem = "needs a server with a --reasoning-parser, and without enable_in_reasoning";
             return Err(Invalid::new("thinking_token_budget", problem));
         }
+        let budget = guidance.thinking_budget.filter(|_| reasons);
 
-        let (constrains, budget) = (structure.is_some() || calls.is_some(), budget.filter(|_| reasons));
-        let param =
-            structure.map_or(if constrains { "tools" } else { "thinking_token_budget" }, |one| one.param);
-        let vocabulary = (constrains || budget.is_some()).then(|| self.vocabulary(param)).transpose()?;
-        let mut call_ends_reasoning = reasons
-            && offer.is_some()
-            && !matches!(format, ReasoningFormat::DeepseekR1 | ReasoningFormat::Harmony);
+        let param = match structure {
+            Some(structure) => structure.param,
+            None if is_constrained => "tools",
+            None => "thinking_token_budget",
+        };
+        let vocabulary = (is_constrained || budget.is_some()).then(|| self.vocabulary(param)).transpose()?;
+        let mut call_ends_it =
+            reasons && offer.is_some() && !is_harmony && format != ReasoningFormat::DeepseekR1;
         let mut matcher = None;
-        if let Some(vocabulary) = vocabulary.as_ref().filter(|_| constrains) {
-            let (matcher, call) = (
-                matcher.insert(compile(vocabulary, structure, calls.as_ref(), channels)?),
-                vocabulary.spell(format.tags().call),
-            );
-            call_ends_reasoning &= matcher.validate_tokens(&call).is_ok_and(|valid| valid == call.len());
+        if let Some(vocabulary) = vocabulary.as_ref().filter(|_| is_constrained) {
+            let mut compiled =
+                compile(vocabulary, structure, calls.as_ref(), waits_for_answer && is_harmony)?;
+            // A call can end reasoning only if the grammar lets the answer begin with one.
+            let call = vocabulary.spell(format.tags().call);
+            call_ends_it &= compiled.validate_tokens(&call).is_ok_and(|valid| valid == call.len());
+            matcher = Some(compiled);
         }
 
-        let phase = match start == Start::Either || format == ReasoningFormat::Harmony {
-            true => Phase::Opening { open: 0, call_ends_it: call_ends_reasoning },
-            false => Phase::reasoning(call_ends_reasoning),
+        let phase = match start == Start::Either || is_harmony {
+            true => Phase::Opening { open: 0, call_ends_it },
+            false => Phase::reasoning(call_ends_it),
         };
-        let guide = |vocabulary| -> Arc<dyn Grammar> {
-            let phase = if waits { phase } else { Phase::Answer };
-            Arc::new(GrammarState::new(
-                vocabulary,
-                matcher,
-                (format, phase),
-                budget,
-                rules.skip_special_tokens,
-            ))
-        };
-        let reasoning = Some(Split { format, phase, is_constrained: constrains && waits })
-            .filter(|_| reasons && tools.is_some());
-        let shows_tags = vocabulary.is_some() || reasoning.is_some() || offer.is_some();
-        let (grammar, offer) = (vocabulary.map(guide), offer.map(|(offer, _)| Arc::new(offer)));
+        let grammar = vocabulary.map(|vocabulary| -> Arc<dyn Grammar> {
+            let phase = if waits_for_answer { phase } else { Phase::Answer };
+            Arc::new(GrammarState::new(vocabulary, matcher, format, phase, budget, rules.skip_special_tokens))
+        });
+        let split = Split { format, phase, is_constrained: is_constrained && waits_for_answer };
+        let reasoning = (reasons && is_chat).then_some(split);
+        let offer = offer.map(|(offer, _)| Arc::new(offer));
+        let shows_tags = grammar.is_some() || reasoning.is_some() || offer.is_some();
         // Stop strings could only break a forced call.
-        if offer.as_ref().is_some_and(|offer| offer.forced) {
+        if is_forced {
             rules.stop.clear();
         }
         Ok(Plan { grammar, reading: Reading { rules, reasoning, offer, shows_tags } })
@@ -199,27 +198,27 @@ impl Planner {
 
     /// With the tools that may be called.
     fn offer<'a>(&self, usage: &ToolUse, tools: &'a [Value]) -> Result<(Offer, Vec<&'a Value>), Invalid> {
+        const UNKNOWN_FUNCTION: &str = "names a function that is not among the tools";
         let refused = |problem: &str| Err(Invalid::new("tool_choice", problem));
         // Of two tools with one name, a parser could not tell which is called.
         let mut names = HashSet::new();
-        let mut callable: Vec<&Value> =
-            tools.iter().filter(|tool| names.insert(tool["function"]["name"].as_str())).collect();
+        let mut callable: Vec<&Value> = tools.iter().filter(|tool| names.insert(name_of(tool))).collect();
         match &usage.choice {
             _ if tools.is_empty() => return refused("needs tools, unless it is \"none\""),
             choice if !choice.is_forced() && self.parsers.refuse_auto_choice => {
                 return refused("cannot be \"auto\" on a server with --no-enable-auto-tool-choice");
             }
-            ToolChoice::Named(name) => callable.retain(|tool| tool["function"]["name"] == name.as_str()),
+            ToolChoice::Named(name) => callable.retain(|tool| name_of(tool) == Some(name.as_str())),
             ToolChoice::Among { names, .. } => {
-                callable.retain(|tool| {
-                    tool["function"]["name"].as_str().is_some_and(|name| names.contains(name))
-                });
-                callable.truncate(if callable.len() < names.len() { 0 } else { usize::MAX });
+                callable.retain(|tool| name_of(tool).is_some_and(|name| names.contains(name)));
+                if callable.len() < names.len() {
+                    return refused(UNKNOWN_FUNCTION);
+                }
             }
             ToolChoice::Auto | ToolChoice::Required => {}
         }
         if callable.is_empty() {
-            return refused("names a function that is not among the tools");
+            return refused(UNKNOWN_FUNCTION);
         }
         let Some(format) = self.parsers.tools else {
             return refused(

@@ -7,10 +7,11 @@ use sconce_engine::{Charge, Invalid, Loan, MediaItem, OverBudget, Refused};
 use crate::attachments::Attached;
 use crate::images::{self, DECODING_BYTES_PER_PIXEL, Placed};
 use crate::truncation::drop_oldest;
-use crate::{Conversation, Fetched, File, Frontend, Message, Processor, Prompt, Truncation};
+use crate::{Conversation, Fetched, File, Frontend, ImageRules, Message, Processor, Prompt, Truncation};
 
-/// Tokenizing takes this much memory for each byte of text, and for each token.
-const TOKENIZING_BYTES: (usize, usize) = (64, 336);
+/// The memory that tokenizing takes, for each byte of text and for each token.
+const TOKENIZING_BYTES_PER_BYTE: usize = 64;
+const TOKENIZING_BYTES_PER_TOKEN: usize = 336;
 /// A text that is checked against a limit is tokenized only so many times that far.
 const TOKENS_READ_PER_TOKEN: usize = 8;
 /// A prompt's token is in the request, and in the engine with the hash of its page.
@@ -54,7 +55,7 @@ impl PromptBuilder<'_> {
 
     /// With the chat as the model gets it.
     pub fn chat(&self, chat: Conversation, files: &[Fetched]) -> Result<(Conversation, Built), Refused> {
-        self.frontend.past_broken_images(Attached::new(chat, files), self.memory, |whole| {
+        self.frontend.retrying_without_broken_images(Attached::new(chat, files), self.memory, |whole| {
             let shortened =
                 matches!(self.truncation, Some(Truncation::Messages)).then(|| self.shortened(whole));
             let Attached { chat, media } = shortened.as_ref().unwrap_or(whole);
@@ -88,23 +89,15 @@ impl PromptBuilder<'_> {
         let (mut tokens, mut text) = match prompt {
             Prompt::Tokens(tokens) => (tokens, None),
             Prompt::Text(text) => {
-                let most = if matches!(self.truncation, Some(Truncation::Tokens { .. })) {
-                    usize::MAX
-                } else {
-                    max_len
-                };
-                (
-                    frontend.encode(
-                        &frontend.marked(&text, processor, files)?,
-                        self.add_special_tokens,
-                        most,
-                        memory,
-                    )?,
-                    Some(text),
-                )
+                let cuts_tokens = matches!(self.truncation, Some(Truncation::Tokens { .. }));
+                let most = if cuts_tokens { usize::MAX } else { max_len };
+                let marked = frontend.marked(&text, processor, files)?;
+                let tokens = frontend.encode(&marked, self.add_special_tokens, most, memory)?;
+                (tokens, Some(text))
             }
         };
-        let (written, placed) = (tokens.len(), frontend.place_images(processor, files, &mut tokens)?);
+        let written = tokens.len();
+        let placed = frontend.place_images(processor, files, &mut tokens)?;
         let mut kept = 0..tokens.len();
         if let Some(truncation) = self.truncation {
             kept = truncation.kept(tokens.len(), max_len.saturating_sub(max_tokens.unwrap_or(1)).max(1));
@@ -118,10 +111,12 @@ impl PromptBuilder<'_> {
             let lengths = frontend.stable_prefixes(chat.clone(), text, written);
             stable_prefixes = lengths.map(|count| Some(images::expanded(&placed, count?)));
         }
-        let (pictures, seen): (Vec<_>, Vec<_>) = placed.iter().map(Placed::pixels).unzip();
+        let (stored_pixels, seen_pixels): (Vec<_>, Vec<_>) = placed.iter().map(Placed::pixels).unzip();
         let text_bytes = text.as_ref().map_or(0, String::len);
-        memory.grow(tokens.len() * PROMPT_TOKEN_BYTES + text_bytes + 3 * seen.iter().sum::<usize>())?;
-        let largest = pictures.into_iter().chain(seen).max();
+        let rgb_bytes = 3 * seen_pixels.iter().sum::<usize>();
+        memory.grow(tokens.len() * PROMPT_TOKEN_BYTES + text_bytes + rgb_bytes)?;
+        // Images are decoded one at a time.
+        let largest = stored_pixels.into_iter().chain(seen_pixels).max();
         let _loan = largest.map(|pixels| memory.borrow(pixels * DECODING_BYTES_PER_PIXEL)).transpose()?;
         Ok(Built { images: images::decode(placed, kept)?, tokens, text, stable_prefixes })
     }
@@ -138,29 +133,25 @@ impl Frontend {
         memory: &Charge,
     ) -> Result<Vec<u32>, Refused> {
         let tokenize = |chat: &Attached| self.tokens_of(chat, add_special_tokens, most, memory);
-        self.past_broken_images(Attached::new(chat, files), memory, tokenize)
+        self.retrying_without_broken_images(Attached::new(chat, files), memory, tokenize)
     }
 
     fn tokens_of(
         &self,
-        attached: &Attached,
+        Attached { chat, media }: &Attached,
         add_special_tokens: bool,
         most: usize,
         memory: &Charge,
     ) -> Result<Vec<u32>, Refused> {
-        let text = self.template().render(&attached.chat)?;
-        let mut tokens = self.encode(
-            &self.marked(&text, attached.chat.processor, &attached.media)?,
-            add_special_tokens,
-            most,
-            memory,
-        )?;
-        self.place_images(attached.chat.processor, &attached.media, &mut tokens)?;
+        let text = self.template().render(chat)?;
+        let marked = self.marked(&text, chat.processor, media)?;
+        let mut tokens = self.encode(&marked, add_special_tokens, most, memory)?;
+        self.place_images(chat.processor, media, &mut tokens)?;
         Ok(tokens)
     }
 
     /// If `attempt` fails, it is made once more without the images in the history that cannot be decoded.
-    fn past_broken_images<T>(
+    fn retrying_without_broken_images<T>(
         &self,
         mut attached: Attached,
         memory: &Charge,
@@ -197,7 +188,12 @@ impl Frontend {
         memory: &'a Charge,
     ) -> Result<Loan<'a>, OverBudget> {
         let tokens = text.len().min(most.saturating_mul(TOKENS_READ_PER_TOKEN));
-        memory.borrow(text.len() * TOKENIZING_BYTES.0 + tokens * TOKENIZING_BYTES.1)
+        memory.borrow(text.len() * TOKENIZING_BYTES_PER_BYTE + tokens * TOKENIZING_BYTES_PER_TOKEN)
+    }
+
+    /// `None` if there are no files to show, or if the model takes none.
+    fn rules_for(&self, processor: Option<Processor>, files: &[&File]) -> Option<ImageRules> {
+        self.image_rules(processor).filter(|_| !files.is_empty())
     }
 
     /// A rendered chat, with the tokens that go around its images and videos.
@@ -207,8 +203,8 @@ impl Frontend {
         processor: Option<Processor>,
         files: &[&File],
     ) -> Result<Cow<'a, str>, Invalid> {
-        let rules = self.image_rules(processor).filter(|_| !files.is_empty());
-        rules.map_or(Ok(text.into()), |rules| rules.mark(text, files, self.tokenizer()))
+        self.rules_for(processor, files)
+            .map_or(Ok(text.into()), |rules| rules.mark(text, files, self.tokenizer()))
     }
 
     fn place_images<'a>(
@@ -217,8 +213,8 @@ impl Frontend {
         files: &[&'a File],
         tokens: &mut Vec<u32>,
     ) -> Result<Vec<Placed<'a>>, Invalid> {
-        let rules = self.image_rules(processor).filter(|_| !files.is_empty());
-        rules.map_or(Ok(Vec::new()), |rules| rules.place(files, tokens, self.limits()))
+        self.rules_for(processor, files)
+            .map_or(Ok(Vec::new()), |rules| rules.place(files, tokens, self.limits()))
     }
 
     /// Of the `count` tokens of a chat's `text`, how many are left once the assistant has answered, and once the user

@@ -25,6 +25,11 @@ pub const RELEASES: [(&str, ToolFormat); 11] = [
     ("pythonic", ToolFormat::Pythonic),
 ];
 
+pub fn template(source: &str) -> ChatTemplate {
+    ChatTemplate::new(TemplateSettings { source: Some(source.into()), ..TemplateSettings::default() })
+}
+
+/// The chat template of a released model.
 pub fn release(name: &str) -> ChatTemplate {
     let path = format!("{}/../../tests/templates/{name}.jinja", env!("CARGO_MANIFEST_DIR"));
     let source = Some(std::fs::read_to_string(path).unwrap());

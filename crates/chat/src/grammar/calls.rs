@@ -10,7 +10,7 @@ use super::values::{self, check_word};
 use crate::reasoning::harmony;
 use crate::schema::{Fuel, Schema};
 use crate::tools::gemma::{FUNCTION_GEMMA, GEMMA4};
-use crate::tools::{Offer, ToolFormat, custom, hermes, llama_json, mistral, qwen_xml};
+use crate::tools::{Offer, ToolFormat, custom, hermes, llama_json, mistral, name_of, qwen_xml};
 
 pub struct Calls<'a> {
     pub offer: &'a Offer,
@@ -29,7 +29,7 @@ impl Calls<'_> {
         let (fuel, format) = (Fuel::default(), self.offer.format);
         let mut forms: Vec<Vec<String>> = Vec::new();
         for tool in &self.tools {
-            let name = tool["function"]["name"].as_str().unwrap_or_default();
+            let name = name_of(tool).unwrap_or_default();
             let options = self
                 .after_opening(name, tool, &fuel, lark)
                 .with_context(|| format!("in the tool {name:?}"))?;

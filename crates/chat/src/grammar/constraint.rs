@@ -7,7 +7,7 @@ use llguidance::Matcher;
 use sconce_engine::{Cancel, Constraint, Grammar};
 
 use super::follower::Follower;
-use super::vocabulary::{Vocabulary, set};
+use super::vocabulary::{Vocabulary, set_allowed};
 use crate::reasoning::{Phase, ReasoningFormat, Tags};
 
 /// How many tokens can be rolled back: more than a round of drafts has.
@@ -38,7 +38,8 @@ impl GrammarState {
     pub fn new(
         vocabulary: Arc<Vocabulary>,
         matcher: Option<Matcher>,
-        (format, phase): (ReasoningFormat, Phase),
+        format: ReasoningFormat,
+        phase: Phase,
         budget: Option<usize>,
         skip_special_tokens: bool,
     ) -> Self {
@@ -101,7 +102,7 @@ impl Rules {
     /// The phase after a token, and how many of its bytes come before the answer and within it.
     fn step(&self, mut phase: Phase, token: u32) -> (Phase, usize, usize) {
         let tokenizer = &self.vocabulary.tokenizer;
-        let is_hidden = self.skip_special_tokens && tokenizer.is_special(token) && !tokenizer.is_tag(token);
+        let is_hidden = self.skip_special_tokens && tokenizer.is_skippable(token);
         let bytes = if is_hidden { &[] } else { tokenizer.bytes(token) };
         let before = phase.consume(self.tags, bytes);
         (phase, before, bytes.len() - before)
@@ -129,7 +130,7 @@ impl Constraint for Progress {
         let vocabulary = &rules.vocabulary;
         if let Some(next) = rules.dictated(self.place) {
             let mut mask = vec![0; vocabulary.all_but_eos.len()];
-            set(&mut mask, next.ok_or("the model cannot write the tags of reasoning")?, true);
+            set_allowed(&mut mask, next.ok_or("the model cannot write the tags of reasoning")?, true);
             return Ok(Some(mask));
         }
         let Some(matcher) = &mut self.matcher else { return Ok(None) };
@@ -144,7 +145,7 @@ impl Constraint for Progress {
             let has_begun = matches!(phase, Phase::Opening { open: 1.., .. });
             for &token in &vocabulary.boundary_tokens {
                 if let (_, 1.., within) = rules.step(phase, token) {
-                    set(&mut mask, token, within == 0 && !has_begun);
+                    set_allowed(&mut mask, token, within == 0 && !has_begun);
                 }
             }
         }

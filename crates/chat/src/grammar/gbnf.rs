@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::lark::{Lark, literal};
+use super::pattern;
 
 const MAX_DEPTH: usize = 64;
 
@@ -134,11 +135,10 @@ impl<'a> Reader<'a> {
 
     fn class(&mut self) -> Result<String> {
         let mut class = String::from(if self.eat("^") { "/[^" } else { "/[" });
-        let code = |character: char| format!("\\x{{{:x}}}", u32::from(character));
         while !self.eat("]") {
-            class += &code(self.character()?);
+            class += &pattern::character(self.character()?);
             if !self.0.starts_with("-]") && self.eat("-") {
-                class += &format!("-{}", code(self.character()?));
+                class += &format!("-{}", pattern::character(self.character()?));
             }
         }
         Ok(if class == "/[^" { "/(?s:.)/".into() } else { class + "]/" })

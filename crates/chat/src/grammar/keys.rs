@@ -71,20 +71,19 @@ impl<'s, 'a> Keys<'s, 'a> {
             if schemas.iter().any(|schema| **schema == false) {
                 continue;
             }
-            let others = self.patterns.iter().filter(|(source, ..)| own.is_none_or(|own| own.0 != *source));
-            let mut text = Text {
-                unwanted: others.map(|(_, expression, _)| expression.clone()).collect(),
-                ..Text::default()
-            };
             let name = if self.patterns.is_empty() {
                 let taken = taken.iter().map(|(key, _)| format!(" & ~{}", literal(key))).collect::<String>();
                 Some(lark.terminal(&format!("/{FREE_KEY}/{taken}")))
             } else {
-                text.wanted = own.map_or(vec![FREE_KEY.into()], |(_, expression)| {
-                    vec![DESCRIBED_KEY.into(), expression.clone()]
-                });
-                text.unwanted.extend(taken.iter().map(|(key, _)| pattern::exactly(key)));
-                text.terminal(lark)?
+                let wanted = match own {
+                    Some((_, expression)) => vec![DESCRIBED_KEY.into(), expression.clone()],
+                    None => vec![FREE_KEY.into()],
+                };
+                let others =
+                    self.patterns.iter().filter(|(source, ..)| own.is_none_or(|own| own.0 != *source));
+                let others = others.map(|(_, expression, _)| expression.clone());
+                let unwanted = others.chain(taken.iter().map(|(key, _)| pattern::exactly(key))).collect();
+                Text { wanted, unwanted, ..Text::default() }.terminal(lark)?
             };
             kinds.extend(name.map(|name| (Key::Free(name), schemas)));
         }

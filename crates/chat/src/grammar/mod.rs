@@ -98,19 +98,20 @@ fn check_length(bytes: usize) -> Result<()> {
     Ok(())
 }
 
-/// `\d` and `\w` are ASCII, as in a JSON schema's patterns.
+/// A regular expression without look-aheads, in Lark. `\d` and `\w` are ASCII, as in a JSON schema's patterns.
 fn regex(pattern: &str) -> Result<String> {
-    check_length(pattern.len())?;
     let backslashes = pattern.len() - pattern.trim_end_matches('\\').len();
     ensure!(backslashes.is_multiple_of(2), "the regular expression ends in a backslash");
     Ok(if pattern.is_empty() { literal("") } else { format!("/{}/", regex_to_lark(pattern, "dw")) })
 }
 
-/// The same, where it may have look-aheads.
+/// The texts that a regular expression matches whole. It may have look-aheads.
 fn whole_match(source: &str, fuel: &Fuel, lark: &mut Lark) -> Result<String> {
-    let is_refused = || regex_syntax::ast::parse::Parser::new().parse(source).is_err();
     check_length(source.len())?;
-    if !((source.contains("(?=") || source.contains("(?!")) && is_refused()) {
+    // The regex crate refuses real look-aheads, but not the same characters in a class or after a backslash.
+    let has_look_ahead = (source.contains("(?=") || source.contains("(?!"))
+        && regex_syntax::ast::parse::Parser::new().parse(source).is_err();
+    if !has_look_ahead {
         return regex(source);
     }
     let text = Text::matching(pattern::conditions(&pattern::anchored(source), fuel)?);

@@ -241,9 +241,8 @@ impl<'a> Rewriter<'a> {
         };
         let sizes = least..=most.unwrap_or(usize::MAX);
         self.schema.fuel.spend(values.len() << values.len()).ok()?;
-        Some(
-            json!({ "enum": Vec::from_iter((0..1 << values.len()).map(subset).filter(|set| sizes.contains(&set.len()))) }),
-        )
+        let subsets = (0..1 << values.len()).map(subset).filter(|set| sizes.contains(&set.len()));
+        Some(json!({ "enum": Vec::from_iter(subsets) }))
     }
 }
 

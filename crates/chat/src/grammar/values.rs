@@ -71,7 +71,9 @@ pub fn keywords(schema: Schema, strict: bool, lark: &mut Lark) -> Result<String>
             let key = match key {
                 Key::Named(key) => {
                     let is_plain = !key.starts_with([',', ')', ']', '}']) && key.trim() == key;
-                    check_word(key, if is_plain { "=" } else { "" }).map(|()| literal(&format!("{key}=")))?
+                    ensure!(is_plain, unwritable(key));
+                    check_word(key, "=")?;
+                    literal(&format!("{key}="))
                 }
                 Key::Free(name) => values.between("", &name, "="),
             };
@@ -161,13 +163,11 @@ impl<'a> Values<'a> {
         if kinds.meets(Kinds::STRING) {
             options.extend(match self.notation {
                 Notation::Json | Notation::Python => Some(self.json_leaf(shape, "string", &STRING_KEYWORDS)),
-                Notation::Gemma(quote) => unescaped(
-                    shape,
-                    Text { forbidden: &[quote], ..Text::default() },
-                    self.schema.fuel,
-                    self.lark,
-                )?
-                .map(|text| self.lark.terminal(&format!("{quote} {text} {quote}", quote = literal(quote)))),
+                Notation::Gemma(quote) => {
+                    let unquoted = Text { forbidden: &[quote], ..Text::default() };
+                    let text = unescaped(shape, unquoted, self.schema.fuel, self.lark)?;
+                    text.map(|text| self.between(quote, &text, quote))
+                }
             });
         }
         let constants = [Value::Null, true.into(), false.into()];
@@ -393,6 +393,10 @@ impl<'a> Values<'a> {
 /// A name that the parser reads up to `end`.
 pub fn check_word(word: &str, end: &str) -> Result<()> {
     let fits = word.len() <= MAX_WORD_BYTES && !word.contains(end) && !word.contains('\n');
-    ensure!(fits, "the name {word:?} cannot be written in this model's format");
+    ensure!(fits, unwritable(word));
     Ok(())
+}
+
+fn unwritable(word: &str) -> String {
+    format!("the name {word:?} cannot be written in this model's format")
 }

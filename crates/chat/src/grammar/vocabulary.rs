@@ -74,7 +74,7 @@ impl Vocabulary {
     pub fn new(tokenizer: Arc<Tokenizer>, size: usize, eos: &[u32]) -> Result<Self> {
         let eos: Vec<u32> = eos.iter().copied().filter(|&id| (id as usize) < size).collect();
         ensure!(!eos.is_empty(), "the model has no EOS token to end its answer with");
-        let word = |id: u32| match tokenizer.is_special(id) && !tokenizer.is_tag(id) || eos.contains(&id) {
+        let word = |id: u32| match tokenizer.is_skippable(id) || eos.contains(&id) {
             true => [&[TokTrie::SPECIAL_TOKEN_MARKER], tokenizer.bytes(id)].concat(),
             false => tokenizer.bytes(id).to_vec(),
         };
@@ -82,7 +82,9 @@ impl Vocabulary {
         let trie = TokTrie::from(&TokRxInfo::new(size as u32, eos[0]), &words).with_eos_tokens(&eos);
 
         let mut all_but_eos = vec![0; size.div_ceil(32)];
-        (0..size as u32).filter(|id| !eos.contains(id)).for_each(|id| set(&mut all_but_eos, id, true));
+        (0..size as u32)
+            .filter(|id| !eos.contains(id))
+            .for_each(|id| set_allowed(&mut all_but_eos, id, true));
         let is_boundary = |&id: &u32| {
             let bytes = tokenizer.bytes(id);
             !eos.contains(&id) && (bytes.contains(&b'>') || bytes.contains(&b']') || bytes.starts_with(b"\n"))
@@ -94,8 +96,9 @@ impl Vocabulary {
             ParserFactory::new(&tokens, InferenceCapabilities::default(), &SLICES.map(String::from))?;
         let limits = factory.quiet().limits_mut();
         // It numbers symbols in 16 bits, and each optional property takes four items.
-        (limits.max_grammar_size, limits.max_items_in_row, limits.verbose_errors) = (65_000, 10_000, false);
+        (limits.max_grammar_size, limits.max_items_in_row) = (65_000, 10_000);
         (limits.step_lexer_fuel, limits.step_max_items) = (MASK_FUEL, MASK_ITEMS);
+        limits.verbose_errors = false;
         Ok(Self {
             factory,
             deadline: Deadline::new(COMPILING_TIME),
@@ -146,7 +149,7 @@ fn check_optional_runs(expressions: &ExprSet) -> Result<()> {
     Ok(())
 }
 
-pub fn set(mask: &mut [u32], id: u32, allowed: bool) {
+pub fn set_allowed(mask: &mut [u32], id: u32, allowed: bool) {
     if let Some(word) = mask.get_mut(id as usize / 32) {
         *word = *word & !(1 << (id % 32)) | u32::from(allowed) << (id % 32);
     }

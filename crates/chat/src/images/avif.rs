@@ -6,7 +6,7 @@ use image::{RgbImage, imageops};
 use re_rav1d::dav1d::pixel::YUVRange;
 use re_rav1d::dav1d::{Decoder, Picture, PixelLayout, PlanarImageComponent, Settings};
 
-use super::colour::{Matrix, over_white};
+use super::colour::{Matrix, over_white, to_byte};
 use super::heif::{Heif, Item, Reader};
 
 const ALPHA: &[u8] = b"urn:mpeg:mpegB:cicp:systems:auxiliary:alpha";
@@ -85,12 +85,8 @@ impl<'a> Avif<'a> {
         for (index, tile) in (0..).zip(tiles) {
             ensure!(tile.size()? == size, "its tiles differ in size");
             let (x, y) = (index % columns * u64::from(tile_width), index / columns * u64::from(tile_height));
-            imageops::replace(
-                &mut whole,
-                &frame(tile, coding(item).or(coding(tile)), grey)?,
-                x as i64,
-                y as i64,
-            );
+            let pixels = frame(tile, coding(item).or(coding(tile)), grey)?;
+            imageops::replace(&mut whole, &pixels, x as i64, y as i64);
         }
         Ok(whole)
     }
@@ -152,7 +148,7 @@ fn frame(item: &Item, coding: Option<(u8, bool)>, grey: bool) -> Result<RgbImage
         (16.0 * unit, 219.0 * unit, 224.0 * unit)
     };
     let brightness = |level: f32| (level - black) / luma_range;
-    let bytes = |levels: [f32; 3]| levels.map(|level| (level * 255.0).round() as u8).into();
+    let bytes = |levels: [f32; 3]| levels.map(to_byte).into();
     if grey || picture.pixel_layout() == PixelLayout::I400 {
         return Ok(RgbImage::from_fn(width, height, |x, y| bytes([brightness(luma.at(x, y)); 3])));
     }

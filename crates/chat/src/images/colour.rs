@@ -2,6 +2,12 @@
 
 use anyhow::{Result, bail};
 
+/// A level from 0 to 1 in 8 bits.
+pub fn to_byte(level: f32) -> u8 {
+    (level * 255.0).round() as u8
+}
+
+/// Composites a transparent pixel onto a white background.
 pub fn over_white(colour: [u8; 3], alpha: u8, premultiplied: bool) -> [u8; 3] {
     colour.map(|level| match premultiplied {
         true => level.saturating_add(255 - alpha),

@@ -119,7 +119,7 @@ impl ImageRules {
         let (mut expanded, mut copied) = (Vec::new(), 0);
         for image in &mut placed {
             expanded.extend(&prompt[copied..image.written_at]);
-            let tokens = image.grid.0 * image.grid.1;
+            let tokens = image.tokens();
             image.start = expanded.len();
             if tokens > limits.max_model_len {
                 return Err(Invalid::too_long(limits.max_model_len, image.start + tokens, false));
@@ -148,11 +148,10 @@ impl ImageRules {
     ) -> Result<Option<String>, OverBudget> {
         let placed = match self.measure(file) {
             Err(error) => return Ok(Some(format!("{error:#}"))),
-            Ok(Placed { grid, .. })
-                if grid.0 * grid.1 > limits.max_image_tokens.min(limits.max_model_len) =>
-            {
+            Ok(placed) if placed.tokens() > limits.max_image_tokens.min(limits.max_model_len) => {
                 return Ok(Some("is too large".into()));
             }
+            // The pixels are not kept, so the smallest size will do.
             Ok(placed) => Placed { grid: (1, 1), ..placed },
         };
         let _loan = memory.borrow(placed.pixels().0 * DECODING_BYTES_PER_PIXEL)?;
@@ -172,7 +171,7 @@ fn check_places(modality: Modality, files: usize, places: usize) -> Result<(), I
 /// How many tokens the first `written` have become.
 pub(crate) fn expanded(placed: &[Placed], written: usize) -> usize {
     let before = placed.iter().filter(|image| image.written_at < written);
-    written + before.map(|image| image.grid.0 * image.grid.1 - 1).sum::<usize>()
+    written + before.map(|image| image.tokens() - 1).sum::<usize>()
 }
 
 /// For a prompt of which only the tokens at `kept` are left.
@@ -181,25 +180,26 @@ pub(crate) fn decode(placed: Vec<Placed>, kept: std::ops::Range<usize>) -> Resul
         let Placed { index, start, grid, .. } = placed;
         let modality =
             if matches!(placed.source, Source::Frames(_)) { Modality::Video } else { Modality::Image };
-        if start < kept.start || start + grid.0 * grid.1 > kept.end {
+        if start < kept.start || start + placed.tokens() > kept.end {
             return Err(modality.refused(index, "would be cut by truncate_prompt_tokens"));
         }
-        Ok(MediaItem::new(
-            start - kept.start,
-            grid,
-            placed.decode().map_err(|error| modality.refused(index, error))?,
-        ))
+        let pixels = placed.decode().map_err(|error| modality.refused(index, error))?;
+        Ok(MediaItem::new(start - kept.start, grid, pixels))
     };
     placed.into_iter().map(decode).collect()
 }
 
 impl Placed<'_> {
+    fn tokens(&self) -> usize {
+        self.grid.0 * self.grid.1
+    }
+
     /// The pixels that are yet to be decoded, and those that the model sees.
     pub(crate) fn pixels(&self) -> (usize, usize) {
         match &self.source {
             Source::Picture(picture, sizing) => {
                 let (height, width) = picture.size();
-                (height as usize * width as usize, self.grid.0 * self.grid.1 * sizing.token_side().pow(2))
+                (height as usize * width as usize, self.tokens() * sizing.token_side().pow(2))
             }
             Source::Frames(pixels) => (0, pixels.len() / 3),
         }

@@ -11,7 +11,7 @@ use tiff::ColorType;
 use tiff::decoder::{Decoder, DecodingResult, Limits};
 use tiff::tags::{SampleFormat, Tag};
 
-use super::colour::{Matrix, over_white};
+use super::colour::{Matrix, over_white, to_byte};
 
 const MAX_SAMPLE_BYTES: usize = 512 << 20;
 const T4_OPTIONS: Tag = Tag::Unknown(292);
@@ -124,9 +124,9 @@ impl<'a> Tiff<'a> {
                 (.., 3) => [0, 1, 2].map(level),
                 _ => [0, 1, 2].map(|ink| (1.0 - level(ink)) * (1.0 - level(3))),
             };
-            let byte = |level: f32| (level * 255.0).round() as u8;
-            let alpha = if channels > colours && extra != Some(0) { byte(level(colours)) } else { 255 };
-            over_white(colour.map(byte), alpha, extra == Some(1)).into()
+            // `ExtraSamples` is 0 for a channel that is no alpha, and 1 for a premultiplied alpha.
+            let alpha = if channels > colours && extra != Some(0) { to_byte(level(colours)) } else { 255 };
+            over_white(colour.map(to_byte), alpha, extra == Some(1)).into()
         }))
     }
 
@@ -139,11 +139,8 @@ impl<'a> Tiff<'a> {
             _ => EncodingMode::Group3_1D,
         };
         let is_reversed = self.number(Tag::FillOrder) == Some(2);
-        let paper = if self.number(Tag::PhotometricInterpretation).unwrap_or(WHITE_IS_ZERO) == WHITE_IS_ZERO {
-            255
-        } else {
-            0
-        };
+        let photometric = self.number(Tag::PhotometricInterpretation).unwrap_or(WHITE_IS_ZERO);
+        let paper = if photometric == WHITE_IS_ZERO { 255 } else { 0 };
         let strip_rows =
             self.number(Tag::RowsPerStrip).unwrap_or(u64::MAX).clamp(1, height.max(1).into()) as u32;
         let offsets = self

@@ -41,6 +41,16 @@ impl LogprobDecoder {
     }
 }
 
+fn end_of(finish: Finish) -> End {
+    match finish {
+        Finish::Eos => End::Stop(None),
+        Finish::StopToken(id) => End::Stop(Some(StopReason::Token(id))),
+        Finish::Length => End::Length,
+        Finish::Repetition => End::Repetition,
+        Finish::Abort => End::Abort,
+    }
+}
+
 pub struct Pipeline {
     detokenizer: Detokenizer,
     splitter: Option<Box<dyn Splitter>>,
@@ -67,8 +77,10 @@ impl Pipeline {
     /// Adds what the token shows to `delta`, and ends it if the choice ends here. Stop strings count once `armed`.
     pub fn advance(
         &mut self,
-        (tokenizer, Reading { rules, shows_tags, .. }): (&Tokenizer, &Reading),
-        (token, finish): (Option<Token>, Option<Finish>),
+        tokenizer: &Tokenizer,
+        Reading { rules, shows_tags, .. }: &Reading,
+        token: Option<Token>,
+        finish: Option<Finish>,
         armed: bool,
         delta: &mut Delta,
     ) {
@@ -77,9 +89,9 @@ impl Pipeline {
             delta.token_ids.push(id);
             delta.logprobs.extend(scores.map(|scores| self.decoder.logprob(tokenizer, id, Some(&scores))));
             let stops = matches!(finish, Some(Finish::Eos | Finish::StopToken(_)));
-            let skipped = rules.skip_special_tokens
-                && tokenizer.is_special(id)
-                && !(*shows_tags && tokenizer.is_tag(id));
+            let is_skippable =
+                if *shows_tags { tokenizer.is_skippable(id) } else { tokenizer.is_special(id) };
+            let skipped = rules.skip_special_tokens && is_skippable;
             if !skipped && (!stops || rules.include_stop) {
                 piece = self.detokenizer.push(tokenizer.bytes(id));
             }
@@ -92,16 +104,10 @@ impl Pipeline {
         }
         let (text, stop) = self.scanner.push(&piece, rules, armed);
         self.answer(&text, delta);
-        delta.end =
-            stop.map(|stop| End::Stop(Some(StopReason::Text(stop.into())))).or(finish.map(|finish| {
-                match finish {
-                    Finish::Eos => End::Stop(None),
-                    Finish::StopToken(id) => End::Stop(Some(StopReason::Token(id))),
-                    Finish::Length => End::Length,
-                    Finish::Repetition => End::Repetition,
-                    Finish::Abort => End::Abort,
-                }
-            }));
+        delta.end = match stop {
+            Some(stop) => Some(End::Stop(Some(StopReason::Text(stop.into())))),
+            None => finish.map(end_of),
+        };
         if delta.end.is_some() {
             self.finish(delta);
         }

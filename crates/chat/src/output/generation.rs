@@ -114,9 +114,9 @@ impl Generation {
                     (record.first_token, record.last_token) = (record.first_token.or(Some(at)), Some(at));
                 }
                 let armed = record.usage.completion_tokens > self.request.stopping.min_tokens;
-                let count = usize::from(token.is_some());
-                pipeline.advance((&self.tokenizer, &self.reading), (token, finish), armed, delta);
-                record.usage.reasoning_tokens += if pipeline.is_reasoning() { count } else { 0 };
+                let has_token = token.is_some();
+                pipeline.advance(&self.tokenizer, &self.reading, token, finish, armed, delta);
+                record.usage.reasoning_tokens += usize::from(has_token && pipeline.is_reasoning());
 
                 if let Some(end) = &delta.end {
                     if finish.is_none() {

@@ -34,8 +34,10 @@ fn read(text: &str, stop: &[&str], choice: ToolChoice, finish: Finish) -> Delta 
         let tokens = tokenizer.encode(text, false).unwrap().into_iter().map(|id| (id, None));
         for (id, finish) in tokens.chain([(last, Some(finish))]) {
             pipeline.advance(
-                (&tokenizer, &reading),
-                (Some(Token { id, scores: None }), finish),
+                &tokenizer,
+                &reading,
+                Some(Token { id, scores: None }),
+                finish,
                 true,
                 &mut delta,
             );

@@ -8,7 +8,7 @@ use sconce_engine::{
 use serde_json::{Map, Value};
 
 use super::{LabelTokens, Pooler, Task};
-use crate::tokenizer::Segments;
+use crate::tokenizer::{Segments, longest_first};
 use crate::{Conversation, Frontend, Message, Prepared, Prompt, TextRequest};
 
 /// A number of a result: in an event, in a vector and in JSON.
@@ -74,19 +74,18 @@ impl Frontend {
         }
         // The labels' logits are those of a token of output.
         let max_tokens = usize::from(pooler.label_tokens.is_some());
-        let room = self.limits().max_model_len - max_tokens;
-        if request.cut.is_some_and(|cut| cut.keep > Some(self.limits().max_model_len)) {
-            return Err(Invalid::new(
-                "truncate_prompt_tokens",
-                format!("may be {} at most", self.limits().max_model_len),
-            )
-            .into());
+        let max_len = self.limits().max_model_len;
+        if request.cut.is_some_and(|cut| cut.keep > Some(max_len)) {
+            return Err(Invalid::new("truncate_prompt_tokens", format!("may be {max_len} at most")).into());
         }
+        let encoder =
+            Encoder { frontend: self, pooler, request: &request, room: max_len - max_tokens, memory };
         let (mut prompts, mut second_segments) = (Vec::new(), Vec::new());
         for (index, input) in inputs.into_iter().enumerate() {
-            let encoder = Encoder { frontend: self, pooler, request: &request, room, memory };
-            let (tokens, second) = encoder.encode(input).map_err(|refused| named(index, refused))?;
-            memory.grow(if task.is_by_token() { tokens.len() } else { 1 } * pooler.width * NUMBER_BYTES)?;
+            let (tokens, second) =
+                encoder.encode(input).map_err(|refused| with_input_index(index, refused))?;
+            let vectors = if task.is_by_token() { tokens.len() } else { 1 };
+            memory.grow(vectors * pooler.width * NUMBER_BYTES)?;
             prompts.push(Prompt::Tokens(tokens));
             second_segments.push(second);
         }
@@ -127,7 +126,7 @@ impl Frontend {
 }
 
 /// Says which input is too long, and what to do about it.
-fn named(index: usize, refused: Refused) -> Refused {
+fn with_input_index(index: usize, refused: Refused) -> Refused {
     let Refused::Invalid(invalid @ Invalid { overflow: Some(overflow), .. }) = refused else {
         return refused;
     };
@@ -149,6 +148,12 @@ struct Encoder<'a> {
 }
 
 impl Encoder<'_> {
+    /// An input of more tokens is refused. One that will be truncated may have any number.
+    fn most_tokens(&self) -> usize {
+        if self.request.cut.is_some() { usize::MAX } else { self.room }
+    }
+
+    /// How many tokens truncation keeps, if the request asks for it.
     fn kept(&self) -> Option<usize> {
         self.request.cut.map(|cut| cut.keep.unwrap_or(self.room).min(self.room))
     }
@@ -188,26 +193,21 @@ impl Encoder<'_> {
         second: Option<&str>,
         add_special_tokens: bool,
     ) -> Result<Segments, Refused> {
-        let most = if self.request.cut.is_some() { usize::MAX } else { self.room };
+        let most = self.most_tokens();
         let encode = |text: &str| match self.pooler.lowercase {
             true => self.frontend.encode(&text.to_lowercase(), false, most, self.memory),
             false => self.frontend.encode(text, false, most, self.memory),
         };
-        let within = self
-            .kept()
-            .zip(self.request.cut.filter(|cut| cut.keeps_special_tokens).map(|cut| cut.drops_start));
-        Ok(self.frontend.tokenizer().join(
-            encode(first)?,
-            second.map(encode).transpose()?,
-            add_special_tokens,
-            within,
-        )?)
+        let inner_cut = self.request.cut.filter(|cut| cut.keeps_special_tokens);
+        let within = self.kept().zip(inner_cut.map(|cut| cut.drops_start));
+        let (first, second) = (encode(first)?, second.map(encode).transpose()?);
+        Ok(self.frontend.tokenizer().join(first, second, add_special_tokens, within)?)
     }
 
     /// The score is read at the template's end. So truncation takes from the longer text, unless a side is named.
     fn rendered(&self, mut texts: [&str; 2], add_special_tokens: bool) -> Result<Vec<u32>, Refused> {
         let (Self { frontend, memory, request, .. }, mut tokens) = (self, Vec::new());
-        let most = if request.cut.is_some() { usize::MAX } else { self.room };
+        let most = self.most_tokens();
         for _ in 0..SHORTENING_ROUNDS {
             let instruction = request.instruction.iter().map(|text| Message::new("system", text));
             let chat = Conversation {
@@ -227,8 +227,7 @@ impl Encoder<'_> {
                 frontend.encode(texts[0], false, most, memory)?.len(),
                 frontend.encode(texts[1], false, most, memory)?.len(),
             ];
-            let shares =
-                crate::tokenizer::longest_first(lengths, (lengths[0] + lengths[1]).saturating_sub(excess));
+            let shares = longest_first(lengths, (lengths[0] + lengths[1]).saturating_sub(excess));
             texts = [
                 frontend.shortened(texts[0], shares[0], memory)?,
                 frontend.shortened(texts[1], shares[1], memory)?,

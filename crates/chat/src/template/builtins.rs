@@ -5,7 +5,7 @@ use minijinja::{Environment, Error, State, filters, tests};
 
 use super::methods::{self, lines, pad, printable, strip};
 use super::operators::{AS_ITEMS, AS_TEXT, PERCENT};
-use super::python::{bind, invalid, is_space, string_argument, text, width_argument};
+use super::python::{bind, flag_argument, invalid, is_space, string_argument, text, width_argument};
 
 type Arguments = Rest<ValueOrKwargs>;
 
@@ -140,7 +140,7 @@ fn add_other_filters(environment: &mut Environment) {
 
 fn indent(state: &mut State, value: &Value, arguments: Arguments) -> Result<String, Error> {
     let [width, first, blank] = bind(&arguments.into_values(), ["width", "first", "blank"])?;
-    let [first, blank] = [first, blank].map(|flag| flag.is_some_and(|flag| flag.is_true()));
+    let [first, blank] = [&first, &blank].map(flag_argument);
     let margin = match width.as_ref().and_then(Value::as_str) {
         Some(margin) => margin.to_owned(),
         None => " ".repeat(width_argument(&width, 4)?),
@@ -165,6 +165,6 @@ fn truncate(value: &Value, arguments: Arguments) -> Result<Value, Error> {
         return Ok(value.clone());
     }
     let kept: String = text(value)?.chars().take(room).collect();
-    let words = kept.rsplit_once(' ').filter(|_| !in_word.is_some_and(|flag| flag.is_true()));
+    let words = kept.rsplit_once(' ').filter(|_| !flag_argument(&in_word));
     Ok([words.map_or(&*kept, |(words, _)| words), end].concat().into())
 }

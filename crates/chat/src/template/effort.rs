@@ -1,6 +1,8 @@
 //! Finds out which reasoning efforts a template knows, and maps the others onto those.
 
-/// From the least to the most.
+use super::has_string_literal;
+
+/// The values of `reasoning_effort`, from the least to the most.
 pub const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 /// The template of gpt-oss prints any effort, and the model knows three.
 pub const OF_HARMONY: [&str; 7] = ["low", "low", "low", "medium", "high", "high", "high"];
@@ -11,10 +13,8 @@ const MEDIUM: usize = 3;
 /// an effort, unless it refuses that.
 pub fn nearest_known(source: &str, render: impl Fn(&str) -> Option<String>) -> [&'static str; 7] {
     let (prompts, fallback) = (EFFORTS.map(&render), render("unheard of"));
-    let is_named =
-        |effort| source.contains(&format!("'{effort}'")) || source.contains(&format!("\"{effort}\""));
     let mut known = Vec::from_iter((1..EFFORTS.len()).filter(|&level| {
-        prompts[level].is_some() && (prompts[level] != fallback || is_named(EFFORTS[level]))
+        prompts[level].is_some() && (prompts[level] != fallback || has_string_literal(source, EFFORTS[level]))
     }));
     if known.is_empty() {
         return EFFORTS;
@@ -38,30 +38,26 @@ pub fn nearest_known(source: &str, render: impl Fn(&str) -> Option<String>) -> [
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::release;
-    use crate::{ChatTemplate, TemplateSettings};
+    use crate::testing::{release, template};
 
     #[test]
     fn each_effort_becomes_the_nearest_that_the_template_knows() {
-        let of = |source: &str| {
-            ChatTemplate::new(TemplateSettings { source: Some(source.into()), ..TemplateSettings::default() })
-        };
         let unchanged = EFFORTS.join(" ");
         for (template, expected) in [
             (release("Qwen3.8-27B"), "none low low medium xhigh xhigh xhigh"),
             (release("Qwen3-8B"), &unchanged),
             (release("gpt-oss-20b"), "low low low medium high high high"),
-            (of("Effort: {{ reasoning_effort }}"), &unchanged),
+            (template("Effort: {{ reasoning_effort }}"), &unchanged),
             (
-                of("{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}"),
+                template("{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}"),
                 "low low low high high max max",
             ),
             (
-                of("{{ 'little' if reasoning_effort == 'low' else 'much' }}"),
+                template("{{ 'little' if reasoning_effort == 'low' else 'much' }}"),
                 "low low low medium medium medium medium",
             ),
             (
-                of(
+                template(
                     "{{ reasoning_effort if reasoning_effort in ['none', 'high'] else raise_exception('no') }}",
                 ),
                 "none high high high high high high",

@@ -2,7 +2,7 @@
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, Value};
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, escape_formatter};
+use minijinja::{AutoEscape, Environment, Error, escape_formatter};
 use serde_json::Map;
 
 use super::json::tojson;
@@ -30,11 +30,11 @@ impl Jinja {
         builtins::add(&mut environment);
         environment.add_filter("tojson", tojson);
         environment.add_function("raise_exception", |message: String| -> Result<Value, Error> {
-            Err(Error::new(ErrorKind::InvalidOperation, message))
+            Err(python::invalid(message))
         });
         environment.add_function("strftime_now", |format: &str| {
             jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now())
-                .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
+                .map_err(|error| python::invalid(error.to_string()))
         });
         // Jinja reads every kind of line end as a line feed.
         let source = source.replace("\r\n", "\n").replace('\r', "\n");

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use minijinja::Error;
 use minijinja::value::{Rest, Value, ValueKind, ValueOrKwargs};
 
-use super::python::{self, MAX_DEPTH, bind, invalid};
+use super::python::{self, MAX_DEPTH, bind, flag_argument, invalid};
 
 const MAX_INDENT: usize = 64;
 
@@ -31,8 +31,7 @@ pub fn tojson(value: &Value, arguments: Rest<ValueOrKwargs>) -> Result<String, E
         [item, key] => (item.to_string(), key.to_string()),
         _ => (if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()),
     };
-    let [ensure_ascii, sort_keys] =
-        [ensure_ascii, sort_keys].map(|flag| flag.is_some_and(|flag| flag.is_true()));
+    let [ensure_ascii, sort_keys] = [&ensure_ascii, &sort_keys].map(flag_argument);
     let mut writer =
         Writer { out: String::new(), ensure_ascii, sort_keys, indent, item_separator, key_separator };
     writer.value(value, 0)?;

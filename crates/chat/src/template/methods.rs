@@ -4,7 +4,9 @@ use minijinja::value::{Tuple, Value, ValueKind};
 use minijinja::{Error, ErrorKind, State};
 use minijinja_contrib::pycompat::unknown_method_callback;
 
-use super::python::{bind, integer_argument, invalid, is_space, string_argument, text, width_argument};
+use super::python::{
+    bind, flag_argument, integer_argument, invalid, is_space, string_argument, text, width_argument,
+};
 
 pub fn call(state: &mut State, value: &Value, method: &str, arguments: &[Value]) -> Result<Value, Error> {
     match (value.kind(), method) {
@@ -120,7 +122,7 @@ fn of_string(text: &str, method: &str, arguments: &[Value]) -> Result<Option<Val
         }
         "splitlines" => {
             let [keep_ends] = bind(arguments, ["keepends"])?;
-            lines(text, keep_ends.is_some_and(|keep| keep.is_true())).into_iter().collect()
+            lines(text, flag_argument(&keep_ends)).into_iter().collect()
         }
         "partition" | "rpartition" => {
             let [separator] = &bind(arguments, ["sep"])?;

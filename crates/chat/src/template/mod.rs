@@ -147,7 +147,9 @@ impl ChatTemplate {
             None => self.default.as_ref().map_err(|problem| unrenderable(problem.clone()))?,
         };
         let mut chat = Cow::Borrowed(conversation);
-        template.repairs.iter().for_each(|repair| _ = repair(&mut chat.to_mut().messages));
+        for repair in &template.repairs {
+            repair(&mut chat.to_mut().messages);
+        }
         template.render(&chat, &self.variables).or_else(|error| {
             let mut chat = chat.into_owned();
             let rendered = REPAIRS.iter().find_map(|repair| {
@@ -186,10 +188,15 @@ impl ChatTemplate {
     }
 }
 
+/// Whether a template's source has this word in quotes.
+fn has_string_literal(source: &str, word: &str) -> bool {
+    source.contains(&format!("'{word}'")) || source.contains(&format!("\"{word}\""))
+}
+
 impl Template {
     fn new(source: &str, format: Option<ContentFormat>, variables: &Map<String, Value>) -> Result<Self> {
         let jinja = Jinja::compile(source).context("the chat template does not compile")?;
-        let knows_developer = source.contains("'developer'") || source.contains("\"developer\"");
+        let knows_developer = has_string_literal(source, "developer");
         let mut template = Self {
             jinja,
             format: ContentFormat::Text,

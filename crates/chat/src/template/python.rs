@@ -34,6 +34,10 @@ pub fn string_argument(argument: &Option<Value>) -> Result<Option<&str>, Error> 
         .transpose()
 }
 
+pub fn flag_argument(argument: &Option<Value>) -> bool {
+    argument.as_ref().is_some_and(Value::is_true)
+}
+
 pub fn integer_argument(argument: &Option<Value>) -> Result<Option<i64>, Error> {
     argument.clone().map(i64::try_from).transpose()
 }

@@ -1,13 +1,9 @@
 use super::*;
 use crate::ToolCall;
-use crate::testing::release;
+use crate::testing::{RELEASES, release, template};
 
 fn object(value: Value) -> Map<String, Value> {
     serde_json::from_value(value).unwrap()
-}
-
-fn template(source: &str) -> ChatTemplate {
-    ChatTemplate::new(TemplateSettings { source: Some(source.into()), ..TemplateSettings::default() })
 }
 
 fn chat(role: &str, parts: &[&str]) -> Conversation {
@@ -212,12 +208,8 @@ fn a_result_without_a_name_takes_that_of_its_call() {
 
 #[test]
 fn nothing_of_an_agent_s_chat_is_lost_in_any_real_template() {
-    use crate::testing::{RELEASES, release};
-    let call = |id: &str, name: &str| crate::ToolCall {
-        id: Some(id.into()),
-        name: name.into(),
-        arguments: Map::new(),
-    };
+    let call =
+        |id: &str, name: &str| ToolCall { id: Some(id.into()), name: name.into(), arguments: Map::new() };
     let result =
         |id: &str, text: &str| Message { tool_call_id: Some(id.into()), ..Message::new("tool", text) };
     let messages = vec![

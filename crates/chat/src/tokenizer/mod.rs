@@ -159,10 +159,8 @@ impl Tokenizer {
     pub fn check_length(&self, text: &str, most: usize) -> Result<(), Invalid> {
         // Where a text is cut, a token may fall apart into its bytes.
         let slack = 2 * self.longest_token;
-        let (mut fewest, mut end) = (
-            if self.drops_text { 0 } else { text.len() / self.longest_token },
-            (most + slack).saturating_mul(BYTES_PER_TOKEN),
-        );
+        let mut fewest = if self.drops_text { 0 } else { text.len() / self.longest_token };
+        let mut end = (most + slack).saturating_mul(BYTES_PER_TOKEN);
         while fewest <= most && end < text.len().min(MAX_TEXT_BYTES) {
             fewest = self.encode(&text[..text.floor_char_boundary(end)], false)?.len().saturating_sub(slack);
             end *= 2;
@@ -188,7 +186,12 @@ impl Tokenizer {
         self.special.contains(&id)
     }
 
-    /// Whether it is markup of reasoning or of calls.
+    /// Whether `skip_special_tokens` hides the token even where a parser or a grammar reads the output.
+    pub(crate) fn is_skippable(&self, id: u32) -> bool {
+        self.is_special(id) && !self.is_tag(id)
+    }
+
+    /// Whether the token is markup of reasoning or of calls.
     pub(crate) fn is_tag(&self, id: u32) -> bool {
         TAGS.iter().any(|tag| tag.as_bytes() == self.bytes(id))
     }

@@ -31,18 +31,13 @@ impl Tokenizer {
         let kept =
             longest_first([first.len(), second.as_ref().map_or(0, Vec::len)], most.saturating_sub(added));
         let encoding = |ids: Vec<u32>, segment: usize| {
-            let ids = &ids[if drops_start { ids.len() - kept[segment] } else { 0 }..][..kept[segment]];
-            Encoding::from_tokens(
-                ids.iter().map(|&id| Token::new(id, String::new(), (0, 0))).collect(),
-                segment as u32,
-            )
+            let start = if drops_start { ids.len() - kept[segment] } else { 0 };
+            let tokens =
+                ids[start..][..kept[segment]].iter().map(|&id| Token::new(id, String::new(), (0, 0)));
+            Encoding::from_tokens(tokens.collect(), segment as u32)
         };
-        let joined = self.inner.post_process(
-            encoding(first, 0),
-            second.map(|ids| encoding(ids, 1)),
-            add_special_tokens,
-        );
-        let joined = joined.map_err(untokenizable)?;
+        let (first, second) = (encoding(first, 0), second.map(|ids| encoding(ids, 1)));
+        let joined = self.inner.post_process(first, second, add_special_tokens).map_err(untokenizable)?;
         Ok((joined.get_ids().into(), joined.get_type_ids().iter().position(|&kind| kind == 1)))
     }
 

@@ -6,6 +6,7 @@
 
 use super::Offer;
 use super::cursor::{Cursor, Wait};
+use super::json_writer::JsonWriter;
 use super::machine::Machine;
 use super::sink::Sink;
 use super::typed::{TypedValue, to_json};
@@ -28,12 +29,8 @@ pub struct Gemma {
     before_name: String,
     after_key: String,
     spaced_close: String,
-    name: String,
     place: Place,
-    /// The brackets that have to be closed, innermost last.
-    open: Vec<&'static str>,
-    /// The innermost list or object has something in it.
-    needs_comma: bool,
+    writer: JsonWriter,
 }
 
 enum Place {
@@ -50,9 +47,8 @@ impl Machine for Gemma {
         match &mut self.place {
             Place::Text => match cursor.enclosed(&self.before_name, "{")? {
                 Some(name) => {
-                    sink.begin(name);
-                    (self.name, self.open) = (name.into(), Vec::new());
-                    self.enter("{", "}", sink);
+                    self.writer = JsonWriter::begin_call(name, sink);
+                    self.place = Place::BeforeItem;
                 }
                 None => sink.text(cursor.run(&['<'])?),
             },
@@ -95,17 +91,14 @@ impl Gemma {
             before_name: format!("{}~call:", tags.open),
             after_key: format!("{}~:", tags.quote),
             spaced_close: format!("~{}", tags.close),
-            name: String::new(),
             place: Place::Text,
-            open: Vec::new(),
-            needs_comma: false,
+            writer: JsonWriter::default(),
         }
     }
 
     fn enter(&mut self, opening: &str, closing: &'static str, sink: &mut Sink) {
-        sink.arguments(opening);
-        self.open.push(closing);
-        (self.place, self.needs_comma) = (Place::BeforeItem, false);
+        self.writer.enter(opening, closing, sink);
+        self.place = Place::BeforeItem;
     }
 
     fn read_item(&mut self, cursor: &mut Cursor, offer: &Offer, sink: &mut Sink) -> Result<(), Wait> {
@@ -114,16 +107,13 @@ impl Gemma {
         }
         // The tag stays, and so closes all that is open.
         if cursor.eat("}")? || cursor.eat("]")? || cursor.sees(&[self.tags.close])? {
-            sink.arguments(self.open.pop().unwrap_or_default());
-            self.needs_comma = true;
-            if self.open.is_empty() {
-                sink.end();
+            if self.writer.leave(sink) {
                 self.place = Place::Text;
             }
             return Ok(());
         }
         let mut key = None;
-        if self.open.last() == Some(&"}") {
+        if self.writer.is_in_object() {
             key = cursor.enclosed(self.tags.quote, &self.after_key)?;
             if key.is_none() {
                 key = cursor.enclosed("", ":")?.map(str::trim_end);
@@ -133,12 +123,7 @@ impl Gemma {
                 return Ok(());
             }
         }
-        sink.arguments(if self.needs_comma { ", " } else { "" });
-        key.inspect(|key| sink.key(key));
-        // The model sometimes quotes a number.
-        let declared = key.filter(|_| self.open.len() == 1).map(|key| offer.kinds(&self.name, key));
-        let kinds = declared.filter(|kinds| !kinds.meets(Kinds::STRING)).unwrap_or(Kinds::STRING);
-        (self.place, self.needs_comma) = (Place::BeforeValue(kinds), true);
+        self.place = Place::BeforeValue(self.writer.begin_item(key, offer, sink));
         Ok(())
     }
 }

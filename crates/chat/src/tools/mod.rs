@@ -6,6 +6,7 @@ pub(crate) mod gemma;
 mod harmony;
 pub(crate) mod hermes;
 mod json_call;
+mod json_writer;
 pub(crate) mod llama_json;
 mod machine;
 pub(crate) mod mistral;
@@ -20,10 +21,17 @@ mod typed;
 
 use std::collections::HashSet;
 
+use serde_json::Value;
+
 pub(crate) use self::cursor::MAX_WORD_BYTES;
 pub use self::custom::as_function;
 pub(crate) use self::offer::{Offer, Signature};
 pub(crate) use self::parser::CallParser;
+
+/// The name of a tool in OpenAI's form.
+pub(crate) fn name_of(tool: &Value) -> Option<&str> {
+    tool["function"]["name"].as_str()
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ToolFormat {

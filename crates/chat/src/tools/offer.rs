@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use anyhow::Result;
 use serde_json::Value;
 
-use super::{ToolChoice, ToolFormat, ToolUse};
+use super::{ToolChoice, ToolFormat, ToolUse, name_of};
 use crate::schema::{Fuel, Kinds, Schema};
 
 pub struct Offer {
@@ -29,14 +29,14 @@ impl Offer {
     ) -> Self {
         let fuel = Fuel::default();
         let signature = |tool: &Value| {
-            let (name, root) = (tool["function"]["name"].as_str()?, &tool["function"]["parameters"]);
+            let (name, root) = (name_of(tool)?, &tool["function"]["parameters"]);
             // A schema that cannot be read is no reason to refuse a call that the model makes freely.
             Some((name.to_owned(), Signature::new(Schema { root, fuel: &fuel }).unwrap_or_default()))
         };
         let custom = tools.clone().into_iter().filter(|tool| tool["type"] == "custom");
         Self {
             format,
-            custom: custom.filter_map(|tool| Some(tool["function"]["name"].as_str()?.into())).collect(),
+            custom: custom.filter_map(|tool| name_of(tool).map(String::from)).collect(),
             signatures: tools.into_iter().filter_map(signature).collect(),
             parallel: usage.parallel && !matches!(usage.choice, ToolChoice::Named(_)),
             forced: usage.choice.is_forced(),

@@ -6,6 +6,7 @@
 
 use super::Offer;
 use super::cursor::{Cursor, Wait};
+use super::json_writer::JsonWriter;
 use super::machine::Machine;
 use super::sink::Sink;
 use super::typed::{TypedValue, to_json};
@@ -15,12 +16,8 @@ const QUOTES: [&str; 4] = ["\"\"\"", "'''", "\"", "'"];
 
 #[derive(Default)]
 pub struct Pythonic {
-    name: String,
     place: Place,
-    /// The brackets that have to be closed in JSON, innermost last. The first is the call's.
-    open: Vec<&'static str>,
-    /// The innermost list or object has something in it.
-    needs_comma: bool,
+    writer: JsonWriter,
     /// The string that is being read is a dictionary's key.
     is_key: bool,
     follows_text: bool,
@@ -73,10 +70,8 @@ impl Machine for Pythonic {
             Place::Bare(text)
                 if cursor.sees(if self.is_key { &[":", "}"] } else { &[",", ")", "]", "}"] })? =>
             {
-                sink.arguments(&to_json(
-                    text.trim_end(),
-                    if self.is_key { Kinds::STRING } else { Kinds::ALL },
-                ));
+                let kinds = if self.is_key { Kinds::STRING } else { Kinds::ALL };
+                sink.arguments(&to_json(text.trim_end(), kinds));
                 self.end_value(sink);
             }
             Place::Bare(text) => text.push_str(cursor.run(&[',', ')', ']', '}', ':'])?),
@@ -89,15 +84,13 @@ impl Machine for Pythonic {
 
 impl Pythonic {
     fn begin(&mut self, name: &str, sink: &mut Sink) {
-        sink.begin(name);
-        (self.name, self.open) = (name.into(), Vec::new());
-        self.enter("{", "}", sink);
+        self.writer = JsonWriter::begin_call(name, sink);
+        self.place = Place::BeforeItem;
     }
 
     fn enter(&mut self, opening: &str, closing: &'static str, sink: &mut Sink) {
-        sink.arguments(opening);
-        self.open.push(closing);
-        (self.place, self.needs_comma) = (Place::BeforeItem, false);
+        self.writer.enter(opening, closing, sink);
+        self.place = Place::BeforeItem;
     }
 
     fn read_item(&mut self, cursor: &mut Cursor, offer: &Offer, sink: &mut Sink) -> Result<(), Wait> {
@@ -105,30 +98,21 @@ impl Pythonic {
             return Ok(());
         }
         if cursor.eat(")")? || cursor.eat("]")? || cursor.eat("}")? {
-            sink.arguments(self.open.pop().unwrap_or_default());
-            self.needs_comma = true;
-            if self.open.is_empty() {
-                sink.end();
+            if self.writer.leave(sink) {
                 self.place = Place::AfterCall;
             }
             return Ok(());
         }
-        let (mut key, mut kinds) = (None, Kinds::STRING);
-        if self.open.len() == 1 {
-            let Some(name) = cursor.enclosed("", "=")?.map(str::trim_end) else {
+        let mut key = None;
+        if self.writer.is_at_top_level() {
+            key = cursor.enclosed("", "=")?.map(str::trim_end);
+            if key.is_none() {
                 self.place = Place::Text;
                 return Ok(());
-            };
-            // Some templates quote every value.
-            kinds = Some(offer.kinds(&self.name, name))
-                .filter(|kinds| !kinds.meets(Kinds::STRING))
-                .unwrap_or(kinds);
-            key = Some(name);
+            }
         }
-        sink.arguments(if self.needs_comma { ", " } else { "" });
-        key.inspect(|key| sink.key(key));
-        self.is_key = key.is_none() && self.open.last() == Some(&"}");
-        (self.place, self.needs_comma) = (Place::BeforeValue(kinds), true);
+        self.is_key = key.is_none() && self.writer.is_in_object();
+        self.place = Place::BeforeValue(self.writer.begin_item(key, offer, sink));
         Ok(())
     }
 
@@ -165,16 +149,12 @@ fn unescape(cursor: &mut Cursor) -> Result<String, Wait> {
     let mut ahead = *cursor;
     let meant = match ahead.next()? {
         letter @ ('x' | 'u' | 'U') => {
-            let mut code = hexadecimal(
-                &mut ahead,
-                if letter == 'x' {
-                    2
-                } else if letter == 'u' {
-                    4
-                } else {
-                    8
-                },
-            )?;
+            let digits = match letter {
+                'x' => 2,
+                'u' => 4,
+                _ => 8,
+            };
+            let mut code = hexadecimal(&mut ahead, digits)?;
             if let Some(high @ 0xd800..0xdc00) = code
                 && ahead.eat("\\u")?
             {
@@ -186,7 +166,9 @@ fn unescape(cursor: &mut Cursor) -> Result<String, Wait> {
         same @ ('\\' | '\'' | '"' | '/') => Some(same),
         letter => "ntrbf".find(letter).map(|index| ['\n', '\t', '\r', '\u{8}', '\u{c}'][index]),
     };
-    *cursor = if meant.is_some() { ahead } else { *cursor };
+    if meant.is_some() {
+        *cursor = ahead;
+    }
     Ok(meant.unwrap_or('\\').into())
 }
 

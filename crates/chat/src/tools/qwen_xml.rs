@@ -14,11 +14,11 @@
 
 use std::collections::HashSet;
 
-use super::Offer;
 use super::cursor::{Cursor, Wait};
 use super::machine::Machine;
 use super::sink::Sink;
 use super::typed::TypedValue;
+use super::{Offer, hermes};
 
 pub const FUNCTION: &str = "<function=";
 pub const FUNCTION_END: &str = "</function>";
@@ -61,7 +61,7 @@ impl Machine for QwenXml {
             sink.key(key);
             call.keys.insert(key.into());
             (call.value, call.after_tag) = (Some(TypedValue::new(offer.kinds(&call.name, key))), true);
-        } else if cursor.sees(&[FUNCTION_END, "</tool_call>", "<tool_call>", FUNCTION])? {
+        } else if cursor.sees(&[FUNCTION_END, hermes::CLOSE, hermes::OPEN, FUNCTION])? {
             self.end(sink);
         } else {
             cursor.run(&['<'])?;

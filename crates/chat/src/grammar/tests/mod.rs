@@ -121,8 +121,8 @@ impl Trial {
     fn read(&self, tokens: &[u32]) -> Delta {
         let (mut pipeline, mut delta) = (Pipeline::new(&self.reading), Delta::default());
         for &id in tokens {
-            let step = (Some(Token { id, scores: None }), EOS.contains(&id).then_some(Finish::Eos));
-            pipeline.advance((&self.tokenizer, &self.reading), step, true, &mut delta);
+            let (token, finish) = (Token { id, scores: None }, EOS.contains(&id).then_some(Finish::Eos));
+            pipeline.advance(&self.tokenizer, &self.reading, Some(token), finish, true, &mut delta);
         }
         delta
     }
