@@ -124,8 +124,12 @@ impl Pipeline {
         delta.unanswered = self.is_reasoning();
         let held =
             self.splitter.as_mut().map(|splitter| splitter.finish(&mut delta.reasoning)).unwrap_or_default();
-        let (rest, stopped) = (self.scanner.finish() + &held, matches!(delta.end, Some(End::Stop(_))));
-        self.answer(&rest, delta);
+        // After a stop string, what the splitter has held back is past the end of the answer.
+        if !matches!(delta.end, Some(End::Stop(Some(StopReason::Text(_))))) {
+            let rest = self.scanner.finish() + &held;
+            self.answer(&rest, delta);
+        }
+        let stopped = matches!(delta.end, Some(End::Stop(_)));
         if self.parser.as_mut().is_some_and(|parser| parser.finish(!stopped, delta)) && stopped {
             delta.end = Some(End::Calls);
         }

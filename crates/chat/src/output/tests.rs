@@ -3,8 +3,9 @@ use serde_json::json;
 
 use super::*;
 use crate::plan::Planner;
+use crate::reasoning::{Phase, Split, harmony};
 use crate::testing::*;
-use crate::{Guidance, Parsers, ReasoningFormat, ToolChoice, ToolFormat, ToolUse};
+use crate::{Guidance, Parsers, ReasoningFormat, Tokenizer, ToolChoice, ToolFormat, ToolUse};
 
 const CALL: &str = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"k\": \"é\"}}\n</tool_call>";
 
@@ -84,6 +85,30 @@ fn stop_strings_apply_to_the_answer_alone() {
 
     let forced = read(CALL, &["\n"], ToolChoice::Required, Finish::Eos);
     assert_eq!((forced.calls.len(), forced.end), (1, Some(End::Calls)));
+}
+
+#[test]
+fn what_may_begin_a_harmony_tag_is_not_shown_after_a_stop_string() {
+    let file = json!({
+        "decoder": { "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false },
+        "model": { "type": "BPE", "vocab": { (harmony::FINAL): 0, "a.<": 1 }, "merges": [] },
+    });
+    let tokenizer = Tokenizer::new(&file.to_string()).unwrap();
+    let reading = Reading {
+        rules: OutputRules { stop: vec![".".into()], ..OutputRules::default() },
+        reasoning: Some(Split {
+            format: ReasoningFormat::Harmony,
+            phase: Phase::Answer,
+            is_constrained: false,
+        }),
+        offer: None,
+        shows_tags: true,
+    };
+    let (mut pipeline, mut delta) = (Pipeline::new(&reading), Delta::default());
+    for id in [0, 1] {
+        pipeline.advance(&tokenizer, &reading, Some(Token { id, scores: None }), None, true, &mut delta);
+    }
+    assert_eq!((&*delta.text, delta.end), ("a", Some(End::Stop(Some(StopReason::Text(".".into()))))));
 }
 
 #[test]
