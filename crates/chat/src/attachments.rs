@@ -22,18 +22,18 @@ impl Modality {
         ["image", "video", "document"][self as usize]
     }
 
-    /// `index` counts the request's files of this modality from 0.
+    /// The error for a file that cannot be used. `index` counts the request's files of this modality from 0.
     pub fn refused(self, index: usize, problem: impl Display) -> Invalid {
         Invalid::worded("messages", format!("{self:?} {} {problem:#}", index + 1))
     }
 
-    /// How many a prompt may have, if the model takes any.
+    /// How many files of this modality a prompt may have. `None` if the model takes none.
     fn limit(self, rules: Option<ImageRules>) -> Option<usize> {
         let most = if self == Self::Image { rules?.images_per_prompt } else { rules?.videos_per_prompt };
         Some(most).filter(|&most| most > 0)
     }
 
-    /// For files that their sender can still leave out.
+    /// Refuses more files than the limit. It is only for files that their sender can still leave out.
     pub(crate) fn check_count(self, count: usize, rules: Option<ImageRules>) -> Result<(), Invalid> {
         let noun = self.noun();
         let problem = match self.limit(rules) {
@@ -54,7 +54,8 @@ impl Modality {
 pub struct Attachment {
     pub url: Arc<str>,
     pub modality: Modality,
-    /// The request fails without it, since its sender can still mend it. Not so in the history, or in a tool's result.
+    /// The request fails without this file, since its sender can still mend it. A document, and a file in the history
+    /// or in a tool's result, gets a note in its place instead.
     pub is_required: bool,
     pub video: VideoSettings,
 }
@@ -74,7 +75,7 @@ impl File {
         if let Self::Video(clip) = self { Some(clip) } else { None }
     }
 
-    /// The memory that it takes.
+    /// The bytes of memory that the file takes.
     pub fn capacity(&self) -> usize {
         match self {
             Self::Bytes(bytes) => bytes.capacity(),
@@ -83,7 +84,7 @@ impl File {
     }
 }
 
-/// Or why there is none.
+/// A file, or why it could not be fetched.
 pub type Fetched = Result<File, String>;
 
 /// What the model reads in place of something that it cannot have.
@@ -153,7 +154,7 @@ pub(crate) struct Attached<'a> {
 }
 
 impl<'a> Attached<'a> {
-    /// `files` are those of its [attachments](Conversation::attachments).
+    /// `files` are the chat's [attachments](Conversation::attachments), in their order.
     pub fn new(mut chat: Conversation, files: &'a [Fetched]) -> Self {
         let mut media = Vec::new();
         for ((part, Attachment { modality, .. }), file) in chat.files().zip(files) {

@@ -1,4 +1,5 @@
-//! Beam search, as one request for each step, with one token for each beam. Their shared pages spare them the rest.
+//! Beam search. Each step is an engine request for one token after each beam. The beams share their cached pages, so
+//! a step computes little else.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -17,13 +18,13 @@ pub struct BeamSearch {
 #[derive(Clone, Default)]
 struct Beam {
     output: Vec<u32>,
-    /// Its last token's place in the [`Trail`].
+    /// The index of the beam's last token in the [`Trail`].
     last: Option<usize>,
     logprob: f32,
     finish: Option<Finish>,
 }
 
-/// The scores of every token that a beam has had, each with the place of the one before it.
+/// The scores of every token that a beam has had, each with the index of the token before it.
 type Trail = Vec<(Option<usize>, TokenLogprobs)>;
 
 impl Beam {
@@ -48,7 +49,7 @@ impl Beam {
 }
 
 impl BeamSearch {
-    /// The request's `n` is the width.
+    /// The request's `n` is the beam width.
     pub fn new(request: &Request, length_penalty: f32) -> Result<Self, Invalid> {
         let problem = match request {
             _ if request.n > MAX_WIDTH => format!("takes an n of at most {MAX_WIDTH}"),

@@ -9,9 +9,9 @@ use crate::{Modality, Processor};
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
     pub messages: Vec<Message>,
-    /// In OpenAI's form, which is the one that templates expect.
+    /// The tools in OpenAI's form, which is the one that templates expect.
     pub tools: Option<Vec<Value>>,
-    /// These may be called too. The template does not list them, since a message defines them.
+    /// Further tools that may be called. The template does not list them, since a message defines them.
     pub unlisted_tools: Vec<Value>,
     pub documents: Option<Vec<Value>>,
     /// Further variables for the template.
@@ -21,17 +21,17 @@ pub struct Conversation {
     pub continue_final_message: bool,
     /// A template to use in place of the model's.
     pub template: Option<String>,
-    /// In place of the server's.
+    /// The request's own settings for images and videos, in place of the server's.
     pub processor: Option<Processor>,
 }
 
 #[derive(Clone, Debug)]
 pub enum Part {
     Text(String),
-    /// By its URL.
+    /// An image's URL.
     Image(Arc<str>),
     Video(Arc<str>),
-    /// By its URL. Its text takes its place before the chat is rendered.
+    /// A document's URL. Its text takes its place before the chat is rendered.
     Document(Arc<str>),
 }
 
@@ -40,7 +40,7 @@ impl Part {
         if let Self::Text(text) = self { Some(text) } else { None }
     }
 
-    /// With its URL.
+    /// The modality and the URL of a part that is a file.
     pub(crate) fn file(&self) -> Option<(Modality, &Arc<str>)> {
         match self {
             Self::Text(_) => None,
@@ -72,6 +72,7 @@ impl Message {
         Self { role: role.into(), parts: vec![text.into()], ..Self::default() }
     }
 
+    /// Whether this is a system or a developer message.
     pub fn instructs(&self) -> bool {
         ["system", "developer"].contains(&self.role.as_str())
     }
@@ -80,7 +81,7 @@ impl Message {
         self.parts.iter().filter_map(Part::text).collect::<Vec<_>>().join("\n")
     }
 
-    /// Its images and videos.
+    /// The modality and the URL of each of the message's images and videos.
     pub(crate) fn media(&self) -> impl Iterator<Item = (Modality, &Arc<str>)> {
         self.parts.iter().filter_map(Part::file).filter(|(modality, _)| *modality != Modality::Document)
     }

@@ -1,4 +1,4 @@
-//! What a request gets where it is silent.
+//! The sampling parameters and limits of a request that does not set its own.
 
 use anyhow::{Context, Result};
 use sconce_engine::Sampling;
@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 pub struct Defaults {
     pub sampling: Sampling,
     pub max_tokens: Option<usize>,
-    /// Lowers even a limit that the request states.
+    /// A cap on `max_tokens`, even where the request sets that.
     pub max_tokens_cap: Option<usize>,
     pub eos_token_ids: Vec<u32>,
 }
@@ -40,7 +40,8 @@ impl Defaults {
         Ok(found)
     }
 
-    /// A request's `max_tokens`. One above `max_len` is not lowered, so that it will be refused.
+    /// The `max_tokens` in effect. One that is `asked` above `max_len` is not lowered, so that the request is
+    /// refused.
     pub(crate) fn output_limit(&self, asked: Option<usize>, max_len: usize) -> usize {
         match asked {
             Some(asked) if asked > max_len => asked,

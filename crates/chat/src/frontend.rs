@@ -19,7 +19,7 @@ use crate::{
 const MAX_BAD_WORDS: usize = 128;
 const MAX_BAD_WORD_BYTES: usize = 1024;
 
-/// A sequence in the engine, its pipeline, and its place in the reply.
+/// The memory of one choice: its sequence in the engine, its pipeline, and its place in the reply.
 const CHOICE_BYTES: usize = 2 << 10;
 
 pub struct Frontend {
@@ -52,7 +52,7 @@ impl Frontend {
         Self { engines, tokenizer, template, defaults, planner, images, pooler: None }
     }
 
-    /// With one, the model pools, and generates no text.
+    /// With a pooler, the model serves embeddings or scores, and generates no text.
     pub fn with_pooler(self, pooler: Option<Pooler>) -> Self {
         Self { pooler, ..self }
     }
@@ -85,17 +85,17 @@ impl Frontend {
         &self.planner.parsers
     }
 
-    /// Whether each of these ends in the tag that opens reasoning.
+    /// Whether every prompt ends in the tag that opens reasoning.
     pub fn opens_reasoning(&self, prompts: &[Vec<u32>]) -> bool {
         self.planner.left_open(prompts) == Some(true)
     }
 
-    /// With a request's own settings, if it has any.
+    /// The model's rules for images and videos, with a request's own `processor` if it has one.
     pub fn image_rules(&self, processor: Option<Processor>) -> Option<ImageRules> {
         self.images.map(|rules| ImageRules { processor: processor.unwrap_or(rules.processor), ..rules })
     }
 
-    /// The files that a chat needs. Those that the model cannot be shown are left out of it.
+    /// The files to fetch for a chat. Those that the model cannot be shown are replaced by notes.
     pub fn attachments(&self, chat: &mut Conversation) -> Result<Vec<Attachment>, Invalid> {
         chat.attachments(self.image_rules(chat.processor))
     }
@@ -130,6 +130,7 @@ impl Frontend {
         self.prepare_any(request, files, memory)
     }
 
+    /// [`Self::prepare`] for a model that pools, as well as for one that generates.
     pub(crate) fn prepare_any(
         &self,
         request: TextRequest,
@@ -212,7 +213,7 @@ impl Frontend {
             .map_or_else(|| self.tokenizer.decode(&prepared.request.prompts[prompt]), Ok)
     }
 
-    /// Each word as it is spelled at the start of a text, and after a space.
+    /// The tokens of each word, both at the start of a text and after a space.
     fn spell_bad_words(&self, words: &[String]) -> Result<Vec<Vec<u32>>, Invalid> {
         if words.len() > MAX_BAD_WORDS
             || words.iter().any(|word| word.is_empty() || word.len() > MAX_BAD_WORD_BYTES)
@@ -260,7 +261,8 @@ impl Frontend {
         ))
     }
 
-    /// Reads tokens that were generated elsewhere, as if they were these. Their choices must be the request's.
+    /// Runs tokens that were generated elsewhere through this request's pipeline. The events' choices must be the
+    /// request's.
     pub fn replay(&self, prepared: Prepared, events: Vec<Event>, pace: Pace) -> Generation {
         let (events, request) = (Events::recorded(events), Arc::new(prepared.request));
         Generation::new(

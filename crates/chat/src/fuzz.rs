@@ -1,4 +1,5 @@
-//! What the targets in `fuzz/` check of any bytes: no panic, and that a text's pieces read as the whole does.
+//! The bodies of the targets in `fuzz/`. They check that no input panics, and that a text is parsed alike whole and
+//! in pieces.
 
 use std::sync::{Arc, LazyLock};
 
@@ -14,7 +15,7 @@ use crate::{Delta, Format, JsonStyle, Structure, ToolChoice, ToolFormat, ToolUse
 const MOST_PIXELS: u64 = 1 << 16;
 const FREELY: ToolUse = ToolUse { choice: ToolChoice::Auto, parallel: true };
 
-/// The first byte holds a target's choices.
+/// The bits of the first byte choose a target's options, and the rest is its text.
 fn choices_and_text(bytes: &[u8]) -> Option<(usize, &str)> {
     let (&choices, text) = bytes.split_first()?;
     Some((choices.into(), str::from_utf8(text).ok()?))
@@ -71,14 +72,14 @@ pub fn gbnf(bytes: &[u8]) {
     let _may_refuse = grammar::custom::pattern_of(&lark, &Default::default());
 }
 
-/// With the stack that the server gives to compiling: a pattern's look-aheads nest thousands deep.
+/// Runs on the large stack that the server compiles on, since a pattern's look-aheads can nest thousands deep.
 pub fn schema(bytes: &[u8]) {
     std::thread::scope(|scope| {
         grammar::deep_thread().spawn_scoped(scope, || translate_schema(bytes)).expect("a thread starts");
     })
 }
 
-/// As an answer's schema, as a tool's in each format, as a structural tag, or as one regular expression.
+/// Translates the text as an answer's schema, a tool's schema, a structural tag or a regular expression.
 fn translate_schema(bytes: &[u8]) {
     let Some((choices, text)) = choices_and_text(bytes) else { return };
     match (choices % 8, serde_json::from_str::<Value>(text)) {

@@ -1,4 +1,4 @@
-//! Which formats of calls and reasoning a model writes, and how its template tells.
+//! The formats in which a model writes tool calls and reasoning, and how they are detected from its chat template.
 
 use std::sync::Arc;
 
@@ -47,12 +47,12 @@ pub struct Parsers {
     pub reasoning: Option<ReasoningFormat>,
     /// A structure governs the reasoning as well as the answer.
     pub constrain_reasoning: bool,
-    /// Unless a request has its own.
+    /// The layout of constrained JSON, unless a request sets its own.
     pub json_style: JsonStyle,
 }
 
 impl ToolFormat {
-    /// The format whose parser gets a call back from what the template makes of it.
+    /// Renders a call with the template, and finds the format whose parser reads it back.
     pub fn of_template(template: &ChatTemplate) -> Option<Self> {
         const QUESTION: &str = "What does the probe find?";
         let schema =
@@ -82,7 +82,8 @@ impl ToolFormat {
                 }
                 _ => parser.push(answer, &mut delta),
             }
-            // Many formats have JSON somewhere in them, but with other tags around it, and as `arguments`.
+            // Llama's parser needs no tag, so it finds the JSON in other formats too. Only Llama calls the arguments
+            // `parameters`.
             let is_own = format != Self::LlamaJson || answer.contains("\"parameters\"");
             is_own
                 && parser.finish(false, &mut delta)
@@ -93,8 +94,8 @@ impl ToolFormat {
 }
 
 impl ReasoningFormat {
-    /// Some formats go with a format of calls. Otherwise a model reasons if its template can end a prompt in either tag.
-    /// It may mention them without that.
+    /// Some formats of reasoning follow from the format of calls. Otherwise a model reasons if its template can end a
+    /// prompt in `<think>` or `</think>`. To mention those tags is not enough.
     pub fn of_template(template: &ChatTemplate) -> Option<Self> {
         let calls = ToolFormat::of_template(template);
         match calls {

@@ -18,10 +18,11 @@ use crate::{
 /// Enough of a prompt's end to hold a tag that is spelled in bytes, and the white space after it.
 const TAIL_TOKENS: usize = 32;
 
-/// What a matcher takes beside its copy of the grammar, which is about as large as its source.
+/// The memory of a matcher beside its copy of the grammar, which is about as large as the grammar's source.
 const MATCHER_BYTES: usize = 64 << 10;
+/// The memory that compiling takes for each byte of source.
 const COMPILING_BYTES_PER_BYTE: usize = 100;
-/// A larger one is refused before it is compiled.
+/// A larger source is refused before it is compiled, so no more is charged.
 const LARGEST_SOURCE_BYTES: usize = 2 << 20;
 
 /// What a request wants of its output's form.
@@ -52,7 +53,7 @@ impl Planner {
         Self { parsers, tokenizer, vocab_size, eos, vocabulary: OnceLock::new() }
     }
 
-    /// Whether each prompt ends just inside reasoning, or else any ends just after it.
+    /// `Some(true)` if every prompt ends just inside reasoning, and `Some(false)` if every one ends just after it.
     pub fn left_open(&self, prompts: &[Vec<u32>]) -> Option<bool> {
         let format = self.parsers.reasoning?;
         let open = |prompt: &Vec<u32>| {
@@ -63,7 +64,7 @@ impl Planner {
         prompts.iter().map(open).reduce(|all, next| all.filter(|_| all == next)).flatten()
     }
 
-    /// For prompts of which it is known whether the model `reasons` after them.
+    /// How output begins, where it is known whether the model `reasons` after these prompts.
     pub fn start(&self, prompts: &[Vec<u32>], reasons: bool) -> Start {
         match self.parsers.reasoning.filter(|_| reasons) {
             None => Start::Answer,
@@ -72,6 +73,7 @@ impl Planner {
         }
     }
 
+    /// How a chat's output begins. The prompt's end decides, then a continued message, and then `enable_thinking`.
     pub fn start_of_chat(&self, prompts: &[Vec<u32>], chat: &Conversation, template: &ChatTemplate) -> Start {
         let Some(format) = self.parsers.reasoning else { return Start::Answer };
         if let Some(is_open) = self.left_open(prompts) {
@@ -196,7 +198,7 @@ impl Planner {
             || tools.iter().any(|tool| tool["function"]["strict"] == true)
     }
 
-    /// With the tools that may be called.
+    /// Checks `tool_choice` against the tools. Returns the parser's offer, and the tools that may be called.
     fn offer<'a>(&self, usage: &ToolUse, tools: &'a [Value]) -> Result<(Offer, Vec<&'a Value>), Invalid> {
         const UNKNOWN_FUNCTION: &str = "names a function that is not among the tools";
         let refused = |problem: &str| Err(Invalid::new("tool_choice", problem));

@@ -12,14 +12,14 @@ use crate::{Conversation, Fetched, File, Frontend, ImageRules, Message, Processo
 /// The memory that tokenizing takes, for each byte of text and for each token.
 const TOKENIZING_BYTES_PER_BYTE: usize = 64;
 const TOKENIZING_BYTES_PER_TOKEN: usize = 336;
-/// A text that is checked against a limit is tokenized only so many times that far.
+/// A text that is checked against a limit of tokens is tokenized up to about this many times the limit.
 const TOKENS_READ_PER_TOKEN: usize = 8;
-/// A prompt's token is in the request, and in the engine with the hash of its page.
+/// The memory of a prompt's token: it is in the request, and in the engine with its share of a page's hash.
 const PROMPT_TOKEN_BYTES: usize = 12;
 
 pub(crate) struct Built {
     pub tokens: Vec<u32>,
-    /// If it came as text, and has lost no tokens.
+    /// The prompt's text, if it came as text and was not truncated.
     pub text: Option<String>,
     pub images: Vec<MediaItem>,
     pub stable_prefixes: [Option<usize>; 2],
@@ -29,7 +29,7 @@ pub(crate) struct PromptBuilder<'a> {
     pub frontend: &'a Frontend,
     pub add_special_tokens: bool,
     pub truncation: Option<Truncation>,
-    /// As the request has it.
+    /// The request's own `max_tokens`, before any default.
     pub max_tokens: Option<usize>,
     pub memory: &'a Charge,
 }
@@ -45,7 +45,8 @@ impl PromptBuilder<'_> {
         processor: Option<Processor>,
         files: &[Fetched],
     ) -> Result<Built, Refused> {
-        // As the template wrote them, so that each image is sure to get as many as it takes.
+        // Collapse each run of image tokens to the one that a template writes, so that it is expanded to the right
+        // length.
         if let Some(rules) = self.frontend.image_rules(None).filter(|_| !files.is_empty()) {
             tokens
                 .dedup_by(|a, b| a == b && [Some(rules.image_token), rules.video_token].contains(&Some(*a)));
@@ -53,7 +54,7 @@ impl PromptBuilder<'_> {
         self.build(Prompt::Tokens(tokens), None, processor, &Vec::from_iter(files.iter().flatten()))
     }
 
-    /// With the chat as the model gets it.
+    /// Also returns the chat as the model gets it, after truncation and with notes for unusable files.
     pub fn chat(&self, chat: Conversation, files: &[Fetched]) -> Result<(Conversation, Built), Refused> {
         self.frontend.retrying_without_broken_images(Attached::new(chat, files), self.memory, |whole| {
             let shortened =
@@ -64,7 +65,8 @@ impl PromptBuilder<'_> {
         })
     }
 
-    /// It leaves room for `max_tokens` up to half of the context, or else for an eighth of it.
+    /// Drops the oldest messages to leave room for the output: `max_tokens` up to half of the context, or an eighth
+    /// of the context by default.
     fn shortened<'a>(&self, whole: &Attached<'a>) -> Attached<'a> {
         let max_len = self.frontend.limits().max_model_len;
         let room = max_len - self.max_tokens.unwrap_or(max_len / 8).min(max_len / 2);
@@ -104,7 +106,7 @@ impl PromptBuilder<'_> {
             text = text.filter(|_| kept.len() == tokens.len());
             tokens = tokens[kept.clone()].to_vec();
         }
-        // Before the next prompt is tokenized in vain.
+        // Checked now, so that a request's further prompts are not tokenized in vain.
         limits.check_length(&tokens, max_tokens.unwrap_or(1))?;
         let mut stable_prefixes = [None; 2];
         if let (Some(chat), Some(text), true) = (chat, &text, frontend.engines().first().takes_snapshots()) {
@@ -123,7 +125,7 @@ impl PromptBuilder<'_> {
 }
 
 impl Frontend {
-    /// A chat's tokens. One that is sure to have over `most` is refused as too long.
+    /// A chat's tokens. A chat that is sure to have over `most` is refused as too long.
     pub fn tokenize(
         &self,
         chat: Conversation,
@@ -166,7 +168,7 @@ impl Frontend {
         result
     }
 
-    /// A text's tokens. One that is sure to have over `most` is refused as too long.
+    /// A text's tokens. A text that is sure to have over `most` is refused as too long.
     pub fn encode(
         &self,
         text: &str,
@@ -217,8 +219,9 @@ impl Frontend {
             .map_or(Ok(Vec::new()), |rules| rules.place(files, tokens, self.limits()))
     }
 
-    /// Of the `count` tokens of a chat's `text`, how many are left once the assistant has answered, and once the user
-    /// has spoken again. Templates rewrite reasoning at both points, so the way to know is to render those turns.
+    /// How many of the `count` tokens of a chat's `text` stay the same once the assistant has answered, and once the
+    /// user has spoken again. Templates rewrite reasoning at both points, so the way to know is to render those
+    /// turns.
     fn stable_prefixes(
         &self,
         mut conversation: Conversation,
@@ -226,7 +229,7 @@ impl Frontend {
         count: usize,
     ) -> [Option<usize>; 2] {
         conversation.continue_final_message = false;
-        // With reasoning, or an empty one would match the prompt of a chat that has thinking off.
+        // The answer has reasoning, since an empty reasoning would match the prompt of a chat that has thinking off.
         [("assistant", Some(".".into())), ("user", None)].map(|(role, reasoning)| {
             conversation.messages.push(Message {
                 role: role.into(),

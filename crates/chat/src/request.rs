@@ -33,21 +33,21 @@ pub struct TextRequest {
     pub input: Input,
     pub add_special_tokens: bool,
     pub truncation: Option<Truncation>,
-    /// `None` is the default, or else the room left.
+    /// `None` takes the server's default, or else all the room that the context has left.
     pub max_tokens: Option<usize>,
     pub bad_words: Vec<String>,
     pub guidance: Guidance,
     pub output: OutputRules,
-    /// All else. Its prompts, images, `max_tokens`, bad words, EOS ids, grammar and stable prefixes are filled in from the
-    /// fields above.
+    /// The rest of the engine's request. Its prompts, images, `max_tokens`, bad words, EOS ids, grammar and stable
+    /// prefixes are filled in from the fields above.
     pub spec: RequestSpec,
 }
 
 pub struct Prepared {
     pub request: Request,
-    /// It covers the prompts, images and grammar, and nothing of the reply yet.
+    /// The charge so far: for the prompts, images and grammar, but not yet for the reply.
     pub memory: Charge,
-    /// Those of a chat's images and videos that are in the prompt.
+    /// The URLs of the images and videos that are left in a chat's prompt.
     pub media_urls: Vec<(Modality, Arc<str>)>,
     /// Each prompt's text, if it came as text and was not truncated.
     pub(crate) texts: Vec<Option<String>>,

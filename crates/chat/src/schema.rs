@@ -7,7 +7,7 @@ use std::ops::{BitAnd, BitOr};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
-/// Of references and combinations that follow each other without reaching a value.
+/// The most references and combinations that may follow each other without reaching a value.
 const MAX_INDIRECTIONS: usize = 64;
 /// A few dozen `anyOf` in one `allOf` would otherwise multiply out to billions of shapes.
 const FUEL: usize = 1 << 20;
@@ -48,7 +48,7 @@ impl Kinds {
         }
     }
 
-    /// Hand-written tools often have Python's names.
+    /// JSON Schema's name for one of Python's types, which hand-written tools often have.
     pub fn usual_name(name: &str) -> Option<&'static str> {
         let names = [
             ("bool", "boolean"),
@@ -91,6 +91,7 @@ impl BitAnd for Kinds {
     }
 }
 
+/// Whether the schema is `true` or `{}`.
 pub fn allows_all(schema: &Value) -> bool {
     *schema == true || schema.as_object().is_some_and(Map::is_empty)
 }
@@ -253,7 +254,7 @@ impl<'a> Schema<'a> {
             };
             values = Some(listed.iter().filter(fits).collect());
         }
-        // What its readers will walk.
+        // Pay now for the properties and items that the shape's users will walk.
         let named = shape.all("properties").filter_map(Value::as_object).map(Map::len);
         let required = shape.all("required").filter_map(Value::as_array).map(Vec::len);
         self.fuel.spend((named.chain(required).sum::<usize>() + shape.prefix_len()) * shape.parts.len())?;

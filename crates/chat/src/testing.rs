@@ -120,18 +120,18 @@ impl Tags {
     pub const ALL: [Self; 3] = [Self::Spelled, Self::Added, Self::Special];
 }
 
-/// These reach across the ends of tags and of JSON's tokens.
+/// Tokens that reach across the ends of tags and of JSON's tokens.
 const PIECES: [&str; 16] = [
     ">Ċ", ">ĊĊ", ">{", ">ĊĊ{", "ĊĊ", "ĊĊĊ", "Ċ{", "Ċ</", "</", "think", "k>", "\":", "\",", "\"}", "ĠĠ",
     "null",
 ];
-/// One is special, and one is only added, as FunctionGemma's is.
+/// The first EOS is a special token, and the second only an added one, as FunctionGemma's is.
 pub const EOS: [u32; 2] = [272, 273];
 pub const PADDING: u32 = 274;
-/// With rows that no token uses.
+/// The model's size, which has rows that no token uses.
 pub const VOCAB_SIZE: usize = 305;
 
-/// Ids below 256 are bytes.
+/// A byte-level tokenizer without merges, whose ids below 256 are the bytes.
 pub fn tokenizer(tags: Tags) -> Arc<Tokenizer> {
     let mut stand_ins = '\u{100}'..;
     let bytes = (0..=255u8).map(|byte| match byte {

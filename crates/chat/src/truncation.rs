@@ -36,7 +36,7 @@ pub(crate) fn drop_oldest<'a>(
 ) -> Attached<'a> {
     let messages = &whole.chat.messages;
     let first = messages.iter().take_while(|message| message.instructs()).count();
-    // The first message that stays, and how many strides lie before it.
+    // The possible cuts: the index of the first message that stays, and how many strides lie before it.
     let (mut cuts, mut bytes) = (Vec::new(), 0);
     for (index, message) in messages.iter().enumerate().skip(first) {
         if ["user", "assistant"].contains(&message.role.as_str()) {
@@ -59,6 +59,7 @@ pub(crate) fn drop_oldest<'a>(
     from(cuts[on_a_stride.unwrap_or(least)].0)
 }
 
+/// Roughly the bytes that a message takes in the prompt.
 fn size(message: &Message) -> usize {
     const MARKUP_BYTES: usize = 16;
     let texts = message.parts.iter().filter_map(Part::text).chain(message.reasoning.as_deref()).map(str::len);

@@ -14,7 +14,7 @@ use crate::tools::{Offer, ToolFormat, custom, hermes, llama_json, mistral, name_
 
 pub struct Calls<'a> {
     pub offer: &'a Offer,
-    /// Those that may be called, in OpenAI's form.
+    /// The tools that may be called, in OpenAI's form.
     pub tools: Vec<&'a Value>,
     /// The arguments of a tool that is not strict follow its schema too.
     pub follow_all_schemas: bool,
@@ -81,7 +81,7 @@ impl Calls<'_> {
         })
     }
 
-    /// One call, in each form that the format has.
+    /// The grammar of one call after its opening tag, in each form that the format has.
     fn after_opening(&self, name: &str, tool: &Value, fuel: &Fuel, lark: &mut Lark) -> Result<Vec<String>> {
         check_word(name, "\n")?;
         let function = &tool["function"];

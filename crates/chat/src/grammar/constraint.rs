@@ -20,10 +20,10 @@ pub struct GrammarState {
 
 struct Rules {
     vocabulary: Arc<Vocabulary>,
-    /// At the start of the answer.
+    /// The matcher as it stands at the start of the answer. Each choice gets a clone.
     matcher: Option<Arc<Mutex<Matcher>>>,
     skip_special_tokens: bool,
-    /// Of reasoning, in tokens.
+    /// The most tokens of reasoning.
     budget: usize,
     tags: &'static Tags,
     /// The token that continues the opening tag after each number of its bytes, if the model has to write it.
@@ -85,7 +85,7 @@ struct Progress {
     rules: Arc<Rules>,
     matcher: Option<Follower>,
     place: Place,
-    /// Before each of the latest advances.
+    /// The place before each of the latest advances, for rolling back.
     earlier: VecDeque<Place>,
 }
 
@@ -108,7 +108,7 @@ impl Rules {
         (phase, before, bytes.len() - before)
     }
 
-    /// If a tag has to be written here, its next token.
+    /// `Some` if a tag has to be written here. It holds the tag's next token, if the vocabulary has one.
     fn dictated(&self, place: Place) -> Option<Option<u32>> {
         match place.phase {
             Phase::Opening { open, .. } => self.opening_tokens.get(usize::from(open)).copied(),

@@ -9,7 +9,8 @@ use anyhow::{Result, bail};
 /// Compiling recurses once for each rule in a chain, and an overflow would end the process. Only the pages that are
 /// touched take memory.
 const STACK_BYTES: usize = 1 << 30;
-/// Each takes a core, and memory that no request is charged for any more.
+/// The most threads that may run on past the deadline. Each takes a core, and memory that no request is charged for
+/// any more.
 const MOST_OVERDUE: usize = 4;
 
 pub fn deep_thread() -> std::thread::Builder {
@@ -35,7 +36,7 @@ impl Deadline {
     pub fn run<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
         let ((finish, finished), (abandon, abandoned)) = (sync_channel(1), sync_channel(1));
         deep_thread().spawn(move || {
-            // What is sent to it lives as long as this thread does.
+            // The clone of `overdue` that is sent after a timeout lives as long as this thread does.
             let _abandoned = abandoned;
             let _nobody_waits = finish.send(work());
         })?;

@@ -17,10 +17,11 @@ const TOKENS_BETWEEN_MASKS: usize = 512;
 pub struct Follower {
     start: Arc<Mutex<Matcher>>,
     matcher: Matcher,
-    /// Of whichever matcher is the current one.
+    /// The cancellation handle of the current matcher.
     cancellation: Arc<Mutex<Option<CancellationHandle>>>,
     consumed: Vec<u32>,
-    /// How many tokens the matcher has read again. If it is soon full once more, another would do no better.
+    /// How many tokens the latest replay has read. If the lexer is full again soon after, another replay would not
+    /// help.
     replayed: usize,
 }
 
@@ -56,7 +57,7 @@ impl Follower {
     pub fn roll_back(&mut self, tokens: usize) -> Result<(), String> {
         self.attempt(|matcher| matcher.rollback(tokens))?;
         self.consumed.truncate(self.consumed.len() - tokens);
-        // It knows its latest mask by the row's number, which other tokens can now reach.
+        // The matcher caches its latest mask by the parser's row number, which other tokens can now reach.
         self.matcher.invalidate_bias_cache();
         Ok(())
     }

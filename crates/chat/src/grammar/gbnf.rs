@@ -15,11 +15,11 @@ const MAX_DEPTH: usize = 64;
 type Options<'a> = Vec<Vec<Item<'a>>>;
 
 enum Item<'a> {
-    /// In Lark.
+    /// A literal or a character class, already in Lark's syntax.
     Text(String),
     Rule(&'a str),
     Group(Options<'a>),
-    /// With Lark's operator.
+    /// An item, and its operator in Lark's syntax.
     Repeat(Box<Item<'a>>, String),
 }
 

@@ -10,9 +10,9 @@ const MAX_BYTES: usize = 1 << 20;
 const MAX_DEPTH: usize = 64;
 /// Compiling is quadratic in the keys of an object, and in the values of an `enum`.
 const MAX_ENTRIES: usize = 5000;
-/// In one object. If they are optional, the parser considers them all at once.
+/// The most properties in one object. If they are optional, the parser considers them all at once.
 const MAX_PROPERTIES: usize = 2000;
-/// Keys of `patternProperties`. Compiling takes time in their fourth power, and cannot be cancelled.
+/// The most keys of `patternProperties`. Compiling takes time in their fourth power, and cannot be cancelled.
 const MAX_PATTERNS: usize = 100;
 /// Enough to indent, and too little for a model to get lost in.
 const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,16}";
@@ -29,7 +29,8 @@ pub struct JsonStyle {
 }
 
 impl JsonStyle {
-    /// With `lenient`, a keyword that cannot be enforced is passed over.
+    /// The schema as llguidance gets it, in this style. With `lenient`, a keyword that cannot be enforced is passed
+    /// over.
     pub(super) fn apply(&self, schema: Value, lenient: bool, fuel: &Fuel) -> Result<Value> {
         let mut schema = match schema {
             Value::Object(schema) => schema,

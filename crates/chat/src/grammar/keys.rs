@@ -9,20 +9,20 @@ use super::pattern;
 use super::strings::Text;
 use crate::schema::{Fuel, Shape};
 
-/// Of a property that the schema does not name.
+/// The name of a property that the schema does not list.
 const FREE_KEY: &str = r"[\w.-]{1,64}";
-/// Of one that a pattern describes: whatever no format takes for its own punctuation.
+/// The name of a property under `patternProperties`: whatever no format takes for its own punctuation.
 const DESCRIBED_KEY: &str = r#"[^"\\<>:,{}\[\]\s\x00-\x1f\x7f]{1,64}"#;
 
 pub enum Key<'a> {
     Named(&'a str),
-    /// A terminal for its name.
+    /// A property that is not listed, with a terminal for its name.
     Free(String),
 }
 
 pub struct Keys<'s, 'a> {
     shape: &'s Shape<'a>,
-    /// Each of `patternProperties`, with its expression and a matcher of that.
+    /// Each key of `patternProperties`, with its regular expression and a matcher of that.
     patterns: Vec<(&'a str, String, Regex)>,
 }
 
@@ -38,7 +38,7 @@ impl<'s, 'a> Keys<'s, 'a> {
         Ok(Self { shape, patterns })
     }
 
-    /// For a property of this name, if the schema has it, whose name matches just these patterns.
+    /// The schemas that a property has to fit, given its listed `name`, if any, and the `patterns` that it matches.
     fn schemas(&self, name: Option<&str>, patterns: &[&str]) -> Vec<&'a Value> {
         let mut schemas = Vec::new();
         for part in &self.shape.parts {

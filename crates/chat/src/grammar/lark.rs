@@ -56,7 +56,7 @@ impl Lark {
         self.terminal(&excluded.iter().fold(ANY_TEXT.to_owned(), |body, text| body + &without(text.as_ref())))
     }
 
-    /// Such text, up to and with the first `end`.
+    /// Any text that holds none of the `excluded` strings, up to and including the first `end`.
     pub fn text_through(&mut self, end: &str, excluded: &[String]) -> String {
         let body = format!("{} {}", self.text_without(excluded), literal(end));
         self.once(format!("[lazy] {body}"), |lark| {
@@ -80,7 +80,7 @@ impl Lark {
         name
     }
 
-    /// Someone else's Lark, with names of its own.
+    /// A request's own Lark grammar, which stays a subgrammar so that its names cannot clash.
     pub fn nested(&mut self, source: &str) -> String {
         self.subgrammar(GrammarWithLexer::from_lark(source.into()))
     }

@@ -38,7 +38,7 @@ pub(crate) use self::vocabulary::Vocabulary;
 use crate::reasoning::harmony;
 use crate::schema::Fuel;
 
-/// Of a regular expression, a grammar, or all choices together.
+/// The most bytes of a regular expression, a grammar, or all choices together.
 const MAX_SOURCE_BYTES: usize = 256 << 10;
 
 /// The form that an answer must have.
@@ -127,7 +127,8 @@ fn unusable(param: &'static str) -> impl Fn(anyhow::Error) -> Invalid {
     move |error| Invalid::new(param, format!("cannot be enforced: {error:#}"))
 }
 
-/// Into llguidance's grammar. [`Fuel`] bounds the work. With `channels`, the answer is a message of the harmony format.
+/// Translates a structure and calls into llguidance's grammar. [`Fuel`] bounds the work. With `channels`, the answer
+/// is a message of the harmony format.
 pub(crate) fn translate(
     structure: Option<&Structure>,
     calls: Option<&Calls>,
@@ -146,7 +147,7 @@ pub(crate) fn translate(
     Ok(lark.finish(&if channels { format!("{} ({start})", literal(harmony::ASSISTANT)) } else { start }))
 }
 
-/// With both, the answer is either the structure or calls. The matcher is ready for the answer's first token.
+/// A matcher that is ready for the answer's first token. With both a structure and calls, the answer is either.
 pub(crate) fn compile(
     vocabulary: &Arc<Vocabulary>,
     structure: Option<&Structure>,

@@ -13,14 +13,15 @@ use crate::schema::{Kinds, Schema, Shape, allows_all};
 
 type Object = Map<String, Value>;
 
-/// Those that llguidance knows. Any other only describes a value, as JSON Schema has it by default.
+/// The formats that llguidance knows. Any other only describes a value, as JSON Schema has it by default.
 const FORMATS: [&str; 10] =
     ["date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"];
 const COUNTS: [&str; 6] =
     ["minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"];
 /// No reply is this long. Java's and Go's generators write the largest integer for "no limit".
 const UNREACHABLE_COUNT: f64 = (1 << 27) as f64;
-/// In characters: the limit of old browsers, which pydantic has too, and that of an address for mail.
+/// The longest strings with a format, in characters: for a URI the limit of old browsers, which pydantic has too, and
+/// otherwise that of a mail address.
 const LONGEST_URI: usize = 2083;
 const LONGEST_FORMATTED: usize = 320;
 /// llguidance writes a range of numbers in 64-bit integers. This is the largest float that is one.
@@ -39,7 +40,7 @@ pub fn enforceable(schema: Schema, lenient: bool) -> Result<Value> {
 struct Rewriter<'a> {
     schema: Schema<'a>,
     lenient: bool,
-    /// Of each pattern so far, since generators repeat theirs.
+    /// The conditions of each pattern so far, since generators repeat their patterns.
     conditions: HashMap<&'a str, Vec<String>>,
     surveys: HashMap<(Vec<String>, usize), Survey>,
 }
@@ -280,7 +281,8 @@ fn is_idle(keyword: &str, value: &Value, schema: &Object) -> bool {
     }
 }
 
-/// Python's names of types, counts that are written as floats, and bounds that stand for a type's whole range.
+/// Normalizes Python's names of types, counts that are written as floats, and bounds that stand for a type's whole
+/// range.
 fn respell(schema: &mut Object) {
     for (keyword, value) in schema {
         if keyword == "type" {

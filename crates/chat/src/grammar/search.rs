@@ -25,7 +25,7 @@ pub struct Survey {
     pub example: Option<String>,
 }
 
-/// Of the texts of at least `least` characters that match all these expressions.
+/// Surveys the texts of at least `least` characters that match all these expressions.
 pub fn survey(expressions: &[&str], least: usize, fuel: &Fuel) -> Result<Survey> {
     let (mut builder, long_enough) = (RegexBuilder::new(), format!("(?s:.{{{},}})", least.min(SHORT / 4)));
     let start = builder.mk_regex_and(&[expressions, &[&long_enough]].concat())?;
@@ -53,7 +53,7 @@ pub fn survey(expressions: &[&str], least: usize, fuel: &Fuel) -> Result<Survey>
     Ok(Survey { longest: longest.max(least + SHORT), example })
 }
 
-/// Breadth first, each with the ASCII text that leads to it.
+/// The first states after `start`, breadth first, each with the ASCII text that leads to it.
 fn first_states(set: &mut ExprSet, start: ExprRef) -> Vec<(ExprRef, String)> {
     let (mut states, mut seen) = (vec![(start, String::new())], HashSet::from([start, ExprRef::NO_MATCH]));
     let (mut derivatives, mut done) = (DerivCache::new(), 0);

@@ -12,10 +12,10 @@ const DATE: &str = r"([0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|
 const TIME: &str =
     r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])";
 const UUID: &str = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}";
-/// For finding one text that fits, in llguidance's units of about 100 ns.
+/// The most work for finding one text that fits, in llguidance's units of about 100 ns.
 const SEARCH_FUEL: u64 = 1_000_000;
 
-/// Other formats only describe such a string, as JSON Schema has it by default.
+/// The regular expression of a `format`. Other formats only describe a string, as JSON Schema has it by default.
 pub fn format_expression(format: &str) -> Option<String> {
     match format {
         "date" => Some(DATE.into()),
@@ -26,7 +26,7 @@ pub fn format_expression(format: &str) -> Option<String> {
     }
 }
 
-/// For a `minLength` and a `maxLength`. `None` if they allow any text.
+/// The regular expression of a `minLength` and a `maxLength`. `None` if they allow any text.
 pub fn length_expression(least: usize, most: Option<usize>) -> Option<String> {
     let upper = most.map(|most| most.to_string()).unwrap_or_default();
     (least > 0 || most.is_some()).then(|| format!("(?s:.{{{least},{upper}}})"))

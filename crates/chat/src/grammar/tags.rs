@@ -95,7 +95,7 @@ struct Span {
 #[derive(Clone, Copy)]
 enum Then<'a> {
     Nothing,
-    /// This text, which the node's rule takes in.
+    /// This text follows, and the node's rule includes it.
     Text(&'a str),
     Unknown,
 }

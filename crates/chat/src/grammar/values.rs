@@ -41,7 +41,7 @@ enum Notation {
     Json,
     /// JSON, where Python's words for constants will do too.
     Python,
-    /// With its quote.
+    /// Gemma's notation, with the tag that quotes its strings.
     Gemma(&'static str),
 }
 
@@ -51,7 +51,7 @@ struct Values<'a> {
     strict: bool,
     notation: Notation,
     lark: &'a mut Lark,
-    /// By the schemas' addresses, which makes recursion end. `None` if no value fits.
+    /// The rule for each set of schemas, by their addresses, which makes recursion end. `None` if no value fits.
     rules: HashMap<Vec<*const Value>, Option<String>>,
     depth: usize,
 }
@@ -228,7 +228,7 @@ impl<'a> Values<'a> {
         if matches!(self.notation, Notation::Gemma(_)) { "," } else { ", " }
     }
 
-    /// With its colon.
+    /// A key as it is written, with its colon.
     fn key(&self, key: &str) -> Result<String> {
         let Notation::Gemma(quote) = self.notation else { return Ok(format!("{}: ", Value::from(key))) };
         check_word(key, quote)?;
@@ -297,7 +297,8 @@ impl<'a> Values<'a> {
             // As its template sorts them.
             keys.sort_by_cached_key(|(key, _)| key.to_lowercase());
         }
-        // The members from here on: if they are the first, and if others came before.
+        // Built from the last key backwards. `first` is the rule for the members from here on if none came before,
+        // and `later` if some did, so that they need a separator.
         let (mut first, mut later) = (literal(""), literal(""));
         let (mut described, mut others) = (Keys::new(shape, self.schema.fuel)?, Vec::new());
         for (key, schemas) in described.free(&keys, self.lark)? {
@@ -390,7 +391,7 @@ impl<'a> Values<'a> {
     }
 }
 
-/// A name that the parser reads up to `end`.
+/// Refuses a name that the parser, which reads it up to `end`, could not read back.
 pub fn check_word(word: &str, end: &str) -> Result<()> {
     let fits = word.len() <= MAX_WORD_BYTES && !word.contains(end) && !word.contains('\n');
     ensure!(fits, unwritable(word));

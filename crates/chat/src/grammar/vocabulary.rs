@@ -22,7 +22,8 @@ const SLICES: [&str; 4] = [
     r#"[^"\\<\x00-\x1F\x7F]+"#,
 ];
 
-/// All dictated text is tokenized again at every step, and only its first token is used.
+/// Only this much of a dictated text goes through the tokenizer, since all of it is tokenized again at every step and
+/// only its first token is used.
 const USUAL_TOKENS_BYTES: usize = 512;
 /// What one run of about 2,000 optional parts costs in [`check_optional_runs`].
 const MAX_RUNS_COST: usize = 1 << 21;
@@ -95,7 +96,7 @@ impl Vocabulary {
         let mut factory =
             ParserFactory::new(&tokens, InferenceCapabilities::default(), &SLICES.map(String::from))?;
         let limits = factory.quiet().limits_mut();
-        // It numbers symbols in 16 bits, and each optional property takes four items.
+        // llguidance numbers symbols in 16 bits, and each optional property takes four items.
         (limits.max_grammar_size, limits.max_items_in_row) = (65_000, 10_000);
         (limits.step_lexer_fuel, limits.step_max_items) = (MASK_FUEL, MASK_ITEMS);
         limits.verbose_errors = false;
@@ -109,7 +110,7 @@ impl Vocabulary {
         })
     }
 
-    /// The tokens of exactly this text.
+    /// Tokens that spell exactly this text.
     pub fn spell(&self, text: &str) -> Vec<u32> {
         self.factory.tok_env().tokenize(text)
     }

@@ -29,7 +29,7 @@ impl<'a> Avif<'a> {
         self.primary()?.size()
     }
 
-    /// It is first turned against the clock, and then mirrored: top to bottom, or left to right.
+    /// An image is first rotated anticlockwise, and then mirrored: top to bottom, or left to right.
     pub fn orientation(&self) -> Result<Orientation> {
         use Orientation::*;
         let item = self.primary()?;
@@ -62,7 +62,7 @@ impl<'a> Avif<'a> {
         Ok(colours)
     }
 
-    /// As `grey`, a frame's colours do not count.
+    /// Decodes one frame or a grid of them. With `grey`, only luma is read, as for transparency.
     fn render(&self, item: &Item, grey: bool) -> Result<RgbImage> {
         let (width, height) = item.size()?;
         if &item.kind != b"grid" {
@@ -100,7 +100,7 @@ fn coding(item: &Item) -> Option<(u8, bool)> {
     })
 }
 
-/// Frames that are never shown would take any time to decode.
+/// Counts the frames in AV1 data, since frames that are never shown could take unbounded time to decode.
 fn check_frames(data: &[u8]) -> Result<()> {
     let (mut units, mut frames) = (Reader(data), 0);
     while let Ok(header) = units.number(1) {
@@ -192,7 +192,7 @@ impl Plane {
         if self.is_wide { u16::from_ne_bytes([row[2 * x], row[2 * x + 1]]).into() } else { row[x].into() }
     }
 
-    /// At a pixel, from the nearest sample and its neighbour on each axis.
+    /// The level at a pixel, from the nearest sample and its neighbour on each axis.
     fn interpolated(&self, x: u32, y: u32) -> f32 {
         let around = |at: u32, (halved, last): (bool, u32)| match (halved, at % 2) {
             (false, _) => (at, at),

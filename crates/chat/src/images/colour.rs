@@ -22,7 +22,7 @@ pub struct Matrix(f32, f32);
 impl Matrix {
     pub const BT601: Self = Self(0.299, 0.114);
 
-    /// By its number in ITU-T H.273. `None` where the planes are green, blue and red as they are.
+    /// The matrix with this number in ITU-T H.273. `None` if the planes are already green, blue and red.
     pub fn numbered(number: u8) -> Result<Option<Self>> {
         Ok(Some(match number {
             0 => return Ok(None),

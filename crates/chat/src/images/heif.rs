@@ -28,7 +28,7 @@ impl<'a> Reader<'a> {
         Some(self.number(bytes)?).filter(|&count| count <= MAX_ENTRIES).context("it has too many parts")
     }
 
-    /// Of a full box: its version and its flags.
+    /// Reads the version and the flags of a full box.
     fn version(&mut self) -> Result<(u64, u64)> {
         Ok((self.number(1)?, self.number(3)?))
     }
@@ -55,7 +55,7 @@ fn find<'a>(boxes: &[(Kind, Reader<'a>)], kind: &Kind) -> Option<Reader<'a>> {
     boxes.iter().find(|(own, _)| own == kind).map(|&(_, contents)| contents)
 }
 
-/// Whether the file says that it conforms to one of these.
+/// Whether the file's `ftyp` box lists one of these brands.
 pub fn has_brand(file: &[u8], brands: &[&Kind]) -> bool {
     let listed = Reader(file)
         .boxes()
@@ -70,7 +70,7 @@ pub struct Item<'a> {
     pub kind: Kind,
     extents: Vec<&'a [u8]>,
     properties: Vec<(Kind, Reader<'a>)>,
-    /// Each with the item that it leads to, in their order.
+    /// The kind of each reference and the item that it leads to, in order.
     pub references: Vec<(Kind, u64)>,
 }
 
@@ -83,7 +83,7 @@ impl<'a> Item<'a> {
         self.properties.iter().filter(move |(own, _)| own == kind).map(|&(_, contents)| contents)
     }
 
-    /// Its width and height.
+    /// The item's width and height.
     pub fn size(&self) -> Result<(u32, u32)> {
         let mut extents = self.properties(b"ispe").next().context("an image has no size")?;
         extents.version()?;

@@ -26,10 +26,10 @@ pub(crate) const DECODING_BYTES_PER_PIXEL: usize = 6;
 
 #[derive(Clone, Copy, Debug)]
 pub struct ImageRules {
-    /// Features take the place of these two.
+    /// The placeholder tokens whose embeddings the vision tower's features replace.
     pub image_token: u32,
     pub video_token: Option<u32>,
-    /// Before and after those.
+    /// The tokens before and after the placeholders.
     pub start_token: u32,
     pub end_token: u32,
     pub processor: Processor,
@@ -38,7 +38,7 @@ pub struct ImageRules {
 }
 
 enum Source<'a> {
-    /// Only its header has been read.
+    /// An image of which only the header has been read.
     Picture(Picture<'a>, Sizing),
     Frames(&'a Arc<[u8]>),
 }
@@ -46,10 +46,11 @@ enum Source<'a> {
 /// An image or a pair of frames, whose size is known.
 pub struct Placed<'a> {
     source: Source<'a>,
-    /// Among the request's files of its modality, from 0.
+    /// Its index among the request's files of its modality.
     index: usize,
-    /// Its index among the tokens that have been written.
+    /// The index of its one placeholder token, before placeholders are expanded.
     written_at: usize,
+    /// The index of its first token in the expanded prompt.
     start: usize,
     grid: (usize, usize),
 }
@@ -168,13 +169,13 @@ fn check_places(modality: Modality, files: usize, places: usize) -> Result<(), I
     if places == files { Ok(()) } else { Err(Invalid::new("messages", problem)) }
 }
 
-/// How many tokens the first `written` have become.
+/// How many tokens the first `written` ones have become, now that placeholders are expanded.
 pub(crate) fn expanded(placed: &[Placed], written: usize) -> usize {
     let before = placed.iter().filter(|image| image.written_at < written);
     written + before.map(|image| image.tokens() - 1).sum::<usize>()
 }
 
-/// For a prompt of which only the tokens at `kept` are left.
+/// Decodes the images of a prompt of which truncation has left the tokens in `kept`.
 pub(crate) fn decode(placed: Vec<Placed>, kept: std::ops::Range<usize>) -> Result<Vec<MediaItem>, Invalid> {
     let decode = |placed: Placed| {
         let Placed { index, start, grid, .. } = placed;
@@ -194,7 +195,7 @@ impl Placed<'_> {
         self.grid.0 * self.grid.1
     }
 
-    /// The pixels that are yet to be decoded, and those that the model sees.
+    /// The number of pixels that are yet to be decoded, and the number that the model sees.
     pub(crate) fn pixels(&self) -> (usize, usize) {
         match &self.source {
             Source::Picture(picture, sizing) => {

@@ -27,7 +27,7 @@ enum Decoder<'a> {
 /// A file of which only the header has been read.
 pub struct Picture<'a> {
     decoder: Decoder<'a>,
-    /// As it is stored: its width and height.
+    /// The width and height as stored, before the picture is turned upright.
     dimensions: (u32, u32),
     orientation: Orientation,
 }
@@ -83,7 +83,7 @@ impl<'a> Picture<'a> {
         Ok(Self { dimensions: decoder.dimensions(), orientation, decoder: Decoder::Plain(decoder) })
     }
 
-    /// Its height and width when it is upright.
+    /// The height and width of the upright picture.
     pub fn size(&self) -> (u32, u32) {
         use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
         let (width, height) = self.dimensions;
@@ -93,7 +93,7 @@ impl<'a> Picture<'a> {
         }
     }
 
-    /// Of an animation or a document, the first frame or page.
+    /// Upright 8-bit RGB of this height and width. Of an animation or a document, it is the first frame or page.
     pub fn pixels(self, size: (u32, u32), filter: FilterType) -> Result<Vec<u8>> {
         let mut picture = guarded(|| match self.decoder {
             Decoder::Plain(decoder) => Ok(DynamicImage::from_decoder(decoder)?),
@@ -106,7 +106,7 @@ impl<'a> Picture<'a> {
     }
 }
 
-/// 8-bit RGB, from one height and width to another.
+/// Resizes 8-bit RGB from one height and width to another.
 pub(super) fn resized(rgb: &[u8], from: (u32, u32), to: (u32, u32), filter: FilterType) -> Result<Vec<u8>> {
     let source = ImageRef::new(from.1, from.0, rgb, PixelType::U8x3)?;
     let mut resized = Image::new(to.1, to.0, PixelType::U8x3);

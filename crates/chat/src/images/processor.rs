@@ -12,16 +12,12 @@ type Settings = Map<String, Value>;
 /// How an image's size is picked.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Sizing {
+    /// The image keeps its shape, and its area is brought within these bounds.
     Area(PixelBounds),
     /// So many tokens along each side, whatever the image's shape.
-    Square {
-        tokens: usize,
-        token_side: usize,
-    },
-    SoftTokens {
-        most: usize,
-        token_side: usize,
-    },
+    Square { tokens: usize, token_side: usize },
+    /// The image keeps its shape, and gets up to `most` tokens.
+    SoftTokens { most: usize, token_side: usize },
 }
 
 impl Sizing {
@@ -36,7 +32,7 @@ impl Sizing {
         }
     }
 
-    /// In pixels.
+    /// The side of the square that a token stands for, in pixels.
     pub(super) fn token_side(self) -> usize {
         match self {
             Self::Area(_) => TOKEN_SIDE,
@@ -64,7 +60,7 @@ impl Sizing {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Processor {
     pub images: Sizing,
-    /// If the model takes videos.
+    /// `None` if the model takes no videos.
     pub videos: Option<VideoSettings>,
 }
 
@@ -86,7 +82,7 @@ impl Processor {
         used_keys(settings, &VIDEO_SECTIONS, |key, value| videos.adopt(key, value))
     }
 
-    /// Of an image, or of a pair of a video's frames.
+    /// The most tokens that an image, or a pair of a video's frames, can get.
     pub fn max_tokens(&self) -> usize {
         let of_images = match self.images {
             Sizing::Area(bounds) => bounds.max_tokens(),
@@ -109,7 +105,7 @@ fn used_keys<'a>(
     entries.filter_map(|(key, value)| adopt(key, value).map(|used| used.then_some(key)).transpose()).collect()
 }
 
-/// What is in these sections comes first, so that the plain keys win.
+/// All keys and values, with those inside `sections` first, so that the top-level keys win.
 fn flattened<'a>(settings: &'a Settings, sections: &[&str]) -> Result<Vec<(&'a str, &'a Value)>> {
     let given =
         settings.iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.as_str(), value));

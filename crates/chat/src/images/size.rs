@@ -8,7 +8,7 @@ const MOST_ASPECT: f64 = 200.0;
 pub(super) const TOKEN_SIDE: usize = 32;
 const TOKEN_PIXELS: f64 = (TOKEN_SIDE * TOKEN_SIDE) as f64;
 
-/// On an image's area.
+/// Bounds on an image's area.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PixelBounds {
     pub least: u32,
@@ -22,7 +22,7 @@ impl Default for PixelBounds {
 }
 
 impl PixelBounds {
-    /// Takes a processor's setting, if it is one of theirs.
+    /// Takes a processor's setting if it is a bound, and returns whether it was.
     pub(super) fn adopt(&mut self, key: &str, value: &Value) -> Result<bool> {
         match key {
             "shortest_edge" | "min_pixels" => self.least = count(key, value)?,
@@ -37,7 +37,7 @@ impl PixelBounds {
         self.grid_of_frames(height, width, (1.0, 1.0))
     }
 
-    /// The bounds are on all frames together, which are so many as they are and when they are rounded to pairs.
+    /// The grid of a video, whose bounds are on all frames together. `paired` is `frames` rounded to whole pairs.
     pub(super) fn grid_of_frames(
         self,
         height: u32,
@@ -61,7 +61,7 @@ impl PixelBounds {
         Ok((grid[0] as usize, grid[1] as usize))
     }
 
-    /// Of any image. Rounding can take a thin one past the bounds.
+    /// The most tokens that any image can get. Rounding can take a thin one past the bounds.
     pub fn max_tokens(self) -> usize {
         let [least, most] = [self.least, self.most].map(|pixels| f64::from(pixels) / TOKEN_PIXELS);
         let enlarged = ((least * MOST_ASPECT).sqrt() + 1.0) * ((least / MOST_ASPECT).sqrt() + 1.0);

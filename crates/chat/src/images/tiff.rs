@@ -61,7 +61,7 @@ impl<'a> Tiff<'a> {
         Tiff::open(&file)?.samples(Some(&palette))
     }
 
-    /// A copy that calls its indices grey levels, since the library reads those.
+    /// A copy of the file that declares its palette indices to be grey levels, which the library can read.
     fn as_grey(&mut self) -> Result<Vec<u8>> {
         let (is_little, is_big_tiff) = (self.file[0] == b'I', self.file[2..4].contains(&43));
         let (count_bytes, entry_bytes, value_at) = if is_big_tiff { (8, 20, 12) } else { (2, 12, 8) };

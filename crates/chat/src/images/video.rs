@@ -9,13 +9,13 @@ use serde_json::Value;
 use super::picture::resized;
 use super::size::{PixelBounds, TOKEN_SIDE, count};
 
-/// A decoder is told all their numbers in one argument of its command line.
+/// The decoder gets the numbers of all sampled frames in one argument of its command line.
 const MAX_FRAMES: u32 = 2048;
 const DEFAULT_FPS: f64 = 2.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct VideoSettings {
-    /// On the pixels of all sampled frames together.
+    /// Bounds on the pixels of all sampled frames together.
     pub bounds: PixelBounds,
     fps: Option<f64>,
     num_frames: Option<u32>,
@@ -54,7 +54,7 @@ impl VideoSettings {
         Ok(true)
     }
 
-    /// The numbers of the frames to take, of `total` that come at `fps`. They rise.
+    /// The numbers of the frames to take, in rising order, from a video of `total` frames at `fps`.
     pub fn sample(self, total: usize, fps: f64) -> Vec<usize> {
         let by_rate =
             |wanted: f64| ((total as f64 / fps * wanted) as u32).max(self.min_frames).min(self.max_frames);
@@ -83,7 +83,7 @@ impl VideoSettings {
 /// A video's sampled frames, at the size at which the model sees them.
 pub struct Clip {
     pub(super) grid: (usize, usize),
-    /// Each with its time in seconds. The last may have one frame, which the tower takes twice.
+    /// Pairs of frames, each with its time in seconds. The last may have one frame, which the tower takes twice.
     pub(super) pairs: Vec<(f64, Arc<[u8]>)>,
     frames: usize,
 }

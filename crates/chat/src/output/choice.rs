@@ -1,5 +1,5 @@
-//! One choice's pipeline: tokens to text, reasoning apart, the answer past the stop strings and on to the parser of
-//! calls, and scores to logprobs.
+//! One choice's pipeline: detokenize, split off reasoning, find stop strings in the answer, parse tool calls, and
+//! decode logprobs.
 
 use std::sync::Arc;
 
@@ -15,11 +15,11 @@ use crate::tools::{CallParser, Offer};
 /// How a request's output is read.
 pub struct Reading {
     pub rules: OutputRules,
-    /// If it may begin as reasoning.
+    /// How reasoning is split off, if the output may begin with any.
     pub reasoning: Option<Split>,
-    /// If calls are looked for.
+    /// The tools, if the answer is parsed for calls.
     pub offer: Option<Arc<Offer>>,
-    /// Markup is not skipped, even if it is special.
+    /// The tags of reasoning and of calls are kept, even where they are special tokens.
     pub shows_tags: bool,
 }
 

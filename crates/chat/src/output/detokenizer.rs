@@ -1,7 +1,7 @@
 //! Bytes to text, a token at a time, never giving out part of a character.
 
-/// Tokens that each end inside a character are given out together, but not without end: every alternative of every
-/// token would repeat them all.
+/// A run of tokens that each end inside a character is held back only up to this size, since the text of every
+/// alternative of every token repeats what is held.
 const MOST_HELD_BYTES: usize = 32;
 
 #[derive(Default)]
@@ -30,7 +30,7 @@ impl Detokenizer {
     }
 }
 
-/// How many of them are given out.
+/// How many of these bytes can be given out as text now.
 fn released(bytes: &[u8]) -> usize {
     match unfinished(bytes) {
         1.. if bytes.len() <= MOST_HELD_BYTES => 0,

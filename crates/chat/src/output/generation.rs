@@ -78,7 +78,7 @@ impl Generation {
         Ok(None)
     }
 
-    /// Of a replay: all the deltas that its events make, whether or not the choices end.
+    /// All the deltas that the recorded events of a replay make, whether or not the choices end.
     pub fn replayed(&mut self) -> Result<Vec<Delta>, Failure> {
         let events = Vec::from_iter(std::iter::from_fn(|| self.events.wait()));
         events.into_iter().filter_map(|event| self.digest(event).transpose()).collect()
@@ -160,7 +160,7 @@ impl Generation {
         self.choices[choice].record.usage
     }
 
-    /// Each prompt counts once, whatever `n`.
+    /// The usage of all choices. Each prompt counts once, whatever `n`.
     pub fn usage(&self) -> Usage {
         let usages = || self.choices.iter().map(|choice| choice.record.usage);
         Usage {

@@ -17,7 +17,7 @@ use crate::CallDelta;
 
 #[derive(Clone, Debug, Default)]
 pub struct OutputRules {
-    /// None of them is empty.
+    /// The stop strings, none of which is empty.
     pub stop: Vec<String>,
     /// Show the stop string or stop token.
     pub include_stop: bool,
@@ -37,7 +37,7 @@ pub enum Pace {
 pub struct Delta {
     pub choice: usize,
     pub first: bool,
-    /// These three come in this order.
+    /// `reasoning`, `text` and `calls` were written in this order.
     pub reasoning: String,
     pub text: String,
     pub calls: Vec<CallDelta>,
@@ -46,7 +46,7 @@ pub struct Delta {
     pub token_ids: Vec<u32>,
     /// One for each token, if they were asked for.
     pub logprobs: Vec<Logprob>,
-    /// Of a request that pools.
+    /// The pooled hidden states, if the request pools.
     pub pooled: Vec<f32>,
     pub end: Option<End>,
 }
@@ -79,7 +79,7 @@ pub enum End {
 }
 
 impl End {
-    /// As the metrics have it.
+    /// The finish reason in the metrics.
     pub const fn name(&self) -> &'static str {
         match self {
             Self::Stop(_) | Self::Calls => "stop",
@@ -102,6 +102,6 @@ pub struct Usage {
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub completion_tokens: usize,
-    /// Those of them before the one that ended reasoning.
+    /// The completion tokens before the one that ended reasoning.
     pub reasoning_tokens: usize,
 }

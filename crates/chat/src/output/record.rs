@@ -12,7 +12,7 @@ pub struct ChoiceRecord {
     pub first_token: Option<Instant>,
     pub last_token: Option<Instant>,
     pub usage: Usage,
-    /// Those of the cached tokens that have come from host memory.
+    /// The cached tokens that have come from host memory.
     pub restored_tokens: usize,
     pub max_tokens: usize,
     pub preemptions: usize,
@@ -21,7 +21,7 @@ pub struct ChoiceRecord {
 pub trait Recorder: Send + Sync {
     /// A prompt has been computed. It counts once, whatever `n`.
     fn prompt(&self, _record: &ChoiceRecord) {}
-    /// The time since the request arrived if it is a choice's first token, and else since the token before.
+    /// `_wait` is the time since the request arrived for a choice's first token, and else since the token before.
     fn token(&self, _first: bool, _wait: Duration) {}
     fn choice_ended(&self, _record: &ChoiceRecord, _end: &End) {}
     fn request_ended(&self, _n: usize, _longest_output: usize) {}

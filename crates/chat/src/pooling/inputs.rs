@@ -11,9 +11,9 @@ use super::{LabelTokens, Pooler, Task};
 use crate::tokenizer::{Segments, longest_first};
 use crate::{Conversation, Frontend, Message, Prepared, Prompt, TextRequest};
 
-/// A number of a result: in an event, in a vector and in JSON.
+/// The memory for each number of a result, which is in an event, in a vector and in JSON.
 const NUMBER_BYTES: usize = 28;
-/// A query is tokenized again for each of its documents.
+/// A query is tokenized again for each of its documents, up to this much text in all.
 const MAX_REPEATED_BYTES: usize = 64 << 20;
 /// A shortened text may get other tokens where it was cut.
 const SHORTENING_ROUNDS: usize = 4;
@@ -38,17 +38,17 @@ pub struct Cut {
 pub struct PoolingRequest {
     pub inputs: Vec<PoolingInput>,
     pub task: Task,
-    /// By default, only what goes through no template gets them.
+    /// By default, special tokens are added only to an input that goes through no template.
     pub add_special_tokens: Option<bool>,
     pub cut: Option<Cut>,
-    /// For the template of pairs.
+    /// An instruction for the template that renders a query with a document.
     pub instruction: Option<String>,
-    /// With its priority, salt and adapter.
+    /// The engine's request, with its priority, cache salt and adapter.
     pub spec: RequestSpec,
 }
 
 impl Frontend {
-    /// Or why this model cannot do the task. `None` is its own.
+    /// The pooler and the task, or why this model cannot do that. `None` picks the model's default task.
     pub fn pooler_for(&self, task: Option<Task>) -> Result<(&Pooler, Task), Invalid> {
         let refused = |problem: String| Invalid::worded("model", problem);
         let pooler = self.pooler().ok_or_else(|| {
@@ -62,7 +62,7 @@ impl Frontend {
         Ok((pooler, task))
     }
 
-    /// As [`Self::prepare`]. Each input is a choice, whose delta goes to [`Pooler::finish`].
+    /// [`Self::prepare`] for pooling. Each input is a choice, whose delta goes to [`Pooler::finish`].
     pub fn prepare_pooling(&self, mut request: PoolingRequest, memory: &Charge) -> Result<Prepared, Refused> {
         let (pooler, task) = self.pooler_for(Some(request.task))?;
         let inputs = std::mem::take(&mut request.inputs);
@@ -118,7 +118,7 @@ impl Frontend {
         )
     }
 
-    /// The beginning of a text that has no more than `most` tokens.
+    /// The text, cut to at most `most` tokens.
     pub fn shortened<'a>(&self, text: &'a str, most: usize, memory: &Charge) -> Result<&'a str, Refused> {
         let _loan = self.tokenizing_loan(text, usize::MAX, memory)?;
         Ok(self.tokenizer().prefix(text, most)?)
@@ -142,7 +142,7 @@ struct Encoder<'a> {
     frontend: &'a Frontend,
     pooler: &'a Pooler,
     request: &'a PoolingRequest,
-    /// For one input's tokens.
+    /// The most tokens that one input may have.
     room: usize,
     memory: &'a Charge,
 }

@@ -63,7 +63,7 @@ impl Activation {
     }
 }
 
-/// Never 0, as in PyTorch.
+/// The Euclidean norm, but never 0, as in PyTorch's `normalize`.
 fn length(vector: &[f32]) -> f32 {
     vector.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt().max(1e-12) as f32
 }
@@ -73,7 +73,7 @@ pub fn cosine(left: &[f32], right: &[f32]) -> f32 {
     (product / f64::from(length(left)) / f64::from(length(right))) as f32
 }
 
-/// sentence-transformers' `Dense` modules, for vectors that follow each other.
+/// Applies sentence-transformers' `Dense` modules to vectors that lie end to end.
 pub type Projection = Box<dyn Fn(Vec<f32>) -> anyhow::Result<Vec<f32>> + Send + Sync>;
 
 /// A language model that classifies by the logits of some tokens after the prompt.
@@ -85,21 +85,21 @@ pub enum LabelTokens {
 }
 
 pub struct Pooler {
-    /// What it can do. The first is the default.
+    /// The tasks that the model can do. The first is the default.
     pub tasks: Vec<Task>,
-    /// For the tasks that are not by token.
+    /// How hidden states are pooled, for the tasks that are not by token.
     pub kind: PoolingType,
     pub label_tokens: Option<LabelTokens>,
     pub projection: Projection,
-    /// Of a vector after that.
+    /// The length of a vector after the projection.
     pub width: usize,
     /// The sizes that an embedding may be cut to. Empty allows any, and `None` none.
     pub matryoshka: Option<Vec<usize>>,
     pub labels: Vec<String>,
-    /// A classifier's logits lose the first, and are divided by the second.
+    /// A classifier's logits become `(logit - mean) / sigma`.
     pub logit_mean_and_sigma: (f32, f32),
     pub activation: Activation,
-    /// Unless a request has its own.
+    /// What applies unless a request has its own settings.
     pub finishing: Finishing,
     pub lowercase: bool,
     /// What goes before a text, by the names that sentence-transformers has for them.

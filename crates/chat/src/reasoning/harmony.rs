@@ -16,7 +16,7 @@ pub const ASSISTANT: &str = "<|start|>assistant";
 pub const ANALYSIS: &str = "<|channel|>analysis<|message|>";
 pub const COMMENTARY: &str = "<|channel|>commentary<|message|>";
 pub const FINAL: &str = "<|channel|>final<|message|>";
-/// Before a tool's name. Whichever way the model has written a call's header, the answer has it in this one.
+/// What comes before a tool's name. The splitter rewrites every call's header to this form.
 pub const CALL: &str = "<|channel|>commentary to=functions.";
 
 /// Room for a name and all the markup.
@@ -27,7 +27,7 @@ enum Place {
     Header,
     Reasoning,
     Answer,
-    /// No tag ends it.
+    /// A constrained answer, which no tag ends.
     LastAnswer,
 }
 

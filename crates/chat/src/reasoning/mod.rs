@@ -1,4 +1,4 @@
-//! Parts reasoning from the answer.
+//! Splits a model's reasoning from its answer.
 
 pub(crate) mod harmony;
 mod phase;
@@ -11,13 +11,13 @@ pub use self::phase::Phase;
 use self::tagged::Tagged;
 use crate::tools::{gemma, hermes, mistral};
 
-/// How reasoning is marked. A tag's first byte comes nowhere else in it, unless it is the opening one.
+/// How reasoning is marked. The first byte of `close` and of `call` must come nowhere else in that tag.
 pub struct Tags {
     pub open: &'static str,
-    /// It may stand at the start of reasoning, and is no part of it.
+    /// Text that may stand at the start of reasoning, and is no part of it.
     label: &'static str,
     pub close: &'static str,
-    /// Models sometimes go from reasoning straight to a call.
+    /// The tag that opens a tool call. Models sometimes go from reasoning straight to a call.
     pub call: &'static str,
     /// Templates put this many line feeds between the closing tag and the answer.
     gap: u8,
@@ -29,13 +29,13 @@ pub const THINK: Tags =
 pub const GEMMA4: Tags =
     Tags { open: "<|channel>", label: "thought\n", close: "<channel|>", call: gemma::GEMMA4.open, gap: 0 };
 pub const MISTRAL: Tags = Tags { open: "[THINK]", label: "", close: "[/THINK]", call: mistral::OPEN, gap: 0 };
-/// The one way of reasoning that a grammar leaves.
+/// Under a grammar, harmony's reasoning is exactly one message in the analysis channel.
 const HARMONY: Tags = Tags { open: harmony::ANALYSIS, label: "", close: harmony::END, call: "", gap: 0 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReasoningFormat {
     Qwen3,
-    /// It has no `enable_thinking`, and only the closing tag ends it.
+    /// Qwen3's tags, but without `enable_thinking`, and only the closing tag ends reasoning.
     DeepseekR1,
     Gemma4,
     Mistral,
@@ -67,7 +67,8 @@ impl ReasoningFormat {
         matches!(self, Self::Gemma4 | Self::Mistral)
     }
 
-    /// Whether a prompt ends just before or inside reasoning, or just after it. `None` if its end does not tell.
+    /// `Some(true)` if a prompt ends just before or inside reasoning, `Some(false)` if just after it, and `None` if
+    /// its end does not tell.
     pub(crate) fn left_open(self, prompt: &str) -> Option<bool> {
         let (prompt, Tags { open, label, close, .. }) = (prompt.trim_end(), self.tags());
         if self == Self::Harmony {
@@ -78,7 +79,7 @@ impl ReasoningFormat {
     }
 }
 
-/// What a prompt leaves the output to begin as.
+/// How the output after a prompt begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Start {
     Answer,
@@ -109,6 +110,6 @@ pub trait Splitter: Send + Sync {
     fn is_reasoning(&self) -> bool;
     /// Adds the reasoning in `piece` to `reasoning`, and returns the answer in it.
     fn push(&mut self, piece: &str, reasoning: &mut String) -> String;
-    /// The same for what is still held.
+    /// Does the same as `push` for the text that is still held back.
     fn finish(&mut self, reasoning: &mut String) -> String;
 }

@@ -1,21 +1,22 @@
-//! Where output stands. A grammar's masks and the reply's text both follow this machine, so they agree on where the
-//! answer begins.
+//! A state machine for where output stands: before, in or after reasoning. A grammar's masks and the reply's text
+//! both follow it, so they agree on where the answer begins.
 
 use super::Tags;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
-    /// All output so far is so many bytes of the opening tag.
+    /// All output so far is the first `open` bytes of the opening tag.
     Opening {
         open: u8,
         call_ends_it: bool,
     },
-    /// With the bytes of each tag that the text ends in. `call` is `None` if a call does not end reasoning.
+    /// The text ends in this many bytes of the closing tag and of a call's tag. `call` is `None` if a call does not
+    /// end reasoning.
     Reasoning {
         close: u8,
         call: Option<u8>,
     },
-    /// So many more line feeds are still no part of the answer.
+    /// Up to this many more line feeds are still no part of the answer.
     Gap(u8),
     /// The tag of a call has just been consumed, and belongs to the answer.
     Called,
@@ -35,7 +36,7 @@ impl Phase {
         matches!(self, Self::Opening { .. })
     }
 
-    /// Returns how many of the bytes come before the answer's next ones. Part of an opening tag counts as the answer.
+    /// Returns how many of these bytes come before the answer. An unfinished opening tag counts as the answer.
     pub fn consume(&mut self, tags: &Tags, bytes: &[u8]) -> usize {
         for (index, &byte) in bytes.iter().enumerate() {
             // A tag has its first byte only once, so a mismatch never leaves a longer beginning.

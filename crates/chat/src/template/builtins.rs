@@ -1,4 +1,4 @@
-//! Jinja's tests and filters that minijinja lacks or has otherwise.
+//! Jinja's tests and filters that minijinja lacks, or in which it differs.
 
 use minijinja::value::{Rest, Value, ValueKind, ValueOrKwargs};
 use minijinja::{Environment, Error, State, filters, tests};

@@ -1,4 +1,4 @@
-//! The methods of Python's strings, lists and dicts that minijinja lacks or has otherwise.
+//! The methods of Python's strings, lists and dicts that minijinja lacks, or in which it differs.
 
 use minijinja::value::{Tuple, Value, ValueKind};
 use minijinja::{Error, ErrorKind, State};
@@ -28,7 +28,7 @@ pub fn call(state: &mut State, value: &Value, method: &str, arguments: &[Value])
     }
 }
 
-/// For formatting, with each list and dict as Python prints it.
+/// The arguments of a format, with each list turned into the text that Python prints for it.
 pub fn printable(arguments: &[Value]) -> Result<Vec<Value>, Error> {
     let is_container = |value: &Value| matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable);
     arguments
@@ -65,7 +65,7 @@ pub fn pad(text: &str, method: &str, width: usize, fill: &str) -> String {
     [&fill.repeat(before), text, &fill.repeat(spare - before)].concat()
 }
 
-/// At most `most` times, from the end that the method names.
+/// Python's `split`, or its `rsplit` if `backwards`. It splits at most `most` times.
 fn split<'a>(
     mut text: &'a str,
     separator: Option<&str>,
@@ -98,7 +98,7 @@ fn split<'a>(
     Ok(pieces)
 }
 
-/// The characters from `start` to `end` as a slice has them, and how many come before.
+/// The slice of characters from `start` to `end`, and how many characters come before it.
 fn window<'a>(text: &'a str, start: &Option<Value>, end: &Option<Value>) -> Result<(usize, &'a str), Error> {
     let length = text.chars().count() as i64;
     let place = |index: i64| (if index < 0 { index + length } else { index }).clamp(0, length) as usize;

@@ -29,7 +29,8 @@ use crate::{Conversation, Message, Part, as_function};
 /// Marks where an open message ends. Its space shows whether the template trims.
 const OPEN_END: &str = "SCONCE_OPEN_END ";
 
-/// A printed list has the control character escaped.
+/// The text with which a template is tried. A template that prints a list of parts escapes its control character,
+/// which gives it away.
 const PROBE: &str = "\u{1}probe";
 
 /// How a message's content reaches the template.
@@ -59,20 +60,20 @@ struct Template {
     format: ContentFormat,
     source: String,
     knows_developer: bool,
-    /// It takes a list of parts in a system message too.
+    /// The template takes a list of parts in a system message too.
     lists_instructions: bool,
-    /// For what it would leave out without a word.
+    /// The repairs that every chat needs, since the template would silently drop something without them.
     repairs: Vec<Repair>,
 }
 
 pub struct ChatTemplate {
-    /// Or why there is none.
+    /// The model's template, or why there is none.
     default: Result<Template, String>,
     for_tools: Option<Template>,
     content_format: Option<ContentFormat>,
     variables: Map<String, Value>,
     eos_token: Option<String>,
-    /// What it gets for each of [`EFFORTS`], once a request has needed that.
+    /// The effort that the template gets for each of [`EFFORTS`]. It is found when a request first needs it.
     efforts: OnceLock<[&'static str; 7]>,
 }
 
@@ -182,7 +183,7 @@ impl ChatTemplate {
         self.efforts.get_or_init(|| effort::nearest_known(&template.source, render))[level]
     }
 
-    /// As the template would get it.
+    /// A variable as the template would get it: the request's, or else the server's.
     pub(crate) fn variable<'a>(&'a self, conversation: &'a Conversation, name: &str) -> Option<&'a Value> {
         conversation.variables.get(name).or(self.variables.get(name))
     }

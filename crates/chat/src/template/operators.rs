@@ -18,7 +18,7 @@ pub fn rewritten(source: &str, syntax: SyntaxConfig) -> String {
         return source.into();
     };
     let tokens = Tokens(tokens);
-    // By first and last token. The longer of two that begin together is the outer one.
+    // The calls to insert, by first and last token. The longer of two that begin together is the outer one.
     let mut calls = BTreeMap::new();
     let mut wrap = |first: usize, last: usize, opening: String, closing: &'static str| {
         if first <= last && last < tokens.0.len() {
@@ -80,7 +80,7 @@ impl Tokens<'_> {
         self.0.get(at).map(|(token, _)| token)
     }
 
-    /// Not a name that only looks like one, as in `x.if` or `x is not in(y)`.
+    /// The keyword at this token, unless it is a name that only looks like one, as in `x.if` or `x is not in(y)`.
     fn keyword(&self, at: usize) -> Option<&str> {
         let Token::Ident(word) = *self.get(at)? else { return None };
         match (self.get(at.wrapping_sub(2)), self.get(at - 1)?) {
@@ -91,12 +91,12 @@ impl Tokens<'_> {
         }
     }
 
-    /// Whether it binds no tighter than `~`.
+    /// Whether the token binds no tighter than `~`.
     fn ends_term(&self, at: usize) -> bool {
         use Token::*;
         match self.get(at) {
             Some(Tilde | Comma | Colon | Assign | Eq | Ne | Gt | Gte | Lt | Lte) => true,
-            // Unless it is a sign.
+            // After an operand these add or subtract. Elsewhere they are signs, which bind tighter.
             Some(Plus | Minus) => match self.get(at - 1) {
                 Some(Ident(_)) => self.keyword(at - 1).is_none(),
                 other => matches!(

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use crate::{Message, Part, ToolCall};
 
-/// It changes the messages, and says whether it did.
+/// Changes the messages, and returns whether it did.
 pub type Repair = fn(&mut Vec<Message>) -> bool;
 
-/// They add up, in this order, until the template takes the chat.
+/// These are applied one on top of another, in this order, until the template accepts the chat.
 pub const REPAIRS: [Repair; 6] = [
     gather_instructions,
     begin_with_the_user,
@@ -17,7 +17,7 @@ pub const REPAIRS: [Repair; 6] = [
     text_into_reasoning,
 ];
 
-/// A chat with something, or without it.
+/// Makes a chat with or without the feature that a template is tested for.
 type Probe = fn(bool) -> Vec<Message>;
 
 /// A template that renders both of a probe's chats alike always needs its repair.
@@ -32,7 +32,7 @@ pub const OMISSIONS: [(Probe, Repair); 3] = [
     (|with| answered_calls(1, with.then(|| Part::Image("".into()))), show_results_as_the_user),
 ];
 
-/// With one result, which has this part too.
+/// A chat with `count` calls and one result, to which `part` is added.
 fn answered_calls(count: usize, part: Option<Part>) -> Vec<Message> {
     let call = ToolCall { id: Some("probecall".into()), name: "probe".into(), ..ToolCall::default() };
     let mut result = Message { tool_call_id: call.id.clone(), ..Message::new("tool", ".") };
@@ -126,7 +126,7 @@ fn short_call_ids(messages: &mut Vec<Message>) -> bool {
     changed
 }
 
-/// Beside a call, gpt-oss has room for only one of them.
+/// Beside a call, gpt-oss has room for reasoning or for text but not for both, so the text joins the reasoning.
 #[expect(clippy::ptr_arg, reason = "it is a `Repair`")]
 fn text_into_reasoning(messages: &mut Vec<Message>) -> bool {
     let mut changed = false;

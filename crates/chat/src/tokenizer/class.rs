@@ -22,7 +22,7 @@ pub enum Class {
 }
 
 impl Class {
-    /// The choice of `AutoTokenizer`. `None` takes the file as it stands.
+    /// The class that `AutoTokenizer` picks. `None` takes `tokenizer.json` as it stands.
     pub fn choose(settings: &Map<String, Value>, model_config: &Map<String, Value>) -> Option<Self> {
         let named =
             [settings, model_config].into_iter().find_map(|file| file.get("tokenizer_class")?.as_str());
@@ -54,7 +54,7 @@ impl Class {
         if matches!(self, Self::Gemma | Self::Llama) { Spelling::SentencePiece } else { Spelling::ByteLevel }
     }
 
-    /// The special tokens that it has where the config names none.
+    /// The class's special tokens, which apply where the config names none.
     pub fn default_tokens(self) -> &'static [(&'static str, &'static str)] {
         const END: &str = "<|endoftext|>";
         match self {
@@ -71,6 +71,7 @@ impl Class {
         }
     }
 
+    /// Replaces the normalizer, the pre-tokenizer, the decoder and the BPE options with the class's own.
     pub fn rebuild(
         self,
         tokenizer: &mut tokenizers::Tokenizer,

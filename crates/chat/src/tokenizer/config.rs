@@ -12,7 +12,7 @@ type Object = Map<String, Value>;
 
 const DECODER: &str = "added_tokens_decoder";
 const EXTRA: &str = "extra_special_tokens";
-/// In the order in which transformers gives ids to those that the vocabulary lacks. Any others follow.
+/// The usual special tokens, in the order in which transformers gives ids to those that the vocabulary lacks.
 const USUAL_NAMES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 
@@ -20,7 +20,7 @@ const USUAL_NAMES: [&str; 7] =
 pub struct TokenizerConfig {
     pub(super) class: Option<Class>,
     settings: Object,
-    /// Of `added_tokens.json`: each token's id.
+    /// Each token's id, from `added_tokens.json`.
     legacy_tokens: Object,
 }
 
@@ -37,7 +37,7 @@ fn text_of(entry: &Value) -> Option<&str> {
     entry.as_str().or_else(|| entry["content"].as_str())
 }
 
-/// `special` is what the token is unless its entry says otherwise.
+/// The token is `special` or not, unless its entry says otherwise.
 fn added_token(entry: &Value, special: bool) -> Option<AddedToken> {
     let flag = |key: &str| entry[key].as_bool();
     let special = flag("special").unwrap_or(special);
@@ -72,7 +72,7 @@ impl TokenizerConfig {
         Self { class, settings, legacy_tokens }
     }
 
-    /// Those of `tokenizer_config.json`, with all special tokens.
+    /// The settings of `tokenizer_config.json`, with all special tokens filled in.
     pub fn settings(&self) -> &Object {
         &self.settings
     }

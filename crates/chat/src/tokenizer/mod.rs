@@ -22,9 +22,10 @@ use crate::parsers::TAGS;
 
 /// About a million tokens of prose. Tokenizing takes up to 400 bytes of memory for each byte.
 const MAX_TEXT_BYTES: usize = 4 << 20;
-/// More than prose has, so that a prompt that fits is seldom read twice.
+/// More bytes per token than prose has, so that a prompt that fits is seldom tokenized twice.
 const BYTES_PER_TOKEN: usize = 8;
-/// Each thread remembers its first words for good, at up to 8 KB each. The library would keep ten times as many.
+/// The size of the BPE cache. Each thread keeps its first words for good, at up to 8 KB each, and the library's
+/// default is ten times this.
 const REMEMBERED_WORDS: usize = 1000;
 
 type BpeTokenizer =
@@ -110,7 +111,7 @@ impl Tokenizer {
         Self::with_config(json, &TokenizerConfig::default())
     }
 
-    /// As transformers builds it from that file and those beside it.
+    /// The tokenizer as transformers builds it from `tokenizer.json` and the files beside it.
     pub fn with_config(json: &str, config: &TokenizerConfig) -> Result<Self> {
         // To learn a model's kind, the library copies all of its JSON twice. Naming the usual kind spares that.
         let mut inner = match serde_json::from_str::<BpeTokenizer>(json) {
@@ -177,7 +178,7 @@ impl Tokenizer {
         self.inner.token_to_id(entry)
     }
 
-    /// Empty for the spare ids that some models can sample.
+    /// The bytes that a token stands for. They are empty for the spare ids that some models can sample.
     pub fn bytes(&self, id: u32) -> &[u8] {
         self.starts.get(id as usize..id as usize + 2).map_or(&[], |ends| &self.bytes[ends[0]..ends[1]])
     }

@@ -8,7 +8,7 @@ use super::{Tokenizer, check_size, untokenizable};
 /// Tokens, and the index of the first whose type is 1.
 pub type Segments = (Vec<u32>, Option<usize>);
 
-/// How much of each stays, if the longer always loses a token until there is room.
+/// How many tokens of each text stay, if the longer always loses a token until both fit in `room`.
 pub fn longest_first(lengths: [usize; 2], room: usize) -> [usize; 2] {
     let (shorter, mut kept) = (usize::from(lengths[0] > lengths[1]), [0; 2]);
     kept[shorter] = lengths[shorter].min(room / 2);

@@ -1,10 +1,10 @@
 //! Looks ahead in text that may not be complete. Every look is bounded, which keeps the parsers linear.
 
-/// Of a tool's or a parameter's name.
+/// The longest name of a tool or a parameter.
 pub const MAX_WORD_BYTES: usize = 256;
 const MAX_SPACE_BYTES: usize = 32;
 
-/// Only more text can tell.
+/// A parser cannot go on until more text has come.
 pub struct Wait;
 
 #[derive(Clone, Copy)]
@@ -37,6 +37,7 @@ impl<'a> Cursor<'a> {
         Ok(true)
     }
 
+    /// Whether any of the patterns comes next, without moving past it.
     pub fn sees(self, patterns: &[&str]) -> Result<bool, Wait> {
         for pattern in patterns {
             if { self }.eat(pattern)? {

@@ -39,9 +39,9 @@ pub fn as_callable(tool: &Value) -> Value {
 /// Takes the string out of `{"input": "…"}` as that is written.
 #[derive(Default)]
 pub struct InputReader {
-    /// The unescaped ones so far. The string lies between the third and the fourth.
+    /// The number of unescaped quotes so far. The string lies between the third and the fourth.
     quotes: usize,
-    /// From its backslash on, until it is complete. It may be a pair of surrogates.
+    /// An unfinished escape, from its backslash on. It may be a pair of surrogates.
     escape: String,
 }
 

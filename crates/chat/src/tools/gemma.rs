@@ -25,7 +25,7 @@ pub const GEMMA4: Tags = Tags { open: "<|tool_call>", close: "<tool_call|>", quo
 
 pub struct Gemma {
     tags: &'static Tags,
-    /// Patterns that are made of those.
+    /// Patterns for the cursor, made from the tags.
     before_name: String,
     after_key: String,
     spaced_close: String,
@@ -36,7 +36,7 @@ pub struct Gemma {
 enum Place {
     Text,
     BeforeItem,
-    /// With the types that quoted text may have.
+    /// Holds the types that the value may have if it is quoted.
     BeforeValue(Kinds),
     Quoted(TypedValue),
     Bare(String),
@@ -105,7 +105,7 @@ impl Gemma {
         if cursor.eat(",")? {
             return Ok(());
         }
-        // The tag stays, and so closes all that is open.
+        // The closing tag is not consumed, so it closes all that is open, one bracket in each step.
         if cursor.eat("}")? || cursor.eat("]")? || cursor.sees(&[self.tags.close])? {
             if self.writer.leave(sink) {
                 self.place = Place::Text;

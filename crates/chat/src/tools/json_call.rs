@@ -24,7 +24,7 @@ impl Nesting {
         }
     }
 
-    /// Pushes it, and adds it to `text`. Models often leave line feeds in strings unescaped.
+    /// Pushes a character and adds it to `text`, escaping the line feeds that models often leave raw in strings.
     fn copy(&mut self, next: char, text: &mut String) {
         match self.in_string && !self.escaped && next < ' ' {
             true => *text += &format!("\\u{:04x}", u32::from(next)),
@@ -63,7 +63,7 @@ impl JsonArguments {
         Ok(is_complete)
     }
 
-    /// The output has ended first. A call may do without arguments.
+    /// The output has ended before the object did. A call may do without arguments.
     pub fn end(&self, sink: &mut Sink) {
         if !self.has_begun {
             sink.arguments("{}");
@@ -111,7 +111,7 @@ pub struct JsonCall {
     /// The key or value that is being read, unless that is an object of arguments.
     token: String,
     name: Option<String>,
-    /// Those that have not been passed on, which takes the name. `None` until they begin.
+    /// Arguments that have not been passed on yet, since the name has to go first. `None` until they begin.
     arguments: Option<String>,
     arguments_ended: bool,
 }
@@ -152,7 +152,7 @@ impl JsonCall {
         progress
     }
 
-    /// After the last character. What has not proved to be a call is text.
+    /// Ends the object. What has not proved to be a call is text.
     pub fn end(self, sink: &mut Sink) {
         match (self.is_call, &self.arguments) {
             (false, _) => sink.text(&self.raw),

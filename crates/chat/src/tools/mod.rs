@@ -93,7 +93,7 @@ pub enum ToolChoice {
     Auto,
     Required,
     Named(String),
-    /// As `Auto` or `Required`, but only these may be called.
+    /// Like `Auto` or `Required`, but only the named tools may be called.
     Among {
         names: HashSet<String>,
         required: bool,
@@ -124,7 +124,7 @@ pub enum StrictLevel {
 pub struct CallDelta {
     /// Counts a choice's calls from 0.
     pub index: usize,
-    /// Only in a call's first part.
+    /// The tool's name, which only a call's first part has.
     pub name: Option<String>,
     /// The tool is a custom one.
     pub is_custom: bool,

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::{ToolChoice, ToolFormat, ToolUse, name_of};
 use crate::schema::{Fuel, Kinds, Schema};
 
+/// The tools that a request offers, and how the model may call them.
 pub struct Offer {
     pub format: ToolFormat,
     pub signatures: HashMap<String, Signature>,

@@ -19,10 +19,10 @@ use crate::Delta;
 pub struct CallParser {
     offer: Arc<Offer>,
     machine: Box<dyn Machine>,
-    /// What the machine waits to see more of.
+    /// Text that the machine cannot read until more has come.
     pub(super) held: String,
     sink: Sink,
-    /// While the latest call is of a custom tool.
+    /// Set while the latest call is of a custom tool.
     input: Option<InputReader>,
 }
 

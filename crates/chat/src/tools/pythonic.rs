@@ -29,9 +29,9 @@ enum Place {
     Text,
     AfterCall,
     BeforeItem,
-    /// With the types that quoted text may have.
+    /// Holds the types that the value may have if it is quoted.
     BeforeValue(Kinds),
-    /// With the quote that ends it.
+    /// A string, and the quote that ends it.
     Quoted(&'static str, TypedValue),
     Bare(String),
 }
@@ -144,7 +144,7 @@ impl Pythonic {
     }
 }
 
-/// What follows a backslash, in Python or in JSON. As in Python, one that begins no escape stays.
+/// Reads what follows a backslash, in Python or in JSON. As in Python, a backslash that begins no escape stays.
 fn unescape(cursor: &mut Cursor) -> Result<String, Wait> {
     let mut ahead = *cursor;
     let meant = match ahead.next()? {

@@ -8,8 +8,10 @@ pub struct Sink {
     pub calls: Vec<CallDelta>,
     /// White space, which is dropped if a call follows.
     blank: String,
+    /// How many calls have begun, and how many of those that are shown are complete.
     begun: usize,
     ended: usize,
+    /// Only the first call is shown.
     single: bool,
     forced: bool,
 }
@@ -43,7 +45,7 @@ impl Sink {
         }
     }
 
-    /// JSON text, for the call that has begun last.
+    /// Adds JSON text to the arguments of the latest call.
     pub fn arguments(&mut self, json: &str) {
         if json.is_empty() || !self.shows_call() {
             return;
@@ -58,7 +60,7 @@ impl Sink {
         }
     }
 
-    /// Part of a JSON string's contents.
+    /// Adds text to the JSON string that is open in the arguments.
     pub fn escaped(&mut self, text: &str) {
         let quoted = serde_json::Value::from(text).to_string();
         self.arguments(&quoted[1..quoted.len() - 1]);

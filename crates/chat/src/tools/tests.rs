@@ -13,7 +13,7 @@ fn parser(format: ToolFormat, tools: &[Value]) -> CallParser {
     CallParser::new(Arc::new(Offer::new(format, tools, &usage, false)))
 }
 
-/// With whether it consists of complete calls.
+/// The answer, and whether it consists of complete calls.
 fn read<'a>(mut parser: CallParser, pieces: impl IntoIterator<Item = &'a str>, cut: bool) -> (Delta, bool) {
     let (mut whole, mut last) = (Delta::default(), Delta::default());
     for piece in pieces {
@@ -195,7 +195,7 @@ fn tools() -> [Value; 1] {
     [tool("f", json!({ "properties": properties }))]
 }
 
-/// Up to the value of the string `k`, and after it.
+/// A call's text before the value of its string `k`, and after it.
 fn around_a_string(format: ToolFormat) -> [&'static str; 2] {
     match format {
         Hermes => [r#"<tool_call>{"name": "f", "arguments": {"k": ""#, r#""}}</tool_call>"#],

@@ -16,7 +16,7 @@ enum Mode {
 pub struct TypedValue {
     kinds: Kinds,
     mode: Mode,
-    /// From an opening bracket on.
+    /// Set if the value begins with a bracket, and may be a list or an object.
     nesting: Option<Nesting>,
 }
 
@@ -72,7 +72,8 @@ impl TypedValue {
     }
 }
 
-/// A string, unless the text spells one of the other `kinds`. Templates print some values as Python does.
+/// The JSON for a text: a string, unless the text spells one of the other `kinds`. Templates print some values as
+/// Python does.
 pub fn to_json(text: &str, kinds: Kinds) -> String {
     let (kind, json) = match text {
         "null" | "None" => (Kinds::NULL, "null"),

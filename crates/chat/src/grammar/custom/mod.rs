@@ -16,10 +16,10 @@ use super::{check_length, pattern};
 use crate::schema::Fuel;
 
 const MAX_UNROLLING: usize = 8;
-/// For one grammar. Each is worth an eighth of a step of reading a schema.
+/// The most steps of expanding one grammar. Eight of them cost one unit of [`Fuel`].
 const MAX_STEPS: usize = 200_000;
 const MAX_PATTERN_BYTES: usize = 64 << 10;
-/// The parser of regular expressions takes 250 levels, of which each of these makes up to three.
+/// The parser of regular expressions allows 250 levels of nesting, and each level here makes up to three.
 const MAX_DEPTH: usize = 72;
 
 /// `grammar` has a `syntax` and a `definition`.
@@ -94,9 +94,11 @@ struct Expander<'a> {
     steps: usize,
     /// What `%ignore` allows before each terminal.
     ignored: String,
-    /// The rules that are being expanded, and how often more the outermost recursive one may be entered.
+    /// The rules that are being expanded.
     open: Vec<&'a str>,
+    /// How often a rule may be entered again while it is open.
     spare: usize,
+    /// A recursion has been cut off, so deeper unrolling would admit more.
     is_cut: bool,
 }
 

@@ -38,7 +38,7 @@ impl Expression {
 
 #[derive(Default)]
 pub struct Grammar {
-    /// Terminals too.
+    /// The rules and the terminals, by name.
     pub rules: HashMap<String, Expression>,
     pub ignored: Vec<Expression>,
 }
@@ -237,7 +237,7 @@ impl<'a> Parser<'a> {
         pattern::plain(&format!("(?{flags}:{source})")).map(Expression::Pattern)
     }
 
-    /// As a regular expression.
+    /// Reads a quoted string, and returns the regular expression that matches it.
     fn string(&mut self) -> Result<String> {
         let quoted = format!("\"{}\"", self.delimited('"')?.replace('\t', r"\t"));
         let text: String = serde_json::from_str(&quoted).context("a string has a bad escape")?;

@@ -1,5 +1,5 @@
-//! The least deterministic automaton of a pattern with assertions. A state is a set of threads, as in a Pike VM, and
-//! each thread carries along the look-aheads that it has passed and that are still undecided.
+//! The minimal deterministic automaton of a pattern with assertions. A state is a set of threads, as in a Pike VM,
+//! and each thread carries along the look-aheads that it has passed and that are still undecided.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -18,12 +18,12 @@ const MATCHED: usize = 0;
 pub struct Automaton {
     /// Sets of characters that no state tells apart.
     pub alphabet: Vec<ClassUnicode>,
-    /// For each state, the next one for each of those.
+    /// For each state, the next state for each set of the alphabet.
     pub transitions: Vec<Vec<usize>>,
     pub accepting: Vec<bool>,
 }
 
-/// Each but a split ends in the node that follows it.
+/// A node of the nondeterministic automaton. A variant's last number is the node that follows it.
 enum Node {
     Matched,
     Class(usize, usize),
@@ -37,7 +37,7 @@ type Threads = BTreeSet<Thread>;
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct Thread {
     node: usize,
-    /// Each with whether it is negated.
+    /// The undecided look-aheads: whether each is negated, and its own threads.
     undecided: BTreeSet<(bool, Threads)>,
 }
 
@@ -46,7 +46,7 @@ impl Thread {
         Self { node, undecided: BTreeSet::new() }
     }
 
-    /// `None` if the look-ahead has failed.
+    /// The thread, on condition of this look-ahead. `None` if the look-ahead has failed.
     fn provided(mut self, negated: bool, ahead: Threads) -> Option<Self> {
         let has_matched = ahead.contains(&Self::at(MATCHED));
         if has_matched || ahead.is_empty() {
@@ -220,7 +220,7 @@ impl Program<'_> {
 }
 
 impl Automaton {
-    /// Of the texts that hold a match of each pattern.
+    /// The automaton of the texts that hold a match of each pattern.
     pub fn searching(patterns: &[Hir], most_states: usize, fuel: &Fuel) -> Result<Self> {
         let (mut program, mut start) =
             (Program { nodes: vec![Node::Matched], classes: Vec::new(), fuel }, MATCHED);
@@ -238,7 +238,7 @@ impl Automaton {
             .nodes
             .iter()
             .any(|node| matches!(node, Node::Look(look, _) if !matches!(look, Look::Start | Look::End)));
-        // One of each kind that assertions tell apart.
+        // A state remembers the last character only as one of the kinds that assertions tell apart.
         let remembered = |symbol: char| match symbol {
             '\n' if looks_back => '\n',
             _ if looks_back && is_word(Some(symbol)) => 'a',

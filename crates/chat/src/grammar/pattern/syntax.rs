@@ -32,7 +32,7 @@ pub fn parse(pattern: &str) -> Result<Hir> {
     })
 }
 
-/// Into the syntax of the regex crate.
+/// Translates a pattern into the syntax of the regex crate.
 struct Translator<'a> {
     rest: &'a str,
     out: String,
@@ -152,12 +152,12 @@ impl<'a> Translator<'a> {
     }
 }
 
-/// Of the escapes that stand for several characters, and so cannot end a range.
+/// Whether the letter's escape stands for several characters, and so cannot end a range.
 fn is_class_letter(letter: char) -> bool {
     "dDsSwWpP".contains(letter)
 }
 
-/// Safe in a class, outside one, and between Lark's slashes.
+/// A character in a form that is safe in a class, outside one, and between Lark's slashes.
 pub fn character(symbol: char) -> String {
     if symbol.is_ascii_alphanumeric() { symbol.into() } else { format!("\\x{{{:x}}}", u32::from(symbol)) }
 }
@@ -181,7 +181,7 @@ pub fn unicode_class(class: &Class) -> Option<ClassUnicode> {
     }
 }
 
-/// `None` if it has an assertion.
+/// The expression as llguidance reads it. `None` if it has an assertion.
 pub fn print(expression: &Hir) -> Option<String> {
     let all = |parts: &[Hir]| parts.iter().map(print).collect::<Option<Vec<_>>>();
     Some(match expression.kind() {
