@@ -14,20 +14,23 @@ use sconce_ops::{Cpu, Isa, Precision};
 use sconce_worker::Runner;
 use serde_json::json;
 
-use self::in_process::{client, health};
+use self::in_process::{client, health, serve};
 
 /// Prompts that set off each fault.
 const DEVICE_ERROR: [u32; 2] = [1, 1];
 const PANIC: [u32; 2] = [2, 2];
 const STALL: [u32; 2] = [3, 3];
 const SLOW: [u32; 2] = [4, 4];
+
 const STEP_TIMEOUT: Duration = Duration::from_secs(2);
+/// Keeps the watchdog out of a test, so that it neither stands in for the fault nor fires on a busy machine.
+const NO_STEP_TIMEOUT: Duration = Duration::from_secs(3600);
 
 struct Faulty {
     runner: Runner,
-    /// Nothing is ever sent.
+    /// A stalled step waits on this, and nothing is ever sent.
     never: Receiver<()>,
-    /// Whether it shows signs of life.
+    /// Whether its heartbeat goes on during a long step.
     lively: bool,
 }
 
@@ -94,35 +97,43 @@ fn frontend(never: Receiver<()>, lively: bool) -> Frontend {
     in_process::frontend(engine)
 }
 
-async fn serve(frontend: Frontend) -> (String, tokio::task::JoinHandle<bool>) {
-    in_process::serve(frontend, STEP_TIMEOUT).await
-}
-
 async fn complete(url: &str, body: serde_json::Value) -> reqwest::Response {
     client().post(format!("{url}/v1/completions")).json(&body).send().await.unwrap()
 }
 
+/// The server answers for only two seconds after a fault. So each fault has a test, and a thread, of its own.
+async fn assert_fails_all_requests_and_the_server(prompt: [u32; 2], step_timeout: Duration) {
+    let (_sender, never) = channel();
+    let (url, server) = serve(frontend(never, false), step_timeout).await;
+    let bystander =
+        complete(&url, json!({ "prompt": [9], "n": 9000, "max_tokens": 50, "stream": true })).await;
+    assert_eq!(complete(&url, json!({ "prompt": prompt, "priority": -1 })).await.status(), 500);
+    assert_eq!(health(&url).await, Some(503));
+    assert_eq!(complete(&url, json!({ "prompt": [9] })).await.status(), 500);
+    let stream = bystander.text().await.unwrap();
+    assert!(stream.ends_with("\"code\":500}}\n\ndata: [DONE]\n\n"), "{}", &stream[stream.len() - 200..]);
+    assert!(!server.await.unwrap());
+}
+
 #[tokio::test]
-async fn a_step_that_fails_panics_or_stalls_fails_all_requests_and_the_server() {
-    let ends = async |prompt: [u32; 2]| {
-        let (_sender, never) = channel();
-        let (url, server) = serve(frontend(never, false)).await;
-        let bystander =
-            complete(&url, json!({ "prompt": [9], "n": 9000, "max_tokens": 50, "stream": true })).await;
-        assert_eq!(complete(&url, json!({ "prompt": prompt, "priority": -1 })).await.status(), 500);
-        assert_eq!(health(&url).await, Some(503));
-        assert_eq!(complete(&url, json!({ "prompt": [9] })).await.status(), 500);
-        let stream = bystander.text().await.unwrap();
-        assert!(stream.ends_with("\"code\":500}}\n\ndata: [DONE]\n\n"), "{}", &stream[stream.len() - 200..]);
-        assert!(!server.await.unwrap());
-    };
-    tokio::join!(ends(DEVICE_ERROR), ends(PANIC), ends(STALL));
+async fn a_step_that_fails_fails_all_requests_and_the_server() {
+    assert_fails_all_requests_and_the_server(DEVICE_ERROR, NO_STEP_TIMEOUT).await;
+}
+
+#[tokio::test]
+async fn a_step_that_panics_fails_all_requests_and_the_server() {
+    assert_fails_all_requests_and_the_server(PANIC, NO_STEP_TIMEOUT).await;
+}
+
+#[tokio::test]
+async fn a_step_that_stalls_fails_all_requests_and_the_server() {
+    assert_fails_all_requests_and_the_server(STALL, STEP_TIMEOUT).await;
 }
 
 #[tokio::test]
 async fn a_long_step_that_gets_on_and_an_idle_engine_are_no_stall() {
-    let [(slow, _), (idle, _)] =
-        [serve(frontend(channel().1, true)).await, serve(frontend(channel().1, false)).await];
+    let (slow, _) = serve(frontend(channel().1, true), STEP_TIMEOUT).await;
+    let (idle, _) = serve(frontend(channel().1, false), STEP_TIMEOUT).await;
     assert_eq!(complete(&slow, json!({ "prompt": SLOW })).await.status(), 200);
     assert_eq!([health(&slow).await, health(&idle).await], [Some(200); 2]);
 }

@@ -11,7 +11,7 @@ use sconce_server::{CacheInfo, Metrics, ServerConfig, Socket};
 use serde_json::json;
 use tokio::time::sleep;
 
-/// With the tokenizer and the template of the tiny checkpoints.
+/// A frontend with the tokenizer and the template of the tiny checkpoints.
 pub fn frontend(engine: Engine) -> Frontend {
     let folder = tempfile::tempdir().unwrap();
     write_checkpoint(folder.path(), "Llama", json!({})).unwrap();
@@ -21,7 +21,7 @@ pub fn frontend(engine: Engine) -> Frontend {
     Frontend::new(engine, tokenizer, template, Default::default(), Default::default(), None)
 }
 
-/// Its URL, and what it ends with.
+/// Returns the server's URL once it answers, and a task that tells whether it has ended without an error.
 pub async fn serve(frontend: Frontend, step_timeout: Duration) -> (String, tokio::task::JoinHandle<bool>) {
     let socket = Socket::bind("127.0.0.1", 0).unwrap();
     let (url, minutes) = (format!("http://{}", socket.address()), Duration::from_secs(300));
