@@ -34,7 +34,7 @@ pub async fn observe(
     let (method, uri, version) = (request.method().clone(), request.uri().clone(), request.version());
     let request_id = request.headers().get(REQUEST_ID).cloned();
     let mut exchange = app.metrics.http.begin(&request);
-    let awaited = (!app.drain.has_begun()).then(|| app.drain.hold());
+    let drain_hold = (!app.drain.has_begun()).then(|| app.drain.hold());
     let parent = app.tracer.as_ref().map(|_| Tracer::parent(request.headers()));
     let handled = WANTED_RANK.scope(request.headers().get(RANK_HEADER).cloned(), next.run(request));
     let mut response = match parent {
@@ -66,7 +66,7 @@ pub async fn observe(
     }
     // A stream is in flight for as long as its body lives.
     response
-        .map(|body| Body::from_stream(body.into_data_stream().inspect(move |_| _ = (&exchange, &awaited))))
+        .map(|body| Body::from_stream(body.into_data_stream().inspect(move |_| _ = (&exchange, &drain_hold))))
 }
 
 /// A whole reply is in memory until its client has read it.
@@ -79,7 +79,8 @@ async fn charged(app: &App, response: Response) -> Result<Response, ApiError> {
         }
     }
 
-    let ((parts, body), memory) = (response.into_parts(), app.config.memory.charge());
+    let (parts, body) = response.into_parts();
+    let memory = app.config.memory.charge();
     let bytes = to_bytes(body, usize::MAX).await.map_err(ApiError::internal)?;
     memory.grow(bytes.len())?;
     Ok(Response::from_parts(parts, Bytes::from_owner(Unsent(bytes, memory)).into()))

@@ -97,10 +97,8 @@ impl Adapters {
             Unloadable::NotFound(error) => not_found(explained(error)),
             Unloadable::Invalid(error) => invalid(explained(error)),
         })?;
-        let (new, mut loaded) = (
-            Loaded { adapter: Adapter::new(name.into(), weights).into(), path: path.into(), parent },
-            self.loaded(),
-        );
+        let new = Loaded { adapter: Adapter::new(name.into(), weights).into(), path: path.into(), parent };
+        let mut loaded = self.loaded();
         match place(&loaded)? {
             Some(place) => loaded[place] = new,
             None => loaded.push(new),

@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use sconce_chat::Frontend;
 use sconce_engine::{Adapter, Control};
@@ -30,15 +30,14 @@ pub struct App {
 impl App {
     pub fn new(config: ServerConfig, frontend: Frontend, metrics: Arc<Metrics>) -> anyhow::Result<Self> {
         let tracer = config.traces.as_ref().map(Tracer::new).transpose()?;
-        let (fetcher, started) =
-            (Fetcher::new(config.media.clone(), config.memory.limit(), frontend.limits()), unix_time());
+        let fetcher = Fetcher::new(config.media.clone(), config.memory.limit(), frontend.limits());
         let responses = Store::new(config.memory.clone());
         Ok(Self {
             config,
             frontend,
             fetcher,
             metrics,
-            started,
+            started: unix_time(),
             responses,
             weights: Weights::default(),
             tracer,
@@ -105,8 +104,12 @@ pub async fn to_the_end<T: Send + 'static>(
     tokio::spawn(work).await.map_err(ApiError::internal)?
 }
 
+pub fn since_epoch() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
 pub fn unix_time() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+    since_epoch().as_secs()
 }
 
 /// A stored response is anyone's who has its id, so no id may tell of another.

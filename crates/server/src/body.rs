@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::body::HttpBody;
 use axum::extract::{FromRequest, OptionalFromRequest, Request};
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use futures_util::StreamExt;
 use sconce_engine::{Charge, OverBudget};
 use serde_json::Value;
@@ -55,8 +55,9 @@ pub fn append(
     let needed = bytes.len() + chunk.len();
     if needed > bytes.capacity() {
         let most = declared.map_or(MAX_BYTES, |length| length.min(MAX_BYTES as u64) as usize);
-        let room =
-            if declared.is_some() && needed > LARGE_BYTES { most } else { most.min(2 * needed) }.max(needed);
+        let trusts_declared = declared.is_some() && needed > LARGE_BYTES;
+        let wanted = if trusts_declared { most } else { most.min(2 * needed) };
+        let room = wanted.max(needed);
         memory.grow(room - bytes.capacity())?;
         bytes.reserve_exact(room - bytes.len());
     }
@@ -77,18 +78,12 @@ impl FromRequest<Arc<App>> for JsonBody {
         let (mut chunks, mut received) = (request.into_body().into_data_stream(), 0);
         // Once it is refused, what has come is let go of, and the rest is only read.
         let mut kept = Ok((Vec::new(), app.config.memory.charge()));
-        let (began, patience) = (Instant::now(), app.config.client_timeout);
+        let began = Instant::now();
         while received <= MAX_DRAINED_BYTES {
-            let earned = began + Duration::from_secs((received / LEAST_BYTES_PER_SECOND) as u64);
-            let next = timeout_at(earned.min(Instant::now()) + patience, chunks.next()).await;
-            let late = |_| {
-                ApiError::new(
-                    StatusCode::REQUEST_TIMEOUT,
-                    "Request Timeout",
-                    None,
-                    "The body arrives too slowly",
-                )
-            };
+            // A client may neither pause nor fall behind the least rate for longer than its timeout.
+            let due = began + Duration::from_secs((received / LEAST_BYTES_PER_SECOND) as u64);
+            let next = timeout_at(due.min(Instant::now()) + app.config.client_timeout, chunks.next()).await;
+            let late = |_| ApiError::timed_out("The body arrives too slowly");
             let Some(chunk) = next.map_err(late)? else { break };
             let chunk =
                 chunk.map_err(|error| ApiError::malformed(None, format!("The body is cut off: {error}")))?;
@@ -139,12 +134,12 @@ impl JsonBody {
     /// With how much of the charge can go once the request is prepared.
     pub fn parse_charged(&self) -> Result<(Fields, usize), ApiError> {
         let (fields, parsed) = self.parse_and_size()?;
-        let lasting = fields
+        let kept = fields
             .iter()
             .filter(|(name, _)| !PROMPT_FIELDS.contains(name))
             .map(|(_, value)| size_of_json(value));
-        let passing = (self.bytes.capacity() + parsed).saturating_sub(lasting.sum());
-        Ok((fields, passing))
+        let temporary_bytes = (self.bytes.capacity() + parsed).saturating_sub(kept.sum());
+        Ok((fields, temporary_bytes))
     }
 
     /// With what it has charged for them.

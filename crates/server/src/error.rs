@@ -82,16 +82,8 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, "BadRequestError", None, message)
     }
 
-    pub fn status(&self) -> StatusCode {
-        StatusCode::from_u16(self.error.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
-    }
-
-    pub fn message(&self) -> &str {
-        &self.error.message
-    }
-
-    pub fn reason(&self) -> &Reason {
-        &self.reason
+    pub fn timed_out(message: impl Display) -> Self {
+        Self::new(StatusCode::REQUEST_TIMEOUT, "Request Timeout", None, message)
     }
 
     pub fn too_large(message: impl Display) -> Self {
@@ -111,6 +103,18 @@ impl ApiError {
     pub fn internal(problem: impl Display) -> Self {
         tracing::error!("A request failed: {:?}", problem.to_string());
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "InternalServerError", None, problem)
+    }
+
+    pub fn status(&self) -> StatusCode {
+        StatusCode::from_u16(self.error.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
+    }
+
+    pub fn message(&self) -> &str {
+        &self.error.message
+    }
+
+    pub fn reason(&self) -> &Reason {
+        &self.reason
     }
 }
 

@@ -83,31 +83,32 @@ impl App {
         let memory = body.memory.clone();
         // Without images, all is done in one visit to a blocking thread.
         let first = self.blocking(move |app| {
-            let (fields, passing) = body.parse_charged()?;
-            match translate(app, fields)? {
+            let (fields, temporary_bytes) = body.parse_charged()?;
+            let progress = match translate(app, fields)? {
                 Pending { attachments, finish } if attachments.is_empty() => {
-                    finish(app, &[], &body.memory).map(|done| (ControlFlow::Break(done), passing))
+                    ControlFlow::Break(finish(app, &[], &body.memory)?)
                 }
-                pending => Ok((ControlFlow::Continue(pending), passing)),
-            }
+                pending => ControlFlow::Continue(pending),
+            };
+            Ok((progress, temporary_bytes))
         });
-        let (done, passing) = match first.await? {
-            (ControlFlow::Break(done), passing) => (done, passing),
-            (ControlFlow::Continue(Pending { attachments, finish }), passing) => {
-                let (files, memory) = (self.fetcher.fetch(attachments, &memory).await?, memory.clone());
-                let (fetched, turn) = (
-                    files.iter().flatten().map(File::capacity).sum::<usize>(),
-                    DECODING_TURNS.acquire().await,
-                );
+        let (progress, mut temporary_bytes) = first.await?;
+        let done = match progress {
+            ControlFlow::Break(done) => done,
+            ControlFlow::Continue(Pending { attachments, finish }) => {
+                let files = self.fetcher.fetch(attachments, &memory).await?;
+                temporary_bytes += files.iter().flatten().map(File::capacity).sum::<usize>();
+                let turn = DECODING_TURNS.acquire().await;
+                let memory = memory.clone();
                 let last = self.blocking(move |app| {
                     // The work goes on if the client hangs up, and so must keep its turn.
                     let _turn = turn;
                     finish(app, &files, &memory)
                 });
-                (last.await?, passing + fetched)
+                last.await?
             }
         };
-        memory.shrink(passing);
+        memory.shrink(temporary_bytes);
         Ok(done)
     }
 }

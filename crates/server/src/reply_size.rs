@@ -3,8 +3,7 @@
 use sconce_chat::Prepared;
 use sconce_engine::{OverBudget, Request};
 
-use crate::metrics::Dialect;
-use crate::start::Start;
+use crate::start::{Dialect, Start};
 
 /// A token's id and text, in a delta and in JSON.
 pub const TOKEN_BYTES: usize = 32;
@@ -12,8 +11,9 @@ pub const TOKEN_BYTES: usize = 32;
 pub const LOGPROB_BYTES: usize = 256;
 /// An event on its way from the engine.
 const EVENT_BYTES: usize = 96;
-/// A response is a tree of JSON values, which its events repeat.
-const RESPONSES_FACTORS: (usize, usize) = (4, 16);
+/// Tokens and logprobs take this many times more in the Responses API, whose events repeat a tree of JSON values.
+const RESPONSES_TOKEN_FACTOR: usize = 4;
+const RESPONSES_LOGPROB_FACTOR: usize = 16;
 /// A beam's copy of a token, in its step's request and in the engine.
 const BEAM_TOKEN_BYTES: usize = 16;
 
@@ -27,11 +27,15 @@ pub fn charge_reply(Prepared { request, memory, .. }: &Prepared, start: &Start) 
     }
 
     let logprobs = request.sampling.logprobs.as_ref();
-    let logprobs =
+    let logprob_bytes =
         logprobs.map_or(0, |logprobs| listed(logprobs.token_ids.as_ref().map_or(logprobs.top, Vec::len)));
-    let factors = if start.dialect == Dialect::Responses { RESPONSES_FACTORS } else { (1, 1) };
-    let token_bytes =
-        logprobs.saturating_mul(factors.1).saturating_add((EVENT_BYTES + TOKEN_BYTES) * factors.0);
+    let (token_factor, logprob_factor) = match start.dialect {
+        Dialect::Responses => (RESPONSES_TOKEN_FACTOR, RESPONSES_LOGPROB_FACTOR),
+        Dialect::Chat | Dialect::Other => (1, 1),
+    };
+    let token_bytes = logprob_bytes
+        .saturating_mul(logprob_factor)
+        .saturating_add((EVENT_BYTES + TOKEN_BYTES) * token_factor);
     // Before the work is done in vain.
     if start.keeps_tokens() {
         memory.check(fewest_tokens(request).saturating_mul(token_bytes))?;

@@ -21,7 +21,7 @@ pub struct Run {
     trace_parent: Context,
     is_stream: bool,
     keeps_tokens: bool,
-    _awaited: Hold,
+    _drain_hold: Hold,
 }
 
 impl Run {
@@ -59,7 +59,7 @@ impl Run {
             trace_parent: Context::current(),
             is_stream: pace != Pace::Whole,
             keeps_tokens,
-            _awaited: app.drain.hold(),
+            _drain_hold: app.drain.hold(),
         })
     }
 
@@ -78,7 +78,8 @@ impl Run {
         if !self.keeps_tokens {
             self.generation.request().release_tokens(delta.token_ids.len());
         }
-        let (Delta { choice, reasoning, text, calls, end, .. }, config) = (&delta, &self.app.config);
+        let Delta { choice, reasoning, text, calls, end, .. } = &delta;
+        let config = &self.app.config;
         if let Some((outcomes, called)) = &mut self.outcomes {
             called[*choice] |= !calls.is_empty();
             if end.is_some() {

@@ -4,7 +4,13 @@ use std::time::Instant;
 
 use sconce_chat::{BeamSearch, Pace};
 
-use crate::metrics::Dialect;
+/// The APIs that metrics and the memory budget tell apart.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Dialect {
+    Chat,
+    Responses,
+    Other,
+}
 
 pub struct Start {
     pub id: String,

@@ -80,7 +80,7 @@ impl Tracer {
 
     pub async fn flush(&self) {
         let provider = self.provider.clone();
-        let _traces_may_be_lost =
-            tokio::task::spawn_blocking(move || provider.shutdown_with_timeout(FLUSH_TIMEOUT)).await;
+        // Spans that are not sent in time are lost.
+        _ = tokio::task::spawn_blocking(move || provider.shutdown_with_timeout(FLUSH_TIMEOUT)).await;
     }
 }

@@ -10,6 +10,7 @@ use super::turns::{OutputConfig, Turn};
 use crate::app::App;
 use crate::error::ApiError;
 use crate::json::{Fields, Int, TextOr};
+use crate::openai::structure::response_format;
 use crate::openai::tools::leave_out;
 use crate::unsupported;
 
@@ -109,17 +110,17 @@ impl CountRequest {
             effort = turn.output_config.take().and_then(|config| config.effort).or(effort);
             turn.append(&mut messages, &mut toolbox)?;
         }
-        let is_open = messages
+        let continues = messages
             .last()
             .is_some_and(|last| last["role"] == "assistant" && last["tool_calls"] == json!([]));
 
         let tool_choice = self.tool_choice.as_ref().map_or(Ok(Value::Null), ToolChoice::translate)?;
         let mut chat = Fields::of(json!({
-            "model": self.model, "messages": messages, "continue_final_message": is_open, "stop": self.stop_sequences,
+            "model": self.model, "messages": messages, "continue_final_message": continues, "stop": self.stop_sequences,
             "tools": toolbox.listed, "unlisted_tools": toolbox.unlisted,
             "tool_choice": tool_choice, "reasoning_effort": effort,
             "parallel_tool_calls": self.tool_choice.and_then(|choice| choice.disable_parallel_tool_use) != Some(true),
-            "response_format": format.or(self.output_format).map(|format| json!({ "type": format["type"], "json_schema": format })),
+            "response_format": format.or(self.output_format).map(response_format),
         }));
         chat.adopt(fields, SHARED);
         match (self.thinking, chat.get("chat_template_kwargs").cloned().unwrap_or(json!({}))) {

@@ -62,8 +62,8 @@ impl Turn {
             Some(TextOr::Text(whole)) => vec![text(whole)],
             Some(TextOr::Parts(own)) => own.into_iter().map(Value::Object).collect(),
         };
-        let (mut parts, mut reasoning, mut calls, before) =
-            (Vec::new(), None::<String>, Vec::new(), messages.len());
+        let (mut parts, mut reasoning, mut calls) = (Vec::new(), None::<String>, Vec::new());
+        let mut has_results = false;
         for mut block in own {
             match block["type"].as_str().unwrap_or_default() {
                 kind @ ("thinking" | "tool_use") if self.role != Role::Assistant => {
@@ -83,6 +83,7 @@ impl Turn {
                     calls.push(json!({ "id": block["id"], "function": { "name": block["name"], "arguments": block["input"] } }));
                 }
                 "tool_result" => {
+                    has_results = true;
                     let state = match (block["is_error"] == true, block["status"].as_str()) {
                         (true, _) | (_, Some("failed")) => Some("The tool has failed."),
                         (_, Some("running")) => Some("The tool is still running."),
@@ -99,7 +100,7 @@ impl Turn {
                 _ => add_parts(block, &mut parts, toolbox)?,
             }
         }
-        if messages.len() == before || !parts.is_empty() || !calls.is_empty() {
+        if !has_results || !parts.is_empty() || !calls.is_empty() {
             messages.push(
                 json!({ "role": self.role, "content": parts, "reasoning": reasoning, "tool_calls": calls }),
             );

@@ -5,7 +5,6 @@ mod sockets;
 mod wire;
 
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::SystemTime;
 
 use anyhow::Result;
 use sconce_engine::{CacheEvent, CacheGroup};
@@ -15,6 +14,7 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 pub use self::config::KvEventsConfig;
 use self::sockets::Sockets;
 use self::wire::Batch;
+use crate::app::since_epoch;
 
 /// A replica's sockets and sequence numbers outlast it, for one that later takes its place.
 pub struct Publishers {
@@ -32,11 +32,11 @@ impl Publishers {
     fn channel(&self, replica: usize) -> Result<UnboundedSender<Batch>> {
         let mut channels = self.channels.lock().unwrap_or_else(PoisonError::into_inner);
         for index in channels.len()..=replica {
-            let (config, runtime) =
-                (self.config.of_replica(index)?, Builder::new_current_thread().enable_all().build()?);
+            let config = self.config.of_replica(index)?;
+            let runtime = Builder::new_current_thread().enable_all().build()?;
             tracing::info!("Engine {index:03}: publishing KV cache events at {}", config.endpoint);
-            let (sockets, (sender, batches)) =
-                (runtime.block_on(Sockets::open(config))?, unbounded_channel());
+            let sockets = runtime.block_on(Sockets::open(config))?;
+            let (sender, batches) = unbounded_channel();
             std::thread::Builder::new()
                 .name("kv-events".into())
                 .spawn(move || runtime.block_on(sockets.serve(index, batches)))?;
@@ -58,7 +58,7 @@ pub struct Publisher {
 
 impl Publisher {
     pub(crate) fn publish(&self, events: Vec<CacheEvent>) {
-        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
+        let time = since_epoch().as_secs_f64();
         let _ = self.batches.send(Batch { time, events, groups: self.groups.clone() });
     }
 }

@@ -64,19 +64,16 @@ impl Batch {
         let hash = |hash| BlockHash { hash, as_integer };
         let describe = |pages: &'a Pages| {
             let medium = if pages.medium == Medium::Device { "GPU" } else { "CPU" };
-            (
-                pages.hashes.iter().map(hash).collect(),
-                medium,
-                Some(pages.group).filter(|_| *self.groups != [CacheGroup::Full]),
-            )
+            let group_idx = (*self.groups != [CacheGroup::Full]).then_some(pages.group);
+            (pages.hashes.iter().map(hash).collect(), medium, group_idx)
         };
         match event {
             CacheEvent::Stored(pages, contents) => {
-                let ((block_hashes, medium, group_idx), keys) = (describe(pages), &contents.extra_keys);
-                let window = if let CacheGroup::Window(window) = self.groups[pages.group] {
-                    Some(window)
-                } else {
-                    None
+                let (block_hashes, medium, group_idx) = describe(pages);
+                let keys = &contents.extra_keys;
+                let window = match self.groups[pages.group] {
+                    CacheGroup::Window(window) => Some(window),
+                    _ => None,
                 };
                 Event::BlockStored {
                     block_hashes,

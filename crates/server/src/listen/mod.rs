@@ -48,8 +48,8 @@ pub async fn serve(
 ) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut signalled = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
-    // The usual limit would stop at a thousand clients.
-    let _the_old_one_stays = rlimit::increase_nofile_limit(u64::MAX);
+    // The usual limit would stop at a thousand clients. If it cannot be raised, it stays.
+    _ = rlimit::increase_nofile_limit(u64::MAX);
     if let Some(interval) = config.stats_interval {
         tokio::spawn(metrics.clone().log_stats(interval));
     }
@@ -104,19 +104,17 @@ async fn drain(listener: Listener, connections: GracefulShutdown, app: &Arc<App>
         }
         connections.shutdown().await;
     };
-    let _the_rest_is_cut_off = timeout_at(deadline + ABORT_GRACE, closing).await;
+    // Connections that are still open after this are cut off.
+    _ = timeout_at(deadline + ABORT_GRACE, closing).await;
 }
 
 async fn accept(listener: &Listener, connections: &GracefulShutdown, app: &Arc<App>, router: &Router) {
     loop {
         match listener.accept(app.config.client_timeout).await {
-            Ok((stream, peer)) => drop(tokio::spawn(converse(
-                stream,
-                Peer(peer.into()),
-                app.clone(),
-                router.clone(),
-                connections.watcher(),
-            ))),
+            Ok((stream, peer)) => {
+                let (peer, watcher) = (Peer(peer.into()), connections.watcher());
+                tokio::spawn(converse(stream, peer, app.clone(), router.clone(), watcher));
+            }
             Err(error) => {
                 tracing::warn!("Cannot accept a connection: {error}");
                 sleep(ACCEPT_PAUSE).await;

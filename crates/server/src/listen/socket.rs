@@ -25,7 +25,8 @@ pub struct SocketFile(PathBuf);
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        let _the_next_start_will = std::fs::remove_file(&self.0);
+        // If this fails, the next start removes the file.
+        _ = std::fs::remove_file(&self.0);
     }
 }
 
@@ -114,8 +115,8 @@ impl Listener {
                 let (stream, peer) = listener.accept().await?;
                 let [idle, interval] = [2, 16]
                     .map(|share| (patience / share).clamp(Duration::from_secs(1), Duration::from_secs(3600)));
-                // Each token is a small write, which must not wait for the next.
-                let _it_may_have_closed = stream.set_nodelay(true).and(
+                // Each token is a small write, which must not wait for the next. It fails if the peer has left.
+                _ = stream.set_nodelay(true).and(
                     SockRef::from(&stream)
                         .set_tcp_keepalive(&TcpKeepalive::new().with_time(idle).with_interval(interval)),
                 );

@@ -72,7 +72,9 @@ impl Fetcher {
         attachments: Vec<Attachment>,
         memory: &Charge,
     ) -> Result<Vec<Fetched>, Refused> {
-        let (total, deadline, mut counts) = (&AtomicUsize::new(0), Instant::now() + PATIENCE, [0; 3]);
+        let (total, deadline) = (&AtomicUsize::new(0), Instant::now() + PATIENCE);
+        // An error names a file by its place among those of its modality.
+        let mut counts = [0; 3];
         let one = |attachment: Attachment| {
             let Attachment { modality, is_required, .. } = attachment;
             let index = counts[modality as usize];

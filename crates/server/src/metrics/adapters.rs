@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, PoisonError};
-use std::time::SystemTime;
 
 use prometheus::{GaugeVec, Opts, Registry, Result};
 
 use super::series::register;
+use crate::app::since_epoch;
 
 pub struct AdapterMetrics {
     info: GaugeVec,
@@ -43,9 +43,7 @@ impl AdapterMetrics {
         });
         if labels.as_ref() != Some(&new) {
             // The new series comes first, so that no scrape finds none.
-            self.info
-                .with_label_values(&new)
-                .set(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
+            self.info.with_label_values(&new).set(since_epoch().as_secs_f64());
             labels.replace(new).map(|old| self.info.remove_label_values(&old));
         }
     }

@@ -25,7 +25,7 @@ use self::offload::OffloadMetrics;
 use self::requests::RequestMetrics;
 use self::series::Series;
 use self::tools::ToolMetrics;
-pub(crate) use self::tools::{Dialect, ToolOutcomes};
+pub(crate) use self::tools::ToolOutcomes;
 use crate::Publisher;
 
 /// The cache's settings, which `vllm:cache_config_info` reports as labels.

@@ -3,17 +3,11 @@
 use prometheus::{IntCounter, IntCounterVec, Opts, Registry, Result};
 
 use super::series::register;
+use crate::start::Dialect;
 
 pub struct ToolMetrics(IntCounterVec);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Dialect {
-    Chat,
-    Responses,
-    Other,
-}
-
-/// For one way of asking.
+/// The counters of one dialect, either streamed or whole.
 pub struct ToolOutcomes {
     with_call: IntCounter,
     without_call: IntCounter,

@@ -43,6 +43,7 @@ fn prepare(
 ) -> Result<Pending<Vec<Ready<ChatWriter>>>, ApiError> {
     let BatchRequest { messages } = fields.take()?;
     fields.remove("messages");
+    // False, an empty list and an `n` of 1 ask for nothing.
     let asks = |name| {
         fields.get(name).is_some_and(|value| {
             value != false
@@ -84,12 +85,12 @@ pub async fn batch(
     let chats = app.intake(body, move |app, fields| prepare(app, fields, &headers)).await?;
     // Once for all, so that a batch cannot fill the queue against itself.
     app.check_queue()?;
-    let (heading, mut runs) = (Heading::new::<ChatWriter>(&app, &chats[0].1), Vec::new());
+    let (_, delivery, _) = &chats[0];
+    let heading = Heading::new::<ChatWriter>(&app, delivery);
+    let mut runs = Vec::new();
     for (prepared, _, writer) in chats {
-        runs.push((
-            Run::start_admitted(&app, prepared, Start::whole(heading.id.clone(), arrived)).await?,
-            writer,
-        ));
+        let start = Start::whole(heading.id.clone(), arrived);
+        runs.push((Run::start_admitted(&app, prepared, start).await?, writer));
     }
     let (mut choices, mut usage) = (Vec::new(), Usage::default());
     for (choice, (mut run, mut writer)) in runs.into_iter().enumerate() {

@@ -22,8 +22,8 @@ use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::intake::Pending;
 use crate::json::{Fields, Int};
-use crate::metrics::Dialect;
 use crate::reply_size::TOKEN_BYTES;
+use crate::start::Dialect;
 
 #[derive(Deserialize, ToSchema)]
 pub struct ChatRequest {
@@ -96,8 +96,8 @@ pub fn prepare(
 
 impl ChatRequest {
     fn prepare(self, app: &App, headers: &HeaderMap) -> Result<Pending<Ready<ChatWriter>>, Invalid> {
-        let (Self { conversation, own, lists, tools, structure, options }, limits) =
-            (self, app.frontend.limits());
+        let Self { conversation, own, lists, tools, structure, options } = self;
+        let limits = app.frontend.limits();
         let is_legacy = lists.is_legacy();
         let mut conversation = conversation.convert(app, lists)?;
         let attachments = app.frontend.attachments(&mut conversation)?;
@@ -309,8 +309,8 @@ impl Writer for ChatWriter {
     /// Each chunk has one kind of text, since many clients look for only one in it.
     fn chunks(&mut self, _generation: &Generation, mut delta: Delta) -> Vec<ChatChunk> {
         let shows_more = delta.end.is_some() || self.naming.is_some() || self.token_ids;
-        let (details, Delta { choice: index, first, reasoning, text, calls, .. }) =
-            (self.details(&mut delta), delta);
+        let details = self.details(&mut delta);
+        let Delta { choice: index, first, reasoning, text, calls, .. } = delta;
         let is_blank = reasoning.is_empty() && text.is_empty() && calls.is_empty();
         let parts = [
             first.then(|| MessageDelta::Role { role: self.role.clone(), content: "" }),

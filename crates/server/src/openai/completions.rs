@@ -90,7 +90,8 @@ pub fn prepare(
 
 impl CompletionRequest {
     fn prepare(self, app: &App, headers: &HeaderMap, memory: &Charge) -> Result<Ready<TextWriter>, Refused> {
-        let (Self { own, structure, options }, limits) = (self, app.frontend.limits());
+        let Self { own, structure, options } = self;
+        let limits = app.frontend.limits();
         let (prompts, echo) = (own.prompt.convert(limits)?, options.echo == Some(true));
         if prompts.len() > app.config.max_prompts {
             return Err(Invalid::new(
@@ -112,11 +113,12 @@ impl CompletionRequest {
         let scored = prompt_logprobs.max(logprobs.filter(|_| echo));
         request.spec.prompt_logprobs = scored;
         let prepared = app.frontend.prepare(request, &[], memory)?;
-        let (request, per_token) =
-            (&prepared.request, scored.map_or(usize::from(echo || token_ids), |top| top + 1));
-        check_listing(&prepared, if scored.is_some() { LOGPROB_BYTES } else { TOKEN_BYTES }, |tokens| {
-            tokens * per_token
-        })?;
+        let (entries_per_token, entry_bytes) = match scored {
+            Some(top) => (top + 1, LOGPROB_BYTES),
+            None => (usize::from(echo || token_ids), TOKEN_BYTES),
+        };
+        check_listing(&prepared, entry_bytes, |tokens| tokens * entries_per_token)?;
+        let request = &prepared.request;
         let texts =
             || (0..request.prompts.len()).map(|index| app.frontend.prompt_text(&prepared, index)).collect();
         let echoes = echo.then(texts).transpose()?;

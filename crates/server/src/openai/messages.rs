@@ -97,13 +97,13 @@ impl ConversationFields {
         }
         let continue_final_message = self.continue_final_message == Some(true);
         let (tools, unlisted_tools) = tools.check()?;
-        let answered =
-            self.messages.iter().rev().skip(1).rev().rposition(|message| message.role == "assistant");
+        let earlier = &self.messages[..self.messages.len().saturating_sub(1)];
+        let last_answer = earlier.iter().rposition(|message| message.role == "assistant");
         let messages = self
             .messages
             .into_iter()
             .enumerate()
-            .map(|(index, message)| message.convert(Some(index) < answered));
+            .map(|(index, message)| message.convert(last_answer.is_some_and(|answer| index < answer)));
         Ok(Conversation {
             messages: messages.collect::<Result<_, _>>()?,
             tools,
@@ -124,11 +124,8 @@ fn set_effort(app: &App, effort: &str, has_own_template: bool, variables: &mut M
     let effort = match app.config.effort_map.get(effort) {
         Some(mapped) => mapped,
         None if has_own_template => effort,
-        None => app.frontend.template().nearest_effort(if must_think && effort == "none" {
-            "minimal"
-        } else {
-            effort
-        }),
+        None if must_think && effort == "none" => app.frontend.template().nearest_effort("minimal"),
+        None => app.frontend.template().nearest_effort(effort),
     };
     variables.entry("enable_thinking").or_insert((effort != "none").into());
     variables.insert("reasoning_effort".into(), effort.into());

@@ -121,6 +121,11 @@ pub fn alternatives(count: Int, param: &'static str, limits: &Limits) -> Result<
     limits.check_logprobs(param, count).map(|()| count)
 }
 
+/// Reads `truncate_prompt_tokens`. Its -1 becomes `None`, which keeps as many as fit.
+pub fn tokens_to_keep(count: Int) -> Result<Option<usize>, Invalid> {
+    (count.0 != -1).then(|| count.at_least(1, "truncate_prompt_tokens")).transpose()
+}
+
 impl Options {
     /// Checks the model's name too.
     pub fn take(app: &App, fields: &Fields) -> Result<Self, ApiError> {
@@ -210,7 +215,7 @@ impl Options {
             return Err(Invalid::new("stop", format!("may have no string of over {MAX_STOP_BYTES} bytes")));
         }
         let truncation = self.truncate_prompt_tokens.map(|keep| {
-            let keep = (keep.0 != -1).then(|| keep.at_least(1, "truncate_prompt_tokens")).transpose()?;
+            let keep = tokens_to_keep(keep)?;
             Ok(Truncation::Tokens { keep, drop_end: self.truncation_side == Some(Side::Right) })
         });
         let budget = self.thinking_token_budget.filter(|budget| budget.0 != -1);

@@ -17,10 +17,9 @@ use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::intake::Pending;
 use crate::json::Fields;
-use crate::metrics::Dialect;
 use crate::narration::event_stream;
 use crate::run::Run;
-use crate::start::Start;
+use crate::start::{Dialect, Start};
 
 /// Without a limit, a small request could ask for a reply of gigabytes.
 const MAX_LISTED_ENTRIES: usize = 1 << 22;

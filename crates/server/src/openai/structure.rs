@@ -110,6 +110,11 @@ impl StructureFields {
     }
 }
 
+/// A chat's `response_format`, from another dialect's format, which has its schema beside its type.
+pub fn response_format(flat: Value) -> Value {
+    json!({ "type": flat["type"], "json_schema": flat })
+}
+
 /// JSON, which may come as its text.
 fn document(param: &'static str, value: Option<Value>) -> Result<Option<Value>, Invalid> {
     /// The limits on a body do not see into its strings.

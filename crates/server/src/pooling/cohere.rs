@@ -76,8 +76,8 @@ impl Embeddings {
             (0..).zip(numbers).map(|(at, &number)| u8::from(number >= 0.0) << (7 - at)).sum::<u8>()
         };
         let bytes = || results.iter().flatten().map(|vector| vector.chunks(8).map(signs));
-        let (asked, packing) =
-            (|kind| types.contains(&kind), Packing { endianness: Endianness::Little, ..Packing::default() });
+        let asked = |kind| types.contains(&kind);
+        let packing = Packing { endianness: Endianness::Little, ..Packing::default() };
         Self {
             binary: asked(EmbeddingType::Binary).then(|| {
                 bytes()
@@ -98,8 +98,8 @@ fn embedding(app: &App, fields: &Fields, _: &Charge) -> Result<(Job, Writer), Ap
     {
         return Err(unsupported(param, "the embedding of anything but texts").into());
     }
-    let (request, (pooler, task)) =
-        (fields.take::<EmbedRequest>()?, app.frontend.pooler_for(Some(Task::Embed))?);
+    let request: EmbedRequest = fields.take()?;
+    let (pooler, task) = app.frontend.pooler_for(Some(Task::Embed))?;
     check_count(app, request.texts.len(), "texts")?;
     let names = match request.input_type.as_deref() {
         Some("search_query") => vec!["search_query", "query"],

@@ -20,7 +20,7 @@ use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::intake::Pending;
 use crate::json::{Fields, Int};
-use crate::openai::options::{Side, check_salt, priority, request_id};
+use crate::openai::options::{Side, check_salt, priority, request_id, tokens_to_keep};
 use crate::run::Run;
 use crate::start::Start;
 
@@ -74,6 +74,13 @@ struct Heading {
     usage: Usage,
 }
 
+#[derive(Serialize)]
+struct Listing<T> {
+    #[serde(flatten)]
+    heading: Heading,
+    data: Vec<T>,
+}
+
 /// For each input, its vector or one for each of its tokens.
 type Results = Vec<Vec<Vec<f32>>>;
 
@@ -103,7 +110,7 @@ impl PoolingOptions {
         dimensions.map(|count| pooler.check_dimensions(task, count)).transpose()?;
         if let Some(keep) = self.truncate_prompt_tokens {
             cut = Some(Cut {
-                keep: (keep.0 != -1).then(|| keep.at_least(1, "truncate_prompt_tokens")).transpose()?,
+                keep: tokens_to_keep(keep)?,
                 drops_start: self.truncation_side == Some(Side::Left),
                 keeps_special_tokens: self.truncation_side.is_none(),
             });
@@ -118,17 +125,8 @@ impl PoolingOptions {
             dimensions: dimensions.or(pooler.finishing.dimensions),
             use_activation: self.use_activation.unwrap_or(pooler.finishing.use_activation),
         };
-        Ok((
-            PoolingRequest {
-                inputs,
-                task,
-                add_special_tokens: self.add_special_tokens,
-                cut,
-                instruction,
-                spec,
-            },
-            finishing,
-        ))
+        let add_special_tokens = self.add_special_tokens;
+        Ok((PoolingRequest { inputs, task, add_special_tokens, cut, instruction, spec }, finishing))
     }
 }
 
@@ -161,14 +159,12 @@ async fn serve(
         return Err(ApiError::unavailable("The server has aborted the request"));
     }
     let write = move |app: &App| {
-        let ((pooler, _), tokens) = (app.frontend.pooler_for(None)?, run.generation.usage().prompt_tokens);
+        let (pooler, _) = app.frontend.pooler_for(None)?;
+        let tokens = run.generation.usage().prompt_tokens;
         let results: Result<_, _> = deltas.into_iter().map(|delta| pooler.finish(delta, finishing)).collect();
         let usage = Usage { prompt_tokens: tokens, total_tokens: tokens, completion_tokens: 0 };
-        writer(
-            pooler,
-            Heading { id, object: "list", created: unix_time(), model, usage },
-            results.map_err(ApiError::internal)?,
-        )
+        let heading = Heading { id, object: "list", created: unix_time(), model, usage };
+        writer(pooler, heading, results.map_err(ApiError::internal)?)
     };
     app.blocking(write).await
 }

@@ -11,8 +11,7 @@ use sconce_engine::{Charge, Invalid};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::vectors::Listing;
-use super::{Heading, Job, PoolingOptions, Results, Writer, check_count, serve};
+use super::{Heading, Job, Listing, PoolingOptions, Results, Writer, check_count, serve};
 use crate::app::App;
 use crate::body::JsonBody;
 use crate::error::ApiError;
@@ -100,7 +99,8 @@ fn job(
     documents: &[String],
     memory: &Charge,
 ) -> Result<(Job, usize), ApiError> {
-    let (own, (pooler, _)) = (fields.take::<PairFields>()?, app.frontend.pooler_for(None)?);
+    let own: PairFields = fields.take()?;
+    let (pooler, _) = app.frontend.pooler_for(None)?;
     check_count(app, documents.len(), "documents")?;
     if ![1, documents.len()].contains(&queries.len()) {
         return Err(Invalid::new(
@@ -220,11 +220,11 @@ pub async fn score(
 /// The same as `/score`.
 #[utoipa::path(post, path = "/v1/score", request_body = ScoreRequest, responses((status = 200, description = "OK", body = Object)))]
 pub async fn score_v1(
-    State(app): State<Arc<App>>,
+    app: State<Arc<App>>,
     headers: HeaderMap,
     body: JsonBody,
 ) -> Result<Response, ApiError> {
-    serve(app, headers, body, "score-", scoring).await
+    score(app, headers, body).await
 }
 
 /// Sorts documents by their relevance to a query.
@@ -240,19 +240,19 @@ pub async fn rerank(
 /// The same as `/rerank`.
 #[utoipa::path(post, path = "/v1/rerank", request_body = RerankRequest, responses((status = 200, description = "OK", body = Object)))]
 pub async fn rerank_v1(
-    State(app): State<Arc<App>>,
+    app: State<Arc<App>>,
     headers: HeaderMap,
     body: JsonBody,
 ) -> Result<Response, ApiError> {
-    serve(app, headers, body, "score-", reranking).await
+    rerank(app, headers, body).await
 }
 
 /// The same as `/rerank`.
 #[utoipa::path(post, path = "/v2/rerank", request_body = RerankRequest, responses((status = 200, description = "OK", body = Object)))]
 pub async fn rerank_v2(
-    State(app): State<Arc<App>>,
+    app: State<Arc<App>>,
     headers: HeaderMap,
     body: JsonBody,
 ) -> Result<Response, ApiError> {
-    serve(app, headers, body, "score-", reranking).await
+    rerank(app, headers, body).await
 }

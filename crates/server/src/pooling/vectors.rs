@@ -14,7 +14,7 @@ use serde_json::json;
 use utoipa::ToSchema;
 
 use super::encoding::{EmbedDtype, EncodingFormat, Endianness, Packing};
-use super::{Heading, Job, PoolingOptions, Results, Writer, check_count, serve};
+use super::{Heading, Job, Listing, PoolingOptions, Results, Writer, check_count, serve};
 use crate::app::App;
 use crate::body::JsonBody;
 use crate::error::{ApiError, unsupported};
@@ -91,13 +91,6 @@ enum Item {
     Pooling { index: usize, data: Numbers },
 }
 
-#[derive(Serialize)]
-pub(super) struct Listing<T> {
-    #[serde(flatten)]
-    pub heading: Heading,
-    pub data: Vec<T>,
-}
-
 fn vectors(
     app: &App,
     fields: &Fields,
@@ -119,12 +112,8 @@ fn vectors(
     };
     let writer: Writer = Box::new(move |_, heading, results| {
         if matches!(format, EncodingFormat::Bytes | EncodingFormat::BytesOnly) {
-            return Ok(raw(
-                Some(heading).filter(|_| format == EncodingFormat::Bytes),
-                &results,
-                packing,
-                is_by_token,
-            ));
+            let heading = (format == EncodingFormat::Bytes).then_some(heading);
+            return Ok(raw(heading, &results, packing, is_by_token));
         }
         let data =
             results.into_iter().enumerate().map(|(index, vectors)| item(index, numbers(vectors))).collect();
@@ -144,18 +133,20 @@ fn raw(heading: Option<Heading>, results: &Results, packing: Packing, is_by_toke
             "start": start, "end": body.len(), "shape": shape[usize::from(!is_by_token)..],
         }));
     }
-    // A header is ASCII, and a model's name need not be.
-    let ascii = |text: String| {
-        text.encode_utf16().fold(String::new(), |mut ascii, unit| {
-            _ = match u8::try_from(unit) {
-                Ok(byte @ b' '..=b'~') => ascii.write_char(byte.into()),
-                _ => write!(ascii, "\\u{unit:04x}"),
-            };
-            ascii
-        })
-    };
-    (heading.map(|heading| [("metadata", ascii(json!(Listing { heading, data }).to_string()))]), body)
-        .into_response()
+    let metadata = heading.map(|heading| escape_to_ascii(&json!(Listing { heading, data }).to_string()));
+    (metadata.map(|metadata| [("metadata", metadata)]), body).into_response()
+}
+
+/// A header is ASCII, and a model's name need not be.
+fn escape_to_ascii(json: &str) -> String {
+    let mut ascii = String::new();
+    for unit in json.encode_utf16() {
+        _ = match u8::try_from(unit) {
+            Ok(byte @ b' '..=b'~') => ascii.write_char(byte.into()),
+            _ => write!(ascii, "\\u{unit:04x}"),
+        };
+    }
+    ascii
 }
 
 /// Embeds texts, token ids or a chat.
@@ -205,11 +196,8 @@ pub async fn classify(
                 let best = probs.iter().zip(&pooler.labels).rev().max_by(|a, b| a.0.total_cmp(b.0));
                 Class { index, label: best.map(|(_, label)| label.clone()), num_classes: probs.len(), probs }
             };
-            Ok(Json(Listing {
-                heading,
-                data: results.into_iter().flatten().enumerate().map(class).collect(),
-            })
-            .into_response())
+            let data = results.into_iter().flatten().enumerate().map(class).collect();
+            Ok(Json(Listing { heading, data }).into_response())
         });
         Ok((job(app, fields, fields.take()?, Some(Task::Classify))?, writer))
     })

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use super::scoring::{prepare_labels, read_labels, shares};
+use super::labels::{prepare_labels, read_labels, shares};
 use crate::app::{App, random_id, unix_time};
 use crate::body::JsonBody;
 use crate::error::ApiError;
@@ -135,11 +135,8 @@ impl DecisionRequest {
             ApiError::new(StatusCode::NOT_IMPLEMENTED, "NotImplementedError", None, message)
         };
         let letters = letters.filter(|_| !app.frontend.opens_reasoning(&prompts)).ok_or_else(unfit)?;
-        Ok((
-            prepare_labels(app, prompts, letters.clone(), (self.cache_salt, adapter), memory)?,
-            asked,
-            letters,
-        ))
+        let prepared = prepare_labels(app, prompts, letters.clone(), self.cache_salt, adapter, memory)?;
+        Ok((prepared, asked, letters))
     }
 }
 
@@ -147,8 +144,8 @@ impl Asked {
     /// With its diagnostics.
     fn answer(&self, reading: &Logprob, letters: &[u32]) -> (Value, Value) {
         let labels = &letters[..self.options.len()];
-        let ((shares, total), names) =
-            (shares(reading, labels), self.options.iter().map(|option| option.0.clone()));
+        let (shares, total) = shares(reading, labels);
+        let names = self.options.iter().map(|(name, _)| name.clone());
         let best =
             (0..shares.len()).fold(0, |best, index| if shares[index] > shares[best] { index } else { best });
         let probabilities = Value::from_iter(names.zip(shares.iter().copied()));

@@ -92,9 +92,11 @@ fn prepare(app: &App, fields: &Fields, headers: &HeaderMap) -> Result<Pending<Re
         }
         None => (Vec::new(), None, None),
     };
-    let input = match begins_reasoning.or((!images.is_empty()).then_some(false)) {
-        None => Input::Prompts(vec![Prompt::Tokens(tokens)]),
-        Some(begins_reasoning) => Input::Rendered(Rendered { tokens, tools, begins_reasoning, processor }),
+    let input = if begins_reasoning.is_none() && images.is_empty() {
+        Input::Prompts(vec![Prompt::Tokens(tokens)])
+    } else {
+        let begins_reasoning = begins_reasoning == Some(true);
+        Input::Rendered(Rendered { tokens, tools, begins_reasoning, processor })
     };
     let logprobs = own.logprobs.map(|count| alternatives(count, "logprobs", limits)).transpose()?;
     let max_tokens = options.max_tokens.map(|count| count.at_least(1, "max_tokens")).transpose()?;

@@ -5,6 +5,7 @@ pub mod decisions;
 pub mod derender;
 pub mod generate;
 pub mod hosting;
+mod labels;
 pub mod render;
 pub mod replicas;
 pub mod scoring;

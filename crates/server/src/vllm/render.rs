@@ -185,14 +185,10 @@ pub async fn render_completion(
         let carried = Carried::of(&fields);
         Ok(completions::prepare(app, &fields, &headers)?.then(move |_, (prepared, delivery, _)| {
             let prompts = prepared.request.prompts.len();
-            if json!([carried.given, carried.stream_options, delivery.id]).to_string().len() * prompts
-                > MAX_REPEATED_BYTES
-            {
-                return Err(Invalid::new(
-                    "prompt",
-                    "lists too many prompts to repeat such large settings for each",
-                )
-                .into());
+            let repeated = json!([carried.given, carried.stream_options, delivery.id]).to_string().len();
+            if repeated * prompts > MAX_REPEATED_BYTES {
+                let problem = "lists too many prompts to repeat such large settings for each";
+                return Err(Invalid::new("prompt", problem).into());
             }
             let renderings = (0..prompts).map(|prompt| carried.render(&prepared, &delivery, prompt));
             Ok(Json(Vec::from_iter(renderings)).into_response())

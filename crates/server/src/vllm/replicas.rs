@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::{HeaderValue, StatusCode};
+use axum::http::HeaderValue;
 use sconce_engine::{Invalid, NotScaled};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -60,9 +60,7 @@ pub async fn scale_elastic_ep(State(app): State<Arc<App>>, body: JsonBody) -> Re
         let _no_update = app.weights.hold_idle().await?;
         app.frontend.engines().scale(count, patience).await.map_err(|error| match error {
             NotScaled::Refused(_) => ApiError::refused(error),
-            NotScaled::Undrained(_) => {
-                ApiError::new(StatusCode::REQUEST_TIMEOUT, "Request Timeout", None, error)
-            }
+            NotScaled::Undrained(_) => ApiError::timed_out(error),
         })
     };
     to_the_end(scale).await?;

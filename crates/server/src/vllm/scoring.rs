@@ -5,20 +5,20 @@ use std::time::Instant;
 
 use axum::extract::State;
 use axum::response::Response;
-use sconce_chat::{Logprob, Prepared, Prompt, TextRequest, Usage};
-use sconce_engine::{Adapter, Charge, Invalid, Logprobs, Refused, Sampling};
+use sconce_chat::Prepared;
+use sconce_engine::{Adapter, Charge, Invalid, Refused};
 use serde::Deserialize;
 use serde_json::json;
 use utoipa::ToSchema;
 
+use super::labels::{prepare_labels, read_labels, shares};
 use crate::app::{App, random_id};
 use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::intake::Pending;
 use crate::json::Int;
-use crate::openai::options::{check_salt, token_ids};
+use crate::openai::options::token_ids;
 use crate::openai::reply::Heading;
-use crate::run::Run;
 use crate::start::Start;
 
 /// The query is repeated for each item.
@@ -79,47 +79,10 @@ impl ScoringRequest {
         }
         let labels = token_ids(&self.label_token_ids, "label_token_ids", limits)?;
         let prompts = self.items.iter().map(join).collect::<Result<_, Refused>>()?;
-        Ok((
-            prepare_labels(app, prompts, labels.clone(), (self.cache_salt.clone(), adapter), memory)?,
-            labels,
-        ))
+        let prepared =
+            prepare_labels(app, prompts, labels.clone(), self.cache_salt.clone(), adapter, memory)?;
+        Ok((prepared, labels))
     }
-}
-
-pub fn prepare_labels(
-    app: &App,
-    prompts: Vec<Vec<u32>>,
-    labels: Vec<u32>,
-    (salt, adapter): (Option<String>, Option<Arc<Adapter>>),
-    memory: &Charge,
-) -> Result<Prepared, Refused> {
-    let logprobs = Some(Logprobs { token_ids: Some(labels), ..Logprobs::default() });
-    let sampling = Sampling { temperature: 0.0, logprobs, ..Sampling::default() };
-    let mut request = TextRequest::plain(prompts.into_iter().map(Prompt::Tokens).collect(), 1, sampling);
-    request.spec.cache_salt = salt.map(check_salt).transpose()?;
-    request.spec.adapter = adapter;
-    app.frontend.prepare(request, &[], memory)
-}
-
-/// For each prompt, the likeliest next token, with the labels as its alternatives.
-pub async fn read_labels(
-    app: &Arc<App>,
-    prepared: Prepared,
-    start: Start,
-) -> Result<(Vec<Logprob>, Usage), ApiError> {
-    let mut run = Run::start(app, prepared, start).await?;
-    let readings: Option<_> = run.rest().await?.into_iter().map(|mut delta| delta.logprobs.pop()).collect();
-    Ok((readings.ok_or_else(|| ApiError::refused("The request has been aborted"))?, run.generation.usage()))
-}
-
-/// Each label's probability among them, and the log of that of all of them.
-pub fn shares(reading: &Logprob, labels: &[u32]) -> (Vec<f64>, f64) {
-    let logprob = |label: &u32| {
-        reading.alternatives.iter().find(|one| one.id == *label).map_or(f64::MIN, |one| one.logprob.into())
-    };
-    let best = labels.iter().map(logprob).fold(f64::MIN, f64::max);
-    let total = best + labels.iter().map(|label| (logprob(label) - best).exp()).sum::<f64>().ln();
-    (labels.iter().map(|label| (logprob(label) - total).exp()).collect(), total)
 }
 
 /// Scores each item after a query, by the probability of a label as the next token.

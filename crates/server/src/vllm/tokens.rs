@@ -118,18 +118,16 @@ pub async fn tokenize(State(app): State<Arc<App>>, body: JsonBody) -> Result<Res
         };
         Ok(match input {
             TokenizeInput::Prompt(fields) => Pending::without_files(move |app, memory| {
-                Ok(reply(
-                    app,
-                    app.tokenize(|most| app.frontend.encode(&fields.prompt, special, most, memory))?,
-                ))
+                let tokens =
+                    app.tokenize(|most| app.frontend.encode(&fields.prompt, special, most, memory))?;
+                Ok(reply(app, tokens))
             }),
             TokenizeInput::Chat(fields) => {
                 let mut chat = fields.convert(app, tools)?;
                 Pending::new(app.frontend.attachments(&mut chat)?, move |app, files, memory| {
-                    Ok(reply(
-                        app,
-                        app.tokenize(|most| app.frontend.tokenize(chat, special, files, most, memory))?,
-                    ))
+                    let tokens =
+                        app.tokenize(|most| app.frontend.tokenize(chat, special, files, most, memory))?;
+                    Ok(reply(app, tokens))
                 })
             }
         })

@@ -28,11 +28,10 @@ use crate::app::{App, random_id, unix_time};
 use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::json::Fields;
-use crate::metrics::Dialect;
 use crate::narration::{EventWriter, event_stream, named, narrate};
 use crate::params::{Params, PathId};
 use crate::run::Run;
-use crate::start::Start;
+use crate::start::{Dialect, Start};
 
 /// Makes a response. With `stream`, the reply is a series of server-sent events.
 #[utoipa::path(

@@ -67,10 +67,8 @@ impl Output {
     fn item(&self, index: usize, status: Option<&str>) -> Value {
         let block = &self.blocks.0[index];
         let text = if status.is_some() { &block.text } else { "" };
-        let (id, content) = (
-            |kind| item_id(kind, &self.presentation.stem, index),
-            || Vec::from_iter(status.map(|_| self.part(index, text))),
-        );
+        let id = |kind| item_id(kind, &self.presentation.stem, index);
+        let content = || Vec::from_iter(status.map(|_| self.part(index, text)));
         let mut item = match &block.kind {
             Kind::Reasoning => {
                 json!({ "type": "reasoning", "id": id("rs"), "summary": [], "content": content() })
@@ -118,7 +116,7 @@ impl Output {
     fn edit(&mut self, index: usize, edit: Edit, status: &str) -> Vec<Value> {
         let (block, opened) = (&self.blocks.0[index], self.item(index, None));
         let (is_text, id) = (block.kind == Kind::Text, opened["id"].clone());
-        let (stem, whole) = match &block.kind {
+        let (prefix, text_field) = match &block.kind {
             Kind::Reasoning => ("reasoning_text", "text"),
             Kind::Text => ("output_text", "text"),
             Kind::Call(_) => ("function_call_arguments", "arguments"),
@@ -134,7 +132,7 @@ impl Output {
             }
             Edit::Grew(text) => {
                 let logprobs = if is_text { self.logprobs_from(self.logprobs_told) } else { json!([]) };
-                events.push((format!("{stem}.delta"), json!({ "delta": text, "logprobs": logprobs })));
+                events.push((format!("{prefix}.delta"), json!({ "delta": text, "logprobs": logprobs })));
                 if is_text {
                     self.logprobs_told = self.logprobs.len();
                 }
@@ -142,8 +140,8 @@ impl Output {
             Edit::Closed => {
                 let (item, part) = (self.item(index, Some(status)), self.part(index, &block.text));
                 events.push((
-                    format!("{stem}.done"),
-                    json!({ whole: block.text, "name": item["name"], "logprobs": part["logprobs"] }),
+                    format!("{prefix}.done"),
+                    json!({ text_field: block.text, "name": item["name"], "logprobs": part["logprobs"] }),
                 ));
                 events.extend(is_text.then(|| ("content_part.done".into(), json!({ "part": part }))));
                 events.push(("output_item.done".into(), json!({ "item": item })));
@@ -205,16 +203,16 @@ impl EventWriter for Output {
             _ => "completed",
         };
         // The token that ends reasoning is no part of the text either.
-        let reasoned = (usage.reasoning_tokens
-            + usize::from(self.presentation.begins_reasoning || usage.reasoning_tokens > 0))
-        .saturating_sub(usage.completion_tokens - delta.token_ids.len());
-        self.logprobs.extend(delta.logprobs.drain(..).skip(reasoned));
+        let has_reasoned = self.presentation.begins_reasoning || usage.reasoning_tokens > 0;
+        let text_start = usage.reasoning_tokens + usize::from(has_reasoned);
+        let delta_start = usage.completion_tokens - delta.token_ids.len();
+        self.logprobs.extend(delta.logprobs.drain(..).skip(text_start.saturating_sub(delta_start)));
         let mut events = Vec::new();
         for (index, edit) in self.blocks.push(&mut delta) {
             // The model may stop inside a call.
             let is_call = matches!(self.blocks.0[index].kind, Kind::Call(_) | Kind::CustomCall(_));
-            let is_whole = if is_call { delta.end == Some(End::Calls) } else { status == "completed" }
-                || index + 1 < self.blocks.0.len();
+            let ends_well = if is_call { delta.end == Some(End::Calls) } else { status == "completed" };
+            let is_whole = ends_well || index + 1 < self.blocks.0.len();
             events.extend(self.edit(index, edit, if is_whole { "completed" } else { "incomplete" }));
         }
         if delta.end.is_none() {

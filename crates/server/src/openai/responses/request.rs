@@ -12,6 +12,7 @@ use crate::error::ApiError;
 use crate::json::{Fields, Int, TextOr};
 use crate::openai::chat::TruncationMode;
 use crate::openai::messages::ReasoningEffort;
+use crate::openai::structure::response_format;
 use crate::unsupported;
 
 /// They mean what they do in a chat.
@@ -102,7 +103,7 @@ pub fn translate(app: &App, fields: &Fields, memory: &Charge) -> Result<Translat
         request.max_output_tokens.map(|count| count.at_least(1, "max_output_tokens")).transpose()?;
     let mut chat = Fields::of(json!({
         "tool_choice": request.tool_choice.map(|choice| toolbox.choice(choice)).transpose()?,
-        "response_format": format.map(|format| json!({ "type": format["type"], "json_schema": format })),
+        "response_format": format.map(response_format),
         "reasoning_effort": effort.unwrap_or(json!(request.reasoning.and_then(|reasoning| reasoning.effort))),
         // Agents ask for more than many contexts hold.
         "max_tokens": max_tokens.map(|count| count.min(app.frontend.limits().max_model_len)),

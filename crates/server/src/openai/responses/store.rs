@@ -71,7 +71,8 @@ impl Stored {
 
     /// The items before the response, and then its own.
     pub fn history(&self, memory: &Charge) -> Result<Vec<Value>, ApiError> {
-        let (output, record) = (self.output("previous_response_id", memory)?, self.record.borrow());
+        let output = self.output("previous_response_id", memory)?;
+        let record = self.record.borrow();
         memory.grow(HISTORY_COPIES * record.history.len())?;
         let mut items: Vec<Value> = serde_json::from_str(&record.history).map_err(ApiError::internal)?;
         items.extend(output);
@@ -94,15 +95,8 @@ impl Stored {
         self.record.borrow().events.as_ref()?;
         let batches = unfold((self.record.subscribe(), first), |(mut receiver, next)| async move {
             let fresh = |record: &Record| {
-                Vec::from_iter(
-                    record
-                        .events
-                        .iter()
-                        .flatten()
-                        .skip(next)
-                        .take(EVENTS_AT_ONCE)
-                        .filter_map(|event| event.parse().ok()),
-                )
+                let unread = record.events.iter().flatten().skip(next);
+                Vec::from_iter(unread.take(EVENTS_AT_ONCE).filter_map(|event| event.parse().ok()))
             };
             let waiting = receiver.wait_for(|record| {
                 record.ended || record.events.as_ref().is_some_and(|all| all.len() > next)
@@ -116,8 +110,9 @@ impl Stored {
 
     /// What it takes without any output. Three events repeat the response.
     pub fn opening_bytes(&self) -> usize {
-        let repeated = Some(self.record.borrow()).filter(|record| record.events.is_some());
-        repeated.map_or(0, |record| 3 * record.response.len()) + self.bytes()
+        let own = self.bytes();
+        let record = self.record.borrow();
+        own + if record.events.is_some() { 3 * record.response.len() } else { 0 }
     }
 
     fn bytes(&self) -> usize {
@@ -181,7 +176,8 @@ impl Store {
     pub fn find(&self, id: &str) -> Result<Stored, ApiError> {
         let entries = self.entries();
         let ended = entries.ended.get(id).map(|entry| &entry.stored);
-        ended.or(entries.in_progress.get(id)).cloned().ok_or_else(|| not_found(id))
+        let missing = || not_found("response_id", format!("No response with the id {id:?} is stored"));
+        ended.or(entries.in_progress.get(id)).cloned().ok_or_else(missing)
     }
 
     /// Puts the stored item in place of each reference to one.
@@ -200,7 +196,7 @@ impl Store {
                 let message = format!(
                     "No item with the id {id:?} is stored. Send the item itself, as clients do with store set to false"
                 );
-                ApiError::new(StatusCode::NOT_FOUND, "invalid_request_error", Some("input".into()), message)
+                not_found("input", message)
             };
             let (response, index) = place_of_item(id).ok_or_else(missing)?;
             if !outputs.contains_key(&response) {
@@ -255,9 +251,8 @@ fn place_of_item(id: &str) -> Option<(String, usize)> {
     Some((format!("resp_{stem}"), index.parse().ok()?))
 }
 
-fn not_found(id: &str) -> ApiError {
-    let message = format!("No response with the id {id:?} is stored");
-    ApiError::new(StatusCode::NOT_FOUND, "invalid_request_error", Some("response_id".into()), message)
+fn not_found(param: &str, message: String) -> ApiError {
+    ApiError::new(StatusCode::NOT_FOUND, "invalid_request_error", Some(param.into()), message)
 }
 
 #[cfg(test)]
