@@ -19,7 +19,7 @@ use crate::vllm::replicas::{RANK_HEADER, WANTED_RANK};
 
 pub const REQUEST_ID: &str = "x-request-id";
 
-/// A socket takes a smaller reply at once.
+/// Only a larger reply is charged to the memory budget, since a socket's buffer takes a smaller one at once.
 const CHARGED_BYTES: u64 = 256 << 10;
 
 #[derive(Clone)]
@@ -46,7 +46,7 @@ pub async fn observe(
     }
     exchange.answered(&response);
 
-    // Without the query, in which clients sometimes put keys.
+    // The log leaves out the query, in which clients sometimes put keys.
     let line =
         || format!("{peer} - {:?} {}", format!("{method} {} {version:?}", uri.path()), response.status());
     match (response.extensions().get(), &app.config.access_log_except) {
@@ -69,7 +69,7 @@ pub async fn observe(
         .map(|body| Body::from_stream(body.into_data_stream().inspect(move |_| _ = (&exchange, &drain_hold))))
 }
 
-/// A whole reply is in memory until its client has read it.
+/// Charges a whole reply to the memory budget until its client has read it.
 async fn charged(app: &App, response: Response) -> Result<Response, ApiError> {
     struct Unsent(Bytes, #[expect(dead_code, reason = "it is only held")] Charge);
 

@@ -15,7 +15,7 @@ use crate::error::ApiError;
 
 const MAX_NAME_BYTES: usize = 256;
 
-/// Why an adapter cannot be had.
+/// Why an adapter cannot be loaded.
 pub enum Unloadable {
     NotFound(anyhow::Error),
     Invalid(anyhow::Error),
@@ -32,7 +32,7 @@ pub(crate) struct Loaded {
     pub parent: Option<String>,
 }
 
-/// All of them stay in host memory. A request keeps its own, even if that is unloaded or replaced meanwhile.
+/// The loaded adapters, all in host memory. A request keeps its adapter, even if that is unloaded or replaced meanwhile.
 pub struct Adapters {
     read: ReadAdapter,
     base_names: Vec<String>,
@@ -58,7 +58,7 @@ impl Adapters {
         self.loaded.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// At start.
+    /// Loads an adapter that the command line names.
     pub fn add(&self, name: &str, path: &str, parent: Option<String>) -> anyhow::Result<()> {
         self.load(name, path, parent, false).map_err(|error| anyhow::anyhow!("{}", error.message()))
     }
@@ -88,7 +88,7 @@ impl Adapters {
             ))),
             place => Ok(place),
         };
-        // Before the work, and again after it, during which requests go on.
+        // The name is checked before the weights are read and again after, since the lock is not held meanwhile.
         place(&self.loaded())?;
         let explained = |error: anyhow::Error| {
             format!("The LoRA adapter '{name}' cannot be loaded from {path:?}: {error:#}")

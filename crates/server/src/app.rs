@@ -54,7 +54,7 @@ impl App {
         adapter.map_or(self.model_name(), |adapter| &adapter.name)
     }
 
-    /// Returns the adapter, if it names one. A request may leave the model out.
+    /// Checks a request's `model`, which may be left out. Returns the adapter, if the name is that of one.
     pub fn check_model(&self, name: Option<&str>) -> Result<Option<Arc<Adapter>>, ApiError> {
         let served = &self.config.served_names;
         let Some(name) = name.filter(|&name| !name.is_empty() && !served.iter().any(|served| served == name))
@@ -81,7 +81,7 @@ impl App {
         })
     }
 
-    /// Returns how many requests it has aborted.
+    /// Sends a command to the engines, and returns how many requests it has aborted.
     pub async fn control(&self, control: Control) -> Result<usize, ApiError> {
         self.frontend.engines().control(control).await?.map_err(ApiError::refused)
     }
@@ -97,8 +97,8 @@ impl App {
     }
 }
 
-/// For steps that belong together, whether or not the sender waits.
-pub async fn to_the_end<T: Send + 'static>(
+/// Runs steps that belong together in a task of their own, so that they go on if the client hangs up.
+pub async fn run_to_completion<T: Send + 'static>(
     work: impl Future<Output = Result<T, ApiError>> + Send + 'static,
 ) -> Result<T, ApiError> {
     tokio::spawn(work).await.map_err(ApiError::internal)?
@@ -112,7 +112,7 @@ pub fn unix_time() -> u64 {
     since_epoch().as_secs()
 }
 
-/// A stored response is anyone's who has its id, so no id may tell of another.
+/// Anyone who has a stored response's id can read it, so one id must give no hint of another.
 pub fn random_id() -> String {
     format!("{:016x}", RandomState::new().hash_one(()))
 }

@@ -1,4 +1,4 @@
-//! `--api-key`.
+//! Refuses requests that have none of the keys of `--api-key`.
 
 use std::sync::Arc;
 
@@ -8,10 +8,11 @@ use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
-use crate::anthropic::Refusal;
+use crate::anthropic::AnthropicError;
 use crate::app::App;
 use crate::error::{ApiError, Reason};
 
+/// The routes that need no key.
 const OPEN: [&str; 8] =
     ["/health", "/ping", "/version", "/metrics", "/openapi.json", "/docs", "/docs/oauth2-redirect", "/redoc"];
 
@@ -24,12 +25,13 @@ pub async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) ->
     let is_wrong = offered(request.headers()).next().is_some();
     let reason =
         if is_wrong { "Its key is none of --api-key" } else { "It has no key in Authorization or x-api-key" };
-    let mut response = match path.starts_with("/v1/messages") {
-        true => Refusal(ApiError::new(StatusCode::UNAUTHORIZED, "", None, "Unauthorized")).into_response(),
-        false => {
-            (StatusCode::UNAUTHORIZED, Json(serde_json::json!({ "error": "Unauthorized" }))).into_response()
-        }
-    };
+    let mut response =
+        match path.starts_with("/v1/messages") {
+            true => AnthropicError(ApiError::new(StatusCode::UNAUTHORIZED, "", None, "Unauthorized"))
+                .into_response(),
+            false => (StatusCode::UNAUTHORIZED, Json(serde_json::json!({ "error": "Unauthorized" })))
+                .into_response(),
+        };
     response.extensions_mut().insert(Reason(reason.into()));
     response
 }

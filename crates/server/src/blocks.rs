@@ -1,4 +1,4 @@
-//! One choice as a series of blocks, each of one kind, as the Responses and Messages dialects tell it.
+//! One choice as a series of blocks, each of one kind, as the Responses and Messages dialects present it.
 
 use sconce_chat::Delta;
 
@@ -8,9 +8,9 @@ use crate::app::random_id;
 pub enum Kind {
     Reasoning,
     Text,
-    /// Of the tool with this name. The block's text is the arguments.
+    /// A call of the tool with this name. The block's text is the arguments.
     Call(String),
-    /// The same for a custom tool and its input.
+    /// A call of the custom tool with this name. The block's text is the input.
     CustomCall(String),
 }
 

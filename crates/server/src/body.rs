@@ -21,27 +21,28 @@ const MAX_ITEMS: usize = 1 << 21;
 const MAX_CONTAINERS: usize = 1 << 17;
 /// A body over the limit is read this far and thrown away. Most clients see no reply until they have sent all.
 const MAX_DRAINED_BYTES: usize = 8 * MAX_BYTES;
-/// On average, once the client's timeout has passed.
+/// The least average rate at which a body may arrive.
 const LEAST_BYTES_PER_SECOND: usize = 16 << 10;
 
 /// Bodies above this size take turns, so that their costs do not add up. Smaller ones never wait.
 const LARGE_BYTES: usize = 1 << 20;
 static LARGE_TURNS: Semaphore = Semaphore::const_new(2);
 
-/// While it is translated, a body's text is there this many times, and each of its values takes so much beside.
+/// While a body is translated, this many copies of its text are in memory.
 const PARSED_COPIES: usize = 4;
+/// What each parsed value, and each list or object, takes beside its text.
 const ITEM_BYTES: usize = 128;
 const CONTAINER_BYTES: usize = 512;
-/// These fields become tokens and pixels, which are charged as such. What is made of the others lasts.
+/// These fields become tokens and pixels, which are charged as such. The others stay charged while the request runs.
 const PROMPT_FIELDS: [&str; 4] = ["prompt", "messages", "input", "token_ids"];
 
 /// Not parsed yet, so that parsing can be done off the async threads. Keep it until the request is prepared.
 pub struct JsonBody {
     bytes: Vec<u8>,
-    /// The request's, from its first byte on.
+    /// The request's charge to the memory budget, from its first byte on.
     pub memory: Charge,
-    /// Whether a shutdown had begun before it did.
-    pub is_late: bool,
+    /// Whether the server was already shutting down when the request came.
+    pub began_in_shutdown: bool,
     _turn: Option<SemaphorePermit<'static>>,
 }
 
@@ -73,10 +74,10 @@ impl FromRequest<Arc<App>> for JsonBody {
         let media_type = content_type.and_then(|value| value.split(';').next()).unwrap_or_default();
         let is_json = media_type.trim().eq_ignore_ascii_case("application/json");
 
-        let is_late = app.drain.has_begun();
+        let began_in_shutdown = app.drain.has_begun();
         let declared = request.body().size_hint().exact();
         let (mut chunks, mut received) = (request.into_body().into_data_stream(), 0);
-        // Once it is refused, what has come is let go of, and the rest is only read.
+        // Once the body is refused, what has come is freed, and the rest is read and thrown away.
         let mut kept = Ok((Vec::new(), app.config.memory.charge()));
         let began = Instant::now();
         while received <= MAX_DRAINED_BYTES {
@@ -104,7 +105,7 @@ impl FromRequest<Arc<App>> for JsonBody {
             ));
         }
         let _turn = if received > LARGE_BYTES { LARGE_TURNS.acquire().await.ok() } else { None };
-        Ok(Self { bytes, memory, is_late, _turn })
+        Ok(Self { bytes, memory, began_in_shutdown, _turn })
     }
 }
 
@@ -124,14 +125,14 @@ impl JsonBody {
         self.parse_and_size().map(|(fields, _)| fields)
     }
 
-    /// Leaves nothing charged for having looked.
+    /// The first of these fields that the body has. The parsing leaves nothing charged.
     pub fn first_of<'a>(&self, names: &[&'a str]) -> Result<Option<&'a str>, ApiError> {
         let (fields, parsed) = self.parse_and_size()?;
         self.memory.shrink(parsed);
         Ok(names.iter().copied().find(|name| fields.get(name).is_some()))
     }
 
-    /// With how much of the charge can go once the request is prepared.
+    /// Also returns how many bytes of the charge can be released once the request is prepared.
     pub fn parse_charged(&self) -> Result<(Fields, usize), ApiError> {
         let (fields, parsed) = self.parse_and_size()?;
         let kept = fields
@@ -142,7 +143,7 @@ impl JsonBody {
         Ok((fields, temporary_bytes))
     }
 
-    /// With what it has charged for them.
+    /// Also returns the bytes that it has charged for the fields.
     fn parse_and_size(&self) -> Result<(Fields, usize), ApiError> {
         let (mut items, mut containers, mut in_string, mut bytes) = (0, 0, false, self.bytes.iter());
         while let Some(byte) = bytes.next() {
@@ -165,7 +166,7 @@ impl JsonBody {
     }
 }
 
-/// The parser has bounded its depth.
+/// An estimate of a value's memory. The recursion is safe, since the parser has bounded the depth.
 fn size_of_json(value: &Value) -> usize {
     ITEM_BYTES
         + match value {

@@ -22,7 +22,7 @@ pub struct ServerConfig {
     pub media: MediaConfig,
     pub queue: QueueLimits,
     pub memory: MemoryBudget,
-    /// Of each replica.
+    /// The ranks of each replica.
     pub tensor_parallel_size: usize,
     pub kv_events: Option<KvEventsConfig>,
     /// Whether a trainer may send weights over NCCL.
@@ -55,9 +55,9 @@ pub struct ServerConfig {
     pub cors: Option<Cors>,
     /// Empty, or with a `/` at its start and none at its end.
     pub root_path: String,
-    /// For a connection's next request.
+    /// How long a connection waits for its next request.
     pub keep_alive: Duration,
-    /// For a client that has stopped sending or reading.
+    /// How long a client may stop sending or reading.
     pub client_timeout: Duration,
     pub step_timeout: Duration,
     pub shutdown_timeout: Duration,

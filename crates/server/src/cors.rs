@@ -33,6 +33,7 @@ impl Cors {
     }
 }
 
+/// `None` if the list has `*`.
 fn listed<T: std::str::FromStr>(entries: &[String], flag: &str) -> Result<Option<Vec<T>>> {
     let parse = |entry: &String| entry.parse().ok().with_context(|| format!("{flag} cannot have {entry:?}"));
     entries.iter().all(|entry| entry != "*").then(|| entries.iter().map(parse).collect()).transpose()

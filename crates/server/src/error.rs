@@ -26,7 +26,7 @@ pub struct ApiError {
 pub struct Reason(pub String);
 
 impl Reason {
-    /// Without the strings that the message quotes, which may be a prompt.
+    /// Leaves out the strings that the message quotes, which may be a prompt.
     fn of(message: &str) -> Self {
         let (mut reason, mut is_quoted, mut characters) = (String::new(), false, message.chars());
         while let Some(character) = characters.next().filter(|_| reason.len() < MAX_MESSAGE_BYTES) {
@@ -77,7 +77,7 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, "Bad Request", param, message)
     }
 
-    /// It is no one field's fault.
+    /// A 400 that is no one field's fault.
     pub fn refused(message: impl Display) -> Self {
         Self::new(StatusCode::BAD_REQUEST, "BadRequestError", None, message)
     }
@@ -90,7 +90,7 @@ impl ApiError {
         Self::new(StatusCode::PAYLOAD_TOO_LARGE, "Payload Too Large", None, message)
     }
 
-    /// Another try may work.
+    /// A 503, which tells the client to try again.
     pub fn unavailable(message: impl Display) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "Service Unavailable", None, message)
     }
@@ -163,7 +163,7 @@ impl IntoResponse for ApiError {
     }
 }
 
-/// For a field that would change the answer, and so must not be ignored.
+/// Refuses a field that would change the answer, and so must not be ignored.
 pub fn unsupported(param: &'static str, what: &str) -> Invalid {
     Invalid::new(param, format!("asks for {what}, which this server does not support"))
 }

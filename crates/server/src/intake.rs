@@ -1,4 +1,5 @@
-//! A body's way to the engine: parse it, wait for its images and documents, and prepare it. Only the wait is on the async threads.
+//! A body's way to the engine: parse it, wait for its images and documents, and prepare it.
+//! Only the wait is on the async threads.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -13,12 +14,13 @@ use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::json::Fields;
 
+/// Limits how many requests decode files at once.
 /// Decoding takes a core, and may wait for memory on a thread that others need.
 static DECODING_TURNS: Semaphore = Semaphore::const_new(4);
 
 type Finish<T> = Box<dyn FnOnce(&App, &[Fetched], &Charge) -> Result<T, ApiError> + Send>;
 
-/// What is left to do once the files of its attachments are there.
+/// The rest of a request's preparation, which waits for the files of its attachments.
 pub struct Pending<T> {
     attachments: Vec<Attachment>,
     finish: Finish<T>,
@@ -45,8 +47,8 @@ impl<T: Send + 'static> Pending<T> {
         })
     }
 
-    /// Leaves an error in finishing to whoever comes next.
-    pub fn settled(self) -> Pending<Result<T, ApiError>> {
+    /// Hands an error to the next step as a value, in place of failing.
+    pub fn with_result(self) -> Pending<Result<T, ApiError>> {
         Pending::new(self.attachments, move |app, files, memory| Ok((self.finish)(app, files, memory)))
     }
 
@@ -64,7 +66,7 @@ impl<T: Send + 'static> Pending<T> {
 }
 
 impl App {
-    /// For a body that needs no more than parsing.
+    /// Reads a body that needs no more than parsing.
     pub async fn read<T: DeserializeOwned + Send + 'static>(
         self: &Arc<Self>,
         body: JsonBody,
@@ -72,16 +74,17 @@ impl App {
         self.blocking(move |_| body.parse()?.take()).await
     }
 
+    /// Parses a body, has `translate` convert it, fetches the files that it names, and finishes its preparation.
     pub async fn intake<T: Send + 'static>(
         self: &Arc<Self>,
         body: JsonBody,
         translate: impl FnOnce(&Self, Fields) -> Result<Pending<T>, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
-        if body.is_late {
+        if body.began_in_shutdown {
             return Err(ApiError::unavailable("The server is shutting down. Try another, or again later"));
         }
         let memory = body.memory.clone();
-        // Without images, all is done in one visit to a blocking thread.
+        // Without attachments, all is done in one visit to a blocking thread.
         let first = self.blocking(move |app| {
             let (fields, temporary_bytes) = body.parse_charged()?;
             let progress = match translate(app, fields)? {

@@ -21,7 +21,8 @@ impl Fields {
         )
     }
 
-    /// A type with flattened parts is taken part by part, since serde loses an error's path inside one.
+    /// Deserializes the fields that `T` has. Take a type with flattened parts part by part, since serde loses an
+    /// error's path inside one.
     pub fn take<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
         serde_path_to_error::deserialize(&self.0).map_err(|error| {
             let (path, problem) = (error.path().to_string(), error.inner().to_string());
@@ -36,7 +37,7 @@ impl Fields {
         })
     }
 
-    /// Anything but an object has none.
+    /// A value that is no object has no fields.
     pub fn of(object: Value) -> Self {
         Self(if let Value::Object(fields) = object { fields } else { Map::new() })
     }

@@ -1,7 +1,7 @@
 //! The HTTP server: vLLM's routes, errors and metrics over a [`sconce_chat::Frontend`].
 //!
-//! A request comes in by `listen`, `access` and `auth` to a handler in `openai`, `anthropic`, `pooling` or `vllm`. The handler
-//! has `intake` prepare its body, starts a `run`, and writes that run's deltas in its own dialect.
+//! A request comes in by `listen`, `access` and `auth` to a handler in `openai`, `anthropic`, `pooling` or `vllm`.
+//! The handler has `intake` prepare its body, starts a `run`, and writes that run's deltas in its own dialect.
 
 mod access;
 mod adapters;
@@ -19,13 +19,13 @@ mod kv_events;
 mod listen;
 mod media;
 mod metrics;
-mod narration;
 mod openai;
 mod params;
 mod pooling;
 mod reply_size;
 mod routes;
 mod run;
+mod sse;
 mod start;
 mod traces;
 mod unsupported;

@@ -20,7 +20,7 @@ impl<S: Send + Sync> FromRequestParts<S> for PathId {
     }
 }
 
-/// Those of the query.
+/// The parameters of a URL's query.
 pub struct Params(Vec<(String, String)>);
 
 impl<S: Send + Sync> FromRequestParts<S> for Params {
@@ -38,7 +38,7 @@ impl Params {
         self.0.iter().filter(move |pair| pair.0 == name).map(|pair| pair.1.as_str())
     }
 
-    /// The first is the default.
+    /// The value of the choice that the parameter names. The first choice is the default.
     pub fn one_of<T: Copy>(&self, name: &'static str, choices: &[(&str, T)]) -> Result<T, Invalid> {
         let given = self.all(name).last().unwrap_or(choices[0].0);
         choices.iter().find(|choice| choice.0.eq_ignore_ascii_case(given)).map(|choice| choice.1).ok_or_else(

@@ -36,14 +36,14 @@ pub fn charge_reply(Prepared { request, memory, .. }: &Prepared, start: &Start) 
     let token_bytes = logprob_bytes
         .saturating_mul(logprob_factor)
         .saturating_add((EVENT_BYTES + TOKEN_BYTES) * token_factor);
-    // Before the work is done in vain.
+    // A reply that cannot fit is refused before any work is done for it.
     if start.keeps_tokens() {
         memory.check(fewest_tokens(request).saturating_mul(token_bytes))?;
     }
     Ok(token_bytes)
 }
 
-/// Unless it meets a stop string or a stop token.
+/// The fewest tokens that a request can generate, unless it meets a stop string or a stop token.
 fn fewest_tokens(request: &Request) -> usize {
     let fewest = if request.stopping.ignore_eos { usize::MAX } else { request.stopping.min_tokens.max(1) };
     (0..request.choices()).map(|choice| request.max_tokens_of(choice).min(fewest)).sum()

@@ -29,7 +29,8 @@ macro_rules! with {
     };
 }
 
-/// The one route whose path is spelled otherwise in the document, since a model's id may contain `/`.
+/// The document's base. It has the one route whose path the router spells otherwise, since
+/// a model's id may contain `/`.
 #[derive(OpenApi)]
 #[openapi(info(title = "sconce"), paths(models::retrieve), components(schemas(ApiError)))]
 struct Base;

@@ -16,7 +16,7 @@ use crate::vllm::replicas;
 pub struct Run {
     pub app: Arc<App>,
     pub generation: Generation,
-    /// If calls are looked for. With whether each choice has had one.
+    /// If tool calls are looked for, their counters, and whether each choice has made a call.
     outcomes: Option<(ToolOutcomes, Vec<bool>)>,
     trace_parent: Context,
     is_stream: bool,
@@ -30,7 +30,7 @@ impl Run {
         Self::start_admitted(app, prepared, start).await
     }
 
-    /// However long the queue is.
+    /// Starts without checking the queue's limits.
     pub async fn start_admitted(
         app: &Arc<App>,
         mut prepared: Prepared,
@@ -65,7 +65,7 @@ impl Run {
 
     pub async fn next(&mut self) -> Result<Option<Delta>, ApiError> {
         let next = self.generation.next().await.map_err(ApiError::from).inspect_err(|error| {
-            // Its line in the access log has said 200.
+            // The access log has already said 200 for a stream.
             if self.is_stream {
                 tracing::warn!(
                     "The stream {:?} has failed: {:?}",
@@ -96,7 +96,7 @@ impl Run {
         Ok(Some(delta))
     }
 
-    /// All that are left, by their choices.
+    /// Waits for all remaining deltas, and sorts them by choice.
     pub async fn rest(&mut self) -> Result<Vec<Delta>, ApiError> {
         let mut deltas = Vec::new();
         while let Some(delta) = self.next().await? {

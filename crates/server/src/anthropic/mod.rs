@@ -22,22 +22,22 @@ use crate::app::App;
 use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::intake::Pending;
-use crate::narration::{EventWriter, event_stream, named, narrate};
 use crate::openai::chat;
 use crate::openai::messages::ConversationFields;
 use crate::run::Run;
+use crate::sse::{EventWriter, event_stream, typed_event, write_events};
 use crate::start::Start;
 
 /// An error in Anthropic's envelope.
-pub struct Refusal(pub ApiError);
+pub struct AnthropicError(pub ApiError);
 
-impl<E: Into<ApiError>> From<E> for Refusal {
+impl<E: Into<ApiError>> From<E> for AnthropicError {
     fn from(error: E) -> Self {
         Self(error.into())
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for AnthropicError {
     fn into_response(self) -> Response {
         let body = Json(envelope(&self.0));
         (self.0.into_response().into_parts().0, body).into_response()
@@ -72,7 +72,7 @@ pub async fn create_message(
     State(app): State<Arc<App>>,
     headers: HeaderMap,
     body: Result<JsonBody, ApiError>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, AnthropicError> {
     let arrived = app.arrival()?;
     let (prepared, delivery, _) =
         app.intake(body?, move |app, fields| chat::prepare(app, &translate(app, &fields)?, &headers)).await?;
@@ -81,11 +81,11 @@ pub async fn create_message(
     let mut run =
         Run::start(&app, prepared, Start { pace: delivery.pace(), ..Start::whole(id, arrived) }).await?;
     if delivery.streaming.is_some() {
-        return Ok(event_stream(&app, narrate(run, output).map(named)));
+        return Ok(event_stream(&app, write_events(run, output).map(typed_event)));
     }
     let (deltas, usage) = (run.rest().await?, run.generation.usage());
     deltas.iter().try_for_each(check_end)?;
-    deltas.into_iter().for_each(|delta| drop(output.tell(&app, delta, usage)));
+    deltas.into_iter().for_each(|delta| drop(output.write(&app, delta, usage)));
     Ok(Json(output.message(&app, usage)).into_response())
 }
 
@@ -100,7 +100,7 @@ pub async fn create_message(
 pub async fn count_tokens(
     State(app): State<Arc<App>>,
     body: Result<JsonBody, ApiError>,
-) -> Result<Json<Value>, Refusal> {
+) -> Result<Json<Value>, AnthropicError> {
     let counting = app.intake(body?, |app, fields| {
         let chat = fields.take::<CountRequest>()?.translate(app, &fields)?;
         app.check_model(chat.get("model").and_then(Value::as_str))?;

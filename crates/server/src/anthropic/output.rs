@@ -7,7 +7,7 @@ use super::envelope;
 use crate::app::App;
 use crate::blocks::{Block, Blocks, Edit, Kind};
 use crate::error::ApiError;
-use crate::narration::EventWriter;
+use crate::sse::EventWriter;
 
 pub struct Output {
     id: String,
@@ -21,7 +21,7 @@ impl Output {
         Self { id, model, blocks: Blocks::default(), end: None }
     }
 
-    /// As far as it has come.
+    /// The message so far.
     pub fn message(&self, app: &App, usage: Usage) -> Value {
         let (stop_reason, stop_sequence) = match &self.end {
             None => (None, None),
@@ -95,7 +95,7 @@ fn edit_events(index: usize, block: &Block, edit: Edit) -> Vec<Value> {
 }
 
 impl EventWriter for Output {
-    fn tell(&mut self, app: &App, mut delta: Delta, usage: Usage) -> Vec<Value> {
+    fn write(&mut self, app: &App, mut delta: Delta, usage: Usage) -> Vec<Value> {
         let mut events = Vec::new();
         if delta.first {
             let message = self.message(app, Usage { completion_tokens: 0, ..usage });

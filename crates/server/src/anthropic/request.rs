@@ -14,7 +14,7 @@ use crate::openai::structure::response_format;
 use crate::openai::tools::leave_out;
 use crate::unsupported;
 
-/// They mean what they do in a chat.
+/// The fields that mean the same in a chat, and are copied to it.
 const SHARED: &str =
     "stream temperature top_p top_k seed structured_outputs chat_template_kwargs cache_salt priority";
 /// Claude Code begins its system prompt with such a line, which changes every time and would defeat the prefix cache.
@@ -85,7 +85,7 @@ pub fn translate(app: &App, fields: &Fields) -> Result<Fields, ApiError> {
     let mut chat = prompt.translate(app, fields)?;
     // Agents ask for more than many contexts hold.
     chat.set("max_tokens", max_tokens.0.min(app.frontend.limits().max_model_len as i64));
-    // Clients ask any model to think.
+    // Clients ask any model to think, so one that cannot reason ignores the budget.
     chat.set("thinking_token_budget", budget.filter(|_| app.frontend.parsers().reasoning.is_some()));
     Ok(chat)
 }

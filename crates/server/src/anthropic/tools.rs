@@ -34,7 +34,7 @@ pub struct ToolChoice {
 pub struct Toolbox {
     pub listed: Vec<Value>,
     pub unlisted: Vec<Value>,
-    /// By name, until a message refers to them.
+    /// The tools with `defer_loading`, by name, until a message refers to them.
     deferred: HashMap<String, Value>,
 }
 
@@ -61,7 +61,7 @@ impl Toolbox {
             .map_or_else(|| name.into(), |tool| introduction(self.unlisted.push_mut(tool)))
     }
 
-    /// The same for the `tool` of a `tool_addition`.
+    /// Makes the `tool` of a `tool_addition` callable, and returns the text that tells the model of it.
     pub fn add(&mut self, tool: &Value) -> Result<String, Invalid> {
         let added = match (tool["type"].as_str().unwrap_or_default(), tool["name"].as_str()) {
             ("tool_reference", Some(name)) => match self.deferred.remove(name) {
@@ -83,7 +83,7 @@ impl Toolbox {
 }
 
 impl Tool {
-    /// `None` if it is left out.
+    /// `None` for a tool that only Anthropic could run.
     fn translate(self) -> Result<Option<Value>, Invalid> {
         let Self { r#type, name, description, input_schema, input_examples, strict, .. } = self;
         let (mut description, parameters) = match (r#type.filter(|kind| kind != "custom"), input_schema) {

@@ -43,7 +43,7 @@ fn text(text: impl Into<Value>) -> Value {
     Value::from_iter([("type", "text".into()), ("text", text.into())])
 }
 
-/// Content that is a block's own: text, or further blocks.
+/// The blocks inside a block, whose content is text or a list of them.
 fn blocks(content: Value) -> Result<Vec<Value>, Invalid> {
     match content {
         Value::Null => Ok(Vec::new()),
@@ -54,7 +54,7 @@ fn blocks(content: Value) -> Result<Vec<Value>, Invalid> {
 }
 
 impl Turn {
-    /// The results of tools are messages of their own, before the rest.
+    /// Appends the turn as a chat's messages. Each tool result is a message of its own, before the rest.
     pub fn append(self, messages: &mut Vec<Value>, toolbox: &mut Toolbox) -> Result<(), Invalid> {
         let own = match self.content {
             None if self.role == Role::System => return Ok(()),

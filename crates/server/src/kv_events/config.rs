@@ -1,4 +1,4 @@
-//! `--kv-events-config`.
+//! Reads `--kv-events-config`, and gives each replica its own endpoints.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -67,7 +67,7 @@ impl KvEventsConfig {
         Ok(Self { endpoint: offset(&self.endpoint, replica)?, replay_endpoint, ..self.clone() })
     }
 
-    /// If not, it connects to a subscriber that does.
+    /// Whether the publisher binds its endpoint. If not, it connects to a subscriber that does.
     pub(super) fn binds(&self) -> bool {
         ["*", "::", "ipc://"].iter().any(|sign| self.endpoint.contains(sign))
     }

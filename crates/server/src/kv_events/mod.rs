@@ -45,7 +45,7 @@ impl Publishers {
         Ok(channels[replica].clone())
     }
 
-    /// For a replica whose cache has these groups. It may block.
+    /// The publisher of a replica whose cache has these groups. Opening its sockets may block.
     pub fn publisher(&self, replica: usize, groups: &[CacheGroup]) -> Result<Publisher> {
         Ok(Publisher { batches: self.channel(replica)?, groups: groups.into() })
     }

@@ -17,17 +17,17 @@ use super::KvEventsConfig;
 use super::wire::Batch;
 
 const RECONNECT_INTERVAL: Duration = Duration::from_millis(100);
-/// For a peer to take a connection, or one message of a replay.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// The time for a peer to take a connection, or one message of a replay.
+const PEER_TIMEOUT: Duration = Duration::from_secs(5);
 /// The sequence number that ends a replay: -1.
 const END: [u8; 8] = [0xff; 8];
 
 pub struct Sockets {
     config: KvEventsConfig,
-    /// `None` while it is to connect.
+    /// `None` until a publisher that does not bind has connected.
     publisher: Mutex<Option<PubSocket>>,
     replayer: Option<Mutex<RouterSocket>>,
-    /// Each with its sequence number.
+    /// The batches that can be replayed, each with its sequence number.
     latest: Mutex<VecDeque<(u64, Bytes)>>,
 }
 
@@ -98,7 +98,7 @@ impl Sockets {
         loop {
             let mut socket = PubSocket::new();
             let mut changes = socket.monitor();
-            if let Ok(Ok(())) = timeout(PATIENCE, socket.connect(&self.config.endpoint)).await {
+            if let Ok(Ok(())) = timeout(PEER_TIMEOUT, socket.connect(&self.config.endpoint)).await {
                 *self.publisher.lock().await = Some(socket);
                 while changes
                     .next()
@@ -130,7 +130,7 @@ impl Sockets {
                 missed.into_iter().map(|(number, payload)| (self.topic(), number.to_be_bytes(), payload));
             for (topic, number, payload) in missed.chain([(Bytes::new(), END, Bytes::new())]) {
                 let reply = message(peer.clone(), [Bytes::new(), topic, number.to_vec().into(), payload]);
-                if !matches!(timeout(PATIENCE, socket.send(reply)).await, Ok(Ok(()))) {
+                if !matches!(timeout(PEER_TIMEOUT, socket.send(reply)).await, Ok(Ok(()))) {
                     break;
                 }
             }

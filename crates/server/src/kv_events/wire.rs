@@ -50,7 +50,7 @@ pub struct Batch {
     /// In seconds since 1970.
     pub time: f64,
     pub events: Vec<CacheEvent>,
-    /// Of the cache that they are about.
+    /// The groups of the cache that the events are about.
     pub groups: std::sync::Arc<[CacheGroup]>,
 }
 

@@ -11,7 +11,7 @@ pub struct Drain {
     holds: watch::Sender<()>,
 }
 
-/// A drain waits until it is dropped.
+/// A drain waits until every hold is dropped.
 pub type Hold = watch::Receiver<()>;
 
 impl Drain {

@@ -1,4 +1,4 @@
-//! From the first connection to the end of serving.
+//! Accepts connections and serves them, until a signal or a fault of the engine ends the server.
 
 mod drain;
 mod socket;
@@ -27,7 +27,7 @@ pub use self::drain::{Drain, Hold};
 pub use self::socket::Socket;
 use self::socket::{Listener, Stream};
 pub use self::tls::Tls;
-use self::unread::Drained;
+use self::unread::RequestBody;
 use crate::access::Peer;
 use crate::app::App;
 use crate::{Metrics, ServerConfig, routes};
@@ -36,7 +36,7 @@ use crate::{Metrics, ServerConfig, routes};
 const FAULT_GRACE: Duration = Duration::from_secs(2);
 /// Time for the requests that a shutdown has aborted to say so.
 const ABORT_GRACE: Duration = Duration::from_secs(2);
-/// After a failure to accept, which is mostly for lack of file descriptors.
+/// The pause after a failure to accept, which is mostly for lack of file descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Serves until a signal comes, or fails if the engine does.
@@ -87,12 +87,12 @@ pub async fn serve(
 
 /// The port stays open while requests run, so that probes and routers hear a 503.
 async fn drain(listener: Listener, connections: GracefulShutdown, app: &Arc<App>, router: &Router) {
-    let patience = app.config.shutdown_timeout;
+    let shutdown_timeout = app.config.shutdown_timeout;
     app.drain.begin();
     tracing::info!(
-        "Shutting down. Running requests have {patience:?} to finish, and a second signal stops at once"
+        "Shutting down. Running requests have {shutdown_timeout:?} to finish, and a second signal stops at once"
     );
-    let deadline = Instant::now() + patience;
+    let deadline = Instant::now() + shutdown_timeout;
     let finished = tokio::select! {
         () = accept(&listener, &connections, app, router) => false,
         finished = timeout_at(deadline, app.drain.finished()) => finished.is_ok(),
@@ -113,7 +113,7 @@ async fn accept(listener: &Listener, connections: &GracefulShutdown, app: &Arc<A
         match listener.accept(app.config.client_timeout).await {
             Ok((stream, peer)) => {
                 let (peer, watcher) = (Peer(peer.into()), connections.watcher());
-                tokio::spawn(converse(stream, peer, app.clone(), router.clone(), watcher));
+                tokio::spawn(serve_connection(stream, peer, app.clone(), router.clone(), watcher));
             }
             Err(error) => {
                 tracing::warn!("Cannot accept a connection: {error}");
@@ -124,7 +124,7 @@ async fn accept(listener: &Listener, connections: &GracefulShutdown, app: &Arc<A
 }
 
 /// `None` if the client has failed or stalled. Its request, if any, is then dropped.
-async fn converse(
+async fn serve_connection(
     mut stream: Box<dyn Stream>,
     peer: Peer,
     app: Arc<App>,
@@ -142,7 +142,7 @@ async fn converse(
         if let Some(inner) = without_root(request.uri(), &config.root_path) {
             *request.uri_mut() = inner;
         }
-        router.call(request.map(|body| Drained::new(body, config.client_timeout)))
+        router.call(request.map(|body| RequestBody::new(body, config.client_timeout)))
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(config.keep_alive);
@@ -154,7 +154,7 @@ async fn converse(
     ended.ok()
 }
 
-/// `None` if it is not under the root: a proxy may pass that on, or strip it.
+/// Strips `--root-path` from a URI. `None` if the URI is not under it, as when a proxy has stripped it already.
 fn without_root(uri: &Uri, root: &str) -> Option<Uri> {
     let rest = uri.path_and_query()?.as_str().strip_prefix(root)?;
     if root.is_empty() || !rest.starts_with('/') {

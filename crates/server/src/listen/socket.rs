@@ -20,7 +20,7 @@ pub enum Socket {
     Unix(UnixSocket, SocketFile),
 }
 
-/// Removed when it is dropped.
+/// A Unix socket's file, which is removed when this is dropped.
 pub struct SocketFile(PathBuf);
 
 impl Drop for SocketFile {
@@ -82,7 +82,7 @@ impl Socket {
     }
 }
 
-/// A server that was killed has left its file behind.
+/// Whether the file is a socket on which nobody listens, as a server that was killed leaves behind.
 fn is_abandoned(path: &Path) -> bool {
     path.symlink_metadata().is_ok_and(|metadata| metadata.file_type().is_socket())
         && unix::UnixStream::connect(path).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
@@ -107,14 +107,15 @@ pub enum Listener {
 }
 
 impl Listener {
-    /// With the peer's name. One that vanishes without a word is noticed in about `patience`.
-    pub async fn accept(&self, patience: Duration) -> io::Result<(Box<dyn Stream>, String)> {
+    /// Also returns the peer's name. A peer that vanishes in silence is noticed in about `client_timeout`.
+    pub async fn accept(&self, client_timeout: Duration) -> io::Result<(Box<dyn Stream>, String)> {
         match self {
             Self::Unix { listener, .. } => Ok((Box::new(listener.accept().await?.0), "unix".into())),
             Self::Tcp(listener) => {
                 let (stream, peer) = listener.accept().await?;
-                let [idle, interval] = [2, 16]
-                    .map(|share| (patience / share).clamp(Duration::from_secs(1), Duration::from_secs(3600)));
+                let [idle, interval] = [2, 16].map(|share| {
+                    (client_timeout / share).clamp(Duration::from_secs(1), Duration::from_secs(3600))
+                });
                 // Each token is a small write, which must not wait for the next. It fails if the peer has left.
                 _ = stream.set_nodelay(true).and(
                     SockRef::from(&stream)

@@ -1,4 +1,4 @@
-//! `--ssl-certfile` and its kin.
+//! TLS, from `--ssl-certfile` and the other `--ssl-` flags.
 
 use std::path::Path;
 use std::sync::Arc;

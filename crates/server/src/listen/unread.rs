@@ -15,19 +15,19 @@ use tokio::time::timeout;
 use crate::body::MAX_BYTES;
 
 /// A request's body, which is thrown away in the background if no handler begins to read it.
-pub struct Drained {
+pub struct RequestBody {
     body: Option<Incoming>,
     is_unread: bool,
-    patience: Duration,
+    client_timeout: Duration,
 }
 
-impl Drained {
-    pub fn new(body: Incoming, patience: Duration) -> Self {
-        Self { is_unread: !body.is_end_stream(), body: Some(body), patience }
+impl RequestBody {
+    pub fn new(body: Incoming, client_timeout: Duration) -> Self {
+        Self { is_unread: !body.is_end_stream(), body: Some(body), client_timeout }
     }
 }
 
-impl Body for Drained {
+impl Body for RequestBody {
     type Data = Bytes;
     type Error = hyper::Error;
 
@@ -48,10 +48,10 @@ impl Body for Drained {
     }
 }
 
-impl Drop for Drained {
+impl Drop for RequestBody {
     fn drop(&mut self) {
         if let Some((body, runtime)) = self.body.take_if(|_| self.is_unread).zip(Handle::try_current().ok()) {
-            runtime.spawn(timeout(self.patience, discard(body)));
+            runtime.spawn(timeout(self.client_timeout, discard(body)));
         }
     }
 }

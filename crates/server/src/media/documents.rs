@@ -19,12 +19,12 @@ const MAX_TEXT_BYTES: usize = 2 << 20;
 const MAX_TIME: Duration = Duration::from_secs(10);
 const MAX_READER_BYTES: usize = 256 << 20;
 const READERS_AT_ONCE: usize = 2;
-/// An agent sends a document again with every turn.
+/// The texts of PDFs are cached, since an agent sends a document again with every turn.
 const CACHE_BYTES: usize = 16 << 20;
 const CACHE_ENTRIES: usize = 4096;
 
 pub struct Documents {
-    /// It has the command `pdf-text`.
+    /// The program that has the command `pdf-text`.
     program: PathBuf,
     reader_bytes: usize,
     turns: Semaphore,
@@ -45,7 +45,7 @@ impl Documents {
         self.texts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// In UTF-8. Its capacity is charged to `memory` in place of the file's.
+    /// The document's text in UTF-8. Its capacity is charged to `memory` in place of the file's.
     pub async fn text(&self, file: Vec<u8>, memory: &Charge) -> Result<Vec<u8>> {
         let inspect = move || {
             let is_pdf = file[..file.len().min(HEADER_BYTES)].windows(5).any(|bytes| bytes == b"%PDF-");
@@ -73,7 +73,7 @@ impl Documents {
         Ok(text.into())
     }
 
-    /// As far as the reader comes within the limits.
+    /// As much of a PDF's text as the reader yields within the limits.
     async fn read_pdf(&self, file: &[u8], memory: &Charge) -> Result<String> {
         let _turn = self.turns.acquire().await?;
         memory.grow(self.reader_bytes)?;

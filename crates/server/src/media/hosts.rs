@@ -9,7 +9,7 @@ use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 
 const NOT_PUBLIC: &str = "is not a public address, and --allowed-media-domains does not name it";
 
-/// If there are any, only these, wherever they are. Otherwise all public ones.
+/// The hosts of `--allowed-media-domains`, which may be private. If there are none, all public hosts are allowed.
 #[derive(Clone)]
 pub struct Hosts(Arc<[String]>);
 
@@ -18,7 +18,7 @@ impl Hosts {
         Self(named.iter().map(|host| bare(host)).collect())
     }
 
-    /// For the first URL and for each redirect. Names are checked further as they are resolved.
+    /// Checks the first URL, and each redirect. Names are checked further as they are resolved.
     pub fn check(&self, url: &Url) -> Result<()> {
         ensure!(["http", "https"].contains(&url.scheme()), "{}: is neither http: nor https:", url.scheme());
         let host = bare(url.host_str().unwrap_or_default());

@@ -27,19 +27,19 @@ use crate::body::append;
 const MAX_FILE_BYTES: usize = 32 << 20;
 const MAX_REQUEST_BYTES: usize = 256 << 20;
 const MAX_REDIRECTS: usize = 5;
-/// Of one request.
+/// How many files of one request are fetched at once.
 const FETCHES_AT_ONCE: usize = 16;
-/// After that, no further file is fetched that the request can do without.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// After this long, no further file is fetched that the request can do without.
+const OPTIONAL_FILES_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Default)]
 pub struct MediaConfig {
     pub domains: Vec<String>,
-    /// Canonical.
+    /// The canonical form of `--allowed-local-media-path`.
     pub folder: Option<PathBuf>,
     /// sconce itself, which reads PDFs in a process of their own.
     pub program: PathBuf,
-    /// For each file.
+    /// The time to fetch one image or document.
     pub timeout: Duration,
     pub video_timeout: Duration,
     pub follow_redirects: bool,
@@ -72,7 +72,7 @@ impl Fetcher {
         attachments: Vec<Attachment>,
         memory: &Charge,
     ) -> Result<Vec<Fetched>, Refused> {
-        let (total, deadline) = (&AtomicUsize::new(0), Instant::now() + PATIENCE);
+        let (total, deadline) = (&AtomicUsize::new(0), Instant::now() + OPTIONAL_FILES_TIMEOUT);
         // An error names a file by its place among those of its modality.
         let mut counts = [0; 3];
         let one = |attachment: Attachment| {
@@ -81,7 +81,7 @@ impl Fetcher {
             counts[modality as usize] += 1;
             async move {
                 let contents = match !is_required && Instant::now() > deadline {
-                    true => Err(anyhow!("has not had its turn within {PATIENCE:?}")),
+                    true => Err(anyhow!("has not had its turn within {OPTIONAL_FILES_TIMEOUT:?}")),
                     false => self.contents(attachment, total, memory).await,
                 };
                 match contents.map_err(anyhow::Error::downcast::<OverBudget>) {
@@ -168,7 +168,7 @@ fn check_size(bytes: usize) -> Result<()> {
 }
 
 fn read_within(folder: &Path, url: &Url, memory: &Charge) -> Result<Vec<u8>> {
-    // One message for all, so that it does not tell which files exist elsewhere.
+    // Every cause has the same message, so that it does not tell which files exist elsewhere.
     let path = url.to_file_path().ok().and_then(|path| path.canonicalize().ok());
     let path = path.filter(|path| path.starts_with(folder) && path.is_file());
     let path = path.context("is not a file under --allowed-local-media-path")?;

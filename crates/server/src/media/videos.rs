@@ -11,7 +11,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{ChildStdout, Command};
 use tokio::sync::Semaphore;
 
-/// None of them names other files, as playlists and `concat` do. MP4's references are held by the list of protocols.
+/// Formats that name no other files, unlike playlists and `concat`. The list of protocols blocks MP4's references.
 const CONTAINERS: &str = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng,ivf,yuv4mpegpipe";
 const UNREADABLE: &str =
     "is not an MP4, MOV, WebM, Matroska, AVI, MPEG, FLV, Ogg, WMV or GIF file that ffmpeg can decode";
@@ -34,7 +34,7 @@ pub struct Videos {
 struct Stream {
     frames: usize,
     pixels: usize,
-    /// In seconds.
+    /// The stream's time base, in seconds.
     tick: f64,
     /// From the first frame's start to the last one's end.
     ticks: Option<(i64, i64)>,
@@ -45,7 +45,7 @@ impl Videos {
         Self { turns: Semaphore::new(DECODERS_AT_ONCE), max_model_len: limits.max_model_len }
     }
 
-    /// Its frames are charged to `memory` in place of the file.
+    /// Decodes a video's sampled frames, which are charged to `memory` in place of the file.
     pub async fn clip(&self, file: Vec<u8>, settings: VideoSettings, memory: &Charge) -> Result<Clip> {
         let _turn = self.turns.acquire().await?;
         let deadline = tokio::time::Instant::now() + MAX_TIME;
@@ -117,7 +117,7 @@ impl Stream {
         ffmpeg(file, MAX_PIXELS, &["-c", "copy", "-f", "framecrc"], read).await
     }
 
-    /// A line of the `framecrc` format, if it tells anything.
+    /// Reads one line of the `framecrc` format. `None` if the line is malformed, which leaves the stream as it was.
     fn take(&mut self, line: &str) -> Option<()> {
         let pair = |text: &str, separator| -> Option<(u32, u32)> {
             let (first, second) = text.split_once(separator)?;
@@ -180,7 +180,7 @@ async fn read_ppm(
     Ok(Some((height, width)))
 }
 
-/// Runs it on the file's first video stream, until `read` has what it wants.
+/// Runs ffmpeg on the file's first video stream, until `read` has what it wants.
 async fn ffmpeg<T, Reading: Future<Output = Result<T>>>(
     file: &[u8],
     max_pixels: usize,
@@ -199,7 +199,7 @@ async fn ffmpeg<T, Reading: Future<Output = Result<T>>>(
         "-1",
     ]);
     command.args(["-i", "cache:pipe:0", "-map", "0:V:0"]).args(output_arguments).arg("pipe:1");
-    // It has no use for the server's keys.
+    // The rest of the environment may hold the server's keys.
     let kept = std::env::vars_os()
         .filter(|(name, _)| ["PATH", "LD_LIBRARY_PATH", "TMPDIR"].iter().any(|kept| name == kept));
     command
@@ -215,7 +215,7 @@ async fn ffmpeg<T, Reading: Future<Output = Result<T>>>(
     })?;
     let (mut input, output) = child.stdin.take().zip(child.stdout.take()).context("ffmpeg has no pipes")?;
     let write = async move {
-        // It stops reading a file that it has given up on, which its output shows.
+        // ffmpeg stops reading a file that it has given up on, which its output shows.
         _ = input.write_all(file).await;
         drop(input);
         std::future::pending().await

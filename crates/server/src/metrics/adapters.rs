@@ -15,9 +15,9 @@ pub struct AdapterMetrics {
 
 #[derive(Default)]
 struct State {
-    /// By replica, the running and the waiting ones.
+    /// For each replica, the adapters of its running requests and those of its waiting ones.
     names: BTreeMap<usize, [Vec<String>; 2]>,
-    /// Of the one series, which has no `engine` label.
+    /// The labels of the one series, which has no `engine` label.
     labels: Option<[String; 2]>,
 }
 

@@ -32,7 +32,7 @@ pub struct EngineMetrics {
     pub image_queries: IntCounter,
     pub image_hits: IntCounter,
     step_tokens: Histogram,
-    /// By level.
+    /// One gauge for each level of sleep, of which 0 is awake.
     sleep: [Gauge; 3],
     recent_lookups: Mutex<VecDeque<(usize, usize)>>,
 }

@@ -38,9 +38,9 @@ pub struct CacheInfo {
     pub dtype: &'static str,
     pub prefix_caching: bool,
     pub memory_utilization: Option<f64>,
-    /// Of its tier in host memory, or 0.
+    /// The blocks of the tier in host memory, or 0.
     pub host_blocks: usize,
-    /// On all ranks together.
+    /// A block's size on all ranks together.
     pub block_bytes: usize,
 }
 
@@ -60,7 +60,7 @@ pub struct Metrics {
     most_drafts: Option<usize>,
     replicas: RwLock<Vec<Arc<ReplicaMetrics>>>,
     adapters: Option<Arc<AdapterMetrics>>,
-    /// For requests, and for tokens.
+    /// Refusals by the queue's limit on requests, and by its limit on tokens.
     rejections: [IntCounter; 2],
     pub(crate) request_memory: IntGauge,
     pub(crate) http: HttpMetrics,
@@ -102,7 +102,7 @@ impl Metrics {
         metrics.register_replica(0).map(|_| metrics)
     }
 
-    /// With all before it, unless they have their series.
+    /// Registers the series of this replica and of all before it, unless they exist.
     fn register_replica(&self, replica: usize) -> prometheus::Result<Arc<ReplicaMetrics>> {
         let mut replicas = self.replicas.write().unwrap_or_else(PoisonError::into_inner);
         for index in replicas.len()..=replica {
@@ -124,7 +124,7 @@ impl Metrics {
         self.replicas.read().unwrap_or_else(PoisonError::into_inner).get(replica).cloned()
     }
 
-    /// For the engine of this replica.
+    /// The observer for this replica's engine.
     pub fn observer(
         &self,
         replica: usize,
@@ -134,12 +134,12 @@ impl Metrics {
         Ok(Arc::new(EngineObserver { replica, metrics, adapters, publisher }))
     }
 
-    /// For the requests of a replica that has an observer.
+    /// The recorder for this replica's requests. It records nothing until the replica's series are registered.
     pub(crate) fn recorder(&self, replica: usize) -> Arc<dyn Recorder> {
         self.replica(replica).map_or_else(|| Arc::new(()) as _, |metrics| metrics as _)
     }
 
-    /// For a model that has so many slots for adapters, or 0.
+    /// Adds the metric of LoRA adapters, unless the model has no slots for them.
     pub fn with_adapters(self, slots: usize) -> prometheus::Result<Self> {
         Ok(Self {
             adapters: (slots > 0)

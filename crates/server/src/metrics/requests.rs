@@ -34,7 +34,7 @@ pub struct RequestMetrics {
     prompt_tokens: IntCounter,
     pub computed_prompt_tokens: IntCounter,
     cached_prompt_tokens: IntCounter,
-    /// Those from the device, and those from host memory, each under two names.
+    /// The cached tokens from the device, and those from host memory, each under two names.
     cached_by_source: [[IntCounter; 2]; 2],
     pub generation_tokens: IntCounter,
     ends: [IntCounter; ENDS.len()],

@@ -83,7 +83,7 @@ pub async fn batch(
 ) -> Result<Response, ApiError> {
     let arrived = app.arrival()?;
     let chats = app.intake(body, move |app, fields| prepare(app, fields, &headers)).await?;
-    // Once for all, so that a batch cannot fill the queue against itself.
+    // The queue is checked once for all chats, so that a batch cannot fill the queue against itself.
     app.check_queue()?;
     let (_, delivery, _) = &chats[0];
     let heading = Heading::new::<ChatWriter>(&app, delivery);
@@ -101,5 +101,5 @@ pub async fn batch(
         usage.completion_tokens += own.completion_tokens;
         usage.reasoning_tokens += own.reasoning_tokens;
     }
-    app.blocking(move |app| Ok(heading.over(app, BatchCompletion { choices }, usage))).await
+    app.blocking(move |app| Ok(heading.reply(app, BatchCompletion { choices }, usage))).await
 }

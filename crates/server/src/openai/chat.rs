@@ -146,7 +146,7 @@ impl ChatRequest {
         }
         Ok(Pending::new(attachments, move |app, files, memory| {
             let prepared = app.frontend.prepare(request, files, memory)?;
-            // At about four bytes to a token.
+            // Each choice repeats the role and the echo, which are counted at about four bytes to a token.
             check_listing(&prepared, TOKEN_BYTES, |_| (writer.role.len() + writer.echo.len()) / 4)?;
             writer.prompt = Some(PromptDetails {
                 prompt_token_ids: writer.token_ids.then(|| prepared.request.prompt_of(0).to_vec()),
@@ -236,7 +236,7 @@ pub struct ChatWriter {
     naming: Option<Naming>,
     token_ids: bool,
     prompt_logprobs: Option<usize>,
-    /// Until it has been written.
+    /// `None` once it has been written.
     prompt: Option<PromptDetails>,
     reasoning: bool,
     /// `None` if calls are not looked for.
@@ -246,7 +246,7 @@ pub struct ChatWriter {
 }
 
 impl ChatWriter {
-    /// Leaves in the delta what its message has to show.
+    /// Takes a choice's details out of the delta, and leaves in it what the message has to show.
     fn details(&mut self, delta: &mut Delta) -> ChoiceDetails {
         if delta.first {
             delta.text.insert_str(0, &self.echo);
@@ -254,7 +254,7 @@ impl ChatWriter {
         if !self.reasoning {
             delta.reasoning.clear();
         }
-        // As OpenAI has it.
+        // At OpenAI, the call of a tool that the request has named ends with `stop`.
         if matches!(self.tools, Some(ToolChoice::Named(_))) && delta.end == Some(End::Calls) {
             delta.end = Some(End::Stop(None));
         }

@@ -68,7 +68,7 @@ struct File {
 }
 
 impl Content {
-    /// If the message `is_past`, its sender cannot mend it any more, and a note stands in for what is not supported.
+    /// If the message `is_past`, its sender can no longer change it, and a note stands in for what is not supported.
     pub fn convert(self, is_past: bool) -> Result<Vec<Part>, Invalid> {
         let listed = match self {
             Self::Text(text) => return Ok(vec![Part::Text(text)]),

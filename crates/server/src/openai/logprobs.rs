@@ -5,7 +5,7 @@ use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 use utoipa::ToSchema;
 
-/// JSON has no infinity.
+/// The lowest logprob that is written, since JSON has no infinity.
 const FLOOR: f32 = -9999.0;
 
 #[derive(Clone, Copy)]

@@ -118,7 +118,8 @@ impl ConversationFields {
     }
 }
 
-/// Among a template's variables. The operator's map comes first, and then what the model's template knows.
+/// Puts the reasoning effort among a template's variables: as the operator has mapped it, or else as the nearest one
+/// that the model's template knows.
 fn set_effort(app: &App, effort: &str, has_own_template: bool, variables: &mut Map<String, Value>) {
     let must_think = variables.get("enable_thinking").is_some_and(|thinking| thinking == true);
     let effort = match app.config.effort_map.get(effort) {
@@ -131,7 +132,7 @@ fn set_effort(app: &App, effort: &str, has_own_template: bool, variables: &mut M
     variables.insert("reasoning_effort".into(), effort.into());
 }
 
-/// A request's own, if it has any.
+/// The processor of images and videos with a request's `mm_processor_kwargs`, if it has any.
 pub fn processor(app: &App, settings: Option<Map<String, Value>>) -> Result<Option<Processor>, Invalid> {
     let Some(settings) = settings.filter(|settings| !settings.is_empty()) else { return Ok(None) };
     let refused = |problem: String| Invalid::new("mm_processor_kwargs", problem);

@@ -1,4 +1,4 @@
-//! OpenAI's dialects, with vLLM's extensions. The others are translated to its chat.
+//! OpenAI's dialects, with vLLM's extensions. Responses and Anthropic's Messages are translated to its chat.
 
 pub mod batch;
 pub mod chat;

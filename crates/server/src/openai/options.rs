@@ -127,7 +127,7 @@ pub fn tokens_to_keep(count: Int) -> Result<Option<usize>, Invalid> {
 }
 
 impl Options {
-    /// Checks the model's name too.
+    /// Reads the options, refuses unsupported fields, and checks the model's name.
     pub fn take(app: &App, fields: &Fields) -> Result<Self, ApiError> {
         unsupported::refuse(fields, unsupported::OF_COMPLETIONS)?;
         let options: Self = fields.take()?;
@@ -303,14 +303,14 @@ impl Options {
     }
 }
 
-/// The header wins over the field.
+/// A request's priority. The header wins over the field.
 pub fn priority(field: Option<Int>, headers: &HeaderMap) -> Result<i64, Invalid> {
     let Some(header) = headers.get("x-vllm-priority") else { return Ok(field.unwrap_or_default().0) };
     let priority = header.to_str().ok().and_then(|text| text.parse().ok());
     priority.ok_or_else(|| Invalid::new("priority", "in the X-Vllm-Priority header must be an integer"))
 }
 
-/// The header wins over the field.
+/// A request's id, which is random if it has none. The header wins over the field.
 pub fn request_id(field: Option<&str>, headers: &HeaderMap) -> Result<String, Invalid> {
     let header = headers.get(REQUEST_ID).map(|id| String::from_utf8_lossy(id.as_bytes()).into_owned());
     let id = header.or(field.map(String::from)).filter(|id| !id.is_empty()).unwrap_or_else(random_id);

@@ -17,8 +17,8 @@ use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::intake::Pending;
 use crate::json::Fields;
-use crate::narration::event_stream;
 use crate::run::Run;
+use crate::sse::event_stream;
 use crate::start::{Dialect, Start};
 
 /// Without a limit, a small request could ask for a reply of gigabytes.
@@ -28,11 +28,11 @@ const MAX_LISTED_ENTRIES: usize = 1 << 22;
 pub type Ready<W> = (Prepared, Delivery, W);
 
 pub struct Delivery {
-    /// Without a route's prefix.
+    /// The request's id, without a route's prefix.
     pub id: String,
     pub model: String,
     pub streaming: Option<Streaming>,
-    /// If it is a beam search.
+    /// `Some` only for a beam search.
     pub length_penalty: Option<f32>,
 }
 
@@ -88,8 +88,8 @@ impl Heading {
         }
     }
 
-    /// A whole reply.
-    pub fn over(self, app: &App, body: impl Serialize, usage: sconce_chat::Usage) -> Response {
+    /// A whole reply with this heading.
+    pub fn reply(self, app: &App, body: impl Serialize, usage: sconce_chat::Usage) -> Response {
         Json(Reply { heading: self, body, usage: Usage::new(app, usage) }).into_response()
     }
 }
@@ -170,8 +170,8 @@ impl Ending {
     }
 }
 
-/// For replies in which every choice lists its prompt, with this many `entries` for a prompt of some length. Only
-/// the choices after the first count, since the operator's flags bound that, and its run is charged for it.
+/// Limits and charges a reply in which every choice lists its prompt. `entries` gives their number for a prompt of
+/// some length. The first choice is not counted, since the operator's flags bound it and its run is charged for it.
 pub fn check_listing(
     prepared: &Prepared,
     entry_bytes: usize,
@@ -187,7 +187,7 @@ pub fn check_listing(
     Ok(prepared.memory.grow(listed * entry_bytes)?)
 }
 
-/// Parsing and `prepare` run off the async threads.
+/// Takes a request from its body to its reply. Parsing and `prepare` run off the async threads.
 pub async fn respond<W: Writer>(
     app: Arc<App>,
     body: JsonBody,
@@ -217,7 +217,7 @@ impl<W: Writer> Replying<W> {
         let Self { mut run, heading, mut writer } = self;
         let (deltas, app) = (run.rest().await?, run.app.clone());
         let write = move |app: &App| {
-            Ok(heading.over(app, writer.whole(&run.generation, deltas), run.generation.usage()))
+            Ok(heading.reply(app, writer.whole(&run.generation, deltas), run.generation.usage()))
         };
         app.blocking(write).await
     }

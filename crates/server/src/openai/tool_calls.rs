@@ -63,7 +63,7 @@ impl NamedTool {
 }
 
 impl ToolFields {
-    /// The reply to a request with `functions` has room for one call, so that `is_legacy`.
+    /// `None` if no tool may be called. A request with `functions` `is_legacy`, and its reply has room for one call.
     pub fn convert(self, has_tools: bool, is_legacy: bool) -> Option<ToolUse> {
         let choice = match self.tool_choice.or(self.function_call) {
             None | Some(ToolChoiceField::Mode(ToolMode::Auto)) => {

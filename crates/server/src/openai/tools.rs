@@ -12,7 +12,7 @@ use utoipa::ToSchema;
 use crate::json::Fields;
 
 const MAX_TOOLS: usize = 2048;
-/// Of the kinds of tools that the log has mentioned.
+/// How many kinds of left-out tools are remembered as logged.
 const MAX_REMEMBERED: usize = 64;
 
 #[derive(Deserialize, ToSchema)]
@@ -32,7 +32,7 @@ impl ToolLists {
         self.functions.is_some() && self.tools.as_ref().is_none_or(Vec::is_empty)
     }
 
-    /// Those that the template lists, if any, and the others.
+    /// Returns the tools that the template lists, if any, and the unlisted ones.
     pub fn check(self) -> Result<(Option<Vec<Value>>, Vec<Value>), Invalid> {
         let functions = self.functions.into_iter().flatten().map(|function| json!({ "function": function }));
         let mut listed = check("tools", self.tools.unwrap_or_default())?;
@@ -89,12 +89,13 @@ pub fn function_tool(function: Value) -> Value {
     json!({ "type": "function", "function": Fields::of(function).only("name description parameters strict") })
 }
 
-/// For a tool that becomes available part way through a chat. Listing it at the start would defeat the prefix cache.
+/// Tells the model of a tool that comes part way through a chat. Listing it at the start would defeat the prefix cache.
 pub fn introduction(tool: &Value) -> String {
     format!("You can now call this tool: {}\n", as_function(tool))
 }
 
-/// For a tool that only its provider could run. Agents send those with every request, so each kind is logged once.
+/// Logs that a tool is left out because only its provider could run it. Agents send such tools with every request,
+/// so each kind is logged once.
 pub fn leave_out(kind: &str) {
     static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     let (kind, mut logged) = (format!("{kind:.80}"), LOGGED.lock().unwrap_or_else(PoisonError::into_inner));
@@ -105,7 +106,7 @@ pub fn leave_out(kind: &str) {
     }
 }
 
-/// As text, a step in the history that such a tool has taken elsewhere. Ids and opaque data tell the model nothing.
+/// The text for a step that a provider's tool has taken, without ids and opaque data, which tell the model nothing.
 pub fn transcript(mut step: Value) -> String {
     fn prune(value: &mut Value) {
         const LONGEST_WORD: usize = 2048;

@@ -46,7 +46,7 @@ struct Job {
     task: Task,
     inputs: Vec<PoolingInput>,
     dimensions: Option<Int>,
-    /// Unless the request has `truncate_prompt_tokens`.
+    /// The route's truncation, which `truncate_prompt_tokens` overrides.
     cut: Option<Cut>,
     instruction: Option<String>,
 }
@@ -130,7 +130,7 @@ impl PoolingOptions {
     }
 }
 
-/// The id of the reply begins with `prefix`.
+/// Takes a request from its body to its reply, whose id begins with `prefix`.
 async fn serve(
     app: Arc<App>,
     headers: HeaderMap,

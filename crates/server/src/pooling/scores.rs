@@ -91,7 +91,7 @@ impl Texts {
     }
 }
 
-/// With how many of its inputs are queries by themselves, before the documents.
+/// Also returns how many of the job's inputs are queries, which come before the documents. Pairs have none.
 fn job(
     app: &App,
     fields: &Fields,
@@ -141,7 +141,7 @@ fn job(
     Ok((Job { instruction: own.instruction, ..Job::new(Task::Classify, pairs.collect()) }, 0))
 }
 
-/// One for each document.
+/// A score for each document.
 fn scores(results: Results, queries: usize) -> Vec<f32> {
     let vectors = results.concat();
     match vectors.split_at(queries) {

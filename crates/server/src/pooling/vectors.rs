@@ -122,7 +122,7 @@ fn vectors(
     Ok((job, writer))
 }
 
-/// With a heading, the header `metadata` has it and each result's place in the body.
+/// A reply of packed numbers. With a heading, the header `metadata` has that and each result's place in the body.
 fn raw(heading: Option<Heading>, results: &Results, packing: Packing, is_by_token: bool) -> Response {
     let (mut body, mut data) = (Vec::new(), Vec::new());
     for (index, vectors) in results.iter().enumerate() {

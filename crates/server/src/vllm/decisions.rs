@@ -90,7 +90,7 @@ impl Question {
 }
 
 impl DecisionRequest {
-    /// With the tokens of the letters.
+    /// Also returns the questions as they were asked, and the tokens of the letters.
     fn prepare(
         self,
         app: &App,
@@ -141,7 +141,7 @@ impl DecisionRequest {
 }
 
 impl Asked {
-    /// With its diagnostics.
+    /// The answer, and its diagnostics.
     fn answer(&self, reading: &Logprob, letters: &[u32]) -> (Value, Value) {
         let labels = &letters[..self.options.len()];
         let (shares, total) = shares(reading, labels);

@@ -67,7 +67,7 @@ struct StreamState {
 }
 
 impl GeneratedChoice {
-    /// With `ends`, it ends even if it gives no reason.
+    /// The engine's events for this choice. With `ends`, the choice ends even if it has no `finish_reason`.
     fn events(&self, choice: usize, ends: bool) -> Vec<Event> {
         let finish = match (self.finish_reason.as_deref(), self.stop_reason.as_ref().and_then(Value::as_u64))
         {
@@ -120,7 +120,7 @@ fn stand_in(choices: &[&GeneratedChoice], prompts: usize, n: usize, is_chat: boo
     json!({ "messages": messages, "prompt": prompt, "n": n, "stop": stops, "logprobs": logprobs })
 }
 
-/// Of a count, or of a list of them.
+/// The sum of a list of counts, or the one count.
 fn total(counts: &Value) -> usize {
     let counts = counts.as_array().map_or(std::slice::from_ref(counts), Vec::as_slice);
     counts.iter().filter_map(Value::as_u64).map(|count| count as u32 as usize).sum()
@@ -177,7 +177,7 @@ fn derender<W: Writer>(
         deltas.sort_by_key(|delta| delta.choice);
         let usage = replay.usage();
         let usage = Usage { prompt_tokens: prompt_tokens.unwrap_or(usage.prompt_tokens), ..usage };
-        Ok(heading.over(app, writer.whole(&replay, deltas), usage))
+        Ok(heading.reply(app, writer.whole(&replay, deltas), usage))
     }))
 }
 
@@ -192,15 +192,15 @@ fn chunk_choices(
     let earlier = state.choices.iter().flat_map(|choice| choice.events(choice.index.into(), false));
     let mut events = Vec::from_iter(earlier);
     // Each event makes one delta, until its choice has ended.
-    let mut told = vec![0usize; prepared.request.n];
-    events.iter().for_each(|event| told[event.choice] += 1);
+    let mut old_deltas = vec![0usize; prepared.request.n];
+    events.iter().for_each(|event| old_deltas[event.choice] += 1);
     events.extend(fresh);
 
     let mut replay = app.frontend.replay(prepared, events, Pace::Tokens(1));
     let mut merged = BTreeMap::<usize, Value>::new();
     for delta in replay.replayed()? {
-        let (index, is_old) = (delta.choice, told[delta.choice] > 0);
-        told[index] = told[index].saturating_sub(1);
+        let (index, is_old) = (delta.choice, old_deltas[delta.choice] > 0);
+        old_deltas[index] = old_deltas[index].saturating_sub(1);
         // The writer sees the old ones too, since it keeps count of what it has written.
         for part in writer.chunks(&replay, delta).into_iter().filter(|_| !is_old) {
             merge(merged.entry(index).or_default(), json!(part)["choices"][0].take());
@@ -209,7 +209,7 @@ fn chunk_choices(
     Ok(merged.into_values().collect())
 }
 
-/// Texts and lists are joined.
+/// Adds a chunk's part to the whole. Texts and lists are joined, and other values are replaced unless null.
 fn merge(whole: &mut Value, part: Value) {
     match (whole, part) {
         (Value::Object(whole), Value::Object(part)) => {

@@ -140,7 +140,7 @@ struct TokenWriter {
     id: String,
     mode: OutputMode,
     logprobs: bool,
-    /// Until they have been written.
+    /// `None` once they have been written.
     prompt_logprobs: Option<usize>,
 }
 

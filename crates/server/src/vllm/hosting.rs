@@ -25,8 +25,9 @@ pub async fn invocations(
     body: JsonBody,
 ) -> Result<Response, ApiError> {
     let task = app.frontend.pooler().map(|pooler| pooler.tasks[0]);
-    let telling: &[&str] = if task.is_some() { &["query", "input", "messages"] } else { &["messages"] };
-    let (field, body) = app.blocking(|_| Ok((body.first_of(telling)?, body))).await?;
+    let deciding_fields: &[&str] =
+        if task.is_some() { &["query", "input", "messages"] } else { &["messages"] };
+    let (field, body) = app.blocking(|_| Ok((body.first_of(deciding_fields)?, body))).await?;
     match (task, field) {
         (None, Some(_)) => chat::create(app, headers, body).await,
         (None, None) => completions::create(app, headers, body).await,

@@ -28,7 +28,7 @@ pub fn prepare_labels(
     app.frontend.prepare(request, &[], memory)
 }
 
-/// For each prompt, the likeliest next token, with the labels as its alternatives.
+/// Runs the request, and returns for each prompt the likeliest next token, with the labels as its alternatives.
 pub async fn read_labels(
     app: &Arc<App>,
     prepared: Prepared,
@@ -39,7 +39,7 @@ pub async fn read_labels(
     Ok((readings.ok_or_else(|| ApiError::refused("The request has been aborted"))?, run.generation.usage()))
 }
 
-/// Each label's probability among them, and the log of that of all of them.
+/// Each label's probability among the labels, and the log of the labels' total probability.
 pub fn shares(reading: &Logprob, labels: &[u32]) -> (Vec<f64>, f64) {
     let logprob = |label: &u32| {
         reading.alternatives.iter().find(|one| one.id == *label).map_or(f64::MIN, |one| one.logprob.into())

@@ -11,7 +11,7 @@ use sconce_engine::Invalid;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::anthropic::{self, MessageRequest, Refusal};
+use crate::anthropic::{self, AnthropicError, MessageRequest};
 use crate::app::App;
 use crate::body::JsonBody;
 use crate::error::ApiError;
@@ -22,12 +22,12 @@ use crate::openai::completions::{self, CompletionRequest};
 use crate::openai::reply::Delivery;
 use crate::openai::responses::{self, ResponseRequest};
 
-/// They go into `sampling_params` as they are.
+/// The fields that go into `sampling_params` as they are.
 const SAMPLING: &str = "n min_tokens seed logit_bias allowed_token_ids bad_words stop stop_token_ids ignore_eos \
     include_stop_str_in_output repetition_detection thinking_token_budget skip_special_tokens prompt_logprobs \
     logprob_token_ids response_format structured_outputs guided_json guided_regex guided_choice guided_grammar \
     guided_whitespace_pattern structural_tag use_beam_search length_penalty";
-/// They are repeated for each prompt.
+/// A limit on a request's settings times its prompts, since each rendering repeats them.
 const MAX_REPEATED_BYTES: usize = 32 << 20;
 
 #[derive(Serialize)]
@@ -43,7 +43,7 @@ struct Rendering<'a> {
     priority: i64,
 }
 
-/// With this server's defaults filled in.
+/// The sampling settings, with this server's defaults filled in.
 #[derive(Serialize)]
 struct SamplingParams<'a> {
     temperature: f32,
@@ -165,7 +165,7 @@ pub async fn render_message(
     State(app): State<Arc<App>>,
     headers: HeaderMap,
     body: Result<JsonBody, ApiError>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, AnthropicError> {
     Ok(app
         .intake(body?, move |app, fields| render_chat(app, &anthropic::translate(app, &fields)?, &headers))
         .await?)

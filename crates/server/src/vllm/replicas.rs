@@ -11,14 +11,14 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use crate::app::{App, to_the_end};
+use crate::app::{App, run_to_completion};
 use crate::body::JsonBody;
 use crate::error::ApiError;
 
 pub const RANK_HEADER: &str = "X-data-parallel-rank";
 
 tokio::task_local! {
-    /// That header of the request that is being handled.
+    /// The [`RANK_HEADER`] of the request that is being handled.
     pub static WANTED_RANK: Option<HeaderValue>;
 }
 
@@ -51,19 +51,19 @@ pub async fn is_scaling_elastic_ep(State(app): State<Arc<App>>) -> Json<Value> {
 )]
 pub async fn scale_elastic_ep(State(app): State<Arc<App>>, body: JsonBody) -> Result<Json<Value>, ApiError> {
     let Scale { new_data_parallel_size: count, drain_timeout } = app.read(body).await?;
-    let patience =
+    let timeout =
         Duration::try_from_secs_f64(drain_timeout.unwrap_or(120.0)).ok().filter(|time| !time.is_zero());
-    let patience =
-        patience.ok_or_else(|| Invalid::new("drain_timeout", "must be a number of seconds above 0"))?;
+    let timeout =
+        timeout.ok_or_else(|| Invalid::new("drain_timeout", "must be a number of seconds above 0"))?;
     let scale = async move {
         // A new replica would miss the steps of an update that has begun.
         let _no_update = app.weights.hold_idle().await?;
-        app.frontend.engines().scale(count, patience).await.map_err(|error| match error {
+        app.frontend.engines().scale(count, timeout).await.map_err(|error| match error {
             NotScaled::Refused(_) => ApiError::refused(error),
             NotScaled::Undrained(_) => ApiError::timed_out(error),
         })
     };
-    to_the_end(scale).await?;
+    run_to_completion(scale).await?;
     let message = format!("Scaled to {count} data parallel engines");
     tracing::info!("{message}");
     Ok(Json(json!({ "message": message })))

@@ -21,7 +21,7 @@ use crate::openai::options::token_ids;
 use crate::openai::reply::Heading;
 use crate::start::Start;
 
-/// The query is repeated for each item.
+/// A limit on the query's tokens times the items, since the query is repeated for each.
 const MAX_TOKENS: usize = 1 << 24;
 
 #[derive(Deserialize, ToSchema)]
@@ -46,7 +46,7 @@ enum TextOrTokens {
 }
 
 impl ScoringRequest {
-    /// With the tokens of the labels.
+    /// Also returns the tokens of the labels.
     fn prepare(
         &self,
         app: &App,
@@ -108,5 +108,5 @@ pub async fn generative_scoring(State(app): State<Arc<App>>, body: JsonBody) -> 
         let (shares, total) = shares(reading, &labels);
         json!({ "index": index, "object": "score", "score": shares[0] * if among_labels { 1.0 } else { total.exp() } })
     });
-    Ok(heading.over(&app, json!({ "data": Vec::from_iter(data) }), usage))
+    Ok(heading.reply(&app, json!({ "data": Vec::from_iter(data) }), usage))
 }

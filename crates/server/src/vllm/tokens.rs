@@ -17,7 +17,7 @@ use crate::json::{Fields, Int};
 use crate::openai::messages::ConversationFields;
 use crate::openai::tools::ToolLists;
 
-/// As in vLLM, the least that the default of `--max-tokenize-tokens` is.
+/// As in vLLM, `--max-tokenize-tokens` defaults to this or to twice the context, whichever is more.
 const DEFAULT_MAX_TOKENS: usize = 128 << 10;
 
 impl App {
@@ -34,7 +34,7 @@ impl App {
         )
     }
 
-    /// Holds `encode` to `--max-tokenize-tokens`, which it is given.
+    /// Calls `encode` with the limit of `--max-tokenize-tokens`, and names that flag if there are too many tokens.
     pub fn tokenize(
         &self,
         encode: impl FnOnce(usize) -> Result<Vec<u32>, Refused>,

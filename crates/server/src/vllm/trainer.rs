@@ -38,7 +38,7 @@ pub struct InitInfo {
 }
 
 impl InitInfo {
-    /// For a server of so many `ranks` in all.
+    /// `ranks` counts the ranks of all replicas.
     pub fn read(object: Map<String, Value>, ranks: usize) -> Result<(TrainerGroup, Packing), Invalid> {
         let invalid = |problem: &str| Invalid::new("init_info", problem);
         let info: Self = read("init_info", object)?;

@@ -11,7 +11,7 @@ use tokio::sync::{Mutex, MutexGuard, watch};
 use utoipa::ToSchema;
 
 use super::trainer::{InitInfo, Packing, Tensors};
-use crate::app::{App, to_the_end};
+use crate::app::{App, run_to_completion};
 use crate::body::JsonBody;
 use crate::error::ApiError;
 
@@ -21,7 +21,7 @@ pub struct Weights {
     version: watch::Sender<String>,
     /// Held throughout each step of an update.
     progress: Mutex<Progress>,
-    /// As the trainer has said when its group was joined.
+    /// The packing that the trainer gave when its group was joined.
     packing: watch::Sender<Packing>,
 }
 
@@ -36,7 +36,7 @@ impl Default for Weights {
 }
 
 impl Weights {
-    /// No update begins while this is held.
+    /// Fails if an update is under way. No update begins while the guard is held.
     pub async fn hold_idle(&self) -> Result<MutexGuard<'_, Progress>, ApiError> {
         let progress = self.progress.lock().await;
         let is_idle = *progress == Progress::Idle;
@@ -210,7 +210,7 @@ pub async fn update_weights(State(app): State<Arc<App>>, body: JsonBody) -> Resu
         *progress = on_failure;
         app.control(step).await.map(|_| *progress = on_success)
     };
-    to_the_end(update).await.map(|()| done(message))
+    run_to_completion(update).await.map(|()| done(message))
 }
 
 /// Swaps in the new weights, and drops the prefix cache.
@@ -243,7 +243,7 @@ pub async fn finish_weight_update(
         }
         Ok(())
     };
-    to_the_end(finish).await.map(|()| done("Weight update finished"))
+    run_to_completion(finish).await.map(|()| done("Weight update finished"))
 }
 
 /// Does a whole update for the method `reload_weights`, and refuses any other.
@@ -265,5 +265,5 @@ pub async fn collective_rpc(State(app): State<Arc<App>>, body: JsonBody) -> Resu
         app.control(Control::StageWeights(NewWeights::Folder(folder))).await?;
         app.control(Control::CommitWeights).await.map(drop)
     };
-    to_the_end(reload).await.map(|()| Json(json!({ "results": [null] })))
+    run_to_completion(reload).await.map(|()| Json(json!({ "results": [null] })))
 }

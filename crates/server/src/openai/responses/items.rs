@@ -8,14 +8,14 @@ use super::tools::{BuiltIn, Toolbox, flat_name};
 use crate::error::unsupported;
 use crate::openai::tools::transcript;
 
-/// Before the text of reasoning in `encrypted_content`, which some clients send back in place of `content`.
+/// Precedes the text of reasoning in `encrypted_content`, which some clients send back in place of `content`.
 pub const REASONING_MARK: &str = "sconce:";
 
 #[derive(Default)]
 pub struct History {
     pub messages: Vec<Value>,
     pub toolbox: Toolbox,
-    /// As the latest `configuration_update` has set them.
+    /// The reasoning effort and the text's format, as the latest `configuration_update` has set them.
     pub effort: Option<Value>,
     pub format: Option<Value>,
 }
@@ -119,7 +119,7 @@ impl History {
         self.messages.push(Value::from_iter([("role", role), ("content", content)]));
     }
 
-    /// What a provider's tool has done.
+    /// Adds what a provider's tool has done, as the assistant's text.
     fn recount(&mut self, item: Value) {
         self.open_turn(&["content", "tool_calls"])["content"] = transcript(item).into();
     }

@@ -28,9 +28,9 @@ use crate::app::{App, random_id, unix_time};
 use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::json::Fields;
-use crate::narration::{EventWriter, event_stream, named, narrate};
 use crate::params::{Params, PathId};
 use crate::run::Run;
+use crate::sse::{EventWriter, event_stream, typed_event, write_events};
 use crate::start::{Dialect, Start};
 
 /// Makes a response. With `stream`, the reply is a series of server-sent events.
@@ -48,7 +48,7 @@ pub async fn create_response(
         let Translation { chat, history, settings, background, callees, encrypted_reasoning } =
             translate(app, &fields, &memory)?;
         let streams = chat.get("stream").is_some_and(|stream| stream == true);
-        Ok(chat::prepare(app, &chat, &headers)?.settled().then(move |app, ready| {
+        Ok(chat::prepare(app, &chat, &headers)?.with_result().then(move |app, ready| {
             let stem = random_id();
             let mut presentation =
                 Presentation { stem: stem.clone(), callees, encrypted_reasoning, begins_reasoning: false };
@@ -86,7 +86,7 @@ pub async fn create_response(
     });
     let (prepared, delivery, id, mut output, background) = match intake.await? {
         ControlFlow::Continue(ready) => ready,
-        ControlFlow::Break(events) => return Ok(event_stream(&app, iter(events).map(named))),
+        ControlFlow::Break(events) => return Ok(event_stream(&app, iter(events).map(typed_event))),
     };
     let pace = if background && delivery.streaming.is_none() { Pace::Tokens(1) } else { delivery.pace() };
     let mut run =
@@ -96,15 +96,15 @@ pub async fn create_response(
     if let Some(stored) = output.stored.clone().filter(|_| background) {
         let reply = show(&app, &stored, delivery.streaming.map(|_| 0));
         app.responses.begin(stored);
-        tokio::spawn(narrate(run, output).count());
+        tokio::spawn(write_events(run, output).count());
         return reply;
     }
     if delivery.streaming.is_some() {
-        return Ok(event_stream(&app, iter(first_events).chain(narrate(run, output)).map(named)));
+        return Ok(event_stream(&app, iter(first_events).chain(write_events(run, output)).map(typed_event)));
     }
     let deltas = run.rest().await?;
     let write = move |app: &App| {
-        deltas.into_iter().for_each(|delta| drop(output.tell(app, delta, run.generation.usage())));
+        deltas.into_iter().for_each(|delta| drop(output.write(app, delta, run.generation.usage())));
         Ok(Json(output.response).into_response())
     };
     app.blocking(write).await
@@ -112,7 +112,7 @@ pub async fn create_response(
 
 /// A response before it has any output.
 fn opening(model: &str, id: &str, settings: Fields, sampling: &Sampling) -> Value {
-    // By way of their text, or 0.7 would become 0.699999988079071.
+    // The numbers are widened by way of their text, or 0.7 would become 0.699999988079071.
     let [temperature, top_p] =
         [sampling.temperature, sampling.top_p].map(|number| number.to_string().parse::<f64>().ok());
     let own = json!({
@@ -127,7 +127,7 @@ fn opening(model: &str, id: &str, settings: Fields, sampling: &Sampling) -> Valu
     response
 }
 
-/// As it is now, or its events from the one with this number on.
+/// Replies with a stored response as it is now, or with a stream of its events from `first_event` on.
 fn show(app: &App, stored: &Stored, first_event: Option<usize>) -> Result<Response, ApiError> {
     let Some(first) = first_event else {
         return Ok(([(header::CONTENT_TYPE, "application/json")], stored.response()).into_response());
@@ -135,7 +135,7 @@ fn show(app: &App, stored: &Stored, first_event: Option<usize>) -> Result<Respon
     let events = stored
         .events(first)
         .ok_or_else(|| Invalid::new("stream", "needs a response that was made with background"))?;
-    Ok(event_stream(app, events.map(named)))
+    Ok(event_stream(app, events.map(typed_event)))
 }
 
 /// Fetches a stored response, or the events of one that was made in the background.

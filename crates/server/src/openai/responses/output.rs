@@ -9,12 +9,12 @@ use super::tools::{BuiltIn, Callee, Callees};
 use crate::app::App;
 use crate::blocks::{Blocks, Edit, Kind};
 use crate::error::ApiError;
-use crate::narration::EventWriter;
 use crate::openai::logprobs::{ChatLogprobs, Naming};
+use crate::sse::EventWriter;
 
 /// What decides how a choice's blocks become items.
 pub struct Presentation {
-    /// Of the items' ids.
+    /// The random part that the items' ids have in common.
     pub stem: String,
     pub callees: Callees,
     pub encrypted_reasoning: bool,
@@ -25,10 +25,10 @@ pub struct Output {
     pub response: Value,
     pub stored: Option<Stored>,
     blocks: Blocks,
-    /// Only those of the text.
+    /// The logprobs of the text, without those of the reasoning.
     logprobs: Vec<Logprob>,
-    logprobs_told: usize,
-    events_told: usize,
+    logprobs_sent: usize,
+    events_sent: usize,
     presentation: Presentation,
 }
 
@@ -39,8 +39,8 @@ impl Output {
             stored,
             blocks: Blocks::default(),
             logprobs: Vec::new(),
-            logprobs_told: 0,
-            events_told: 0,
+            logprobs_sent: 0,
+            events_sent: 0,
             presentation,
         }
     }
@@ -48,14 +48,14 @@ impl Output {
     pub fn begin(&mut self) -> Vec<Value> {
         let events =
             ["created", "in_progress"].map(|name| self.event(name, json!({ "response": self.response })));
-        self.stored.iter().for_each(|stored| stored.note(&events));
+        self.stored.iter().for_each(|stored| stored.keep_events(&events));
         events.into()
     }
 
     fn event(&mut self, name: &str, mut fields: Value) -> Value {
         (fields["type"], fields["sequence_number"]) =
-            (format!("response.{name}").into(), self.events_told.into());
-        self.events_told += 1;
+            (format!("response.{name}").into(), self.events_sent.into());
+        self.events_sent += 1;
         fields
     }
 
@@ -63,7 +63,7 @@ impl Output {
         json!(ChatLogprobs::new(&self.logprobs[first..], Naming::Text).content)
     }
 
-    /// Without a `status`, as it was when it was opened.
+    /// A block as an output item. Without a `status`, the item is as it was when it was opened.
     fn item(&self, index: usize, status: Option<&str>) -> Value {
         let block = &self.blocks.0[index];
         let text = if status.is_some() { &block.text } else { "" };
@@ -131,10 +131,10 @@ impl Output {
                 );
             }
             Edit::Grew(text) => {
-                let logprobs = if is_text { self.logprobs_from(self.logprobs_told) } else { json!([]) };
+                let logprobs = if is_text { self.logprobs_from(self.logprobs_sent) } else { json!([]) };
                 events.push((format!("{prefix}.delta"), json!({ "delta": text, "logprobs": logprobs })));
                 if is_text {
-                    self.logprobs_told = self.logprobs.len();
+                    self.logprobs_sent = self.logprobs.len();
                 }
             }
             Edit::Closed => {
@@ -162,7 +162,7 @@ impl Output {
         events.into_iter().map(place).collect()
     }
 
-    /// It is stored before its last event is sent, so that the next request finds it.
+    /// Ends the response. It is stored before its last event is sent, so that the next request finds it.
     fn end(&mut self, app: &App, status: &str, mut events: Vec<Value>) -> Vec<Value> {
         self.response["status"] = status.into();
         // The API has no event for a cancellation.
@@ -196,7 +196,7 @@ fn built_in_call(tool: BuiltIn, id: String, arguments: &str) -> Value {
 }
 
 impl EventWriter for Output {
-    fn tell(&mut self, app: &App, mut delta: Delta, usage: Usage) -> Vec<Value> {
+    fn write(&mut self, app: &App, mut delta: Delta, usage: Usage) -> Vec<Value> {
         let status = match delta.end {
             Some(End::Length | End::Repetition) => "incomplete",
             Some(End::Abort | End::Error) => "cancelled",
@@ -216,7 +216,7 @@ impl EventWriter for Output {
             events.extend(self.edit(index, edit, if is_whole { "completed" } else { "incomplete" }));
         }
         if delta.end.is_none() {
-            self.stored.iter().for_each(|stored| stored.note(&events));
+            self.stored.iter().for_each(|stored| stored.keep_events(&events));
             return events;
         }
         self.response["incomplete_details"] =

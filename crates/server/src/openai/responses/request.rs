@@ -15,11 +15,11 @@ use crate::openai::messages::ReasoningEffort;
 use crate::openai::structure::response_format;
 use crate::unsupported;
 
-/// They mean what they do in a chat.
+/// The fields that mean the same in a chat, and are copied to it.
 const SHARED: &str = "model stream temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty \
     logit_bias seed stop stop_token_ids ignore_eos include_stop_str_in_output skip_special_tokens structured_outputs \
     chat_template_kwargs mm_processor_kwargs thinking_token_budget cache_salt priority request_id parallel_tool_calls";
-/// A response repeats them.
+/// The fields that a response repeats.
 const SETTINGS: &str = "background instructions max_output_tokens max_tool_calls metadata parallel_tool_calls \
     previous_response_id prompt_cache_key reasoning service_tier text tool_choice tools top_logprobs truncation user";
 

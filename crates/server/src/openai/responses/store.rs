@@ -18,22 +18,22 @@ use crate::error::ApiError;
 const BUDGET_DIVISOR: usize = 4;
 /// What a response takes beside its text.
 const ENTRY_BYTES: usize = 1 << 10;
-/// Of a history's text, while the chat that continues it is prepared.
+/// The copies of a history's text that are in memory while the chat that continues it is prepared.
 const HISTORY_COPIES: usize = 4;
-/// A reader parses no more of them ahead of its client.
+/// A reader parses no more events than this ahead of its client.
 const EVENTS_AT_ONCE: usize = 64;
 const MAX_AGE: Duration = Duration::from_secs(24 * 3600);
 
-/// All is JSON text, whose size is known.
+/// Its parts are kept as JSON text, so that their size is known.
 #[derive(Default)]
 struct Record {
     response: String,
     /// The items before the response.
     history: String,
-    /// Only one in the background keeps them.
+    /// Only a response in the background keeps its events.
     events: Option<Vec<String>>,
     ended: bool,
-    /// From its end on, for as long as the store or a reader has it.
+    /// The response's charge from its end on, for as long as the store or a reader has it.
     memory: Option<Charge>,
 }
 
@@ -50,7 +50,7 @@ impl Stored {
         Self { id: id.into(), record: watch::Sender::new(record) }
     }
 
-    pub fn note(&self, events: &[Value]) {
+    pub fn keep_events(&self, events: &[Value]) {
         self.record.send_modify(|record| {
             record.events.iter_mut().for_each(|kept| kept.extend(events.iter().map(Value::to_string)))
         });
@@ -90,7 +90,7 @@ impl Stored {
             .map_err(ApiError::internal)
     }
 
-    /// From the one with this number on, as they come. `None` if they are not kept.
+    /// The events from the one numbered `first` on, as they come. `None` if they are not kept.
     pub fn events(&self, first: usize) -> Option<impl Stream<Item = Value> + use<>> {
         self.record.borrow().events.as_ref()?;
         let batches = unfold((self.record.subscribe(), first), |(mut receiver, next)| async move {
@@ -108,7 +108,7 @@ impl Stored {
         Some(batches.flatten())
     }
 
-    /// What it takes without any output. Three events repeat the response.
+    /// The memory that the response takes without any output. Three events repeat the response.
     pub fn opening_bytes(&self) -> usize {
         let own = self.bytes();
         let record = self.record.borrow();
@@ -131,10 +131,10 @@ pub struct Store {
 
 #[derive(Default)]
 struct Entries {
-    /// Those in the background. Their runs are charged for them, and no other response pushes them out.
+    /// The responses in the background. Their runs are charged for them, and no other response pushes them out.
     in_progress: HashMap<String, Stored>,
     ended: LinkedHashMap<String, Entry>,
-    /// Of those that have ended.
+    /// The size of the responses that have ended.
     bytes: usize,
 }
 
@@ -219,9 +219,9 @@ impl Store {
         entries.remove(id);
     }
 
-    /// One in the background has been here from its start, and does not come back if it is gone.
+    /// Stores a response that has ended, unless it ran in the background and was deleted meanwhile.
     pub fn finish(&self, stored: Stored, response: &Value, last_events: &[Value]) {
-        stored.note(last_events);
+        stored.keep_events(last_events);
         let (response, memory) = (response.to_string(), self.budget.charge());
         let mut entries = self.entries();
         stored.record.send_modify(|record| {

@@ -35,7 +35,7 @@ impl BuiltIn {
         }
     }
 
-    /// Of a call's item, the field that has the arguments.
+    /// The field of a call's item that has the arguments.
     pub fn field(self) -> &'static str {
         match self {
             Self::ApplyPatch => "operation",
@@ -44,7 +44,7 @@ impl BuiltIn {
         }
     }
 
-    /// `None` if the request wants the provider to run it.
+    /// The tool as a function. `None` if the request wants the provider to run it.
     fn function(self, tool: &Value) -> Option<Value> {
         let (text, integer) = (json!({ "type": "string" }), json!({ "type": "integer" }));
         let texts = json!({ "type": "array", "items": text });
@@ -89,7 +89,7 @@ pub enum Callee {
     BuiltIn(BuiltIn),
 }
 
-/// By the names that the model knows.
+/// The request's tools, by the names that the model knows.
 pub type Callees = HashMap<String, Callee>;
 
 /// The name by which the model knows a tool, for anything with a `name` and perhaps a `namespace`.
@@ -131,7 +131,7 @@ impl Toolbox {
         Ok(text)
     }
 
-    /// Those that are new.
+    /// A chat's tools for those that are not known yet. With `defers`, those with `defer_loading` are left out.
     fn translate(&mut self, tools: &[Value], defers: bool) -> Result<Vec<Value>, Invalid> {
         let mut translated = Vec::new();
         for tool in tools {
@@ -147,7 +147,7 @@ impl Toolbox {
                     return Err(Invalid::new("tools", problem));
                 }
             };
-            // It can be long, so only the first member has it.
+            // A namespace's description can be long, so only the first member has it.
             let mut preface = namespace.zip(tool["description"].as_str());
             for member in members.iter().filter(|member| !(defers && member["defer_loading"] == true)) {
                 let Some((name, mut flat)) = self.register(namespace, member)? else { continue };

@@ -13,16 +13,17 @@ use crate::app::App;
 use crate::error::ApiError;
 use crate::run::Run;
 
-/// Tells one choice in events that are named by their `type`.
+/// Writes one choice as JSON events, each with a `type`, as the Responses and Messages dialects do.
 pub trait EventWriter: Send + 'static {
-    fn tell(&mut self, app: &App, delta: Delta, usage: Usage) -> Vec<Value>;
+    fn write(&mut self, app: &App, delta: Delta, usage: Usage) -> Vec<Value>;
     fn fail(&mut self, app: &App, error: &ApiError) -> Value;
 }
 
-pub fn narrate(run: Run, writer: impl EventWriter) -> impl Stream<Item = Value> + Send {
+/// The events of a run, as its deltas come.
+pub fn write_events(run: Run, writer: impl EventWriter) -> impl Stream<Item = Value> + Send {
     let batches = unfold((run, writer), |(mut run, mut writer)| async move {
         let events = match run.next().await.transpose()? {
-            Ok(delta) => writer.tell(&run.app, delta, run.generation.usage()),
+            Ok(delta) => writer.write(&run.app, delta, run.generation.usage()),
             Err(error) => vec![writer.fail(&run.app, &error)],
         };
         Some((iter(events), (run, writer)))
@@ -30,7 +31,8 @@ pub fn narrate(run: Run, writer: impl EventWriter) -> impl Stream<Item = Value> 
     batches.flatten()
 }
 
-pub fn named(event: Value) -> Event {
+/// A server-sent event that is named by the value's `type`.
+pub fn typed_event(event: Value) -> Event {
     Event::default().event(event["type"].as_str().unwrap_or_default()).data(event.to_string())
 }
 
