@@ -34,7 +34,7 @@ const LIMITS: Limits = Limits {
     max_image_tokens: 0,
 };
 
-/// Every token is the same letter.
+/// A model that costs nothing, and whose every token is the same letter.
 struct Free {
     layout: CacheLayout,
     /// The spans of each step's draws.
@@ -94,13 +94,11 @@ fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
-/// The mean, in microseconds, from the plan to the events.
+/// A step's mean time in microseconds, from the plan to the events.
 fn step_time(context: usize) -> f64 {
     let ((sender, full_steps), (gate, opened)) = (channel(), channel());
-    let (engine, mut rng) = (
-        Engine::start(CONFIG, LIMITS, Free::new(sender, Some(opened)), Arc::new(())).unwrap(),
-        fastrand::Rng::with_seed(1),
-    );
+    let engine = Engine::start(CONFIG, LIMITS, Free::new(sender, Some(opened)), Arc::new(())).unwrap();
+    let mut rng = fastrand::Rng::with_seed(1);
     let request = |_| {
         let prompts = vec![(0..context).map(|_| rng.u32(..VOCAB_SIZE as u32)).collect()];
         let stopping = Stopping { max_tokens: 2 * STEPS, ..Stopping::default() };

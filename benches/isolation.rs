@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use self::harness::*;
 
-/// Then both hang up.
+/// How long the stream is watched, after which both clients hang up.
 const WATCHED: Duration = Duration::from_secs(3);
 
 fn costly() -> Vec<(&'static str, Value)> {
@@ -45,7 +45,7 @@ fn seeing() -> (tempfile::TempDir, Value) {
     let folder = checkpoint_with("Qwen3_5", config);
     let template =
         "{% for part in messages[0].content %}{{ '<|image_pad|>' if part.type == 'image' }}{% endfor %}";
-    std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+    write_template(&folder, template);
     let url = format!("data:image/x-portable-pixmap,P5%20768%20768%20255%20{}", "a".repeat(768 * 768));
     let content = json!([{ "type": "image_url", "image_url": { "url": url } }]);
     (folder, chat(json!({ "messages": [{ "role": "user", "content": content }], "max_tokens": 1 })))
@@ -73,12 +73,12 @@ fn watch<T: Send>(server: &Server, name: &str, send: impl FnOnce() -> T + Send) 
 
 fn main() {
     let folder = checkpoint_with("Llama", json!({ "max_position_embeddings": 1 << 17 }));
-    let server = Server::start(&mut command(folder.path(), ""));
+    let server = Server::on(&folder, "");
     println!("{:<30}{:>12}{:>15}", "beside", "usual step", "longest pause");
     for (name, fields) in costly() {
         watch(&server, name, || server.begin(&text(fields)));
     }
     let (folder, request) = seeing();
-    let server = Server::start(&mut command(folder.path(), "--max-num-batched-tokens 128"));
+    let server = Server::on(&folder, "--max-num-batched-tokens 128");
     watch(&server, "an image of 768 by 768", || server.ok(CHAT, &request));
 }

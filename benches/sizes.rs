@@ -63,7 +63,7 @@ fn main() {
     for (name, config, flags) in models() {
         let folder = checkpoint();
         std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-        let server = Server::start(&mut command(folder.path(), &format!("--load-format dummy {flags}")));
+        let server = Server::on(&folder, &format!("--load-format dummy {flags}"));
         let round =
             || [rates(&server, 256), rates(&server, 4096), beside_a_busy_thread(|| rates(&server, 256))];
         let rounds = [(); ROUNDS].map(|()| round());

@@ -30,7 +30,7 @@ fn rate(server: &Server, models: &[Value]) -> f64 {
     (models.len() * OUTPUT) as f64 / began.elapsed().as_secs_f64()
 }
 
-/// Qwen3 with changes to its config, beside itself. The 0.6B has a `hidden` of 1,024, and the 1.7B twice that.
+/// Compares Qwen3 with and without changes to its config. The 0.6B has a `hidden` of 1,024, and the 1.7B twice that.
 fn beside_qwen3(label: &str, hidden: usize, changes: Value) {
     let plain = json!({
         "architectures": ["Qwen3ForCausalLM"], "torch_dtype": "bfloat16", "vocab_size": 151_936, "hidden_size": hidden,
@@ -40,12 +40,12 @@ fn beside_qwen3(label: &str, hidden: usize, changes: Value) {
     let servers = [plain.clone(), merged(plain, changes)].map(|config| {
         let folder = checkpoint();
         std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-        Server::start(&mut command(folder.path(), "--load-format dummy"))
+        Server::on(&folder, "--load-format dummy")
     });
     turns::compare(label, |kind| rate(&servers[kind], &[Value::Null]));
 }
 
-/// On every projection of a model with SmolLM2-135M's shapes, beside a server without `--enable-lora`.
+/// Compares adapters on every projection of a model with SmolLM2-135M's shapes, and a server without `--enable-lora`.
 fn adapters() {
     let base = checkpoint_with(
         "Llama",
@@ -62,7 +62,7 @@ fn adapters() {
         write_adapter(&path, base.path(), index as u64, 16, &targets).unwrap();
         flags += &format!(" {index}={}", path.display());
     }
-    let servers = ["", &flags].map(|flags| Server::start(&mut command(base.path(), flags)));
+    let servers = ["", &flags].map(|flags| Server::on(&base, flags));
     let models =
         [vec![Value::Null; 16], Vec::from_iter((0..16).map(|at| (at % ADAPTERS).to_string().into()))];
     turns::compare("4 adapters, 16 clients", |kind| rate(&servers[kind], &models[kind]));

@@ -8,7 +8,7 @@ use crate::harness::*;
 const LOAD: &str = "/v1/load_lora_adapter";
 const UNLOAD: &str = "/v1/unload_lora_adapter";
 
-/// With the adapters `1` and `2` in it, of which the server has the first as `one`.
+/// A checkpoint with the adapters `1` and `2` in its folder, and a server that has loaded the first as `one`.
 fn serving(flags: &str, may_change: &str) -> (tempfile::TempDir, Server) {
     let folder = checkpoint_with("Llama", json!({ "max_position_embeddings": 100_000 }));
     [1, 2].into_iter().for_each(|seed| {
@@ -24,8 +24,8 @@ fn serving(flags: &str, may_change: &str) -> (tempfile::TempDir, Server) {
 }
 
 fn scores(server: &Server, model: &str) -> Value {
-    let mut reply = server
-        .ok("/v1/completions", &text(json!({ "model": model, "prompt": "a".repeat(50), "logprobs": 0 })));
+    let mut reply =
+        server.ok(TEXT, &text(json!({ "model": model, "prompt": "a".repeat(50), "logprobs": 0 })));
     assert_eq!(reply["model"], model);
     reply["choices"][0]["logprobs"]["token_logprobs"].take()
 }
@@ -44,8 +44,8 @@ fn every_route_picks_an_adapter_by_its_name() {
     let said = json!([{ "role": "user", "content": "Hi" }]);
     for (path, body) in [
         (CHAT, json!({ "messages": said, "max_tokens": 1 })),
-        ("/v1/messages", json!({ "messages": said, "max_tokens": 1 })),
-        ("/v1/responses", json!({ "input": "Hi", "max_output_tokens": 1 })),
+        (MESSAGES, json!({ "messages": said, "max_tokens": 1 })),
+        (RESPONSES, json!({ "input": "Hi", "max_output_tokens": 1 })),
         ("/v1/chat/completions/render", json!({ "messages": said })),
         ("/generative_scoring", json!({ "query": "a", "items": ["b"], "label_token_ids": [1] })),
     ] {

@@ -2,16 +2,12 @@
 
 use serde_json::{Value, json};
 
-use crate::dialects::{MESSAGES, RESPONSES, joined, names, prompt, server};
+use crate::dialects::{joined, names, server};
 use crate::harness::*;
 
 const PATCH: &str = "begin\n-a = \"1\"\n+a = \"\\2\"\nend";
 const PATCH_GRAMMAR: &str =
     "start: \"begin\" LF line+ \"end\"\nline: (\"+\" | \"-\") /.*/ LF\n%import common.LF";
-
-pub fn user(content: impl Into<Value>) -> Value {
-    json!({ "role": "user", "content": content.into() })
-}
 
 fn page() -> Value {
     json!({ "type": "object", "properties": { "page": { "type": "integer" } } })
@@ -63,7 +59,7 @@ fn custom_tools_and_namespaces_are_called_and_come_back_in_the_history() {
         user("Go."), patch, open, { "type": "custom_tool_call_output", "call_id": patch["call_id"], "output": "Patched" },
         { "type": "web_search_call", "id": "ws_1", "action": { "type": "search", "query": "tides" } },
     ]);
-    let text = prompt(&server, RESPONSES, &merged(ask.clone(), json!({ "input": input })));
+    let text = server.render(RESPONSES, &merged(ask.clone(), json!({ "input": input })));
     for part in
         [PATCH, "%import common.LF", "Ours.", "<function=wiki__open>", "Patched", r#""query":"tides""#]
     {
@@ -111,11 +107,11 @@ fn a_chat_has_custom_tools_allowed_tools_and_the_older_functions() {
     );
     let messages =
         json!([user("Go."), choice["message"], { "role": "function", "name": "open", "content": "Seven" }]);
-    let text = prompt(&server, CHAT, &json!({ "messages": messages }));
+    let text = server.render(CHAT, &json!({ "messages": messages }));
     assert!(text.contains("<parameter=page>\n7\n") && text.contains("<tool_response>\nSeven"), "{text}");
     assert_eq!(
-        prompt(&server, CHAT, &merged(base.clone(), json!({ "tools": [], "tool_choice": "auto" }))),
-        prompt(&server, CHAT, &base)
+        server.render(CHAT, &merged(base.clone(), json!({ "tools": [], "tool_choice": "auto" }))),
+        server.render(CHAT, &base)
     );
 }
 
@@ -130,7 +126,7 @@ fn tools_that_the_client_runs_have_items_of_their_own() {
         "created in_progress output_item.added output_item.done completed"
     );
     let output = json!({ "type": "local_shell_call_output", "id": call["call_id"], "output": "a.txt" });
-    let text = prompt(&server, RESPONSES, &json!({ "input": [user("Go."), call, output] }));
+    let text = server.render(RESPONSES, &json!({ "input": [user("Go."), call, output] }));
     assert!(text.contains("<function=local_shell>") && text.contains("<tool_response>\na.txt"), "{text}");
 }
 
@@ -162,7 +158,7 @@ fn a_deferred_tool_is_defined_where_it_is_found_so_that_the_prompt_begins_as_bef
         (MESSAGES, &messages, json!({ "messages": added }), "/content/0/input", json!({ "page": 7 })),
     ] {
         let later = merged(first.clone(), later);
-        let (before, after) = (prompt(&server, path, first), prompt(&server, path, &later));
+        let (before, after) = (server.render(path, first), server.render(path, &later));
         let (shared, _) = before.split_once("<|im_start|>assistant").unwrap();
         assert!(
             !before.contains("\"page\"") && after.starts_with(shared) && after.contains("\"page\""),
@@ -185,12 +181,12 @@ fn earlier_items_come_back_by_reference_or_with_only_their_opaque_reasoning() {
     let output = server.ok(RESPONSES, &ask)["output"].take();
     let with =
         |reasoning: Value, text: Value| json!({ "input": [user("Hi"), reasoning, text, user("More")] });
-    let expected = prompt(&server, RESPONSES, &with(output[0].clone(), output[1].clone()));
+    let expected = server.render(RESPONSES, &with(output[0].clone(), output[1].clone()));
     assert!(expected.contains("<think>\naaa\n"), "{expected}");
     let opaque =
         json!({ "type": "reasoning", "summary": [], "encrypted_content": output[0]["encrypted_content"] });
     for reasoning in [opaque, json!({ "type": "item_reference", "id": output[0]["id"] })] {
-        assert_eq!(prompt(&server, RESPONSES, &with(reasoning, json!({ "id": output[1]["id"] }))), expected);
+        assert_eq!(server.render(RESPONSES, &with(reasoning, json!({ "id": output[1]["id"] }))), expected);
     }
     let other = output[1]["id"].as_str().unwrap().replace("msg", "rs");
     assert_eq!(
@@ -231,7 +227,7 @@ fn limits_are_lowered_and_an_overflow_has_the_words_that_each_agent_knows() {
     let turns = (0..40)
         .flat_map(|turn| [json!({ "role": "assistant", "content": "Yes." }), user(format!("Turn {turn}."))]);
     let ask = json!({ "instructions": "Be brief.", "input": Value::from_iter(turns), "truncation": "auto", "reasoning": { "effort": "none" } });
-    let text = prompt(&server, RESPONSES, &ask);
+    let text = server.render(RESPONSES, &ask);
     assert!(
         text.starts_with("<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nTurn 3")
             && text.contains("Turn 39."),
@@ -245,10 +241,7 @@ fn limits_are_lowered_and_an_overflow_has_the_words_that_each_agent_knows() {
 
 #[test]
 fn a_reply_that_is_cut_short_or_broken_says_so() {
-    let server = Server::start(
-        command(checkpoint().path(), "--tool-call-parser hermes --served-model-name m")
-            .env("VLLM_SERVER_DEV_MODE", "1"),
-    );
+    let server = Server::in_dev_mode(checkpoint(), "--tool-call-parser hermes --served-model-name m");
     let ask = json!({ "model": "m", "max_tokens": 200, "messages": [user("Hi")], "tools": [{ "name": "f", "input_schema": {} }] });
     let reply = server
         .ok(MESSAGES, &merged(ask.clone(), saying(r#"<tool_call>{"name": "f", "arguments": {"a": 1,,}}"#)));

@@ -17,28 +17,25 @@ fn edit(folder: &TempDir, file: &str, changes: Value) {
 fn a_head_that_the_config_calls_tied_is_used_and_planned_for() {
     let folder = checkpoint_with("Llama", json!({ "hidden_size": 384 }));
     let size = |server: &Server| server.start_log.split("ForCausalLM: ").nth(1).unwrap()[..8].to_owned();
-    let untied = (on_cpu(&folder, ""), size(&Server::start(&mut command(folder.path(), ""))));
+    let untied = (on_cpu(&folder, ""), size(&Server::on(&folder, "")));
     edit(&folder, "config.json", json!({ "tie_word_embeddings": true }));
-    let server = Server::start(&mut command(folder.path(), ""));
+    let server = Server::on(&folder, "");
     assert!(server.start_log.contains("lm_head differs"));
     assert_eq!((on_cpu(&folder, ""), size(&server)), untied);
     edit_tensors(folder.path(), |tensors| _ = tensors.remove("lm_head.weight")).unwrap();
-    assert_ne!(size(&Server::start(&mut command(folder.path(), ""))), untied.1);
+    assert_ne!(size(&Server::on(&folder, "")), untied.1);
 }
 
 #[test]
 fn weights_are_left_unread_only_by_the_user_s_overrides() {
     let folder = checkpoint_with("Llama", json!({ "num_hidden_layers": 3, "attention_bias": true }));
-    Server::start(&mut command(
-        folder.path(),
-        r#"--hf-overrides {"num_hidden_layers":1,"attention_bias":false}"#,
-    ));
+    Server::on(&folder, r#"--hf-overrides {"num_hidden_layers":1,"attention_bias":false}"#);
     edit(&folder, "config.json", json!({ "num_hidden_layers": 2 }));
     for flags in ["", "--hf-overrides.rope_theta 7", "--hf-overrides.num_hidden_layers 1"] {
         let message = refusal(&mut command(folder.path(), flags));
         assert!(message.contains("model.layers.2.") && !message.contains("model.layers.1."), "{message}");
     }
-    Server::start(&mut command(folder.path(), "--hf-overrides.num_hidden_layers 3"));
+    Server::on(&folder, "--hf-overrides.num_hidden_layers 3");
 }
 
 #[test]
@@ -56,7 +53,7 @@ fn the_tokenizer_s_config_and_a_template_for_tools_are_read() {
     {
         std::fs::write(folder.path().join(file), source).unwrap();
     }
-    let server = Server::start(&mut command(folder.path(), ""));
+    let server = Server::on(&folder, "");
     let tokens = |tools: Value| {
         server.ok("/tokenize", &json!({ "messages": [{ "role": "user" }], "tools": tools }))["tokens"].take()
     };

@@ -1,7 +1,5 @@
 //! Sleeping and weight updates, on whatever device there is.
 
-use std::path::Path;
-
 use sconce_models::testing::Exporter;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -11,15 +9,12 @@ use crate::quantized::twins;
 
 const ANYWHERE: &str = "--device auto --kv-cache-memory-bytes 4M --max-num-seqs 2";
 
-pub fn in_dev_mode(folder: &Path, flags: &str) -> Server {
-    Server::start(command(folder, flags).env("VLLM_SERVER_DEV_MODE", "1").env("VLLM_SOME_KEY", "hidden"))
-}
-
+/// Posts to a route that needs no body.
 fn order(server: &Server, path: &str) -> Value {
     server.ok(path, &json!({}))
 }
 
-/// Long enough for the prefix cache.
+/// The logprobs after a prompt that is long enough for the prefix cache.
 pub fn answer(server: &Server) -> Value {
     server.complete(json!({ "prompt": vec![7; 40], "logprobs": 0, "max_tokens": 2 }))["logprobs"].take()
 }
@@ -33,7 +28,8 @@ pub fn other_weights() -> TempDir {
 
 #[test]
 fn these_routes_need_dev_mode() {
-    let (plain, dev) = (Server::tiny(""), in_dev_mode(checkpoint().path(), ""));
+    let variables = [("VLLM_SERVER_DEV_MODE", "1"), ("VLLM_SOME_KEY", "hidden")];
+    let (plain, dev) = (Server::tiny(""), Server::start(command(checkpoint().path(), "").envs(variables)));
     assert_eq!([&plain, &dev].map(|server| server.get("/is_sleeping").0), [404, 200]);
     assert_eq!(
         [&plain, &dev].map(|server| server.get("/openapi.json").1.contains("/wake_up")),
@@ -57,14 +53,14 @@ fn these_routes_need_dev_mode() {
 
 #[test]
 fn a_request_waits_out_a_sleep_even_if_the_files_are_deleted() {
-    let server = in_dev_mode(checkpoint().path(), ANYWHERE);
+    let server = Server::in_dev_mode(checkpoint(), ANYWHERE);
     let expected = answer(&server);
     for (level, state) in [(1, "weights_offloaded"), (2, "discard_all")] {
         order(&server, &format!("/sleep?level={level}"));
         assert_eq!(server.metric("vllm:engine_sleep_state", state), 1.0);
         std::thread::scope(|scope| {
             let held = scope.spawn(|| answer(&server));
-            eventually("it waits", || server.metric("vllm:num_requests_waiting", "") == 1.0);
+            server.wait_until_queued(1);
             assert_eq!(
                 (&order(&server, "/wake_up?tags=weights")["status"], server.get("/health").0),
                 (&json!("sleeping"), 200)
@@ -79,7 +75,7 @@ fn a_request_waits_out_a_sleep_even_if_the_files_are_deleted() {
 #[test]
 fn sleep_gives_the_memory_of_the_weights_back() {
     let sizes = json!({ "vocab_size": 50_000, "hidden_size": 1024, "head_dim": 16 });
-    let server = in_dev_mode(checkpoint().path(), &format!("--load-format dummy --hf-overrides {sizes}"));
+    let server = Server::in_dev_mode(checkpoint(), &format!("--load-format dummy --hf-overrides {sizes}"));
     let (expected, awake) = (answer(&server), server.resident_mib());
     order(&server, "/sleep");
     assert!(awake - server.resident_mib() > 180, "{awake} MiB, and then {}", server.resident_mib());
@@ -90,9 +86,10 @@ fn sleep_gives_the_memory_of_the_weights_back() {
 #[test]
 fn an_update_swaps_all_of_the_weights_or_none() {
     let (first, second) = (checkpoint(), other_weights());
-    let (server, new) = (in_dev_mode(first.path(), ANYWHERE), answer(&in_dev_mode(second.path(), ANYWHERE)));
-    let (old, naming) =
-        (answer(&server), |folder: &TempDir| json!({ "update_info": { "weights_path": folder.path() } }));
+    let (server, new) =
+        (Server::in_dev_mode(&first, ANYWHERE), answer(&Server::in_dev_mode(&second, ANYWHERE)));
+    let old = answer(&server);
+    let naming = |folder: &TempDir| json!({ "update_info": { "weights_path": folder.path() } });
     assert_ne!(old, new);
     assert_refused(&server, "/update_weights", &naming(&second), "/start_weight_update first");
 
@@ -141,7 +138,7 @@ fn an_update_swaps_all_of_the_weights_or_none() {
 #[test]
 fn a_server_that_is_left_without_whole_weights_exits() {
     let folders = [checkpoint(), other_weights()];
-    let mut server = in_dev_mode(folders[0].path(), "");
+    let mut server = Server::in_dev_mode(&folders[0], "");
     order(&server, "/start_weight_update");
     server.ok("/update_weights", &json!({ "update_info": { "path": folders[1].path() } }));
     folders.iter().for_each(|folder| std::fs::write(folder.path().join("shard-1.safetensors"), "").unwrap());
@@ -152,10 +149,10 @@ fn a_server_that_is_left_without_whole_weights_exits() {
 
 #[test]
 fn a_request_is_aborted_by_the_id_of_its_reply() {
-    let server = in_dev_mode(checkpoint().path(), "");
+    let server = Server::in_dev_mode(checkpoint(), "");
     order(&server, "/pause");
     let mut connection = server.begin(&text(json!({ "request_id": "x", "prompt": ["a", "b"] })));
-    eventually("it waits", || server.metric("vllm:num_requests_waiting", "") == 2.0);
+    server.wait_until_queued(2);
     assert_eq!(server.ok("/abort_requests", &json!({ "request_ids": ["cmpl-x-0"] }))["aborted"], 1);
     order(&server, "/resume");
     let reply = read_until(&mut connection, "usage");

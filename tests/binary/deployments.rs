@@ -4,12 +4,11 @@ use sconce_models::testing::{Exporter, quantize};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::dialects::prompt;
 use crate::harness::*;
 use crate::images::{GREY, RED, data_url, seeing_checkpoint, showing};
 use crate::structured::{assert_fits, plan_tool};
 
-/// It overrides only the model, the address, the length and the cache's size. The device is whatever there is.
+/// Starts a deployment on whatever device there is, with only its model, address, length and cache size overridden.
 fn deploy(config: &str, folder: &TempDir, length: usize) -> Server {
     // The tests may have been copied to a machine without the repository.
     let file = folder.path().join("deployment.yaml");
@@ -21,7 +20,7 @@ fn deploy(config: &str, folder: &TempDir, length: usize) -> Server {
 
 fn plain(family: &str, template: &str) -> TempDir {
     let folder = checkpoint_with(family, json!({ "max_position_embeddings": 2048 }));
-    std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+    write_template(&folder, template);
     folder
 }
 
@@ -91,7 +90,7 @@ fn judge() {
     }
     // The second request shows where they part, and the third resumes there.
     assert_eq!(server.metric("vllm:prefix_cache_hits_total", ""), 288.0);
-    assert!(prompt(&server, CHAT, &showing(&[&data_url(RED)])).contains("you cannot see images"));
+    assert!(server.render(CHAT, &showing(&[&data_url(RED)])).contains("you cannot see images"));
 }
 
 #[test]

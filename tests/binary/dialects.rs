@@ -6,24 +6,15 @@ use crate::harness::*;
 use crate::images::{RED, SMALL, data_url, seeing_checkpoint};
 use crate::structured::{assert_fits, plan_tool, schema};
 
-pub const RESPONSES: &str = "/v1/responses";
-pub const MESSAGES: &str = "/v1/messages";
 const PNG: &str =
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg==";
 
+/// Serves a model that sees, reasons and calls tools, under the name `m`.
 pub fn server(flags: &str) -> Server {
-    Server::start(&mut command(
-        seeing_checkpoint(json!({})).path(),
-        &format!("{SMALL} --served-model-name m {flags}"),
-    ))
+    Server::on(seeing_checkpoint(json!({})), &format!("{SMALL} --served-model-name m {flags}"))
 }
 
-pub fn prompt(server: &Server, path: &str, body: &Value) -> String {
-    let tokens = server.ok(&format!("{path}/render"), body)["token_ids"].take();
-    server.ok("/detokenize", &json!({ "tokens": tokens }))["prompt"].as_str().unwrap().into()
-}
-
-/// Without repeats.
+/// The events' names in one line, where a run of one name counts once.
 pub fn names(events: &[Value], name: impl Fn(&Value) -> &Value) -> String {
     let mut names =
         Vec::from_iter(events.iter().map(|event| name(event).as_str().unwrap().replace("response.", "")));
@@ -45,7 +36,7 @@ fn an_agent_s_history_makes_the_same_prompt_in_every_dialect() {
         { "role": "assistant", "reasoning": "Hm.", "content": "Wait.", "tool_calls": [call("a"), call("b")] },
         { "role": "tool", "tool_call_id": "a", "content": "One" }, { "role": "tool", "tool_call_id": "b", "content": "Two" },
     ] });
-    let expected = prompt(&server, CHAT, &chat);
+    let expected = server.render(CHAT, &chat);
     assert!(
         ["Hm.", "Wait.", "Two", "<|image_pad|><|image_pad|>"].iter().all(|part| expected.contains(part)),
         "{expected}"
@@ -62,7 +53,7 @@ fn an_agent_s_history_makes_the_same_prompt_in_every_dialect() {
         { "type": "function_call_output", "call_id": "a", "output": "One" },
         { "type": "function_call_output", "call_id": "b", "output": [{ "type": "input_text", "text": "Two" }] },
     ] });
-    assert_eq!(prompt(&server, RESPONSES, &response), expected);
+    assert_eq!(server.render(RESPONSES, &response), expected);
 
     let (call, text) = (
         |id| json!({ "type": "tool_use", "id": id, "name": "plan", "input": { "days": 2 } }),
@@ -79,7 +70,7 @@ fn an_agent_s_history_makes_the_same_prompt_in_every_dialect() {
             ] },
         ],
     });
-    assert_eq!(prompt(&server, MESSAGES, &message), expected);
+    assert_eq!(server.render(MESSAGES, &message), expected);
     assert_eq!(
         server.ok("/v1/messages/count_tokens", &message)["input_tokens"],
         server.ok("/tokenize", &chat)["count"]
@@ -113,7 +104,7 @@ fn a_response_streams_its_reasoning_and_its_call_and_is_continued() {
         json!({ "type": "function_call_output", "call_id": last["output"][1]["call_id"], "output": "Done" });
     let spelled = json!({ "input": [{ "role": "user", "content": "Hi" }, last["output"][0], last["output"][1], result] });
     let continued = json!({ "previous_response_id": last["id"], "input": [result] });
-    assert_eq!(prompt(&server, RESPONSES, &continued), prompt(&server, RESPONSES, &spelled));
+    assert_eq!(server.render(RESPONSES, &continued), server.render(RESPONSES, &spelled));
     assert_eq!(
         server.send("DELETE", &format!("{RESPONSES}/{}", last["id"].as_str().unwrap()), &[], b"").status(),
         200
@@ -153,7 +144,7 @@ fn a_response_has_logprobs_for_its_text_alone_and_refuses_what_it_cannot_do() {
 
 #[test]
 fn a_response_in_the_background_is_followed_or_cancelled() {
-    let server = Server::start(command(checkpoint().path(), "").env("VLLM_SERVER_DEV_MODE", "1"));
+    let server = Server::in_dev_mode(checkpoint(), "");
     server.post_bytes("/pause", b"");
     let ask =
         json!({ "input": "Hi", "background": true, "max_output_tokens": 9, "logit_bias": { "97": 50 } });

@@ -12,7 +12,7 @@ pub fn with_head() -> TempDir {
     checkpoint_with("Qwen3_5", json!({ "mtp_num_hidden_layers": 1 }))
 }
 
-/// Without what differs from one reply to the next.
+/// The chunks' choices as text, without the ids of tool calls, which differ from one reply to the next.
 fn choices(chunks: Vec<Value>) -> String {
     let text = Value::from_iter(chunks.into_iter().map(|mut chunk| chunk["choices"].take())).to_string();
     let mut parts = text.split("chatcmpl-tool-");
@@ -24,8 +24,8 @@ fn replies_are_the_same_with_stop_strings_schemas_tools_and_reasoning() {
     let folder = with_head();
     let parsers =
         "--tool-call-parser hermes --reasoning-parser qwen3 --hf-overrides.max_position_embeddings 1024";
-    let [plain, mtp, ngram] = ["", MTP, NGRAM]
-        .map(|flags| Server::start(&mut command(folder.path(), &format!("{parsers} {flags}"))));
+    let [plain, mtp, ngram] =
+        ["", MTP, NGRAM].map(|flags| Server::on(&folder, &format!("{parsers} {flags}")));
     let schema = json!({ "type": "object", "properties": { "a": { "enum": ["aaaaaaaa", "abababab"] } }, "required": ["a"], "additionalProperties": false });
     let tools = json!([{ "type": "function", "function": { "name": "f", "parameters": schema } }]);
     for seed in 0..4 {

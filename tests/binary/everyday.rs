@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-/// Whether it succeeds, and its output and errors.
+/// Returns whether the command succeeds, and its output and errors.
 fn run(command: &mut Command, input: &str) -> (bool, String, String) {
     let piped = command
         .env("NO_PROXY", "127.0.0.1")

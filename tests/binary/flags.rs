@@ -8,7 +8,7 @@ use crate::harness::*;
 fn the_fingerprint_tells_settings_apart_or_is_the_operator_s() {
     let folder = checkpoint();
     let fingerprint = |flags: &str| {
-        let server = Server::start(&mut command(folder.path(), flags));
+        let server = Server::on(&folder, flags);
         let whole = server.ok(TEXT, &text(json!({})))["system_fingerprint"].take();
         assert!(
             server.stream(CHAT, &chat(json!({}))).iter().all(|chunk| chunk["system_fingerprint"] == whole)
@@ -26,8 +26,7 @@ fn the_fingerprint_tells_settings_apart_or_is_the_operator_s() {
 /// The prompt that a route makes of a chat with these fields.
 fn rendered(server: &Server, route: &str, fields: Value) -> String {
     let body = chat(merged(json!({ "model": "", "input": "Hi", "prompt": null }), fields));
-    let tokens = server.ok(&format!("{route}/render"), &body)["token_ids"].take();
-    server.ok("/detokenize", &json!({ "tokens": tokens }))["prompt"].as_str().unwrap().into()
+    server.render(route, &body)
 }
 
 const SHOWS_EFFORT: &str = "{{ reasoning_effort }} {{ 'on' if enable_thinking else 'off' }}";
@@ -38,8 +37,8 @@ fn efforts_are_mapped_in_every_dialect() {
     for (effort, prompt) in [("xhigh", "deep on"), ("low", "none off"), ("minimal", "minimal on")] {
         for (route, fields) in [
             (CHAT, json!({ "reasoning_effort": effort })),
-            ("/v1/responses", json!({ "reasoning": { "effort": effort } })),
-            ("/v1/messages", json!({ "output_config": { "effort": effort } })),
+            (RESPONSES, json!({ "reasoning": { "effort": effort } })),
+            (MESSAGES, json!({ "output_config": { "effort": effort } })),
         ] {
             assert_eq!(rendered(&server, route, fields), prompt, "{route}");
         }
@@ -55,7 +54,7 @@ fn disabled_thinking_has_the_operator_s_effort_or_the_least_that_the_template_kn
         ("{{ raise_exception('no') if reasoning_effort == 'none' else reasoning_effort }}.", "", "low."),
     ] {
         let fields = json!({ "thinking": { "type": "disabled" }, "output_config": { "effort": "high" } });
-        assert_eq!(rendered(&Server::tiny_with(template, flags), "/v1/messages", fields), prompt);
+        assert_eq!(rendered(&Server::tiny_with(template, flags), MESSAGES, fields), prompt);
     }
 }
 

@@ -142,7 +142,7 @@ fn the_generation_config_gives_defaults_and_an_override_caps() {
         ("--generation-config vllm", [19, 9], false),
         ("--override-generation-config.max_new_tokens 7", [7, 7], true),
     ] {
-        let server = Server::start(&mut command(folder.path(), &format!("--max-model-len 40 {flags}")));
+        let server = Server::on(&folder, &format!("--max-model-len 40 {flags}"));
         let reply = |limit: Value| {
             server.ok(
                 CHAT,

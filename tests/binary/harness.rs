@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
@@ -11,6 +12,8 @@ use tempfile::TempDir;
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const TEXT: &str = "/v1/completions";
+pub const RESPONSES: &str = "/v1/responses";
+pub const MESSAGES: &str = "/v1/messages";
 /// Only so that a hang fails: no test depends on how long anything takes.
 pub const PATIENCE: Duration = Duration::from_secs(300);
 
@@ -28,6 +31,10 @@ pub fn checkpoint_with(family: &str, changes: Value) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     sconce_models::testing::write_checkpoint(folder.path(), family, changes).unwrap();
     folder
+}
+
+pub fn write_template(folder: &TempDir, template: &str) {
+    std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
 }
 
 pub fn command(model: impl AsRef<std::ffi::OsStr>, flags: &str) -> Command {
@@ -69,6 +76,10 @@ pub fn chat(fields: Value) -> Value {
     merged(text(json!({ "prompt": null, "messages": [{ "role": "user", "content": "Hi" }] })), fields)
 }
 
+pub fn user(content: impl Into<Value>) -> Value {
+    json!({ "role": "user", "content": content.into() })
+}
+
 /// Hours of work, so that only an abort can end it.
 pub fn endless(stream: bool) -> Value {
     text(json!({ "n": 4000, "max_tokens": 500, "stream": stream }))
@@ -80,7 +91,7 @@ pub fn assert_refused(server: &Server, path: &str, body: &Value, phrase: &str) {
     assert!(reply["error"]["message"].as_str().unwrap().contains(phrase), "{body:.300} gave {reply}");
 }
 
-/// All that has come once it has this phrase.
+/// Reads until the phrase has come, and returns all that was read.
 pub fn read_until(connection: &mut TcpStream, phrase: &str) -> String {
     let (mut received, mut bytes) = (String::new(), [0; 4096]);
     while !received.contains(phrase) {
@@ -91,6 +102,7 @@ pub fn read_until(connection: &mut TcpStream, phrase: &str) -> String {
     received
 }
 
+/// Parses a stream whose events are named by their `type`.
 pub fn named_events(stream: &str) -> Vec<Value> {
     let event = |event: &str| {
         let (name, data) = event.strip_prefix("event: ").expect(event).split_once("\ndata: ").unwrap();
@@ -117,14 +129,22 @@ pub struct Server {
 }
 
 impl Server {
+    pub fn on(folder: impl AsRef<Path>, flags: &str) -> Self {
+        Self::start(&mut command(folder.as_ref(), flags))
+    }
+
+    pub fn in_dev_mode(folder: impl AsRef<Path>, flags: &str) -> Self {
+        Self::start(command(folder.as_ref(), flags).env("VLLM_SERVER_DEV_MODE", "1"))
+    }
+
     pub fn tiny(flags: &str) -> Self {
-        Self::start(&mut command(checkpoint().path(), flags))
+        Self::on(checkpoint(), flags)
     }
 
     /// With a real release's chat template, and room for its prompts.
     pub fn tiny_with(template: &str, flags: &str) -> Self {
         let folder = checkpoint();
-        std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+        write_template(&folder, template);
         Self::start(command(folder.path(), flags).args(["--hf-overrides.max_position_embeddings", "4096"]))
     }
 
@@ -165,6 +185,20 @@ impl Server {
             .unwrap()
     }
 
+    /// Returns the reply with its body unread.
+    pub fn request(
+        &self,
+        method: &str,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: &[u8],
+    ) -> ureq::http::Response<ureq::Body> {
+        let request =
+            ureq::http::Request::builder().method(method).uri(format!("http://{}{path}", self.address));
+        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        self.agent.run(request.body(body).unwrap()).unwrap()
+    }
+
     pub fn send(
         &self,
         method: &str,
@@ -172,11 +206,7 @@ impl Server {
         headers: &[(&str, &str)],
         body: &[u8],
     ) -> ureq::http::Response<String> {
-        let request =
-            ureq::http::Request::builder().method(method).uri(format!("http://{}{path}", self.address));
-        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
-        let response = self.agent.run(request.body(body).unwrap()).unwrap();
-        response.map(|mut body| body.read_to_string().unwrap())
+        self.request(method, path, headers, body).map(|mut body| body.read_to_string().unwrap())
     }
 
     pub fn get(&self, path: &str) -> (u16, String) {
@@ -205,19 +235,30 @@ impl Server {
         self.ok(TEXT, &text(fields))["choices"][0].take()
     }
 
+    pub fn detokenize(&self, tokens: &Value) -> String {
+        self.ok("/detokenize", &json!({ "tokens": tokens }))["prompt"].as_str().unwrap().into()
+    }
+
+    /// The prompt that a route makes of a request.
+    pub fn render(&self, path: &str, body: &Value) -> String {
+        self.detokenize(&self.ok(&format!("{path}/render"), body)["token_ids"])
+    }
+
+    fn post_streaming(&self, path: &str, body: &Value) -> (u16, String) {
+        self.post_bytes(path, merged(body.clone(), json!({ "stream": true })).to_string().as_bytes())
+    }
+
+    /// The chunks of a completion's stream.
     pub fn stream(&self, path: &str, body: &Value) -> Vec<Value> {
-        let (status, events) =
-            self.post_bytes(path, merged(body.clone(), json!({ "stream": true })).to_string().as_bytes());
+        let (status, events) = self.post_streaming(path, body);
         assert_eq!(status, 200, "{events}");
         let events = events.strip_suffix("data: [DONE]\n\n").unwrap().split_terminator("\n\n");
         events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
     }
 
-    /// Those of a stream whose events are named by their `type`.
+    /// The events of a stream of the Responses or Messages API.
     pub fn named_events(&self, path: &str, body: &Value) -> Vec<Value> {
-        named_events(
-            &self.post_bytes(path, merged(body.clone(), json!({ "stream": true })).to_string().as_bytes()).1,
-        )
+        named_events(&self.post_streaming(path, body).1)
     }
 
     /// Sends a text completion and reads nothing. Dropping the connection hangs up.
@@ -236,14 +277,24 @@ impl Server {
         pages.split(' ').nth(1).unwrap().parse::<i64>().unwrap() / 256
     }
 
+    /// Sends SIGTERM.
     pub fn signal(&self) {
-        assert!(
-            Command::new("sh")
-                .args(["-c", &format!("kill {}", self.process.id())])
-                .status()
-                .unwrap()
-                .success()
-        );
+        let kill = format!("kill {}", self.process.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    }
+
+    pub fn wait_until_running(&self) {
+        eventually("a sequence runs", || self.metric("vllm:num_requests_running", "") > 0.0);
+    }
+
+    pub fn wait_until_queued(&self, sequences: u32) {
+        eventually("the sequences wait", || {
+            self.metric("vllm:num_requests_waiting", "") == f64::from(sequences)
+        });
+    }
+
+    pub fn assert_cache_dtype(&self, dtype: &str) {
+        assert_eq!(self.metric("vllm:cache_config_info", &format!("cache_dtype=\"{dtype}\"")), 1.0);
     }
 
     pub fn wait_until_idle(&self) {
@@ -255,8 +306,9 @@ impl Server {
     /// The sum of the series of this name whose labels contain `label`.
     pub fn metric(&self, name: &str, label: &str) -> f64 {
         let metrics = self.get("/metrics").1;
-        let lines =
-            metrics.lines().filter(|line| line.starts_with(&format!("{name}{{")) && line.contains(label));
+        let lines = metrics
+            .lines()
+            .filter(|line| line.split(['{', ' ']).next() == Some(name) && line.contains(label));
         lines
             .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
             .reduce(|a, b| a + b)

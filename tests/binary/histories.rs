@@ -2,12 +2,11 @@
 
 use serde_json::{Value, json};
 
-use crate::agents::user;
-use crate::dialects::{MESSAGES, RESPONSES, prompt, server};
+use crate::dialects::server;
 use crate::harness::*;
 use crate::images::{RED, data_url};
 
-/// Each page has these drawing commands. `/Loop Do` draws a form that draws itself.
+/// A PDF whose pages have these drawing commands. `/Loop Do` draws a form that draws itself.
 fn pdf(pages: &[&str]) -> Vec<u8> {
     let resources = "/Resources << /Font << /F 3 0 R >> /XObject << /Loop 4 0 R >> >>";
     let stream = |keys: &str, commands: &str| {
@@ -68,13 +67,11 @@ fn a_document_becomes_its_text_or_a_note() {
             ),
         ] {
             let text =
-                prompt(&server, path, &json!({ "model": "m", "max_tokens": 1, key: [user(json!([part]))] }));
+                server.render(path, &json!({ "model": "m", "max_tokens": 1, key: [user(json!([part]))] }));
             assert!(text.contains(&format!("<document title=\"a\">\n{expected}\n</document>")), "{text}");
         }
     }
-    eventually("the memory is given back", || {
-        server.get("/metrics").1.contains("\nsconce_request_memory_bytes 0")
-    });
+    eventually("the memory is given back", || server.metric("sconce_request_memory_bytes", "") == 0.0);
 }
 
 fn after_reading(parts: Value) -> Value {
@@ -104,15 +101,14 @@ fn a_note_stands_in_for_an_image_that_the_model_cannot_have() {
         (json!([{ "type": "input_audio" }]), 0, "it is a content part of type \"input_audio\""),
     ] {
         let ask = after_reading(parts);
-        let (text, rendered) =
-            (prompt(&limited, CHAT, &ask), limited.ok("/v1/chat/completions/render", &ask));
+        let (text, rendered) = (limited.render(CHAT, &ask), limited.ok("/v1/chat/completions/render", &ask));
         assert!(text.contains(note) && text.matches("<|vision_start|>").count() == shown, "{text}");
         assert!(text.contains("<parameter=invalid_json>\n{\"pa\n"), "{text}");
         limited.ok("/tokenize", &ask);
         limited.ok("/inference/v1/generate", &rendered);
     }
     for flags in ["--language-model-only", "--limit-mm-per-prompt.image.count 0"] {
-        let text = prompt(&server(flags), CHAT, &json!({ "messages": [user(json!([good]))] }));
+        let text = server(flags).render(CHAT, &json!({ "messages": [user(json!([good]))] }));
         assert!(text.contains("user\n[An image is left out here: you cannot see images]"), "{text}");
     }
 }
@@ -141,7 +137,7 @@ fn a_history_is_brought_to_the_order_that_its_template_insists_on() {
             &["user: Go ahead.;assistant: A;user: B", "C;"],
         ),
     ] {
-        let text = prompt(&Server::tiny_with(template, ""), CHAT, &json!({ "messages": messages }));
+        let text = Server::tiny_with(template, "").render(CHAT, &json!({ "messages": messages }));
         assert!(
             in_order.iter().try_fold(&*text, |rest, part| Some(rest.split_once(part)?.1)).is_some(),
             "{text}"

@@ -35,9 +35,9 @@ struct State {
     files: TempDir,
     commit: String,
     down: bool,
-    /// Each with the first byte of its range, if it has one.
+    /// The requests so far, each with the first byte of its range if it has one.
     requests: Vec<String>,
-    /// By file, for its next downloads, from the last.
+    /// For each file, the faults of its next downloads, in reverse order.
     faults: HashMap<&'static str, Vec<Fault>>,
     storage: String,
 }
@@ -80,6 +80,7 @@ impl Hub {
         self.command(&format!("--hf-token secret {flags}"))
     }
 
+    /// Returns the requests since the last call, and forgets them.
     fn requests(&self) -> Vec<String> {
         std::mem::take(&mut self.state.lock().unwrap().requests)
     }
@@ -221,7 +222,7 @@ fn a_model_is_downloaded_once_follows_its_branch_and_starts_without_the_hub() {
         server.ok("/tokenize", &json!({ "messages": [{ "role": "user", "content": "a" }] }))["count"].take()
     };
     assert_eq!(template_tokens(), 5);
-    // So does a file that the cache lacks.
+    // A file that the cache lacks is downloaded again.
     let snapshot = hub.home.path().join("hub/models--org--model/snapshots").join("c".repeat(40));
     std::fs::remove_file(snapshot.join("chat_template.jinja")).unwrap();
     assert_eq!(template_tokens(), 5);
@@ -308,7 +309,8 @@ fn a_wrong_blob_is_replaced_and_a_cache_may_have_no_links() {
 fn a_dry_run_writes_nothing_and_downloads_no_weights() {
     let (hub, temporary) = (Hub::start(), tempfile::tempdir().unwrap());
     let dry_run = || {
-        let before = (contents(hub.home.path()), hub.requests()).0;
+        let before = contents(hub.home.path());
+        hub.requests();
         let output = hub.with_token("--dry-run").env("TMPDIR", temporary.path()).output().unwrap();
         assert!(output.status.success(), "{output:?}");
         assert!(contents(hub.home.path()) == before && contents(temporary.path()).is_empty());

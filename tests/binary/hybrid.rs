@@ -20,10 +20,10 @@ struct Pair {
 impl Pair {
     fn start() -> Self {
         let folder = checkpoint_of("Qwen3_5");
-        std::fs::write(folder.path().join("chat_template.jinja"), TEMPLATE).unwrap();
+        write_template(&folder, TEMPLATE);
         let flags = "--enable-prompt-tokens-details --hf-overrides.max_position_embeddings 2048 --language-model-only";
         let [cached, cold] = ["", "--no-enable-prefix-caching"]
-            .map(|caching| Server::start(&mut command(folder.path(), &format!("{flags} {caching}"))));
+            .map(|caching| Server::on(&folder, &format!("{flags} {caching}")));
         Self { cached, cold }
     }
 

@@ -17,8 +17,7 @@ pub const SMALL: &str = r#"--mm-processor-kwargs {"min_pixels":4096,"max_pixels"
 pub fn seeing_checkpoint(changes: Value) -> TempDir {
     let changes = merged(merged(with_tower(), json!({ "max_position_embeddings": 4096 })), changes);
     let folder = checkpoint_with("Qwen3_5", changes);
-    std::fs::write(folder.path().join("chat_template.jinja"), include_str!("../templates/Qwen3.8-27B.jinja"))
-        .unwrap();
+    write_template(&folder, include_str!("../templates/Qwen3.8-27B.jinja"));
     std::fs::write(folder.path().join("rgb.png"), RED).unwrap();
     folder
 }
@@ -39,7 +38,7 @@ pub fn scores(server: &Server, urls: &[&str]) -> Value {
     server.ok(CHAT, &showing(urls))["choices"][0]["logprobs"].take()
 }
 
-/// Returns its port.
+/// Starts a host of pictures on loopback, and returns its port.
 fn stand_in() -> u16 {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();
@@ -141,7 +140,7 @@ fn an_image_that_cannot_be_had_is_named_and_the_server_goes_on() {
 #[test]
 fn by_default_nothing_on_this_machine_can_be_named() {
     let (folder, port) = (seeing_checkpoint(json!({})), stand_in());
-    let (server, pictures) = (Server::start(&mut command(folder.path(), "")), folder.path().display());
+    let (server, pictures) = (Server::on(&folder, ""), folder.path().display());
     for (url, phrase) in [
         (format!("http://127.0.0.1:{port}/picture"), "not a public address"),
         (format!("http://localhost:{port}/picture"), "not a public address"),
@@ -161,10 +160,9 @@ fn by_default_nothing_on_this_machine_can_be_named() {
 fn limits_and_other_media_are_refused_with_the_reason() {
     let (folder, url) = (seeing_checkpoint(json!({})), data_url(RED));
     let flags = format!("{SMALL} --limit-mm-per-prompt.image 2 --trust-request-mm-kwargs");
-    let server = Server::start(&mut command(folder.path(), &flags));
-    let (one, said) = (showing(&[&url]), |role, part: Value| {
-        chat(json!({ "messages": [{ "role": role, "content": [part] }] }))
-    });
+    let server = Server::on(&folder, &flags);
+    let one = showing(&[&url]);
+    let said = |role, part: Value| chat(json!({ "messages": [{ "role": role, "content": [part] }] }));
     let mut spelled = one.clone();
     spelled["messages"][0]["content"][1]["text"] = "<|image_pad|>".into();
     for (body, phrase) in [
@@ -204,13 +202,11 @@ fn gemma_s_images_get_the_marks_and_sizes_of_its_processors() {
         ("Gemma4", "<|image_pad|>", "--mm-processor-kwargs.max_soft_tokens 20", "", 3 * 6),
     ] {
         let folder = checkpoint_with(family, seeing(family));
-        std::fs::write(folder.path().join("chat_template.jinja"), template(mark)).unwrap();
-        let server = Server::start(&mut command(folder.path(), flags));
+        write_template(&folder, &template(mark));
+        let server = Server::on(&folder, flags);
         let reply = server.ok(CHAT, &merged(showing(&[&data_url(RED)]), json!({ "return_token_ids": true })));
-        let prompt =
-            server.ok("/detokenize", &json!({ "tokens": reply["prompt_token_ids"] }))["prompt"].take();
         assert_eq!(
-            prompt,
+            server.detokenize(&reply["prompt_token_ids"]),
             format!(
                 "{around}<|vision_start|>{}<|vision_end|>{around}What is it?",
                 "<|image_pad|>".repeat(count)

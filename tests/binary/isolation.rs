@@ -5,21 +5,15 @@ use std::net::TcpStream;
 
 use serde_json::{Value, json};
 
-use crate::control::in_dev_mode;
 use crate::harness::*;
 use crate::images::{RED, data_url, seeing_checkpoint, showing};
 
 const MIB: usize = 1 << 20;
-const RESPONSES: &str = "/v1/responses";
 
 fn charged(server: &Server) -> usize {
-    let metrics = server.get("/metrics").1;
-    metrics
-        .lines()
-        .find_map(|line| line.strip_prefix("sconce_request_memory_bytes "))
-        .unwrap()
-        .parse()
-        .unwrap()
+    let bytes = server.metric("sconce_request_memory_bytes", "");
+    assert!(bytes >= 0.0, "more was released than charged: {bytes}");
+    bytes as usize
 }
 
 fn assert_over_budget(server: &Server, path: &str, body: &Value, status: u16) {
@@ -44,7 +38,7 @@ fn what_cannot_fit_is_refused_and_leaves_nothing_charged() {
         json!({ "logprobs": 200, "max_tokens": 400 }),
         json!({ "prompt": "a".repeat(400), "prompt_logprobs": 200 }),
         json!({ "prompt": "a".repeat(400), "echo": true, "logprobs": 1, "n": 50 }),
-        // Only the output tells of these.
+        // This one may end at once, so only its output shows that it is too large.
         json!({ "logprobs": 200, "max_tokens": 400, "ignore_eos": false, "allowed_token_ids": [97] }),
     ] {
         assert_over_budget(&server, TEXT, &text(fields), 413);
@@ -54,7 +48,7 @@ fn what_cannot_fit_is_refused_and_leaves_nothing_charged() {
 
 #[test]
 fn a_stream_lets_go_of_what_it_has_sent() {
-    let server = in_dev_mode(checkpoint().path(), "--max-num-seqs 1");
+    let server = Server::in_dev_mode(checkpoint(), "--max-num-seqs 1");
     let stream = server.begin(&text(json!({ "logprobs": 20, "max_tokens": 400, "n": 200, "stream": true })));
     let mut chunks =
         BufReader::new(stream).lines().map_while(Result::ok).filter(|line| line.starts_with("data:"));
@@ -88,13 +82,13 @@ fn unfinished_uploads_are_charged_and_leave_room_for_small_requests() {
 fn images_are_charged_while_they_wait() {
     let flags = "--request-memory-bytes 4M --mm-processor-kwargs.min_pixels 262144 --mm-processor-kwargs.max_pixels 262144";
     let folder = seeing_checkpoint(json!({}));
-    let server = in_dev_mode(folder.path(), flags);
+    let server = Server::in_dev_mode(&folder, flags);
     let body = showing(&[&data_url(RED)]);
     server.ok("/pause", &json!({}));
     std::thread::scope(|scope| {
         for count in 1..=2 {
             scope.spawn(|| server.ok(CHAT, &body));
-            eventually("it waits", || server.metric("vllm:num_requests_waiting", "") == f64::from(count));
+            server.wait_until_queued(count);
         }
         let (held, status) = (charged(&server), server.post(CHAT, &body).0);
         server.ok("/resume", &json!({}));
@@ -105,7 +99,7 @@ fn images_are_charged_while_they_wait() {
 
 #[test]
 fn background_responses_are_charged_and_never_forgotten_while_they_run() {
-    let server = in_dev_mode(checkpoint().path(), "--request-memory-bytes 16M");
+    let server = Server::in_dev_mode(checkpoint(), "--request-memory-bytes 16M");
     server.ok("/pause", &json!({}));
     let body = json!({ "input": "a", "max_output_tokens": 2, "background": true, "metadata": { "a": "a".repeat(MIB / 4) } });
     let replies = (0..100).map(|_| server.post(RESPONSES, &body)).take_while(|reply| reply.0 == 200);
@@ -132,20 +126,20 @@ fn what_a_reply_would_repeat_or_search_has_a_limit() {
 fn a_short_request_passes_one_with_many_choices() {
     let server = Server::tiny("--max-num-seqs 4");
     let _large = server.begin(&endless(false));
-    eventually("it runs", || server.metric("vllm:num_requests_running", "") > 0.0);
+    server.wait_until_running();
     server.complete(json!({}));
     assert!(server.metric("vllm:num_requests_waiting", "") > 2000.0);
 }
 
 #[test]
 fn one_abort_ends_a_beam_search_over_several_prompts() {
-    let server = in_dev_mode(checkpoint().path(), "");
+    let server = Server::in_dev_mode(checkpoint(), "");
     let body = text(
         json!({ "prompt": vec!["a"; 200], "use_beam_search": true, "n": 4, "max_tokens": 500, "request_id": "b" }),
     );
     for _ in 0..10 {
         let mut connection = server.begin(&body);
-        eventually("it runs", || server.metric("vllm:num_requests_running", "") > 0.0);
+        server.wait_until_running();
         assert_eq!(server.ok("/abort_requests", &json!({ "request_ids": ["cmpl-b"] }))["aborted"], 1);
         assert!(
             read_until(&mut connection, "total_tokens").matches(r#""finish_reason":"abort""#).count() > 400

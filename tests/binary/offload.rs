@@ -2,7 +2,6 @@
 
 use serde_json::{Value, json};
 
-use crate::control::in_dev_mode;
 use crate::harness::*;
 
 pub const OFFLOADING: &str = "--kv-offloading-size 0.25";
@@ -37,8 +36,8 @@ fn restored_results_are_those_of_the_device_s_own_cache() {
         ("Qwen3_5", "--num-gpu-blocks-override 220 -tp 2"),
     ] {
         let (folder, split) = (checkpoint_of(family), flags.find("-tp").map_or("", |at| &flags[at..]));
-        let expected = converse(&Server::start(&mut command(folder.path(), split)), 321);
-        let server = in_dev_mode(folder.path(), &format!("{OFFLOADING} {flags}"));
+        let expected = converse(&Server::on(&folder, split), 321);
+        let server = Server::in_dev_mode(&folder, &format!("{OFFLOADING} {flags}"));
         assert_eq!(converse(&server, 321), expected, "{family}");
         server.wait_until_idle();
         let restored = server.metric("vllm:external_prefix_cache_hits_total", "");
@@ -57,8 +56,8 @@ fn restored_results_are_those_of_the_device_s_own_cache() {
 #[test]
 fn a_reset_a_sleep_and_new_weights_each_empty_it() {
     let folder = checkpoint();
-    let server = in_dev_mode(
-        folder.path(),
+    let server = Server::in_dev_mode(
+        &folder,
         &format!("{OFFLOADING} --num-gpu-blocks-override 33 --enable-prompt-tokens-details"),
     );
     let cached = |token: u32| {

@@ -4,7 +4,6 @@ use std::io::{Read, Write};
 
 use serde_json::{Value, json};
 
-use crate::control::in_dev_mode;
 use crate::harness::*;
 
 #[test]
@@ -12,7 +11,7 @@ fn hanging_up_aborts_and_frees_everything() {
     let server = Server::tiny("--enable-server-load-tracking --max-num-seqs 4");
     for (stream, aborts_before) in [(true, 0.0), (false, 1.0)] {
         let connection = server.begin(&endless(stream));
-        eventually("it runs", || server.metric("vllm:num_requests_running", "") > 0.0);
+        server.wait_until_running();
         assert_eq!(server.get("/load").1, r#"{"server_load":1}"#);
         drop(connection);
         eventually("it is counted", || server.metric("vllm:request_params_n_count", "") > aborts_before);
@@ -48,10 +47,8 @@ fn a_tight_cache_preempts_and_changes_no_reply() {
 fn the_cache_takes_memory_only_as_it_is_used() {
     let server = Server::tiny("--kv-cache-memory-bytes 8G");
     server.complete(json!({}));
-    let metrics = server.get("/metrics").1;
-    let resident =
-        metrics.lines().find_map(|line| line.strip_prefix("process_resident_memory_bytes ")).unwrap();
-    assert!(resident.parse::<f64>().unwrap() < 200e6, "{resident}");
+    let resident = server.metric("process_resident_memory_bytes", "");
+    assert!(resident < 200e6, "{resident}");
 }
 
 #[test]
@@ -65,7 +62,7 @@ fn keys_guard_all_but_the_probes_and_the_docs() {
         );
         assert_eq!(server.post(TEXT, &text(json!({}))), (401, json!({ "error": "Unauthorized" })));
         assert_eq!(server.send("GET", "/load", &[("x-api-key", "second")], b"").status(), 200);
-        assert_eq!(server.post("/v1/messages", &json!({})).1["error"]["type"], "authentication_error");
+        assert_eq!(server.post(MESSAGES, &json!({})).1["error"]["type"], "authentication_error");
         let document: Value = server.get("/openapi.json").1.parse().unwrap();
         let mut open = Vec::from_iter(
             document["paths"]
@@ -131,10 +128,10 @@ fn the_openapi_document_is_whole_and_its_routes_exist() {
 #[test]
 fn sigterm_lets_requests_finish_and_turns_others_away() {
     let folder = checkpoint();
-    let mut server = in_dev_mode(folder.path(), "");
+    let mut server = Server::in_dev_mode(&folder, "");
     server.ok("/pause", &json!({}));
     let mut connections = [false, true].map(|stream| server.begin(&text(json!({ "stream": stream }))));
-    eventually("they wait", || server.metric("vllm:num_requests_waiting", "") == 2.0);
+    server.wait_until_queued(2);
     server.signal();
     assert!(server.logged("Shutting down").contains("25s"));
     assert_eq!([server.get("/health").0, server.post(TEXT, &text(json!({}))).0], [503; 2]);
@@ -146,10 +143,10 @@ fn sigterm_lets_requests_finish_and_turns_others_away() {
 #[test]
 fn what_outlasts_the_shutdown_timeout_is_aborted() {
     let folder = checkpoint();
-    let mut server = in_dev_mode(folder.path(), "--shutdown-timeout 0");
+    let mut server = Server::in_dev_mode(&folder, "--shutdown-timeout 0");
     server.ok("/pause", &json!({}));
     let mut connection = server.begin(&text(json!({ "stream": true })));
-    eventually("it waits", || server.metric("vllm:num_requests_waiting", "") == 1.0);
+    server.wait_until_queued(1);
     server.signal();
     assert!(read_until(&mut connection, "[DONE]").contains(r#""finish_reason":"abort""#));
     assert!(server.process.wait().unwrap().success());
@@ -159,7 +156,7 @@ fn what_outlasts_the_shutdown_timeout_is_aborted() {
 fn a_second_signal_stops_a_drain() {
     let mut server = Server::tiny("--shutdown-timeout 100000");
     let mut connection = server.begin(&endless(false));
-    eventually("it runs", || server.metric("vllm:num_requests_running", "") > 0.0);
+    server.wait_until_running();
     server.signal();
     server.logged("Shutting down");
     assert!(server.get("/health").0 == 503 && server.process.try_wait().unwrap().is_none());
@@ -193,7 +190,7 @@ fn clients_abort_by_id_only_with_the_operator_s_leave() {
     for (flags, status) in [("", 403), ("--enable-scale-out", 200)] {
         let server = Server::tiny(flags);
         let mut connection = server.begin(&merged(endless(false), json!({ "request_id": "1" })));
-        eventually("it runs", || server.metric("vllm:num_requests_running", "") > 0.0);
+        server.wait_until_running();
         assert_eq!(
             server.post_bytes("/inference/v1/abort_requests", br#"{"request_ids":["cmpl-1"]}"#).0,
             status
@@ -222,7 +219,7 @@ fn the_log_says_why_a_request_was_refused_without_its_text() {
             json!({ "messages": private }),
             "body.messages: invalid type: string …, expected a sequence",
         ),
-        ("/v1/messages", "key", json!({}), "body.max_tokens"),
+        (MESSAGES, "key", json!({}), "body.max_tokens"),
         (TEXT, "key", text(json!({ "model": "a\nERROR" })), r"`a\nERROR` does not exist"),
         (TEXT, "private", json!({}), "Its key is none of --api-key"),
         ("/v1/other", "key", json!({}), "no such route"),
@@ -241,7 +238,7 @@ fn the_log_says_why_a_request_was_refused_without_its_text() {
 #[test]
 fn logits_that_are_not_finite_fail_their_request_alone() {
     let folder = checkpoint();
-    let expected = Server::start(&mut command(folder.path(), "")).complete(json!({}));
+    let expected = Server::on(&folder, "").complete(json!({}));
     // The embedding of token 1 becomes NaN.
     let path = folder.path().join("shard-0.safetensors");
     let mut shard = std::fs::read(&path).unwrap();
@@ -251,7 +248,7 @@ fn logits_that_are_not_finite_fail_their_request_alone() {
     shard[table + 192..][..192].fill(0xff);
     std::fs::write(path, shard).unwrap();
 
-    let server = Server::start(&mut command(folder.path(), ""));
+    let server = Server::on(&folder, "");
     std::thread::scope(|scope| {
         for _ in 0..8 {
             scope.spawn(|| assert_eq!(server.complete(json!({})), expected));
@@ -261,7 +258,7 @@ fn logits_that_are_not_finite_fail_their_request_alone() {
             });
         }
     });
-    let events = server.named_events("/v1/responses", &json!({ "input": "\u{1}" }));
+    let events = server.named_events(RESPONSES, &json!({ "input": "\u{1}" }));
     assert_eq!(events[events.len() - 1]["response"]["status"], "failed");
     assert_eq!((server.get("/health").0, server.metric("vllm:request_success_total", "error")), (200, 9.0));
 }

@@ -11,11 +11,11 @@ use crate::harness::*;
 fn a_full_queue_refuses_with_a_time_to_retry_until_it_has_room() {
     for (flag, limit) in [("reqs", 100), ("tokens", 5)] {
         let (folder, flags) = (checkpoint(), format!("--max-num-queued-{flag} {limit}"));
-        let server = Server::start(command(folder.path(), &flags).env("VLLM_SERVER_DEV_MODE", "1"));
+        let server = Server::in_dev_mode(&folder, &flags);
         server.ok("/pause", &json!({}));
         let connection = server.begin(&endless(false));
         eventually("it waits", || server.metric("vllm:num_requests_waiting", "") > 100.0);
-        for (path, kind) in [(TEXT, "Service Unavailable"), ("/v1/messages", "overloaded_error")] {
+        for (path, kind) in [(TEXT, "Service Unavailable"), (MESSAGES, "overloaded_error")] {
             let reply = server.send("POST", path, &[("content-type", "application/json")], b"{}");
             assert!(reply.status() == 503 && reply.headers()["retry-after"] == "1", "{reply:?}");
             assert!(reply.body().contains(kind) && reply.body().contains(flag), "{reply:?}");

@@ -8,7 +8,7 @@ use crate::drafts::MTP;
 use crate::harness::*;
 use crate::quantized::{mean_error, on_cpu};
 
-/// With sizes that 4 ranks divide, in whole blocks of scales for 2. Its 2 KV heads are then copied.
+/// A checkpoint with sizes that 4 ranks divide, in whole blocks of scales for 2. Its 2 KV heads are then copied.
 pub fn divisible(family: &str, changes: Value) -> TempDir {
     let sizes = json!({
         "hidden_size": 128, "num_attention_heads": 4, "head_dim": 64, "intermediate_size": 256, "vocab_size": 500,
@@ -17,7 +17,7 @@ pub fn divisible(family: &str, changes: Value) -> TempDir {
     checkpoint_with(family, merged(sizes, changes))
 }
 
-/// Greedy without logprobs, which takes only each rank's best logit, and sampled, which takes all.
+/// A greedy completion without logprobs, which takes only each rank's best logit, and a sampled one, which takes all.
 pub fn texts(server: &Server, model: Option<&str>) -> [Value; 2] {
     [json!({}), json!({ "temperature": 1, "seed": 3, "repetition_penalty": 1.3 })].map(|fields| {
         server.complete(merged(json!({ "model": model, "max_tokens": 20, "return_token_ids": true }), fields))
@@ -25,8 +25,7 @@ pub fn texts(server: &Server, model: Option<&str>) -> [Value; 2] {
 }
 
 fn assert_like_one_rank(folder: &TempDir, flags: &str, splits: &[&str]) {
-    let start =
-        |split: &str| Server::start(&mut command(folder.path(), &format!("--dtype float32 {flags} {split}")));
+    let start = |split: &str| Server::on(folder, &format!("--dtype float32 {flags} {split}"));
     let model = flags.contains("--enable-lora").then_some("tuned");
     let results = |server: Server| (crate::quantized::logprobs(&server), texts(&server, model));
     let expected = results(start(""));

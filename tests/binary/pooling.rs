@@ -14,7 +14,7 @@ fn write(folder: &Path, name: &str, contents: Value) {
     std::fs::write(folder.join(name), contents.to_string()).unwrap();
 }
 
-/// Its tokenizer puts a token before a text and after each, as BERT's does.
+/// An encoder whose tokenizer puts a token before a text and after each, as BERT's does.
 fn encoder(class: &str, changes: Value) -> TempDir {
     let folder = checkpoint_with(
         "Bert",
@@ -56,7 +56,7 @@ fn unit(vector: &[f64]) -> Vec<f64> {
 #[test]
 fn the_checkpoint_s_files_decide_pooling_normalizing_and_length() {
     let folder = encoder("BertModel", json!({ "matryoshka_dimensions": [8] }));
-    let plain = Server::start(&mut command(folder.path(), ""));
+    let plain = Server::on(&folder, "");
     let rows = plain
         .ok("/pooling", &json!({ "input": "abc", "task": "token_embed", "use_activation": false }))["data"]
         [0]["data"]
@@ -75,7 +75,7 @@ fn the_checkpoint_s_files_decide_pooling_normalizing_and_length() {
         json!({ "pooling_mode_cls_token": false, "pooling_mode_mean_tokens": true }),
     );
     write(folder.path(), "sentence_bert_config.json", json!({ "max_seq_length": 5, "do_lower_case": true }));
-    let server = Server::start(&mut command(folder.path(), ""));
+    let server = Server::on(&folder, "");
     let mean = Vec::from_iter((0..96).map(|at| rows.iter().map(|row| row[at] / 5.0).sum()));
     assert_close(&embedding(&server, json!({ "input": "aBC" })), &mean);
     assert_close(&embedding(&server, json!({ "input": "abcdef", "truncate_prompt_tokens": -1 })), &mean);
@@ -96,10 +96,7 @@ fn the_checkpoint_s_files_decide_pooling_normalizing_and_length() {
     assert_refused(&server, "/classify", &json!({ "input": "a" }), "only embed and token_embed");
     assert_refused(&server, CHAT, &chat(json!({})), "generates no text");
 
-    let last = Server::start(&mut command(
-        folder.path(),
-        r#"--pooler-config {"pooling_type":"LAST","use_activation":true}"#,
-    ));
+    let last = Server::on(&folder, r#"--pooler-config {"pooling_type":"LAST","use_activation":true}"#);
     assert_close(&embedding(&last, json!({ "input": "abc" })), &unit(&rows[4]));
     assert!(refusal(&mut command(folder.path(), "--pooler-config.step_tag_id 1")).contains("step_tag_id"));
     assert!(
@@ -112,7 +109,7 @@ fn the_checkpoint_s_files_decide_pooling_normalizing_and_length() {
 fn a_decoder_embeds_when_it_is_told_to_in_every_encoding() {
     let folder = checkpoint();
     assert_refused(&Server::tiny(""), EMBEDDINGS, &json!({ "input": "a" }), "--runner pooling");
-    let server = Server::start(&mut command(folder.path(), "--runner pooling --served-model-name é"));
+    let server = Server::on(&folder, "--runner pooling --served-model-name é");
     let batch = server.ok(EMBEDDINGS, &json!({ "input": ["Hi", "<|im_start|>user\nHi<|im_end|>\n"] }));
     assert_eq!(batch["usage"]["prompt_tokens"], 2 + 10);
     let [first, second] = [0, 1].map(|index| numbers(&batch["data"][index]["embedding"]));
@@ -120,10 +117,9 @@ fn a_decoder_embeds_when_it_is_told_to_in_every_encoding() {
     assert_eq!(server.metric("vllm:prompt_tokens_total", ""), 22.0);
 
     let body = json!({ "input": ["a", "Hi"], "encoding_format": "bytes", "endianness": "big" }).to_string();
-    let mut reply = ureq::post(format!("http://{}{EMBEDDINGS}", server.address))
-        .content_type("application/json")
-        .send(body)
-        .unwrap();
+    let mut reply =
+        server.request("POST", EMBEDDINGS, &[("content-type", "application/json")], body.as_bytes());
+    assert_eq!(reply.status(), 200);
     let metadata: Value = reply.headers()["metadata"].to_str().unwrap().parse().unwrap();
     assert_eq!(
         (&metadata["model"], &metadata["data"][1]["start"], &metadata["data"][1]["shape"]),
@@ -159,7 +155,7 @@ fn a_decoder_embeds_when_it_is_told_to_in_every_encoding() {
 #[test]
 fn a_cross_encoder_ranks_pairs_and_a_classifier_names_its_labels() {
     let folder = encoder("BertForSequenceClassification", json!({ "id2label": { "0": "fit" } }));
-    let server = Server::start(&mut command(folder.path(), ""));
+    let server = Server::on(&folder, "");
     let score = |body: Value| server.ok("/v1/score", &body)["data"][0]["score"].as_f64().unwrap();
     let documents = ["one", "two two", "3"];
     let scores = documents.map(|document| score(json!({ "text_1": "query", "text_2": document })));
@@ -196,7 +192,7 @@ fn a_cross_encoder_ranks_pairs_and_a_classifier_names_its_labels() {
     );
 
     let folder = encoder("BertForSequenceClassification", json!({ "id2label": { "0": "no", "1": "yes" } }));
-    let server = Server::start(&mut command(folder.path(), ""));
+    let server = Server::on(&folder, "");
     let class = server.ok("/classify", &json!({ "input": "a" }))["data"][0].take();
     let probs = numbers(&class["probs"]);
     assert!(
@@ -211,19 +207,17 @@ fn a_cross_encoder_ranks_pairs_and_a_classifier_names_its_labels() {
 fn a_language_model_ranks_by_two_logits_at_the_end_of_its_template() {
     let folder = checkpoint();
     let template = r#"{{ instruction }}:{% for m in messages if m.role in ["query", "document"] %}{{ m.content }}|{% endfor %}?"#;
-    std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+    write_template(&folder, template);
     let labels = json!({ "query": "do:ab|cd|?", "items": [""], "label_token_ids": [b'y', b'n'] });
-    let expected = Server::start(&mut command(folder.path(), "")).ok("/generative_scoring", &labels)["data"]
-        [0]["score"]
-        .as_f64()
-        .unwrap();
+    let expected =
+        Server::on(&folder, "").ok("/generative_scoring", &labels)["data"][0]["score"].as_f64().unwrap();
     list_modules(folder.path(), &[("", "Transformer"), ("1_LogitScore", "LogitScore")]);
     write(
         folder.path(),
         "1_LogitScore/config.json",
         json!({ "true_token_id": b'y', "false_token_id": b'n' }),
     );
-    let server = Server::start(&mut command(folder.path(), ""));
+    let server = Server::on(&folder, "");
     let body =
         json!({ "queries": "ab", "documents": "cdefg", "instruction": "do", "truncate_prompt_tokens": 10 });
     assert_close(&[server.ok("/score", &body)["data"][0]["score"].as_f64().unwrap()], &[expected]);

@@ -6,7 +6,7 @@ use tempfile::TempDir;
 
 use crate::harness::*;
 
-/// With whole blocks, so that every kernel takes it.
+/// A checkpoint whose sizes are whole blocks of scales, so that every kernel takes it.
 pub fn wide_checkpoint() -> TempDir {
     checkpoint_with("Qwen2", json!({ "hidden_size": 128, "intermediate_size": 384, "head_dim": 64 }))
 }
@@ -18,7 +18,7 @@ pub fn twins(exporter: Exporter) -> [TempDir; 2] {
     folders
 }
 
-/// Of a prompt that is long enough for the products of many rows.
+/// The logprobs of a prompt that is long enough for the products of many rows.
 pub fn logprobs(server: &Server) -> Vec<f64> {
     let prompt: Vec<u32> = (0..100).map(|at| at * at % 251).collect();
     let choice = server.complete(json!({ "prompt": prompt, "echo": true, "logprobs": 0, "max_tokens": 0 }));
@@ -29,7 +29,7 @@ pub fn logprobs(server: &Server) -> Vec<f64> {
 }
 
 pub fn on_cpu(folder: &TempDir, flags: &str) -> Vec<f64> {
-    logprobs(&Server::start(&mut command(folder.path(), flags)))
+    logprobs(&Server::on(folder, flags))
 }
 
 pub fn mean_error(got: &[f64], expected: &[f64]) -> f64 {
@@ -78,7 +78,7 @@ fn quantizing_on_load_and_an_fp8_cache_each_cost_a_little_accuracy() {
         assert!((0.02..0.4).contains(&error), "{flags}: {error}");
     }
     let weights = |flags| {
-        let log = Server::start(&mut command(folder.path(), flags)).start_log.clone();
+        let log = Server::on(&folder, flags).start_log.clone();
         log.split("ForCausalLM: ").nth(1).unwrap().split(' ').next().unwrap().to_owned()
     };
     assert_eq!(["", "--quantization fp8"].map(weights), ["1.2", "0.7"]);
@@ -88,8 +88,8 @@ fn quantizing_on_load_and_an_fp8_cache_each_cost_a_little_accuracy() {
 fn a_checkpoint_that_was_made_for_an_fp8_cache_gets_one_unless_told_otherwise() {
     let [folder, _] = twins(Exporter::ModelOptMixed);
     for (flags, dtype) in [("", "fp8"), ("--kv-cache-dtype bfloat16 -q modelopt", "bfloat16")] {
-        let server = Server::start(&mut command(folder.path(), flags));
-        assert_eq!(server.metric("vllm:cache_config_info", &format!("cache_dtype=\"{dtype}\"")), 1.0);
+        let server = Server::on(&folder, flags);
+        server.assert_cache_dtype(dtype);
     }
 }
 
@@ -103,8 +103,8 @@ fn an_fp8_cache_whose_scales_are_missing_is_only_for_those_who_ask() {
     for (flags, dtype, phrase) in
         [("", "bfloat16", "not the cache's default"), ("--kv-cache-dtype fp8", "fp8", "takes 1")]
     {
-        let server = Server::start(&mut command(folder.path(), flags));
-        assert_eq!(server.metric("vllm:cache_config_info", &format!("cache_dtype=\"{dtype}\"")), 1.0);
+        let server = Server::on(&folder, flags);
+        server.assert_cache_dtype(dtype);
         assert!(server.start_log.contains(phrase) && server.start_log.contains("layers.1.self_attn.v_scale"));
     }
 }
@@ -166,7 +166,7 @@ fn settings_that_the_tensors_or_a_wide_cache_make_moot_do_not_stop_a_start() {
         (json!({ "ignore": ["re:^(?!.*proj).*"] }), "", "bfloat16"),
     ] {
         let server = Server::start(&mut start(settings, flags));
-        assert_eq!(server.metric("vllm:cache_config_info", &format!("cache_dtype=\"{dtype}\"")), 1.0);
+        server.assert_cache_dtype(dtype);
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::{Value, json};
 
-use crate::control::{answer, in_dev_mode, other_weights};
+use crate::control::{answer, other_weights};
 use crate::harness::*;
 
 const SCALE: &str = "/scale_elastic_ep";
@@ -79,9 +79,9 @@ fn replicas_come_and_go_without_losing_a_request() {
 #[test]
 fn sleep_and_new_weights_reach_every_rank_and_a_replica_that_is_added() {
     let (folder, other) = (checkpoint(), other_weights());
-    let server = in_dev_mode(folder.path(), "-tp 2 -dp 2 --enable-elastic-ep --elastic-ep-max-dp-size 3");
+    let server = Server::in_dev_mode(&folder, "-tp 2 -dp 2 --enable-elastic-ep --elastic-ep-max-dp-size 3");
     let reply = |server: &Server, rank| on_replica(server, rank).1["choices"].take();
-    let (old, new) = (reply(&server, "0"), reply(&in_dev_mode(other.path(), "-tp 2"), "0"));
+    let (old, new) = (reply(&server, "0"), reply(&Server::in_dev_mode(&other, "-tp 2"), "0"));
     assert_eq!(
         ["", "?include_dp=false"].map(|query| server.get(&format!("/get_world_size{query}")).1),
         [4, 2].map(|size| json!({ "world_size": size }).to_string())

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-/// After these tokens, by id and best first.
+/// The ids and logprobs of the tokens that may follow the prompt, best first.
 fn next_logprobs(server: &Server, prompt: &[u32]) -> Vec<(u32, f64)> {
     let ask =
         json!({ "prompt": prompt, "max_tokens": 1, "logprobs": 300, "return_tokens_as_token_ids": true });

@@ -16,7 +16,7 @@ use crate::harness::*;
 /// Sooner than the server asks, to keep its queue full.
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 
-/// Of the server's resident memory, of which its requests may take half.
+/// The limit on the server's resident memory, of which its requests may take half.
 const MOST_MIB: i64 = 512;
 const TEMPLATE: &str = "{% for message in messages %}{% for part in message.content %}\
     {{ '<|image_pad|>' if part.type == 'image' else part.text }}{% endfor %}{% endfor %}{{ tools | tojson if tools }}";
@@ -29,17 +29,17 @@ fn checkpoint() -> tempfile::TempDir {
         "linear_value_head_dim": 16,
     });
     let folder = checkpoint_with("Qwen3_5", merged(with_tower(), sizes));
-    std::fs::write(folder.path().join("chat_template.jinja"), TEMPLATE).unwrap();
+    write_template(&folder, TEMPLATE);
     folder
 }
 
-/// Each is another, so that the cache of images fills.
+/// Each image is a new one, so that the cache of images fills.
 fn image(rng: &mut Rng) -> Value {
     let pixels: String = (0..12).map(|_| format!("%{:02x}", rng.u8(..))).collect();
     json!({ "type": "image_url", "image_url": { "url": format!("data:image/x-portable-pixmap,P6%202%202%20255%20{pixels}") } })
 }
 
-/// These cost more, and so come less often.
+/// A request of a kind that costs more, and so comes less often.
 fn costly(rng: &mut Rng, prompt: &str, tokens: usize) -> (&'static str, Value) {
     let messages = json!([{ "role": "user", "content": prompt }]);
     match rng.usize(..8) {
@@ -57,16 +57,14 @@ fn costly(rng: &mut Rng, prompt: &str, tokens: usize) -> (&'static str, Value) {
             (TEXT, json!({ "prompt": prompt, "structured_outputs": { "grammar": "root ::= [a-c]+ \".\"" } }))
         }
         5 => (CHAT, json!({ "messages": messages, "logprobs": true, "top_logprobs": 20 })),
-        _ => ("/v1/responses", json!({ "input": prompt, "max_output_tokens": tokens, "background": true })),
+        _ => (RESPONSES, json!({ "input": prompt, "max_output_tokens": tokens, "background": true })),
     }
 }
 
 fn request(rng: &mut Rng) -> (&'static str, Value) {
     let words: String = (0..rng.usize(1..40)).map(|_| rng.char('a'..='c')).collect();
-    let (prompt, tokens) = (
-        ["", "The same beginning, more than a page long. "][rng.usize(..2)].to_owned() + &words,
-        rng.usize(1..40),
-    );
+    let prompt = ["", "The same beginning, more than a page long. "][rng.usize(..2)].to_owned() + &words;
+    let tokens = rng.usize(1..40);
     let messages = json!([{ "role": "user", "content": prompt }]);
     let common =
         json!({ "model": "soak", "max_tokens": tokens, "stream": rng.bool(), "temperature": rng.f32() });
@@ -79,8 +77,8 @@ fn request(rng: &mut Rng) -> (&'static str, Value) {
             CHAT,
             json!({ "messages": messages, "tools": [{ "function": { "name": "f" } }], "tool_choice": "required" }),
         ),
-        4 => ("/v1/responses", json!({ "input": prompt, "max_output_tokens": tokens, "store": false })),
-        5 => ("/v1/messages", json!({ "messages": messages })),
+        4 => (RESPONSES, json!({ "input": prompt, "max_output_tokens": tokens, "store": false })),
+        5 => (MESSAGES, json!({ "messages": messages })),
         6 => (
             "/generative_scoring",
             json!({ "query": prompt, "items": ["a", "b"], "label_token_ids": [1, 2] }),
@@ -90,7 +88,7 @@ fn request(rng: &mut Rng) -> (&'static str, Value) {
     (path, merged(common, own))
 }
 
-/// Returns what has come of it.
+/// Sends one request, which may be malformed or cut short. Returns its status, or "cancelled".
 fn exchange(address: &str, rng: &mut Rng) -> String {
     let ((path, body), fate) = (request(rng), rng.usize(..18));
     let body = match fate {
@@ -112,10 +110,9 @@ fn exchange(address: &str, rng: &mut Rng) -> String {
         _ => {
             let mut reply = String::new();
             connection.read_to_string(&mut reply).unwrap();
-            let (status, is_full) = (
-                &reply[9..12],
-                ["The queue is full", "Other requests hold"].iter().any(|phrase| reply.contains(phrase)),
-            );
+            let status = &reply[9..12];
+            let is_full =
+                ["The queue is full", "Other requests hold"].iter().any(|phrase| reply.contains(phrase));
             let expected = if is_full {
                 "503"
             } else if fate < 3 {
@@ -142,7 +139,7 @@ pub fn soak(requests: usize, clients: usize) -> String {
         MOST_MIB / 2
     );
     let folder = checkpoint();
-    let (server, began) = (Server::start(&mut command(folder.path(), &flags)), Instant::now());
+    let (server, began) = (Server::on(&folder, &flags), Instant::now());
     let (next, outcomes) = (AtomicUsize::new(0), Mutex::new(BTreeMap::<String, usize>::new()));
     let (mut memory, mut slowest_probe) = ([0; 2], Duration::ZERO);
     std::thread::scope(|scope| {

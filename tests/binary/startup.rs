@@ -105,17 +105,13 @@ fn dummy_weights_with_a_tokenizer_from_elsewhere_and_a_longer_context() {
 fn a_model_without_a_chat_template_still_completes_text() {
     let folder = checkpoint();
     std::fs::remove_file(folder.path().join("tokenizer_config.json")).unwrap();
-    let server = Server::start(&mut command(folder.path(), ""));
+    let server = Server::on(&folder, "");
     let (status, reply) = server.post(CHAT, &chat(json!({})));
     assert!(status == 400 && reply.to_string().contains("--chat-template"), "{reply}");
     assert_eq!(server.complete(json!({}))["finish_reason"], "length");
 
-    std::fs::write(
-        folder.path().join("chat_template.jinja"),
-        "\u{feff}{% if true %}\r\nQ\r\n{% endif %}\r\n",
-    )
-    .unwrap();
-    let server = Server::start(&mut command(folder.path(), ""));
+    write_template(&folder, "\u{feff}{% if true %}\r\nQ\r\n{% endif %}\r\n");
+    let server = Server::on(&folder, "");
     assert_eq!(server.ok("/tokenize", &chat(json!({})))["tokens"], json!(b"Q\n"));
 }
 
@@ -126,10 +122,7 @@ fn dtype_sets_the_type_of_the_cache() {
         ("--dtype float32", "float32"),
         ("--dtype float --kv-cache-dtype float16", "float16"),
     ] {
-        assert_eq!(
-            Server::tiny(flags).metric("vllm:cache_config_info", &format!("cache_dtype=\"{dtype}\"")),
-            1.0
-        );
+        Server::tiny(flags).assert_cache_dtype(dtype);
     }
 }
 
@@ -142,11 +135,8 @@ fn a_new_rope_base_wins_wherever_the_config_has_its_own() {
         ("Gemma3", json!({ "rope_parameters": { "full_attention": own } })),
     ] {
         let [plain, nested] = [json!({}), spelling].map(|changes| {
-            let folder = tempfile::tempdir().unwrap();
-            sconce_models::testing::write_checkpoint(folder.path(), family, changes).unwrap();
-            ["", "--rope-theta 7"].map(|flags| {
-                Server::start(&mut command(folder.path(), flags)).complete(json!({ "logprobs": 0 }))
-            })
+            let folder = checkpoint_with(family, changes);
+            ["", "--rope-theta 7"].map(|flags| Server::on(&folder, flags).complete(json!({ "logprobs": 0 })))
         });
         assert!(plain == nested && plain[0] != plain[1], "{family}");
     }
@@ -160,5 +150,5 @@ fn a_shard_with_only_tensors_that_are_never_loaded_is_not_needed() {
         .unwrap()
         .replace(r#"map":{"#, r#"map":{"mtp.fc.weight":"absent.safetensors","#);
     std::fs::write(path, index).unwrap();
-    assert_eq!(Server::start(&mut command(folder.path(), "")).complete(json!({}))["finish_reason"], "length");
+    assert_eq!(Server::on(&folder, "").complete(json!({}))["finish_reason"], "length");
 }

@@ -22,7 +22,7 @@ pub fn assert_fits(text: &str) {
     assert!(fits, "{text}");
 }
 
-/// Sampled, and free to end.
+/// The fields of a request that is sampled, and free to end.
 fn free(fields: Value) -> Value {
     merged(json!({ "ignore_eos": false, "max_tokens": 300, "temperature": 1, "seed": 1, "n": 3 }), fields)
 }

@@ -18,7 +18,7 @@ fn without_ids(mut choices: Value) -> Value {
 
 #[test]
 fn a_chat_with_an_image_reasoning_and_a_forced_call_survives_the_three_steps() {
-    let server = Server::start(&mut command(seeing_checkpoint(json!({})).path(), SMALL));
+    let server = Server::on(seeing_checkpoint(json!({})), SMALL);
     let ask = merged(
         showing(&[&data_url(RED)]),
         json!({

@@ -11,7 +11,7 @@ use crate::images::{RED, data_url, seeing_checkpoint};
 /// Five frames of 64 by 32 pixels keep their size.
 const BOUNDS: &str = r#"--mm-processor-kwargs {"min_pixels":1024,"max_pixels":16384}"#;
 
-/// Of 25 frames, 10 a second, each in a grey of its own. One is black.
+/// A video of 25 frames, 10 a second, each in a grey of its own. The frame numbered `black` is black.
 fn video(name: &str, codec: &str, black: u8) -> Vec<u8> {
     let folder = tempfile::tempdir().unwrap();
     let arguments = format!("-v error -f rawvideo -pix_fmt rgb24 -s 64x32 -r 10 -i - -c:v {codec} {name}");
@@ -33,8 +33,7 @@ fn playing(files: &[&[u8]]) -> Value {
 }
 
 fn prompt(server: &Server, body: &Value) -> String {
-    let tokens = server.ok("/tokenize", body)["tokens"].take();
-    server.ok("/detokenize", &json!({ "tokens": tokens }))["prompt"].as_str().unwrap().into()
+    server.detokenize(&server.ok("/tokenize", body)["tokens"])
 }
 
 fn stamped(times: &[&str]) -> String {
@@ -46,7 +45,7 @@ fn stamped(times: &[&str]) -> String {
 #[ignore = "needs ffmpeg"]
 fn the_sampled_frames_count_and_have_their_times_in_every_container() {
     let folder = seeing_checkpoint(json!({}));
-    let server = Server::start(&mut command(folder.path(), &format!("{BOUNDS} --enable-scale-out")));
+    let server = Server::on(&folder, &format!("{BOUNDS} --enable-scale-out"));
     let kinds = [
         ("v.mp4", "mpeg4 -bf 2"),
         ("v.mkv", "ffv1"),
@@ -78,7 +77,7 @@ fn limits_hold_and_no_file_makes_ffmpeg_open_another() {
     let other = folder.path().join("other.ts");
     std::fs::write(&other, &file).unwrap();
     let flags = r#"--limit-mm-per-prompt.video 2 --media-io-kwargs {"video":{"num_frames":2}} --trust-request-mm-kwargs"#;
-    let server = Server::start(&mut command(folder.path(), &format!("{BOUNDS} {flags}")));
+    let server = Server::on(&folder, &format!("{BOUNDS} {flags}"));
     assert!(prompt(&server, &playing(&[&file, &file])).contains(&stamped(&["1.2"]).repeat(2)));
 
     let list = format!("ffconcat version 1.0\nfile '{}'\n", other.display());
