@@ -12,11 +12,11 @@ pub fn trace(lm: &CausalLm, cache: &CacheShape, [main, encoder]: [&Trace; 2]) ->
     for stage in lm.stages() {
         main.run(cache, 1, |inputs| lm.forward(stage, &mut Step::new(main, inputs, &[])))?;
     }
-    lm.vision.as_deref().map_or(Ok(()), |tower| {
+    if let Some(tower) = lm.vision.as_deref() {
         let features = [(0, trace_tower(tower, [main, encoder])?)];
-        main.run(cache, 1, |inputs| lm.forward(Stage::Main, &mut Step::new(main, inputs, &features)))
-            .map(drop)
-    })
+        main.run(cache, 1, |inputs| lm.forward(Stage::Main, &mut Step::new(main, inputs, &features)))?;
+    }
+    Ok(())
 }
 
 /// Returns the features of an image of one token.

@@ -51,32 +51,44 @@ pub struct CachePlan {
     pub layers: Vec<KvLayer>,
 }
 
+/// The layers that have the same heads, window and mask.
+struct Kind {
+    group: KvGroup,
+    layers: usize,
+    /// How many of them share the place of one layer of the widest kind.
+    packing: usize,
+    /// How many of them have been given a place so far.
+    placed: usize,
+    /// The index of the group that they are filling.
+    open_group: usize,
+}
+
 impl CachePlan {
     pub fn new(specs: &CacheSpecs) -> Self {
-        let mut kinds = Vec::<(KvGroup, usize)>::new();
-        // Each layer's kind, and its number among those of that kind.
-        let numbered = Vec::from_iter(specs.attention.iter().map(|&layer| {
-            let kind = kinds.iter().position(|kind| kind.0 == layer).unwrap_or(kinds.len());
-            kinds.resize(kinds.len().max(kind + 1), (layer, 0));
-            kinds[kind].1 += 1;
-            (kind, kinds[kind].1 - 1)
-        }));
-        let packings =
-            Vec::from_iter(kinds.iter().map(|kind| kind.0.packing(kinds.iter().map(|kind| kind.0))));
-        // The places that each kind takes.
-        let places =
-            kinds.iter().zip(&packings).map(|(&(kind, count), &packing)| (kind, count.div_ceil(packing)));
-        let layers_per_block = group_size(&Vec::from_iter(places));
-        let (mut groups, mut open) = (Vec::new(), vec![0; kinds.len()]);
-        let layers = Vec::from_iter(numbered.into_iter().map(|(kind, number)| {
-            let (group, packing) = (kinds[kind].0, packings[kind]);
-            if number.is_multiple_of(layers_per_block * packing) {
-                open[kind] = groups.len();
-                groups.push(group);
+        let (mut kinds, mut kind_of_layer) = (Vec::<Kind>::new(), Vec::new());
+        for &group in &specs.attention {
+            let index = kinds.iter().position(|kind| kind.group == group).unwrap_or(kinds.len());
+            if index == kinds.len() {
+                let packing = group.packing(specs.attention.iter().copied());
+                kinds.push(Kind { group, layers: 0, packing, placed: 0, open_group: 0 });
             }
-            let place = KvLayer::new(open[kind], number / packing % layers_per_block);
-            KvLayer { first_head: number % packing * group.kv_heads, ..place }
-        }));
+            kinds[index].layers += 1;
+            kind_of_layer.push(index);
+        }
+        let places = kinds.iter().map(|kind| (kind.group, kind.layers.div_ceil(kind.packing)));
+        let layers_per_block = group_size(&Vec::from_iter(places));
+
+        let (mut groups, mut layers) = (Vec::new(), Vec::new());
+        for index in kind_of_layer {
+            let kind = &mut kinds[index];
+            if kind.placed.is_multiple_of(layers_per_block * kind.packing) {
+                kind.open_group = groups.len();
+                groups.push(kind.group);
+            }
+            let place = KvLayer::new(kind.open_group, kind.placed / kind.packing % layers_per_block);
+            layers.push(KvLayer { first_head: kind.placed % kind.packing * kind.group.kv_heads, ..place });
+            kind.placed += 1;
+        }
         Self { groups, layers_per_block, state: specs.state(), layers }
     }
 
@@ -90,9 +102,11 @@ impl CachePlan {
     }
 }
 
-/// Each group has block tables of its own, so few are better. The last group of a kind is padded: by at most an eighth where
-/// a window bounds what that wastes, and by a sixteenth of them all where there are several kinds without one, as with a
-/// draft model.
+/// The largest number of layers in a group that wastes little, given each kind and the places that it takes. Each group
+/// has block tables of its own, so few groups are better, but the last group of a kind is padded.
+///
+/// A kind with a window may be padded by an eighth, since the window bounds the waste. The others may be padded only if
+/// there are several, as with a draft model, and then by a sixteenth of their total.
 fn group_size(kinds: &[(KvGroup, usize)]) -> usize {
     let (windowed, full): (Vec<_>, Vec<_>) = kinds.iter().partition(|(kind, _)| kind.window.is_some());
     let allowed = if full.len() > 1 { full.iter().map(|(_, count)| count).sum::<usize>() / 16 } else { 0 };

@@ -182,10 +182,8 @@ impl CausalLm {
         for (index, layer) in self.layers.iter().enumerate() {
             for _ in tapped.iter().filter(|&&layer| layer == index) {
                 let latest = x.compute(step)?;
-                streams.push(
-                    step.backend
-                        .pointwise(&latest, Pointwise { added: residual.as_ref(), ..Pointwise::IDENTITY })?,
-                );
+                let sum = Pointwise { added: residual.as_ref(), ..Pointwise::IDENTITY };
+                streams.push(step.backend.pointwise(&latest, sum)?);
                 x = latest.into();
             }
             // Adapters go by the rows of the whole batch.

@@ -33,21 +33,17 @@ impl RopeConfig {
     /// Gathers the settings from wherever they stand. `rope_scaling` wins: beside `rope_parameters`, it is one
     /// that the user has added.
     pub fn new(config: &Config) -> Result<Self> {
-        let top_level =
-            ["rope_theta", "partial_rotary_factor"].into_iter().filter_map(|key| config.get_key_value(key));
-        let mut gathered: Config = top_level.map(|(key, value)| (key.clone(), value.clone())).collect();
-        for section in ["rope_parameters", "rope_scaling"]
-            .into_iter()
-            .filter_map(|key| config.get(key).and_then(Value::as_object))
-        {
+        let entry = |key: &str| Some((key.to_owned(), config.get(key)?.clone()));
+        let section = |key: &str| config.get(key).and_then(Value::as_object);
+        let mut gathered: Config =
+            ["rope_theta", "partial_rotary_factor"].into_iter().filter_map(entry).collect();
+        for section in ["rope_parameters", "rope_scaling"].into_iter().filter_map(section) {
+            // `type` is the older name of `rope_type`.
             gathered.extend(section.get("type").map(|kind| ("rope_type".to_owned(), kind.clone())));
             gathered.extend(section.clone());
         }
-        // Unlike the others, this one wins where it stands at the top.
-        let original = config.get_key_value("original_max_position_embeddings");
-        gathered.extend(
-            original.filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.clone(), value.clone())),
-        );
+        // Unlike the others, this key wins at the top level.
+        gathered.extend(entry("original_max_position_embeddings").filter(|(_, value)| !value.is_null()));
         config::parse(&gathered)
     }
 
@@ -173,6 +169,11 @@ impl RopeConfig {
             _ => gain(1.0),
         })
     }
+}
+
+/// A RoPE that rotates nothing, for a model with absolute positions: the cache's `write` always takes one.
+pub fn identity() -> Rope {
+    Rope::in_time(vec![0.0; 2], 1.0)
 }
 
 /// 0 up to `low`, and 1 from `high` on.

@@ -26,9 +26,12 @@ static DISPENSABLE: LazyLock<RegexSet> = LazyLock::new(|| {
     RegexSet::new(patterns).expect("the patterns are valid")
 });
 
-/// Those of the tensors that nothing has read which do matter. `sees` is whether the vision tower is loaded.
-pub fn significant(unused: impl IntoIterator<Item = String>, sees: bool) -> Vec<String> {
-    unused.into_iter().filter(|name| !DISPENSABLE.is_match(name) && (sees || !is_of_tower(name))).collect()
+/// Those of the tensors that nothing has read which do matter. `has_tower` is whether the vision tower is loaded.
+pub fn significant(unused: impl IntoIterator<Item = String>, has_tower: bool) -> Vec<String> {
+    unused
+        .into_iter()
+        .filter(|name| !DISPENSABLE.is_match(name) && (has_tower || !is_of_tower(name)))
+        .collect()
 }
 
 pub fn listed(names: &[String]) -> String {

@@ -1,9 +1,11 @@
 //! A weight whose elements are stored in another order than its GEMM wants.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use sconce_ops::{Precision, RowSource};
+
+use super::WholeTensor;
 
 /// That are copied together, so that reading down the columns uses whole cache lines.
 const ROWS_AT_ONCE: usize = 32;
@@ -22,7 +24,7 @@ impl Arrangement {
     pub fn apply<'a>(self, stored: Box<dyn RowSource + 'a>) -> Box<dyn RowSource + 'a> {
         match self {
             Self { is_transposed: false, row_order: None, zero_columns: 0 } => stored,
-            arrangement => Box::new(Arranged { stored, arrangement, held: Mutex::default() }),
+            arrangement => Box::new(Arranged { stored, arrangement, whole: WholeTensor::default() }),
         }
     }
 }
@@ -30,30 +32,21 @@ impl Arrangement {
 struct Arranged<'a> {
     stored: Box<dyn RowSource + 'a>,
     arrangement: Arrangement,
-    /// All of the stored weight, until each row has been read, and how many have.
-    held: Mutex<Option<(Arc<Vec<u8>>, usize)>>,
+    whole: WholeTensor<u8>,
 }
 
 impl Arranged<'_> {
-    fn whole(&self, rows_read: usize) -> std::io::Result<Arc<Vec<u8>>> {
-        let mut held = self.held.lock().unwrap_or_else(PoisonError::into_inner);
-        let (whole, done) = match held.take() {
-            Some(held) => held,
-            None => {
-                let (rows, columns) = self.stored.shape();
-                let mut bytes = vec![0; rows * columns * self.precision().bytes()];
-                self.stored.read(0..rows, &mut bytes)?;
-                (Arc::new(bytes), 0)
-            }
-        };
-        *held = Some((whole.clone(), done + rows_read)).filter(|held| held.1 < self.shape().0);
-        Ok(whole)
+    fn read_stored(&self) -> std::io::Result<Vec<u8>> {
+        let (rows, columns) = self.stored.shape();
+        let mut bytes = vec![0; rows * columns * self.precision().bytes()];
+        self.stored.read(0..rows, &mut bytes)?;
+        Ok(bytes)
     }
 
     /// Of elements of `N` bytes.
     fn gather<const N: usize>(&self, whole: &[u8], rows: Range<usize>, bytes: &mut [u8]) {
-        let (Arrangement { is_transposed, row_order, zero_columns }, width) =
-            (&self.arrangement, self.shape().1);
+        let Arrangement { is_transposed, row_order, zero_columns } = &self.arrangement;
+        let width = self.shape().1;
         let (whole, stored_width) = (whole.as_chunks::<N>().0, self.stored.shape().1);
         let (row_stride, column_stride) = if *is_transposed { (1, stored_width) } else { (stored_width, 1) };
         let starts =
@@ -82,7 +75,7 @@ impl RowSource for Arranged<'_> {
     }
 
     fn read(&self, rows: Range<usize>, bytes: &mut [u8]) -> std::io::Result<()> {
-        let whole = self.whole(rows.len())?;
+        let whole = self.whole.get(rows.len(), self.shape().0, || self.read_stored())?;
         match self.precision() {
             Precision::F32 => self.gather::<4>(&whole, rows, bytes),
             Precision::Bf16 | Precision::F16 => self.gather::<2>(&whole, rows, bytes),

@@ -136,9 +136,14 @@ impl<'a> Entry<'a> {
         Ok(floats.upcast(0..floats.shape().0)?.flatten_all()?.to_vec1()?)
     }
 
-    /// One number that can be divided by.
-    pub fn scale(&self) -> Result<f32> {
+    pub fn check_scalar(&self) -> Result<()> {
         ensure!(self.len() == 1, "{self} has shape {:?}, but has to be one number", self.shape());
+        Ok(())
+    }
+
+    /// Reads a single positive number, which is safe to divide by.
+    pub fn scale(&self) -> Result<f32> {
+        self.check_scalar()?;
         let scale = self.elements()?[0];
         ensure!(scale.is_normal() && scale > 0.0, "{self} is {scale}, but a scale has to be above 0");
         Ok(scale)

@@ -8,6 +8,7 @@ mod hub;
 mod progress;
 mod shards;
 mod sliced;
+mod whole;
 
 use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
@@ -24,6 +25,7 @@ use self::hub::Hub;
 pub use self::hub::{HubOptions, HubSettings, NotDownloaded};
 pub use self::shards::Shards;
 pub use self::sliced::{Sliced, cut_multiples};
+pub use self::whole::WholeTensor;
 use crate::quantization::Setting;
 
 /// As many as huggingface_hub downloads at once.

@@ -108,8 +108,8 @@ fn flattened(config: &Config) -> Config {
 pub fn add(drafter: &SeparateDrafter, lm: CausalLm, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm> {
     let json = &flattened(&drafter.config);
     let (sizes, config): (Sizes, EagleConfig) = (Sizes::read(json, DEFAULTS)?, config::parse(json)?);
-    let (table @ (vocabulary, hidden), (model_vocabulary, model_hidden)) =
-        (sizes.table(), lm.embed_tokens.shape);
+    let table @ (vocabulary, hidden) = sizes.table();
+    let (model_vocabulary, model_hidden) = lm.embed_tokens.shape;
     let (depth, expected_hidden) = (lm.layers.len(), config.target_hidden_size.unwrap_or(hidden));
     ensure!(
         (vocabulary, expected_hidden) == (model_vocabulary, model_hidden),
@@ -142,9 +142,9 @@ pub fn add(drafter: &SeparateDrafter, lm: CausalLm, vb: &VarBuilder, cx: &mut Lo
         false => cx.vector(candle_core::Tensor::arange(0, vocabulary as u32, &candle_core::Device::Cpu)?)?,
     };
     let head = has_head.then(|| LmHead::of_some_tokens(ids, table, vb, cx)).transpose()?;
-    ["t2d", "verifier_norm", "verifier_lm_head"]
-        .into_iter()
-        .for_each(|module| cx.pass_over(vb.pp(module).prefix()));
+    for module in ["t2d", "verifier_norm", "verifier_lm_head"] {
+        cx.pass_over(vb.pp(module).prefix());
+    }
 
     let (layer, norm, heads) = (vb.pp("layers.0"), sizes.norm(false), sizes.heads()?);
     let rope = Arc::new(RopeConfig::new(json)?.build(heads.head_dim, sizes.positions())?);
@@ -165,7 +165,7 @@ pub fn add(drafter: &SeparateDrafter, lm: CausalLm, vb: &VarBuilder, cx: &mut Lo
         hidden_norm: RmsNorm::new(norm, &layer.pp("hidden_norm"), cx)?,
         self_attn: Attention::new(&attention, &layer.pp("self_attn"), cx)?.without_first_key(),
         post_attention_layernorm: RmsNorm::new(norm, &layer.pp("post_attention_layernorm"), cx)?,
-        mlp: Mlp::new((hidden, sizes.intermediate()), false, act_fn, &layer.pp("mlp"), cx)?,
+        mlp: Mlp::new(sizes.mlp(), false, act_fn, &layer.pp("mlp"), cx)?,
         norm: RmsNorm::new(norm, &vb.pp("norm"), cx)?,
         norm_before_residual: config.norm_before_residual.unwrap_or(config.speculators_model_type.is_some()),
         norm_output: config.norm_output == Some(true),

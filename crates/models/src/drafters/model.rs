@@ -28,7 +28,8 @@ impl Drafter for DraftModel {
 
 pub fn add(config: &Config, lm: CausalLm, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm> {
     let config = &config::text_model(config);
-    let draft = families::find(config)?.1(config, vb, cx)?;
+    let (_, build) = families::find(config)?;
+    let draft = build(config, vb, cx)?;
     let [own, wanted] = [&draft, &lm].map(|lm| lm.embed_tokens.shape.0);
     ensure!(
         own == wanted,

@@ -3,6 +3,7 @@
 //! Their layers take turns in a cache of one, which holds no more than a step.
 
 use std::num::{NonZeroU16, NonZeroU32};
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
@@ -10,13 +11,13 @@ use candle_nn::VarBuilder;
 use sconce_ops::{Gelu, KvGroup, KvLayer, Mask, Rope};
 use serde::Deserialize;
 use serde_json::json;
-use std::sync::Arc;
 
 use crate::causal_lm::{AbsolutePositions, CausalLm, DecoderLayer};
 use crate::classifier::{Dense, labels};
 use crate::config::{self, Config, with_defaults};
 use crate::layers::{Deferred, Embedding, LayerNorm, Linear, Residual, Step};
 use crate::loader::{Head, Loader};
+use crate::rope;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Family {
@@ -63,7 +64,6 @@ struct Layer {
     norms: [LayerNorm; 2],
     gelu: Gelu,
     kv_layer: KvLayer,
-    /// It turns nothing.
     rope: Arc<Rope>,
     scale: f32,
 }
@@ -118,11 +118,8 @@ pub fn load(family: Family, json: &Config, root: &VarBuilder, cx: &mut Loader) -
     let words =
         Embedding::new((config.vocab_size.get() as usize, hidden), false, &vb.pp("word_embeddings"), cx)?;
     let positions = AbsolutePositions { length: stored_positions - first, types: types.min(2) };
-    let by_position = vb.get((stored_positions, hidden), "position_embeddings.weight")?.narrow(
-        0,
-        first,
-        positions.length,
-    )?;
+    let by_position = vb.get((stored_positions, hidden), "position_embeddings.weight")?;
+    let by_position = by_position.narrow(0, first, positions.length)?;
     let by_type = vb.get((types, hidden), "token_type_embeddings.weight")?.narrow(0, 0, positions.types)?;
     let (sums, side) = (by_position.broadcast_add(&by_type.unsqueeze(1)?)?.flatten_to(1)?, positions.side());
     let table =
@@ -132,19 +129,14 @@ pub fn load(family: Family, json: &Config, root: &VarBuilder, cx: &mut Loader) -
 
     let kv_layer =
         cx.kv_layer(KvGroup { mask: Mask::Bidirectional, ..KvGroup::plain(heads, heads, hidden / heads) })?;
-    let rope = Arc::new(Rope::in_time(vec![0.0; 2], 1.0));
+    let rope = Arc::new(rope::identity());
     for index in 0..depth {
         let vb = model.pp("encoder.layer").pp(index);
         let linear = |module, outputs, inputs| Linear::new(&[(module, outputs)], inputs, true, &vb, cx);
         let norm = |module| LayerNorm::new(hidden, eps, &vb.pp(module), cx);
+        let qkv = ["query", "key", "value"].map(|name| (name, hidden));
         layers.push(Box::new(Layer {
-            qkv: Linear::new(
-                &["query", "key", "value"].map(|name| (name, hidden)),
-                hidden,
-                true,
-                &vb.pp("attention.self"),
-                cx,
-            )?,
+            qkv: Linear::new(&qkv, hidden, true, &vb.pp("attention.self"), cx)?,
             output: linear("attention.output.dense", hidden, hidden)?,
             intermediate: linear("intermediate.dense", inner, hidden)?,
             down: linear("output.dense", hidden, inner)?,
@@ -156,10 +148,10 @@ pub fn load(family: Family, json: &Config, root: &VarBuilder, cx: &mut Loader) -
         }));
     }
 
-    // What only training has used.
-    ["pooler", "bert.pooler", "roberta.pooler", "cls"]
-        .into_iter()
-        .for_each(|module| cx.pass_over(module.into()));
+    // The heads of pretraining.
+    for module in ["pooler", "bert.pooler", "roberta.pooler", "cls"] {
+        cx.pass_over(module.into());
+    }
     let scores = |module: &str| Dense::new((labels(json).len(), hidden), true, false, &root.pp(module));
     let pooler = |module: &str| Dense::new((hidden, hidden), true, true, &root.pp(module));
     let classifier = match cx.wanted.head {

@@ -9,13 +9,11 @@ use sconce_ops::{ActFn, ClampedSwiglu, ExpertVectors, KvGroup};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::llama::Layer;
+use super::llama::Decoder;
 use super::sizes::{Defaults, LayerType, Sizes};
 use crate::causal_lm::CausalLm;
 use crate::config::{self, Config, with_defaults};
-use crate::layers::{
-    Attention, AttentionConfig, Embedding, FeedForward, GATE_UP_DOWN, MoeConfig, MoeExtras, RmsNorm,
-};
+use crate::layers::{AttentionConfig, FeedForward, GATE_UP_DOWN, MoeConfig, MoeExtras};
 use crate::loader::Loader;
 use crate::rope::RopeConfig;
 
@@ -35,16 +33,16 @@ pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm>
         "num_local_experts": 128, "num_experts_per_tok": 4, "sliding_window": 128, "swiglu_alpha": 1.702, "swiglu_limit": 7.0,
         "rms_norm_eps": 1e-5, "rope_theta": 150_000,
     });
-    if ["rope_scaling", "rope_parameters"]
-        .iter()
-        .all(|&key| json.get(key).is_none_or(|section| section.is_null()))
-    {
-        defaults["rope_scaling"] = json!({ "rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096 });
+    let lacks = |key: &str| json.get(key).is_none_or(|section| section.is_null());
+    if lacks("rope_scaling") && lacks("rope_parameters") {
+        defaults["rope_scaling"] = json!({
+            "rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096,
+        });
     }
     let json = &with_defaults(json, defaults);
     let (sizes, config): (Sizes, GptOssConfig) = (Sizes::read(json, DEFAULTS)?, config::parse(json)?);
     ensure!(config.swiglu_limit > 0.0, "config.json: swiglu_limit must be above 0");
-    let (norm, heads, rope) = (sizes.norm(false), sizes.heads()?, RopeConfig::new(json)?);
+    let (heads, rope) = (sizes.heads()?, RopeConfig::new(json)?);
     let (max_len, biased) = (rope.max_len(sizes.positions()), sizes.attention_bias != Some(false));
     let rope = Arc::new(rope.build(heads.head_dim, sizes.positions())?);
     let moe @ MoeConfig { hidden, intermediate, experts, .. } = MoeConfig {
@@ -58,36 +56,30 @@ pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm>
         projections: GATE_UP_DOWN,
     };
     let clamped = Some(ClampedSwiglu { alpha: config.swiglu_alpha, limit: config.swiglu_limit });
+    let slides = sizes.layers_are(LayerType::Sliding, |layer| layer % 2 == 0)?;
 
-    let (model, tied) = (vb.pp("model"), sizes.tie_word_embeddings == Some(true));
-    let embed_tokens = Embedding::new(sizes.table(), tied, &model.pp("embed_tokens"), cx)?;
-    let mut layers = Vec::new();
-    for slides in sizes.layers_are(LayerType::Sliding, |layer| layer % 2 == 0)? {
-        let vb = model.pp("layers").pp(layers.len());
-        let heads = KvGroup { window: slides.then_some(config.sliding_window.get() as usize), ..heads };
-        let attention = AttentionConfig {
-            qkv_bias: biased,
-            output_bias: biased,
-            sinks: true,
-            ..AttentionConfig::new(hidden, heads, rope.clone())
-        };
-        let vectors = ExpertVectors {
-            router_bias: Some(vb.get(experts, "mlp.router.bias")?),
-            gate_up_bias: Some(vb.get((experts, 2 * intermediate), "mlp.experts.gate_up_proj_bias")?),
-            down_bias: Some(vb.get((experts, hidden), "mlp.experts.down_proj_bias")?),
-            scales: None,
-        };
-        layers.push(Layer {
-            input_layernorm: RmsNorm::new(norm, &vb.pp("input_layernorm"), cx)?,
-            self_attn: Attention::new(&attention, &vb.pp("self_attn"), cx)?,
-            post_attention_layernorm: RmsNorm::new(norm, &vb.pp("post_attention_layernorm"), cx)?,
-            mlp: FeedForward::Sparse(moe.load_with(
-                MoeExtras { router: "router", clamped, vectors },
-                &vb.pp("mlp"),
-                cx,
-            )?),
-        });
-    }
-    let norm = RmsNorm::new(norm, &model.pp("norm"), cx)?;
-    Ok(CausalLm { overflows_f16: true, ..CausalLm::new(embed_tokens, layers, norm, max_len, vb, cx)? })
+    let decoder = Decoder {
+        sizes: &sizes,
+        max_len,
+        attention: &|layer| {
+            let window = slides[layer].then_some(config.sliding_window.get() as usize);
+            AttentionConfig {
+                qkv_bias: biased,
+                output_bias: biased,
+                sinks: true,
+                ..AttentionConfig::new(hidden, KvGroup { window, ..heads }, rope.clone())
+            }
+        },
+        mlp: &|_, vb, cx| {
+            let vectors = ExpertVectors {
+                router_bias: Some(vb.get(experts, "mlp.router.bias")?),
+                gate_up_bias: Some(vb.get((experts, 2 * intermediate), "mlp.experts.gate_up_proj_bias")?),
+                down_bias: Some(vb.get((experts, hidden), "mlp.experts.down_proj_bias")?),
+                scales: None,
+            };
+            let extras = MoeExtras { router: "router", clamped, vectors };
+            moe.load_with(extras, &vb.pp("mlp"), cx).map(FeedForward::Sparse)
+        },
+    };
+    Ok(CausalLm { overflows_f16: true, ..decoder.load("model", vb, cx)? })
 }

@@ -9,11 +9,11 @@ use sconce_ops::KvGroup;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::llama::Layer;
+use super::llama::Decoder;
 use super::sizes::{DERIVED, Defaults, Sizes, act_fn};
 use crate::causal_lm::CausalLm;
 use crate::config::{self, Config, with_defaults};
-use crate::layers::{Attention, AttentionConfig, Embedding, MoeConfig, RmsNorm};
+use crate::layers::{AttentionConfig, MoeConfig};
 use crate::loader::Loader;
 use crate::rope::RopeConfig;
 
@@ -31,7 +31,7 @@ pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm>
     let defaults = json!({ "hidden_act": "silu", "rms_norm_eps": 1e-5, "num_local_experts": 8, "num_experts_per_tok": 2 });
     let json = &with_defaults(json, defaults);
     let (sizes, config): (Sizes, MixtralConfig) = (Sizes::read(json, DEFAULTS)?, config::parse(json)?);
-    let (norm, rope) = (sizes.norm(false), RopeConfig::new(json)?.or_defaults(1e6, 1.0));
+    let rope = RopeConfig::new(json)?.or_defaults(1e6, 1.0);
     let heads = KvGroup { window: config.sliding_window.filter(|&window| window > 0), ..sizes.heads()? };
     let max_len = rope.max_len(sizes.positions());
     let attention =
@@ -47,17 +47,11 @@ pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm>
         projections: ["w1", "w3", "w2"],
     };
 
-    let (model, tied) = (vb.pp("model"), sizes.tie_word_embeddings == Some(true));
-    let embed_tokens = Embedding::new(sizes.table(), tied, &model.pp("embed_tokens"), cx)?;
-    let mut layers = Vec::new();
-    for index in 0..sizes.layers() {
-        let vb = model.pp("layers").pp(index);
-        layers.push(Layer {
-            input_layernorm: RmsNorm::new(norm, &vb.pp("input_layernorm"), cx)?,
-            self_attn: Attention::new(&attention, &vb.pp("self_attn"), cx)?,
-            post_attention_layernorm: RmsNorm::new(norm, &vb.pp("post_attention_layernorm"), cx)?,
-            mlp: moe.load(&vb.pp("block_sparse_moe"), cx)?,
-        });
-    }
-    CausalLm::new(embed_tokens, layers, RmsNorm::new(norm, &model.pp("norm"), cx)?, max_len, vb, cx)
+    let decoder = Decoder {
+        sizes: &sizes,
+        max_len,
+        attention: &|_| attention.clone(),
+        mlp: &|_, vb, cx| moe.load(&vb.pp("block_sparse_moe"), cx),
+    };
+    decoder.load("model", vb, cx)
 }

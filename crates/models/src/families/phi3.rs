@@ -8,11 +8,11 @@ use sconce_ops::KvGroup;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::llama::Layer;
+use super::llama::Decoder;
 use super::sizes::{DERIVED, Defaults, Sizes, act_fn};
 use crate::causal_lm::CausalLm;
 use crate::config::{self, Config, with_defaults};
-use crate::layers::{Attention, AttentionConfig, Embedding, FeedForward, Mlp, RmsNorm};
+use crate::layers::{AttentionConfig, FeedForward, Mlp};
 use crate::loader::Loader;
 use crate::rope::RopeConfig;
 
@@ -29,35 +29,21 @@ pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm>
         json!({ "hidden_act": "silu", "rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096 });
     let json = &with_defaults(json, defaults);
     let (sizes, config): (Sizes, Phi3Config) = (Sizes::read(json, DEFAULTS)?, config::parse(json)?);
-    let (norm, max_len) = (sizes.norm(false), sizes.positions());
+    let max_len = sizes.positions();
     let act_fn = act_fn("hidden_act", &config.hidden_act)?;
     let heads = KvGroup { window: config.sliding_window.filter(|&window| window > 0), ..sizes.heads()? };
-    let rope = RopeConfig::new(json)?.build_long(
-        heads.head_dim,
-        max_len,
-        cx.wanted.max_model_len.unwrap_or(max_len),
-    )?;
+    let served_len = cx.wanted.max_model_len.unwrap_or(max_len);
+    let rope = RopeConfig::new(json)?.build_long(heads.head_dim, max_len, served_len)?;
     let attention = AttentionConfig {
         stored_merged: true,
         ..AttentionConfig::new(sizes.hidden(), heads, Arc::new(rope))
     };
 
-    let (model, tied) = (vb.pp("model"), sizes.tie_word_embeddings == Some(true));
-    let embed_tokens = Embedding::new(sizes.table(), tied, &model.pp("embed_tokens"), cx)?;
-    let mut layers = Vec::new();
-    for index in 0..sizes.layers() {
-        let vb = model.pp("layers").pp(index);
-        layers.push(Layer {
-            input_layernorm: RmsNorm::new(norm, &vb.pp("input_layernorm"), cx)?,
-            self_attn: Attention::new(&attention, &vb.pp("self_attn"), cx)?,
-            post_attention_layernorm: RmsNorm::new(norm, &vb.pp("post_attention_layernorm"), cx)?,
-            mlp: FeedForward::Dense(Mlp::stored_merged(
-                (sizes.hidden(), sizes.intermediate()),
-                act_fn,
-                &vb.pp("mlp"),
-                cx,
-            )?),
-        });
-    }
-    CausalLm::new(embed_tokens, layers, RmsNorm::new(norm, &model.pp("norm"), cx)?, max_len, vb, cx)
+    let decoder = Decoder {
+        sizes: &sizes,
+        max_len,
+        attention: &|_| attention.clone(),
+        mlp: &|_, vb, cx| Mlp::stored_merged(sizes.mlp(), act_fn, &vb.pp("mlp"), cx).map(FeedForward::Dense),
+    };
+    decoder.load("model", vb, cx)
 }

@@ -30,7 +30,7 @@ pub struct Variant {
 pub const DENSE: Variant = Variant {
     defaults: [248_320, 4096, 12_288, 32, 16, 4, 256, 32_768],
     feed_forward: |_, sizes, vb, cx| {
-        Mlp::new((sizes.hidden(), sizes.intermediate()), false, ActFn::Silu, vb, cx).map(FeedForward::Dense)
+        Mlp::new(sizes.mlp(), false, ActFn::Silu, vb, cx).map(FeedForward::Dense)
     },
 };
 
@@ -132,7 +132,8 @@ struct Mtp {
 impl Mtp {
     fn new(
         sizes: &Sizes,
-        (attention, new_layer): (&AttentionConfig, NewLayer),
+        attention: &AttentionConfig,
+        new_layer: NewLayer,
         embed_tokens: Embedding,
         vb: &VarBuilder,
         cx: &mut Loader,
@@ -222,11 +223,9 @@ pub fn load(variant: Variant, json: &Config, vb: &VarBuilder, cx: &mut Loader) -
         return Ok(lm);
     }
     ensure!(config.mtp_num_hidden_layers == 1, "config.json: an MTP head of several layers is not supported");
-    lm.with_drafter(
-        Mtp::new(&sizes, (&attention, new_layer), embed_tokens, &vb.pp(DRAFTER.trim_end_matches('.')), cx)?,
-        None,
-        cx,
-    )
+    let vb = vb.pp(DRAFTER.trim_end_matches('.'));
+    let mtp = Mtp::new(&sizes, &attention, new_layer, embed_tokens, &vb, cx)?;
+    lm.with_drafter(mtp, None, cx)
 }
 
 pub fn load_with_vision(

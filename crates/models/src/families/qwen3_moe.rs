@@ -9,13 +9,11 @@ use sconce_ops::KvGroup;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::llama::Layer;
+use super::llama::{Decoder, default_window};
 use super::sizes::{DERIVED, Defaults, Sizes, act_fn};
 use crate::causal_lm::CausalLm;
 use crate::config::{self, Config, with_defaults};
-use crate::layers::{
-    Attention, AttentionConfig, Embedding, FeedForward, GATE_UP_DOWN, Mlp, MoeConfig, NormConfig, RmsNorm,
-};
+use crate::layers::{AttentionConfig, FeedForward, GATE_UP_DOWN, Mlp, MoeConfig, NormConfig};
 use crate::loader::Loader;
 use crate::rope::RopeConfig;
 
@@ -33,19 +31,22 @@ struct MoeFamilyConfig {
     decoder_sparse_step: NonZeroUsize,
     mlp_only_layers: Vec<usize>,
     use_sliding_window: bool,
+    #[serde(default = "default_window")]
     sliding_window: Option<usize>,
 }
 
 pub fn load(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Result<CausalLm> {
-    load_text(json, DEFAULTS, None, [&vb.pp("model"), vb], cx)
+    load_text(json, DEFAULTS, None, "model", vb, cx)
 }
 
-/// From under `model`, with the head under the root. With `mrope_sections`, RoPE is interleaved M-RoPE.
+/// Loads the language model from under `module`, and its head from under `root`. With `mrope_sections`, RoPE is
+/// interleaved M-RoPE.
 pub fn load_text(
     json: &Config,
     sizes: Defaults,
     mrope_sections: Option<[usize; 3]>,
-    [model, vb]: [&VarBuilder; 2],
+    module: &str,
+    root: &VarBuilder,
     cx: &mut Loader,
 ) -> Result<CausalLm> {
     let defaults = json!({
@@ -55,15 +56,14 @@ pub fn load_text(
     let (sizes, rope) = (Sizes::read(json, sizes)?, RopeConfig::new(json)?);
     let config: MoeFamilyConfig = config::parse(&with_defaults(json, defaults))?;
     let (norm, max_len) = (sizes.norm(false), rope.max_len(sizes.positions()));
-    // Null means no window, but an absent key means the default.
-    let window = if json.contains_key("sliding_window") { config.sliding_window } else { Some(4096) };
-    let heads = KvGroup {
-        window: window.filter(|&window| config.use_sliding_window && window > 0),
-        ..sizes.heads()?
+    let window = config.sliding_window.filter(|&window| config.use_sliding_window && window > 0);
+    let heads = KvGroup { window, ..sizes.heads()? };
+    let biased = sizes.attention_bias == Some(true);
+    let plain = rope.build(heads.head_dim, sizes.positions())?;
+    let rope = match mrope_sections {
+        Some(sections) => rope.interleaved(plain, sections),
+        None => plain,
     };
-    let (biased, plain) =
-        (sizes.attention_bias == Some(true), rope.build(heads.head_dim, sizes.positions())?);
-    let rope = mrope_sections.map_or(plain.clone(), |sections| rope.interleaved(plain, sections));
     let attention = AttentionConfig {
         qkv_bias: biased,
         output_bias: biased,
@@ -81,29 +81,19 @@ pub fn load_text(
         act_fn: act_fn("hidden_act", &config.hidden_act)?,
     };
 
-    let tied = sizes.tie_word_embeddings == Some(true);
-    let embed_tokens = Embedding::new(sizes.table(), tied, &model.pp("embed_tokens"), cx)?;
-    let mut layers = Vec::new();
-    for index in 0..sizes.layers() {
-        let vb = model.pp("layers").pp(index);
-        let is_sparse = moe.experts > 0
-            && !config.mlp_only_layers.contains(&index)
-            && (index + 1).is_multiple_of(config.decoder_sparse_step.get());
-        layers.push(Layer {
-            input_layernorm: RmsNorm::new(norm, &vb.pp("input_layernorm"), cx)?,
-            self_attn: Attention::new(&attention, &vb.pp("self_attn"), cx)?,
-            post_attention_layernorm: RmsNorm::new(norm, &vb.pp("post_attention_layernorm"), cx)?,
-            mlp: match is_sparse {
-                true => moe.load(&vb.pp("mlp"), cx)?,
-                false => FeedForward::Dense(Mlp::new(
-                    (moe.hidden, sizes.intermediate()),
-                    false,
-                    moe.act_fn,
-                    &vb.pp("mlp"),
-                    cx,
-                )?),
-            },
-        });
-    }
-    CausalLm::new(embed_tokens, layers, RmsNorm::new(norm, &model.pp("norm"), cx)?, max_len, vb, cx)
+    let is_sparse = |layer: usize| {
+        moe.experts > 0
+            && !config.mlp_only_layers.contains(&layer)
+            && (layer + 1).is_multiple_of(config.decoder_sparse_step.get())
+    };
+    let decoder = Decoder {
+        sizes: &sizes,
+        max_len,
+        attention: &|_| attention.clone(),
+        mlp: &|layer, vb, cx| match is_sparse(layer) {
+            true => moe.load(&vb.pp("mlp"), cx),
+            false => Mlp::new(sizes.mlp(), false, moe.act_fn, &vb.pp("mlp"), cx).map(FeedForward::Dense),
+        },
+    };
+    decoder.load(module, root, cx)
 }

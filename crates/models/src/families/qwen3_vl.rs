@@ -35,7 +35,7 @@ fn load(
     });
     let mut json = with_defaults(&with_defaults(json, defaults), experts);
     json.extend([("norm_topk_prob".into(), true.into()), ("use_sliding_window".into(), false.into())]);
-    let lm = load_text(&json, sizes, Some([24, 20, 20]), [&vb.pp("model.language_model"), vb], cx)?;
+    let lm = load_text(&json, sizes, Some([24, 20, 20]), "model.language_model", vb, cx)?;
     let Some(vision) = vision::wanted_config(&json, cx) else { return Ok(lm) };
     let vision = with_defaults(vision, json!({ "deepstack_visual_indexes": [8, 16, 24] }));
     let tower = QwenTower::new(&json, &vision, lm.embed_tokens.shape.1, vb, cx)?;

@@ -23,7 +23,7 @@ const KEYS: [&str; 8] = [
 /// Stands for a size that follows from the others.
 pub const DERIVED: u32 = 0;
 
-/// For each of [`KEYS`], what the family's configuration class in transformers has if it is absent.
+/// The default for each of [`KEYS`], in that order, from the family's configuration class in transformers.
 pub type Defaults = [u32; KEYS.len()];
 
 #[derive(Deserialize)]
@@ -66,6 +66,11 @@ impl Sizes {
         self.intermediate_size.get() as usize
     }
 
+    /// The hidden size and the intermediate size.
+    pub fn mlp(&self) -> (usize, usize) {
+        (self.hidden(), self.intermediate())
+    }
+
     pub fn layers(&self) -> usize {
         self.num_hidden_layers.get().into()
     }
@@ -85,7 +90,7 @@ impl Sizes {
 
     /// Without a `head_dim`, heads share out the hidden size.
     pub fn heads(&self) -> Result<KvGroup> {
-        let (hidden, heads) = (self.hidden_size.get() as usize, usize::from(self.num_attention_heads.get()));
+        let (hidden, heads) = (self.hidden(), usize::from(self.num_attention_heads.get()));
         let kv_heads = self.num_key_value_heads.map_or(heads, |heads| heads.get().into());
         let head_dim = self.head_dim.map_or(hidden / heads, |dim| dim.get().into());
         ensure!(

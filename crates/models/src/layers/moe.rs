@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use candle_core::Tensor;
 use candle_nn::VarBuilder;
 use sconce_ops::{
     ActFn, Activation, Backend, ClampedSwiglu, ExpertVectors, GemmInput, Moe, PendingMoe, Prologue, Routing,
@@ -46,7 +47,7 @@ impl MoeConfig {
     }
 
     pub fn load_with(self, extras: MoeExtras, vb: &VarBuilder, cx: &Loader) -> Result<Arc<dyn Moe>> {
-        let Self { hidden, experts, top_k, renormalize, act_fn, projections: [gate, up, down], .. } = self;
+        let Self { hidden, experts, top_k, renormalize, act_fn, .. } = self;
         ensure!(
             experts <= Routing::MAX_EXPERTS && top_k <= Routing::MAX_TOP_K,
             "config.json: {top_k} of {experts} experts are more than the {} of {} that are supported",
@@ -57,48 +58,8 @@ impl MoeConfig {
         let has_shared_expert = self.shared_intermediate.is_some();
         let routing =
             Routing { experts, top_k, renormalize, has_shared_expert, act_fn, clamped: extras.clamped };
-
         let (ranks, rank) = (cx.wanted.parallelism, cx.wanted.rank);
-        let are_whole = ranks.ranks == 1 || ranks.expert_parallel || cx.wanted.reorders_inputs;
-        if are_whole && experts < ranks.ranks {
-            ranks.divide(experts, "experts")?;
-        }
-        // Whole on its owner, if it has one.
-        let mlp = |inner: usize, owner: Option<usize>, role: Role, vb: &VarBuilder| {
-            let [gate_up, down] = [
-                projections(&[(gate, inner), (up, inner)], hidden, vb),
-                projections(&[(down, hidden)], inner, vb),
-            ]
-            .map(|spec| LinearSpec {
-                role,
-                split: owner.map_or(Split::Whole, Split::Owned),
-                ..spec
-            });
-            let Some(inner) =
-                owner.is_none().then(|| ranks.divide(inner, "dimensions of an expert")).transpose()?
-            else {
-                return anyhow::Ok([gate_up, down]);
-            };
-            Ok([gate_up.split_rows(vec![vec![inner]; 2]), down.split_columns(inner)])
-        };
-        let all = vb.pp("experts");
-        let routed = (0..experts).map(|index| {
-            let owner = are_whole.then(|| ranks.owner(index, experts));
-            let mut specs = mlp(self.intermediate, owner, Role::Expert, &all.pp(index))?;
-            for (which, spec) in specs.iter_mut().enumerate() {
-                let [name, sibling] =
-                    [which, 1 - which].map(|which| all.pp(["gate_up_proj", "down_proj"][which]).prefix());
-                let is_interleaved = which == 0 && extras.clamped.is_some();
-                spec.stack = Some(Stack { name, index, routing, sibling, is_interleaved });
-            }
-            Ok(specs)
-        });
-        let shared = self.shared_intermediate.map(|inner| {
-            // Every token takes it, so it is cut wherever no format can mind.
-            let can_cut = !cx.wanted.reorders_inputs && inner.is_multiple_of(ranks.ranks * SCALE_BLOCK);
-            mlp(inner, (are_whole && !can_cut).then_some(0), Role::SharedExpert, &vb.pp("shared_expert"))
-        });
-        let weights = routed.chain(shared).collect::<Result<Vec<_>>>()?;
+        let weights = self.expert_weights(routing, vb, cx)?;
 
         let gates = [(extras.router, experts), ("shared_expert_gate", 1)];
         let router = LinearSpec {
@@ -113,18 +74,67 @@ impl MoeConfig {
             (Some(bias), Split::Columns(inner)) => Some(Part::take(&[inner.times(2)], rank, &bias, 1)?),
             (bias, _) => bias,
         };
-        // The sum is to have it once.
+        // Only one rank adds this bias, since the ranks' results are summed.
         let down_bias = down_bias.filter(|_| rank == 0);
-        let [router_bias, gate_up_bias, down_bias, scales] = [router_bias, gate_up_bias, down_bias, scales]
-            .map(|host| host.map(|host| cx.vector(host)).transpose());
+        let to_device = |host: Option<Tensor>| host.map(|host| cx.vector(host)).transpose();
         let vectors = ExpertVectors {
-            router_bias: router_bias?,
-            gate_up_bias: gate_up_bias?,
-            down_bias: down_bias?,
-            scales: scales?,
+            router_bias: to_device(router_bias)?,
+            gate_up_bias: to_device(gate_up_bias)?,
+            down_bias: to_device(down_bias)?,
+            scales: to_device(scales)?,
         };
         let own = cx.moe(MoeSpec { routing, router, vectors, experts: weights })?;
         Ok(if ranks.ranks == 1 { own } else { Arc::new(AllReduced(own)) })
+    }
+
+    /// The two weights of each routed expert, and then those of the shared expert.
+    fn expert_weights(self, routing: Routing, vb: &VarBuilder, cx: &Loader) -> Result<Vec<[LinearSpec; 2]>> {
+        let (experts, ranks) = (self.experts, cx.wanted.parallelism);
+        let are_whole = ranks.ranks == 1 || ranks.expert_parallel || cx.wanted.reorders_inputs;
+        if are_whole && experts < ranks.ranks {
+            // This fails, since a rank would have no expert.
+            ranks.divide(experts, "experts")?;
+        }
+        let all = vb.pp("experts");
+        let [gate_ups, downs] = ["gate_up_proj", "down_proj"].map(|name| all.pp(name).prefix());
+        let mut weights = Vec::new();
+        for index in 0..experts {
+            let owner = are_whole.then(|| ranks.owner(index, experts));
+            let [mut gate_up, mut down] =
+                self.expert(self.intermediate, owner, Role::Expert, &all.pp(index), cx)?;
+            let stack = |name: &str, sibling: &str, is_interleaved| {
+                Some(Stack { name: name.into(), index, routing, sibling: sibling.into(), is_interleaved })
+            };
+            gate_up.stack = stack(&gate_ups, &downs, routing.clamped.is_some());
+            down.stack = stack(&downs, &gate_ups, false);
+            weights.push([gate_up, down]);
+        }
+        if let Some(inner) = self.shared_intermediate {
+            // Every token takes the shared expert, so the ranks split it wherever all formats would allow that.
+            let can_cut = !cx.wanted.reorders_inputs && inner.is_multiple_of(ranks.ranks * SCALE_BLOCK);
+            let owner = (are_whole && !can_cut).then_some(0);
+            weights.push(self.expert(inner, owner, Role::SharedExpert, &vb.pp("shared_expert"), cx)?);
+        }
+        Ok(weights)
+    }
+
+    /// One expert's two weights. They are whole on the rank `owner`, or without one are split like an MLP's.
+    fn expert(
+        self,
+        inner: usize,
+        owner: Option<usize>,
+        role: Role,
+        vb: &VarBuilder,
+        cx: &Loader,
+    ) -> Result<[LinearSpec; 2]> {
+        let [gate, up, down] = self.projections;
+        let gate_up = LinearSpec { role, ..projections(&[(gate, inner), (up, inner)], self.hidden, vb) };
+        let down = LinearSpec { role, ..projections(&[(down, self.hidden)], inner, vb) };
+        if let Some(owner) = owner {
+            return Ok([gate_up, down].map(|spec| LinearSpec { split: Split::Owned(owner), ..spec }));
+        }
+        let inner = cx.wanted.parallelism.divide(inner, "dimensions of an expert")?;
+        Ok([gate_up.split_rows(vec![vec![inner]; 2]), down.split_columns(inner)])
     }
 }
 

@@ -48,8 +48,10 @@ impl Manifest {
         };
         self.formats = self.declared.linears.iter().map(formats).collect::<Result<_>>()?;
         self.declared.vectors.iter().try_for_each(|(name, shape)| store.tensor(name, shape).map(drop))?;
-        for ((name, len), shards) in self.declared.tables.iter().zip(store.shards().into_iter().cycle()) {
-            shards.entry(name)?.typed(Dtype::I64)?.shaped(&[*len])?;
+        if let Some(shards) = store.shards() {
+            for (name, len) in &self.declared.tables {
+                shards.entry(name)?.typed(Dtype::I64)?.shaped(&[*len])?;
+            }
         }
         self.check_cuts()?;
         // Scales count as known, but only an FP8 cache minds what they hold.
@@ -134,13 +136,12 @@ impl Manifest {
         stack: &Stack,
         spec: &LinearSpec,
     ) -> Result<Option<Source<'a>>> {
-        let (&Stack { ref name, index, routing, is_interleaved, .. }, shape) =
-            (stack, (spec.modules.iter().map(|module| module.1).sum(), spec.all_columns()));
+        let &Stack { ref name, index, routing, is_interleaved, .. } = stack;
+        let shape = (spec.modules.iter().map(|module| module.1).sum(), spec.all_columns());
         if let Some(scheme) = self.may_be_quantized(spec) {
             let (stacked, setting) = (Some((index, routing.experts)), scheme.of_stored(&spec.modules[0].0));
-            if let Some(source) =
-                (StoredLinear { shards, module: name, stacked, is_interleaved, shape, setting }).open()?
-            {
+            let layer = StoredLinear { shards, module: name, stacked, is_interleaved, shape, setting };
+            if let Some(source) = layer.open()? {
                 return Ok(Some(Source::Quantized(source)));
             }
         }

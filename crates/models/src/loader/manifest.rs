@@ -102,9 +102,8 @@ impl Manifest {
     /// Refuses a split that goes through a block of scales.
     pub fn check_cuts(&self) -> Result<()> {
         for (spec, formats) in self.declared.linears.iter().zip(&self.formats) {
-            for (index, format) in
-                formats.iter().enumerate().filter_map(|(index, format)| Some((index, (*format)?)))
-            {
+            for (index, &format) in formats.iter().enumerate() {
+                let Some(format) = format else { continue };
                 let (parts, axis) = match &spec.split {
                     Split::Rows(parts) => (&parts[index][..], 0),
                     Split::Columns(part) => (std::slice::from_ref(part), 1),
@@ -237,9 +236,9 @@ impl Manifest {
                 .map_or(1.0, |stack| stack.routing.top_k as f64 / stack.routing.experts as f64);
             let (rows, drafts) = (rows as f64 * share, spec.is_of_drafter());
             let bytes = rows * row_bytes(format, spec.columns(), dense) as f64;
-            if drafts
-                || (spec.role.is_head() && self.declared.wants_draft_head && self.draft_copy().is_none())
-            {
+            let is_draft_head =
+                spec.role.is_head() && self.declared.wants_draft_head && self.draft_copy().is_none();
+            if drafts || is_draft_head {
                 traffic.draft_bytes += bytes;
             }
             if !drafts {

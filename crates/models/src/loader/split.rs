@@ -1,6 +1,5 @@
 //! How the ranks of tensor parallelism share a weight.
 
-use std::fmt;
 use std::ops::Range;
 
 use anyhow::Result;
@@ -25,16 +24,9 @@ impl Default for Parallelism {
 }
 
 /// Why a model cannot have so many ranks.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Indivisible(pub String);
-
-impl fmt::Display for Indivisible {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Indivisible {}
 
 impl Parallelism {
     /// Shares out `count` of `what`.

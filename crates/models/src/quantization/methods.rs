@@ -57,6 +57,29 @@ fn packed(settings: [&Value; 2], packing: Packing) -> Result<Setting> {
     Ok(Setting { packing, is_reordered, ..Setting::new(format, false) })
 }
 
+/// The format of the weights in one of compressed-tensors' `config_groups`.
+fn compressed_format(group: &Value, settings: &Value) -> Result<Format> {
+    let weights = &group["weights"];
+    let kind = weights["type"].as_str().unwrap_or("int");
+    let strategy = weights["strategy"].as_str().unwrap_or("tensor");
+    // Such an export is laid out for Marlin's sparse kernel.
+    let is_marlin = inherited([group, settings], "format") == "marlin-24";
+    match (kind, weights["num_bits"].as_u64(), strategy) {
+        ("float", Some(8), "tensor" | "channel") => Ok(Format::Fp8Rows),
+        ("float", Some(8), "block") => blocks(&weights["block_structure"]),
+        ("float", Some(4), _) if weights["group_size"] == 16 => Ok(Format::Nvfp4),
+        ("int", Some(4 | 8), "group" | "channel" | "tensor") if !is_marlin => {
+            let group_size = if strategy == "group" { &weights["group_size"] } else { &json!(-1) };
+            integers(&weights["num_bits"], group_size, weights["symmetric"] != false)
+        }
+        (_, bits, _) => {
+            let name =
+                group["format"].as_str().or(settings["format"].as_str()).unwrap_or("compressed-tensors");
+            bail!("{name}, with {}-bit {kind} weights by {strategy}, is not supported", bits.unwrap_or(8))
+        }
+    }
+}
+
 impl Scheme {
     pub(super) fn read_method(&mut self, settings: &Value) -> Result<()> {
         match settings["quant_method"].as_str().map(str::to_lowercase).as_deref() {
@@ -160,39 +183,20 @@ impl Scheme {
                 .map_or_else(|| exactly(entry), |regex| Target::Pattern(format!("^(?:{regex})")))
         };
         self.add(names(&settings["ignore"]).map(pattern), None)?;
-        // Such an export is laid out for one kernel.
-        let is_foreign = |group| inherited([group, settings], "format") == "marlin-24";
+        // The setting of the first group that targets all of the class `Linear`.
         let mut by_class = None;
-        for group in settings["config_groups"].as_object().into_iter().flat_map(|groups| groups.values()) {
+        for (_, group) in entries(&settings["config_groups"]) {
             let weights = &group["weights"];
-            let (kind, strategy) =
-                (weights["type"].as_str().unwrap_or("int"), weights["strategy"].as_str().unwrap_or("tensor"));
-            let format = match (kind, weights["num_bits"].as_u64(), strategy) {
-                _ if weights.is_null() => continue,
-                ("float", Some(8), "tensor" | "channel") => Format::Fp8Rows,
-                ("float", Some(8), "block") => blocks(&weights["block_structure"])?,
-                ("float", Some(4), _) if weights["group_size"] == 16 => Format::Nvfp4,
-                ("int", Some(4 | 8), "group" | "channel" | "tensor") if !is_foreign(group) => {
-                    let group_size = if strategy == "group" { &weights["group_size"] } else { &json!(-1) };
-                    integers(&weights["num_bits"], group_size, weights["symmetric"] != false)?
-                }
-                (_, bits, _) => {
-                    let name = group["format"]
-                        .as_str()
-                        .or(settings["format"].as_str())
-                        .unwrap_or("compressed-tensors");
-                    bail!(
-                        "{name}, with {}-bit {kind} weights by {strategy}, is not supported",
-                        bits.unwrap_or(8)
-                    )
-                }
-            };
+            if weights.is_null() {
+                continue;
+            }
+            let format = compressed_format(group, settings)?;
             let order = &weights["actorder"];
             let is_reordered =
-                strategy == "group" && (order == "group" || order == "dynamic" || *order == true);
+                weights["strategy"] == "group" && (order == "group" || order == "dynamic" || *order == true);
             let setting =
                 Some(Setting { is_reordered, ..Setting::new(format, !group["input_activations"].is_null()) });
-            self.integers = self.integers.or(setting.filter(|_| kind == "int"));
+            self.integers = self.integers.or(setting.filter(|_| matches!(format, Format::Int(_))));
             self.add(names(&group["targets"]).map(pattern), setting)?;
             by_class =
                 by_class.or(setting.filter(|_| names(&group["targets"]).any(|target| target == "Linear")));

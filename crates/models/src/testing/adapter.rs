@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
 use serde_json::json;
 
-use super::edit_tensors;
+use super::{edit_tensors, save_tensors, take_tensors};
 
 const WEIGHTS: &str = "adapter_model.safetensors";
 const SCALE: usize = 2;
@@ -40,9 +40,8 @@ pub fn write_adapter(folder: &Path, base: &Path, seed: u64, rank: usize, targets
 
 /// Adds such an adapter to the weights of the checkpoint in `base`, which become F32.
 pub fn merge_adapter(folder: &Path, base: &Path) -> Result<()> {
-    let (adapter, mut tensors) =
-        (candle_core::safetensors::load(folder.join(WEIGHTS), &Device::Cpu)?, HashMap::new());
-    edit_tensors(base, |all| tensors = std::mem::take(all))?;
+    let adapter = candle_core::safetensors::load(folder.join(WEIGHTS), &Device::Cpu)?;
+    let mut tensors = take_tensors(base)?;
     for (name, a) in adapter.iter().filter(|(name, _)| name.contains("lora_A")) {
         let change = (adapter[&name.replace("lora_A", "lora_B")].matmul(a)? * SCALE as f64)?;
         let weight = tensors
@@ -50,5 +49,5 @@ pub fn merge_adapter(folder: &Path, base: &Path) -> Result<()> {
             .context("no such module")?;
         *weight = (weight.to_dtype(DType::F32)? + change)?;
     }
-    edit_tensors(base, |all| *all = tensors)
+    save_tensors(base, &tensors)
 }

@@ -78,5 +78,5 @@ pub fn write_eagle3(folder: &Path, model: &Path, layout: EagleLayout) -> Result<
     );
     std::fs::create_dir_all(folder)?;
     std::fs::write(folder.join("config.json"), config.to_string())?;
-    Ok(candle_core::safetensors::save(&tensors, folder.join("model.safetensors"))?)
+    super::save_tensors(folder, &tensors)
 }

@@ -34,9 +34,7 @@ const TEMPLATE: &str = "{% for message in messages %}\
     {% endfor %}{% if tools %}{{ tools | tojson }}{% endif %}\
     {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
 
-/// Writes a checkpoint of two shards. `family` is the class without ForCausalLM; `changes` go into its config.
-/// With `mtp_num_hidden_layers` it prefers the first few tokens, so that even random drafts are often right.
-pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<()> {
+fn tiny_config(family: &str, changes: Value) -> Result<Map<String, Value>> {
     let mut config: Map<String, Value> = serde_json::from_value(json!({
         "architectures": [format!("{family}ForCausalLM")], "torch_dtype": "bfloat16", "vocab_size": VOCAB_SIZE,
         "hidden_size": 96, "intermediate_size": 136, "num_hidden_layers": 2, "hidden_act": "silu",
@@ -83,7 +81,30 @@ pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<(
     };
     merge_json(&mut config, serde_json::from_value(own)?);
     merge_json(&mut config, serde_json::from_value(changes)?);
+    Ok(config)
+}
+
+/// The mean and the width of the uniform distribution that a tensor's elements are drawn from.
+fn distribution(family: &str, name: &str, shape: &[usize]) -> (f32, f32) {
     let zero_centred = matches!(family, "Gemma3" | "Qwen3_5" | "Qwen3_5Moe");
+    match shape[..] {
+        [_, _, _] if name.contains("experts") => (0.0, 0.6),
+        // Gemma 4 does not scale its attention scores, so these weights keep them small.
+        [_] if family == "Gemma4" && name.ends_with("q_norm.weight") => (0.25, 0.2),
+        [_] if family == "Gemma4" && !name.ends_with("std_bias") => (1.0, 1.0),
+        [_] if name.ends_with("LayerNorm.weight") => (1.0, 1.0),
+        [_, inputs] => (0.0, 6.0 / (inputs as f32).sqrt()),
+        [_, _, _, _] | [_, _, _, _, _] => (0.0, 0.15),
+        _ if name.ends_with("A_log") => (-3.0, 6.0),
+        [_] if name.ends_with("norm.weight") && (!zero_centred || name.contains("linear_attn")) => (1.0, 1.0),
+        _ => (0.0, 1.0),
+    }
+}
+
+/// Writes a checkpoint of two shards. `family` is the class without ForCausalLM; `changes` go into its config.
+/// With `mtp_num_hidden_layers` it prefers the first few tokens, so that even random drafts are often right.
+pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<()> {
+    let config = tiny_config(family, changes)?;
     let head =
         if config["tie_word_embeddings"] == true { "model.embed_tokens.weight" } else { "lm_head.weight" };
     let mut rng = fastrand::Rng::with_seed(7);
@@ -98,21 +119,7 @@ pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<(
             shards[index % 2].insert(name, Tensor::from_vec(bytes, shape, &Device::Cpu)?);
             continue;
         }
-        let (mean, spread) = match shape[..] {
-            [_, _, _] if name.contains("experts") => (0.0, 0.6),
-            // Gemma 4's attention has no scale but these.
-            [_] if family == "Gemma4" && name.ends_with("q_norm.weight") => (0.25, 0.2),
-            [_] if family == "Gemma4" && !name.ends_with("std_bias") => (1.0, 1.0),
-            [_] if name.ends_with("LayerNorm.weight") => (1.0, 1.0),
-            [_, _, _, _] => (0.0, 0.15),
-            [_, inputs] => (0.0, 6.0 / (inputs as f32).sqrt()),
-            [_, _, _, _, _] => (0.0, 0.15),
-            _ if name.ends_with("A_log") => (-3.0, 6.0),
-            [_] if name.ends_with("norm.weight") && (!zero_centred || name.contains("linear_attn")) => {
-                (1.0, 1.0)
-            }
-            _ => (0.0, 1.0),
-        };
+        let (mean, spread) = distribution(family, &name, &shape);
         let mut elements =
             (0..shape.iter().product()).map(|_| mean + (rng.f32() - 0.5) * spread).collect::<Vec<f32>>();
         if name == head && config.contains_key("mtp_num_hidden_layers") {
@@ -137,8 +144,8 @@ pub fn write_checkpoint(folder: &Path, family: &str, changes: Value) -> Result<(
     Ok(())
 }
 
-/// Changes the tensors of a checkpoint, which then has one file.
-pub fn edit_tensors(folder: &Path, edit: impl FnOnce(&mut HashMap<String, Tensor>)) -> Result<()> {
+/// Reads a checkpoint's tensors, and deletes their shards and the index.
+fn take_tensors(folder: &Path) -> Result<HashMap<String, Tensor>> {
     let mut tensors = HashMap::new();
     for file in std::fs::read_dir(folder)? {
         let path = file?.path();
@@ -149,8 +156,18 @@ pub fn edit_tensors(folder: &Path, edit: impl FnOnce(&mut HashMap<String, Tensor
             std::fs::remove_file(path)?;
         }
     }
+    Ok(tensors)
+}
+
+fn save_tensors(folder: &Path, tensors: &HashMap<String, Tensor>) -> Result<()> {
+    Ok(candle_core::safetensors::save(tensors, folder.join("model.safetensors"))?)
+}
+
+/// Changes the tensors of a checkpoint, which then has one file.
+pub fn edit_tensors(folder: &Path, edit: impl FnOnce(&mut HashMap<String, Tensor>)) -> Result<()> {
+    let mut tensors = take_tensors(folder)?;
     edit(&mut tensors);
-    Ok(candle_core::safetensors::save(&tensors, folder.join("model.safetensors"))?)
+    save_tensors(folder, &tensors)
 }
 
 /// Makes one tensor of each kind that a layer's experts have, as transformers does. Gates come before what they gate.
@@ -158,8 +175,7 @@ pub fn stack_experts(folder: &Path) -> Result<()> {
     let pattern = regex::Regex::new(r"^(.*)\.\w+\.experts\.(\d+)\.(\w+)\.weight(.*)$")?;
     let (mut tensors, mut stacks) =
         (HashMap::new(), HashMap::<String, BTreeMap<(usize, bool), Tensor>>::new());
-    edit_tensors(folder, |all| tensors = std::mem::take(all))?;
-    for (name, tensor) in std::mem::take(&mut tensors) {
+    for (name, tensor) in take_tensors(folder)? {
         let Some((_, [layer, expert, module, leaf])) = pattern.captures(&name).map(|found| found.extract())
         else {
             tensors.insert(name.replace("block_sparse_moe", "mlp"), tensor);
@@ -174,11 +190,11 @@ pub fn stack_experts(folder: &Path) -> Result<()> {
         let all = Tensor::cat(&Vec::from_iter(parts.into_values()), 0)?;
         tensors.insert(name, all.reshape((experts, (), all.dim(1)?))?);
     }
-    edit_tensors(folder, |all| *all = tensors)
+    save_tensors(folder, &tensors)
 }
 
 /// Byte-level BPE without merges.
-fn tokenizer(sees: bool) -> Value {
+fn tokenizer(has_tower: bool) -> Value {
     let mut stand_ins = '\u{100}'..;
     let vocab: Map<String, Value> = (0..=255u8)
         .filter_map(|byte| {
@@ -197,7 +213,7 @@ fn tokenizer(sees: bool) -> Value {
     let names = ["im_start", "im_end", "image_pad", "video_pad", "vision_start", "vision_end"];
     let added = Vec::from_iter((256..).zip(names).map(|(id, name)| special(id, &format!("<|{name}|>"))));
     json!({
-        "added_tokens": added[..if sees { added.len() } else { 2 }],
+        "added_tokens": added[..if has_tower { added.len() } else { 2 }],
         "pre_tokenizer": byte_level, "decoder": byte_level,
         "model": { "type": "BPE", "vocab": vocab, "merges": [] },
     })

@@ -1,16 +1,13 @@
 //! Turns a tiny checkpoint into each exporter's quantized layout, with arithmetic that the loader does not share.
 
-use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::Result;
 use candle_core::{D, DType, Device, Tensor};
 use serde_json::{Value, json};
 
-use super::{IntExporter, edit_tensors};
+use super::{IntExporter, save_tensors, take_tensors};
 use crate::read_json;
-
-type Tensors = HashMap<String, Tensor>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exporter {
@@ -79,8 +76,7 @@ impl Exporter {
 
 /// Rewrites `folder`, and writes to `twin` the same model with the quantized weights in F32.
 pub fn quantize(folder: &Path, twin: &Path, exporter: Exporter) -> Result<()> {
-    let (mut quantized, mut layers) = (Tensors::new(), json!({}));
-    edit_tensors(folder, |tensors| quantized = std::mem::take(tensors))?;
+    let (mut quantized, mut layers) = (take_tensors(folder)?, json!({}));
     let mut wide = quantized.clone();
     for (name, weight) in &mut wide {
         let module = name.trim_end_matches(".weight");
@@ -111,13 +107,13 @@ pub fn quantize(folder: &Path, twin: &Path, exporter: Exporter) -> Result<()> {
         }
         *weight = upcast;
     }
-    candle_core::safetensors::save(&quantized, folder.join("model.safetensors"))?;
+    save_tensors(folder, &quantized)?;
     if exporter == Int(IntExporter::W8A8) {
         let bytes = std::fs::read(folder.join("model.safetensors"))?;
         let signed = regex::bytes::Regex::new(r#""dtype":"U8""#)?.replace_all(&bytes, br#""dtype":"I8""#);
         std::fs::write(folder.join("model.safetensors"), signed)?;
     }
-    candle_core::safetensors::save(&wide, twin.join("model.safetensors"))?;
+    save_tensors(twin, &wide)?;
     for name in ["config.json", "tokenizer.json"] {
         std::fs::copy(folder.join(name), twin.join(name))?;
     }

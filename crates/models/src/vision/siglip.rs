@@ -6,7 +6,7 @@ use std::ops::Range;
 use anyhow::ensure;
 use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
-use sconce_ops::{Activation, Backend, Norm, Rope, op};
+use sconce_ops::{Activation, Backend, Norm, op};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -15,6 +15,7 @@ use super::{Image, Patching, Resizing, Stream, VisionTokens, VisionTower};
 use crate::config::{self, Config, with_defaults};
 use crate::layers::{LayerNorm, Linear, Step, single};
 use crate::loader::{LinearSpec, Loader, Role};
+use crate::rope;
 
 #[derive(Deserialize)]
 struct TowerConfig {
@@ -158,8 +159,7 @@ impl VisionTower for SiglipTower {
     }
 
     fn forward(&self, step: &mut Step, stream: Stream, layers: Range<usize>) -> Result<Stream> {
-        // It has no RoPE, and these frequencies turn nothing.
-        let cos_sin = step.backend.cos_sin(&Rope::in_time(vec![0.0; 2], 1.0), &step.inputs.positions)?;
+        let cos_sin = step.backend.cos_sin(&rope::identity(), &step.inputs.positions)?;
         self.blocks[layers].iter().try_fold(stream, |stream, block| block.forward(step, stream, &cos_sin))
     }
 

@@ -2,11 +2,11 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::OnceLock;
 
 use sconce_ops::{Format, IntFormat, IntGroup, Quantized};
 
-use crate::checkpoint::Entry;
+use crate::checkpoint::{Entry, WholeTensor};
 
 /// For each of eight neighbouring outputs, its nibble in AWQ's word.
 const AWQ_NIBBLES: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
@@ -38,8 +38,7 @@ pub struct Integer<'a> {
     layout: Layout,
     tensors: Tensors<'a>,
     input_order: OnceLock<Result<Option<Vec<u32>>, String>>,
-    /// A transposed weight's rows are spread over all of it, so it is kept until these many more have been read.
-    transposed: Mutex<Option<(Arc<Vec<u32>>, usize)>>,
+    transposed: WholeTensor<u32>,
 }
 
 impl<'a> Integer<'a> {
@@ -57,24 +56,15 @@ impl<'a> Integer<'a> {
             layout,
             tensors,
             input_order: OnceLock::new(),
-            transposed: Mutex::default(),
+            transposed: WholeTensor::default(),
         })
-    }
-
-    fn transposed_words(&self, rows: usize) -> io::Result<Arc<Vec<u32>>> {
-        let mut kept = self.transposed.lock().unwrap_or_else(PoisonError::into_inner);
-        let (words, unread) = match kept.take() {
-            Some(kept) => kept,
-            None => (self.tensors.qweight.read_all()?.into(), self.shape.0),
-        };
-        *kept = (unread > rows).then(|| (words.clone(), unread - rows));
-        Ok(words)
     }
 
     fn read_transposed(&self, rows: Range<usize>, bytes: &mut [u8]) -> io::Result<()> {
         /// Of rows that are made together, so that whole cache lines of the source are used.
         const TOGETHER: usize = 128;
-        let (words, outputs) = (self.transposed_words(rows.len())?, self.shape.0);
+        let outputs = self.shape.0;
+        let words = self.transposed.get(rows.len(), outputs, || self.tensors.qweight.read_all())?;
         let (out, width) = (bytes.as_chunks_mut::<4>().0, self.shape.1 * self.format.bits / 32);
         for first in (rows.start / 8 * 8..rows.end).step_by(TOGETHER) {
             for column in 0..width {

@@ -38,9 +38,7 @@ pub fn open<'a>(layer: &StoredLinear<'a, '_>) -> Result<Option<Box<dyn Quantized
     );
     let global_scale = layer.needed(if divides { "weight_global_scale" } else { "weight_scale_2" })?;
     let input_scale = layer.optional(if divides { "input_global_scale" } else { "input_scale" });
-    for scale in input_scale.iter().chain([&global_scale]) {
-        ensure!(scale.len() == 1, "{scale} has shape {:?}, but has to be one number", scale.shape());
-    }
+    input_scale.iter().chain([&global_scale]).try_for_each(Entry::check_scalar)?;
     let qweight = qweight.shaped(&[rows, Format::Nvfp4.qweight_bytes(inputs)])?;
     let input_scale = input_scale.filter(|_| layer.quantizes_activations());
     Ok(Some(Box::new(Nvfp4 { shape, qweight, group_scales, global_scale, input_scale, divides })))
