@@ -28,7 +28,8 @@ const UNSUPPORTED: [&str; 8] = [
     "use_qalora",
     "trainable_token_indices",
 ];
-/// These take the adapter's start out of the base model's weights.
+/// Values of `init_lora_weights` that change the base model's weights, so that the adapter does not fit the original
+/// ones.
 const BASE_CHANGING_INITS: [&str; 5] = ["pissa", "olora", "corda", "loftq", "lora_ga"];
 
 /// The room that a model has for adapters.
@@ -42,7 +43,7 @@ pub struct LoraRoom {
 pub struct AdapterWeights(Vec<Vec<Option<LoraPart>>>);
 
 impl AdapterWeights {
-    /// A rank's share of its matrices for the weight of this index. With split columns, the ranks' results add up.
+    /// A rank's share of the matrices for the linear weight at `index`. With split columns, the ranks' results add up.
     pub(crate) fn of(
         &self,
         index: usize,
@@ -70,7 +71,7 @@ struct AdapterConfig {
     rank_pattern: Option<serde_json::Map<String, Value>>,
 }
 
-/// Numbers by the ends of modules' names. The first that matches counts.
+/// PEFT's `rank_pattern` or `alpha_pattern`: regexes for the ends of modules' names. The first that matches counts.
 struct Patterns(Vec<(Regex, f64)>);
 
 impl Patterns {
@@ -87,7 +88,7 @@ impl Patterns {
     }
 }
 
-/// Checkpoints and adapters differ in the levels above the layers.
+/// A module's name without the levels above the layers, in which checkpoints and adapters differ.
 fn within_model(module: &str) -> &str {
     let outer = ["model.", "language_model.", "bert.", "roberta."];
     outer.iter().find_map(|level| module.strip_prefix(level)).map_or(module, within_model)
@@ -96,7 +97,7 @@ fn within_model(module: &str) -> &str {
 pub struct AdapterReader {
     pub(crate) linears: Vec<LinearSpec>,
     pub(crate) max_rank: usize,
-    /// What adapters are kept in.
+    /// The type that adapters are stored in once they are read.
     pub(crate) precision: Precision,
 }
 

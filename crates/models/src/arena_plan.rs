@@ -7,7 +7,7 @@ use crate::causal_lm::CausalLm;
 use crate::layers::Step;
 use crate::vision::{Image, VisionTower};
 
-/// Runs all that a server would: each stage on the first trace, and a vision tower on the second.
+/// Runs every forward pass that a server would: the language model's stages on `main`, and a vision tower on `encoder`.
 pub fn trace(lm: &CausalLm, cache: &CacheShape, [main, encoder]: [&Trace; 2]) -> Result<()> {
     for stage in lm.stages() {
         main.run(cache, 1, |inputs| lm.forward(stage, &mut Step::new(main, inputs, &[])))?;

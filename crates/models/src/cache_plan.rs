@@ -8,6 +8,7 @@ use sconce_ops::{CacheShape, DeltaShape, KvGroup, KvLayer, Precision};
 pub struct CacheSpecs {
     pub attention: Vec<KvGroup>,
     recurrent: Option<DeltaShape>,
+    /// The width of the row that each sequence's state keeps for a drafter, or 0.
     pub carried: usize,
 }
 
@@ -24,6 +25,7 @@ impl CacheSpecs {
         Ok(all.layers - 1)
     }
 
+    /// The shape of a sequence's state. A model without recurrent layers has one only to carry a drafter's row.
     fn state(&self) -> Option<DeltaShape> {
         let only_a_row =
             DeltaShape { layers: 0, key_heads: 1, value_heads: 1, key_dim: 128, value_dim: 128, carried: 0 };
@@ -31,7 +33,8 @@ impl CacheSpecs {
         state.map(|shape| DeltaShape { carried: self.carried, ..shape })
     }
 
-    /// With a group for each layer, as a [`crate::loader::Loader`] without a plan numbers them.
+    /// The cache's shape in the first pass, where a [`crate::loader::Loader`] has no plan and gives each layer its own
+    /// group.
     pub fn unplanned(&self) -> CacheShape {
         CacheShape {
             layers: 1,
@@ -139,7 +142,7 @@ mod tests {
 
     #[test]
     fn layers_of_half_the_width_share_their_places() {
-        // As in Gemma 4 31B.
+        // These are the heads of Gemma 4 31B.
         let (sliding, full) =
             (KvGroup { window: Some(1024), ..KvGroup::plain(32, 16, 256) }, KvGroup::plain(32, 4, 512));
         let attention = (1..=60).map(|layer| if layer % 6 > 0 { sliding } else { full }).collect();

@@ -21,12 +21,12 @@ pub trait DecoderLayer: Send + 'static {
 
 /// A small network that guesses the model's next tokens. It declares its own cache.
 pub trait Drafter: Send + 'static {
-    /// The layers whose inputs it reads, rising. With `None` it reads the final hidden states.
+    /// The layers whose inputs it reads, in ascending order. With `None` it reads the final hidden states.
     fn tapped_layers(&self) -> Option<&[usize]> {
         None
     }
 
-    /// Fills its cache from those states of all rows, in place of whatever drafts have left there.
+    /// Fills its cache from the model's `states` for all rows of a step, overwriting whatever drafts have left there.
     fn follow(&self, step: &mut Step, states: Vec<Activation>) -> Result<()>;
 
     /// The hidden states of the next draft, for one row of each sequence.
@@ -57,13 +57,13 @@ pub struct CausalLm {
     pub(crate) layers: Vec<Box<dyn DecoderLayer>>,
     pub(crate) norm: Option<RmsNorm>,
     pub(crate) lm_head: Option<LmHead>,
-    /// For final hidden states on the host, in this order.
+    /// The layers that the final hidden states go through on the host, in order.
     pub classifier: Vec<Dense>,
     pub positions: Option<AbsolutePositions>,
-    /// Of each linear weight that takes adapters, in the order of an adapter's own.
+    /// The split and the adapter slots of each linear weight that takes adapters, in the order of [`AdapterWeights`].
     pub(crate) loras: Vec<(Split, Arc<dyn Lora>)>,
     pub(crate) rank: usize,
-    /// With the head that it drafts from.
+    /// The drafter, and the head that gives its logits.
     pub(crate) drafter: Option<(Box<dyn Drafter>, LmHead)>,
     pub vision: Option<Arc<dyn VisionTower>>,
     /// The longest context that it is made for.
@@ -87,7 +87,7 @@ impl CausalLm {
         Ok(Self { norm: Some(norm), lm_head, ..Self::bare(embed_tokens, layers, max_len) })
     }
 
-    /// Without a final norm or a head.
+    /// A model without a final norm or a head.
     pub(crate) fn bare(embed_tokens: Embedding, layers: Vec<Box<dyn DecoderLayer>>, max_len: usize) -> Self {
         Self {
             embed_tokens,
@@ -105,7 +105,7 @@ impl CausalLm {
         }
     }
 
-    /// Without a `head` of its own, it drafts from the model's, or from a copy of that.
+    /// Adds a drafter. Without a `head` of its own, it uses the model's, or a quantized copy of that.
     pub(crate) fn with_drafter(
         self,
         drafter: impl Drafter,
@@ -126,7 +126,7 @@ impl CausalLm {
         self
     }
 
-    /// As [`sconce_ops::plan::Capacity`] wants it.
+    /// The sum of [`LmHead::partial_logits`] over the model's head and the drafter's.
     pub fn partial_logits(&self) -> usize {
         self.lm_head
             .iter()
@@ -139,7 +139,7 @@ impl CausalLm {
         self.lm_head.is_some()
     }
 
-    /// Rows that have this slot's number get that adapter, from the next step on.
+    /// Puts an adapter in a slot. From the next step on, it applies to the rows that name the slot.
     pub fn load_adapter(&self, slot: usize, adapter: &AdapterWeights) -> Result<()> {
         let mut loras = self.loras.iter().enumerate();
         loras.try_for_each(|(index, (split, lora))| lora.load(slot, &adapter.of(index, split, self.rank)?))
@@ -170,7 +170,7 @@ impl CausalLm {
         }
     }
 
-    /// Also returns the residual stream as it enters each of the `tapped` layers.
+    /// Returns the final hidden states, and the residual stream as it enters each of the `tapped` layers.
     pub(crate) fn hidden_states(
         &self,
         step: &mut Step,
@@ -186,14 +186,14 @@ impl CausalLm {
                 streams.push(step.backend.pointwise(&latest, sum)?);
                 x = latest.into();
             }
-            // Adapters go by the rows of the whole batch.
+            // With adapters no layer may drop rows, since their slots are listed for the rows of the whole batch.
             step.may_drop_rows = !all_rows && self.loras.is_empty() && index + 1 == self.layers.len();
             x = layer.forward(step, x, residual)?;
             if step.has_deepstack(index, self.embed_tokens.shape.1) {
                 x = step.add_deepstack(&x.compute(step)?, index)?.into();
             }
         }
-        // In case the last layer has not.
+        // Drops the rows here if the last layer has not.
         step.may_drop_rows |= !all_rows && !self.loras.is_empty();
         let x = step.drop_unused_rows(x, residual)?;
         let hidden = match &self.norm {
@@ -203,7 +203,7 @@ impl CausalLm {
         Ok((hidden, streams))
     }
 
-    /// Apart from `forward`, so that the logits of many rows can be made a few rows at a time.
+    /// This is separate from `forward`, so that the logits of many rows can be made a few rows at a time.
     pub fn logits(
         &self,
         backend: &dyn Backend,

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use crate::checkpoint::{Checkpoint, read_json};
 use crate::config::{self, Config};
 
-/// Sums that are kept apart, so that the compiler can use vectors.
+/// The number of partial sums in a dot product, which lets the compiler vectorize it.
 const LANES: usize = 16;
 
 /// A linear layer in F32. A row's result does not depend on other rows.
@@ -52,7 +52,7 @@ impl Dense {
         self.weight.dims()[0]
     }
 
-    /// Of rows that follow each other.
+    /// `rows` and the result are in row-major order.
     pub fn forward(&self, rows: &[f32]) -> candle_core::Result<Vec<f32>> {
         let (inputs, (storage, _)) = (self.weight.dim(1)?, self.weight.storage_and_layout());
         let candle_core::Storage::Cpu(storage) = &*storage else {

@@ -7,21 +7,22 @@ use serde_json::{Map, Value};
 
 pub type Config = Map<String, Value>;
 
-/// Where a config that the user has changed holds the checkpoint's own, which tells what is left out on purpose.
+/// The key under which an overridden config keeps the checkpoint's own. That tells which weights the overrides leave
+/// unread on purpose.
 pub const WITHOUT_OVERRIDES: &str = "_without_overrides";
 
-/// Names the key at fault.
+/// Deserializes a config, with an error that names the key at fault.
 pub fn parse<T: DeserializeOwned>(config: &Config) -> Result<T> {
     serde_path_to_error::deserialize(config).map_err(|error| anyhow!("config.json: {error}"))
 }
 
-/// The same of a `vision_config`, with its class's defaults.
+/// Like [`parse`], for a `vision_config` with its class's defaults.
 pub fn parse_vision<T: DeserializeOwned>(vision: &Config, defaults: Value) -> Result<T> {
     serde_path_to_error::deserialize(&with_defaults(vision, defaults))
         .map_err(|error| anyhow!("config.json: vision_config.{error}"))
 }
 
-/// Null counts as absent, except that for `num_key_value_heads` it means one for each head.
+/// Fills in absent keys. Null counts as absent, except that for `num_key_value_heads` it means one for each head.
 pub fn with_defaults(config: &Config, defaults: Value) -> Config {
     let mut config = config.clone();
     for (key, default) in defaults.as_object().into_iter().flatten() {
@@ -44,8 +45,8 @@ pub fn text_model(config: &Config) -> Config {
     text
 }
 
-/// How the checkpoint says that its weights are stored. Transformers takes silence for F32, but gpt-oss is silent
-/// and BF16.
+/// The type that the config gives the weights. If it names none, transformers assumes F32, but gpt-oss names none and
+/// is BF16.
 pub fn precision(config: &Config) -> Precision {
     let name = ["dtype", "torch_dtype"].into_iter().find_map(|key| config.get(key)?.as_str());
     let name =

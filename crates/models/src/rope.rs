@@ -47,7 +47,7 @@ impl RopeConfig {
         config::parse(&gathered)
     }
 
-    /// Fills in what a family takes for granted.
+    /// Fills in a family's defaults.
     pub fn or_defaults(self, theta: f64, rotated_share: f64) -> Self {
         Self {
             rope_theta: self.rope_theta.or(Some(theta)),
@@ -131,7 +131,7 @@ impl RopeConfig {
     /// LongRoPE, if the config has its factors, and otherwise [`Self::build`]. Keys stay in the cache as they were
     /// rotated, so one list has to serve all sequences: the long one if `max_model_len` is over the original length.
     pub fn build_long(&self, head_dim: usize, positions: usize, max_model_len: usize) -> Result<Rope> {
-        // Early releases of Phi-3 have the two other names.
+        // Early releases of Phi-3 call it `su` or `yarn`.
         if !matches!(self.rope_type.as_deref(), Some("longrope" | "su" | "yarn")) {
             return self.build(head_dim, positions);
         }

@@ -26,7 +26,7 @@ static DISPENSABLE: LazyLock<RegexSet> = LazyLock::new(|| {
     RegexSet::new(patterns).expect("the patterns are valid")
 });
 
-/// Those of the tensors that nothing has read which do matter. `has_tower` is whether the vision tower is loaded.
+/// The `unused` tensors that would change a result. A vision tower's count only if it is loaded.
 pub fn significant(unused: impl IntoIterator<Item = String>, has_tower: bool) -> Vec<String> {
     unused
         .into_iter()

@@ -7,16 +7,16 @@ use sconce_ops::{Precision, RowSource};
 
 use super::WholeTensor;
 
-/// That are copied together, so that reading down the columns uses whole cache lines.
+/// How many rows are copied together, so that reading down the columns uses whole cache lines.
 const ROWS_AT_ONCE: usize = 32;
 
-/// By default, a weight is as it is stored.
+/// How to get a weight from the stored tensor. The default changes nothing.
 #[derive(Clone, Default)]
 pub struct Arrangement {
     pub is_transposed: bool,
     /// For each row, the one that it comes from.
     pub row_order: Option<Arc<[usize]>>,
-    /// They follow the others.
+    /// How many columns of zeros follow the stored ones.
     pub zero_columns: usize,
 }
 
@@ -43,7 +43,7 @@ impl Arranged<'_> {
         Ok(bytes)
     }
 
-    /// Of elements of `N` bytes.
+    /// Copies `rows` of the arranged weight from the `whole` stored tensor to `bytes`. An element has `N` bytes.
     fn gather<const N: usize>(&self, whole: &[u8], rows: Range<usize>, bytes: &mut [u8]) {
         let Arrangement { is_transposed, row_order, zero_columns } = &self.arrangement;
         let width = self.shape().1;

@@ -17,7 +17,7 @@ pub struct Entry<'a> {
     pub(super) shape: &'a [usize],
     pub(super) path: &'a Path,
     pub(super) file: &'a File,
-    /// In the file.
+    /// The offset of the tensor's data in the file.
     pub(super) start: u64,
 }
 
@@ -59,7 +59,7 @@ impl<'a> Entry<'a> {
         Ok(self)
     }
 
-    /// All of it, whatever its type.
+    /// Reads the whole tensor as elements of `T`, without checking its type.
     pub fn read_all<T: bytemuck::Pod>(&self) -> std::io::Result<Vec<T>> {
         let mut all = vec![T::zeroed(); self.bytes() / size_of::<T>()];
         self.file.read_exact_at(bytemuck::cast_slice_mut(&mut all), self.start).map(|()| all)
@@ -74,12 +74,12 @@ impl<'a> Entry<'a> {
         Ok(self)
     }
 
-    /// Rows are of the last dimension.
+    /// A row runs along the last dimension.
     pub fn read_rows(&self, rows: Range<usize>, bytes: &mut [u8]) -> std::io::Result<()> {
         self.file.read_exact_at(bytes, self.start + (rows.start * self.row_bytes()) as u64)
     }
 
-    /// Of each of those rows, only these bytes.
+    /// Reads a part of each row. `columns` counts bytes, not elements.
     pub fn read_columns(
         &self,
         rows: Range<usize>,

@@ -41,7 +41,7 @@ pub trait TensorStore: Sync {
     /// The tensor as rows of its last dimension, or an error that says why it is not there with this shape.
     fn tensor(&self, name: &str, shape: &[usize]) -> Result<Box<dyn RowSource + '_>>;
 
-    /// The same as rows of all but its first dimension.
+    /// Like [`Self::tensor`], but all dimensions after the first make one row.
     fn matrix(&self, name: &str, shape: &[usize]) -> Result<Box<dyn RowSource + '_>> {
         let (source, joined) = (self.tensor(name, shape)?, shape[1..shape.len() - 1].iter().product());
         Ok(if joined == 1 { source } else { Box::new(Flattened { source, joined }) })
@@ -74,7 +74,7 @@ pub struct Checkpoint {
     place: Place,
     /// Empty, or a subfolder's name with a `/` after it.
     prefix: String,
-    /// Those of a prefetch, by their files, until the file is asked for.
+    /// The errors of a prefetch by file name, each kept until its file is asked for.
     failures: Mutex<HashMap<String, anyhow::Error>>,
 }
 
@@ -108,7 +108,7 @@ impl Checkpoint {
         }
     }
 
-    /// What takes its place, if it is outdated.
+    /// The hub's latest version, if this is a cached copy that is outdated.
     pub fn successor(&self) -> Result<Option<Self>> {
         match &self.place {
             Place::Hub(hub) if hub.is_outdated() => {
@@ -124,8 +124,8 @@ impl Checkpoint {
         }
     }
 
-    /// Once all that is needed has been fetched: makes this the copy that an offline start finds. Until then, that
-    /// is still the earlier one, which is whole.
+    /// Makes this the copy that an offline start finds. Call it once all needed files have been fetched: until then, an
+    /// offline start should find the earlier copy, which is whole.
     pub fn update_ref(&self) {
         if let Place::Hub(hub) = &self.place {
             hub.update_ref();

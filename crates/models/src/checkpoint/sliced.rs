@@ -11,7 +11,7 @@ pub struct Sliced<T> {
     pub columns: Range<usize>,
 }
 
-/// What a cut through a weight of this format has to fall on a multiple of: between its rows, and between its columns.
+/// Ranks may split a weight of this format only at multiples of these: one for its rows, and one for its columns.
 pub fn cut_multiples(format: Format) -> [usize; 2] {
     match format {
         Format::Fp8Rows => [1, 16],
@@ -27,7 +27,7 @@ impl<T> Sliced<T> {
         (self.rows.iter().map(Range::len).sum(), self.columns.len())
     }
 
-    /// Gives `read` the stored rows that these are, run by run, each with its share of `bytes`.
+    /// Maps `rows` of the slice to runs of stored rows, and calls `read` for each run with its share of `bytes`.
     fn by_runs(
         &self,
         rows: Range<usize>,

@@ -125,7 +125,7 @@ pub fn add(drafter: &SeparateDrafter, lm: CausalLm, vb: &VarBuilder, cx: &mut Lo
         "it reads the states before the layers {tapped_layers:?}, and the model has {depth}"
     );
 
-    // Until the checkpoint is open, each is what most releases have.
+    // Until the checkpoint is open, these two assume what most releases have.
     let has_embedding = drafter.has("embed_tokens.weight").unwrap_or(hidden != model_hidden);
     let has_head = drafter.has("lm_head.weight").unwrap_or(true);
     ensure!(

@@ -42,7 +42,7 @@ impl SeparateDrafter {
         Ok(scheme)
     }
 
-    /// Whether its checkpoint has this tensor, if that is open.
+    /// Whether its checkpoint has this tensor, or `None` until the checkpoint is open.
     fn has(&self, name: &str) -> Option<bool> {
         self.shards.as_ref().map(|shards| shards.find(name).is_some())
     }

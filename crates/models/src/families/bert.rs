@@ -1,6 +1,6 @@
 //! BERT and the RoBERTas: encoders with absolute positions, and a LayerNorm after each block.
 //!
-//! Their layers take turns in a cache of one, which holds no more than a step.
+//! All layers reuse a cache of one layer, which holds no more than a step.
 
 use std::num::{NonZeroU16, NonZeroU32};
 use std::sync::Arc;
@@ -42,14 +42,14 @@ struct BertConfig {
 
 /// Adds the embeddings of positions and token types to those of the words.
 struct Embeddings {
-    /// Their sums, as [`AbsolutePositions`] lays them out.
+    /// The sum of the two embeddings for each position and token type, as [`AbsolutePositions`] lays them out.
     table: Tensor,
     norm: LayerNorm,
 }
 
 impl DecoderLayer for Embeddings {
     fn forward(&self, step: &mut Step, x: Deferred, _: &mut Residual) -> candle_core::Result<Deferred> {
-        // At its own size, stretching a table only looks its rows up.
+        // Interpolating a table at its own size only looks its rows up.
         let side = self.table.dim(0)?;
         let placed = step.backend.interpolate(&self.table, (side, side), &step.inputs.positions)?;
         Ok(self.norm.forward(step.backend, (x.compute(step)?, placed))?.0.into())

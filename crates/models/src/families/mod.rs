@@ -55,8 +55,7 @@ const KNOWN: &[(&str, &str, Build)] = &[
     ("XLMRobertaModel", "xlm-roberta", |json, vb, cx| bert::load(bert::Family::Roberta, json, vb, cx)),
 ];
 
-/// What follows a family's name in that of a class, and the head that the class has. An encoder's head of training is
-/// not served.
+/// The endings of class names, and the head that each stands for. An encoder's masked-LM head is not served.
 const HEADS: [(&str, Head); 5] = [
     ("ForCausalLM", Head::Language),
     ("Model", Head::None),

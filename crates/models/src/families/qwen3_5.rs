@@ -56,7 +56,7 @@ impl QwenConfig {
         config::parse(&with_defaults(json, defaults))
     }
 
-    /// Of one layer.
+    /// The shape of one delta net.
     fn delta(&self) -> Result<DeltaShape> {
         let [key_heads, value_heads, key_dim, value_dim] = [
             self.linear_num_key_heads,
@@ -239,7 +239,7 @@ pub fn load_with_vision(
     let ids = json!({
         "image_token_id": 248_056, "video_token_id": 248_057, "vision_start_token_id": 248_053, "vision_end_token_id": 248_054,
     });
-    // It has no DeepStack, whatever its config says.
+    // Qwen3.5 has no DeepStack, whatever its config says.
     let mut vision = vision.clone();
     vision.remove("deepstack_visual_indexes");
     let tower = QwenTower::new(&with_defaults(json, ids), &vision, lm.embed_tokens.shape.1, vb, cx)?;

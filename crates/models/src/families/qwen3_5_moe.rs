@@ -14,7 +14,7 @@ use crate::config::{self, Config, with_defaults};
 use crate::layers::{FeedForward, GATE_UP_DOWN, MoeConfig};
 use crate::loader::Loader;
 
-/// It has no use for an `intermediate_size`.
+/// The default `intermediate_size` is 1, since no layer uses it.
 pub const MOE: Variant = Variant { defaults: [248_320, 2048, 1, 40, 16, 2, 256, 32_768], feed_forward };
 
 #[derive(Deserialize)]

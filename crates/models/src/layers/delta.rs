@@ -15,7 +15,7 @@ pub struct DeltaNet {
     dt_bias: Tensor,
     norm: RmsNorm,
     out_proj: Linear,
-    /// Among the recurrent layers.
+    /// The layer's index among the recurrent layers.
     index: usize,
 }
 

@@ -14,7 +14,7 @@ use super::FeedForward;
 use super::linear::projections;
 use crate::loader::{LinearSpec, Loader, MoeSpec, Part, Role, Split, Stack};
 
-/// As most families name an expert's projections.
+/// The names that most families give an expert's projections.
 pub const GATE_UP_DOWN: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
 
 #[derive(Clone, Copy)]
@@ -32,11 +32,11 @@ pub struct MoeConfig {
 
 /// What only some families' mixtures have.
 pub struct MoeExtras {
-    /// Its module.
+    /// The name of the router's module.
     pub router: &'static str,
-    /// With it, the rows of the gates and of what they gate take turns.
+    /// gpt-oss's activation. With it, the stored rows of the gate and up projections are interleaved.
     pub clamped: Option<ClampedSwiglu>,
-    /// On the host. The biases of experts have a row for each.
+    /// These are on the host. The experts' biases have a row for each expert.
     pub vectors: ExpertVectors,
 }
 

@@ -12,11 +12,13 @@ pub type Residual = Option<Activation>;
 pub struct Step<'a> {
     pub(crate) backend: &'a dyn Backend,
     pub(crate) inputs: Inputs<'a>,
-    /// What stands in for the embeddings of images' tokens, each with its first row. With DeepStack, further columns have
-    /// what is added to those rows after each of the first layers.
+    /// For each image, its first row and the features that replace its tokens' embeddings. With DeepStack, further
+    /// columns
+    /// are added to those rows after each of the first layers.
     features: &'a [(usize, Tensor)],
+    /// The results of [`Self::cos_sin`] so far.
     rotations: Vec<(Arc<Rope>, Activation)>,
-    /// What a family's first layer has made for all of them.
+    /// Gemma 4's per-layer inputs, which its first layer computes for all of them.
     pub(crate) per_layer_inputs: Vec<Activation>,
     /// Set for the last layer, until the rows that need no logits have been dropped.
     pub(crate) may_drop_rows: bool,
@@ -28,6 +30,7 @@ impl<'a> Step<'a> {
         inputs: Inputs<'b>,
         features: &'a [(usize, Tensor)],
     ) -> Self {
+        // Rebuilding the struct shortens its lifetime.
         let Inputs { cache, tokens, positions, logits_indices, adapters } = inputs;
         let inputs = Inputs { cache, tokens, positions, logits_indices, adapters };
         Self {
@@ -50,7 +53,7 @@ impl<'a> Step<'a> {
         Ok(cos_sin)
     }
 
-    /// For a network that has no use for the images' features.
+    /// Runs `work` without the images' features, which a draft model cannot use.
     pub(crate) fn without_features<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
         let features = std::mem::take(&mut self.features);
         let result = work(self);

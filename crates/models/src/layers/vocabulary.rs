@@ -43,7 +43,7 @@ impl Embedding {
         Self { scale, ..self }
     }
 
-    /// The same weight if it is tied, and otherwise the one under the checkpoint's `root`.
+    /// The head: this weight if it is tied, and otherwise the one under the checkpoint's `root`.
     pub fn lm_head(&self, root: &VarBuilder, cx: &Loader) -> anyhow::Result<LmHead> {
         let weight = match self.tied {
             true => self.weight.clone(),
@@ -59,7 +59,7 @@ impl Embedding {
         })
     }
 
-    /// The rows of the step's tokens. Those of an image have token 0.
+    /// The embeddings of the step's tokens. An image's rows get that of token 0.
     pub fn look_up(&self, step: &Step) -> Result<Activation> {
         // The model was trained with the scale rounded like its activations.
         let scale = step.backend.precision().round(self.scale);
@@ -67,7 +67,7 @@ impl Embedding {
         if self.tokens.is_whole() { Ok(own) } else { step.backend.all_reduce(own) }
     }
 
-    /// The same, with images' features in their places.
+    /// Like [`Self::look_up`], with images' features in their places.
     pub fn forward(&self, step: &Step) -> Result<Activation> {
         step.with_features(self.look_up(step)?, 0)
     }
@@ -77,17 +77,17 @@ impl Embedding {
 pub struct LmHead {
     pub weight: Arc<dyn LinearWeight>,
     ids: LogitIds,
-    /// Of this rank's logits.
+    /// The number of logits that this rank computes, with any padding.
     width: usize,
-    /// That share it.
+    /// The number of ranks that split the head.
     ranks: usize,
     vocabulary: usize,
-    /// No logit is larger in size.
+    /// The bound on the logits' magnitude, for Gemma's soft cap.
     pub softcap: Option<f32>,
 }
 
 impl LmHead {
-    /// A drafter's, which has rows only for these tokens, and is whole on every rank.
+    /// A drafter's head, which has rows only for the tokens `ids`, and is whole on every rank.
     pub fn of_some_tokens(
         ids: Tensor,
         (vocabulary, hidden): (usize, usize),
@@ -99,14 +99,15 @@ impl LmHead {
         Ok(Self { weight, ids: LogitIds::Table(ids), width, ranks: 1, vocabulary, softcap: None })
     }
 
-    /// As [`sconce_ops::plan::Capacity`] wants it.
+    /// How many numbers a row takes in buffers before its logits span the whole vocabulary. The memory plan counts
+    /// them.
     pub fn partial_logits(&self) -> usize {
         let is_whole = self.ranks == 1 && matches!(self.ids, LogitIds::Range(_));
         let gathered = if self.ranks > 1 { self.ranks * (self.width + 2 * LogitIds::BEST_WIDTH) } else { 0 };
         if is_whole { 0 } else { self.width + LogitIds::BEST_WIDTH + gathered }
     }
 
-    /// Every rank gets the same, so each can sample them and none has to tell the others.
+    /// Every rank gets the same logits, so each can sample them and none has to tell the others.
     pub fn logits(
         &self,
         backend: &dyn Backend,

@@ -54,13 +54,14 @@ impl Manifest {
             }
         }
         self.check_cuts()?;
-        // Scales count as known, but only an FP8 cache minds what they hold.
+        // This marks the cache's scales as read. A bad one is an error only once an FP8 cache needs it.
         self.declared.scales.iter().flatten().for_each(|name| drop(store.scale(name)));
         Ok(())
     }
 
-    /// The first scale of the main model's cache that the checkpoint lacks. A drafter's change no output, and releases
-    /// have none.
+    /// The first scale of the main model's cache that the checkpoint lacks. A drafter's scales do not count: they
+    /// change no
+    /// output, and releases have none.
     pub fn missing_cache_scale(&self, shards: &Shards) -> Option<String> {
         let is_missing = |names: &&Vec<String>| names.iter().all(|name| shards.find(name).is_none());
         let scales = self.declared.scales.iter().filter(|names| !names[0].starts_with(DRAFTER));
@@ -146,7 +147,7 @@ impl Manifest {
             }
         }
         let Some(all) = shards.find(name) else { return Ok(None) };
-        // Some families have inputs before outputs. Where one weight is square, the other is twice as high as wide.
+        // Some families store inputs before outputs. If this weight is square, its sibling is not, and shows the order.
         let is_transposed = match shape.0 == shape.1 {
             true => {
                 shards.find(&stack.sibling).is_some_and(|other| matches!(other.shape(), [_, a, b] if a < b))

@@ -18,24 +18,25 @@ const MIN_ONLINE_ROWS: usize = 64;
 pub struct WeightTraffic {
     pub elements: f64,
     pub bytes: f64,
-    /// Those of the bytes that are the row's own experts'.
+    /// The part of `bytes` that belongs to the experts that the row chooses.
     pub expert_bytes: f64,
-    /// In one pass of the head for drafts. The others are of the main model.
+    /// The bytes that one pass of the drafter reads. The other fields count only the main model.
     pub draft_bytes: f64,
 }
 
 #[derive(Clone)]
 pub struct Manifest {
     pub(super) declared: Declared,
-    /// Whose share it describes. The first has the largest.
+    /// The rank whose share it describes. Rank 0 has the largest.
     pub(super) rank: usize,
     scheme: Option<Scheme>,
-    /// If the drafter has a checkpoint of its own, the scheme of that.
+    /// `Some` if the drafter has a checkpoint of its own, with that checkpoint's scheme if it is quantized.
     drafter_scheme: Option<Option<Scheme>>,
     /// Whether 16-bit projections become FP8 as they are read.
     online: bool,
     /// For each linear weight, the format of each module.
     pub(super) formats: Vec<Vec<Option<Format>>>,
+    /// For each linear weight, how many of its first rows stay in host memory.
     pub(super) offloaded_rows: Vec<usize>,
     /// Whether drafts, if there are any, come from a quantized copy of the head.
     copies_head: bool,
@@ -47,7 +48,7 @@ fn row_bytes(format: Option<Format>, columns: usize, dense: Precision) -> usize 
     })
 }
 
-/// Checkpoints differ in whether they have this level.
+/// A name without the level `language_model`, which only some checkpoints have.
 fn short(name: &str) -> String {
     name.replace("language_model.", "")
 }
@@ -93,7 +94,7 @@ impl Manifest {
         self.drafter_scheme.as_ref().filter(|_| spec.is_of_drafter()).unwrap_or(&self.scheme).as_ref()
     }
 
-    /// It forgets what is offloaded.
+    /// This also forgets what is offloaded.
     pub fn set_rank(&mut self, rank: usize) {
         self.rank = rank;
         self.offloaded_rows.fill(0);
@@ -123,6 +124,7 @@ impl Manifest {
         Ok(())
     }
 
+    /// Whether a module of `spec` with so many rows is quantized to FP8 as it is read.
     pub(super) fn goes_online(&self, spec: &LinearSpec, rows: usize) -> bool {
         self.online
             && self.scheme_of(spec).is_none()
@@ -137,12 +139,12 @@ impl Manifest {
         })
     }
 
-    /// By the config alone. Exporters leave routers as they are, often without saying so.
+    /// How the config says that a module is quantized. Exporters leave routers as they are, often without saying so.
     pub(super) fn setting(&self, spec: &LinearSpec, module: &str) -> Option<Setting> {
         self.may_be_quantized(spec).filter(|_| spec.role != Role::Router)?.of(module)
     }
 
-    /// Each of this rank's modules: its weight, with that one's index, and its rows and format.
+    /// For each of this rank's modules: its linear weight's index, that weight, and the module's rows and format.
     fn modules(&self) -> impl Iterator<Item = (usize, &LinearSpec, usize, Option<Format>)> {
         let all = self.declared.linears.iter().zip(&self.formats).enumerate();
         all.filter(|(_, (spec, _))| spec.is_on(self.rank)).flat_map(|(index, (spec, formats))| {
@@ -157,8 +159,8 @@ impl Manifest {
             .collect()
     }
 
+    /// The formats of all ranks' experts.
     pub fn expert_formats(&self) -> BTreeSet<Option<Format>> {
-        // Of all ranks.
         let experts =
             self.declared.linears.iter().zip(&self.formats).filter(|(spec, _)| spec.role.is_expert());
         experts.flat_map(|(_, formats)| formats).copied().collect()
@@ -177,7 +179,7 @@ impl Manifest {
         head.columns().is_multiple_of(2 * FP4_GROUP).then_some((head, format))
     }
 
-    /// 0 if there is to be none. [`Self::bytes`] leaves it out.
+    /// The size of the head's copy for drafts, or 0 without one. [`Self::bytes`] leaves it out.
     pub fn draft_copy_bytes(&self) -> usize {
         self.draft_copy().map_or(0, |(head, format)| {
             head.rows().saturating_mul(row_bytes(Some(format), head.columns(), Precision::Bf16))
@@ -267,7 +269,7 @@ impl Manifest {
         shapes.max_by_key(|&(rows, columns, _)| rows.saturating_mul(columns))
     }
 
-    /// Offloaded ones included. `dense` is the type of those that are not quantized.
+    /// The size of the weights, offloaded ones included. `dense` is the type of those that are not quantized.
     pub fn bytes(&self, dense: Precision) -> usize {
         let matrices = self
             .modules()

@@ -42,7 +42,7 @@ pub trait WeightSource {
 pub enum Head {
     #[default]
     Language,
-    /// They are the result.
+    /// The hidden states themselves are the result.
     None,
     SequenceClassifier,
     TokenClassifier,
@@ -87,7 +87,7 @@ impl<'a> Loader<'a> {
         self.source.linear(spec)
     }
 
-    /// Room for adapters beside that weight, if it takes any. A drafter's do not, since they change no output.
+    /// Slots for adapters beside a weight, if it takes any. A drafter's weights take none, since they change no output.
     pub fn lora(&self, spec: &LinearSpec) -> Result<Option<Arc<dyn Lora>>> {
         let takes = spec.role == Role::Projection && !spec.is_of_drafter();
         let Some(room) = self.wanted.lora.filter(|_| takes) else { return Ok(None) };
@@ -96,7 +96,7 @@ impl<'a> Loader<'a> {
         Ok(Some(lora))
     }
 
-    /// All so far, with their weights.
+    /// The adapter slots made so far, each with its weight.
     pub fn loras(&self) -> Ref<'_, Vec<(LinearSpec, Arc<dyn Lora>)>> {
         self.loras.borrow()
     }
@@ -116,7 +116,7 @@ impl<'a> Loader<'a> {
         self.source.scale(names)
     }
 
-    /// The U32 token of each row of a smaller head, from a table of how far each is from its row.
+    /// The U32 token id of each row of a drafter's smaller head. The tensor `name` has each id's offset from its row.
     pub fn token_ids(&self, name: String, len: usize, vocabulary: usize) -> Result<Tensor> {
         self.source.token_ids(name, len, vocabulary)
     }
@@ -136,7 +136,7 @@ impl<'a> Loader<'a> {
         self.source.to_device(host.flatten_all()?)
     }
 
-    /// Of a vector on the host. A blank is not read, since a config can claim any size.
+    /// The largest magnitude in a vector on the host. It is 0 in the first pass, where a config can claim any size.
     pub fn max_abs(&self, host: &Tensor) -> Result<f32> {
         Ok(if self.plan.is_some() { host.abs()?.max_all()?.to_scalar()? } else { 0.0 })
     }

@@ -21,7 +21,7 @@ use crate::quantization::{Fp4Copy, Online};
 pub struct Reader<'a> {
     manifest: &'a Manifest,
     store: &'a dyn TensorStore,
-    /// The language model's, and the vision tower's.
+    /// The language model's back end, and the vision tower's.
     backends: [&'a dyn Backend; 2],
     cache: Precision,
     /// How many linear weights have been read. They come in the manifest's order.
@@ -37,10 +37,10 @@ fn shards<'a>(sources: &'a [Source]) -> Vec<Shard<'a>> {
     sources.iter().map(Source::shard).collect()
 }
 
-/// With zeros for the rows that they lack.
+/// Appends rows of zeros, up to the rows that `spec` has on this rank.
 fn padded<'a>(mut sources: Vec<Source<'a>>, spec: &LinearSpec) -> Vec<Source<'a>> {
     let lacking = spec.rows() - sources.iter().map(|source| source.shard().shape().0).sum::<usize>();
-    // In its neighbour's type, so that the two are packed as one.
+    // The zeros take their neighbour's type, so that the two are packed as one.
     let precision = match sources.last() {
         Some(Source::Dense(source)) => source.precision(),
         _ => Precision::Bf16,
@@ -51,7 +51,7 @@ fn padded<'a>(mut sources: Vec<Source<'a>>, spec: &LinearSpec) -> Vec<Source<'a>
 }
 
 impl<'a> Reader<'a> {
-    /// The manifest has inspected the store.
+    /// The manifest must have inspected the store.
     pub fn new(
         manifest: &'a Manifest,
         store: &'a dyn TensorStore,
@@ -64,7 +64,7 @@ impl<'a> Reader<'a> {
         Ok(Self { manifest, store, backends, cache, linears: AtomicUsize::new(0), bar })
     }
 
-    /// Of the manifest's next weight: its parts, if this rank has any, and how many of its rows are offloaded.
+    /// Returns the next weight's sources, if this rank has any, and how many of its rows are offloaded.
     fn next(&self, spec: &LinearSpec) -> Result<(Vec<Source<'a>>, usize)> {
         let index = self.linears.fetch_add(1, Ordering::Relaxed);
         let offloaded =
@@ -94,7 +94,7 @@ impl SimpleBackend for &Reader<'_> {
         candle_core::bail!("the shape of {name} has to follow from config.json")
     }
 
-    /// As in the first pass.
+    /// Both passes have to build the same model, and the first has no checkpoint to ask.
     fn contains_tensor(&self, _name: &str) -> bool {
         true
     }

@@ -12,12 +12,12 @@ use sconce_ops::{Backend, LinearWeight, Lora, LoraShape, Moe, MoeShape, Trace};
 use super::WeightSource;
 use super::spec::{Declared, LinearSpec, MoeSpec, Role};
 
-/// For all of a model. A constructor may compute on a blank, and a config can claim any size.
+/// Limits for a whole model. A constructor may compute on a blank, and a config can claim any size.
 const MAX_VECTOR_ELEMENTS: usize = 1 << 26;
 const MAX_LINEARS: usize = 1 << 18;
 
 pub struct Recorder<'a> {
-    /// The language model's, and the vision tower's.
+    /// The language model's trace, and the vision tower's.
     traces: [&'a Trace; 2],
     declared: Mutex<Declared>,
     vector_elements: AtomicUsize,

@@ -6,8 +6,9 @@ use super::split::{Part, Split};
 use crate::adapters::LoraRoom;
 use crate::checkpoint::Arrangement;
 
-/// The names of a drafter's modules and the LM head's begin so.
+/// The prefix of a drafter's modules.
 pub const DRAFTER: &str = "mtp.";
+/// The LM head's module.
 pub const HEAD: &str = "lm_head";
 
 /// Whether a tensor is of a vision tower, or of what joins one to the language model.
@@ -21,7 +22,7 @@ pub enum Role {
     Projection,
     /// Chooses experts. A small error changes the choice, so `--quantization` leaves it alone.
     Router,
-    /// One of a mixture, which a step reads only if a token chooses it.
+    /// A routed expert, which a step reads only if a token chooses it.
     Expert,
     SharedExpert,
     Head,
@@ -52,18 +53,18 @@ impl Role {
 /// The weights of one or more modules, merged for one GEMM.
 #[derive(Clone)]
 pub struct LinearSpec {
-    /// Each with its stored rows.
+    /// Each module's name and its number of stored rows.
     pub modules: Vec<(String, usize)>,
-    /// Rows of zeros after them.
+    /// How many rows of zeros follow the modules.
     pub padding: usize,
     /// The dimensions that a checkpoint has for the columns.
     pub stored_columns: Vec<usize>,
-    /// Of each module's weight, which then cannot be quantized.
+    /// Applies to each module's weight. One that is rearranged cannot be quantized.
     pub arrangement: Arrangement,
     /// What follows a module's name in that of its weight.
     pub suffix: &'static str,
     pub role: Role,
-    /// Of an expert's weight.
+    /// Set for a routed expert's weight.
     pub stack: Option<Stack>,
     pub split: Split,
 }
@@ -76,7 +77,7 @@ pub struct Stack {
     pub routing: Routing,
     /// The stack of the experts' other weight.
     pub sibling: String,
-    /// Whether the rows of the gates and of what they gate take turns.
+    /// Whether the rows of the gate and up projections are interleaved.
     pub is_interleaved: bool,
 }
 
@@ -89,7 +90,6 @@ pub struct MoeSpec {
 }
 
 impl LinearSpec {
-    /// Of `modules`, each with its rows.
     pub fn new(modules: Vec<(String, usize)>, stored_columns: &[usize], role: Role) -> Self {
         let (stored_columns, arrangement) = (stored_columns.into(), Arrangement::default());
         Self {
@@ -104,7 +104,7 @@ impl LinearSpec {
         }
     }
 
-    /// With each module's rows in these parts.
+    /// Splits the rows between ranks. `parts` has a list for each module.
     pub fn split_rows(self, parts: Vec<Vec<Part>>) -> Self {
         let is_whole = parts.iter().flatten().all(|part| part.is_whole());
         Self { split: if is_whole { Split::Whole } else { Split::Rows(parts) }, ..self }
@@ -130,12 +130,12 @@ impl LinearSpec {
         })
     }
 
-    /// On one rank.
+    /// The rows that one rank has, with padding.
     pub fn rows(&self) -> usize {
         self.module_rows().sum::<usize>() + self.padding
     }
 
-    /// On one rank.
+    /// The columns that one rank has.
     pub fn columns(&self) -> usize {
         if let Split::Columns(part) = self.split { part.each } else { self.all_columns() }
     }

@@ -5,7 +5,8 @@ use std::ops::Range;
 use anyhow::Result;
 use candle_core::Tensor;
 
-/// A rank's part of the vocabulary is a multiple of it, which keeps rows of logits aligned and blocks of scales whole.
+/// A rank's part of the vocabulary is a multiple of this, which keeps rows of logits aligned and blocks of scales
+/// whole.
 const VOCABULARY_PADDING: usize = 128;
 
 #[derive(Clone, Copy, Debug)]
@@ -13,7 +14,7 @@ pub struct Parallelism {
     pub ranks: usize,
     /// Whether each expert is whole on one rank, and not cut like an MLP.
     pub expert_parallel: bool,
-    /// Whether those are dealt out in turn, and not in runs.
+    /// Whether whole experts are dealt out to the ranks in turn, and not in runs.
     pub round_robin: bool,
 }
 
@@ -37,7 +38,7 @@ impl Parallelism {
         }
     }
 
-    /// The same, but if there are fewer than ranks, neighbouring ranks have copies of one.
+    /// Like [`Self::divide`], but if there are fewer than ranks, neighbouring ranks have copies of one.
     pub fn divide_or_copy(self, count: usize, what: &str) -> Result<Part> {
         match self.ranks.is_multiple_of(count) {
             true => Ok(Part { len: count, each: 1, copies: self.ranks / count }),
@@ -54,7 +55,7 @@ impl Parallelism {
         }
     }
 
-    /// The rank that has this one of so many whole experts. The first ranks take the remainder.
+    /// The rank that has `expert`, out of `experts` whole ones. The first ranks take the remainder.
     pub fn owner(self, expert: usize, experts: usize) -> usize {
         let (fewer, longer_runs) = (experts / self.ranks, experts % self.ranks);
         match expert.checked_sub(longer_runs * (fewer + 1)) {
@@ -69,14 +70,14 @@ impl Parallelism {
 #[derive(Clone, Copy, Debug)]
 pub struct Part {
     pub len: usize,
-    /// Of a piece, with any padding.
+    /// The length of a piece, with any padding.
     pub each: usize,
     /// How many ranks have the same piece.
     copies: usize,
 }
 
 impl Part {
-    /// From heads, say, to their rows.
+    /// Scales the lengths, such as from heads to the rows that they have.
     pub fn times(self, size: usize) -> Self {
         Self { len: self.len * size, each: self.each * size, ..self }
     }
@@ -100,7 +101,7 @@ impl Part {
             .collect()
     }
 
-    /// Those pieces of a dimension of a tensor on the host.
+    /// Takes a rank's [`Self::pieces`] from dimension `dim` of a tensor on the host.
     pub fn take(parts: &[Self], rank: usize, whole: &Tensor, dim: usize) -> candle_core::Result<Tensor> {
         if parts.iter().all(|part| part.is_whole()) {
             return Ok(whole.clone());

@@ -46,7 +46,7 @@ impl Origin {
     }
 }
 
-/// No machine has more cards.
+/// The largest `--tensor-parallel-size` that an error suggests.
 const MOST_RANKS: usize = 16;
 
 /// The family's network, with a decoder's classifier or a separate drafter if one is wanted.
@@ -84,7 +84,7 @@ impl Model {
         Self::declare_with_drafter(config, options, None)
     }
 
-    /// Its sizes are those of one rank.
+    /// The model's sizes are those of one rank.
     pub fn declare_with_drafter(
         config: &Config,
         options: Options,

@@ -9,7 +9,7 @@ use crate::loader::DRAFTER;
 use crate::{families, unread};
 
 impl Model {
-    /// Another of the same plan, for these weights, which have to fit it.
+    /// A copy of the model for other weights, which have to fit the same memory plan.
     pub fn twin(&self, store: &dyn TensorStore) -> Result<Self> {
         let mut twin = self.clone();
         ensure!(
@@ -55,7 +55,7 @@ impl Model {
         self.check_all_are_read(shards)
     }
 
-    /// What the checkpoint's own config would read, the user's overrides have left out on purpose.
+    /// Refuses tensors that nothing reads, except those that only the user's overrides of the config leave out.
     fn check_all_are_read(&self, shards: &Shards) -> Result<()> {
         let mut names = unread::significant(shards.unused(), self.spec.tower.is_some());
         names.retain(|name| !self.manifest.passes_over(name) && !shards.is_zero_bias(name));

@@ -29,7 +29,7 @@ impl Model {
         Shards::open(checkpoint, is_left_out).map(|shards| self.with_drafter_shards(shards))
     }
 
-    /// The tensors of these safetensors files, the last first, and those of `base` that they lack.
+    /// The tensors of these safetensors files, of which later ones win, and those of `base` that they lack.
     pub fn overlay_shards(&self, files: &[File], base: Option<&Shards>) -> Result<Shards> {
         Shards::overlay(files, base).map(|shards| self.with_drafter_shards(shards))
     }

@@ -38,15 +38,13 @@ pub struct Options {
 #[derive(Clone)]
 struct ModelSpec {
     vocab_size: usize,
-    /// Of the final hidden states, after any classifier.
     output_width: usize,
-    /// Whether its positions end at `max_len` for good.
     has_absolute_positions: bool,
     /// The weights that take adapters.
     adapted: Vec<LinearSpec>,
     max_len: usize,
     overflows_f16: bool,
-    /// It has blanks for weights.
+    /// The vision tower, with blanks for weights.
     tower: Option<Arc<dyn VisionTower>>,
     cache: CachePlan,
     /// The bytes of 16-bit activations for each row of the language model, and for each row of the tower.
@@ -57,9 +55,9 @@ struct ModelSpec {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ImageRoom {
-    /// Of the largest image.
+    /// The number of tokens in the largest image.
     pub tokens: usize,
-    /// Of host memory, for images that have been encoded.
+    /// The host memory for images that have been encoded.
     pub cache_bytes: usize,
 }
 
@@ -74,7 +72,7 @@ pub struct Model {
     rank: usize,
     /// What [`Self::offload`] was given.
     offloading: Option<(usize, Precision)>,
-    /// The first that inspection has found missing.
+    /// The first scale of an FP8 cache that inspection has found missing.
     missing_cache_scale: Option<String>,
 }
 
@@ -84,17 +82,17 @@ pub struct Offloaded {
     pub experts: usize,
     pub embedding: usize,
     pub tower: usize,
-    /// Those that every step reads.
+    /// The weights that every step reads.
     pub layers: usize,
 }
 
 impl Model {
-    /// It may have whole experts though that was not asked for.
+    /// It may have `expert_parallel` though that was not asked for, if the experts are too narrow to split.
     pub fn parallelism(&self) -> Parallelism {
         self.origin.options.parallelism
     }
 
-    /// Another rank's share of it.
+    /// The same model as another rank has it.
     pub fn for_rank(&self, rank: usize) -> Self {
         let mut own = Self { rank, ..self.clone() };
         own.manifest.set_rank(rank);
@@ -104,17 +102,17 @@ impl Model {
         own
     }
 
-    /// As [`sconce_ops::plan::Capacity`] wants it.
+    /// The value for the field of this name in [`sconce_ops::plan::Capacity`].
     pub fn partial_logits(&self) -> usize {
         self.spec.partial_logits
     }
 
-    /// If the model has a tower.
+    /// How prompts mark images and how those are resized, if the model has a vision tower.
     pub fn vision(&self) -> Option<(VisionTokens, Resizing)> {
         self.spec.tower.as_ref().map(|tower| (tower.tokens(), tower.resizing()))
     }
 
-    /// For a model that was trained on shorter inputs than its positions allow.
+    /// Lowers [`Self::max_len`], for a model that was trained on shorter inputs than its positions allow.
     pub fn limit_length(&mut self, most: usize) {
         self.spec.max_len = self.spec.max_len.min(most);
     }
@@ -143,12 +141,12 @@ impl Model {
         self.origin.options.head
     }
 
-    /// Of the final hidden states, after any classifier.
+    /// The width of the final hidden states, after any classifier.
     pub fn output_width(&self) -> usize {
         self.spec.output_width
     }
 
-    /// Then it cannot go beyond [`Self::max_len`].
+    /// Whether it has a table of positions, and so cannot go beyond [`Self::max_len`].
     pub fn has_absolute_positions(&self) -> bool {
         self.spec.has_absolute_positions
     }
@@ -157,7 +155,7 @@ impl Model {
         self.origin.options.lora.map_or(0, |room| room.slots)
     }
 
-    /// If it takes adapters. They are kept in `precision`.
+    /// `None` unless the model takes adapters. They are kept in `precision`.
     pub fn adapter_reader(&self, precision: Precision) -> Option<AdapterReader> {
         Some(AdapterReader {
             linears: self.spec.adapted.clone(),
@@ -166,17 +164,17 @@ impl Model {
         })
     }
 
-    /// How many rows a step may have beyond its budget, to reach the end of such an image.
+    /// How many rows a step may have beyond its budget, to reach the end of an image whose tokens see each other.
     pub fn extra_rows(&self) -> usize {
         if self.has_bidirectional_images() { self.images.tokens } else { 0 }
     }
 
-    /// Of the largest image, or 0.
+    /// The number of tokens in the largest image, or 0.
     pub fn max_image_tokens(&self) -> usize {
         self.images.tokens
     }
 
-    /// What the tower needs for that image, with activations of this type.
+    /// The workspace and the cache that the tower needs for the largest image, with activations of this type.
     pub fn encoder_workspace(&self, precision: Precision) -> Option<(EncoderWorkspace, CacheShape)> {
         let tower = self.spec.tower.as_ref()?;
         let rows = tower.patching().per_token() * self.images.tokens;
@@ -188,7 +186,7 @@ impl Model {
         self.images
     }
 
-    /// If so, its size is only an estimate until it has been inspected.
+    /// Whether its size is only an estimate until it has been inspected.
     pub fn needs_inspection(&self) -> bool {
         self.is_stored_quantized()
             || self.manifest.tied_embedding().is_some()
@@ -212,12 +210,12 @@ impl Model {
         shards.quantized(module, shape, self.manifest.scheme().and_then(|scheme| scheme.of_stored(module)))
     }
 
-    /// But for the experts'.
+    /// The formats of the quantized weights other than experts.
     pub fn formats(&self) -> BTreeSet<Format> {
         self.manifest.formats()
     }
 
-    /// With `None` for 16 bits.
+    /// The experts' formats, with `None` for those that are not quantized.
     pub fn expert_formats(&self) -> BTreeSet<Option<Format>> {
         self.manifest.expert_formats()
     }
@@ -227,7 +225,7 @@ impl Model {
         self.manifest.quantized_inputs()
     }
 
-    /// Its outputs, its inputs and its format.
+    /// The outputs, the inputs and the format of the largest GEMM in a layer.
     pub fn largest_projection(&self) -> Option<(usize, usize, Option<Format>)> {
         self.manifest.largest_projection()
     }
@@ -289,7 +287,8 @@ impl Model {
         self.spec.max_len
     }
 
-    /// Offloaded ones and the slots of adapters included. `dense` is the type of those that are not quantized.
+    /// The size of the weights, with offloaded ones and the slots of adapters. `dense` is the type of those that are
+    /// not quantized.
     pub fn weight_bytes(&self, dense: Precision) -> usize {
         let slots = self
             .spec
@@ -301,7 +300,7 @@ impl Model {
             .fold(self.manifest.bytes(dense), usize::saturating_add)
     }
 
-    /// Of the quantized copy of the head that drafts are to come from, or 0. The weights' bytes leave it out.
+    /// The size of the head's quantized copy for drafts, or 0. [`Self::weight_bytes`] leaves it out.
     pub fn draft_copy_bytes(&self) -> usize {
         self.manifest.draft_copy_bytes()
     }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use sconce_ops::{FP4_GROUP, FP8_MAX, Format, Quantized, fp8_code, fp8_value, scale_at};
 
 const FP4_MAX: f32 = 6.0;
-/// Halfway from each of FP4's sizes to the next.
+/// The midpoints between neighbouring FP4 magnitudes.
 const FP4_EDGES: [f32; 7] = [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0];
 const SIGN: u8 = 0x80;
 
@@ -24,7 +24,8 @@ impl<'a> Fp4Copy<'a> {
         Ok(Self { source, source_scales, global_scale })
     }
 
-    /// Gives each group its share of `bytes`, with its FP8 codes, its scale's code, and what 1 in FP4 is in FP8.
+    /// Calls `write` for each group with: its share of `bytes`, its FP8 codes, its scale's code, and the FP8 value that
+    /// becomes 1 in FP4.
     fn each_group(
         &self,
         rows: Range<usize>,

@@ -44,7 +44,7 @@ fn integers(bits: &Value, group_size: &Value, symmetric: bool) -> Result<Format>
     Ok(Format::Int(IntFormat { bits: if *bits == 4 { 4 } else { 8 }, group_size: size, symmetric }))
 }
 
-/// From the keys that GPTQ and AutoRound share: a layer's own, and the general ones.
+/// Reads the keys that GPTQ and AutoRound share. `settings` has a layer's own, and the general ones.
 fn packed(settings: [&Value; 2], packing: Packing) -> Result<Setting> {
     let key = |key| inherited(settings, key);
     ensure!(

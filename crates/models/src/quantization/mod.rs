@@ -18,7 +18,7 @@ pub use self::online::Online;
 pub use self::schemes::StoredLinear;
 use crate::config::Config;
 
-/// Early exports of compressed-tensors have the second.
+/// Early exports of compressed-tensors have `compression_config`.
 const SECTIONS: [&str; 2] = ["quantization_config", "compression_config"];
 const SUPPORTED: &str = "Use a BF16 or F16 release, an INT4 or INT8 one from awq, gptq, auto-round or compressed-tensors, \
     or an FP8 or NVFP4 one from fp8, compressed-tensors or modelopt";
@@ -42,16 +42,16 @@ impl Setting {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Packing {
-    /// The tensors' names and types say all of it.
+    /// The tensors' names and types tell the packing.
     Named,
     Awq,
-    /// With what has been taken off each zero point.
+    /// `zeros_less` has been subtracted from each stored zero point.
     Gptq {
         zeros_less: u8,
     },
 }
 
-/// Some modules.
+/// The modules that a rule applies to.
 enum Target {
     Name(String),
     Pattern(String),
@@ -63,11 +63,12 @@ impl Target {
 
 #[derive(Clone, Default)]
 pub struct Scheme {
-    /// What the names of its modules begin with, which the config does not have.
+    /// A prefix of its modules' names that the config's rules lack, as for a drafter.
     pub root: &'static str,
-    /// Of each rule. The first rule that names a module or matches it holds for it.
+    /// Each rule's setting, or `None` to leave a module unquantized. The first rule that names or matches a module
+    /// applies.
     settings: Vec<Option<Setting>>,
-    /// With their rules. There may be a name for each expert.
+    /// The index of the rule for each name. It is a map since a config may name every expert.
     names: HashMap<String, usize>,
     patterns: Vec<(RegexSet, usize)>,
     /// What the config has for integer layers in general.
@@ -110,7 +111,7 @@ impl Scheme {
         self.settings.iter().flatten().chain(&self.integers).any(|setting| setting.is_reordered)
     }
 
-    /// The same for a module whose tensors may have integers, though no rule says so.
+    /// Like [`Self::of`], for a stored module, whose tensors may have integers though no rule says so.
     pub fn of_stored(&self, module: &str) -> Option<Setting> {
         self.of(module).or(self.integers)
     }
@@ -122,7 +123,8 @@ impl Scheme {
             match target {
                 Target::Name(name) => _ = self.names.entry(name).or_insert(rule),
                 Target::Pattern(pattern) if Regex::new(&pattern).is_ok() => patterns.push(pattern),
-                // Patterns are Python's, which has look-around too. The tensors will say what such a one would have.
+                // Python's patterns may have look-around, which `regex` lacks. The stored tensors still tell each
+                // format.
                 Target::Pattern(pattern) => {
                     tracing::warn!("The quantization config's pattern {pattern:?} is skipped")
                 }

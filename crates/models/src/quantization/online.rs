@@ -45,7 +45,7 @@ impl Quantized for Online<'_> {
                 Precision::F16 => bytemuck::cast_slice::<_, f16>(&stored).convert_to_f32_slice(&mut wide),
                 _ => {}
             }
-            // As integers, so that it is vectorised, and so that a NaN spoils its row and is not lost.
+            // Comparing bits as integers vectorizes, and lets a NaN spoil its row where a float maximum would skip it.
             let max = f32::from_bits(wide.iter().map(|x| x.abs().to_bits()).max().unwrap_or(0));
             let scale = *self.scales[row].get_or_init(|| if max == 0.0 { 1.0 } else { max / FP8_MAX });
             qweight.iter_mut().zip(&wide).for_each(|(code, x)| *code = fp8_code(x / scale));

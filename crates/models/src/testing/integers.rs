@@ -74,7 +74,7 @@ impl IntExporter {
         }
     }
 
-    /// Signed bytes are given as U8, since candle has no other.
+    /// Signed bytes are given as U8, since candle has no I8.
     pub(super) fn export(self, module: &str, weight: &Tensor) -> Result<Exported> {
         let ((rows, inputs), (bits, group, symmetric)) = (weight.dims2()?, self.format(module));
         let (size, levels) = (group.unwrap_or(inputs), 1u32 << bits);

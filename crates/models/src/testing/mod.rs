@@ -170,7 +170,7 @@ pub fn edit_tensors(folder: &Path, edit: impl FnOnce(&mut HashMap<String, Tensor
     save_tensors(folder, &tensors)
 }
 
-/// Makes one tensor of each kind that a layer's experts have, as transformers does. Gates come before what they gate.
+/// Stacks each layer's experts into one tensor for each weight, as transformers does. Gate rows come before up rows.
 pub fn stack_experts(folder: &Path) -> Result<()> {
     let pattern = regex::Regex::new(r"^(.*)\.\w+\.experts\.(\d+)\.(\w+)\.weight(.*)$")?;
     let (mut tensors, mut stacks) =

@@ -1,4 +1,4 @@
-//! What makes a tiny model see.
+//! The configs and tensors of tiny vision towers.
 
 use serde_json::{Map, Value, json};
 
@@ -9,12 +9,12 @@ pub const VIDEO_TOKEN: u32 = 259;
 const START_TOKEN: u32 = 260;
 const END_TOKEN: u32 = 261;
 
-/// Those of [`seeing`] for Qwen3.5.
+/// The changes of [`seeing`] for Qwen3.5.
 pub fn with_tower() -> Value {
     seeing("Qwen3_5")
 }
 
-/// Changes for [`super::write_checkpoint`]. The tower's heads have the real size.
+/// Changes for [`super::write_checkpoint`] that add a vision tower. Its heads have the real size.
 pub fn seeing(family: &str) -> Value {
     let mut changes = match family {
         "Gemma3" => json!({

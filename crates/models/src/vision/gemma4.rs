@@ -58,7 +58,7 @@ impl ClippedLinear {
     }
 }
 
-/// The results of several, side by side. Each has bounds of its own, so they cannot be one GEMM.
+/// Concatenates the results of several layers. Each has bounds of its own, so they cannot be one GEMM.
 fn side_by_side(step: &Step, linears: &[ClippedLinear], x: &Activation) -> Result<Activation> {
     let first = linears[0].forward(step, x)?;
     linears[1..].iter().try_fold(first, |left, linear| step.backend.concat(&left, &linear.forward(step, x)?))
@@ -79,7 +79,8 @@ impl Layer {
         let [width, inner, heads, head_dim] =
             [config.hidden_size, config.intermediate_size, config.num_attention_heads, config.head_dim]
                 .map(|size| usize::from(size.get()));
-        // Each half of a head has pairs of its own. With its middle quarters swapped, it has those of any other head.
+        // The checkpoint pairs RoPE's dimensions within each half of a head. Swapping the middle quarters pairs the
+        // first half with the second, as our kernels do.
         let quarter = head_dim / 4;
         let swapped = |index: usize| {
             index / head_dim * head_dim + [0, 2, 1, 3][index % head_dim / quarter] * quarter + index % quarter
@@ -245,7 +246,7 @@ impl VisionTower for Gemma4Tower {
         PATCHING
     }
 
-    /// They may all be in one row.
+    /// The table of positions has to cover an image whose tokens are all in one row.
     fn max_tokens(&self) -> usize {
         self.positions.dims()[1] / PATCHING.merge
     }

@@ -20,7 +20,7 @@ use crate::config::Config;
 use crate::layers::Step;
 use crate::loader::Loader;
 
-/// A tower's layers take turns in a cache of one.
+/// All of a tower's layers reuse a cache of one layer.
 const KV_LAYER: KvLayer = KvLayer::new(0, 0);
 
 /// The model's `vision_config`, if it has one and images are wanted.
@@ -31,10 +31,10 @@ pub fn wanted_config<'a>(json: &'a Config, cx: &Loader) -> Option<&'a Config> {
 /// The ids of the tokens that mark images in a prompt.
 #[derive(Clone, Copy, Debug)]
 pub struct VisionTokens {
-    /// Features take the place of these two.
+    /// The placeholders whose embeddings are replaced by features.
     pub image: u32,
     pub video: Option<u32>,
-    /// Before and after them.
+    /// The tokens before and after a run of placeholders.
     pub start: u32,
     pub end: u32,
 }
@@ -56,7 +56,7 @@ pub struct Image<'a> {
     pub start: usize,
     /// Its rows and columns of tokens.
     pub grid: (usize, usize),
-    /// 8-bit RGB, row by row. Of a video, two frames.
+    /// 8-bit RGB, row by row. A part of a video has two frames.
     pub pixels: &'a [u8],
 }
 
@@ -78,14 +78,14 @@ pub trait VisionTower: Send + Sync {
 
     fn resizing(&self) -> Resizing;
 
-    /// Of one image.
+    /// The most tokens that one image may have.
     fn max_tokens(&self) -> usize {
         usize::MAX
     }
 
     fn depth(&self) -> usize;
 
-    /// How many, and their size.
+    /// The number of attention heads, and their size.
     fn heads(&self) -> (usize, usize);
 
     fn cache_shape(&self, precision: Precision) -> CacheShape {
@@ -111,12 +111,12 @@ pub trait VisionTower: Send + Sync {
     /// Makes tokens of the tower's rows, on the language model's back end.
     fn merge(&self, backend: &dyn Backend, patches: &Activation) -> Result<Activation>;
 
-    /// DeepStack: the numbers of layers after which the rows make further features. They rise, and are below the depth.
+    /// DeepStack: the numbers of layers after which the rows make further features, ascending and below the depth.
     fn deepstack_depths(&self) -> &[usize] {
         &[]
     }
 
-    /// As [`Self::merge`], for one of those.
+    /// Like [`Self::merge`], for the rows at entry `index` of [`Self::deepstack_depths`].
     fn merge_deepstack(&self, _backend: &dyn Backend, index: usize, _stream: &Stream) -> Result<Activation> {
         bail!("the tower has no DeepStack merger {index}")
     }

@@ -6,7 +6,7 @@ use sconce_ops::Position;
 
 use super::Image;
 
-/// Those of the tokens at these indices, in a sequence that has these images.
+/// The positions of the tokens at these indices, in a sequence that has these images.
 pub fn positions(images: &[Image], indices: Range<usize>) -> impl Iterator<Item = Position> {
     let (mut images, mut saved) = (images.iter().peekable(), 0);
     indices.map(move |index| {

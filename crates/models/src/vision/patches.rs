@@ -11,14 +11,14 @@ pub struct Patching {
     /// Pixels along a patch's side, and patches along a token's.
     pub patch: usize,
     pub merge: usize,
-    /// In a patch. A still image fills all of them.
+    /// The number of frames in a patch. A still image fills all of them.
     pub frames: usize,
     /// Whether a patch's numbers go by line, pixel and channel, and not by channel, frame, line and pixel.
     pub channels_last: bool,
 }
 
 impl Patching {
-    /// In pixels.
+    /// The pixels along a token's side.
     pub fn token_side(self) -> usize {
         self.merge * self.patch
     }
@@ -84,7 +84,8 @@ impl Patching {
         Tensor::from_vec(elements, (positions.len(), self.elements() + self.padding()), &Device::Cpu)
     }
 
-    /// The mean of each token's patches, on the host in F32. It comes once for an image, which is bound for the host anyway.
+    /// The mean of each token's patches, in F32 on the host. It runs once for an image, whose features go to the host
+    /// anyway.
     pub(super) fn pool(self, backend: &dyn Backend, patches: &Activation) -> Result<Tensor> {
         backend
             .download(patches)?

@@ -47,7 +47,7 @@ struct Merger {
 }
 
 impl Merger {
-    /// From rows that have been normed, and joined by their tokens.
+    /// `joined` has a row for each token, with its normed patches side by side.
     fn forward(&self, backend: &dyn Backend, joined: Activation) -> Result<Activation> {
         let x = self.mlp[0].gemm(backend, joined.into(), Some(Gelu::Erf))?;
         self.mlp[1].gemm(backend, x.into(), None)
@@ -212,7 +212,7 @@ impl VisionTower for QwenTower {
         &self.deepstack_depths
     }
 
-    /// Its norm is of a token's patches together.
+    /// Unlike the last merger, these norm a token's patches together.
     fn merge_deepstack(
         &self,
         backend: &dyn Backend,

@@ -13,7 +13,7 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-/// As huggingface_hub makes its locks, so that a group can share a cache.
+/// The mode of huggingface_hub's locks, which lets a group share a cache.
 const SHARED_MODE: u32 = 0o664;
 
 pub struct Cache {
@@ -56,7 +56,7 @@ impl Cache {
             .filter(|commit| is_commit(commit))
     }
 
-    /// In one step, so that no reader finds it empty.
+    /// Replaces the file atomically, so that no reader finds it empty.
     pub fn write_ref(&self, revision: &str, commit: &str) -> io::Result<()> {
         let path = self.folder.join("refs").join(revision);
         make_parent(&path)?;
@@ -89,7 +89,7 @@ impl Cache {
         make_parent(&path).and_then(|()| fs::write(path, ""))
     }
 
-    /// Waits for as long as another process downloads this blob, which is that of the file `name`.
+    /// Locks a blob, and waits for as long as another process downloads it. `name` is its file's, for the log.
     pub fn lock(&self, etag: &str, name: &str) -> io::Result<Blob> {
         let (blobs, path) = (self.folder.join("blobs"), self.locks.join(format!("{etag}.lock")));
         fs::create_dir_all(&blobs)?;
@@ -118,7 +118,8 @@ impl Cache {
         Ok(Blob { whole: blobs.join(etag), incomplete, etag: etag.to_owned(), _lock: lock })
     }
 
-    /// Gives a whole blob its name in a snapshot. Without links, one that `is_new` is moved there.
+    /// Links a whole blob into a snapshot. Where symlinks are off or fail, a blob that `is_new` is moved there, and any
+    /// other is copied.
     pub fn link(
         &self,
         blob: &Blob,

@@ -18,10 +18,10 @@ pub enum Verdict {
     Unanswered,
 }
 
-/// Looking at it waits for the hub.
+/// The hub's verdict. Dereferencing it waits for the answer.
 pub type Check = LazyLock<Verdict, Box<dyn FnOnce() -> Verdict + Send>>;
 
-/// What the start goes by until the hub has answered.
+/// What start-up assumes about a cached copy until the hub has answered.
 pub struct Presumed<'a> {
     pub id: &'a str,
     /// A file that every commit has.
@@ -47,8 +47,8 @@ pub fn begin(client: &Arc<Client>, Presumed { id, anchor, branch, commit, absent
     }))
 }
 
-/// Asks for a file's commit, and returns the wait for the answer. It is asked once, and not
-/// waited for long, since the cached copy will do.
+/// Asks for a file's commit on a thread, and returns a function that waits for the answer. There is no retry and
+/// no long wait, since the cached copy will do.
 fn ask(
     client: &Arc<Client>,
     name: &str,

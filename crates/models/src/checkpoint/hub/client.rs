@@ -14,7 +14,7 @@ use super::settings::HubSettings;
 
 const MAX_REDIRECTS: usize = 10;
 const COMMIT: &str = "x-repo-commit";
-/// Of a large file, these two are in the hub's redirect to where it is stored.
+/// A large file's ETag and size are in these headers of the hub's redirect to its storage.
 const LINKED_ETAG: &str = "x-linked-etag";
 const LINKED_SIZE: &str = "x-linked-size";
 
@@ -24,10 +24,10 @@ pub enum HubError {
     Denied(StatusCode),
     #[error("the hub has no such repository or revision")]
     NoRevision,
-    /// With the commit, if the hub has named it.
+    /// Holds the commit, if the hub has named it.
     #[error("the hub has no such file")]
     NoFile(Option<String>),
-    /// Another try may work, after this long if the hub has said.
+    /// A retry may work. Holds the hub's `Retry-After`, if it has sent one.
     #[error("{0:#}")]
     Transient(anyhow::Error, Option<Duration>),
     #[error("{0:#}")]
@@ -42,13 +42,13 @@ impl HubError {
 
 pub struct Metadata {
     pub commit: String,
-    /// Fit to be a file's name.
+    /// Checked to be safe as a file name.
     pub etag: String,
     pub size: Option<u64>,
 }
 
 pub struct Client {
-    /// Of the repository.
+    /// The repository's URL.
     url: Url,
     authorization: Option<HeaderValue>,
     etag_timeout: Duration,
@@ -98,12 +98,12 @@ impl Client {
         })
     }
 
-    /// The file from byte `first` on, or with a status of 200 all of it.
+    /// Asks for the file from byte `first` on. If the status is 200, the body is the whole file instead.
     pub fn get(&self, commit: &str, name: &str, first: u64) -> Result<Response, HubError> {
         self.send(Method::GET, commit, name, first).map(|(response, _)| response)
     }
 
-    /// With the headers of the redirects that have led to the answer.
+    /// Follows redirects, and returns the answer and the headers of the redirects that have led to it.
     fn send(
         &self,
         method: Method,

@@ -14,14 +14,14 @@ use super::cache::Blob;
 use super::client::{Client, HubError, Metadata, text};
 use crate::checkpoint::progress;
 
-/// In a row that get no further than an earlier one.
+/// How many tries in a row may fail without getting further than an earlier one.
 const TRIES: u32 = 5;
-/// It doubles with each of them.
+/// The pause doubles with each such failure.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const BUFFER_BYTES: usize = 1 << 20;
 
-/// `reached` tells how far a try has come.
+/// Repeats `attempt` after transient errors. `reached` tells how many bytes have arrived so far.
 pub fn with_retries<T>(
     name: &str,
     reached: impl Fn() -> u64,
@@ -56,7 +56,7 @@ pub fn download(client: &Client, name: &str, metadata: &Metadata, blob: &Blob) -
         if is_intact(&blob.incomplete, metadata).context("cannot read the download")? {
             return Ok(());
         }
-        // Or the next try, or another program, would go on from wrong bytes.
+        // Otherwise the next try, or another program, would resume after wrong bytes.
         fs::remove_file(&blob.incomplete).context("cannot delete the download")?;
         let error = anyhow!("what has arrived lacks the size or the hash that the hub has named");
         Err(if std::mem::replace(&mut was_damaged, true) { error.into() } else { HubError::transient(error) })
@@ -109,7 +109,7 @@ fn receive(
     if due.is_some() && body.limit() > 1 {
         return Err(HubError::transient(anyhow!("the answer has ended early")));
     }
-    // Or a crash could leave the name without the bytes.
+    // Without the sync, a crash could leave the blob renamed but its bytes unwritten.
     Ok(file.sync_all().with_context(unwritable)?)
 }
 

@@ -35,11 +35,12 @@ pub struct HubOptions {
 #[error("a dry run does not download {0}")]
 pub struct NotDownloaded(String);
 
-/// What does not depend on the commit.
+/// The parts of a [`Hub`] that do not depend on the commit.
 struct Repository {
     id: String,
+    /// A file that every commit has. It is fetched first, and fixes the commit.
     anchor: String,
-    /// As it was asked for.
+    /// The branch, tag or commit that the user has asked for.
     revision: String,
     client: Arc<Client>,
     cache: Cache,
@@ -50,7 +51,7 @@ pub struct Hub {
     repository: Arc<Repository>,
     /// All files are of this one version, so cached ones need no request.
     commit: String,
-    /// If the commit is only the one that the cache knows for a branch.
+    /// Set if the commit comes from a cached branch, which the hub has yet to confirm.
     check: Option<Check>,
     absent: Mutex<HashSet<String>>,
 }
@@ -189,7 +190,7 @@ impl Repository {
             return Ok(path);
         }
         let blob = cache.lock(&metadata.etag, name).with_context(unwritable)?;
-        // Whoever held the lock may have brought it.
+        // Whoever held the lock may have downloaded the file.
         if let Some(path) = cache.file(commit, name) {
             return Ok(path);
         }

@@ -10,10 +10,10 @@ use regex::{Captures, Regex};
 use tempfile::TempDir;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Longer ones mean none, and would overflow a clock.
+/// Longer timeouts are cut to this, since they could overflow a clock.
 const LONGEST_TIMEOUT_SECONDS: f64 = 1e6;
 
-/// Made when it is first written to, and deleted when it is dropped.
+/// A temporary folder, which is made on first use and deleted when it is dropped.
 pub type Scratch = LazyLock<std::io::Result<TempDir>>;
 
 #[derive(Clone, Default)]
@@ -23,18 +23,18 @@ pub struct HubSettings {
     pub(super) cache: PathBuf,
     pub(super) offline: bool,
     pub(super) symlinks: bool,
-    /// For the answer to a `HEAD`.
+    /// The timeout for the answer to a `HEAD`.
     pub(super) etag_timeout: Duration,
-    /// For each part of a download.
+    /// The timeout for each read of a download.
     pub(super) download_timeout: Duration,
-    /// In a dry run, it takes all that would be written to the cache.
+    /// In a dry run, downloads go here in place of the cache.
     pub(super) scratch: Option<Arc<Scratch>>,
     token: Option<String>,
     token_file: Option<PathBuf>,
 }
 
 impl HubSettings {
-    /// None of the `variables` is empty.
+    /// `variables` is the environment, without those whose value is empty.
     pub fn read(variables: &BTreeMap<String, String>) -> Result<Self> {
         let first = |names: &[&str]| names.iter().find_map(|&name| variables.get(name));
         let is_on = |names: &[&str]| {
@@ -72,7 +72,7 @@ impl HubSettings {
         self.scratch = Some(Arc::new(LazyLock::new(tempfile::tempdir)));
     }
 
-    /// The `given` one, or else that of the variables, or else the stored one.
+    /// The `given` token, or else the environment's, or else the stored one.
     pub(super) fn token(&self, given: Option<&str>) -> Option<String> {
         let clean = |token: &str| {
             Some(token.replace(['\r', '\n'], "").trim().to_owned()).filter(|token| !token.is_empty())
@@ -82,7 +82,7 @@ impl HubSettings {
     }
 }
 
-/// Python expands `~`, `$NAME` and `${NAME}`, which no shell has done for a container's variables.
+/// Expands `~`, `$NAME` and `${NAME}` as huggingface_hub does, since no shell has done so for a container's variables.
 fn expand(path: &str, variables: &BTreeMap<String, String>) -> PathBuf {
     static NAMES: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"\$([A-Za-z0-9_]+)|\$\{([^}]*)\}").expect("the pattern is a constant"));

@@ -27,7 +27,7 @@ pub fn open<'a>(layer: &StoredLinear<'a, '_>) -> Result<Option<Box<dyn Quantized
         "{qweight} cannot be whole words of a weight of {rows}x{inputs}"
     );
     let groups = format.groups(inputs);
-    // What is the same for a whole row may be the same for the tensor, too.
+    // Without groups, a scale or a zero point is stored for each row or once for the tensor.
     let for_each_group = |entry: Entry<'a>| match format.group_size {
         None if entry.len() == 1 || entry.shape() == [rows] => Ok(entry),
         _ => entry.shaped(&[rows, groups]),

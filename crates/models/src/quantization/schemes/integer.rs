@@ -15,9 +15,9 @@ const AWQ_NIBBLES: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
 pub enum Layout {
     /// `[outputs, inputs]` of unsigned codes in words, and `[outputs, groups]`, whose zero points are packed down the outputs.
     Packed,
-    /// The same, but with a signed byte for each code.
+    /// Like `Packed`, but with a signed byte for each code.
     Signed,
-    /// Transposed, with words of neighbouring inputs. Zero points are stored less this.
+    /// Transposed, with words of neighbouring inputs. This number has been subtracted from each zero point.
     Gptq(u8),
     /// Transposed, with words of neighbouring outputs.
     Awq,
@@ -25,7 +25,7 @@ pub enum Layout {
 
 pub struct Tensors<'a> {
     pub qweight: Entry<'a>,
-    /// One number stands for all.
+    /// A scale for each group, or a single one for all.
     pub scales: Entry<'a>,
     pub zero_points: Option<Entry<'a>>,
     /// The group of each input.
@@ -61,7 +61,7 @@ impl<'a> Integer<'a> {
     }
 
     fn read_transposed(&self, rows: Range<usize>, bytes: &mut [u8]) -> io::Result<()> {
-        /// Of rows that are made together, so that whole cache lines of the source are used.
+        /// How many rows are made together, so that whole cache lines of the source are used.
         const TOGETHER: usize = 128;
         let outputs = self.shape.0;
         let words = self.transposed.get(rows.len(), outputs, || self.tensors.qweight.read_all())?;
@@ -89,6 +89,7 @@ impl<'a> Integer<'a> {
         Ok(())
     }
 
+    /// The inputs sorted by group, or `None` if they are in that order already.
     fn order(&self) -> io::Result<Option<&[u32]>> {
         let find = || {
             let Some(entry) = &self.tensors.group_indices else { return Ok(None) };

@@ -23,7 +23,7 @@ pub struct StoredLinear<'a, 'b> {
     pub module: &'b str,
     /// If the module's tensors have all experts: this one's index, and their number.
     pub stacked: Option<(usize, usize)>,
-    /// Whether the rows of its first half and of its second take turns.
+    /// Whether the rows of its two halves, the gate and up projections, are stored interleaved.
     pub is_interleaved: bool,
     /// Outputs and inputs.
     pub shape: (usize, usize),

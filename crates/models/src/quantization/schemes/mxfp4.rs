@@ -15,7 +15,7 @@ use crate::checkpoint::Entry;
 
 const GROUP: usize = 32;
 const EXPONENT_BIAS: i32 = 127;
-/// Of the largest power of two in FP8.
+/// The exponent of the largest power of two in FP8.
 const FP8_MAX_EXPONENT: i32 = 8;
 
 struct Mxfp4<'a> {
@@ -43,7 +43,7 @@ pub fn open<'a>(layer: &StoredLinear<'a, '_>) -> Result<Option<Box<dyn Quantized
 }
 
 impl Mxfp4<'_> {
-    /// One of the weight's rows is `each` of the entry's.
+    /// Reads rows of the weight from `entry`, of whose rows `each` make one, and undoes any interleaving.
     fn read(&self, (entry, each): (&Entry, usize), rows: Range<usize>, bytes: &mut [u8]) -> io::Result<()> {
         if !self.is_interleaved || rows.is_empty() {
             return entry.read_rows(rows.start * each..rows.end * each, bytes);
@@ -61,7 +61,7 @@ impl Mxfp4<'_> {
         Ok(())
     }
 
-    /// Of the scale of the whole weight.
+    /// The exponent of NVFP4's global scale, which makes the largest group's scale the largest power of two in FP8.
     fn global_exponent(&self) -> io::Result<i32> {
         let largest = match self.largest_exponent.get() {
             Some(&largest) => largest,

@@ -15,7 +15,7 @@ struct Nvfp4<'a> {
     qweight: Entry<'a>,
     group_scales: Entry<'a>,
     global_scale: Entry<'a>,
-    /// Where activations are quantized.
+    /// Set only if activations are quantized too.
     input_scale: Option<Entry<'a>>,
     /// compressed-tensors divides by its global scales, where ModelOpt multiplies.
     divides: bool,
