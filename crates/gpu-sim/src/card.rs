@@ -7,32 +7,32 @@ const MIB: usize = 1 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Card {
-    /// Among the machine's.
+    /// The card's index among the machine's.
     pub ordinal: usize,
     pub name: String,
     /// Ten times the compute capability.
     pub architecture: u32,
     pub multiprocessors: usize,
-    /// The most that a block can opt in to.
+    /// The most shared memory that a block can opt in to.
     pub shared_per_block: usize,
     pub l2_bytes: usize,
     pub memory_bytes: usize,
-    /// What other processes hold.
+    /// The memory that other processes hold.
     pub taken_bytes: usize,
     /// The most host memory that can be pinned at once.
     pub pinnable_bytes: usize,
     /// Whether its memory is the host's.
     pub integrated: bool,
-    /// The most that a graph can be instantiated with.
+    /// The most nodes that a graph can be instantiated with.
     pub graph_nodes: usize,
     pub blas_lt: BlasLt,
-    /// How the names begin of the kernels and calls that compute wrongly.
+    /// Prefixes of the names of kernels and calls that compute wrongly.
     pub broken: Vec<String>,
-    /// The same for one after which every call fails, as after an illegal address.
+    /// The prefix of a kernel or call after which every call fails, as after an illegal address.
     pub faulting: Option<String>,
-    /// The same, for one after which the card never gets to another collective.
+    /// The prefix of a kernel or call after which the card never gets to another collective.
     pub hanging: Option<String>,
-    /// If there is one, neither happens until this file exists.
+    /// If set, `faulting` and `hanging` have no effect until this file exists.
     pub switch: Option<std::path::PathBuf>,
 }
 
@@ -48,7 +48,7 @@ pub enum BlasLt {
 }
 
 impl Card {
-    /// In one machine.
+    /// The most cards in one machine.
     pub(crate) const MOST: usize = 8;
     /// The shared memory that a block gets without opting in to more.
     pub const PLAIN_SHARED: usize = 48 * KIB;

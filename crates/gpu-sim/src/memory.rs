@@ -13,7 +13,7 @@ const OFFSET_BITS: u32 = 40;
 const MIDDLE: u64 = 1 << (OFFSET_BITS - 1);
 /// Above every address that the host can dereference.
 const FIRST_RANGE: u64 = 256;
-/// Each device's allocations begin at a multiple of it.
+/// The numbers of each device's allocations begin at a multiple of this.
 const RANGES_PER_DEVICE: usize = 1 << 20;
 const GRANULE: usize = 512;
 
@@ -50,7 +50,7 @@ impl Memory {
         Ok(self.add(Allocation { bytes: Some(bytes), mask: POISON, charged }))
     }
 
-    /// Takes none of the card's memory.
+    /// Allocates pinned memory, which takes none of the card's.
     pub fn allocate_on_host(&mut self, size: usize) -> Result<u64, Status> {
         let mut bytes = MmapMut::map_anon(size).or(Err(Status::OutOfMemory))?;
         bytes.fill(POISON);

@@ -14,7 +14,7 @@ const A_SCALE_MODE: i32 = 31;
 const B_SCALE_MODE: i32 = 32;
 const MAX_WORKSPACE_BYTES: i32 = 1;
 const REDUCTION_SCHEME_MASK: i32 = 3;
-/// Those of B, C and D follow it.
+/// The attributes for B, C and D are the next three.
 const MIN_ALIGNMENT_A_BYTES: i32 = 5;
 
 pub struct Objects {
@@ -60,11 +60,11 @@ impl Objects {
     }
 }
 
-/// `cublasLtMatmulAlgo_t`. It takes all that its preference has allowed it.
+/// `cublasLtMatmulAlgo_t`. It demands all the alignment and workspace that its preference has allowed.
 #[repr(C)]
 #[derive(Clone, Copy)]
 struct Algorithm {
-    /// Of A, B, C and D.
+    /// The alignments of A, B, C and D.
     alignments: [usize; 4],
     workspace_bytes: usize,
     /// The M, N and K that it was chosen for.
@@ -106,7 +106,7 @@ unsafe fn bytes<'a>(attribute: i32, value: *const u8, size: usize) -> Result<&'a
     Ok(unsafe { std::slice::from_raw_parts(value, size) })
 }
 
-/// Each pair is of A and B.
+/// `cublasLtMatmulDesc_t`. Each pair has A's value and B's.
 #[derive(Clone, Copy, Default)]
 struct Description {
     /// Whether both the sums, and alpha and beta, are single-precision.

@@ -9,14 +9,14 @@ use crate::driver::{Device, Handle};
 use crate::error::{Result, Status, fault};
 
 const VERSION: usize = 13000;
-/// Of the first device. The others' follow it.
+/// The first device's context. A later device's has its ordinal added.
 const PRIMARY_CONTEXT: Handle = 0xC0;
 
 fn card(driver: &mut Driver) -> Result<&Card> {
     Ok(&driver.device()?.card)
 }
 
-/// That of a later device has its ordinal after a dot.
+/// Opens the log that a variable names, if it is set. A later device's log has its ordinal after a dot.
 fn log_named_by(variable: &str, ordinal: usize) -> Result<Option<File>> {
     let open = |path| {
         File::options().create(true).append(true).open(if ordinal == 0 {

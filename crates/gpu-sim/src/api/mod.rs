@@ -34,9 +34,9 @@ use crate::card::Card;
 use crate::driver::{Device, Table};
 use crate::error::{Error, Result, Status, fault};
 
-/// Between two looks at a collective that lacks a rank.
+/// The pause between two looks at a collective that lacks a rank.
 const POLL: Duration = Duration::from_micros(200);
-/// After so many, that rank's thread is taken to be busy on the host.
+/// After so many polls, the missing rank's thread is taken to be busy on the host, and its queued work is run for it.
 const POLLS_BEFORE_HELPING: usize = 10;
 
 /// One for each device, so that they run side by side.
@@ -92,7 +92,7 @@ impl Driver {
         self.device().and_then(|device| if current { Ok(device) } else { Err(Status::InvalidContext.into()) })
     }
 
-    /// Ends the context, or hangs the device, if this kernel or call is the one that is to.
+    /// Ends the context or hangs the device, if `GPU_SIM_FAULTING` or `GPU_SIM_HANGING` names this kernel or call.
     fn fault_if_planted(&mut self, name: &str) -> Result<()> {
         let device = self.device()?;
         if device.card.switch.as_ref().is_some_and(|file| !file.exists()) {

@@ -1,4 +1,4 @@
-//! Functions that candle and cudarc link to but that sconce never calls. It refuses a library without them.
+//! Functions that candle and cudarc link to but that sconce never calls. sconce refuses a library without them.
 
 macro_rules! unmodelled {
     ($($name:ident)*) => {$(

@@ -4,7 +4,7 @@ use super::float::{from_single, single};
 use super::{Decoded, Decoder, SINK, each, for_lanes, hopper};
 use crate::error::fault;
 use crate::machine::{
-    Access, Action, Preset, Slot, Space, Trap, Writing, aligned, copied, lanes_of, per_lane,
+    Access, Action, Address, Preset, Slot, Space, Trap, Writing, aligned, copied, lanes_of, per_lane,
 };
 use crate::ptx::{Operand, Type};
 
@@ -84,7 +84,7 @@ pub fn load(it: &mut Decoder) -> Decoded {
     )
 }
 
-/// It changes no result, and ignores an address that is not valid.
+/// A prefetch changes no result, and ignores an address that is not valid.
 pub fn prefetch(it: &mut Decoder) -> Decoded {
     it.require(&["global"])?;
     it.one_of(&["L1", "L2"])?;
@@ -96,7 +96,7 @@ fn load_bytes<const N: usize>(
     (space, is_read_only): (Space, bool),
     ty: Type,
     results: Vec<Slot>,
-    (base, offset): (Slot, u64),
+    (base, offset): Address,
 ) -> Action {
     each(move |warp, block, active| {
         let bases = &warp.registers[base];
@@ -134,14 +134,9 @@ pub fn store(it: &mut Decoder) -> Decoded {
     with_size!(ty.bytes() * sources.len(), [1, 2, 4, 8, 16], store_bytes(space, ty, sources, address))
 }
 
-fn store_bytes<const N: usize>(
-    space: Space,
-    ty: Type,
-    sources: Vec<Slot>,
-    (base, offset): (Slot, u64),
-) -> Action {
+fn store_bytes<const N: usize>(space: Space, ty: Type, sources: Vec<Slot>, at: Address) -> Action {
     each(move |warp, block, active| {
-        block.count((space, Access::Write, N), (&warp.registers[base], offset), active);
+        block.count((space, Access::Write, N), warp.addresses(at), active);
         let mut words = [[0; 32]; 2];
         for (index, &source) in sources.iter().enumerate() {
             let bit = index * ty.bits as usize;
@@ -151,7 +146,7 @@ fn store_bytes<const N: usize>(
         }
         for_lanes(active, |lane| {
             let bytes = to_bytes::<N>(u128::from(words[1][lane]) << 64 | u128::from(words[0][lane]));
-            let address = warp.registers[base][lane].wrapping_add(offset);
+            let address = warp.address(at, lane);
             block.update(space, address, warp.first_thread + lane, Writing::Plain, |_| bytes)
         })
     })
@@ -196,14 +191,14 @@ pub fn atomic(it: &mut Decoder) -> Decoded {
 fn exchange<const N: usize>(
     space: Space,
     result: Slot,
-    (base, offset): (Slot, u64),
+    at: Address,
     operands: [Slot; 2],
     combine: impl Fn(u64, [u64; 2]) -> u64 + Send + 'static,
 ) -> Action {
     each(move |warp, block, active| {
-        block.count((space, Access::Write, N), (&warp.registers[base], offset), active);
+        block.count((space, Access::Write, N), warp.addresses(at), active);
         for_lanes(active, |lane| {
-            let address = warp.registers[base][lane].wrapping_add(offset);
+            let address = warp.address(at, lane);
             let operands = operands.map(|slot| warp.registers[slot][lane]);
             block.update::<N>(space, address, warp.first_thread + lane, Writing::Atomic, |old| {
                 warp.registers[result][lane] = to_bits(old) as u64;
@@ -254,16 +249,16 @@ pub fn copy(it: &mut Decoder) -> Decoded {
 }
 
 /// `filled` is how many bytes come from the source. Zeros make up the rest.
-fn start_copy<const N: usize>(to: (Slot, u64), from: (Slot, u64), filled: Slot) -> Action {
+fn start_copy<const N: usize>(to: Address, from: Address, filled: Slot) -> Action {
     each(move |warp, block, active| {
         if let Some(census) = &mut block.census {
             let zeros = lanes_of(active).filter(|&lane| warp.registers[filled][lane] as u32 == 0);
             let reading = zeros.fold(active, |reading, lane| reading & !(1 << lane));
-            census.count((Space::Global, Access::Read, N), (&warp.registers[from.0], from.1), reading);
-            census.count((Space::Shared, Access::Write, N), (&warp.registers[to.0], to.1), active);
+            census.count((Space::Global, Access::Read, N), warp.addresses(from), reading);
+            census.count((Space::Shared, Access::Write, N), warp.addresses(to), active);
         }
         for_lanes(active, |lane| {
-            let [to, from] = [to, from].map(|(base, offset)| warp.registers[base][lane].wrapping_add(offset));
+            let [to, from] = [to, from].map(|at| warp.address(at, lane));
             let (thread, mut bytes) = (warp.first_thread + lane, [0; N]);
             match warp.registers[filled][lane] as u32 as usize {
                 0 => {}

@@ -55,11 +55,17 @@ fn single_rounded_to_odd(value: f64) -> f32 {
     f32::from_bits(truncated | u32::from(f64::from(nearest) != value))
 }
 
+/// What `sum`, the rounded `a + b`, lacks of the exact one.
+#[inline]
+fn rounding_error(a: f64, b: f64, sum: f64) -> f64 {
+    if a.abs() > b.abs() { b - (sum - a) } else { a - (sum - b) }
+}
+
 /// `a * b + c` of 16-bit numbers, whose product is exact, rounded to odd for the same reason.
 #[inline]
 fn fused_rounded_to_odd([a, b, c]: [f64; 3]) -> f64 {
     let (product, sum) = (a * b, a * b + c);
-    let lost = if product.abs() > c.abs() { c - (sum - product) } else { product - (sum - c) };
+    let lost = rounding_error(product, c, sum);
     let inexact = lost.abs() > 0.0 && sum.is_finite();
     let truncated = sum.to_bits() - u64::from(inexact && (lost < 0.0) != (sum < 0.0));
     f64::from_bits(truncated | u64::from(inexact))
@@ -128,7 +134,7 @@ fn apply<const N: usize>(
     match ty {
         Type::F32 if it.flag("ftz") => it.compute(move |inputs| flush(element(Type::F32, inputs.map(flush)))),
         Type::F32 => it.compute(move |inputs| element(Type::F32, inputs)),
-        // Dequantizing is made of these, so they have a closure of their own, which vectorises.
+        // Dequantizing kernels are full of BF16 pairs, so those have a closure of their own, which vectorises.
         _ if ty == (Type { paired: true, ..Type::BF16 }) => it.compute(move |inputs: [u64; N]| {
             element(Type::BF16, inputs) | element(Type::BF16, inputs.map(|input| input >> 16)) << 16
         }),
@@ -145,7 +151,7 @@ fn directed(it: &mut Decoder, direction: &str) -> Decoded {
     let fused = move |a: f32, b: f32, c: f32| {
         let (product, c) = (f64::from(a) * f64::from(b), f64::from(c));
         let sum = if down { -(-product - c) } else { product + c };
-        let lost = if product.abs() > c.abs() { c - (sum - product) } else { product - (sum - c) };
+        let lost = rounding_error(product, c, sum);
         let nearest = sum as f32;
         let excess = (f64::from(nearest) - sum) - lost;
         from_single(match (down || !up && sum > 0.0, excess) {

@@ -2,7 +2,7 @@
 
 use super::{Decoded, Decoder, SINK, boxed, each, for_lanes};
 use crate::error::fault;
-use crate::machine::{Action, Space, Writing, aligned};
+use crate::machine::{Action, Address, Slot, Space, Writing, aligned};
 
 pub fn grid_dependency(it: &mut Decoder) -> Decoded {
     it.require_sm_90()?;
@@ -27,7 +27,7 @@ pub fn fence_proxy(it: &mut Decoder) -> Decoded {
     }))
 }
 
-/// Registers are not counted here.
+/// `setmaxnreg` does nothing, since the simulator does not count registers.
 pub fn set_registers(it: &mut Decoder) -> Decoded {
     it.require_sm_90a()?;
     it.one_of(&["inc", "dec"])?;
@@ -36,15 +36,14 @@ pub fn set_registers(it: &mut Decoder) -> Decoded {
     Ok(each(|_, _, _| Ok(())))
 }
 
-/// `cp.async.bulk.prefetch`, which changes no result but may not stray either.
+/// `cp.async.bulk.prefetch`, which changes no result but has to stay within an allocation.
 pub fn prefetch_bulk(it: &mut Decoder) -> Decoded {
     it.require_sm_90()?;
     it.require(&["prefetch", "L2", "global"])?;
-    let ((base, offset), size) = (it.address()?, it.source()?);
+    let (at, size) = (it.address()?, it.source()?);
     Ok(each(move |warp, block, active| {
         for_lanes(active, |lane| {
-            let (address, size) =
-                (warp.registers[base][lane].wrapping_add(offset), warp.registers[size][lane] as u32);
+            let (address, size) = (warp.address(at, lane), warp.registers[size][lane] as u32);
             aligned(address | u64::from(size), 16)?;
             block.memory.stored(address, size as usize).map(drop)
         })
@@ -61,37 +60,43 @@ pub fn mbarrier(it: &mut Decoder) -> Decoded {
         it.require(&["noinc"])?;
     }
     let result = if operation == "init" || after_copies { SINK } else { it.destination()? };
-    let (base, offset) = it.address()?;
-    if operation == "init" {
-        let arrivals = it.source()?;
-        return Ok(each(move |warp, block, active| {
-            for_lanes(active, |lane| {
-                let (address, arrivals) =
-                    (warp.registers[base][lane].wrapping_add(offset), warp.registers[arrivals][lane] as u32);
-                if arrivals == 0 {
-                    fault!("an mbarrier needs at least one arrival");
-                }
-                block.update(Space::Shared, address, warp.first_thread + lane, Writing::Plain, |_| [0; 8])?;
-                block.shared.ordering.init(address as u32, arrivals.into());
-                Ok(())
-            })
-        }));
+    let at = it.address()?;
+    match operation {
+        "init" => Ok(init(at, it.source()?)),
+        "arrive" if result != SINK => fault!("the state that an arrival returns is not modelled"),
+        "arrive" => Ok(arrive(at, after_copies)),
+        _ => try_wait(it, result, at),
     }
-    if operation == "arrive" {
-        if result != SINK {
-            fault!("the state that an arrival returns is not modelled");
-        }
-        return Ok(each(move |warp, block, active| {
-            if after_copies {
-                warp.land_copies(block.shared, active, None);
+}
+
+fn init(at: Address, arrivals: Slot) -> Action {
+    each(move |warp, block, active| {
+        for_lanes(active, |lane| {
+            let (address, arrivals) = (warp.address(at, lane), warp.registers[arrivals][lane] as u32);
+            if arrivals == 0 {
+                fault!("an mbarrier needs at least one arrival");
             }
-            for_lanes(active, |lane| {
-                let address = warp.registers[base][lane].wrapping_add(offset);
-                block.load::<8>(Space::Shared, address, warp.first_thread + lane)?;
-                block.shared.arrive(address as u32, warp.first_thread / 32)
-            })
-        }));
-    }
+            block.update(Space::Shared, address, warp.first_thread + lane, Writing::Plain, |_| [0; 8])?;
+            block.shared.ordering.init(address as u32, arrivals.into());
+            Ok(())
+        })
+    })
+}
+
+fn arrive(at: Address, after_copies: bool) -> Action {
+    each(move |warp, block, active| {
+        if after_copies {
+            warp.land_copies(block.shared, active, None);
+        }
+        for_lanes(active, |lane| {
+            let address = warp.address(at, lane);
+            block.load::<8>(Space::Shared, address, warp.first_thread + lane)?;
+            block.shared.arrive(address as u32, warp.first_thread / 32)
+        })
+    })
+}
+
+fn try_wait(it: &mut Decoder, result: Slot, at: Address) -> Decoded {
     it.require_sm_90()?;
     it.require(&["parity"])?;
     let parity = it.source()?;
@@ -104,8 +109,7 @@ pub fn mbarrier(it: &mut Decoder) -> Decoded {
         boxed(move |warp, block, active| {
             let mut known = None;
             for_lanes(active, |lane| {
-                let asked @ (address, parity) =
-                    (warp.registers[base][lane].wrapping_add(offset), warp.registers[parity][lane] & 1);
+                let asked @ (address, parity) = (warp.address(at, lane), warp.registers[parity][lane] & 1);
                 let has_ended = match known {
                     Some((same, has_ended)) if same == asked => has_ended,
                     _ => {

@@ -9,24 +9,24 @@ use crate::machine::{Access, Action, Mask, Members, Run, Slot, Space, aligned, p
 use crate::minifloat::from_e4m3;
 
 pub fn load(it: &mut Decoder) -> Decoded {
-    let (results, (base, offset), transposed) = (it.destinations()?, it.address()?, it.flag("trans"));
+    let (results, at, transposed) = (it.destinations()?, it.address()?, it.flag("trans"));
     it.require(&["sync", "aligned", "m8n8", "b16", &format!("x{}", results.len().min(4))])?;
     it.one_of(&["shared", "shared::cta"])?;
     let run = boxed(move |warp, block, _| {
         // Each lane gives the address of one row, eight lanes to a matrix.
         let (mut rows, giving) = ([[0; 16]; 32], Mask::MAX >> (32 - 8 * results.len()));
-        block.count((Space::Shared, Access::Read, 16), (&warp.registers[base], offset), giving);
+        block.count((Space::Shared, Access::Read, 16), warp.addresses(at), giving);
         for_lanes(giving, |lane| {
-            let address = warp.registers[base][lane].wrapping_add(offset);
+            let address = warp.address(at, lane);
             aligned(address, 16)?;
             rows[lane] = block.shared.read(address as u32, warp.first_thread + lane, true)?;
             Ok(())
         })?;
         for (matrix, &result) in rows.as_chunks::<8>().0.iter().zip(&results) {
-            let at =
+            let element =
                 |row: usize, column: usize| u64::from(u16::from_le_bytes(matrix[row].as_chunks().0[column]));
             warp.registers[result] = if transposed {
-                per_lane(|lane| at(lane % 4 * 2, lane / 4) | at(lane % 4 * 2 + 1, lane / 4) << 16)
+                per_lane(|lane| element(lane % 4 * 2, lane / 4) | element(lane % 4 * 2 + 1, lane / 4) << 16)
             } else {
                 per_lane(|lane| u32::from_le_bytes(matrix.as_flattened().as_chunks().0[lane]).into())
             };

@@ -15,7 +15,9 @@ mod wgmma;
 use slots::{SINK, Slots, pack};
 
 use crate::error::fault;
-use crate::machine::{Action, Block, Kernel, Mask, Operation, Run, Slot, Trap, Warp, lanes_of, per_lane};
+use crate::machine::{
+    Action, Address, Block, Kernel, Mask, Operation, Run, Slot, Trap, Warp, lanes_of, per_lane,
+};
 use crate::ptx::{Instruction, Module, Operand, Type};
 
 type Decoded<T = Action> = Result<T, String>;
@@ -93,15 +95,7 @@ fn operation<'a>(
         _ => integer::arithmetic(it)?,
     };
     let action = if has_wgmma && name != "wgmma" {
-        let (mut results, mut sources) = (Vec::new(), Vec::new());
-        for (index, operand) in instruction.operands.iter().enumerate() {
-            let slots = if index == 0 && !matches!(operand, Operand::Address(..)) {
-                &mut results
-            } else {
-                &mut sources
-            };
-            operand.each_register(&mut |register| slots.push(it.slots.of_register[register]));
-        }
+        let (results, sources) = results_and_sources(instruction, it.slots);
         wgmma::guarded(action, name == "mov", results, sources)
     } else {
         action
@@ -111,6 +105,17 @@ fn operation<'a>(
         (None, _) => fault!("too many operands"),
         _ => it.unknown(),
     }
+}
+
+/// The slots that an instruction writes, and those that it reads.
+fn results_and_sources(instruction: &Instruction, slots: &Slots) -> (Vec<Slot>, Vec<Slot>) {
+    let (mut results, mut sources) = (Vec::new(), Vec::new());
+    for (index, operand) in instruction.operands.iter().enumerate() {
+        let is_result = index == 0 && !matches!(operand, Operand::Address(..));
+        let list = if is_result { &mut results } else { &mut sources };
+        operand.each_register(&mut |register| list.push(slots.of_register[register]));
+    }
+    (results, sources)
 }
 
 /// What is left to decode of one instruction.
@@ -217,8 +222,7 @@ impl<'a> Decoder<'a, '_> {
         Ok(number)
     }
 
-    /// The base and the offset.
-    fn address(&mut self) -> Decoded<(Slot, u64)> {
+    fn address(&mut self) -> Decoded<Address> {
         let Operand::Address(base, offset) = self.operand()? else { fault!("expected an address") };
         Ok((self.slots.source(base)?, *offset))
     }

@@ -14,7 +14,7 @@ pub struct Slots<'a> {
     pub presets: HashMap<Preset, Slot>,
     /// The address and size of each shared variable that the kernel uses.
     pub shared: Vec<(u32, usize)>,
-    /// Their names. All dynamic arrays are one variable, whose name is empty.
+    /// The names of those variables. All dynamic arrays are one variable, whose name is empty.
     shared_names: Vec<&'a str>,
 }
 

@@ -125,15 +125,13 @@ impl Gemm {
                 (piece % 2 * 8, piece / 2)
             };
             let at = first + index;
-            let plain = start
-                + match transposed {
-                    true => {
-                        at / 64 * leading + at % 64 * 2 + depth / 8 * stride + depth % 8 * ASYNC_ROW_BYTES
-                    }
-                    false => at / 8 * stride + at % 8 * ASYNC_ROW_BYTES + depth * 2,
-                };
-            let (bytes, row) =
-                block.shared.read_async((plain ^ (plain >> 3 & 0x70)) as u32, warp.first_thread)?;
+            let offset = match transposed {
+                true => at / 64 * leading + at % 64 * 2 + depth / 8 * stride + depth % 8 * ASYNC_ROW_BYTES,
+                false => at / 8 * stride + at % 8 * ASYNC_ROW_BYTES + depth * 2,
+            };
+            let plain = start + offset;
+            let swizzled = plain ^ (plain >> 3 & 0x70);
+            let (bytes, row) = block.shared.read_async(swizzled as u32, warp.first_thread)?;
             if rows.last() != Some(&row) {
                 rows.push(row);
             }
@@ -178,8 +176,9 @@ impl Gemm {
         for (index, &slot) in self.sums.iter().enumerate() {
             let mut sums = if adds { warp.wgmma.addend(&warp.registers[slot]) } else { [0.0; 32] };
             for (lane, sum) in sums.iter_mut().enumerate() {
-                *sum += products
-                    [(lane / 4 + index % 4 / 2 * 8) * columns + index / 4 * 8 + lane % 4 * 2 + index % 2];
+                let row = lane / 4 + index % 4 / 2 * 8;
+                let column = index / 4 * 8 + lane % 4 * 2 + index % 2;
+                *sum += products[row * columns + column];
             }
             warp.registers[slot] = warp.wgmma.start(sums);
             warp.wgmma.note_write(slot, false);

@@ -25,12 +25,12 @@ pub struct Collective {
     pub operation: Operation,
     pub send: u64,
     pub receive: u64,
-    /// That each rank sends.
+    /// The bytes that each rank sends.
     pub bytes: usize,
 }
 
 pub struct Communicator {
-    /// What the names of its files begin with. It is the unique id.
+    /// NCCL's unique id, which is the path that the names of its files begin with.
     id: PathBuf,
     rank: usize,
     ranks: usize,
@@ -94,7 +94,7 @@ impl Communicator {
     }
 }
 
-/// As a ring does, it rounds after each rank.
+/// Sums the ranks' parts, and rounds after each as a ring does.
 fn sum(element: Element, mut parts: Vec<Vec<u8>>) -> Vec<u8> {
     fn add<const N: usize>(sum: &mut [u8], part: &[u8], plus: impl Fn([u8; N], [u8; N]) -> [u8; N]) {
         sum.as_chunks_mut()
@@ -151,10 +151,11 @@ impl Device {
 
     pub fn collective(&mut self, communicator: Handle, collective: Collective, stream: Handle) -> Result<()> {
         thread_local! {
+            /// The communicator and the rank of this thread's last call.
             static LAST: RefCell<Option<(PathBuf, usize)>> = const { RefCell::new(None) };
         }
-        let (communicator, Collective { operation, send, receive, bytes }) =
-            (self.communicators.get(communicator)?.clone(), collective);
+        let communicator = self.communicators.get(communicator)?.clone();
+        let Collective { operation, send, receive, bytes } = collective;
         let Communicator { ref id, rank, ranks, .. } = *communicator;
         if LAST.replace(Some((id.clone(), rank))).is_some_and(|last| last.0 == *id && last.1 != rank) {
             fault!("one thread may call for several ranks only inside a group, which is not modelled");
@@ -191,10 +192,6 @@ impl Device {
         };
         self.memory.write(receive, &result)?;
         self.streams.get(stream)?.recent_writes.add_all(receive..receive + result.len() as u64);
-        let counted = self
-            .census
-            .as_mut()
-            .map(|out| out.write_all(format!("{name} read={bytes} written={}\n", result.len()).as_bytes()));
-        Ok(counted.unwrap_or(Ok(())).map_err(|error| format!("cannot write the census: {error}"))?)
+        self.write_census(&format!("{name} read={bytes} written={}\n", result.len()))
     }
 }

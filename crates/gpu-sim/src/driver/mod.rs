@@ -19,8 +19,8 @@ pub use gemm::{Element, Gemm, Matrix};
 use modules::{Function, Loaded};
 use pinned::Pinned;
 pub use scales::{ScaleMode, Scales};
-pub use streams::Place;
 use streams::{Event, Stream, Work};
+pub use transfers::Place;
 
 use crate::card::Card;
 use crate::error::{Result, fault};
@@ -43,7 +43,7 @@ pub struct Device {
     pub card: Card,
     /// Gets a line of counts for each kernel that runs.
     pub census: Option<Box<dyn Write + Send>>,
-    /// Whether it never gets to another collective.
+    /// Whether a planted hang has begun, after which the card never gets to another collective.
     pub hangs: bool,
     memory: Memory,
     shared: Shared,
@@ -77,6 +77,14 @@ impl Device {
             modules: Table::new("module", 6, ordinal),
             functions: Table::new("function", 7, ordinal),
         }
+    }
+
+    /// Adds a line to the census, if one is being taken. It is one write, so that lines of several processes do not mix.
+    fn write_census(&mut self, line: &str) -> Result<()> {
+        if let Some(out) = &mut self.census {
+            out.write_all(line.as_bytes()).map_err(|error| format!("cannot write the census: {error}"))?;
+        }
+        Ok(())
     }
 }
 

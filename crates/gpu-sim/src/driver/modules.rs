@@ -131,11 +131,11 @@ impl Device {
                 census.as_mut(),
             )
             .map_err(blame(name))?;
-        if let Some((out, census)) = self.census.as_mut().zip(census) {
+        if let Some(census) = census {
             let [blocks, threads] = [shape.grid, shape.block].map(|extents| extents.iter().product::<u32>());
             let shared = static_shared(kernel) + shape.dynamic_shared;
             let line = format!("{name} blocks={blocks} threads={threads} shared={shared} {census}\n");
-            out.write_all(line.as_bytes()).map_err(|error| format!("cannot write the census: {error}"))?;
+            self.write_census(&line)?;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ const PAGE: usize = 4096;
 
 pub struct Pinned {
     host: usize,
-    /// Only a mapped buffer's is given out.
+    /// The device's address for it, which is given out only if the buffer is mapped.
     address: u64,
     size: usize,
     mapped: bool,

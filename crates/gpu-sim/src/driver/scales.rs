@@ -30,7 +30,7 @@ pub struct Scales {
 }
 
 impl Scales {
-    /// With the padding that the layout calls for.
+    /// The size of all scales, with the padding that the layout calls for.
     pub(super) fn bytes(self, lines: usize, k: usize) -> usize {
         match self.mode {
             ScaleMode::Scalar if self.address == 0 => 0,

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use super::collectives::Queued;
-use super::{Device, Gemm, Handle, Scales, Shape};
+use super::{Device, Gemm, Handle, Place, Scales, Shape};
 use crate::error::{Error, Result, Status, fault};
 use crate::machine::RecentWrites;
 
@@ -114,7 +114,8 @@ impl Device {
                 status => status,
             }
         };
-        // Events between two kernels may or may not keep them apart.
+        // All work but a dependent launch waits for earlier kernels. An event does not count, since on a card it may
+        // not.
         if !matches!(work, Work::Launch { shape: Shape { overlaps: true, .. }, .. } | Work::Reach(_)) {
             self.streams.get(stream)?.recent_writes = RecentWrites::default();
         }
@@ -233,15 +234,4 @@ impl Device {
         let (start, end) = start.reached.get().zip(end.reached.get()).ok_or(Status::NotReady)?;
         Ok(end.duration_since(*start).as_secs_f32() * 1000.0)
     }
-}
-
-/// One end of a copy.
-#[derive(Clone, Copy)]
-pub enum Place {
-    Device(u64),
-    /// By handle, since another buffer may get the address of a freed one.
-    Pinned {
-        buffer: Handle,
-        offset: usize,
-    },
 }

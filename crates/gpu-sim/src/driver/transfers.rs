@@ -1,8 +1,18 @@
 //! Allocation and copies.
 
-use super::streams::Place;
 use super::{Device, Handle, Work};
 use crate::error::{Result, Status, fault};
+
+/// One end of a copy.
+#[derive(Clone, Copy)]
+pub enum Place {
+    Device(u64),
+    /// By handle, since another buffer may get the address of a freed one.
+    Pinned {
+        buffer: Handle,
+        offset: usize,
+    },
+}
 
 impl Device {
     pub fn available_memory(&self) -> usize {

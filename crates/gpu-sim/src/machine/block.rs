@@ -15,14 +15,14 @@ pub struct Block<'a> {
     pub shared: &'a mut Shared,
     pub census: Option<&'a mut Census>,
     pub parameters: &'a [u8],
-    /// Each thread's, one after another.
+    /// The local memory of each thread, one after another.
     pub local: Vec<u8>,
     pub local_per_thread: usize,
-    /// On a card with programmatic dependent launch.
+    /// Kept only on a card with programmatic dependent launch.
     pub recent_writes: Option<&'a mut RecentWrites>,
     /// Whether this launch may overlap those before it.
     pub overlaps: bool,
-    /// The running warp's lanes that have waited for those, and whether any thread of the launch has.
+    /// The running warp's lanes that have run `griddepcontrol.wait`, and whether any thread of the launch has.
     pub waited: Mask,
     pub has_waited: bool,
 }

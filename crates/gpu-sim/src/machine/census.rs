@@ -7,7 +7,7 @@ use super::{Lanes, Mask, Space, lanes_of};
 
 /// Global memory moves in pieces of these many bytes.
 const SECTOR: u64 = 32;
-/// Of shared memory. Each gives one word in a turn.
+/// The banks of shared memory. Each gives one word in a turn.
 const BANKS: u64 = 32;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -22,7 +22,7 @@ pub struct Census {
     sectors: [HashMap<u64, u64>; 2],
     /// Bytes that threads have asked of global memory. A warp that asks for one address counts once.
     loaded: usize,
-    /// Those of them that came 16 at a time.
+    /// The part of `loaded` that came 16 bytes at a time.
     loaded_wide: usize,
     /// Turns of shared memory, and how many of them only bank conflicts have caused.
     turns: usize,

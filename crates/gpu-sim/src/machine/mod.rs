@@ -29,6 +29,8 @@ pub type Lanes = [u64; 32];
 pub type Mask = u32;
 /// An index into a warp's registers.
 pub type Slot = usize;
+/// A memory operand: the register with its base, and an offset.
+pub type Address = (Slot, u64);
 pub type Run = Box<dyn Fn(&mut Warp, &mut Block, Mask) -> Result<(), Trap> + Send>;
 
 pub struct Trap {
@@ -54,7 +56,7 @@ pub enum Action {
     Each(Run),
     /// Waits until its members have arrived.
     Together(Members, Run),
-    /// Sets this predicate. Where that is false, the other warps get a turn.
+    /// Sets this predicate. If it is false in any lane, the other warps get a turn.
     Poll(Slot, Run),
     Branch(usize),
     Exit,
@@ -68,7 +70,7 @@ pub enum Members {
     Named(Slot),
 }
 
-/// What a slot holds before a block starts. Those with an index are along that axis.
+/// What a slot holds before a block starts. An index is an axis: 0 for x, up to 2 for z.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Preset {
     Number(u64),
@@ -93,12 +95,12 @@ pub struct Kernel {
     pub slots: usize,
     pub presets: Vec<(Slot, Preset)>,
     pub parameters: Vec<Range<usize>>,
-    /// Each shared variable's address and size, which the launch gives if it is zero.
+    /// Each shared variable's address and size. A size of zero stands for the launch's dynamic shared memory.
     pub shared: Vec<(u32, usize)>,
     pub local_per_thread: usize,
     pub most_threads: Option<u32>,
     pub required_block: Option<[u32; 3]>,
-    /// Kept from launch to launch, since filling in their constants costs more than many a kernel.
+    /// Kept from launch to launch, since filling in their constants takes longer than many kernels do.
     pub warps: Vec<Warp>,
 }
 

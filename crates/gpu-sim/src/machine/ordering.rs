@@ -11,7 +11,7 @@ pub const WARPS: usize = 32;
 #[derive(Clone, Copy, Default)]
 pub struct View {
     pub ordered: [Stamp; WARPS],
-    /// The same for `wgmma`, to which a write is visible only after a proxy fence.
+    /// Like `ordered`, for `wgmma`, to which a write is visible only after a proxy fence.
     pub fenced: [Stamp; WARPS],
 }
 
@@ -26,16 +26,16 @@ impl View {
 struct Mbarrier {
     arrivals: u64,
     pending: u64,
-    /// Of the phase that is under way.
+    /// The parity of the phase that is under way.
     parity: u64,
-    /// What those who have arrived know: so far, and at the end of the last phase.
+    /// The joined views of the warps that have arrived: so far, and at the end of the last phase.
     gathering: View,
     completed: View,
 }
 
 #[derive(Default)]
 pub struct Ordering {
-    /// Empty until the block uses any of this.
+    /// A view for each warp. It is empty until the block uses an `mbarrier` or a proxy fence.
     views: Vec<View>,
     mbarriers: HashMap<u32, Mbarrier>,
 }
@@ -66,7 +66,7 @@ impl Ordering {
         }
     }
 
-    /// It covers the warp's own writes, and all that are ordered before it.
+    /// A proxy fence covers the warp's own writes, and all that are ordered before it.
     pub fn fence_proxy(&mut self, warp: usize, now: Stamp, block_met: Stamp) {
         let View { ordered, fenced } = self.view_mut(warp);
         fenced

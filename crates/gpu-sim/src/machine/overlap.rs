@@ -15,7 +15,7 @@ pub struct RecentWrites {
     grains: HashMap<u64, u64>,
     /// The word that was written last, which is not in `grains` yet.
     latest: (u64, u64),
-    /// Sorted. Most reads are of weights, which this rules out quickly.
+    /// The allocations that have been written to, sorted. Most reads are of weights, which this rules out quickly.
     allocations: Vec<usize>,
 }
 

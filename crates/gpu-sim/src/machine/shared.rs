@@ -105,8 +105,9 @@ impl Shared {
         self.ordering.fence_proxy(warp, now, self.block_met);
     }
 
-    /// 16 bytes for a `wgmma`, and their row. Its descriptors have room only for an offset, which is taken to be in the
-    /// largest variable.
+    /// Reads 16 bytes for a `wgmma`, and returns their row too. A descriptor has room only for an offset, which is
+    /// taken to be
+    /// in the largest variable.
     pub fn read_async(&mut self, offset: u32, thread: usize) -> Result<([u8; 16], usize), String> {
         let largest =
             self.variables.iter().max_by_key(|(_, place)| place.len()).map_or(0, |variable| variable.0);

@@ -1,18 +1,18 @@
-//! Runs one warp until it ends or has to wait. Of lanes that have diverged, the hindmost go first.
+//! Runs one warp until it ends or has to wait. Of lanes that have diverged, those earliest in the code go first.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::{Action, Block, InFlight, Lanes, Mask, Members, Operation, Shared, Slot, Trap};
+use super::{Action, Address, Block, InFlight, Lanes, Mask, Members, Operation, Shared, Slot, Trap};
 
 /// A warp that branches this often in one block is taken to be stuck.
 const MOST_BRANCHES: u32 = 1 << 24;
-/// The same for polls in a row that fail.
+/// So is one whose polls fail this often in a row.
 const MOST_POLLS: u32 = 1 << 17;
 
 pub enum Stop {
     Ended,
-    /// With the index of the operation.
+    /// Holds the index of the barrier's operation.
     AtBarrier(usize),
     Polling,
 }
@@ -81,6 +81,18 @@ impl Warp {
         }
     }
 
+    /// Where a memory operand points in one lane.
+    #[inline(always)]
+    pub fn address(&self, (base, offset): Address, lane: usize) -> u64 {
+        self.registers[base][lane].wrapping_add(offset)
+    }
+
+    /// The bases of all lanes and their offset, as the census takes them.
+    #[inline(always)]
+    pub fn addresses(&self, (base, offset): Address) -> (&Lanes, u64) {
+        (&self.registers[base], offset)
+    }
+
     /// The lanes in which a predicate holds.
     #[inline]
     pub fn truths(&self, (slot, negated): (Slot, bool)) -> Mask {
@@ -89,7 +101,8 @@ impl Warp {
         if negated { !set } else { set }
     }
 
-    /// Lands all copies but those of the `newest` committed groups and the uncommitted ones; with `None`, all.
+    /// Completes the lanes' asynchronous copies, except uncommitted ones and those of the `newest` committed groups.
+    /// With `None` it completes all.
     pub fn land_copies(&mut self, shared: &mut Shared, lanes: Mask, newest: Option<u64>) {
         for lane in lanes_of(lanes) {
             let Copies { groups_committed, in_flight } = &mut self.copies[lane];

@@ -3,7 +3,7 @@
 
 use super::{Lanes, Shared, Slot};
 
-/// Above the 32 bits of a register, where only `mov` keeps it.
+/// Marks a register as holding a ticket. It lies above the register's 32 bits, where only `mov` keeps it.
 const TICKET: u64 = 0x7ac3_e5d1 << 32;
 
 /// One accumulator register's numbers.

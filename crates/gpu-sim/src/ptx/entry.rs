@@ -25,7 +25,7 @@ pub struct Entry<'a> {
 pub struct Instruction<'a> {
     pub line: u32,
     pub guard: Option<Operand<'a>>,
-    /// With its modifiers.
+    /// The instruction's name with its modifiers.
     pub opcode: &'a str,
     pub operands: Vec<Operand<'a>>,
 }
@@ -35,7 +35,7 @@ pub enum Operand<'a> {
     Register(usize),
     Negated(usize),
     Number(u64),
-    /// By the instruction that follows it.
+    /// The index of the instruction that follows the label.
     Label(usize),
     /// A variable, a special register or the sink `_`.
     Name(&'a str),

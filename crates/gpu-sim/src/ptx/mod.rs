@@ -17,7 +17,7 @@ pub struct Module {
     text: String,
     /// The oldest architecture that can run it.
     pub target: u32,
-    /// As with `sm_90a`: no later one can.
+    /// Whether the target ends in `a`, like `sm_90a`, so that no later architecture can run it.
     pub is_specific: bool,
     /// Where each kernel's parameters begin, as an offset and a line.
     entries: HashMap<String, (usize, u32)>,

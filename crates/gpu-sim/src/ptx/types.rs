@@ -13,7 +13,7 @@ pub enum Class {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Type {
     pub class: Class,
-    /// Of one element.
+    /// The bits of one element.
     pub bits: u32,
     /// Whether two elements share the register.
     pub paired: bool,

@@ -99,9 +99,9 @@ fn set(description: usize, attribute: i32, value: &[u8]) {
 /// How a call departs from the plainest.
 #[derive(Default)]
 struct Call<'a> {
-    /// With any, the heuristic chooses the algorithm.
+    /// If there are any preferences, the heuristic chooses the algorithm.
     preferences: &'a [(i32, &'a [u8])],
-    /// Of the result from an aligned address.
+    /// The result's offset from an aligned address.
     offset: u64,
     own_layout_for_c: bool,
 }

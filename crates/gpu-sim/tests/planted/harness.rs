@@ -60,7 +60,7 @@ impl Bench {
         address
     }
 
-    /// The same in mapped host memory.
+    /// Like `stored`, in mapped host memory.
     pub fn mapped(&mut self, bytes: &[u8]) -> u64 {
         let buffer = self.device.allocate_mapped(bytes.len()).unwrap();
         buffer.copy_from_slice(bytes);
