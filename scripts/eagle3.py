@@ -6,18 +6,15 @@ torch and transformers 5.19. The cases are those of drafters.rs beside that file
 """
 
 import json
-import os
-import subprocess
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from golden import ROOT, write_golden
 from safetensors.torch import load_file
 from torch.nn import functional
 
-ROOT = Path(__file__).resolve().parent.parent
 GOLDEN = ROOT / "crates/worker/tests/models/eagle3.json"
 DRAFTS = 3
 
@@ -57,13 +54,11 @@ class Head:
         mixed = functional.scaled_dot_product_attention(
             self.rotate(q), self.rotate(k), v, is_causal=True, enable_gqa=True
         )
-        x = (normed if self.norm_before_residual else features) + self.linear(
-            "o_proj", mixed.transpose(0, 1).flatten(1)
-        )
+        residual = normed if self.norm_before_residual else features
+        x = residual + self.linear("o_proj", mixed.transpose(0, 1).flatten(1))
         inner = self.norm("post_attention_layernorm", x)
-        return x + self.linear(
-            "down_proj", functional.silu(self.linear("gate_proj", inner)) * self.linear("up_proj", inner)
-        )
+        gated = functional.silu(self.linear("gate_proj", inner)) * self.linear("up_proj", inner)
+        return x + self.linear("down_proj", gated)
 
     def drafts(self, states: list[torch.Tensor], tokens: list[int]) -> list[int]:
         """`states` are those that enter each layer, for all but the last of the `tokens`."""
@@ -87,14 +82,6 @@ def expected(case: Path) -> dict[str, Any]:
     return {"output": tokens[len(request["tokens"]) :], "drafts": drafts}
 
 
-def main() -> None:
-    torch.set_grad_enabled(False)
-    with tempfile.TemporaryDirectory() as cases:
-        command = ["cargo", "test", "--test", "models", "--", "--ignored", "drafters::write_cases"]
-        subprocess.run(command, cwd=ROOT, env=os.environ | {"SCONCE_GOLDEN_CASES": cases}, check=True)
-        lines = [f'  "{case.name}": {json.dumps(expected(case))}' for case in sorted(Path(cases).iterdir())]
-    GOLDEN.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-
-
 if __name__ == "__main__":
-    main()
+    torch.set_grad_enabled(False)
+    write_golden(GOLDEN, "drafters", expected)

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Makes golden.json: the logprob that transformers gives each token of a prompt, for each tiny seeded checkpoint.
 
-For a model that pools, it has the result of that.
+For a model that pools, it has the pooled output instead.
 
 It needs cargo, torch and transformers 5.19. The cases are those of golden.rs beside that file.
 """
@@ -10,6 +10,7 @@ import json
 import os
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -121,13 +122,14 @@ def logprobs(folder: Path) -> list[float]:
     return [round(score, 5) for score in scores.gather(1, tokens[0, 1:, None])[:, 0].tolist()]
 
 
-def main() -> None:
+def write_golden(file: Path, module: str, expected: Callable[[Path], object]) -> None:
+    """Has a module of the Rust tests write its cases, and saves what is `expected` of each."""
     with tempfile.TemporaryDirectory() as cases:
-        command = ["cargo", "test", "--test", "models", "--", "--ignored", "golden::write_cases"]
+        command = ["cargo", "test", "--test", "models", "--", "--ignored", f"{module}::write_cases"]
         subprocess.run(command, cwd=ROOT, env=os.environ | {"SCONCE_GOLDEN_CASES": cases}, check=True)
-        lines = [f'  "{case.name}": {json.dumps(logprobs(case))}' for case in sorted(Path(cases).iterdir())]
-    GOLDEN.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        lines = [f'  "{case.name}": {json.dumps(expected(case))}' for case in sorted(Path(cases).iterdir())]
+    file.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
-    main()
+    write_golden(GOLDEN, "golden", logprobs)

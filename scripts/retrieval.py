@@ -56,7 +56,7 @@ def serving(sconce: str, model: str, dtype: str = "auto") -> Iterator[Post]:
 
 
 def embed(post: Post, texts: list[str]) -> Any:
-    """In base64, as OpenAI's client asks for them."""
+    """Asks for the vectors in base64, as OpenAI's client does."""
     reply = post("/v1/embeddings", {"input": texts, "truncate_prompt_tokens": -1, "encoding_format": "base64"})
     return np.array([np.frombuffer(base64.b64decode(item["embedding"]), np.float32) for item in reply["data"]])
 
@@ -129,5 +129,5 @@ if __name__ == "__main__":
         speed(arguments.sconce)
     else:
         check(arguments.sconce, "float32", 1e-4, 1e-3)
-        # That may round to BF16. A distance of 0.014 is a cosine of 0.9999.
+        # `auto` may round to BF16. A distance of 0.014 is a cosine of 0.9999.
         check(arguments.sconce, "auto", 0.014, 0.1)

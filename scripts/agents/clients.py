@@ -37,7 +37,7 @@ class Setup:
     address: str
     model: str
     context: int
-    """As the agent is told it."""
+    """The context length that the agent is told."""
 
     def documented(self, heading: str) -> str:
         page = (HERE / "../../docs/agents.md").read_text()
@@ -65,7 +65,7 @@ def claude(setup: Setup) -> Client:
 
 
 def codex(setup: Setup) -> Client:
-    """It has its free-form editing tool, and searches for tools, only with a model whose name it knows."""
+    """Codex has its free-form editing tool, and searches for tools, only with a model whose name it knows."""
     is_known = setup.model.startswith("gpt")
     (setup.home / ".codex").mkdir()
     (setup.home / ".codex/config.toml").write_text(

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Iterator
 
-from full_size import STREAMS, TOY, Model, decode_seconds
+from full_size import TOY, Model, workload_seconds
 from harness import Row, Step, verdict
 
 # A quarter of its layers, so that one card holds it too.
@@ -19,14 +19,12 @@ def count() -> int:
 
 
 def scaling(model: Model, cards: int, step: Step) -> Iterator[Row]:
-    (long, short, output), times = model.tokens, []
-    works = ["decode of 1", f"decode of {STREAMS}", f"prefill of {long}"]
+    alone: dict[str, float] = {}
     for ranks in (size for size in (1, 2, 4, 8) if size <= cards and model.heads % size == 0):
-        with model.serve(step, long + 16, ["-tp", str(ranks)]) as server:
-            decodes = [decode_seconds(server, model.prompts(streams, short), output) for streams in (1, STREAMS)]
-            times.append([*decodes, min(server.seconds(model.prompts(1, long), 1) for _ in range(2))])
-        for work, alone, seconds in zip(works, times[0], times[-1], strict=True):
-            text = f"{seconds * 1e3:.2f} ms, {alone / seconds:.2f} times one card's speed"
+        times = workload_seconds(model, step, ["-tp", str(ranks)])
+        alone = alone or times
+        for work, seconds in times.items():
+            text = f"{seconds * 1e3:.2f} ms, {alone[work] / seconds:.2f} times one card's speed"
             yield Row(f"{model.name} -tp {ranks} {work}", "", text)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import full_size
 from harness import PACK, Step
 
-# Of a multiprocessor of an H100, whose driver takes a KiB of shared memory for each block.
+# The limits of an H100's multiprocessor. The driver takes a KiB of its shared memory for each block.
 REGISTERS, SHARED_BYTES, WARPS = 65536, 228 << 10, 64
 VOCABULARY = 4096
 Launch = dict[str, int]

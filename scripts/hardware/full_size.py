@@ -25,7 +25,7 @@ class Experts(NamedTuple):
     total: int
     chosen: int
     inner: int
-    # Of a weight, with its share of the scales.
+    # The bits of a weight, with its share of the scales.
     bits: float
 
 
@@ -35,7 +35,7 @@ class Model:
     family: str
     layers: int
     hidden: int
-    # With experts, the widths of all that a token goes through.
+    # The MLP's width. With experts, it is the sum over all that a token goes through.
     inner: int
     heads: int
     kv_heads: int
@@ -95,7 +95,7 @@ class Model:
         return (self.layers - self.attending_layers()) * self.delta_heads[1] * DELTA_DIM**2 if self.delta_heads else 0
 
     def block_weights(self) -> int:
-        """Of all layers together."""
+        """The number of weights in all layers together."""
         key_heads, value_heads = self.delta_heads or (0, 0)
         attention = ((3 if self.delta_heads else 2) * self.heads + 2 * self.kv_heads) * self.head_dim
         delta = (2 * key_heads + 3 * value_heads) * DELTA_DIM + 2 * value_heads
@@ -103,7 +103,7 @@ class Model:
         return self.hidden * (mixers + self.layers * 3 * self.inner)
 
     def idle_expert_bytes(self, streams: int) -> float:
-        """Of the experts that no stream chooses, if each chooses at random."""
+        """The size of the experts that no stream chooses, if each chooses at random."""
         if not self.experts:
             return 0
         total, chosen, inner, bits = self.experts
@@ -172,7 +172,7 @@ def weight_bytes(server: Server) -> float:
 
 
 def round_seconds(server: Server, prompt: list[list[int]], output: int) -> float:
-    """Of a round with three drafts. The difference of two lengths leaves out the prompt and the last, shorter rounds."""
+    """Times a round of three drafts. The difference of two runs leaves out the prompt and the last, shorter rounds."""
 
     def run(tokens: int) -> tuple[float, float]:
         before = server.counter("vllm:spec_decode_num_accepted_tokens_total")
@@ -185,7 +185,7 @@ def round_seconds(server: Server, prompt: list[list[int]], output: int) -> float
 
 
 def decode_seconds(server: Server, prompts: list[list[int]], output: int, **settings: Any) -> float:
-    """Of one step. The prompts' own time is taken off."""
+    """Times one step, without the prompts' own time."""
     first, whole = (min(server.seconds(prompts, count, **settings) for _ in range(2)) for count in (1, output))
     return (whole - first) / (output - 1)
 
@@ -218,15 +218,24 @@ def measure(model: Model, report: dict[str, Any], step: Step) -> Iterator[Row]:
         yield Row(f"{model.name} prefill of {long}", "", text)
 
 
+def workload_seconds(model: Model, step: Step, flags: Sequence[str] = ()) -> dict[str, float]:
+    """Starts a server, and times two sizes of decode step and a long prefill."""
+    long, short, output = model.tokens
+    with model.serve(step, long + 16, flags) as server:
+        times = {
+            f"decode of {streams}": decode_seconds(server, model.prompts(streams, short), output)
+            for streams in (1, STREAMS)
+        }
+        times[f"prefill of {long}"] = min(server.seconds(model.prompts(1, long), 1) for _ in range(2))
+    return times
+
+
 def invariant(model: Model, step: Step) -> Iterator[Row]:
-    (long, short, output), times = model.tokens, []
-    for switch in "01":
-        step.environment["VLLM_BATCH_INVARIANT"] = switch
-        with model.serve(step, long + 16) as server:
-            decodes = [decode_seconds(server, model.prompts(streams, short), output) for streams in (1, STREAMS)]
-            times.append([*decodes, min(server.seconds(model.prompts(1, long), 1) for _ in range(2))])
-    for work, plain, same in zip(["decode of 1", f"decode of {STREAMS}", f"prefill of {long}"], *times, strict=True):
-        yield Row(f"{model.name} batch-invariant {work}", "", f"{same / plain:.2f} times the default's time")
+    step.environment["VLLM_BATCH_INVARIANT"] = "0"
+    plain = workload_seconds(model, step)
+    step.environment["VLLM_BATCH_INVARIANT"] = "1"
+    for work, seconds in workload_seconds(model, step).items():
+        yield Row(f"{model.name} batch-invariant {work}", "", f"{seconds / plain[work]:.2f} times the default's time")
 
 
 def saturate(model: Model, count: int, length: int, step: Step) -> Iterator[Row]:

@@ -46,7 +46,7 @@ class Step:
     def __init__(self, name: str, seconds: float) -> None:
         self.name = name
         self.deadline = time.monotonic() + seconds
-        # Added to that of the programs that it starts.
+        # Added to the environment of the programs that it starts.
         self.environment: dict[str, str] = {}
 
     def seconds_left(self) -> float:

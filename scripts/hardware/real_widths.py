@@ -17,8 +17,8 @@ import transformers
 from harness import PACK, Row, Server, Step, verdict, write_tokenizer
 
 OUTPUT = 24
-# Each with the most that its mean error may be, in those of transformers in bfloat16. E4M3 has 4 bits fewer, in the
-# weights as well as in the activations.
+# Each variant's flags, and its largest mean error as a multiple of that of transformers in bfloat16. E4M3 has 4 bits
+# fewer, in the weights as well as in the activations.
 VARIANTS: dict[str, tuple[list[str], float]] = {
     "defaults": ([], 2),
     "eager chunks": (["--max-num-batched-tokens", "700", "--enforce-eager"], 2),

@@ -23,7 +23,7 @@ import scenes
 from harness import PACK, SCONCE, Row, SkippedError, Step, last_line, verdict
 
 Check = Callable[[Step], Iterator[Row]]
-# With its name, and the most seconds that it gets.
+# A check's name, the most seconds that it gets, and the check.
 Planned = tuple[str, float, Check]
 RESULTS = PACK / "results.json"
 # Releases that are held to transformers, and how many of their layers: enough for one of each kind.
@@ -101,7 +101,7 @@ def sanitize(tool: str, tests: str, selection: str, step: Step) -> Iterator[Row]
 
 
 def real_widths(release: str, layers: int, toy: bool, step: Step) -> Iterator[Row]:
-    """In a process of its own, so that PyTorch gives the card's memory back."""
+    """Runs real_widths.py in a process of its own, so that PyTorch gives the card's memory back."""
     options = [release, str(layers), f"{step.seconds_left():.0f}", *["--toy"] * toy]
     passed, output = step.run([sys.executable, PACK / "real_widths.py", *options])
     yield from (Row(*json.loads(line)) for line in output.splitlines() if line.startswith('["'))

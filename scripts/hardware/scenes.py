@@ -8,7 +8,7 @@ import timeline
 from full_size import DRAFTS, FP8, MODELS, SAMPLED, TOY, Model
 from harness import Row, Step
 
-# Of the samplings that a timeline sums up.
+# How many samplings a timeline sums up.
 SAMPLINGS = 12
 TIMED_TOKENS = 100
 
@@ -16,7 +16,7 @@ TIMED_TOKENS = 100
 class Scene(NamedTuple):
     streams: int
     context: int
-    # For decoding. Without any, it is a prefill.
+    # The sampling settings of a decode scene. With None, it is a prefill.
     settings: dict[str, Any] | None = None
 
     @property
