@@ -106,8 +106,7 @@ impl Shared {
     }
 
     /// Reads 16 bytes for a `wgmma`, and returns their row too. A descriptor has room only for an offset, which is
-    /// taken to be
-    /// in the largest variable.
+    /// taken to be in the largest variable.
     pub fn read_async(&mut self, offset: u32, thread: usize) -> Result<([u8; 16], usize), String> {
         let largest =
             self.variables.iter().max_by_key(|(_, place)| place.len()).map_or(0, |variable| variable.0);

@@ -13,8 +13,7 @@ pub struct Step<'a> {
     pub(crate) backend: &'a dyn Backend,
     pub(crate) inputs: Inputs<'a>,
     /// For each image, its first row and the features that replace its tokens' embeddings. With DeepStack, further
-    /// columns
-    /// are added to those rows after each of the first layers.
+    /// columns are added to those rows after each of the first layers.
     features: &'a [(usize, Tensor)],
     /// The results of [`Self::cos_sin`] so far.
     rotations: Vec<(Arc<Rope>, Activation)>,

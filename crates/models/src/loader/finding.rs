@@ -60,8 +60,7 @@ impl Manifest {
     }
 
     /// The first scale of the main model's cache that the checkpoint lacks. A drafter's scales do not count: they
-    /// change no
-    /// output, and releases have none.
+    /// change no output, and releases have none.
     pub fn missing_cache_scale(&self, shards: &Shards) -> Option<String> {
         let is_missing = |names: &&Vec<String>| names.iter().all(|name| shards.find(name).is_none());
         let scales = self.declared.scales.iter().filter(|names| !names[0].starts_with(DRAFTER));
