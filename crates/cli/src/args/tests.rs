@@ -136,6 +136,14 @@ fn parsers_go_by_all_of_vllms_names() {
 }
 
 #[test]
+fn a_checkpoint_s_own_quantization_may_be_named() {
+    for method in ["awq", "compressed-tensors", "modelopt", "mxfp4"] {
+        let quantization = args(&format!("m -q {method}")).loading.quantization;
+        assert_eq!(quantization, Some(values::Quantization::Stored), "{method}");
+    }
+}
+
+#[test]
 fn secrets_stay_out_of_the_log() {
     assert_eq!(
         parse_line("m --api-key a b --hf-tok c").unwrap().1.given,

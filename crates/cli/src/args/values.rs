@@ -150,10 +150,9 @@ pub fn quantization(text: &str) -> Result<Quantization> {
         "" | "auto" | "none" | "None" => Ok(Quantization::Auto),
         "fp8" => Ok(Quantization::Fp8),
         "compressed-tensors" | "modelopt" | "modelopt_fp4" | "modelopt_mixed" | "awq" | "awq_marlin"
-        | "auto_awq" | "gptq" | "gptq_marlin" | "auto_gptq" | "moe_wna16" | "auto-round" | "inc" => {
-            Ok(Quantization::Stored)
-        }
-        _ => bail!("only fp8, awq, gptq, auto-round, compressed-tensors and modelopt are supported"),
+        | "auto_awq" | "gptq" | "gptq_marlin" | "auto_gptq" | "moe_wna16" | "auto-round" | "inc"
+        | "mxfp4" => Ok(Quantization::Stored),
+        _ => bail!("only fp8, awq, gptq, auto-round, compressed-tensors, modelopt and mxfp4 are supported"),
     }
 }
 
