@@ -10,7 +10,7 @@ use crate::args::ServeArgs;
 use crate::environment::Environment;
 use crate::files;
 
-/// If the model takes adapters.
+/// `None` without `--enable-lora`.
 pub fn reader(model: &Model, device: &Device, config: &WorkerConfig) -> Result<Option<AdapterReader>> {
     // The CPU's activations are F32, but each step reads all of its adapters, so those are as narrow as the weights.
     let is_narrow =
@@ -18,7 +18,7 @@ pub fn reader(model: &Model, device: &Device, config: &WorkerConfig) -> Result<O
     Ok(model.adapter_reader(if is_narrow { Precision::Bf16 } else { device.precisions(model, config)?.0 }))
 }
 
-/// Reads those of `--lora-modules`.
+/// Reads the adapters of `--lora-modules`.
 pub fn load(
     reader: AdapterReader,
     base_names: &[String],

@@ -15,11 +15,12 @@ pub struct Drafts {
     pub separate: Option<Separate>,
 }
 
+/// A draft model or an EAGLE-3 head, which has a checkpoint of its own.
 pub struct Separate {
     pub checkpoint: Checkpoint,
     pub drafter: SeparateDrafter,
     description: String,
-    /// The drafts that it was trained for, if it says.
+    /// How many drafts it was trained for, if its config says.
     tokens: Option<usize>,
 }
 
@@ -42,7 +43,8 @@ impl Drafts {
     }
 
     pub fn speculation(&self, costs: Costs) -> Speculation {
-        let (Drafting { method, backs_off, ref ignored, .. }, tokens) = (self.drafting.clone(), self.tokens);
+        let Drafting { method, backs_off, ref ignored, .. } = self.drafting;
+        let tokens = self.tokens;
         let source = match (method, &self.separate) {
             (Method::Drafter, Some(separate)) => separate.description.clone(),
             (Method::Drafter, None) => "the MTP head".into(),
@@ -84,7 +86,8 @@ impl Separate {
             source.ranks.is_none_or(|own| own == 1 || own == ranks),
             "draft_tensor_parallel_size must be 1, or equal --tensor-parallel-size"
         );
-        // A small model's all-reduces cost more than its weights do. EAGLE's one layer is as wide as the model's.
+        // By default a draft model is not split among ranks, since its all-reduces would cost more than reading its
+        // weights. An EAGLE-3 head is split, since its one layer is as wide as the served model's.
         let is_split = source.ranks.map_or(kind == DrafterKind::Eagle3, |own| own > 1);
         let tokens = json["speculators_config"]["proposal_methods"][0]["speculative_tokens"].as_u64();
         Ok(Self {
@@ -99,7 +102,7 @@ impl Separate {
     }
 }
 
-/// The config's word counts first. Older EAGLE-3 heads call themselves Llama models, and are known by their names.
+/// The config decides where it can. Older EAGLE-3 heads have a Llama's config, and are known by the model's name.
 fn kind_of(asked: Option<DrafterKind>, config: &Value, name: &str) -> Result<DrafterKind> {
     let class =
         config["speculators_model_type"].as_str().or(config["architectures"][0].as_str()).unwrap_or_default();

@@ -41,7 +41,7 @@ pub struct Environment {
     unused: Vec<String>,
 }
 
-/// Those that have not been read yet. An empty one counts as unset.
+/// The variables that have not been read yet. An empty one counts as unset.
 struct Variables(BTreeMap<String, String>);
 
 impl Variables {
@@ -63,7 +63,7 @@ impl Environment {
     pub fn read(variables: impl Iterator<Item = (OsString, OsString)>) -> Result<Self> {
         let text = |text: OsString| text.to_string_lossy().into_owned();
         let mut variables = Variables(variables.map(|(name, value)| (text(name), text(value))).collect());
-        // Even an empty one, which is a secret that has gone missing.
+        // An empty key is kept, so that the start fails: it usually means that a secret has gone missing.
         let api_key = variables.0.remove("VLLM_API_KEY");
         variables.0.retain(|_, value| !value.is_empty());
         Ok(Self {

@@ -3,27 +3,26 @@
 use anyhow::{Context, Result};
 use sconce_chat::{ImageRules, PixelBounds, Processor, Sizing, VideoSettings};
 use sconce_models::{Checkpoint, ImageRoom, Model, Resizing};
-use sconce_worker::Length;
 
 use crate::args::ServeArgs;
 
 const IMAGE_CONFIG: &str = "preprocessor_config.json";
 const VIDEO_CONFIG: &str = "video_preprocessor_config.json";
-/// Where transformers 5 saves both.
+/// Where transformers 5 saves the settings for both images and videos.
 const PROCESSOR_CONFIG: &str = "processor_config.json";
 
-/// For any image that fits the context. `None` if the tower is not to be loaded.
+/// The memory to plan for any image that fits the context. `None` if the vision tower is not to be loaded.
 pub fn room(args: &ServeArgs) -> Option<ImageRoom> {
     let media = &args.media;
     let limits = media.limit_mm_per_prompt;
-    let tokens =
-        if let Some(Length::Tokens(length)) = args.engine.max_model_len { length } else { usize::MAX };
+    let tokens = args.engine.stated_max_model_len().unwrap_or(usize::MAX);
     let is_wanted =
         !media.language_model_only && (limits.images > 0 || limits.videos.is_some_and(|videos| videos > 0));
     is_wanted.then_some(ImageRoom { tokens, cache_bytes: media.mm_processor_cache_gb })
 }
 
-/// If the model has a tower. It keeps only the room that these rules can fill.
+/// `None` if the model has no vision tower. Otherwise it also shrinks the model's room for an image to the largest
+/// that the rules allow.
 pub fn rules(checkpoint: &Checkpoint, model: &mut Model, args: &ServeArgs) -> Result<Option<ImageRules>> {
     let (Some((tokens, resizing)), media) = (model.vision(), &args.media) else { return Ok(None) };
     let limits = media.limit_mm_per_prompt;

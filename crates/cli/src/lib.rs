@@ -9,6 +9,8 @@ mod environment;
 mod files;
 mod images;
 mod logging;
+mod model_config;
+mod pdf_text;
 mod pooling;
 mod sentence_transformers;
 mod serve;
@@ -52,7 +54,7 @@ fn run() -> anyhow::Result<()> {
         args::Command::Doctor(args) => doctor::doctor(&args, &environment),
         args::Command::Bench(args) => tools::run(tools::bench::bench(*args)),
         args::Command::Chat(args) => tools::run(tools::chat::chat(args)),
-        args::Command::PdfText { max_bytes } => tools::pdf_text::pdf_text(max_bytes),
+        args::Command::PdfText { max_bytes } => pdf_text::pdf_text(max_bytes),
         args::Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut args::Command::command(), "sconce", &mut script);

@@ -1,4 +1,4 @@
-//! Log lines in vLLM's shape, on standard output as there.
+//! Writes the log as vLLM does: in its format, to standard output.
 
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
@@ -37,10 +37,10 @@ where
     }
 }
 
-/// Libraries stay silent: their errors come back as ours, with a remedy.
+/// Libraries' logs are off, since their errors are returned and reported as ours.
 pub fn start(level: Option<LogLevel>, format: LogFormat) {
     let ours = Targets::new().with_target("sconce", level.map_or(Level::INFO, |level| level.0));
-    // Only it can tell of traces that are lost.
+    // The exception is OpenTelemetry, which alone knows when a trace is lost.
     let ours = ours.with_target("opentelemetry", Level::ERROR);
     let lines = tracing_subscriber::fmt::layer().log_internal_errors(false);
     let lines = match format {

@@ -11,11 +11,11 @@ use crate::args::pooling::{Convert, OlderTask, PoolerConfig, PoolingName, Runner
 use crate::args::{Object, ServeArgs};
 use crate::sentence_transformers::{self, Pipeline};
 
-/// All that is known before the model is declared.
+/// What is known about pooling before the model is declared.
 pub struct Pooling {
     pub head: Head,
     pipeline: Pipeline,
-    /// A language model's logits for these make its labels'.
+    /// For a language model that classifies: the words whose logits are those of the labels.
     label_words: Vec<String>,
     settings: PoolerConfig,
 }
@@ -72,9 +72,11 @@ impl Pooling {
 
     pub fn pooler(
         self,
-        (checkpoint, config): (&Checkpoint, &Object),
+        checkpoint: &Checkpoint,
+        config: &Object,
         model: &Model,
-        (tokenizer, template): (&Tokenizer, &ChatTemplate),
+        tokenizer: &Tokenizer,
+        template: &ChatTemplate,
     ) -> Result<Pooler> {
         let Self { head, pipeline, label_words, settings } = self;
         let label_tokens = label_tokens(&label_words, config, tokenizer)?.or(pipeline.label_tokens);
@@ -150,11 +152,9 @@ impl Pooling {
             prompts: pipeline.prompts,
             renders_pairs: !embeds && ["\"query\"", "'query'"].iter().any(|role| template.mentions(role)),
         };
-        settings
-            .dimensions
-            .map(|count| pooler.check_dimensions(pooler.tasks[0], count))
-            .transpose()
-            .context("--pooler-config")?;
+        if let Some(count) = settings.dimensions {
+            pooler.check_dimensions(pooler.tasks[0], count).context("--pooler-config")?;
+        }
         tracing::info!(
             "Pooling for the task {}: {kind:?}, with {} output(s)",
             pooler.tasks[0].name(),

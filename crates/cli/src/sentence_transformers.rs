@@ -1,4 +1,4 @@
-//! What a checkpoint's sentence-transformers files say of it.
+//! Reads a checkpoint's sentence-transformers files, which say how it pools.
 
 use std::collections::HashMap;
 
@@ -48,7 +48,7 @@ pub fn pools(modules: &[Module]) -> bool {
 #[derive(Default)]
 pub struct Pipeline {
     pub has_pooling: bool,
-    /// Or why the checkpoint's own way cannot be had.
+    /// The checkpoint's pooling type, or the names of its modes if they are not supported.
     pub kind: Option<Result<PoolingType, String>>,
     /// The folders of `Dense` modules.
     pub dense: Vec<String>,

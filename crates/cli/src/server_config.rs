@@ -61,7 +61,7 @@ pub fn server_config(model: String, args: &ServeArgs, environment: &Environment)
             folder: media.allowed_local_media_path.clone().and_then(|folder| folder.0),
             timeout: environment.fetch_timeout,
             video_timeout: environment.video_fetch_timeout,
-            // On Linux, also after an upgrade has replaced the file.
+            // The server runs this to read PDFs. On Linux the path holds even after an upgrade has replaced the file.
             program: if cfg!(target_os = "linux") {
                 "/proc/self/exe".into()
             } else {
@@ -103,7 +103,7 @@ pub fn server_config(model: String, args: &ServeArgs, environment: &Environment)
     })
 }
 
-/// Replicas with the same settings have the same one, wherever they listen and whatever their secrets.
+/// The `system_fingerprint`. Servers with the same settings have the same one, whatever their addresses and secrets.
 fn fingerprint(model: &str, args: &ServeArgs) -> Result<Option<String>> {
     let ServeArgs { loading, engine, drafts, chat, parsing, media, .. } = args;
     match chat.fingerprint_mode {

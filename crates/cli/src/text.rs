@@ -84,7 +84,7 @@ pub fn template(
     Ok(template)
 }
 
-/// Those that the flags name, or else those that the template calls for.
+/// The parsers that the flags name, or else those that the template calls for.
 pub fn parsers(template: &ChatTemplate, args: &Parsing) -> Result<Parsers> {
     template.problem().inspect(|problem| tracing::warn!("Chats will be refused: {problem}"));
     let config = args.structured_outputs_config.unwrap_or_default();

@@ -9,7 +9,7 @@ use crate::args::ServeArgs;
 use crate::drafts::Drafts;
 use crate::environment::Environment;
 
-/// With `auto` settled.
+/// The devices that the ranks and replicas run on, with `--device auto` resolved.
 pub fn placement(args: &ServeArgs, environment: &Environment) -> Result<Placement> {
     let asked = Placement {
         device: args.loading.device,
@@ -72,10 +72,9 @@ mod tests {
 
     #[test]
     fn the_cache_s_flags_and_variables_reach_the_worker() {
-        let flags = "serve m --num-gpu-blocks-override 3 --block-size 128 --kv-cache-memory-bytes 9M \
+        let flags = "m --num-gpu-blocks-override 3 --block-size 128 --kv-cache-memory-bytes 9M \
                      --gpu-memory-utilization 0.5 --max-model-len 1K";
-        let args =
-            crate::args::parse_serve(&Vec::from_iter(flags.split_whitespace().map(String::from))).unwrap().0;
+        let (args, _) = crate::args::parse_serve(flags).unwrap();
         let variables = [("VLLM_CPU_KVCACHE_SPACE", "1"), ("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")];
         let environment =
             Environment::read(variables.into_iter().map(|(name, value)| (name.into(), value.into())));

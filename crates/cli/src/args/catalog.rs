@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 
 use super::foreign::{IGNORED, REFUSED};
 
+/// How many values a flag takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arity {
     Switch,
@@ -21,6 +22,7 @@ pub enum Treatment {
         takes_bool: bool,
     },
     Ignored,
+    /// The flag asks for `lack`, unless its value is in the comma-separated list `harmless`.
     Refused {
         lack: &'static str,
         harmless: &'static str,

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::values::{Object, json_object};
 
-/// vLLM's, for both ends of the range.
+/// vLLM's default for both `prompt_lookup_min` and `prompt_lookup_max`.
 const DEFAULT_LOOKUP: usize = 5;
 const LONGEST_LOOKUP: usize = 256;
 const METHODS: &str = "mtp, eagle3, draft_model or ngram";
@@ -16,24 +16,25 @@ const METHODS: &str = "mtp, eagle3, draft_model or ngram";
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Speculative decoding")]
 pub struct Drafts {
-    /// With the keys method, model, num_speculative_tokens and others: see docs/speculation.md
+    /// Such as {"method": "mtp", "num_speculative_tokens": 3}. docs/speculation.md has the other keys
     #[arg(long, value_name = "JSON", value_parser = json_object)]
     speculative_config: Option<Object>,
-    /// Short for its key `method`: mtp, eagle3, draft_model or ngram
+    /// Sets `method` in --speculative-config: mtp, eagle3, draft_model or ngram
     #[arg(long, value_name = "METHOD")]
     spec_method: Option<String>,
-    /// Short for its key `model`: a hub id or a folder
+    /// Sets `model` in --speculative-config: the drafter's hub id or folder
     #[arg(long, value_name = "MODEL")]
     spec_model: Option<String>,
-    /// Short for its key `num_speculative_tokens`
+    /// Sets `num_speculative_tokens` in --speculative-config
     #[arg(long, value_name = "N")]
     spec_tokens: Option<usize>,
 }
 
+/// What those flags ask for, checked as far as that is possible without a checkpoint.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Drafting {
     pub method: Method,
-    /// `None` leaves it to the drafter's checkpoint.
+    /// The most drafts in a step. `None` leaves that to the drafter's checkpoint.
     pub tokens: Option<usize>,
     pub source: Option<DrafterSource>,
     pub backs_off: bool,
@@ -41,12 +42,12 @@ pub struct Drafting {
     pub ignored: Vec<String>,
 }
 
-/// Of a drafter that has a checkpoint of its own.
+/// Where to find a drafter that has a checkpoint of its own.
 #[derive(Clone, Debug, PartialEq)]
 pub struct DrafterSource {
-    /// `None` leaves it to that checkpoint.
+    /// `None` if the checkpoint's config or name has to tell.
     pub kind: Option<DrafterKind>,
-    /// `None` is the served one.
+    /// `None` if it is in the served model's folder or repository.
     pub model: Option<String>,
     pub revision: Option<String>,
     pub subfolder: Option<String>,
@@ -140,8 +141,8 @@ mod tests {
     use super::*;
 
     fn resolve(flags: &str) -> Result<Option<Drafting>, String> {
-        let words: Vec<String> = format!("serve m {flags}").split_whitespace().map(String::from).collect();
-        crate::args::parse_serve(&words).unwrap().0.drafts.resolve("m").map_err(|error| format!("{error:#}"))
+        let (args, _) = crate::args::parse_serve(&format!("m {flags}")).unwrap();
+        args.drafts.resolve("m").map_err(|error| format!("{error:#}"))
     }
 
     #[test]

@@ -3,7 +3,7 @@
 //! `name` is a switch, `name=` takes a value and `name+` several. Values after the `=` are harmless: they ask for
 //! what happens anyway.
 
-/// These tune vLLM's insides, or a feature that needs one of the refused flags too.
+/// These tune vLLM's internals, or a feature that needs one of the refused flags too.
 pub const IGNORED: &str = "
     additional-config= aggregate-engine-logging all2all-backend= all2all-timeout-seconds=
     allow-deprecated-quantization api-server-count= async-scheduling-depth= attention-backend= attention-config=
@@ -105,13 +105,14 @@ pub const REFUSED: [(&str, &str); 23] = [
     ("further routes", "enable-tokenizer-info-endpoint tokens-only"),
 ];
 
-/// Our own flags that scripts fill from a variable, and so pass even where they are not used.
+/// Our own flags that scripts often fill from a variable. With an empty value or `None`, they are ignored.
 pub const OFTEN_UNSET: &str = "
     data-parallel-size data-parallel-size-local device-ids distributed-timeout-seconds elastic-ep-max-dp-size
     expert-placement-strategy kv-events-config kv-offloading-backend kv-offloading-size kv-transfer-config
     pipeline-parallel-size spec-model tensor-parallel-size weight-transfer-config
 ";
 
+/// vLLM's flags with one dash, and their long names.
 pub const SHORT: [(&str, &str); 24] = [
     ("O", "optimization-level"),
     ("ac", "attention-config"),

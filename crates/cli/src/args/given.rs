@@ -21,7 +21,7 @@ pub struct Given {
     pub settings: BTreeMap<String, Setting>,
     pub positionals: Vec<String>,
     pub repeated: Vec<String>,
-    /// The names that the current source has set.
+    /// The names that the command line, or the config file, has set so far.
     seen: Vec<String>,
 }
 
@@ -33,7 +33,7 @@ fn is_flag(word: &str) -> bool {
 }
 
 impl Given {
-    /// Later sources override earlier ones without a remark.
+    /// The words override a config file that was read before. Only a flag that they have twice counts as `repeated`.
     pub fn read_words(&mut self, catalog: &Catalog, words: &[String]) -> Result<()> {
         self.seen.clear();
         let mut words = words.iter().peekable();
@@ -103,6 +103,7 @@ impl Given {
     }
 }
 
+/// The long name of a short flag such as `tp`, with any dotted path kept.
 fn lengthen(key: &str) -> Result<String> {
     let (short, path) = key.split_at(key.find('.').unwrap_or(key.len()));
     let long = SHORT.iter().find(|(known, _)| *known == short).map(|(_, long)| format!("{long}{path}"));

@@ -13,7 +13,7 @@ pub struct Http {
     /// The address to listen on
     #[arg(long, default_value = "0.0.0.0")]
     pub host: String,
-    /// 0 takes any free port
+    /// The port to listen on; 0 takes any free one
     #[arg(long, default_value_t = 8000)]
     pub port: u16,
     /// Listen on this Unix socket instead
@@ -22,10 +22,10 @@ pub struct Http {
     /// The path under which a proxy shows the server
     #[arg(long, value_name = "PATH", default_value = "", hide_default_value = true)]
     pub root_path: String,
-    /// Answer 503 while so many choices wait to start [default: 65536]
+    /// Answer 503 while this many requests wait to start, counting each choice as one [default: 65536]
     #[arg(long, value_name = "N", value_parser = count)]
     pub max_num_queued_reqs: Option<usize>,
-    /// The same for the tokens of their prompts [default: 256M]
+    /// Answer 503 while this many prompt tokens wait to start [default: 256M]
     #[arg(long, value_name = "TOKENS", value_parser = count)]
     pub max_num_queued_tokens: Option<usize>,
     /// Host memory for all requests together: bodies, images, grammars, replies and stored responses
@@ -34,7 +34,7 @@ pub struct Http {
     /// The model's names in the API [default: MODEL]
     #[arg(long, value_name = "NAME", num_args = 1..)]
     pub served_model_name: Vec<String>,
-    /// Keys for all routes but the probes and the docs [default: VLLM_API_KEY]
+    /// Require one of these keys, except on /health, /ping, /version, /metrics and the docs [default: VLLM_API_KEY]
     #[arg(long, value_name = "KEY", num_args = 1.., value_parser = not_empty)]
     pub api_key: Vec<String>,
     /// Let any client end any request whose id it knows, at /inference/v1/abort_requests
@@ -60,13 +60,13 @@ pub struct Http {
 #[derive(Args, Debug)]
 #[command(next_help_heading = "TLS and CORS")]
 pub struct Security {
-    /// The certificate and its chain, as PEM
+    /// Serve HTTPS with this certificate and its chain, as PEM
     #[arg(long, value_name = "FILE")]
     pub ssl_certfile: Option<String>,
-    /// Its key [default: in the same file]
+    /// The certificate's private key [default: in the certificate's file]
     #[arg(long, value_name = "FILE")]
     pub ssl_keyfile: Option<String>,
-    /// The authorities for clients' certificates
+    /// The certificate authorities against which clients' certificates are checked
     #[arg(long, value_name = "FILE")]
     pub ssl_ca_certs: Option<String>,
     /// A client's certificate is 0: not asked for, 1: checked if it has one, 2: required
@@ -75,18 +75,18 @@ pub struct Security {
     /// The sites whose pages may call the server, such as ["https://example.com"] or ["*"]
     #[arg(long, value_name = "JSON", default_value = "[]", value_parser = list)]
     pub allowed_origins: List,
-    /// The methods that they may use
+    /// The HTTP methods that those sites may use
     #[arg(long, value_name = "JSON", default_value = r#"["*"]"#, value_parser = list)]
     pub allowed_methods: List,
-    /// The headers that they may send
+    /// The headers that those sites may send
     #[arg(long, value_name = "JSON", default_value = r#"["*"]"#, value_parser = list)]
     pub allowed_headers: List,
-    /// Let them send cookies
+    /// Let those sites send cookies
     #[arg(long)]
     pub allow_credentials: bool,
 }
 
-/// A number without a unit is mostly meant as MiB or GiB, and would refuse every request.
+/// A small number without a unit is probably meant as MiB or GiB. Taken as bytes, it would refuse every request.
 fn request_memory(text: &str) -> anyhow::Result<usize> {
     let bytes = size(text)?;
     anyhow::ensure!(bytes >= 1 << 20, "write a size of 1M or more, such as 2G");

@@ -9,13 +9,14 @@ use super::values::{Object, gibibytes, json_object};
 #[derive(Args, Debug)]
 #[command(next_help_heading = "KV cache offloading and events")]
 pub struct KvCache {
-    /// Host memory for what the device's prefix cache evicts, for each copy of the model
+    /// Host memory for a second tier of the prefix cache, for each replica
     #[arg(long, value_name = "GIB", default_value = "0", value_parser = gibibytes)]
     kv_offloading_size: usize,
-    /// Only `native`
+    /// Only `native` is supported
     #[arg(long, value_name = "NAME", default_value = "native")]
     kv_offloading_backend: String,
-    /// The same in bytes: kv_connector OffloadingConnector, with kv_connector_extra_config.cpu_bytes_to_use
+    /// The long form of --kv-offloading-size: the kv_connector OffloadingConnector, with
+    /// kv_connector_extra_config.cpu_bytes_to_use
     #[arg(long, value_name = "JSON", value_parser = json_object)]
     kv_transfer_config: Option<Object>,
     /// With enable_kv_cache_events, publish over ZeroMQ what the prefix cache stores and removes
@@ -24,7 +25,7 @@ pub struct KvCache {
 }
 
 impl KvCache {
-    /// Of the tier in host memory, or 0. As in vLLM, the size in GiB wins.
+    /// The size of the cache's tier in host memory, or 0. As in vLLM, `--kv-offloading-size` wins over the connector's.
     pub fn offload_bytes(&self) -> Result<usize> {
         let (size, backend) = (self.kv_offloading_size, &self.kv_offloading_backend);
         ensure!(
@@ -55,29 +56,25 @@ fn connector_bytes(config: &Object, size: usize) -> Result<usize> {
     }
     let bytes = given
         .shift_remove("cpu_bytes_to_use")
-        .map(|bytes| bytes.as_f64().or_else(|| bytes.as_str()?.parse().ok()));
+        .and_then(|bytes| bytes.as_f64().or_else(|| bytes.as_str()?.parse().ok()));
     if !given.is_empty() {
         tracing::info!(
             "These keys of --kv-transfer-config have no effect: {:?}",
             Vec::from_iter(given.keys())
         );
     }
-    let bytes = Some(size)
-        .filter(|&size| size > 0)
-        .or(bytes.flatten().filter(|&bytes| bytes >= 1.0).map(|bytes| bytes as usize));
+    if size > 0 {
+        return Ok(size);
+    }
+    let bytes = bytes.filter(|&bytes| bytes >= 1.0).map(|bytes| bytes as usize);
     bytes.context("it needs a number above 0 in kv_connector_extra_config.cpu_bytes_to_use")
 }
 
 #[cfg(test)]
 mod tests {
     fn bytes(flags: &str) -> Result<usize, String> {
-        let words = Vec::from_iter(format!("serve m {flags}").split_whitespace().map(String::from));
-        crate::args::parse_serve(&words)
-            .unwrap()
-            .0
-            .kv_cache
-            .offload_bytes()
-            .map_err(|error| format!("{error:#}"))
+        let (args, _) = crate::args::parse_serve(&format!("m {flags}")).unwrap();
+        args.kv_cache.offload_bytes().map_err(|error| format!("{error:#}"))
     }
 
     const CONNECTOR: &str =

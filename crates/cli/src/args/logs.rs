@@ -16,19 +16,19 @@ pub struct Logs {
     /// Send a span for each request to this OpenTelemetry collector
     #[arg(long, value_name = "URL")]
     pub otlp_traces_endpoint: Option<String>,
-    /// No periodic line of throughput and cache use
+    /// Do not log the periodic line of throughput and cache use
     #[arg(long)]
     pub disable_log_stats: bool,
-    /// With that line, a table of the steps' sizes and of the CUDA graphs that ran them
+    /// With each periodic line, log a table of the steps' sizes and of the CUDA graphs that ran them
     #[arg(long)]
     pub cudagraph_metrics: bool,
-    /// No line for each HTTP request, but for those that are refused
+    /// Turn off the access log. Refused requests are still logged
     #[arg(long)]
     pub disable_uvicorn_access_log: bool,
-    /// Above info, there is no line for each HTTP request
+    /// A level above info turns off the access log
     #[arg(long, value_name = "LEVEL")]
     pub uvicorn_log_level: Option<LogLevel>,
-    /// No such line for these paths, separated by commas
+    /// Keep these paths out of the access log, separated by commas
     #[arg(long, value_name = "PATHS")]
     pub disable_access_log_for_endpoints: Option<String>,
     /// Log each request's settings
@@ -37,7 +37,7 @@ pub struct Logs {
     /// Log generated text
     #[arg(long)]
     pub enable_log_outputs: bool,
-    /// Characters of such text in one line
+    /// The most characters of generated text in one log line
     #[arg(long, value_name = "N")]
     pub max_log_len: Option<usize>,
 }

@@ -8,13 +8,14 @@ use serde::Deserialize;
 #[derive(Args, Debug)]
 #[command(next_help_heading = "LoRA")]
 pub struct Lora {
-    /// Make room for adapters, which a request picks by its `model`
+    /// Serve LoRA adapters. A request picks one by its `model`
     #[arg(long)]
     enable_lora: bool,
-    /// Each as NAME=PATH, or as JSON with name, path and base_model_name. A path is a folder or a hub id
+    /// The adapters to load, each as NAME=PATH or as JSON with name, path and base_model_name. A path is a folder
+    /// or a hub id
     #[arg(long, value_name = "ADAPTER", num_args = 1.., value_parser = module)]
     pub lora_modules: Vec<LoraModule>,
-    /// Adapters in one step. Requests for others wait
+    /// The most adapters in one step. Requests for others wait
     #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u16).range(1..=1024))]
     max_loras: u16,
     /// The highest rank of any adapter

@@ -9,19 +9,20 @@ use serde_json::Value;
 
 use super::values::{Object, gibibytes, json_object, not_empty};
 
-/// As in vLLM.
+/// The most images, and the most videos, in one prompt. It is vLLM's default.
 const DEFAULT_COUNT: usize = 999;
 
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Images and videos")]
 pub struct Media {
-    /// Such as {"image": 2, "video": 1}. With 0 images and no count of videos, the vision tower is not loaded [default: 999 each]
+    /// The most images and videos in one prompt, such as {"image": 2, "video": 1}. With 0 images, the vision
+    /// tower is loaded only if a count of videos above 0 is given [default: 999 each]
     #[arg(long, value_name = "JSON", default_value = "{}", hide_default_value = true, value_parser = counts)]
     pub limit_mm_per_prompt: Counts,
     /// Take no images or videos, and do not load the vision tower
     #[arg(long)]
     pub language_model_only: bool,
-    /// The processor's settings, such as {"size": {"longest_edge": 1048576, "shortest_edge": 65536}}
+    /// How images are resized, such as {"size": {"longest_edge": 1048576, "shortest_edge": 65536}}
     #[arg(long, value_name = "JSON", value_parser = json_object)]
     pub mm_processor_kwargs: Option<Object>,
     /// How a video is sampled, such as {"video": {"num_frames": 32, "fps": 1}}
@@ -30,7 +31,7 @@ pub struct Media {
     /// Let a request bring its own mm_processor_kwargs
     #[arg(long)]
     pub trust_request_mm_kwargs: bool,
-    /// Host memory for images that have been encoded
+    /// Host memory for the cache of encoded images
     #[arg(long, value_name = "GIB", default_value = "1", value_parser = gibibytes)]
     pub mm_processor_cache_gb: usize,
     /// Fetch files only from these hosts, which may be private [default: any public host]
@@ -41,7 +42,7 @@ pub struct Media {
     pub allowed_local_media_path: Option<Folder>,
 }
 
-/// Canonical, or none for an empty value.
+/// A canonical path, or `None` if the flag's value is empty.
 #[derive(Clone, Debug)]
 pub struct Folder(pub Option<PathBuf>);
 
@@ -51,7 +52,7 @@ fn folder(text: &str) -> Result<Folder> {
     Ok(Folder(path))
 }
 
-/// Returns those for videos. Those for images must hold anyway, and those for audio are moot.
+/// Returns the settings for videos. Those for images may only ask for what happens anyway, and those for audio are ignored.
 fn media_settings(text: &str) -> Result<Object> {
     let settings = json_object(text)?;
     let section = |name: &str| match settings.get(name) {
@@ -77,7 +78,7 @@ fn media_settings(text: &str) -> Result<Object> {
     Ok(video)
 }
 
-/// In one prompt.
+/// The most images and videos in one prompt.
 #[derive(Clone, Copy, Debug)]
 pub struct Counts {
     pub images: usize,
@@ -90,7 +91,7 @@ impl Counts {
     }
 }
 
-/// The limit on audio is moot.
+/// A limit on audio is accepted and ignored.
 fn counts(text: &str) -> Result<Counts> {
     let limits = json_object(text)?;
     if let Some(key) = limits.keys().find(|key| !["image", "video", "audio"].contains(&key.as_str())) {

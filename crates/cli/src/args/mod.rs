@@ -33,15 +33,16 @@ pub use self::values::Object;
 use crate::tools::bench::BenchArgs;
 use crate::tools::chat::ChatArgs;
 
+/// The flags whose values stay out of the log.
 const SECRET: [&str; 2] = ["api-key", "hf-token"];
 
 #[derive(Parser, Debug)]
 #[command(name = "sconce", version, about = "An inference server for large language models")]
 pub enum Command {
-    /// Serves a model over vLLM's OpenAI-compatible API
+    /// Serves a model over the OpenAI and Anthropic APIs, with the flags of `vllm serve`
     #[command(after_help = "vLLM's spellings all work: underscores, --no-SWITCH, unique prefixes, \
-        --flag.key VALUE, and sizes such as 16k. Its other flags are accepted with a log line if they \
-        only tune its internals, and refused if not.")]
+        --flag.key VALUE, and sizes such as 16k. A flag of vLLM that is not listed here is ignored with a \
+        log line if it only tunes vLLM's internals, and refused otherwise. docs/from-vllm.md lists them.")]
     Serve(Box<ServeArgs>),
     /// Describes the build and the device, and tests and times every kernel
     Doctor(DoctorArgs),
@@ -49,7 +50,7 @@ pub enum Command {
     Bench(Box<BenchArgs>),
     /// Chats with a running server
     Chat(ChatArgs),
-    /// Prints a script for completions, as in: source <(sconce completions bash)
+    /// Prints a script for shell completion, as in: source <(sconce completions bash)
     Completions { shell: clap_complete::Shell },
     /// Reads a PDF for the server
     #[command(hide = true)]
@@ -58,7 +59,7 @@ pub enum Command {
 
 #[derive(Args, Debug)]
 pub struct DoctorArgs {
-    /// auto, cpu, or cuda[:N]
+    /// The device to test: auto, cpu, cuda or cuda:N
     #[arg(long, default_value = "auto", value_parser = values::device)]
     pub device: sconce_worker::DeviceChoice,
     /// Print one JSON object in place of the tables
@@ -84,7 +85,7 @@ impl Remarks {
     }
 }
 
-/// `words` are the arguments after the program's name. `serve` has its model in `model_tag`.
+/// `words` are the arguments after the program's name. However `serve` is given its model, it ends up in `model_tag`.
 pub fn parse(words: &[String]) -> Result<(Command, Remarks)> {
     let mut remarks = Remarks::default();
     let canonical = match words.split_first() {
@@ -100,7 +101,7 @@ pub fn parse(words: &[String]) -> Result<(Command, Remarks)> {
     Ok((Command::try_parse_from(["sconce".into()].into_iter().chain(canonical))?, remarks))
 }
 
-/// vLLM has `bench serve`, and takes underscores everywhere.
+/// Accepts vLLM's spellings: `bench serve` for `bench`, and underscores in flags.
 fn bench_words(words: &[String]) -> Vec<String> {
     let dashed = |word: &String| match word.split_once('=').unwrap_or((word, "")) {
         (flag, _) if flag.starts_with("--") => flag.replace('_', "-") + &word[flag.len()..],
@@ -110,15 +111,17 @@ fn bench_words(words: &[String]) -> Vec<String> {
     ["bench".into()].into_iter().chain(words.iter().map(dashed)).collect()
 }
 
+/// `line` is what follows `sconce serve`.
 #[cfg(test)]
-pub fn parse_serve(words: &[String]) -> Result<(ServeArgs, Remarks)> {
-    match parse(words)? {
+pub fn parse_serve(line: &str) -> Result<(ServeArgs, Remarks)> {
+    let words = Vec::from_iter(["serve"].into_iter().chain(line.split_whitespace()).map(String::from));
+    match parse(&words)? {
         (Command::Serve(args), remarks) => Ok((*args, remarks)),
         (other, _) => bail!("{other:?}"),
     }
 }
 
-/// Whether one of our own flags can have this value, whatever the others are.
+/// Checks the value of one of our own flags by itself, so that a config file's error can name its line.
 fn check_value(name: &str, values: &[String]) -> Result<()> {
     let words = ["sconce".into(), "serve".into()]
         .into_iter()
@@ -130,7 +133,7 @@ fn check_value(name: &str, values: &[String]) -> Result<()> {
     })
 }
 
-/// The config file is named among the words but goes under them, so they are read twice.
+/// The words name the config file but override it, so they are read twice: to find the file, and again on top of it.
 fn gather(words: &[String]) -> Result<Given> {
     let command = Command::command();
     let catalog = Catalog::new(command.find_subcommand("serve").unwrap_or(&command));
@@ -147,6 +150,7 @@ fn gather(words: &[String]) -> Result<Given> {
     Ok(given)
 }
 
+/// The words for clap: our own flags in their one spelling. Ignored flags go to `remarks`, and refused ones fail.
 fn canonical_words(mut given: Given, remarks: &mut Remarks) -> Result<Vec<String>> {
     let named = given.settings.remove("model").and_then(|mut setting| setting.values.pop());
     let (mut words, mut refusals) = (vec!["serve".to_owned()], Vec::new());
@@ -183,7 +187,8 @@ fn canonical_words(mut given: Given, remarks: &mut Remarks) -> Result<Vec<String
     Ok(words)
 }
 
-/// Scripts pass an empty string, or Python's `None`, for a flag that they do not use.
+/// Whether a flag's value asks for nothing: it is in the comma-separated list `harmless`, or it is what scripts pass
+/// for a flag that they do not use.
 fn is_harmless(values: &[String], harmless: &str) -> bool {
     matches!(values, [value] if harmless.split(',').chain(["", "None", "{}"]).any(|known| known == value))
 }

@@ -16,28 +16,28 @@ pub struct Parallel {
     /// Also -tp. GPUs that share one copy of the model. On the CPU, teams of threads
     #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u8).range(1..))]
     tensor_parallel_size: u8,
-    /// Also -dp. Copies of the model behind the one port, each with its own scheduler and cache
+    /// Also -dp. Replicas of the model behind the one port, each with its own scheduler and cache
     #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u8).range(1..))]
     data_parallel_size: u8,
-    /// Also -dpl. It has to equal --data-parallel-size, since all are on this machine
+    /// Also -dpl. It has to equal --data-parallel-size, since all replicas run on this machine
     #[arg(long, value_name = "N")]
     data_parallel_size_local: Option<u8>,
-    /// Also -pp. Only 1: use --tensor-parallel-size
+    /// Also -pp. Only 1 is supported; use --tensor-parallel-size instead
     #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u8).range(1..))]
     pipeline_parallel_size: u8,
     /// Also -ep. Give each GPU whole experts, and not a part of each
     #[arg(long)]
     enable_expert_parallel: bool,
-    /// Which experts those are
+    /// How --enable-expert-parallel deals the experts out to the GPUs
     #[arg(long, value_name = "STRATEGY", default_value = "linear")]
     expert_placement_strategy: ExpertPlacement,
-    /// The GPUs, among those that CUDA_VISIBLE_DEVICES shows [default: from --device on]
+    /// The GPUs to use, among those that CUDA_VISIBLE_DEVICES shows [default: that of --device, and the next ones]
     #[arg(long, value_name = "N,N", num_args = 1.., value_delimiter = ',')]
     pub device_ids: Vec<usize>,
-    /// Let /scale_elastic_ep add and remove copies
+    /// Let /scale_elastic_ep add and remove replicas
     #[arg(long)]
     pub enable_elastic_ep: bool,
-    /// The most that it may ask for [default: as many as there are GPUs for]
+    /// The most replicas that /scale_elastic_ep may ask for [default: as many as there are GPUs for]
     #[arg(long, value_name = "N")]
     pub elastic_ep_max_dp_size: Option<usize>,
     /// How long to wait for other GPUs at start, and for a trainer [default: 600]

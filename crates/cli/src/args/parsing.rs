@@ -14,13 +14,13 @@ pub struct Parsing {
     /// Let the model decide whether to call a tool [default: on, if there is a parser]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub enable_auto_tool_choice: Option<bool>,
-    /// What is constrained in such calls, even if no tool is strict
+    /// How much of a call is constrained under tool_choice auto, even if no tool is strict
     #[arg(long, value_name = "LEVEL", default_value = "auto")]
     pub tool_strict_level: ToolStrictLevel,
     /// How the model writes reasoning; `auto` finds out from the chat template [default: auto]
     #[arg(long, value_name = "NAME")]
     pub reasoning_parser: Option<ReasoningParser>,
-    /// disable_any_whitespace, disable_additional_properties, enable_in_reasoning and reasoning_parser
+    /// With the keys disable_any_whitespace, disable_additional_properties, enable_in_reasoning and reasoning_parser
     #[arg(long, value_name = "JSON", value_parser = structured_outputs)]
     pub structured_outputs_config: Option<StructuredOutputs>,
 }
@@ -59,9 +59,9 @@ pub enum ReasoningParser {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum ToolStrictLevel {
     Auto,
-    /// Their markup and the tool's name
+    /// The call's markup and the tool's name
     Function,
-    /// Their arguments too
+    /// The arguments too
     Parameter,
 }
 
@@ -87,7 +87,7 @@ fn structured_outputs(text: &str) -> Result<StructuredOutputs> {
                 config.reasoning_parser =
                     Some(parser.ok_or_else(|| anyhow!("{value} is no reasoning parser"))?);
             }
-            // There is only one, which takes what any of vLLM's does.
+            // There is one back end, which takes whatever any of vLLM's does.
             "backend" | "disable_fallback" => {}
             _ => bail!("sconce does not support the key {key}"),
         }

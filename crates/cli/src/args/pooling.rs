@@ -10,16 +10,17 @@ use super::values::json_object;
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Embeddings and scores")]
 pub struct Pooling {
-    /// `auto` pools if the checkpoint's class or its sentence-transformers files say so
+    /// Whether the model generates text or pools (embeds, classifies, reranks). `auto` goes by the checkpoint's
+    /// class and its sentence-transformers files
     #[arg(long, default_value = "auto")]
     pub runner: Runner,
-    /// What a model that pools is made into
+    /// Serve the model as an embedder or as a classifier
     #[arg(long, default_value = "auto")]
     pub convert: Convert,
-    /// The older form of those two
+    /// The older form of --runner and --convert
     #[arg(long, default_value = "auto")]
     pub task: OlderTask,
-    /// pooling_type, use_activation, dimensions, task, logit_mean and logit_sigma, in place of the checkpoint's
+    /// Overrides the checkpoint's pooling_type, use_activation, dimensions, task, logit_mean and logit_sigma
     #[arg(long, alias = "override-pooler-config", value_name = "JSON", value_parser = pooler_config)]
     pub pooler_config: Option<PoolerConfig>,
 }

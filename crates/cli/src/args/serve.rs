@@ -24,7 +24,7 @@ use super::values::{
 
 #[derive(Args, Debug)]
 pub struct ServeArgs {
-    /// A hub id or a folder
+    /// A model's id on the Hugging Face hub, or a folder
     #[arg(value_name = "MODEL")]
     pub model_tag: Option<String>,
     /// The same as MODEL
@@ -33,10 +33,10 @@ pub struct ServeArgs {
     /// A YAML file with flag names as keys; the command line wins
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// Check all that a start would, and print the memory plan, without loading a weight or writing a file
+    /// Check the flags and the model, print the memory plan and exit. No weight is loaded
     #[arg(long)]
     pub dry_run: bool,
-    /// With --dry-run, plan for a GPU with this much memory, such as 80G
+    /// Do a dry run for a GPU with this much memory, such as 80G
     #[arg(long, value_name = "BYTES", value_parser = card_size)]
     pub dry_run_gpu: Option<usize>,
     #[command(flatten)]
@@ -70,10 +70,11 @@ pub struct ServeArgs {
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Model")]
 pub struct Loading {
-    /// auto, cpu, or cuda[:N]
+    /// Where the model runs: auto, cpu, cuda or cuda:N
     #[arg(long, default_value = "auto", value_parser = device)]
     pub device: DeviceChoice,
-    /// On a GPU, the type of weights, activations and KV cache. On the CPU, of the cache, and whether GEMMs may round to BF16
+    /// On a GPU, the type of weights, activations and KV cache. On the CPU, the type of the cache;
+    /// float32 also keeps GEMMs from rounding their inputs to BF16
     #[arg(long, default_value = "auto")]
     pub dtype: Dtype,
     /// `fp8` quantizes a 16-bit checkpoint as it loads. A quantized one is served as it is
@@ -91,25 +92,25 @@ pub struct Loading {
     /// A hub id or folder to take the tokenizer and chat template from
     #[arg(long)]
     pub tokenizer: Option<String>,
-    /// The revision of the tokenizer
+    /// A branch, tag or commit for the tokenizer
     #[arg(long, value_name = "REVISION")]
     pub tokenizer_revision: Option<String>,
-    /// In place of HF_TOKEN and the stored token
+    /// The token for the hub [default: HF_TOKEN, or the stored token]
     #[arg(long, value_name = "TOKEN", num_args = 0..=1)]
     pub hf_token: Option<String>,
-    /// In place of the standard hub cache
+    /// Where downloads are cached [default: the standard Hugging Face cache]
     #[arg(long, value_name = "FOLDER")]
     pub download_dir: Option<PathBuf>,
     /// `dummy` makes random weights from the config
     #[arg(long, value_name = "FORMAT", default_value = "auto")]
     pub load_format: LoadFormat,
-    /// Changes to config.json
+    /// Keys that override those of config.json
     #[arg(long, value_name = "JSON", value_parser = json_object)]
     pub hf_overrides: Option<Object>,
-    /// Short for that key of --hf-overrides
+    /// Sets rope_scaling in --hf-overrides
     #[arg(long, value_name = "JSON", value_parser = json_object)]
     pub rope_scaling: Option<Object>,
-    /// Short for that key of --hf-overrides
+    /// Sets rope_theta in --hf-overrides
     #[arg(long, value_name = "BASE")]
     pub rope_theta: Option<f64>,
 }
@@ -117,19 +118,20 @@ pub struct Loading {
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Scheduling and cache")]
 pub struct Engine {
-    /// Prompt plus output; `auto` is the longest that fits [default: the model's]
+    /// The most tokens of prompt and output together; `auto` is the most that fit [default: the model's]
     #[arg(long, value_name = "TOKENS", value_parser = length)]
     pub max_model_len: Option<Length>,
-    /// Sequences that run at once [default: 256; 1024 from 70 GiB; CPU 128]
+    /// The most sequences that run at once [default: 256; 1024 on a GPU of 70 GiB or more; 128 on the CPU]
     #[arg(long, value_name = "N")]
     pub max_num_seqs: Option<NonZeroUsize>,
-    /// Tokens in one step; longer prompts are chunked [default: 2048; 8192 from 70 GiB; CPU 512]
+    /// The most tokens in one step; longer prompts are chunked
+    /// [default: 2048; 8192 on a GPU of 70 GiB or more; 512 on the CPU]
     #[arg(long, value_name = "TOKENS", value_parser = count)]
     pub max_num_batched_tokens: Option<usize>,
-    /// Reuse the cache of prompts that begin alike [default: on]
+    /// Reuse the KV cache of prompts with a common prefix [default: on]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub enable_prefix_caching: Option<bool>,
-    /// Plan each step before the one before it is collected [default: on a GPU]
+    /// Schedule the next step while the current one runs [default: on for a GPU, off for the CPU]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub async_scheduling: Option<bool>,
     /// Launch every kernel by itself, without CUDA graphs
@@ -141,16 +143,17 @@ pub struct Engine {
     /// With `priority`, a request with a lower `priority` goes first
     #[arg(long, value_name = "POLICY", default_value = "fcfs")]
     pub scheduling_policy: Policy,
-    /// For requests without a seed of their own
+    /// The random seed for requests without one of their own
     #[arg(long, default_value_t = 0)]
     pub seed: i64,
-    /// [default: fp8 if the checkpoint was made for it, or else as --dtype; on the CPU, --dtype wins]
-    #[arg(long, value_name = "DTYPE", default_value = "auto", hide_default_value = true)]
+    /// The type of the KV cache. `auto` is fp8 if the checkpoint has scales for that, and otherwise follows
+    /// --dtype. On the CPU, a --dtype other than `auto` comes first
+    #[arg(long, value_name = "DTYPE", default_value = "auto")]
     pub kv_cache_dtype: CacheDtype,
-    /// Refused if the cache is FP8, and moot if not
+    /// Refused with an FP8 cache, and without effect otherwise
     #[arg(long, value_name = "LAYER", num_args = 1..)]
     kv_cache_dtype_skip_layers: Vec<String>,
-    /// The size of the KV cache
+    /// The size of the KV cache, in place of --gpu-memory-utilization
     #[arg(long, value_name = "BYTES", value_parser = size)]
     pub kv_cache_memory_bytes: Option<usize>,
     /// The share of the device's memory for weights, working memory and cache [default on a GPU: 0.92]
@@ -159,12 +162,20 @@ pub struct Engine {
     /// The size of the KV cache, in blocks of --block-size tokens
     #[arg(long, value_name = "N")]
     pub num_gpu_blocks_override: Option<NonZeroUsize>,
-    /// Only the unit of --num-gpu-blocks-override: pages always have 16 tokens
+    /// The unit of --num-gpu-blocks-override, and nothing else: the cache's pages always have 16 tokens
     #[arg(long, value_name = "TOKENS", default_value = "16")]
     pub block_size: NonZeroUsize,
 }
 
 impl Engine {
+    /// `--max-model-len`, if it is given as a number.
+    pub fn stated_max_model_len(&self) -> Option<usize> {
+        match self.max_model_len {
+            Some(Length::Tokens(length)) => Some(length),
+            _ => None,
+        }
+    }
+
     /// All layers' pages come from one arena, and so have one type.
     pub fn check_skipped_layers(&self, cache: Precision) -> anyhow::Result<()> {
         anyhow::ensure!(
@@ -179,13 +190,13 @@ impl Engine {
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Prompts and replies")]
 pub struct Chat {
-    /// A Jinja file, or the template itself
+    /// The chat template, as a Jinja file or as text [default: the model's]
     #[arg(long, value_name = "TEMPLATE")]
     pub chat_template: Option<String>,
     /// Whether the template gets content as a string or as a list of parts
     #[arg(long, value_name = "FORMAT", default_value = "auto")]
     pub chat_template_content_format: ContentFormat,
-    /// Variables for the template
+    /// Variables for the chat template, which a request may override
     #[arg(long, value_name = "JSON", value_parser = json_object)]
     pub default_chat_template_kwargs: Option<Object>,
     /// Let a request bring its own template
@@ -197,32 +208,34 @@ pub struct Chat {
     /// What the template gets in place of a request's reasoning effort, such as {"xhigh": "high"}
     #[arg(long, value_name = "JSON", value_parser = effort_map)]
     pub reasoning_effort_map: Option<BTreeMap<String, String>>,
-    /// The effort of a Messages request with thinking disabled. `auto` is none, or low if the template lacks that
+    /// The reasoning effort of a /v1/messages request with thinking disabled. `auto` is none, or low if the
+    /// template lacks that
     #[arg(long, value_name = "EFFORT", default_value = "auto")]
     #[arg(value_parser = ["auto", "none", "low", "medium", "high", "xhigh", "max"])]
     pub anthropic_disabled_thinking_effort: String,
-    /// For /tokenize, /detokenize and count_tokens; 0 lifts it [default: twice --max-model-len, at least 128K]
+    /// The most tokens for /tokenize, /detokenize and count_tokens; 0 is no limit
+    /// [default: twice --max-model-len, at least 128K]
     #[arg(long, value_name = "TOKENS", value_parser = positive_limit)]
     pub max_tokenize_tokens: Option<usize>,
     /// What replies have as their system_fingerprint
     #[arg(long, value_name = "MODE", default_value = "full")]
     pub fingerprint_mode: FingerprintMode,
-    /// With --fingerprint-mode custom
+    /// The system_fingerprint for --fingerprint-mode custom
     #[arg(long, value_name = "TEXT")]
     pub fingerprint_value: Option<String>,
-    /// The role of replies
+    /// The `role` of chat replies
     #[arg(long, value_name = "ROLE", default_value = "assistant")]
     pub response_role: String,
     /// Sampling defaults: `auto` reads the model's, `vllm` none, and a folder its generation_config.json
     #[arg(long, value_name = "SOURCE", default_value = "auto")]
     pub generation_config: String,
-    /// Changes to those defaults
+    /// Keys that override the sampling defaults, such as {"temperature": 0.2}
     #[arg(long, value_name = "JSON", value_parser = json_object)]
     pub override_generation_config: Option<Object>,
-    /// Alternatives that a request may ask for; -1 lifts the limit
+    /// The most top logprobs that a request may ask for; -1 is no limit
     #[arg(long, value_name = "N", default_value = "20", value_parser = limit)]
     pub max_logprobs: usize,
-    /// Report scores from before or after sampling's adjustments
+    /// Report logprobs or logits, from before (raw) or after (processed) penalties, temperature and filters
     #[arg(long, value_name = "MODE", default_value = "raw_logprobs")]
     pub logprobs_mode: LogprobsMode,
     /// Write logprob tokens as token_id:N
@@ -231,7 +244,7 @@ pub struct Chat {
     /// Report cached tokens in usage
     #[arg(long)]
     pub enable_prompt_tokens_details: bool,
-    /// Put usage in every stream
+    /// Report usage in every stream, even if the request does not ask for it
     #[arg(long)]
     pub enable_force_include_usage: bool,
     /// Tokens in each chunk of a stream
@@ -285,7 +298,7 @@ impl CacheDtype {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum LoadFormat {
     Auto,
-    /// vLLM's other names are ways of reading the same files
+    /// Also hf, fastsafetensors, runai_streamer and instanttensor, which read the same files
     #[value(aliases = ["hf", "fastsafetensors", "runai_streamer", "instanttensor"])]
     Safetensors,
     Dummy,

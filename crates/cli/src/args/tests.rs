@@ -8,8 +8,7 @@ use super::values::{cores, size};
 use super::*;
 
 fn parse_line(line: &str) -> Result<(ServeArgs, Remarks), String> {
-    let words: Vec<String> = ["serve"].into_iter().chain(line.split_whitespace()).map(String::from).collect();
-    parse_serve(&words).map_err(|error| format!("{error:#}"))
+    parse_serve(line).map_err(|error| format!("{error:#}"))
 }
 
 fn args(line: &str) -> ServeArgs {

@@ -11,25 +11,19 @@ use tracing::Level;
 
 pub type Object = serde_json::Map<String, serde_json::Value>;
 
-/// `16k` is 16,000 and `16K` is 16,384; likewise m, g and t. Only the first kind may have a fraction.
+/// `16k` is 16,000 and `16K` is 16,384; likewise m, g and t. Only a lower-case unit may follow a fraction.
 pub fn size(text: &str) -> Result<usize> {
-    let (digits, suffix) = text.trim().split_at(text.trim().trim_end_matches(char::is_alphabetic).len());
-    let power = ["", "k", "m", "g", "t"].iter().position(|unit| unit.eq_ignore_ascii_case(suffix));
-    let value =
-        power.and_then(|power| match (digits.split_once('.'), suffix.starts_with(char::is_lowercase)) {
-            (Some((whole, fraction)), true) => {
-                let scaled = format!("{whole}{fraction}")
-                    .parse::<u128>()
-                    .ok()?
-                    .checked_mul(1000u128.pow(power as u32))?;
-                (scaled / 10u128.checked_pow(fraction.len() as u32)?).try_into().ok()
-            }
-            (_, decimal) => digits
-                .parse::<usize>()
-                .ok()?
-                .checked_mul(if decimal { 1000usize } else { 1024 }.pow(power as u32)),
-        });
-    value.context("write a whole number, or one like 16k (16,000), 1.5g or 16K (16,384)")
+    parse_size(text.trim()).context("write a whole number, or one like 16k (16,000), 1.5g or 16K (16,384)")
+}
+
+fn parse_size(text: &str) -> Option<usize> {
+    let (digits, suffix) = text.split_at(text.trim_end_matches(char::is_alphabetic).len());
+    let power = ["", "k", "m", "g", "t"].iter().position(|unit| unit.eq_ignore_ascii_case(suffix))?;
+    let is_decimal = suffix.starts_with(char::is_lowercase);
+    let unit = if is_decimal { 1000u128 } else { 1024 }.pow(power as u32);
+    let (whole, fraction) = digits.split_once('.').filter(|_| is_decimal).unwrap_or((digits, ""));
+    let scaled = format!("{whole}{fraction}").parse::<u128>().ok()?.checked_mul(unit)?;
+    (scaled / 10u128.checked_pow(fraction.len() as u32)?).try_into().ok()
 }
 
 pub fn count(text: &str) -> Result<usize> {
@@ -54,7 +48,7 @@ pub fn length(text: &str) -> Result<Length> {
     }
 }
 
-/// For a flag that restricts. An empty value is mostly a variable that was not set, and must not lift the restriction.
+/// For a flag that restricts access. An empty value usually comes from an unset variable, and must not lift the restriction.
 pub fn not_empty(text: &str) -> Result<String> {
     ensure!(!text.trim().is_empty(), "it is empty. Give a value, or leave it out to do without");
     Ok(text.trim().to_owned())
@@ -98,7 +92,7 @@ pub fn device(text: &str) -> Result<DeviceChoice> {
     }
 }
 
-/// By Python's names, in either case.
+/// Parsed from the names of Python's log levels, in upper or lower case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LogLevel(pub Level);
 
@@ -116,7 +110,7 @@ impl FromStr for LogLevel {
     }
 }
 
-/// The number of cores in a list such as `0-3,8`. vLLM separates its workers' lists by `|`; there is one here.
+/// The number of cores in a list such as `0-3,8`. vLLM separates its workers' lists by `|`; only the first counts here.
 pub fn cores(text: &str) -> Result<Option<usize>> {
     if ["auto", "all", "nobind"].contains(&text) {
         return Ok(None);
@@ -165,7 +159,7 @@ pub fn list(text: &str) -> Result<List> {
         .or_else(|error| bail!(r#"write a JSON list of strings, such as ["*"] ({error})"#))
 }
 
-/// Cards are sold by the GiB, however the unit is spelled.
+/// A GPU's memory. `80`, `80g` and `80GB` all mean 80 GiB, since that is what such a card has.
 pub fn card_size(text: &str) -> Result<usize> {
     let bytes = match text.trim_end_matches(['G', 'g', 'i', 'B', 'b', ' ']) {
         gib if gib.parse::<f64>().is_ok_and(|gib| gib < 1e5) => gibibytes(gib),

@@ -1,4 +1,4 @@
-//! `--config FILE.yaml`.
+//! Reads `--config FILE.yaml`, whose keys are the names of flags.
 
 use std::path::Path;
 

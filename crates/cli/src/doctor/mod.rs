@@ -15,7 +15,7 @@ use self::report::{Report, Test};
 use crate::args::DoctorArgs;
 use crate::environment::Environment;
 
-/// Whatever fails, it prints all that it has learnt.
+/// Prints the whole report even if something fails, and only then returns the error.
 pub fn doctor(args: &DoctorArgs, environment: &Environment) -> Result<()> {
     let mut report = Report::of_this_machine();
     match Device::open(args.device, environment.cpu_isa, environment.cpu_threads) {

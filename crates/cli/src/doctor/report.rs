@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use sconce_worker::WHAT_TO_SEND;
 
-/// Those that decide which card and libraries are found. None holds a secret, so a report can be posted as it is.
+/// The variables that decide which card and libraries are found. None holds a secret, so a report can be posted as it is.
 const VARIABLES: [&str; 7] = [
     "CONDA_PREFIX",
     "CUDA_HOME",
@@ -24,12 +24,12 @@ pub struct Report {
     version: &'static str,
     cuda_kernels: String,
     system: String,
-    /// NVIDIA's, as it names itself.
+    /// The version line of NVIDIA's kernel module.
     kernel_module: Option<String>,
     environment: BTreeMap<&'static str, String>,
     /// The driver's and cuBLAS's versions, if the device cannot be opened.
     pub libraries: Option<String>,
-    /// None if it cannot be opened.
+    /// `None` if the device cannot be opened.
     pub device: Option<String>,
     pub remark: Option<String>,
     pub tests: Vec<Test>,
@@ -42,7 +42,7 @@ pub struct Test {
     pub name: String,
     pub dtype: &'static str,
     pub passed: bool,
-    /// Its error beside the limit, or why it did not run.
+    /// The test's error and its limit, or why it did not run.
     pub result: String,
 }
 
@@ -50,7 +50,7 @@ pub struct Test {
 pub struct Speed {
     pub bytes_per_second: f64,
     pub flops_per_second: f64,
-    /// As `SCONCE_KERNELS` takes them.
+    /// The kernels that were chosen, in the form that `SCONCE_KERNELS` takes.
     pub choices: String,
     pub kernels: Vec<Timing>,
 }

@@ -4,14 +4,14 @@ use anyhow::{Result, ensure};
 use sconce_chat::ImageRules;
 use sconce_engine::Limits;
 use sconce_models::{Checkpoint, Head, Model, Options, Shards};
-use sconce_worker::{CacheSize, Length};
+use sconce_worker::CacheSize;
 
 use crate::args::values::Quantization;
 use crate::args::{Object, ServeArgs};
 use crate::drafts::Drafts;
 use crate::environment::Environment;
 use crate::pooling::{self, Pooling};
-use crate::{files, images};
+use crate::{images, model_config};
 
 pub fn limits(model: &Model, plan: &CacheSize, args: &ServeArgs, environment: &Environment) -> Limits {
     Limits {
@@ -32,7 +32,7 @@ pub fn log_plan(kind: &str, plan: &CacheSize) {
     );
 }
 
-/// All that follows from the config alone.
+/// What follows from the checkpoint's config files and the flags, without its weights.
 pub struct Declared {
     pub config: Object,
     pub model: Model,
@@ -42,21 +42,18 @@ pub struct Declared {
 
 pub fn declare(checkpoint: &Checkpoint, drafts: Option<&Drafts>, args: &ServeArgs) -> Result<Declared> {
     let loading = &args.loading;
-    let config = files::model_config(checkpoint, loading)?;
+    let config = model_config::read(checkpoint, loading)?;
     let pooling = pooling::decide(checkpoint, &config, args)?;
     ensure!(pooling.is_none() || drafts.is_none(), "a model that pools has no use for drafts");
     let head = pooling.as_ref().map_or(Head::Language, |pooling| pooling.head);
     let images = images::room(args).filter(|_| pooling.is_none() && config.contains_key("vision_config"));
-    let (to_fp8, mtp) =
-        (loading.quantization == Some(Quantization::Fp8), drafts.is_some_and(Drafts::needs_mtp_head));
-    let max_model_len =
-        if let Some(Length::Tokens(length)) = args.engine.max_model_len { Some(length) } else { None };
+    let max_model_len = args.engine.stated_max_model_len();
     let mut model = Model::declare_with_drafter(
         &config,
         Options {
             images,
-            to_fp8,
-            mtp,
+            to_fp8: loading.quantization == Some(Quantization::Fp8),
+            mtp: drafts.is_some_and(Drafts::needs_mtp_head),
             max_model_len,
             head,
             lora: args.lora.room()?,

@@ -1,4 +1,4 @@
-//! `--dry-run`.
+//! `--dry-run`: checks the flags and the model, and prints the memory plan.
 
 use anyhow::Result;
 use sconce_models::NotDownloaded;
@@ -16,7 +16,7 @@ use crate::{adapters, files, text};
 
 /// Takes the steps of a start that read no tensor and write no file.
 pub fn dry_run(name: String, args: &ServeArgs, environment: &Environment) -> Result<()> {
-    // A stated card is in another machine, whose addresses are not these.
+    // With --dry-run-gpu the plan is for another machine, so the address is not tried on this one.
     match (args.dry_run_gpu, &args.http.uds) {
         (Some(_), _) => {}
         (None, Some(file)) => Socket::check_file(file)?,
@@ -26,7 +26,7 @@ pub fn dry_run(name: String, args: &ServeArgs, environment: &Environment) -> Res
     let drafts = Drafts::open(&name, args, environment)?;
     let checkpoint = files::confirmed(files::open(&name, &args.loading, environment)?)?;
     let Declared { config, mut model, pooling, .. } = declare(&checkpoint, drafts.as_ref(), args)?;
-    // Nor need this one have more of the model than its config.
+    // A plan for another machine needs no more of the model than its config.
     let is_bare = args.dry_run_gpu.is_some() && checkpoint.file(text::TOKENIZER)?.is_none();
     if !is_bare && args.loading.load_format != LoadFormat::Dummy {
         match inspect(&mut model, &checkpoint, drafts.as_ref()) {
@@ -44,7 +44,7 @@ pub fn dry_run(name: String, args: &ServeArgs, environment: &Environment) -> Res
         None => {
             let replicas = open_devices(&placement(args, environment)?)?;
             let plan = Device::plan(&replicas, &mut model, &worker_config)?;
-            // It self-tests them.
+            // Making the back ends runs the devices' self-tests.
             in_parallel(replicas, |devices| Backends::new(devices, &plan, &model, &worker_config))
                 .map(|_| plan)?
         }
@@ -69,7 +69,7 @@ pub fn dry_run(name: String, args: &ServeArgs, environment: &Environment) -> Res
     }
     let tokenizer = text::tokenizer(&tokenizer_file)?;
     match pooling {
-        Some(pooling) => pooling.pooler((&checkpoint, &config), &model, (&tokenizer, &template)).map(drop),
+        Some(pooling) => pooling.pooler(&checkpoint, &config, &model, &tokenizer, &template).map(drop),
         None => text::parsers(&template, &args.parsing).map(drop),
     }
 }

@@ -16,9 +16,11 @@ use crate::drafts::Drafts;
 use crate::environment::Environment;
 use crate::{adapters, files, text};
 
-/// Weights up to this size are loaded while the hub is still to confirm them. They take little longer than its answer.
-const BYTES_WORTH_PRESUMING: usize = 2 << 30;
+/// On the CPU, cached weights up to this size are loaded before the hub has confirmed that they are the latest.
+/// Loading them takes little longer than its answer does.
+const MAX_UNCONFIRMED_BYTES: usize = 2 << 30;
 
+/// What a start has settled before it opens the checkpoint. It may load twice, if the hub has a newer commit.
 pub struct Startup<'a> {
     pub server: &'a ServerConfig,
     pub args: &'a ServeArgs,
@@ -36,12 +38,12 @@ impl Startup<'_> {
         checkpoint: Arc<Checkpoint>,
         replicas: Vec<Vec<Device>>,
     ) -> Result<(Frontend, Arc<Metrics>, Option<Adapters>)> {
-        let (&Self { server, args, environment, worker_config, began, .. }, drafts) =
-            (self, self.drafts.as_ref());
+        let &Self { server, args, environment, worker_config, began, .. } = self;
+        let drafts = self.drafts.as_ref();
         let (device, is_dummy) = (&replicas[0][0], args.loading.load_format == LoadFormat::Dummy);
         let Declared { config, mut model, images, pooling } = declare(&checkpoint, drafts, args)?;
         if !matches!(device, Device::Cpu { .. })
-            || model.weight_bytes(model.precision()) > BYTES_WORTH_PRESUMING
+            || model.weight_bytes(model.precision()) > MAX_UNCONFIRMED_BYTES
         {
             checkpoint.confirm()?;
         }
@@ -90,30 +92,32 @@ impl Startup<'_> {
         )?;
         let metrics = Arc::new(metrics.with_adapters(model.adapter_slots())?);
 
-        // Beside the tokenizer, which takes as long as small weights do, and whose faults need not wait for large ones.
-        let (declared, presumed) = (pooling.map(|pooling| (pooling, model.clone())), checkpoint.clone());
-        let weights = std::thread::spawn(move || {
-            let shards = if is_dummy {
-                None
-            } else {
-                Some(shards.map_or_else(|| model.open_shards(&checkpoint), Ok)?)
-            };
-            let load_plan = LoadPlan::new(model, Source { checkpoint, shards }, &plan, &worker_config);
-            load_workers(&load_plan, backends, began).map(|loaded| (loaded, load_plan, plan))
+        // The weights load on a thread of their own. The tokenizer takes as long as small weights do, and an error in it
+        // should not wait for large ones.
+        let pooling = pooling.map(|pooling| (pooling, model.clone()));
+        let weights = std::thread::spawn({
+            let checkpoint = checkpoint.clone();
+            move || {
+                let shards = match shards {
+                    None if !is_dummy => Some(model.open_shards(&checkpoint)?),
+                    inspected => inspected,
+                };
+                let load_plan = LoadPlan::new(model, Source { checkpoint, shards }, &plan, &worker_config);
+                load_workers(&load_plan, backends, began).map(|loaded| (loaded, load_plan, plan))
+            }
         });
         let tokenizer = text::tokenizer(&tokenizer_file)?;
-        let pooler = declared
-            .map(|(pooling, model)| pooling.pooler((&presumed, &config), &model, (&tokenizer, &template)))
+        let pooler = pooling
+            .map(|(pooling, model)| pooling.pooler(&checkpoint, &config, &model, &tokenizer, &template))
             .transpose()?;
         let ((workers, read), load_plan, memory_plan) =
             weights.join().map_err(|_| anyhow!("loading the weights has panicked"))??;
-        presumed.confirm()?;
+        checkpoint.confirm()?;
         if !is_dummy {
-            presumed.update_ref();
-            drafts
-                .iter()
-                .flat_map(|drafts| &drafts.separate)
-                .for_each(|separate| separate.checkpoint.update_ref());
+            checkpoint.update_ref();
+            if let Some(separate) = drafts.and_then(|drafts| drafts.separate.as_ref()) {
+                separate.checkpoint.update_ref();
+            }
         }
         tracing::info!(
             "Loaded in {:.2} s; the weights were read at {:.2} s",
@@ -121,16 +125,15 @@ impl Startup<'_> {
             read.as_secs_f64()
         );
 
-        let (placement, publishers) = (self.placement.clone(), self.publishers.clone());
         let blueprint = Blueprint {
-            placement,
+            placement: self.placement.clone(),
             memory_plan,
             load_plan,
             worker_config,
             metrics: metrics.clone(),
-            publishers,
+            publishers: self.publishers.clone(),
         };
-        let engines = blueprint.start(workers, (engine, limits), args)?;
+        let engines = blueprint.start(workers, engine, limits, args)?;
         Ok((
             Frontend::new(engines, tokenizer, template, defaults, parsers, images).with_pooler(pooler),
             metrics,
@@ -139,7 +142,7 @@ impl Startup<'_> {
     }
 }
 
-/// All at once. Returns too how long after `began` the first had read its weights.
+/// Loads all replicas at once. Also returns how long after `began` the first had read its weights.
 fn load_workers(
     plan: &Arc<LoadPlan>,
     backends: Vec<Backends>,

@@ -1,4 +1,4 @@
-//! `sconce serve`. All that can be refused cheaply is checked before anything is waited for.
+//! `sconce serve`. Whatever is cheap to check is checked before the slow steps, so that a mistake fails at once.
 
 mod declare;
 mod dry_run;
@@ -53,25 +53,26 @@ pub fn serve(args: ServeArgs, mut environment: Environment) -> Result<()> {
     };
     let checkpoint = Arc::new(files::open(&config.model, &args.loading, &environment)?);
     let mut loaded = startup.load(checkpoint.clone(), devices);
+    // A cached checkpoint loads while the hub is asked for its latest commit. If there is a newer one, load that.
     if let Some(latest) = checkpoint.successor()? {
         drop(loaded);
         loaded = startup.load(latest.into(), open_devices(&startup.placement)?);
     }
     let (frontend, metrics, adapters) = loaded?;
     let config = ServerConfig { adapters, ..config };
-    // More threads that tokenize would only take the cores from the model and from the probes.
+    // Blocking threads tokenize. More of them would only take the cores from the model and from the probes.
     let max_blocking = std::thread::available_parallelism().map_or(1, usize::from).max(16);
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .enable_all()
         .max_blocking_threads(max_blocking)
         .build()?;
     let result = runtime.block_on(sconce_server::serve(socket, config, frontend, metrics));
-    // Not waiting for a long prompt that is still being tokenized.
+    // Dropping the runtime would wait for any long prompt that is still being tokenized.
     runtime.shutdown_background();
     result
 }
 
-/// For each replica, those of its ranks.
+/// Returns the devices by replica, and then by rank.
 fn open_devices(placement: &Placement) -> Result<Vec<Vec<Device>>> {
     let replicas = in_parallel(0..placement.replicas, |replica| placement.open(replica))?;
     for (replica, devices) in replicas.iter().enumerate() {

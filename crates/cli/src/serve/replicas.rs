@@ -23,7 +23,8 @@ impl Blueprint {
     pub fn start(
         self,
         workers: Vec<Worker>,
-        (config, limits): (EngineConfig, Limits),
+        config: EngineConfig,
+        limits: Limits,
         args: &ServeArgs,
     ) -> Result<Replicas> {
         let replicas = workers
@@ -41,6 +42,7 @@ impl Blueprint {
             .map_err(anyhow::Error::from_boxed)
     }
 
+    /// Connects a worker to the metrics and to the publisher of cache events.
     fn observed(&self, index: usize, worker: Worker) -> Result<Replica> {
         let publisher = self
             .publishers
@@ -50,7 +52,7 @@ impl Blueprint {
     }
 
     fn add(&self, index: usize) -> Result<Replica> {
-        // The log of graphs would outlast the replica.
+        // An added replica logs no graph statistics: their reporter would go on after the replica is removed.
         let config = WorkerConfig { graph_stats_interval: None, ..self.worker_config };
         let backends =
             Backends::new(self.placement.open(index)?, &self.memory_plan, self.load_plan.model(), &config)?;

@@ -1,4 +1,4 @@
-//! `sconce chat`.
+//! `sconce chat`: a chat with a running server, in the terminal.
 
 use std::io::{IsTerminal, Write};
 
@@ -12,13 +12,13 @@ use super::client::{Client, printable};
 
 #[derive(Args, Debug)]
 pub struct ChatArgs {
-    /// The server
+    /// The server's URL
     #[arg(long, default_value = "http://localhost:8000/v1")]
     url: String,
-    /// [default: the first that the server lists]
+    /// The model to chat with [default: the first that the server lists]
     #[arg(long, visible_alias = "model", value_name = "NAME")]
     model_name: Option<String>,
-    /// For a server that asks for one
+    /// The key, for a server that asks for one
     #[arg(long, value_name = "KEY", env = "OPENAI_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
     /// Begin with this system message

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 pub struct Client {
     http: reqwest::Client,
-    /// Without `/v1`.
+    /// The server's URL, without `/v1`.
     base: String,
 }
 
@@ -44,7 +44,7 @@ impl Client {
         Ok(response)
     }
 
-    /// The one that is named, or else the first that the server lists.
+    /// The model that is named, or else the first that the server lists.
     pub async fn model(&self, named: Option<&String>) -> Result<String> {
         if let Some(name) = named {
             return Ok(name.clone());
@@ -87,7 +87,7 @@ impl Client {
     }
 }
 
-/// Without what a terminal would take for a command.
+/// Drops the control characters that a terminal would take for commands.
 pub fn printable(text: &str) -> String {
     text.replace(|character: char| character.is_control() && !['\n', '\t'].contains(&character), "")
 }

@@ -10,28 +10,28 @@ use crate::args::values::{count, json_object, size};
 
 #[derive(Args, Debug)]
 pub struct BenchArgs {
-    /// In place of --host and --port
+    /// The server's URL, in place of --host and --port
     #[arg(long, value_name = "URL", help_heading = "Server")]
     pub base_url: Option<String>,
     /// The server's address
     #[arg(long, default_value = "127.0.0.1", help_heading = "Server")]
     pub host: String,
-    /// Its port
+    /// The server's port
     #[arg(long, default_value_t = 8000, help_heading = "Server")]
     pub port: u16,
-    /// Text or chat completions
+    /// `openai` sends text completions, and `openai-chat` chats
     #[arg(long, default_value = "openai", help_heading = "Server")]
     pub backend: Backend,
-    /// [default: the back end's usual path]
+    /// The route to call [default: that of --backend]
     #[arg(long, value_name = "PATH", help_heading = "Server")]
     pub endpoint: Option<String>,
-    /// [default: the first that the server lists]
+    /// The model to ask for [default: the first that the server lists]
     #[arg(long, value_name = "NAME", help_heading = "Server")]
     pub model: Option<String>,
-    /// Wins over --model
+    /// The same as --model, and wins over it
     #[arg(long, value_name = "NAME", help_heading = "Server")]
     pub served_model_name: Option<String>,
-    /// For a server that asks for one
+    /// The key, for a server that asks for one
     #[arg(long, value_name = "KEY", env = "OPENAI_API_KEY", hide_env_values = true, help_heading = "Server")]
     pub api_key: Option<String>,
     /// Further headers
@@ -44,13 +44,13 @@ pub struct BenchArgs {
     /// Requests a second, at random moments; `inf` sends all at once
     #[arg(long, value_name = "RATE", default_value = "inf", value_parser = rate, help_heading = "Load")]
     pub request_rate: f64,
-    /// The most in flight
+    /// The most requests in flight [default: no limit]
     #[arg(long, value_name = "N", value_parser = count, help_heading = "Load")]
     pub max_concurrency: Option<usize>,
     /// Further requests that go first, and are not measured
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Load")]
     pub num_warmups: usize,
-    /// Use another for each run, or the prefix cache will have the prompts
+    /// The seed of the prompts. Use another for each run, or the prefix cache will have them
     #[arg(long, default_value_t = 0, help_heading = "Load")]
     pub seed: u64,
 
@@ -69,19 +69,19 @@ pub struct BenchArgs {
     /// Both lengths vary by up to this share, either way
     #[arg(long, value_name = "SHARE", default_value = "0", value_parser = share, help_heading = "Requests")]
     pub random_range_ratio: f64,
-    /// Always sent, as vLLM does with random prompts
+    /// Has no effect: ignore_eos is always sent, as vLLM does with random prompts
     #[arg(long, help_heading = "Requests")]
     pub ignore_eos: bool,
-    /// [default: the server's]
+    /// The sampling temperature [default: the server's]
     #[arg(long, help_heading = "Requests")]
     pub temperature: Option<f64>,
-    /// [default: the server's]
+    /// The requests' top_p [default: the server's]
     #[arg(long, help_heading = "Requests")]
     pub top_p: Option<f64>,
-    /// [default: the server's]
+    /// The requests' top_k [default: the server's]
     #[arg(long, help_heading = "Requests")]
     pub top_k: Option<i64>,
-    /// Further fields. One that is null is left out
+    /// Further fields for each request. A null removes that field
     #[arg(long, value_name = "JSON", value_parser = json_object, help_heading = "Requests")]
     pub extra_body: Option<Object>,
 
@@ -94,19 +94,19 @@ pub struct BenchArgs {
         help_heading = "Results"
     )]
     pub percentile_metrics: Vec<Latency>,
-    /// Beside the mean and the median
+    /// The percentiles to report, beside the mean and the median
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "90,99", value_parser = percentile, help_heading = "Results")]
     pub metric_percentiles: Vec<f64>,
     /// Print one JSON object in place of the table
     #[arg(long, help_heading = "Results")]
     pub json: bool,
-    /// Write that object to a file too
+    /// Also write the results to a file, as JSON
     #[arg(long, help_heading = "Results")]
     pub save_result: bool,
-    /// Its folder
+    /// The folder for that file
     #[arg(long, value_name = "FOLDER", default_value = ".", help_heading = "Results")]
     pub result_dir: PathBuf,
-    /// [default: bench-DATE.json]
+    /// The name of that file, which implies --save-result [default: bench-DATE-TIME.json]
     #[arg(long, value_name = "NAME", help_heading = "Results")]
     pub result_filename: Option<String>,
     /// No progress bar

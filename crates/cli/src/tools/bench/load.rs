@@ -57,7 +57,7 @@ impl<'a> Load<'a> {
         body
     }
 
-    /// Until the next request, as in a Poisson process.
+    /// The time until the next request, as in a Poisson process.
     pub fn pause(&mut self) -> Duration {
         Duration::from_secs_f64((1.0 - self.rng.f64()).ln().abs() / self.args.request_rate)
     }

@@ -25,14 +25,14 @@ async fn time(client: &Client, path: &str, body: &Value) -> Result<Timing> {
     let (began, mut chunks, mut usage) = (Instant::now(), Vec::new(), Value::Null);
     let note = |mut chunk: Value| {
         // The role comes in a chunk of its own, which may be early.
-        let choice = &chunk["choices"][0];
-        if choice.is_object()
-            && !(choice["delta"]["role"].is_string()
-                && choice["delta"]["content"].as_str().is_none_or(str::is_empty))
-        {
+        let (choice, delta) = (&chunk["choices"][0], &chunk["choices"][0]["delta"]);
+        let is_only_role = delta["role"].is_string() && delta["content"].as_str().is_none_or(str::is_empty);
+        if choice.is_object() && !is_only_role {
             chunks.push(began.elapsed().as_secs_f64());
         }
-        usage = Some(chunk["usage"].take()).filter(Value::is_object).unwrap_or(usage.take());
+        if chunk["usage"].is_object() {
+            usage = chunk["usage"].take();
+        }
         Ok(())
     };
     client.stream(path, body, note).await?;
@@ -41,7 +41,7 @@ async fn time(client: &Client, path: &str, body: &Value) -> Result<Timing> {
     Ok(Timing { chunks, input_tokens: count("prompt_tokens")?, output_tokens: count("completion_tokens")? })
 }
 
-/// Its folder is made before the run, so that no results are lost for a mistyped one.
+/// Makes the file's folder before the run, so that a bad path does not cost the results.
 fn result_file(args: &BenchArgs) -> Result<Option<PathBuf>> {
     let dated = || jiff::ZonedDateTime::now().strftime("bench-%Y%m%d-%H%M%S.json").to_string();
     let name = args.result_filename.clone().or_else(|| args.save_result.then(dated));
@@ -53,7 +53,8 @@ fn result_file(args: &BenchArgs) -> Result<Option<PathBuf>> {
 }
 
 pub async fn bench(args: BenchArgs) -> Result<()> {
-    let _the_old_one_stays = rlimit::increase_nofile_limit(u64::MAX);
+    // Each request in flight is an open file. If the limit cannot be raised, the run goes on with the old one.
+    _ = rlimit::increase_nofile_limit(u64::MAX);
     let url = args.base_url.clone().unwrap_or(format!("{}:{}", args.host, args.port));
     let client = Arc::new(Client::new(&url, args.api_key.as_deref(), &args.header)?);
     let model = client.model(args.served_model_name.as_ref().or(args.model.as_ref())).await?;
@@ -77,7 +78,12 @@ pub async fn bench(args: BenchArgs) -> Result<()> {
             tokio::time::sleep_until(began + due).await;
         }
         let slot = slots.clone().acquire_owned().await?;
-        requests.spawn(async move { (time(&client, &path, &body).await, bar.inc(1), slot).0 });
+        requests.spawn(async move {
+            let timing = time(&client, &path, &body).await;
+            bar.inc(1);
+            drop(slot);
+            timing
+        });
         due += load.pause();
     }
     let (timings, failures): (Vec<_>, Vec<_>) =

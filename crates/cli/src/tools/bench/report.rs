@@ -5,14 +5,14 @@ use serde_json::{Value, json};
 use super::args::{BenchArgs, Latency};
 
 pub struct Timing {
-    /// When each came, in seconds from the request. Not empty.
+    /// When each chunk came, in seconds from the request. Not empty.
     pub chunks: Vec<f64>,
     pub input_tokens: u64,
     pub output_tokens: u64,
 }
 
 impl Latency {
-    /// Its key, and its label.
+    /// The latency's key in the JSON, and its label in the table.
     fn names(self) -> (&'static str, &'static str) {
         match self {
             Self::Ttft => ("ttft", "Time to first token"),
@@ -35,13 +35,13 @@ impl Latency {
     }
 }
 
-/// Between the two nearest, as NumPy does it.
+/// Interpolates between the two nearest values, as NumPy does.
 fn percentile(sorted: &[f64], percent: f64) -> Option<f64> {
     let place = percent / 100.0 * sorted.len().checked_sub(1)? as f64;
     Some(sorted[place as usize] * (1.0 - place.fract()) + sorted[place.ceil() as usize] * place.fract())
 }
 
-/// With the name of each.
+/// The percentiles to report, each with its name.
 fn percents(args: &BenchArgs) -> impl Iterator<Item = (String, f64)> {
     [("median".into(), 50.0)]
         .into_iter()

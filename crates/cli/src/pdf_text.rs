@@ -10,14 +10,14 @@ use sconce_chat::stand_in;
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(5);
-/// The server ends it sooner, unless the server has been killed.
+/// The server ends this process sooner. This limit is for when the server has been killed.
 const MAX_TIME: Duration = Duration::from_secs(60);
 
-/// Each page is written at once, so that those before a fault are not lost.
+/// Exits if it takes `max_bytes` of memory. Each page is written as soon as it is read, so a failure loses no earlier one.
 pub fn pdf_text(max_bytes: u64) -> Result<()> {
     let own = sysinfo::get_current_pid().map_err(anyhow::Error::msg)?;
     let mut system = System::new()?;
-    // A limit on the address space would not do, since the allocator reserves a gigabyte at the start.
+    // A thread watches the memory. A limit on the address space would not do, since the allocator reserves a gigabyte.
     std::thread::spawn(move || {
         let (began, memory) = (Instant::now(), ProcessRefreshKind::nothing().with_memory());
         while system.process(own).is_none_or(|process| process.memory() < max_bytes)
