@@ -34,6 +34,13 @@ struct Faulty {
     lively: bool,
 }
 
+/// A device is slow to free its memory, and `/health` must not wait for that.
+impl Drop for Faulty {
+    fn drop(&mut self) {
+        std::thread::sleep(Duration::from_millis(500));
+    }
+}
+
 impl Executor for Faulty {
     fn cache_layout(&self) -> &CacheLayout {
         self.runner.cache_layout()

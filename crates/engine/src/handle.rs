@@ -65,11 +65,13 @@ impl Engine {
             );
         }
         let takes_snapshots = config.prefix_caching && layout.state_blocks() > 0;
-        let (commands, mut inbox) = unbounded_channel();
+        let (commands, inbox) = unbounded_channel();
         let (heartbeat, heartbeat_watch) = (executor.heartbeat(), Arc::<HeartbeatWatch>::default());
         let mut step_loop = StepLoop::new(config, executor, observer, directory.clone());
         let (engine_state, beating) = (step_loop.engine_state(), heartbeat_watch.clone());
         std::thread::Builder::new().name("engine".into()).spawn(move || {
+            // A panic drops a local before the captured loop, so the engine is dead before its requests fail.
+            let mut inbox = inbox;
             if let Err(fault) = step_loop.run(&mut inbox, &beating) {
                 tracing::error!("The engine has stopped: {fault}");
             }
