@@ -4,8 +4,9 @@ use std::io::Cursor;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use fast_image_resize::images::{Image, ImageRef};
-use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
+use fast_image_resize::images::{TypedImage, TypedImageRef};
+use fast_image_resize::pixels::U8x3;
+use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageReader, RgbImage};
 
@@ -108,14 +109,15 @@ impl<'a> Picture<'a> {
 
 /// Resizes 8-bit RGB from one height and width to another.
 pub(super) fn resized(rgb: &[u8], from: (u32, u32), to: (u32, u32), filter: FilterType) -> Result<Vec<u8>> {
-    let source = ImageRef::new(from.1, from.0, rgb, PixelType::U8x3)?;
-    let mut resized = Image::new(to.1, to.0, PixelType::U8x3);
-    Resizer::new().resize(
+    let source = TypedImageRef::<U8x3>::from_buffer(from.1, from.0, rgb)?;
+    let mut resized = vec![0; 3 * to.0 as usize * to.1 as usize];
+    // The untyped call would compile the kernels of every pixel type.
+    Resizer::new().resize_typed(
         &source,
-        &mut resized,
+        &mut TypedImage::from_buffer(to.1, to.0, &mut resized)?,
         &ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter)),
     )?;
-    Ok(resized.into_vec())
+    Ok(resized)
 }
 
 /// The largest image of an ICO file, if it is a PNG. The library would take only one that has transparency.
