@@ -29,6 +29,12 @@ fn a_batch_answers_each_conversation_as_it_would_alone() {
         let alone = server.ok(CHAT, &chat(json!({ "messages": messages })))["choices"][0].take();
         assert_eq!(reply["choices"][index], merged(alone, json!({ "index": index })));
     }
+    let asks = json!({ "prompt_logprobs": 1, "return_token_ids": true, "return_prompt_text": true });
+    let reply = server.ok(path, &chat(merged(json!({ "messages": chats }), asks.clone())));
+    let alone = server.ok(CHAT, &chat(merged(json!({ "messages": chats[1] }), asks)));
+    for field in ["prompt_logprobs", "prompt_token_ids", "prompt_text"] {
+        assert!(reply["choices"][1][field] == alone[field] && !alone[field].is_null(), "{field}");
+    }
     for (name, value) in [("n", json!(2)), ("stream", json!(true)), ("messages", json!([]))] {
         assert_refused(&server, path, &merged(json!({ "messages": chats }), json!({ name: value })), name);
     }
@@ -89,6 +95,14 @@ fn a_score_is_the_probability_of_the_first_label() {
         odds(&[97, 99, 100], 9) / (odds(&[97, 99, 100], 9) + odds(&[97, 99, 100], 5)),
     );
     assert_close(&score(json!({ "apply_softmax": false, "item_first": true })), odds(&[99, 100, 97], 9));
+    let named = server.ok("/generative_scoring", &merged(ask.clone(), json!({ "request_id": "own" })));
+    assert_eq!(named["id"], "generative-scoring-own");
+    assert_refused(
+        &server,
+        "/generative_scoring",
+        &merged(ask.clone(), json!({ "priority": "high" })),
+        "priority",
+    );
     for name in ["items", "label_token_ids"] {
         assert_refused(&server, "/generative_scoring", &merged(ask.clone(), json!({ name: [] })), name);
     }
@@ -102,7 +116,9 @@ fn decisions_come_from_the_odds_of_their_letters() {
         "urgent": { "type": "noul", "instructions": "Now?" },
         "mood": { "type": "score", "instructions": "How?", "criteria": ["calm", "cross", "wild"] },
     });
-    let reply = server.ok("/v1/systemone", &json!({ "state": { "a": 1 }, "questions": questions }));
+    let reply = server
+        .ok("/v1/systemone", &json!({ "state": { "a": 1 }, "questions": questions, "request_id": "own" }));
+    assert_eq!(reply["id"], "decision-own");
     let text = "{\"a\":1}\n\nQuestion: Who?\nA. sales: Money\nB. help\nAnswer with the letter alone.";
     let prompt =
         server.ok("/tokenize", &json!({ "messages": [{ "role": "user", "content": text }] }))["tokens"]

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::chat::{self, ChatChoice, ChatWriter};
+use super::chat::{self, ChatChoice, ChatWriter, WholePrompt};
 use super::reply::{Heading, Ready, Reply};
 use crate::app::App;
 use crate::body::JsonBody;
@@ -33,7 +33,16 @@ struct BatchRequest {
 
 #[derive(Serialize, ToSchema)]
 struct BatchCompletion {
-    choices: Vec<ChatChoice>,
+    choices: Vec<BatchChoice>,
+}
+
+/// Each has a prompt of its own, and so also has what a single chat's reply says of its prompt, if any of that is asked for.
+#[derive(Serialize, ToSchema)]
+struct BatchChoice {
+    #[serde(flatten)]
+    choice: ChatChoice,
+    #[serde(flatten)]
+    prompt: Option<WholePrompt>,
 }
 
 fn prepare(
@@ -94,7 +103,10 @@ pub async fn batch(
     }
     let (mut choices, mut usage) = (Vec::new(), Usage::default());
     for (choice, (mut run, mut writer)) in runs.into_iter().enumerate() {
-        choices.extend(run.rest().await?.into_iter().map(|delta| writer.choice(Delta { choice, ..delta })));
+        for delta in run.rest().await? {
+            let prompt = Some(writer.whole_prompt(&run.generation)).filter(|prompt| !prompt.is_empty());
+            choices.push(BatchChoice { choice: writer.choice(Delta { choice, ..delta }), prompt });
+        }
         let own = run.generation.usage();
         usage.prompt_tokens += own.prompt_tokens;
         usage.cached_tokens += own.cached_tokens;

@@ -162,9 +162,24 @@ impl ChatRequest {
 #[derive(Serialize, ToSchema)]
 pub struct ChatCompletion {
     choices: Vec<ChatChoice>,
+    #[serde(flatten)]
+    prompt: WholePrompt,
+}
+
+/// What a whole reply says of its prompt.
+#[derive(Serialize, ToSchema)]
+pub struct WholePrompt {
     prompt_logprobs: Option<PromptLogprobs>,
     #[serde(flatten)]
-    prompt: PromptDetails,
+    details: PromptDetails,
+}
+
+impl WholePrompt {
+    pub fn is_empty(&self) -> bool {
+        self.prompt_logprobs.is_none()
+            && self.details.prompt_token_ids.is_none()
+            && self.details.prompt_text.is_none()
+    }
 }
 
 #[derive(Default, Serialize, ToSchema)]
@@ -271,6 +286,15 @@ impl ChatWriter {
         }
     }
 
+    pub fn whole_prompt(&mut self, generation: &Generation) -> WholePrompt {
+        WholePrompt {
+            prompt_logprobs: self
+                .prompt_logprobs
+                .map(|top| PromptLogprobs::new(&generation.prompt_logprobs(0), top)),
+            details: self.prompt.take().unwrap_or_default(),
+        }
+    }
+
     pub fn choice(&mut self, mut delta: Delta) -> ChatChoice {
         let details = self.details(&mut delta);
         let chose_to_call =
@@ -299,10 +323,7 @@ impl Writer for ChatWriter {
     fn whole(&mut self, generation: &Generation, deltas: Vec<Delta>) -> ChatCompletion {
         ChatCompletion {
             choices: deltas.into_iter().map(|delta| self.choice(delta)).collect(),
-            prompt_logprobs: self
-                .prompt_logprobs
-                .map(|top| PromptLogprobs::new(&generation.prompt_logprobs(0), top)),
-            prompt: self.prompt.take().unwrap_or_default(),
+            prompt: self.whole_prompt(generation),
         }
     }
 

@@ -5,15 +5,15 @@ use std::time::Instant;
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use sconce_chat::{Conversation, Logprob, Message, Prepared};
-use sconce_engine::{Adapter, Charge, Invalid};
+use sconce_engine::{Charge, Invalid};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use super::labels::{prepare_labels, read_labels, shares};
-use crate::app::{App, random_id, unix_time};
+use super::labels::{CommonFields, Settings, prepare_labels, read_labels, shares};
+use crate::app::{App, unix_time};
 use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::intake::Pending;
@@ -21,15 +21,14 @@ use crate::start::Start;
 
 const MAX_QUESTIONS: usize = 64;
 
+/// `model`, `cache_salt`, `priority` and `request_id` apply too.
 #[derive(Deserialize, ToSchema)]
 struct DecisionRequest {
-    model: Option<String>,
     /// A text, or any JSON.
     state: Value,
     instructions: Option<String>,
     /// By their ids.
     questions: std::collections::BTreeMap<String, Question>,
-    cache_salt: Option<String>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -94,7 +93,7 @@ impl DecisionRequest {
     fn prepare(
         self,
         app: &App,
-        adapter: Option<Arc<Adapter>>,
+        settings: Settings,
         memory: &Charge,
     ) -> Result<(Prepared, Vec<Asked>, Vec<u32>), ApiError> {
         if !(1..=MAX_QUESTIONS).contains(&self.questions.len()) {
@@ -135,7 +134,7 @@ impl DecisionRequest {
             ApiError::new(StatusCode::NOT_IMPLEMENTED, "NotImplementedError", None, message)
         };
         let letters = letters.filter(|_| !app.frontend.opens_reasoning(&prompts)).ok_or_else(unfit)?;
-        let prepared = prepare_labels(app, prompts, letters.clone(), self.cache_salt, adapter, memory)?;
+        let prepared = prepare_labels(app, prompts, letters.clone(), settings, memory)?;
         Ok((prepared, asked, letters))
     }
 }
@@ -169,14 +168,20 @@ impl Asked {
     post, path = "/v1/systemone", request_body = DecisionRequest,
     responses((status = 200, description = "OK", body = Object)),
 )]
-pub async fn systemone(State(app): State<Arc<App>>, body: JsonBody) -> Result<Json<Value>, ApiError> {
-    let (id, arrived) = (format!("decision-{}", random_id()), Instant::now());
-    let preparing = app.intake(body, |app, fields| {
+pub async fn systemone(
+    State(app): State<Arc<App>>,
+    headers: HeaderMap,
+    body: JsonBody,
+) -> Result<Json<Value>, ApiError> {
+    let arrived = Instant::now();
+    let preparing = app.intake(body, move |app, fields| {
         let request: DecisionRequest = fields.take()?;
-        let adapter = app.check_model(request.model.as_deref())?;
-        Ok(Pending::without_files(|app, memory| request.prepare(app, adapter, memory)))
+        let (settings, id) = fields.take::<CommonFields>()?.check(app, &headers)?;
+        Ok(Pending::without_files(move |app, memory| {
+            Ok((format!("decision-{id}"), request.prepare(app, settings, memory)?))
+        }))
     });
-    let (prepared, asked, letters) = preparing.await?;
+    let (id, (prepared, asked, letters)) = preparing.await?;
     let model = app.name_of(prepared.request.adapter.as_deref()).to_owned();
     let (readings, usage) = read_labels(&app, prepared, Start::whole(id.clone(), arrived)).await?;
     let mut reply = json!({

@@ -2,29 +2,62 @@
 
 use std::sync::Arc;
 
+use axum::http::HeaderMap;
 use sconce_chat::{Logprob, Prepared, Prompt, TextRequest, Usage};
 use sconce_engine::{Adapter, Charge, Logprobs, Refused, Sampling};
+use serde::Deserialize;
 
 use crate::app::App;
 use crate::error::ApiError;
-use crate::openai::options::check_salt;
+use crate::json::Int;
+use crate::openai::options::{check_salt, priority, request_id};
 use crate::run::Run;
 use crate::start::Start;
+
+/// The fields that both routes have.
+#[derive(Deserialize)]
+pub struct CommonFields {
+    model: Option<String>,
+    cache_salt: Option<String>,
+    priority: Option<Int>,
+    request_id: Option<String>,
+}
+
+/// Those fields and their headers, checked.
+pub struct Settings {
+    adapter: Option<Arc<Adapter>>,
+    cache_salt: Option<String>,
+    priority: i64,
+}
+
+impl CommonFields {
+    /// Also returns the request's id.
+    pub fn check(self, app: &App, headers: &HeaderMap) -> Result<(Settings, String), ApiError> {
+        let settings = Settings {
+            adapter: app.check_model(self.model.as_deref())?,
+            cache_salt: self.cache_salt.map(check_salt).transpose()?,
+            priority: priority(self.priority, headers)?,
+        };
+        Ok((settings, request_id(self.request_id.as_deref(), headers)?))
+    }
+}
 
 /// A request for one greedy token after each prompt, with the logprobs of the `labels`.
 pub fn prepare_labels(
     app: &App,
     prompts: Vec<Vec<u32>>,
     labels: Vec<u32>,
-    salt: Option<String>,
-    adapter: Option<Arc<Adapter>>,
+    settings: Settings,
     memory: &Charge,
 ) -> Result<Prepared, Refused> {
     let logprobs = Some(Logprobs { token_ids: Some(labels), ..Logprobs::default() });
     let sampling = Sampling { temperature: 0.0, logprobs, ..Sampling::default() };
     let mut request = TextRequest::plain(prompts.into_iter().map(Prompt::Tokens).collect(), 1, sampling);
-    request.spec.cache_salt = salt.map(check_salt).transpose()?;
-    request.spec.adapter = adapter;
+    Settings {
+        adapter: request.spec.adapter,
+        cache_salt: request.spec.cache_salt,
+        priority: request.spec.priority,
+    } = settings;
     app.frontend.prepare(request, &[], memory)
 }
 

@@ -4,15 +4,16 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use axum::extract::State;
+use axum::http::HeaderMap;
 use axum::response::Response;
 use sconce_chat::Prepared;
-use sconce_engine::{Adapter, Charge, Invalid, Refused};
+use sconce_engine::{Charge, Invalid, Refused};
 use serde::Deserialize;
 use serde_json::json;
 use utoipa::ToSchema;
 
-use super::labels::{prepare_labels, read_labels, shares};
-use crate::app::{App, random_id};
+use super::labels::{CommonFields, Settings, prepare_labels, read_labels, shares};
+use crate::app::App;
 use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::intake::Pending;
@@ -24,9 +25,9 @@ use crate::start::Start;
 /// A limit on the query's tokens times the items, since the query is repeated for each.
 const MAX_TOKENS: usize = 1 << 24;
 
+/// `model`, `cache_salt`, `priority` and `request_id` apply too.
 #[derive(Deserialize, ToSchema)]
 struct ScoringRequest {
-    model: Option<String>,
     query: TextOrTokens,
     items: Vec<TextOrTokens>,
     /// The score is that of the first.
@@ -35,7 +36,6 @@ struct ScoringRequest {
     apply_softmax: Option<bool>,
     item_first: Option<bool>,
     add_special_tokens: Option<bool>,
-    cache_salt: Option<String>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -50,7 +50,7 @@ impl ScoringRequest {
     fn prepare(
         &self,
         app: &App,
-        adapter: Option<Arc<Adapter>>,
+        settings: Settings,
         memory: &Charge,
     ) -> Result<(Prepared, Vec<u32>), Refused> {
         let (limits, item_first) = (app.frontend.limits(), self.item_first == Some(true));
@@ -79,8 +79,7 @@ impl ScoringRequest {
         }
         let labels = token_ids(&self.label_token_ids, "label_token_ids", limits)?;
         let prompts = self.items.iter().map(join).collect::<Result<_, Refused>>()?;
-        let prepared =
-            prepare_labels(app, prompts, labels.clone(), self.cache_salt.clone(), adapter, memory)?;
+        let prepared = prepare_labels(app, prompts, labels.clone(), settings, memory)?;
         Ok((prepared, labels))
     }
 }
@@ -90,19 +89,23 @@ impl ScoringRequest {
     post, path = "/generative_scoring", request_body = ScoringRequest,
     responses((status = 200, description = "OK", body = Object)),
 )]
-pub async fn generative_scoring(State(app): State<Arc<App>>, body: JsonBody) -> Result<Response, ApiError> {
+pub async fn generative_scoring(
+    State(app): State<Arc<App>>,
+    headers: HeaderMap,
+    body: JsonBody,
+) -> Result<Response, ApiError> {
     let arrived = Instant::now();
-    let preparing = app.intake(body, |app, fields| {
+    let preparing = app.intake(body, move |app, fields| {
         let request: ScoringRequest = fields.take()?;
-        let adapter = app.check_model(request.model.as_deref())?;
+        let (settings, id) = fields.take::<CommonFields>()?.check(app, &headers)?;
         Ok(Pending::without_files(move |app, memory| {
-            let (prepared, labels) = request.prepare(app, adapter, memory)?;
-            Ok((prepared, labels, request.apply_softmax != Some(false)))
+            let (prepared, labels) = request.prepare(app, settings, memory)?;
+            Ok((id, prepared, labels, request.apply_softmax != Some(false)))
         }))
     });
-    let (prepared, labels, among_labels) = preparing.await?;
+    let (id, prepared, labels, among_labels) = preparing.await?;
     let model = app.name_of(prepared.request.adapter.as_deref());
-    let heading = Heading::of(&app, format!("generative-scoring-{}", random_id()), "list", model);
+    let heading = Heading::of(&app, format!("generative-scoring-{id}"), "list", model);
     let (readings, usage) = read_labels(&app, prepared, Start::whole(heading.id.clone(), arrived)).await?;
     let data = readings.iter().enumerate().map(|(index, reading)| {
         let (shares, total) = shares(reading, &labels);
