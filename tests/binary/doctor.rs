@@ -15,7 +15,7 @@ fn it_names_the_build_and_the_device_and_passes_its_tests() {
     let text = doctor(&["--device", "cpu"]);
     assert!(text.contains(env!("CARGO_PKG_VERSION")) && text.contains("the CPU with"), "{text}");
     assert_eq!(text.contains("without --features cuda"), cfg!(not(feature = "cuda")), "{text}");
-    let of_dot_products = sconce_ops::Bf16Dot::native().map_or(0, |_| 9);
+    let of_dot_products = sconce_ops::Bf16Dot::available().first().map_or(0, |_| 9);
     assert_eq!(text.matches("\n  ok ").count(), 41 + of_dot_products, "{text}");
     assert!(text.lines().last().unwrap().contains("sconce doctor --json"), "{text}");
 }

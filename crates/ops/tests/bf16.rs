@@ -1,28 +1,32 @@
-//! The CPU's dot products of BF16 pairs: this processor's, if it has any, and their portable twin.
+//! The CPU's dot products of BF16 pairs: this processor's, if it has any, and their portable twins.
 
 use candle_core::{Device, Tensor};
 use sconce_ops::selftest::*;
 use sconce_ops::*;
 
 fn dots() -> impl Iterator<Item = Bf16Dot> {
-    Bf16Dot::native().into_iter().chain([Bf16Dot::PORTABLE])
+    Bf16Dot::available().into_iter().chain([Bf16Dot::PORTABLE, Bf16Dot::EMULATED_AMX])
 }
 
 fn cpu(dot: Bf16Dot, threads: usize) -> Cpu {
     Cpu::new(Isa::available()[0], threads).unwrap().with_bf16_dot(dot)
 }
 
+fn agree_by(dot: Bf16Dot, case: &dyn Case) {
+    let finding = judge(case, &TestBackend::Cpu(cpu(dot, 3))).unwrap();
+    assert!(finding.passed(), "{case:?} by {dot:?}: {finding:?}");
+}
+
 fn agree(case: &dyn Case) {
-    for dot in dots() {
-        let finding = judge(case, &TestBackend::Cpu(cpu(dot, 3))).unwrap();
-        assert!(finding.passed(), "{case:?} by {dot:?}: {finding:?}");
-    }
+    dots().for_each(|dot| agree_by(dot, case));
 }
 
 #[test]
 fn gemms_are_right_in_every_format() {
-    bf16_self_tests(Format::ALL).iter().for_each(|case| agree(case.as_ref()));
-    let rows = &[1, 2, 5, 12, 13, 97];
+    dots().for_each(|dot| {
+        bf16_self_tests(dot, Format::ALL).iter().for_each(|case| agree_by(dot, case.as_ref()))
+    });
+    let rows = &[1, 2, 5, 12, 13, 16, 17, 32, 33, 97];
     for (outputs, inputs) in [([32, 64], 64), ([5, 70], 37), ([1, 1], 2), ([130, 200], 100), ([16, 1], 18944)]
     {
         agree(&InBf16::exact(Linear {
@@ -34,7 +38,8 @@ fn gemms_are_right_in_every_format() {
         }));
     }
     for format in Format::ALL {
-        agree(&InBf16::exact(QuantLinear { rows, dense_outputs: 8, ..QuantLinear::unrounded(format) }));
+        let case = QuantLinear { rows, dense_outputs: 8, ..QuantLinear::unrounded(format) };
+        dots().for_each(|dot| agree_by(dot, &InBf16::quantized(case, dot)));
     }
 }
 
@@ -45,6 +50,7 @@ fn attention_is_right() {
         plain,
         Attention { group: 7, head_dim: 128, context: &[600, 3], ..plain },
         Attention { group: 1, head_dim: 18, rotated: 18, window: Some(37), sinks: true, ..plain },
+        Attention { group: 2, head_dim: 64, window: Some(37), context: &[270, 31], sinks: true, ..plain },
         Attention { mask: Mask::BidirectionalImages, head_dim: 72, ..plain },
     ] {
         agree(&InBf16::rounding(case));
@@ -71,7 +77,7 @@ fn a_row_gets_the_same_bits_in_any_batch() {
             let all = product(cpu(dot, 1), 100);
             assert!(all != product(Cpu::new(Isa::available()[0], 1).unwrap(), 100));
             assert!(
-                (1..=14).chain([100]).all(|rows| product(cpu(dot, 2), rows) == all[..rows]),
+                (1..=14).chain([17, 33, 100]).all(|rows| product(cpu(dot, 2), rows) == all[..rows]),
                 "{:?} by {dot:?}",
                 shard.format()
             );

@@ -27,22 +27,17 @@ impl Backends {
         model: &Model,
         config: &WorkerConfig,
     ) -> Result<Self> {
-        let (mut teams, mut dot) = (Vec::new(), None);
+        let dot = match devices.first() {
+            Some(Device::Cpu { cpu, isa, .. }) if wants_bf16(model, config) => bf16_dot(cpu, *isa, model),
+            _ => None,
+        };
+        let rounds_weights = model.precision() != Precision::Bf16;
+        let mut teams = Vec::new();
         for device in &devices {
             match device {
-                Device::Cpu { cpu, isa, cores, .. } => {
-                    if teams.is_empty() && wants_bf16(model, config) {
-                        dot = bf16_dot(cpu, *isa, model);
-                    }
-                    teams.push((
-                        dot.map_or_else(
-                            || cpu.clone(),
-                            |dot| {
-                                cpu.with_bf16_dot(dot).rounding_weights(model.precision() != Precision::Bf16)
-                            },
-                        ),
-                        cores.clone(),
-                    ));
+                Device::Cpu { cpu, cores, .. } => {
+                    let with_dot = dot.map(|dot| cpu.with_bf16_dot(dot).rounding_weights(rounds_weights));
+                    teams.push((with_dot.unwrap_or_else(|| cpu.clone()), cores.clone()));
                 }
                 #[cfg(feature = "cuda")]
                 Device::Gpu(_) => {
@@ -106,9 +101,9 @@ fn wants_bf16(model: &Model, config: &WorkerConfig) -> bool {
 
 /// If the processor has one that is faster than F32, and that passes its self-test.
 fn bf16_dot(cpu: &Cpu, isa: Isa, model: &Model) -> Option<Bf16Dot> {
-    let dot = Bf16Dot::native().filter(|dot| dot.is_faster() && dot.isa_name() == isa.name())?;
+    let dot = Bf16Dot::available().into_iter().find(|dot| dot.is_faster() && dot.isa_name() == isa.name())?;
     let formats = model.formats().into_iter().chain(model.expert_formats().into_iter().flatten());
-    for case in bf16_self_tests(BTreeSet::from_iter(formats)) {
+    for case in bf16_self_tests(dot, BTreeSet::from_iter(formats)) {
         let result = judge(case.as_ref(), &TestBackend::Cpu(cpu.with_bf16_dot(dot)));
         if !result.as_ref().is_ok_and(|result| result.passed()) {
             tracing::warn!(
@@ -120,7 +115,8 @@ fn bf16_dot(cpu: &Cpu, isa: Isa, model: &Model) -> Option<Bf16Dot> {
         }
     }
     tracing::info!(
-        "GEMMs and attention round their inputs to BF16, which is faster here. --dtype float32 does not"
+        "GEMMs and attention round their inputs to BF16, which is faster here ({}). --dtype float32 does not",
+        dot.name()
     );
     Some(dot)
 }

@@ -48,8 +48,9 @@ fn examine(device: Device, environment: &Environment, report: &mut Report) {
             report.tests.extend(
                 selftest::self_tests().iter().map(|case| test(case.as_ref(), &tested, Precision::F32)),
             );
-            if let Some(tested) = Bf16Dot::native().map(|dot| TestBackend::Cpu(cpu.with_bf16_dot(dot))) {
-                let cases = selftest::bf16_self_tests(Format::ALL);
+            if let Some(&dot) = Bf16Dot::available().first() {
+                let (tested, cases) =
+                    (TestBackend::Cpu(cpu.with_bf16_dot(dot)), selftest::bf16_self_tests(dot, Format::ALL));
                 report.tests.extend(cases.iter().map(|case| test(case.as_ref(), &tested, Precision::Bf16)));
             }
         }

@@ -13,9 +13,9 @@ pub const ROWS_PER_BAND: usize = 96;
 /// Tiles take turns over a piece of a panel, which stays in the second-level cache beside the piece after it.
 const RUNS_PER_PIECE: usize = 64;
 /// The same for a piece that stays in the first-level cache: one that is dequantized first, or that dot products take.
-const RUNS_PER_WIDE_PIECE: usize = 8;
+pub const RUNS_PER_WIDE_PIECE: usize = 8;
 /// How far ahead a lone pass prefetches.
-const RUNS_AHEAD: usize = 8;
+pub const RUNS_AHEAD: usize = 8;
 /// Of the inner loop, which the compiler would not unroll. Each turn prefetches from one plane.
 const INPUTS_PER_TURN: usize = RUN / PLANES;
 /// Vectors in half a group, at most.
@@ -40,7 +40,7 @@ pub struct Target<'a> {
 
 pub struct PanelTask<'a> {
     pub panel: usize,
-    /// From that one on. Only [`PairProduct`] takes two.
+    /// From that one on. Only [`TwoPanelProduct`] takes two.
     pub panels: usize,
     pub tiles: &'a [Range<usize>],
     /// The tiles' rows, interleaved run by run.
@@ -101,9 +101,9 @@ impl<C: Code> Kernel for Product<'_, C> {
 
 /// One row times this panel and the next, for scaled weights and vectors of half a group. In a single panel, each
 /// multiply-add would wait for the one before.
-pub struct PairProduct<'a, C>(pub &'a Packed<C>, pub PanelTask<'a>);
+pub struct TwoPanelProduct<'a, C>(pub &'a Packed<C>, pub PanelTask<'a>);
 
-impl<C: Code> Kernel for PairProduct<'_, C> {
+impl<C: Code> Kernel for TwoPanelProduct<'_, C> {
     type Output = ();
 
     #[inline(always)]

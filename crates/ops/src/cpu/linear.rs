@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use candle_core::{Device, Result, Tensor, bail};
 
-use super::gemm::{PairProduct, PanelTask, Product, ROWS_PER_BAND, Scratch, Target};
+use super::gemm::{PanelTask, Product, ROWS_PER_BAND, Scratch, Target, TwoPanelProduct};
 use super::memory::Output;
 use super::pack::Packed;
 use super::qweight::{Code, RUN};
@@ -59,7 +59,7 @@ impl<C: Code> Segment for Packed<C> {
 
     fn multiply(&self, task: PanelTask) {
         match C::SHORTFALL.is_some() && task.panels == 2 {
-            true => self.cpu.isa.run(PairProduct(self, task)),
+            true => self.cpu.isa.run(TwoPanelProduct(self, task)),
             false => self.cpu.isa.run(Product(self, task)),
         }
     }

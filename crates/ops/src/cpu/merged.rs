@@ -8,8 +8,8 @@ use half::{bf16, f16};
 use super::Cpu;
 use super::bf16_linear::Bf16Linear;
 use super::linear::{Segment, Weight};
-use super::pack::{Packed, Transpose};
-use super::qweight::{Code, Fp4, Fp8, Int4, Int8, PairedCode, Plain, RUN};
+use super::pack::{ArrangePairs, Packed, Transpose};
+use super::qweight::{Fp4, Fp8, Int4, Int8, PairedCode, Plain, RUN};
 use super::scales::Scales;
 use super::simd::{E4m3, Element, GROUP, HALF};
 use crate::moe::stacked_shape;
@@ -43,14 +43,10 @@ pub fn weight(cpu: &Cpu, parts: &[Shard]) -> Result<Weight> {
             }
             (None, _) if all(Precision::F16) => Box::new(plain::<f16>(cpu, Precision::F16, shape, &dense)?),
             (None, _) => Box::new(plain::<f32>(cpu, Precision::F32, shape, &dense)?),
-            (Some(Format::Fp8Rows | Format::Fp8Blocks), _) => {
-                scaled(bytes::<Fp8>(cpu, shape, &quantized)?, &quantized)?
-            }
-            (Some(Format::Nvfp4), _) => scaled(nibbles::<Fp4>(cpu, shape, &quantized)?, &quantized)?,
-            (Some(Format::Int(int)), _) if int.bits == 4 => {
-                scaled(nibbles::<Int4>(cpu, shape, &quantized)?, &quantized)?
-            }
-            (Some(Format::Int(_)), _) => scaled(bytes::<Int8>(cpu, shape, &quantized)?, &quantized)?,
+            (Some(Format::Fp8Rows | Format::Fp8Blocks), _) => scaled::<Fp8>(cpu, shape, &quantized, bytes)?,
+            (Some(Format::Nvfp4), _) => scaled::<Fp4>(cpu, shape, &quantized, nibbles)?,
+            (Some(Format::Int(int)), _) if int.bits == 4 => scaled::<Int4>(cpu, shape, &quantized, nibbles)?,
+            (Some(Format::Int(_)), _) => scaled::<Int8>(cpu, shape, &quantized, bytes)?,
         });
     }
     Ok(Weight { cpu: cpu.clone(), segments, outputs, inputs })
@@ -126,68 +122,78 @@ fn counts(parts: &[&dyn Quantized]) -> impl Iterator<Item = usize> {
     parts.iter().map(|part| part.shape().0)
 }
 
-fn bytes<C: Code<Unit: Element>>(
+/// Fills the runs of one panel of a quantized weight.
+type FillPanel<U> = fn(&Cpu, &[&dyn Quantized], usize, &mut [&mut [U]]) -> io::Result<()>;
+
+fn bytes<E: Element>(
     cpu: &Cpu,
-    shape: (usize, usize),
     parts: &[&dyn Quantized],
-) -> Result<Packed<C>> {
-    Packed::new(cpu, shape, |index, runs| {
-        let rows = read_panel(counts(parts), index, shape.1, |part, rows, into: &mut [C::Unit]| {
-            parts[part].read_qweight(rows, bytemuck::cast_slice_mut(into))
-        })?;
-        cpu.isa.run(Transpose { rows: &rows, runs });
-        Ok(())
-    })
+    panel: usize,
+    runs: &mut [&mut [E]],
+) -> io::Result<()> {
+    let rows = read_panel(counts(parts), panel, parts[0].shape().1, |part, rows, into: &mut [E]| {
+        parts[part].read_qweight(rows, bytemuck::cast_slice_mut(into))
+    })?;
+    cpu.isa.run(Transpose { rows: &rows, runs });
+    Ok(())
 }
 
-fn nibbles<C: Code<Unit = u8>>(
-    cpu: &Cpu,
-    shape @ (_, inputs): (usize, usize),
-    parts: &[&dyn Quantized],
-) -> Result<Packed<C>> {
-    let format = parts[0].format();
+fn nibbles(cpu: &Cpu, parts: &[&dyn Quantized], panel: usize, runs: &mut [&mut [u8]]) -> io::Result<()> {
+    let (format, inputs) = (parts[0].format(), parts[0].shape().1);
     let (multiple, groups) = if format == Format::Nvfp4 { (FP4_GROUP, inputs / FP4_GROUP) } else { (2, 0) };
     if !inputs.is_multiple_of(multiple) {
-        bail!("{format} needs a multiple of {multiple} inputs, not {inputs}");
+        return Err(io::Error::other(format!(
+            "{format} needs a multiple of {multiple} inputs, not {inputs}"
+        )));
     }
     let width = inputs / 2;
-    Packed::new(cpu, shape, |index, runs: Vec<&mut [u8]>| {
-        let rows =
-            read_panel(counts(parts), index, width, |part, rows, into| parts[part].read_qweight(rows, into))?;
-        // Each group of these has two inputs of every channel.
-        let mut by_input = vec![[0; RUN * GROUP]; width.div_ceil(RUN)];
-        cpu.isa.run(Transpose { rows: &rows, runs: by_input.iter_mut().map(|run| &mut run[..]).collect() });
-        let scales = read_panel(counts(parts), index, groups, |part, rows, into| match groups {
-            0 => Ok(()),
-            _ => parts[part].read_group_scales(rows, into),
-        })?;
-        for (group, (run, source)) in
-            runs.into_iter().zip(by_input.as_flattened().chunks(RUN * HALF)).enumerate()
+    let rows =
+        read_panel(counts(parts), panel, width, |part, rows, into| parts[part].read_qweight(rows, into))?;
+    // Each group of these has two inputs of every channel.
+    let mut by_input = vec![[0; RUN * GROUP]; width.div_ceil(RUN)];
+    cpu.isa.run(Transpose {
+        rows: &rows,
+        runs: &mut Vec::from_iter(by_input.iter_mut().map(|run| &mut run[..])),
+    });
+    let scales = read_panel(counts(parts), panel, groups, |part, rows, into| match groups {
+        0 => Ok(()),
+        _ => parts[part].read_group_scales(rows, into),
+    })?;
+    for (group, (run, source)) in runs.iter_mut().zip(by_input.as_flattened().chunks(RUN * HALF)).enumerate()
+    {
+        let (qweight, own_scales) = run.split_at_mut(RUN * HALF);
+        for (qweight, source) in
+            qweight.as_chunks_mut::<GROUP>().0.iter_mut().zip(source.as_chunks::<GROUP>().0)
         {
-            let (qweight, own_scales) = run.split_at_mut(RUN * HALF);
-            for (qweight, source) in
-                qweight.as_chunks_mut::<GROUP>().0.iter_mut().zip(source.as_chunks::<GROUP>().0)
-            {
-                for lane in 0..HALF {
-                    let (low, high) = (source[lane], source[HALF + lane]);
-                    (qweight[lane], qweight[HALF + lane]) = (low & 15 | high << 4, low >> 4 | high & 0xf0);
-                }
-            }
-            for channel in 0..own_scales.len() {
-                own_scales[E4m3::place(channel)] = scales[channel * groups + group];
+            for lane in 0..HALF {
+                let (low, high) = (source[lane], source[HALF + lane]);
+                (qweight[lane], qweight[HALF + lane]) = (low & 15 | high << 4, low >> 4 | high & 0xf0);
             }
         }
-        Ok(())
-    })
+        for channel in 0..own_scales.len() {
+            own_scales[E4m3::place(channel)] = scales[channel * groups + group];
+        }
+    }
+    Ok(())
 }
 
 fn scaled<C: PairedCode + 'static>(
-    mut packed: Packed<C>,
+    cpu: &Cpu,
+    shape: (usize, usize),
     parts: &[&dyn Quantized],
+    fill: FillPanel<C::Unit>,
 ) -> Result<Box<dyn Segment>> {
-    packed.scales = Scales::read::<C>(parts, (packed.outputs, packed.inputs))?;
+    let dot = cpu.dot_for(shape.1);
+    let mut packed = Packed::<C>::new(cpu, shape, |panel, runs| {
+        fill(cpu, parts, panel, runs)?;
+        if dot.is_some_and(|dot| !dot.rounds_dequantized_weights()) {
+            cpu.isa.run(ArrangePairs::<C>(runs));
+        }
+        Ok(())
+    })?;
+    packed.scales = Scales::read::<C>(parts, shape)?;
     packed.input_order = parts[0].input_order()?;
-    Ok(match packed.cpu.dot_for(packed.inputs) {
+    Ok(match dot {
         Some(dot) => Box::new(Bf16Linear::quantized(packed, dot)),
         None => Box::new(packed),
     })

@@ -4,6 +4,7 @@
 //! on the number of threads. That makes a request's results bit-identical however it is batched or chunked.
 #![allow(unsafe_code)]
 
+mod amx_gemm;
 mod attention;
 mod bf16_linear;
 mod cache;

@@ -38,7 +38,7 @@ impl<C: Code> Packed<C> {
     pub fn new(
         cpu: &Cpu,
         (outputs, inputs): (usize, usize),
-        fill: impl Fn(usize, Vec<&mut [C::Unit]>) -> io::Result<()> + Sync,
+        fill: impl Fn(usize, &mut [&mut [C::Unit]]) -> io::Result<()> + Sync,
     ) -> Result<Self> {
         let (count, runs) = (outputs.div_ceil(GROUP), inputs.div_ceil(RUN));
         let plane_len = (count * runs).div_ceil(PLANES) * C::RUN_LEN;
@@ -48,22 +48,8 @@ impl<C: Code> Packed<C> {
             let start = planes.start::<C::Unit>().add(place::<C>(index, plane_len));
             std::slice::from_raw_parts_mut(start, C::RUN_LEN)
         };
-        let fill = |panel: usize| {
-            let own = || (panel * runs..(panel + 1) * runs).map(run);
-            fill(panel, own().collect())?;
-            if cpu.dot_for(inputs).is_some() {
-                cpu.isa.run(
-                    #[inline(always)]
-                    || {
-                        own().for_each(
-                            #[inline(always)]
-                            |run| C::arrange_pairs(run),
-                        )
-                    },
-                );
-            }
-            Ok(())
-        };
+        let fill =
+            |panel: usize| fill(panel, &mut Vec::from_iter((panel * runs..(panel + 1) * runs).map(run)));
         cpu.pool.map(count, fill).into_iter().collect::<io::Result<()>>()?;
         let (cpu, scales) = (cpu.clone(), Scales::default());
         Ok(Self {
@@ -167,12 +153,12 @@ impl<'a, C: Code> Runs<'a, C> {
 
 /// From a panel's rows to its runs. Interleaving the halves of a run moves the top bit of each index to the bottom,
 /// so five rounds swap channels and inputs, with nothing but moves that the compiler vectorises.
-pub struct Transpose<'a, E> {
+pub struct Transpose<'a, 'b, E> {
     pub rows: &'a [E],
-    pub runs: Vec<&'a mut [E]>,
+    pub runs: &'a mut [&'b mut [E]],
 }
 
-impl<E: Element> Kernel for Transpose<'_, E> {
+impl<E: Element> Kernel for Transpose<'_, '_, E> {
     type Output = ();
 
     #[inline(always)]
@@ -198,6 +184,20 @@ impl<E: Element> Kernel for Transpose<'_, E> {
                 (from, to) = (to, from);
             }
             run.copy_from_slice(from);
+        }
+    }
+}
+
+/// [`Code::arrange_pairs`] for a panel's runs.
+pub struct ArrangePairs<'a, 'b, C: Code>(pub &'a mut [&'b mut [C::Unit]]);
+
+impl<C: Code> Kernel for ArrangePairs<'_, '_, C> {
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self) {
+        for run in self.0 {
+            C::arrange_pairs(run);
         }
     }
 }

@@ -7,7 +7,7 @@ use super::gemm::{MAX_VECTORS, PanelTask, Scratch, store};
 use super::pack::{PLANES, Packed, Runs};
 use super::prefetch::Prefetch;
 use super::qweight::{PairedCode, RUN, affine};
-use super::simd::{Element, GROUP, HALF, Kernel, Simd, accumulate, with_rows};
+use super::simd::{Element, GROUP, HALF, Kernel, Simd, accumulate, store_halves, with_rows};
 
 /// The pairs of inputs in a run.
 pub const STEPS: usize = RUN / 2;
@@ -147,17 +147,6 @@ impl<C: PairedCode> Panel<'_, C> {
                 }
             }
         }
-    }
-}
-
-/// # Safety
-/// The processor has `S`, and `to` is a lane of a group's first half.
-#[inline(always)]
-unsafe fn store_halves<S: Simd>(to: *mut f32, [low, high]: [S::Vector; 2]) {
-    // SAFETY: by the caller's promise.
-    unsafe {
-        S::store(to, low);
-        S::store(to.add(HALF), high);
     }
 }
 

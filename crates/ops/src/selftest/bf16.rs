@@ -3,7 +3,7 @@
 use candle_core::Result;
 
 use super::{Attention, Case, Linear, QuantLinear, TestLimits, TestRun};
-use crate::{Format, Precision};
+use crate::{Bf16Dot, Format, Precision};
 
 /// A case on numbers that BF16 holds exactly.
 #[derive(Debug)]
@@ -20,6 +20,11 @@ impl<C> InBf16<C> {
 
     pub fn rounding(case: C) -> Self {
         Self { case, rounds: true }
+    }
+
+    /// For a GEMM with a quantized weight.
+    pub fn quantized(case: C, dot: Bf16Dot) -> Self {
+        Self { case, rounds: dot.rounds_dequantized_weights() }
     }
 }
 
@@ -43,8 +48,8 @@ impl<C: Case> Case for InBf16<C> {
 }
 
 /// For a model with quantized weights in these `formats`. They are tiny, since every start waits for them.
-pub fn bf16_self_tests(formats: impl IntoIterator<Item = Format>) -> Vec<Box<dyn Case>> {
-    let (outputs, rows) = ([33, 7], &[1, 2, 13]);
+pub fn bf16_self_tests(dot: Bf16Dot, formats: impl IntoIterator<Item = Format>) -> Vec<Box<dyn Case>> {
+    let (outputs, rows) = ([33, 7], &[1, 2, 19]);
     let linear = Linear { stored: [Precision::Bf16; 2], outputs, inputs: 70, offloaded_rows: 0, rows };
     let attention = Attention {
         kv_heads: 1,
@@ -54,8 +59,10 @@ pub fn bf16_self_tests(formats: impl IntoIterator<Item = Format>) -> Vec<Box<dyn
         ..Attention::PLAIN
     };
     let quantized = |format| {
-        Box::new(InBf16::exact(QuantLinear { outputs, inputs: 256, rows, ..QuantLinear::unrounded(format) }))
-            as _
+        Box::new(InBf16::quantized(
+            QuantLinear { outputs, inputs: 256, rows, ..QuantLinear::unrounded(format) },
+            dot,
+        )) as _
     };
     let plain: [Box<dyn Case>; 2] = [Box::new(InBf16::exact(linear)), Box::new(InBf16::rounding(attention))];
     plain.into_iter().chain(formats.into_iter().map(quantized)).collect()

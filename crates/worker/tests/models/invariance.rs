@@ -34,12 +34,17 @@ fn alone_batched_chunked_cached_preempted_and_overlapped() {
         ("Gemma4", json!({ "enable_moe_block": true }), Precision::Bf16, 36),
         ("Gemma4", gemma4_e(), Precision::Bf16, 60),
         ("GptOss", mxfp4(), Precision::Bf16, 31),
+        ("Mistral", json!({ "sliding_window": 40, "head_dim": 32 }), Precision::Bf16, 10),
     ] {
         let (folder, requests) = (checkpoint(family, changes), requests());
-        // These take the dot product of BF16 pairs: one with whole contexts, one with windows and one with quantized experts.
-        let dot = ["Llama", "Gemma3", "GptOss"]
-            .contains(&family)
-            .then(|| Bf16Dot::native().unwrap_or(Bf16Dot::PORTABLE));
+        // These take BF16 dot products, with whole contexts, windows and quantized experts.
+        let dot = match (family, precision) {
+            ("Llama" | "Gemma3" | "GptOss", _) => {
+                Some(*Bf16Dot::available().first().unwrap_or(&Bf16Dot::PORTABLE))
+            }
+            ("Mistral", Precision::Bf16) => Some(Bf16Dot::EMULATED_AMX),
+            _ => None,
+        };
         let cpu = |threads| match dot {
             Some(dot) => Box::new(Cpu::new(Isa::available()[0], threads).unwrap().with_bf16_dot(dot)),
             None => cpu(threads),

@@ -9,6 +9,9 @@ use std::marker::PhantomData;
 
 use half::{bf16, f16};
 
+#[cfg(target_arch = "x86_64")]
+use super::amx;
+use super::amx::{AmxKernel, Emulated, Instructions};
 #[cfg(target_arch = "aarch64")]
 use super::neon::Neon;
 use super::pairs::unpack;
@@ -144,27 +147,82 @@ enum Set {
     Portable,
 }
 
-/// A dot product that this processor has.
+struct OnTiles<K, I>(K, PhantomData<I>);
+
+impl<K: AmxKernel, I: Instructions> Kernel for OnTiles<K, I> {
+    type Output = K::Output;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self) -> K::Output {
+        self.0.run::<S, I>()
+    }
+}
+
+/// A matrix unit that this processor has.
 #[derive(Clone, Copy, Debug)]
-pub struct Bf16Dot(Set);
+pub(crate) enum Amx {
+    #[cfg(target_arch = "x86_64")]
+    Native(Permitted),
+    Emulated,
+}
+
+/// Only [`Bf16Dot::available`] makes one, once the processor and the system have allowed AMX.
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Permitted(());
+
+impl Amx {
+    pub(crate) fn run<K: AmxKernel>(self, kernel: K) -> K::Output {
+        // SAFETY: the instructions are permitted only where AVX512-BF16 is there too, and emulated ones run anywhere.
+        unsafe {
+            match self {
+                #[cfg(target_arch = "x86_64")]
+                Self::Native(_) => Avx512::run(OnTiles(kernel, PhantomData::<amx::Native>)),
+                Self::Emulated => Portable::run(OnTiles(kernel, PhantomData::<Emulated>)),
+            }
+        }
+    }
+}
+
+/// A dot product that this processor has, of vectors and perhaps of tiles.
+#[derive(Clone, Copy, Debug)]
+pub struct Bf16Dot(Set, Option<Amx>);
 
 impl Bf16Dot {
     /// The same arithmetic in plain code, for tests on any processor.
-    pub const PORTABLE: Self = Self(Set::Portable);
+    pub const PORTABLE: Self = Self(Set::Portable, None);
+    /// The same for AMX.
+    pub const EMULATED_AMX: Self = Self(Set::Portable, Some(Amx::Emulated));
 
-    pub fn native() -> Option<Self> {
+    /// Fastest first, and without those two.
+    pub fn available() -> Vec<Self> {
+        let mut dots = Vec::new();
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vbmi")
             && is_x86_feature_detected!("avx512bf16")
         {
-            return Some(Self(Set::Avx512));
+            dots.extend(amx::is_available().then_some(Self(Set::Avx512, Some(Amx::Native(Permitted(()))))));
+            dots.push(Self(Set::Avx512, None));
         }
         #[cfg(target_arch = "aarch64")]
         if std::arch::is_aarch64_feature_detected!("bf16") {
-            return Some(Self(Set::Neon));
+            dots.push(Self(Set::Neon, None));
         }
-        None
+        dots
+    }
+
+    pub fn name(self) -> &'static str {
+        if self.1.is_some() { "amx" } else { self.isa_name() }
+    }
+
+    pub(crate) fn amx(self) -> Option<Amx> {
+        self.1
+    }
+
+    /// Whether its GEMMs round a quantized weight to BF16 after scaling it, as a GPU's do. Otherwise they scale their sums.
+    pub fn rounds_dequantized_weights(self) -> bool {
+        self.1.is_some()
     }
 
     /// That of the instruction set that it extends.
@@ -178,18 +236,18 @@ impl Bf16Dot {
         }
     }
 
-    /// Than two multiply-adds in F32. That is measured only on AMD's processors, and is assumed of Arm's.
+    /// Than two multiply-adds in F32. That is measured only on AMD's processors, and is assumed of Arm's and of AMX.
     pub fn is_faster(self) -> bool {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Set::Avx512 => __cpuid(0).ebx.to_le_bytes() == *b"Auth",
+            Set::Avx512 => self.1.is_some() || __cpuid(0).ebx.to_le_bytes() == *b"Auth",
             #[cfg(target_arch = "aarch64")]
             Set::Neon => true,
             Set::Portable => false,
         }
     }
 
-    /// The most rows in one tile of a GEMM.
+    /// The most rows whose sums fit the vector registers.
     pub(crate) fn rows(self) -> usize {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
@@ -201,7 +259,7 @@ impl Bf16Dot {
     }
 
     pub(crate) fn run<K: Kernel>(self, kernel: K) -> K::Output {
-        // SAFETY: only `native` names an instruction, after finding it on this processor.
+        // SAFETY: only `available` names an instruction, after finding it on this processor.
         unsafe {
             match self.0 {
                 #[cfg(target_arch = "x86_64")]

@@ -3,6 +3,7 @@
 //! A kernel is written once, as a [`Kernel`], and [`Isa::run`] compiles it for every set. All that a kernel
 //! calls is `#[inline(always)]`, because a function that is not inlined is compiled without those features.
 
+pub mod amx;
 pub mod dot;
 mod element;
 #[cfg(target_arch = "aarch64")]
@@ -106,6 +107,17 @@ unsafe fn convert_bytes<S: Simd>(from: *const u8, convert: impl Fn(u8) -> f32) -
             *wide = convert(byte);
         }
         S::load_f32(wide.as_ptr())
+    }
+}
+
+/// # Safety
+/// The processor has `S`, and `to` is a lane of a group's first half.
+#[inline(always)]
+pub unsafe fn store_halves<S: Simd>(to: *mut f32, [low, high]: [S::Vector; 2]) {
+    // SAFETY: by the caller's promise.
+    unsafe {
+        S::store(to, low);
+        S::store(to.add(HALF), high);
     }
 }
 

@@ -44,6 +44,15 @@ pub trait PairOps: Simd {
         from_lanes::<Self>(|lane| pack(from.add(2 * lane).cast::<[f32; 2]>().read()).to_bits())
     }
 
+    /// Pairs each lane of `first` with that of `second`. Both are finite, and are rounded with ties away from zero.
+    #[inline(always)]
+    unsafe fn round_together(first: Self::Vector, second: Self::Vector) -> Self::Vector {
+        let (first, second) = (lanes::<Self>(first), lanes::<Self>(second));
+        from_lanes::<Self>(|at| {
+            first[at].wrapping_add(0x8000) >> 16 | second[at].wrapping_add(0x8000) & 0xffff_0000
+        })
+    }
+
     /// From two vectors of pairs, the pairs of their first numbers and those of their second ones.
     #[inline(always)]
     unsafe fn transpose(a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2] {

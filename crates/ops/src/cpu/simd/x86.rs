@@ -129,6 +129,16 @@ impl PairOps for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn round_together(first: __m512, second: __m512) -> __m512 {
+        let half = _mm512_set1_epi32(0x8000);
+        let (first, second) = (
+            _mm512_add_epi32(_mm512_castps_si512(first), half),
+            _mm512_add_epi32(_mm512_castps_si512(second), half),
+        );
+        Self::transpose(_mm512_castsi512_ps(first), _mm512_castsi512_ps(second))[1]
+    }
+
+    #[inline(always)]
     unsafe fn transpose(a: __m512, b: __m512) -> [__m512; 2] {
         const SECONDS: u32 = 0xaaaa_aaaa;
         let (a, b) = (_mm512_castps_si512(a), _mm512_castps_si512(b));

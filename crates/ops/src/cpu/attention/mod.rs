@@ -4,14 +4,18 @@
 //! positions into segments, each with a softmax of its own, and these are merged first to last. One task may do
 //! all of a tile's segments, or each may get a thread: the arithmetic is the same.
 
+mod amx;
+mod vectors;
+
 use std::ops::Range;
 
 use candle_core::{Device, Result, Tensor, bail};
 
+use self::vectors::Vectors;
 use super::cache::{MAX_HEAD_DIM, PagedCache};
 use super::memory::Output;
 use super::simd::dot::Bf16Dot;
-use super::simd::{Element, GROUP, HALF, Kernel, MAX_ROWS, PairOps, Simd, accumulate, with_rows};
+use super::simd::{Element, GROUP, HALF, Kernel, MAX_ROWS, PairOps, Simd, with_rows};
 use super::{Floats, math};
 use crate::host::HostKvLayer;
 use crate::{KvGroup, PAGE_TOKENS, Softmax, Span};
@@ -161,7 +165,13 @@ impl<E: Element> Call<'_, E> {
     fn attend(&self, tile: &Tile, segments: Range<usize>) -> Partial {
         let task = Segments { call: self, tile, segments };
         match self.dot {
-            Some(dot) if const { E::IS_BF16 } => dot.run(task),
+            // A tile of keys would have the padding of any other head size, which may hold anything.
+            Some(dot) if const { E::IS_BF16 } => {
+                match dot.amx().filter(|_| self.shape.head_dim == self.padded_dim()) {
+                    Some(amx) => amx.run(task),
+                    None => dot.run(task),
+                }
+            }
             _ => self.cache.cpu.isa.run(task),
         }
     }
@@ -220,15 +230,47 @@ impl<E: Element> Kernel for Segments<'_, E> {
     #[inline(always)]
     unsafe fn run<S: Simd>(self) -> Partial {
         // SAFETY: the caller vouches for `S`.
-        with_rows!(S, self.tile.queries.len(), ROWS => unsafe { self.attend::<S, ROWS>() })
+        with_rows!(S, self.tile.queries.len(), ROWS => unsafe { self.attend::<S, ROWS>(Vectors) })
     }
+}
+
+/// A task's share of one segment. Positions count from the segment's start.
+struct Segment<'a> {
+    table: &'a [u32],
+    keys: Range<usize>,
+    /// The task's last, up to which keys are worth prefetching.
+    last_key: usize,
+}
+
+/// The two GEMMs of attention.
+///
+/// # Safety
+/// For both methods: the processor has `S`, and whatever else they take.
+trait Products {
+    /// Scores at least the keys. The rest of their pages may hold anything, which stays in lanes of its own.
+    unsafe fn score<E: Element, S: Simd, const ROWS: usize>(
+        &mut self,
+        task: &Segments<E>,
+        queries: &[[f32; QUERY_STRIDE]; ROWS],
+        segment: &Segment,
+        scores: &mut [[f32; SCORES_STRIDE]; ROWS],
+    );
+
+    /// Sums the values of the keys by their `weights` into `out`, which is `[ROWS, padded_dim]`.
+    unsafe fn weigh<E: Element, S: Simd, const ROWS: usize>(
+        &mut self,
+        task: &Segments<E>,
+        weights: &[[f32; SCORES_STRIDE]; ROWS],
+        segment: &Segment,
+        out: &mut [f32],
+    );
 }
 
 impl<E: Element> Segments<'_, E> {
     /// # Safety
-    /// The processor has `S`.
+    /// The processor has `S`, and what the `products` take.
     #[inline(always)]
-    unsafe fn attend<S: Simd, const ROWS: usize>(&self) -> Partial {
+    unsafe fn attend<S: Simd, const ROWS: usize>(&self, mut products: impl Products) -> Partial {
         let (call, tile, dim) = (self.call, self.tile, self.call.shape.head_dim);
         let mut queries = [[0.0; QUERY_STRIDE]; ROWS];
         for (scaled, query) in queries.iter_mut().zip(tile.queries.clone()) {
@@ -249,135 +291,21 @@ impl<E: Element> Segments<'_, E> {
             let within = |range: Range<usize>| {
                 range.start.clamp(base, base + SEGMENT) - base..range.end.clamp(base, base + SEGMENT) - base
             };
-            let (keys, table) = (within(all_keys.clone()), &tile.span.table[base / PAGE_TOKENS..]);
-            // SAFETY: the caller vouches for `S`.
-            unsafe { self.score::<S, ROWS>(&queries, table, keys.clone(), &mut scores) };
+            let (table, keys) = (&tile.span.table[base / PAGE_TOKENS..], within(all_keys.clone()));
+            let (end, segment) =
+                (keys.end.next_multiple_of(HALF), Segment { table, keys, last_key: last_key - base });
+            // SAFETY: by the caller's promise.
+            unsafe { products.score::<E, S, ROWS>(self, &queries, &segment, &mut scores) };
             for (row, query) in tile.queries.clone().enumerate() {
-                part.norms[row] = softmax::<S>(
-                    &mut scores[row][..keys.end.next_multiple_of(HALF)],
-                    within(call.visible(tile, query)),
-                );
+                part.norms[row] = softmax::<S>(&mut scores[row][..end], within(call.visible(tile, query)));
                 // SAFETY: as above.
-                unsafe { pair_up::<S>(&mut scores[row], keys.end.next_multiple_of(HALF)) };
+                unsafe { pair_up::<S>(&mut scores[row], end) };
             }
             // SAFETY: as above.
-            unsafe { self.weigh::<S, ROWS>(&scores, table, keys, last_key - base, &mut part.values) };
+            unsafe { products.weigh::<E, S, ROWS>(self, &scores, &segment, &mut part.values) };
             whole.merge(&part, call.padded_dim());
         }
         whole
-    }
-
-    /// Scores at least `keys`. The rest of their pages may hold anything, which stays in lanes of its own.
-    ///
-    /// # Safety
-    /// The processor has `S`.
-    #[inline(always)]
-    unsafe fn score<S: Simd, const ROWS: usize>(
-        &self,
-        queries: &[[f32; QUERY_STRIDE]; ROWS],
-        table: &[u32],
-        keys: Range<usize>,
-        scores: &mut [[f32; SCORES_STRIDE]; ROWS],
-    ) {
-        let last = (keys.end - 1) / S::LANES * S::LANES;
-        for at in (keys.start / S::LANES * S::LANES..keys.end).step_by(2 * S::LANES) {
-            let next = last.min(at + S::LANES);
-            let [(first, first_values), (second, second_values)] =
-                [self.page(table, at), self.page(table, next)];
-            let coming = [2, 3].map(|ahead| self.page(table, last.min(at + ahead * S::LANES)).0);
-            let coming = [coming[0], first_values, coming[1], second_values];
-            // SAFETY: a page of keys has a group for each pair of dimensions, and a row of scores has room for
-            // two vectors from any position in the segment.
-            unsafe {
-                let mut sums = [[S::splat(0.0); 2]; ROWS];
-                for pair in 0..self.call.shape.head_dim / 2 {
-                    // These are wanted next, and the hardware cannot guess where pages lie.
-                    for page in &coming[..if S::LANES < PAGE_TOKENS { 2 } else { 4 }] {
-                        S::prefetch(page.as_ptr().add(pair * GROUP).cast());
-                    }
-                    if S::PAIRS {
-                        let a =
-                            S::load_f32(first.as_ptr().add(pair * GROUP).cast::<f32>().add(at % PAGE_TOKENS));
-                        let b = S::load_f32(
-                            second.as_ptr().add(pair * GROUP).cast::<f32>().add(next % PAGE_TOKENS),
-                        );
-                        accumulate::<S, ROWS>(
-                            &mut sums,
-                            queries.as_flattened().as_ptr().add(pair),
-                            QUERY_STRIDE,
-                            [a, b],
-                        );
-                        continue;
-                    }
-                    let query = queries.as_flattened().as_ptr().add(2 * pair);
-                    let a = E::load::<S>(first.as_ptr().add(pair * GROUP), at % PAGE_TOKENS);
-                    let b = E::load::<S>(second.as_ptr().add(pair * GROUP), next % PAGE_TOKENS);
-                    accumulate::<S, ROWS>(&mut sums, query, QUERY_STRIDE, [a[0], b[0]]);
-                    accumulate::<S, ROWS>(&mut sums, query.add(1), QUERY_STRIDE, [a[1], b[1]]);
-                }
-                for row in 0..ROWS {
-                    S::store(scores[row].as_mut_ptr().add(at), sums[row][0]);
-                    S::store(scores[row].as_mut_ptr().add(at + S::LANES), sums[row][1]);
-                }
-            }
-        }
-    }
-
-    /// Sums the values of `keys` by their `weights` into `out`, which is `[ROWS, padded_dim]`. Meanwhile it asks for the
-    /// next segment's keys, as far as the task's `last_key`.
-    ///
-    /// # Safety
-    /// The processor has `S`.
-    #[inline(always)]
-    unsafe fn weigh<S: Simd, const ROWS: usize>(
-        &self,
-        weights: &[[f32; SCORES_STRIDE]; ROWS],
-        table: &[u32],
-        keys: Range<usize>,
-        last_key: usize,
-        out: &mut [f32],
-    ) {
-        let (dim, weights) = (self.call.padded_dim(), weights.as_flattened().as_ptr());
-        for pass in 0..dim / (2 * S::LANES) {
-            let (group, lane) = (pass * S::LANES / HALF, pass * S::LANES % HALF);
-            // SAFETY: a page of values has `dim / GROUP` groups for each token, and `keys` lie in the segment.
-            unsafe {
-                let mut sums = [[S::splat(0.0); 2]; ROWS];
-                for start in (keys.start / PAGE_TOKENS * PAGE_TOKENS..keys.end).step_by(PAGE_TOKENS) {
-                    let values = self.page(table, start).1.as_ptr().add(group * PAGE_TOKENS * GROUP);
-                    // A full tile mostly has neighbours, which have read those keys already.
-                    let coming = if ROWS < S::ROWS {
-                        self.page(table, last_key.min(start + SEGMENT)).0.as_ptr()
-                    } else {
-                        values
-                    };
-                    let (each, end) = (1 + usize::from(S::PAIRS), keys.end.min(start + PAGE_TOKENS));
-                    for step in keys.start.max(start) / each..end.div_ceil(each) {
-                        let slot = step * each - start;
-                        for slot in (slot..slot + each).filter(|_| ROWS < S::ROWS) {
-                            S::prefetch(coming.add((pass * PAGE_TOKENS + slot) * 2 * S::LANES).cast());
-                        }
-                        let token = values.add(slot * GROUP);
-                        let columns = if S::PAIRS {
-                            // A slot that has not been written may hold anything, which no weight of 0 would undo.
-                            let second = if start + slot + 1 < end { token.add(GROUP) } else { token };
-                            S::Base::transpose(
-                                S::load_f32(token.cast::<f32>().add(lane)),
-                                S::load_f32(second.cast::<f32>().add(lane)),
-                            )
-                        } else {
-                            E::load::<S>(token, lane)
-                        };
-                        accumulate::<S, ROWS>(&mut sums, weights.add(step), SCORES_STRIDE, columns);
-                    }
-                }
-                for row in 0..ROWS {
-                    let lanes = out[row * dim + group * GROUP..][..GROUP].as_mut_ptr().add(lane);
-                    S::store(lanes, sums[row][0]);
-                    S::store(lanes.add(HALF), sums[row][1]);
-                }
-            }
-        }
     }
 
     #[inline(always)]
@@ -391,15 +319,17 @@ impl<E: Element> Segments<'_, E> {
     }
 }
 
-/// If `S` takes pairs, it makes those of the first `len` numbers, in their place.
+/// If `S` takes pairs, it makes those of the first `len` numbers, in their place. Zeros fill the last group.
 ///
 /// # Safety
 /// The processor has `S`.
 #[inline(always)]
 unsafe fn pair_up<S: Simd>(row: &mut [f32], len: usize) {
     if S::PAIRS {
-        let row = row[..len.next_multiple_of(2 * S::LANES)].as_mut_ptr();
-        for at in (0..len.div_ceil(2)).step_by(S::LANES) {
+        let row = &mut row[..len.next_multiple_of(GROUP)];
+        row[len..].fill(0.0);
+        let (pairs, row) = (row.len() / 2, row.as_mut_ptr());
+        for at in (0..pairs).step_by(S::LANES) {
             // SAFETY: by the caller's promise, and the row has those whole vectors.
             unsafe { S::store(row.add(at), S::Base::load_rounded(row.add(2 * at))) };
         }
