@@ -78,6 +78,7 @@ impl Executor for Scripted {
         let dictated = requests.iter().zip(&masks).map(|(request, mask)| SampleRequest {
             mask: Some(mask),
             banned: Vec::new(),
+            later_uniforms: Vec::new(),
             ..*request
         });
         self.runner.sample(&Vec::from_iter(dictated))

@@ -4,6 +4,7 @@
 // through shared memory, and fills its stages before it waits for the kernel that makes x. Where several blocks share a
 // tile (stream-K), the last to finish adds up their partial sums, always in the same order.
 #pragma once
+#include "fused_norm.cuh"
 #include "quant.cuh"
 #include "target.cuh"
 
@@ -336,27 +337,6 @@ template <class T, Code CODE, int ROWS, int TILE_WARPS, int STRIPS, int CHUNKS> 
         }
     }
 
-    // The norm's divisor commutes with the GEMM, so it is applied to the results.
-    DEVICE void find_row_scales() const {
-        constexpr int LANES = THREADS / ROWS, LOADS = 8;
-        const int row = threadIdx.x / LANES, parts = args.x_squares.parts;
-        float squares = 0;
-#pragma unroll 1
-        for (int first = threadIdx.x % LANES; first < parts && row < rows; first += LOADS * LANES) {
-            float loaded[LOADS];
-#pragma unroll
-            for (int i = 0; i < LOADS; ++i) {
-                loaded[i] = first + i * LANES < parts ? args.x_squares.sums[row * parts + first + i * LANES] : 0.0f;
-            }
-#pragma unroll
-            for (float each : loaded) squares += each;
-        }
-        squares = warp_sum<LANES>(squares);
-        if (threadIdx.x % LANES == 0)
-            row_scales[row] =
-                args.x_squares.max_weight * rsqrtf(squares / (8 * SPREAD * weight.chunks) + args.x_squares.eps);
-    }
-
     DEVICE void run() const {
         // Tiles of FP4 cover whole bands of 128 rows.
         const int covered = CODE == FP4 ? (weight.outputs + 127) & -128 : weight.outputs;
@@ -389,7 +369,9 @@ template <class T, Code CODE, int ROWS, int TILE_WARPS, int STRIPS, int CHUNKS> 
                 for (int turn = 0; turn < TURNS; ++turn) residuals[turn] = residual(turn, own);
             };
             if (EARLY) load_residuals();
-            if (done == 0 && args.x_squares.sums) find_row_scales();
+            // The norm's divisor commutes with the GEMM, so it is applied to the results.
+            if (done == 0 && args.x_squares.sums)
+                find_row_scales<ROWS, THREADS>(args.x_squares, 0, rows, SPREAD * weight.chunks, row_scales);
             Sums sums = {};
             uint4* stage;
 #pragma unroll 1
@@ -414,7 +396,7 @@ template <class T, Code CODE, int ROWS, int TILE_WARPS, int STRIPS, int CHUNKS> 
 };
 
 // The tail's blocks come first, since a small weight has little to stream before its latencies.
-template <class Main, class Tail> DEVICE void skinny_gemm(const SkinnyGemmArgs& args) {
+template <class T, int ROWS, class Main, class Tail> DEVICE void skinny_gemm(const SkinnyGemmArgs& args) {
     extern __shared__ __align__(128) uint4 shared[];
     __shared__ float row_scales[64];
     launch_dependents();
@@ -423,6 +405,11 @@ template <class Main, class Tail> DEVICE void skinny_gemm(const SkinnyGemmArgs& 
         if (block < tails) return Tail{args, args.tail, block, 0, shared, row_scales}.run();
     }
     Main{args, args.main, block - tails, tails, shared, row_scales}.run();
+    if constexpr (ROWS <= POST_NORM_ROWS) {
+        // A post-norm needs whole rows, which only the last block to finish can count on. There is no tail then.
+        if (args.post_norm.x && arrives_last(args.counters + gridDim.x, gridDim.x))
+            post_norm_rows<T, ROWS, THREADS>(args.post_norm, 0, args.target.rows, row_scales);
+    }
 }
 
 // The shapes for a 16-bit weight, which a quantized one's tail has too.
@@ -432,6 +419,6 @@ using DenseGemm = SkinnyGemm<T, WIDE, ROWS, ROWS <= 16 ? 1 : 2, ROWS <= 16 ? 1 :
 // BLOCKS is how many a multiprocessor's registers have to hold, on sm_90 and sm_100.
 #define SHAPE(name, ROWS, BLOCKS, ...)                                         \
     template <class T> DEVICE void name##_##ROWS(const SkinnyGemmArgs& args) { \
-        skinny_gemm<__VA_ARGS__, DenseGemm<T, ROWS>>(args);                    \
+        skinny_gemm<T, ROWS, __VA_ARGS__, DenseGemm<T, ROWS>>(args);           \
     }                                                                          \
     IN_BOTH_TYPES(name##_##ROWS, SkinnyGemmArgs, THREADS, BLOCKS)

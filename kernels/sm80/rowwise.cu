@@ -1,4 +1,5 @@
 // Operations on one token's row at a time. blockIdx.x is the row, and `chunks` its width in 16-byte accesses.
+#include "fused_norm.cuh"
 #include "rowwise.cuh"
 
 constexpr int THREADS = 256;
@@ -127,15 +128,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void cos_sin(const CosSinArgs a
     row[args.count + column()] = sine * args.magnitude;
 }
 
-// A negative token is the complement of the index of a sampled token that the host has not seen yet.
-extern "C" __global__ __launch_bounds__(THREADS) void feed_sampled(const FeedArgs args) {
+template <class T> DEVICE void post_norm(const PostNormArgs& args) {
+    __shared__ float row_scales[8];
     start_in_order();
-    const int row = blockIdx.x * blockDim.x + threadIdx.x;
-    if (row < args.count && args.tokens[row] < 0) args.tokens[row] = args.sampled_id[~args.tokens[row]];
+    post_norm_rows<T, 8, THREADS>(args, blockIdx.x, 1, row_scales);
 }
-
-extern "C" __global__ __launch_bounds__(THREADS) void apply_patches(const PatchArgs args) {
-    start_in_order();
-    const u32 *patches = args.words + args.words[0], count = args.words[1];
-    for (u32 i = threadIdx.x; i < count; i += blockDim.x) args.words[patches[2 * i]] = patches[2 * i + 1];
-}
+IN_BOTH_TYPES(post_norm, PostNormArgs, THREADS)

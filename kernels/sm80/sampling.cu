@@ -281,12 +281,15 @@ DEVICE void adjust(const SampleArgs& args, const DeviceSampleRow& settings, bool
     find_best(raw, true);
     if (!adjusted) return;
 
-    const u32* fed = args.words + settings.fed;
+    const int uncounted = settings.fed_count + settings.accepted_count;
+    const auto fed = [&](int i) {
+        return args.words[i < settings.fed_count ? settings.fed + i : settings.accepted + i - settings.fed_count];
+    };
     const auto apply = [&](Edit edit) {
         if (edit.token < first * raw.group_size || edit.token >= min(end * raw.group_size, raw.vocabulary)) return;
         int count = edit.uses / 2;
 #pragma unroll 1
-        for (int i = 0; i < settings.fed_count; ++i) count += fed[i] == edit.token;
+        for (int i = 0; i < uncounted; ++i) count += fed(i) == edit.token;
         float logit = raw.logits[edit.token] + edit.bias;
         if ((edit.uses || count) && logit > minus_infinity()) {
             logit = fminf(fmaxf(logit > 0 ? logit / settings.repetition : logit * settings.repetition, -1e30f), 1e30f);
@@ -295,7 +298,7 @@ DEVICE void adjust(const SampleArgs& args, const DeviceSampleRow& settings, bool
     };
     __syncthreads();
     // Each pass knows more of a token than the one before, and replaces its result.
-    if (threadIdx.x < settings.fed_count) apply({fed[threadIdx.x], 0, 0});
+    if (threadIdx.x < uncounted) apply({fed(threadIdx.x), 0, 0});
     __syncthreads();
     for (int i = threadIdx.x; i < settings.history_count; i += THREADS) {
         const HistoryEntry entry = reinterpret_cast<const HistoryEntry*>(args.words + settings.history)[i];
@@ -327,8 +330,10 @@ extern "C" __global__ __launch_bounds__(THREADS) void sample(const SampleArgs ar
     const auto decide = [&](int token) {
         if (threadIdx.x != 0) return;
         sampled->token = token;
+        if (settings.given != NONE) return;
+        const bool is_draft = settings.draft != NONE && token >= 0 && args.words[settings.draft] == token;
         // Even a failed sample may be fed to one more step.
-        if (settings.given == NONE) args.sampled_id[settings.sampled_id] = max(token, 0);
+        args.sampled_id[settings.sampled_id] = max(token, 0) | (is_draft ? DRAFT_IS_RIGHT : 0);
     };
     const int group = group_of(threadIdx.x % WARP);
     const ulonglong2 own = group * args.group_size < args.vocabulary ? maxima[group] : ulonglong2{};

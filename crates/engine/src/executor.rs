@@ -4,7 +4,9 @@
 //! overlap, the order is forward N+1, collect N, sample N+1: the device has work while the host digests tokens,
 //! and `sample` still knows every earlier token. Calls take effect in the order in which they are made.
 //! If its samples can do without those tokens, the first two calls may be one, which comes before collect N.
-//! A step with drafts overlaps no other, since the next one starts where its drafts stop being right.
+//!
+//! The step after one with drafts starts where those stop being right. So it has to wait for that one's results, unless the
+//! executor can find that place by itself, in [`Executor::start_next_round`].
 
 use std::ops::Range;
 
@@ -92,8 +94,14 @@ pub trait Executor: Send {
         self.forward(spans).map(|()| false)
     }
 
-    /// Waits for the drafts that the head has made for the latest forward pass, and for that pass only if it has sampled. Each is
-    /// given with its span, and those of one span are in order.
+    /// [`Self::forward_and_sample`] for a round of the drafter's, right after a step that has been wholly sampled by either
+    /// call. Every span has a `sampled_id`, and may have `pending_drafts`. If it returns false, it has done nothing.
+    fn start_next_round(&mut self, _spans: &[Span], _requests: &[SampleRequest]) -> Result<bool, Fault> {
+        Ok(false)
+    }
+
+    /// Waits for the drafts that the drafter has made for the earliest step that is not collected, and for the rest of that step
+    /// only if it has sampled. Each is given with its span, and those of one span are in order.
     fn drafts(&mut self) -> Result<Vec<(usize, u32)>, Fault>;
 
     /// Starts choosing tokens from the latest forward pass.
@@ -104,7 +112,7 @@ pub trait Executor: Send {
 }
 
 /// One sequence's share of a step.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Span<'a> {
     /// The first row's index in its sequence.
     pub start: usize,
@@ -113,9 +121,12 @@ pub struct Span<'a> {
     pub images: &'a [MediaItem],
     /// One more row follows `tokens`: the token of this sample of the step before, which the host has not seen.
     pub sampled_id: Option<usize>,
+    /// How many drafts the sequence has in the step before, if the host has not seen how many are accepted. The span is
+    /// then one of those that [`Span::after`] gives, and its tables, snapshots and draft states serve them all.
+    pub pending_drafts: usize,
     /// Rows that follow those.
     pub drafts: Drafts<'a>,
-    /// With a recurrent state, where to keep it as it is before each draft.
+    /// With a recurrent state, where to keep it as it is before each draft. There may be more than drafts.
     pub draft_states: &'a [Vec<u32>],
     /// The sequence's blocks in each group of the cache layout.
     pub tables: &'a [Vec<u32>],
@@ -150,6 +161,21 @@ impl Drafts<'_> {
 }
 
 impl Span<'_> {
+    /// The span as it is if so many of its pending drafts are accepted.
+    pub fn after(&self, accepted: usize) -> Self {
+        let start = self.start + accepted;
+        let until = |end: usize| self.snapshots.partition_point(|snapshot| snapshot.at <= end);
+        let before_wrong_draft = self.draft_states.get(accepted).filter(|_| accepted < self.pending_drafts);
+        Self {
+            start,
+            sampled_id: self.sampled_id.map(|first| first + accepted),
+            pending_drafts: 0,
+            source: before_wrong_draft.map(Vec::as_slice).or(self.source),
+            snapshots: &self.snapshots[until(start)..until(start + self.rows())],
+            ..self.clone()
+        }
+    }
+
     pub fn rows(&self) -> usize {
         self.tokens.len() + usize::from(self.sampled_id.is_some()) + self.drafts.count()
     }
@@ -178,6 +204,8 @@ pub struct SampleRequest<'a> {
     pub banned: Vec<u32>,
     /// In `[0, 1)`: all the randomness that this sample may use.
     pub uniform: f64,
+    /// What takes the place of `uniform` if one of the span's pending drafts is accepted, if two are, and so on.
+    pub later_uniforms: Vec<f64>,
 }
 
 /// A step's results, each with the index of its span. Tokens are in the order of their samples.

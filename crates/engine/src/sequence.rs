@@ -36,6 +36,8 @@ pub(crate) struct Work {
     /// Whether this closes the sequence's gap.
     pub closes: bool,
     pub drafts: Vec<u32>,
+    /// As in [`Span`].
+    pub pending_drafts: usize,
 }
 
 /// What came of a step's samples.
@@ -173,7 +175,24 @@ impl Sequence {
         let scored = unscored.start..unscored.end.min(tokens.end).max(unscored.start);
         (self.computed, self.scored) = (tokens.end, scored.end);
         self.promised += usize::from(closes);
-        Work { tokens, scored, closes, drafts: Vec::new() }
+        Work { tokens, scored, closes, drafts: Vec::new(), pending_drafts: 0 }
+    }
+
+    /// What [`Self::plan`] will give for one token if none of these many drafts in flight is accepted.
+    pub fn peek_decode(&self, pending_drafts: usize) -> Work {
+        let tokens = self.computed..self.computed + 1;
+        Work { tokens, scored: 0..0, closes: true, drafts: Vec::new(), pending_drafts }
+    }
+
+    /// Like [`Self::drafting`] for the round after the step in flight, if that round can be planned however many of its
+    /// `pending_drafts` are accepted: the output goes on, and the same tokens are banned.
+    pub fn drafting_ahead(&self, pending_drafts: usize, max_drafts: usize) -> Option<(&Source, usize)> {
+        let (first_sample, (source, room)) = (self.output().len() + 1, self.drafting()?);
+        let ban_ends = (first_sample + 1..=first_sample + pending_drafts + max_drafts)
+            .contains(&self.request().stopping.min_tokens);
+        let is_steady = self.promised == first_sample && self.computed == self.tokens.len();
+        (is_steady && self.samples_in_graph() && !ban_ends && self.block_tables.source().is_none())
+            .then_some((source, room.checked_sub(pending_drafts + 1)?))
     }
 
     /// The tokens that are both known and computed, and the holding whose pages they fill.
@@ -232,6 +251,7 @@ impl Sequence {
             tokens: &self.tokens[work.tokens.start..work.tokens.end.min(known)],
             images: &self.request().images,
             sampled_id: (work.tokens.end > known).then_some(self.latest_sample),
+            pending_drafts: work.pending_drafts,
             drafts: if from_head { Drafts::Drafter(work.drafts.len()) } else { Drafts::Given(&work.drafts) },
             draft_states: self.block_tables.draft_states(),
             tables: self.block_tables.tables(),
@@ -316,6 +336,8 @@ impl Sequence {
             self.request(),
             self.grammar_state.as_ref().and_then(|grammar_state| grammar_state.masks.as_ref().ok()),
         );
+        let (uniform, pending_drafts) =
+            (|position| uniform(self.origin.seed, self.sample(), position), work.pending_drafts);
         let most_drafts = if awaits_drafts { work.drafts.len() } else { self.assumed };
         (0..masks.map_or(most_drafts + 1, Vec::len)).map(move |drafts| {
             let certain = self.output().len() - self.assumed;
@@ -331,7 +353,8 @@ impl Sequence {
                 output,
                 mask,
                 banned: banned_after((output, position), &request.sampling, &request.stopping, mask),
-                uniform: uniform(self.origin.seed, self.sample(), position),
+                uniform: uniform(position),
+                later_uniforms: (position + 1..=position + pending_drafts).map(uniform).collect(),
             }
         })
     }

@@ -88,8 +88,8 @@ pub struct DeltaWeights<'a> {
 pub struct StateSpan<'a> {
     /// The state to start from, or `None` for zeros.
     pub source: Option<&'a [u32]>,
-    /// After these many rows, the state is written to these blocks. The last is at the run's end, and only it may
-    /// be the source too.
+    /// After these many rows, the state is written to these blocks. The last is at the run's end. Only it may
+    /// be the source too, except in a [`crate::PendingSpan`].
     pub writes: Vec<(usize, &'a [u32])>,
 }
 

@@ -39,7 +39,7 @@ pub use cpu::{Bf16Dot, Cpu, Isa};
 pub use delta::{DELTA_TAPS, DeltaShape, DeltaWeights, StateSpan};
 pub use dummy::{DummyWeights, QuantizedNoise};
 pub use elementwise::{ActFn, Gelu, Norm, PerLayerInputs, Pointwise};
-pub use linear::{Epilogue, GemmInput, LinearWeight, Prologue, RowSource, Zeros, cut_columns};
+pub use linear::{Epilogue, GemmInput, LinearWeight, PostNorm, Prologue, RowSource, Zeros, cut_columns};
 pub use lora::{Lora, LoraPart, LoraShape};
 pub use moe::{ClampedSwiglu, ExpertShards, ExpertVectors, Moe, MoeShape, MoeShards, PendingMoe, Routing};
 pub use precision::Precision;
@@ -54,5 +54,7 @@ pub use sampling::{
     Filters, GREEDY, LogitIds, LogprobsSpec, NeededLogits, Penalties, SampleError, SampleResults, SampleRow,
     SampledToken, TokenLogprobs,
 };
-pub use step::{Batch, BlockCopy, DeviceRunner, InputToken, Inputs, Network, Networks, Replayed, Stage};
+pub use step::{
+    Batch, BlockCopy, DeviceRunner, InputToken, Inputs, Network, Networks, PendingSpan, Replayed, Stage,
+};
 pub use trace::Trace;

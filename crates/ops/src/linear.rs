@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor};
 
-use crate::{ActFn, Activation, Backend, Gelu, Norm, Precision};
+use crate::{ActFn, Activation, Backend, Gelu, Norm, Pointwise, Precision};
 
 /// A stored row-major matrix that is read a few rows at a time, so that loading never holds a second copy.
 pub trait RowSource: Sync {
@@ -94,6 +94,19 @@ pub trait LinearWeight: Send + Sync {
         Ok(GemmInput { x: self.gemm(backend, input, Epilogue { bias, gelu: None })?, prologue: next })
     }
 
+    /// [`Self::gemm_before`] with a norm between the GEMM and `next`.
+    fn gemm_post_norm<'a>(
+        &self,
+        backend: &dyn Backend,
+        input: GemmInput,
+        bias: Option<&Tensor>,
+        post_norm: PostNorm,
+        next: Prologue<'a>,
+    ) -> Result<GemmInput<'a>> {
+        let x = self.gemm(backend, input, Epilogue { bias, gelu: None })?;
+        Ok(GemmInput { x: post_norm.compute(backend, x)?, prologue: next })
+    }
+
     /// `x · Wᵀ` in F32, for at most [`crate::DeviceRunner::logit_rows`] rows.
     fn logits(&self, x: &Activation) -> Result<Activation> {
         self.linear(x, None)
@@ -128,6 +141,29 @@ pub enum Prologue<'a> {
         squares: Activation,
         norm: Norm<'a>,
     },
+}
+
+/// Gemma's norm of a block's result, which comes before that joins the residual stream.
+pub struct PostNorm<'a> {
+    pub norm: Norm<'a>,
+    /// No element of the norm's weight is larger in size.
+    pub max_weight: f32,
+    /// If given, the result is added to this residual stream at once, and the sum is multiplied by the number.
+    pub scaled_sum: Option<(Activation, f32)>,
+}
+
+impl PostNorm<'_> {
+    /// Runs it by itself.
+    pub fn compute(self, backend: &dyn Backend, x: Activation) -> Result<Activation> {
+        let normed = backend.add_norm(&x, None, self.norm)?.0;
+        drop(x);
+        match self.scaled_sum {
+            Some((stream, scale)) => {
+                backend.pointwise(&normed, Pointwise { scale, ..Pointwise::adding(&stream) })
+            }
+            None => Ok(normed),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Default)]

@@ -16,6 +16,8 @@ pub struct SampleRow<'a> {
     pub filters: Option<Filters>,
     /// In `[0, 1)`: where the sample falls in the cumulative distribution, taken in the order of token ids.
     pub uniform: f64,
+    /// In a [`crate::PendingSpan`], what takes the place of `uniform` if one draft is accepted, if two are, and so on.
+    pub later_uniforms: &'a [f64],
     pub report: Option<LogprobsSpec<'a>>,
 }
 
@@ -37,6 +39,7 @@ pub const GREEDY: SampleRow = SampleRow {
     },
     filters: None,
     uniform: 0.0,
+    later_uniforms: &[],
     report: None,
 };
 

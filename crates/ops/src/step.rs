@@ -27,6 +27,21 @@ pub enum Stage {
     Draft,
 }
 
+/// A span whose sequence was in the step before, of which the host has not seen how many drafts it accepts. The batch has
+/// the span as it is if none is. Each that is moves it one position on, and its table has room for that.
+#[derive(Debug)]
+pub struct PendingSpan<'a> {
+    /// Its index among the batch's spans.
+    pub span: usize,
+    /// The sequence's first sample row in the step before, which has one more for each of its `drafts`.
+    pub sample: usize,
+    pub drafts: usize,
+    /// Whether its first token is the last that those sample rows give.
+    pub is_fed: bool,
+    /// With a recurrent state, its run if one draft is accepted, if two are, and so on.
+    pub runs: Vec<StateSpan<'a>>,
+}
+
 #[derive(Debug, Default)]
 pub struct Batch<'a> {
     pub stage: Stage,
@@ -43,6 +58,8 @@ pub struct Batch<'a> {
     pub adapters: Vec<u32>,
     /// The rows whose final hidden states are needed: at least one, and at most as many as there are rows.
     pub logits_indices: Vec<u32>,
+    /// In the order of their spans. Only a graph can run a batch that has any, and only after one that has sampled.
+    pub pending: Vec<PendingSpan<'a>>,
 }
 
 impl Batch<'_> {
@@ -54,6 +71,27 @@ impl Batch<'_> {
 
     pub(crate) fn adapters(&self) -> impl Iterator<Item = u32> {
         self.adapters.iter().copied().chain(std::iter::repeat(0)).take(self.tokens.len())
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(crate) fn pending(&self, span: usize) -> Option<&PendingSpan<'_>> {
+        self.pending
+            .binary_search_by_key(&span, |pending| pending.span)
+            .ok()
+            .map(|index| &self.pending[index])
+    }
+
+    /// The pending spans, each after its rows.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn pending_rows(&self) -> Vec<(Range<usize>, &PendingSpan<'_>)> {
+        let lengths = match self.groups.first() {
+            _ if self.pending.is_empty() => Vec::new(),
+            Some(spans) => Vec::from_iter(spans.iter().map(|span| span.rows)),
+            None => Vec::from_iter(self.runs.iter().map(StateSpan::rows)),
+        };
+        let rows =
+            lengths.into_iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length)..*end));
+        rows.enumerate().filter_map(|(span, rows)| Some((rows, self.pending(span)?))).collect()
     }
 
     pub(crate) fn positions_on_host(&self) -> Result<Tensor> {

@@ -109,7 +109,7 @@ fn gemms_with_the_norm_the_residual_and_the_activation_in_their_epilogues() {
     for format in all_formats() {
         agree(&FusedGemm { rows: &[1, 3, 8, 9, 16, 17, 32, 33, 64, 65], ..FusedGemm::small(format) });
         // Blocks share tiles, and the last tile is ragged.
-        agree(&FusedGemm { format, hidden: 1056, inner: 1152, rows: &[1, 30, 50] });
+        agree(&FusedGemm { format, hidden: 1056, inner: 1152, rows: &[1, 12, 30, 50] });
     }
 }
 

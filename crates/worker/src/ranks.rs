@@ -172,6 +172,10 @@ impl Executor for Ranks {
         self.first(|runner| runner.forward_and_sample(spans, requests))
     }
 
+    fn start_next_round(&mut self, spans: &[Span], requests: &[SampleRequest]) -> Result<bool, Fault> {
+        self.first(|runner| runner.start_next_round(spans, requests))
+    }
+
     fn drafts(&mut self) -> Result<Vec<(usize, u32)>, Fault> {
         self.first(Runner::drafts)
     }

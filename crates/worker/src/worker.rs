@@ -323,6 +323,10 @@ impl Executor for Worker {
         self.ranks()?.forward_and_sample(spans, requests)
     }
 
+    fn start_next_round(&mut self, spans: &[Span], requests: &[SampleRequest]) -> Result<bool, Fault> {
+        self.ranks()?.start_next_round(spans, requests)
+    }
+
     fn drafts(&mut self) -> Result<Vec<(usize, u32)>, Fault> {
         self.ranks()?.drafts()
     }

@@ -42,11 +42,18 @@ fn a_layer_is_five_launches_in_every_format_and_they_overlap_from_sm_90_on() {
                 (folder, "sm_90")
             },
         );
-    let dense = [("Llama", "sm_89"), ("Qwen3", "sm_120"), ("Qwen3_5", "sm_90")];
+    let dense = [
+        ("Llama", "sm_89"),
+        ("Qwen3", "sm_120"),
+        ("Qwen3_5", "sm_90"),
+        ("Gemma3", "sm_90"),
+        ("Gemma4", "sm_120"),
+    ];
     for (folder, card) in
         dense.map(|(family, card)| (checkpoint_of(family), card)).into_iter().chain(quantized)
     {
-        let dtype = if card == "sm_120" { "float16" } else { "bfloat16" };
+        let is_gemma = std::fs::read_to_string(folder.path().join("config.json")).unwrap().contains("Gemma");
+        let dtype = if card == "sm_120" && !is_gemma { "float16" } else { "bfloat16" };
         let mut traced = eager(
             folder.path(),
             card,
@@ -61,8 +68,10 @@ fn a_layer_is_five_launches_in_every_format_and_they_overlap_from_sm_90_on() {
             let layers: Vec<_> = launches.split_inclusive(is_mixer).skip(1).collect();
             // The last of them is the rest of the step.
             let between = &layers[..layers.len() - 1];
+            // For many rows, Gemma's norm after a block is too much work for the GEMM's last block.
+            let most = if is_gemma && rows > 16 { 7 } else { 5 };
             assert!(
-                !between.is_empty() && between.iter().all(|layer| layer.len() <= 5),
+                !between.is_empty() && between.iter().all(|layer| layer.len() <= most),
                 "{rows}: {launches:#?}"
             );
             // The page tables are patched and the tokens fed first.

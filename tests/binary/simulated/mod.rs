@@ -150,7 +150,7 @@ fn a_graph_s_samples_count_the_drafts_and_the_token_that_the_host_has_not_seen()
             command(folder.path(), &format!("{ON_GPU} --logprobs-mode processed_logits {flags}"))
                 .env("VLLM_BATCH_INVARIANT", "1"),
         );
-        let request = json!({ "prompt": [97], "max_tokens": 12, "seed": 1, "logprobs": 3, "allowed_token_ids": [97, 98, 99, 257] });
+        let request = json!({ "prompt": [97], "max_tokens": 30, "seed": 1, "logprobs": 3, "allowed_token_ids": [97, 98, 99, 257] });
         settings
             .as_array()
             .unwrap()
@@ -161,6 +161,7 @@ fn a_graph_s_samples_count_the_drafts_and_the_token_that_the_host_has_not_seen()
     let settings = json!([
         { "repetition_penalty": 1.7 },
         { "frequency_penalty": 0.9, "presence_penalty": 0.4, "logit_bias": { "98": 1 }, "temperature": 1 },
+        { "prompt": [[97], [98, 99], vec![99; 13]], "repetition_penalty": 1.2, "frequency_penalty": 0.1, "temperature": 1 },
         { "min_tokens": 5, "logit_bias": { "257": 100 }, "ignore_eos": false },
     ]);
     let expected = reply("--enforce-eager --no-async-scheduling", &settings);
@@ -199,6 +200,27 @@ fn a_round_of_drafts_is_one_upload_one_graph_and_one_download() {
     // A grammar makes the masks for its drafts while the model runs, so those come back first.
     traced.server.complete(merged(request, json!({ "structured_outputs": { "regex": "a{99}" } })));
     assert_eq!(traced.calls().with("cuGraphLaunch").len(), 1 + 5 * 4 + of_short_rounds + 1);
+}
+
+#[test]
+fn a_round_of_drafts_is_launched_before_the_host_has_seen_the_one_before() {
+    let mut traced = Traced::start(&mut command(with_head().path(), &format!("{ON_GPU} {MTP}")));
+    traced.calls();
+    let request =
+        json!({ "prompt": [1], "max_tokens": 40, "allowed_token_ids": [97], "presence_penalty": 1 });
+    traced.server.complete(request);
+    let calls = traced.calls();
+    // Each step waits twice: for the upload before its own, and for its results.
+    let (mut launches, mut waits, mut overlapped) = (0, 0, 0);
+    for call in &calls.0 {
+        waits += usize::from(call.starts_with("cuEventSynchronize"));
+        if call.starts_with("cuGraphLaunch") {
+            launches += 1;
+            overlapped += usize::from(waits - launches + 2 == launches);
+        }
+    }
+    // Each round gives one token. The first, and the last seven, may be too near an end of the reply.
+    assert_eq!(overlapped, 32, "{calls:?}");
 }
 
 #[test]

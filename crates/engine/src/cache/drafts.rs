@@ -6,25 +6,34 @@ use std::ops::Range;
 use super::{BlockTables, Cache, CacheGroup};
 
 impl Cache {
-    /// Gets the blocks for as many of these drafts, which follow one token, as there is room for. Returns how many.
-    pub fn reserve_drafts(&mut self, block_tables: &mut BlockTables, drafts: Range<usize>) -> usize {
+    /// Gets the blocks for as many of these drafts as there is room for, in a step that starts no earlier than `start`.
+    /// Returns how many.
+    pub fn reserve_drafts(
+        &mut self,
+        block_tables: &mut BlockTables,
+        start: usize,
+        drafts: Range<usize>,
+    ) -> usize {
         let size = self.layout.state_blocks();
         for (count, end) in (drafts.start + 1..=drafts.end).enumerate() {
-            if !self.reserve(block_tables, drafts.start - 1..end) || self.pool.available() < size {
+            // A round that follows another at once takes over its states.
+            let missing = if count < block_tables.draft_states.len() { 0 } else { size };
+            if !self.reserve(block_tables, start..end) || self.pool.available() < missing {
                 return count;
             }
-            block_tables
-                .draft_states
-                .extend((size > 0).then(|| (0..size).filter_map(|_| self.pool.allocate()).collect()));
+            if missing > 0 {
+                block_tables.draft_states.push((0..size).filter_map(|_| self.pool.allocate()).collect());
+            }
         }
         drafts.len()
     }
 
-    /// Makes the state the one after the drafts that are `kept`.
-    pub fn settle_drafts(&mut self, block_tables: &mut BlockTables, kept: usize) {
+    /// Makes the state the one before the first draft that was wrong, if any was, and lets go of the others.
+    pub fn settle_drafts(&mut self, block_tables: &mut BlockTables, first_wrong: Option<usize>) {
         let group = self.layout.groups.iter().position(|group| matches!(group, CacheGroup::State(_)));
-        if let (Some(group), Some(fallback)) = (group, block_tables.draft_states.get_mut(kept)) {
-            std::mem::swap(&mut block_tables.tables[group], fallback);
+        let before = first_wrong.and_then(|draft| block_tables.draft_states.get_mut(draft));
+        if let (Some(group), Some(before)) = (group, before) {
+            std::mem::swap(&mut block_tables.tables[group], before);
         }
         block_tables.draft_states.drain(..).flatten().for_each(|block| self.pool.release(block));
     }

@@ -345,7 +345,7 @@ impl Cache {
     pub fn release(&mut self, block_tables: &mut BlockTables) {
         self.settle_snapshots(block_tables, &[]);
         self.release_snapshots(block_tables);
-        self.settle_drafts(block_tables, 0);
+        self.settle_drafts(block_tables, None);
         for entry in (0..block_tables.tables.iter().map(Vec::len).max().unwrap_or(0)).rev() {
             for &block in block_tables.tables.iter().filter_map(|table| table.get(entry)) {
                 if block != RELEASED {

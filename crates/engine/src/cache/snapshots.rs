@@ -109,6 +109,10 @@ impl Cache {
         let (Snapshots { written, rolling, .. }, size) =
             (&mut block_tables.snapshots, self.layout.state_blocks());
         written.retain_mut(|snapshot| {
+            // The round before has it, and this one writes it again if that one's drafts fall short of it.
+            if !snapshot.blocks.is_empty() {
+                return true;
+            }
             if self.pool.available() < size {
                 return false;
             }
@@ -138,6 +142,16 @@ impl Cache {
 
     /// Once no more is planned for the sequence's latest step: offers what it writes, and lets go of what it reads.
     pub fn settle_snapshots(&mut self, block_tables: &mut BlockTables, computed: &[u32]) {
+        self.settle_snapshots_before_drafts(block_tables, computed, 0);
+    }
+
+    /// The same, but it leaves those that depend on the `drafts` after the computed tokens.
+    pub fn settle_snapshots_before_drafts(
+        &mut self,
+        block_tables: &mut BlockTables,
+        computed: &[u32],
+        drafts: usize,
+    ) {
         let snapshots = &mut block_tables.snapshots;
         // A sequence that has had to wait for its first step has no state of its own yet.
         if block_tables
@@ -148,7 +162,10 @@ impl Cache {
         {
             snapshots.source.drain(..).for_each(|block| self.pool.release(block));
         }
-        for Snapshot { at, blocks, rolling } in snapshots.written.drain(..) {
+        let open = computed.len() + 1..=computed.len() + drafts;
+        for Snapshot { at, blocks, rolling } in
+            snapshots.written.extract_if(.., |snapshot| !open.contains(&snapshot.at))
+        {
             let chain = block_tables.chain.as_mut();
             if let Some(&hash) = chain.and_then(|chain| chain.of(computed).get(at / PAGE_TOKENS - 1)) {
                 for (key, &block) in self.snapshot_keys(hash).zip(&blocks) {

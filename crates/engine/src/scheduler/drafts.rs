@@ -28,7 +28,8 @@ impl Scheduler {
             let count = count.min(self.config.max_num_batched_tokens + plan.overrun - plan.stats.tokens);
             let Some(sequence) = self.running.get_mut(&key).filter(|_| count > 0) else { continue };
             let start = work.tokens.end;
-            let count = self.cache.reserve_drafts(&mut sequence.block_tables, start..start + count);
+            let count =
+                self.cache.reserve_drafts(&mut sequence.block_tables, start - 1, start..start + count);
             let reply_end = sequence.reply_end(count).filter(|_| self.config.prefix_caching);
             let (settled, block_tables) = sequence.settled();
             self.cache.want_snapshots(block_tables, settled, start..start + count, reply_end);

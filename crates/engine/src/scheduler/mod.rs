@@ -8,6 +8,7 @@ mod adapters;
 mod control;
 mod drafts;
 mod masks;
+mod next_round;
 mod waiting;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -77,6 +78,8 @@ pub(crate) struct Plan {
     pub has_drafts: bool,
     /// Whether the executor is still to make them.
     pub awaits_drafts: bool,
+    /// Whether one call has launched it with all its samples.
+    pub is_sampled_in_graph: bool,
     /// The first image that a sequence has to wait for.
     pub encodes: Option<MediaItem>,
     /// With a cache in host memory.
@@ -198,7 +201,7 @@ impl Scheduler {
             self.cache.settle_snapshots(block_tables, settled);
         }
         let mut order = self.order();
-        if let Some((_, key)) = order.pop_back_if(|&mut (round, key)| round > 0 && self.must_yield(key)) {
+        if let Some((_, key)) = order.pop_back_if(|last| self.must_yield(*last)) {
             self.preempt(key, &mut plan.stats, now);
         }
         self.lacked_blocks = false;
@@ -235,6 +238,12 @@ impl Scheduler {
             let certain = sequence.gap().start;
             self.cache.grant_snapshots(&mut sequence.block_tables, certain);
         }
+        self.take_copies(&mut plan);
+        plan
+    }
+
+    /// Ends a plan.
+    fn take_copies(&mut self, plan: &mut Plan) {
         plan.copies = self.cache.take_copies(self.is_empty());
         // With nothing else to run, the device may as well wait for a restore.
         if plan.is_empty()
@@ -244,7 +253,6 @@ impl Scheduler {
             copies.awaited = copies.awaited.max(host.await_ticket(ticket));
         }
         plan.stats.offload = plan.copies.as_ref().map(|copies| copies.stats);
-        plan
     }
 
     /// The running sequences, from the first to be planned to the first to be preempted. Each has its round: a share
@@ -259,10 +267,11 @@ impl Scheduler {
         order.into()
     }
 
-    /// Whether a sequence beyond its request's share keeps a request waiting that has less than its own.
-    fn must_yield(&self, key: Key) -> bool {
+    /// Whether a sequence is beyond its request's share, and keeps a request waiting that has less than its own.
+    fn must_yield(&self, (round, key): (usize, Key)) -> bool {
         let is_owed = |(next, running): (Key, usize)| running < self.share && next.priority <= key.priority;
-        (self.lacked_blocks || self.running.len() >= self.config.max_num_seqs)
+        round > 0
+            && (self.lacked_blocks || self.running.len() >= self.config.max_num_seqs)
             && self.next_waiting().is_some_and(is_owed)
     }
 
@@ -380,14 +389,15 @@ impl Scheduler {
         for (_, (key, work)) in plan.work.iter().enumerate().filter(|(span, _)| chosen(*span)) {
             if let Some(sequence) = self.running.get_mut(key).filter(|sequence| sequence.samples(work)) {
                 sequence.latest_sample = index;
-                index += 1;
+                index += 1 + work.drafts.len();
             }
         }
         index
     }
 
-    /// Hands a step's results to their sequences, which may have been preempted or aborted meanwhile.
-    pub fn apply(&mut self, plan: &Plan, outcome: Outcome, observer: &dyn Observer) {
+    /// Hands a step's results to their sequences, which may have been preempted or aborted meanwhile. If a round that
+    /// [`Self::plan_next_round`] has planned `follows` it, that has their draft states.
+    pub fn apply(&mut self, plan: &Plan, outcome: Outcome, follows: bool, observer: &dyn Observer) {
         let now = Instant::now();
         for (span, scores) in outcome.prompt_scores {
             let spoilt = scores.iter().any(|scores| scores.logprob.is_nan());
@@ -408,8 +418,11 @@ impl Scheduler {
             let sequence = self.running.get_mut(key).or_else(|| self.waiting.get_mut(key));
             if let Some(sequence) = sequence.or_else(|| self.parked.get_mut(key)) {
                 let taken = sequence.take_samples(&mut samples, &work.drafts, self.speculator.as_mut(), now);
+                if !follows {
+                    let first_wrong = (taken.accepted < work.drafts.len()).then_some(taken.accepted);
+                    self.cache.settle_drafts(&mut sequence.block_tables, first_wrong);
+                }
                 if !work.drafts.is_empty() {
-                    self.cache.settle_drafts(&mut sequence.block_tables, taken.accepted);
                     observer.drafts(work.drafts.len(), taken.accepted);
                 }
                 if taken.ended {

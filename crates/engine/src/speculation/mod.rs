@@ -70,6 +70,10 @@ impl Speculator {
         self.settings.method == Method::Drafter
     }
 
+    pub fn max_drafts(&self) -> usize {
+        self.settings.tokens
+    }
+
     /// What a sequence will draft from after its first token, if that is known without the token.
     pub fn first_source(&self) -> Option<Source> {
         self.uses_head().then_some(Source::Drafter(self.head_odds))

@@ -16,7 +16,9 @@ use crate::queue::QueuePermit;
 use crate::replicas::Directory;
 use crate::scheduler::{Key, Plan, Scheduler};
 use crate::watchdog::HeartbeatWatch;
-use crate::{Control, EngineConfig, EngineState, Event, Executor, Fault, MediaItem, Observer, Request};
+use crate::{
+    Control, EngineConfig, EngineState, Event, Executor, Fault, MediaItem, Observer, Request, StepStats,
+};
 
 /// How many requests a command has aborted, or why it is refused.
 pub(crate) type Reply = oneshot::Sender<Result<usize, String>>;
@@ -119,16 +121,18 @@ impl StepLoop {
             self.observer.load(self.scheduler.load());
             return Ok(self.await_slow_masks());
         }
-        if self.in_flight.is_some() && self.scheduler.wants_drafts() {
+        if self.overlap_next_round()? {
+            return Ok(true);
+        }
+        if self.in_flight.as_ref().is_some_and(|plan| plan.has_drafts || self.scheduler.wants_drafts()) {
             self.collect()?;
         }
-        let mut plan = self.plan()?;
-        let load = self.scheduler.load();
-        self.observer.load(load);
-        self.scheduler.adapter_names().into_iter().for_each(|names| self.observer.adapters(names));
-        self.observer.step(&plan.stats);
+        self.note_unfinished_copies()?;
+        let mut plan = self.scheduler.plan(self.in_flight.is_none(), &|image| self.executor.knows(image));
+        self.start_copies(&mut plan)?;
+        self.report(&plan.stats);
         let busy = !self.scheduler.is_empty() || self.in_flight.is_some();
-        debug_assert!(busy || load.cache_usage == 0.0, "a block has leaked");
+        debug_assert!(busy || self.scheduler.load().cache_usage == 0.0, "a block has leaked");
         if plan.is_empty() {
             self.collect()?;
             if !self.encode(plan.encodes)? {
@@ -138,7 +142,7 @@ impl StepLoop {
         }
         let image = plan.encodes.take();
         self.launch(&mut plan)?;
-        let overlaps = self.overlap && !plan.has_drafts;
+        let overlaps = self.overlap && (!plan.has_drafts || plan.awaits_drafts);
         self.in_flight = Some(plan);
         if !overlaps {
             self.collect()?;
@@ -146,20 +150,48 @@ impl StepLoop {
         self.encode(image).map(|_| true)
     }
 
-    /// Also starts the copies between the cache's tiers that come before the plan's step.
-    fn plan(&mut self) -> Result<Plan, Fault> {
+    /// Launches a round of drafts and only then collects the step in flight, if it can.
+    fn overlap_next_round(&mut self) -> Result<bool, Fault> {
+        let Some(mut plan) = self.in_flight.as_ref().and_then(|plan| self.scheduler.plan_next_round(plan))
+        else {
+            return Ok(false);
+        };
+        self.start_copies(&mut plan)?;
+        let requests = self.scheduler.sample_requests(&plan, |_| true);
+        if !self.executor.start_next_round(&self.scheduler.spans(&plan), &requests)? {
+            self.observer.step(&StepStats { tokens: 0, ..plan.stats });
+            // That releases the blocks which the plan has taken.
+            return self.collect().map(|()| false);
+        }
+        self.report(&plan.stats);
+        self.scheduler.note_samples(&plan, |_| true, 0);
+        self.collect_before(true)?;
+        self.scheduler.place_round(&mut plan);
+        self.in_flight = Some(plan);
+        self.note_unfinished_copies().map(|()| true)
+    }
+
+    fn note_unfinished_copies(&mut self) -> Result<(), Fault> {
         if let Some(host) = self.scheduler.cache.host().filter(|host| host.has_pending_copies()) {
             host.note_unfinished(self.executor.unfinished_copy()?);
         }
-        let mut plan = self.scheduler.plan(self.in_flight.is_none(), &|image| self.executor.knows(image));
-        if let Some(Copies { copies, awaited, .. }) = plan.copies.take() {
-            if !copies.is_empty() {
-                self.executor.copy_blocks(&copies)?;
-            }
-            awaited.map_or(Ok(()), |ticket| self.executor.await_copies(ticket))?;
+        Ok(())
+    }
+
+    /// Those between the cache's tiers that come before the plan's step.
+    fn start_copies(&mut self, plan: &mut Plan) -> Result<(), Fault> {
+        let Some(Copies { copies, awaited, .. }) = plan.copies.take() else { return Ok(()) };
+        if !copies.is_empty() {
+            self.executor.copy_blocks(&copies)?;
         }
+        awaited.map_or(Ok(()), |ticket| self.executor.await_copies(ticket))
+    }
+
+    fn report(&mut self, step: &StepStats) {
         self.report_cache_events();
-        Ok(plan)
+        self.observer.load(self.scheduler.load());
+        self.scheduler.adapter_names().into_iter().for_each(|names| self.observer.adapters(names));
+        self.observer.step(step);
     }
 
     fn report_cache_events(&mut self) {
@@ -187,10 +219,11 @@ impl StepLoop {
             let requests = self.scheduler.sample_requests(plan, |span| early[span]);
             let is_sampled = self.executor.forward_and_sample(&self.scheduler.spans(plan), &requests)?;
             let count = if is_sampled { self.scheduler.note_samples(plan, |span| early[span], 0) } else { 0 };
-            self.catch_up(plan)?;
             if is_sampled && !early.contains(&false) {
-                return Ok(());
+                plan.is_sampled_in_graph = true;
+                return self.collect();
             }
+            self.catch_up(plan)?;
             self.make_masks(plan, |_, _| Ok(()))?;
             return self.sample(plan, |span| !(is_sampled && early[span]), count);
         } else if self.in_flight.is_none() && !plan.awaits_drafts {
@@ -224,9 +257,15 @@ impl StepLoop {
     }
 
     fn collect(&mut self) -> Result<(), Fault> {
-        if let Some(plan) = self.in_flight.take() {
-            self.scheduler.apply(&plan, self.executor.collect()?, self.observer.as_ref());
+        self.collect_before(false)
+    }
+
+    fn collect_before(&mut self, next_round: bool) -> Result<(), Fault> {
+        let Some(mut plan) = self.in_flight.take() else { return Ok(()) };
+        if plan.awaits_drafts {
+            self.scheduler.receive_drafts(&mut plan, self.executor.drafts()?);
         }
+        self.scheduler.apply(&plan, self.executor.collect()?, next_round, self.observer.as_ref());
         Ok(())
     }
 }

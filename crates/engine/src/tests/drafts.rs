@@ -103,3 +103,20 @@ fn a_reply_keeps_its_snapshot_when_drafts_pass_the_next_boundary_in_vain() {
         );
     }
 }
+
+#[test]
+fn rounds_overlap_across_pages_and_snapshots_while_others_wait_and_the_reply_keeps_its_snapshot() {
+    for length in 100..120 {
+        let mut bench =
+            Bench::new(EngineConfig { max_num_seqs: 1, ..drafting(Method::Drafter, None) }, &HYBRID, 100);
+        let mut clients = [length, 1].map(|length| bench.submit(spec(0..5, length)));
+        let rounds = steps(&bench.finish());
+        // The scripted model refuses some, and those near the reply's end wait.
+        assert!(2 * bench.overlapped_rounds.load(Ordering::Relaxed) > rounds, "{length}");
+        let (reply, _) = output(&clients[0].drain()[0]);
+        assert_eq!(
+            cached_tokens(&mut bench, spec((0..5).chain(reply).chain(0..20), 1)),
+            (length + 4) / 16 * 16
+        );
+    }
+}

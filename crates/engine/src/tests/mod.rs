@@ -14,6 +14,7 @@ mod replicas;
 mod scripted;
 mod snapshots;
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -108,6 +109,7 @@ struct Bench {
     engine: StepLoop,
     record: Arc<Mutex<Record>>,
     requests: u64,
+    overlapped_rounds: Arc<AtomicUsize>,
 }
 
 impl Bench {
@@ -122,12 +124,13 @@ impl Bench {
     ) -> Self {
         let model = Scripted::new(CacheLayout { groups: groups.to_vec(), blocks }, config)
             .with_host_blocks(host_blocks);
-        let record = Arc::new(Mutex::new(Record::default()));
+        let (record, overlapped_rounds) =
+            (Arc::new(Mutex::new(Record::default())), model.overlapped_rounds.clone());
         let mut engine = StepLoop::new(config, Box::new(model), record.clone(), None);
         // No test depends on how long a mask takes.
         let limits = &mut engine.masker.limits;
         [limits.patience, limits.patience_alone, limits.timeout] = [Duration::from_secs(300); 3];
-        Self { engine, record, requests: 0 }
+        Self { engine, record, requests: 0, overlapped_rounds }
     }
 
     fn submit(&mut self, spec: RequestSpec) -> Client {

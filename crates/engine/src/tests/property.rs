@@ -101,11 +101,13 @@ fn results(events: Vec<EventKind>) -> Vec<EventKind> {
 #[test]
 fn every_request_ends_with_its_own_output_and_no_block_leaks() {
     let (mut preemptions, mut hits, mut accepted, mut rejected, mut restored) = (0, 0, 0, 0, 0);
-    for seed in 0..1200 {
+    let mut overlapped_rounds = 0;
+    for seed in 0..1600 {
         let rng = &mut Rng::with_seed(seed);
         let layout = CacheLayout { groups: LAYOUTS[rng.usize(..LAYOUTS.len())].to_vec(), blocks: 0 };
-        let speculation = rng.bool().then(|| Speculation {
-            method: match rng.bool() && layout.state_blocks() > 0 {
+        let overlaps_rounds = seed >= 1200;
+        let speculation = (rng.bool() || overlaps_rounds).then(|| Speculation {
+            method: match rng.bool() && layout.state_blocks() > 0 || overlaps_rounds {
                 true => Method::Drafter,
                 false => Method::Ngram { shortest: rng.usize(1..3), longest: 3 },
             },
@@ -118,7 +120,7 @@ fn every_request_ends_with_its_own_output_and_no_block_leaks() {
             max_num_batched_tokens: [1, 7, 32, 256][rng.usize(..4)],
             prefix_caching: rng.u8(..3) > 0,
             seed,
-            overlap: rng.bool(),
+            overlap: rng.bool() || overlaps_rounds,
             ..CONFIG
         };
         let min = layout.blocks_for(LIMITS.max_model_len, config.max_num_batched_tokens);
@@ -152,6 +154,7 @@ fn every_request_ends_with_its_own_output_and_no_block_leaks() {
             bench.step();
         }
         let record = bench.finish();
+        overlapped_rounds += bench.overlapped_rounds.load(Ordering::Relaxed);
         (accepted, rejected) = (accepted + record.accepted, rejected + record.drafted - record.accepted);
         for step in record.steps {
             preemptions += step.preemptions;
@@ -175,6 +178,7 @@ fn every_request_ends_with_its_own_output_and_no_block_leaks() {
         }
     }
     assert!(preemptions > 300 && hits > 300, "only {preemptions} preemptions and {hits} hits were exercised");
+    assert!(overlapped_rounds > 3000, "only {overlapped_rounds} rounds have overlapped");
     assert!(restored > 3000, "only {restored} blocks have come back from host memory");
     assert!(accepted > 10_000 && rejected > 10_000, "only {accepted} and {rejected} drafts were exercised");
 }

@@ -3,7 +3,9 @@
 //! A slot holds a digest of all the tokens up to its own. Each row reads back all that it may see, so a page
 //! that is shared wrongly, freed early or overwritten fails at once.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::constraint::allows;
 use crate::params::mix;
@@ -46,11 +48,15 @@ pub struct Scripted {
     rng: fastrand::Rng,
     /// Of the latest forward pass: the digests of each span's rows that sample, and the scores.
     forwarded: (Vec<Vec<u64>>, Outcome),
-    drafts: Vec<(usize, u32)>,
+    /// Of each step whose drafts have not been asked for.
+    drafts: VecDeque<Vec<(usize, u32)>>,
+    /// The drafts of the latest step, by the index of the sample that each is checked against.
+    checked_drafts: HashMap<usize, u32>,
     sampled_id: Vec<u32>,
     is_partly_sampled: bool,
     sampled: VecDeque<Outcome>,
     steps: usize,
+    pub overlapped_rounds: Arc<AtomicUsize>,
     /// The only image that it keeps, and how many of its [`SLICES`] are done.
     image: ([u8; 32], usize),
 }
@@ -66,11 +72,13 @@ impl Scripted {
             copies: VecDeque::new(),
             rng: fastrand::Rng::with_seed(config.seed),
             forwarded: Default::default(),
-            drafts: Vec::new(),
+            drafts: VecDeque::new(),
+            checked_drafts: HashMap::new(),
             sampled_id: Vec::new(),
             is_partly_sampled: false,
             sampled: VecDeque::new(),
             steps: 0,
+            overlapped_rounds: Arc::default(),
             image: Default::default(),
         }
     }
@@ -114,9 +122,45 @@ impl Scripted {
                     _ => others.extend(table),
                 }
             }
-            others.extend(span.source.into_iter().flatten());
+            let is_own = |source: &&[u32]| span.draft_states.iter().any(|state| state == source);
+            others.extend(span.source.filter(|source| !is_own(source)).into_iter().flatten());
         }
         assert!(written.is_disjoint(&others));
+    }
+
+    /// Samples the latest forward pass with the tokens that the engine has not seen. Each span follows so many `accepted` drafts.
+    fn sample_unseen(
+        &mut self,
+        spans: &[Span],
+        requests: &[SampleRequest],
+        accepted: &[usize],
+    ) -> Result<(), Fault> {
+        let has_drafted = spans.iter().any(|span| matches!(span.drafts, Drafts::Drafter(1..)));
+        let made = self.drafts.back().filter(|_| has_drafted).cloned().unwrap_or_default();
+        let drafts = |span: usize| made.iter().filter(move |draft| draft.0 == span).map(|draft| draft.1);
+        let output = |&SampleRequest { span, output, drafts: before, .. }: &SampleRequest| {
+            let sampled =
+                spans[span].sampled_id.map_or(&[][..], |at| &self.sampled_id[at - accepted[span]..=at]);
+            Vec::from_iter(output.iter().chain(sampled).copied().chain(drafts(span).take(before)))
+        };
+        let outputs = Vec::from_iter(requests.iter().map(output));
+        let checked =
+            |(at, request): (usize, &SampleRequest)| Some((at, drafts(request.span).nth(request.drafts)?));
+        self.checked_drafts = requests.iter().enumerate().filter_map(checked).collect();
+        let digests = self.forwarded.0.clone();
+        self.sample(&Vec::from_iter(
+            requests.iter().zip(&outputs).map(|(request, output)| SampleRequest {
+                output,
+                banned: request.banned.clone(),
+                uniform: accepted[request.span]
+                    .checked_sub(1)
+                    .map_or(request.uniform, |at| request.later_uniforms[at]),
+                later_uniforms: Vec::new(),
+                ..*request
+            }),
+        ))?;
+        (self.forwarded.0, self.is_partly_sampled) = (digests, true);
+        Ok(())
     }
 
     /// The digest of all that comes before the span, as this group has it.
@@ -190,6 +234,7 @@ impl Executor for Scripted {
         self.forwarded = Default::default();
         let (mut written, mut read) = (HashSet::new(), HashSet::<u32>::new());
         self.check_states_are_apart(spans);
+        let mut made = Vec::new();
         for (index, span) in spans.iter().enumerate() {
             let befores: HashSet<u64> = span
                 .tables
@@ -206,13 +251,14 @@ impl Executor for Scripted {
             let drafts = match span.drafts {
                 Drafts::Given(drafts) => drafts.to_vec(),
                 Drafts::Drafter(count) => {
-                    assert!(count == 0 || (span.tokens.len() == 1 && span.source.is_none()));
-                    let drafts = (1..=count as u32).map(|ahead| (span.tokens[0] + ahead) % VOCABULARY);
-                    self.drafts.extend(drafts.clone().map(|draft| (index, draft)));
+                    assert!(count == 0 || span.rows() == 1 + count);
+                    let first = span.sampled_id.map_or_else(|| span.tokens[0], |at| self.sampled_id[at]);
+                    let drafts = (1..=count as u32).map(|ahead| (first + ahead) % VOCABULARY);
+                    made.extend(drafts.clone().map(|draft| (index, draft)));
                     drafts.collect()
                 }
             };
-            assert!(drafts.is_empty() || self.sampled.is_empty(), "drafts overlap another step");
+            assert_eq!(span.pending_drafts, 0);
             let certain = span.start + span.rows() - drafts.len();
             let tokens = span
                 .tokens
@@ -252,6 +298,7 @@ impl Executor for Scripted {
             }
             self.forwarded.0.push(digests.split_off(span.rows() - drafts.len()));
         }
+        self.drafts.extend((!made.is_empty()).then_some(made));
         Ok(())
     }
 
@@ -259,32 +306,31 @@ impl Executor for Scripted {
     fn forward_and_sample(&mut self, spans: &[Span], requests: &[SampleRequest]) -> Result<bool, Fault> {
         self.forward(spans)?;
         self.steps += 1;
-        if self.steps.is_multiple_of(3) {
+        let takes = !self.steps.is_multiple_of(3);
+        if takes {
+            self.sample_unseen(spans, requests, &vec![0; spans.len()])?;
+        }
+        Ok(takes)
+    }
+
+    /// Takes seven in eight.
+    fn start_next_round(&mut self, spans: &[Span], requests: &[SampleRequest]) -> Result<bool, Fault> {
+        if self.rng.u8(..8) == 0 {
             return Ok(false);
         }
-        let output = |request: &SampleRequest| {
-            let drafts = self.drafts.iter().filter(|draft| draft.0 == request.span).map(|draft| draft.1);
-            let unseen = spans[request.span]
-                .sampled_id
-                .map(|at| self.sampled_id[at])
-                .into_iter()
-                .chain(drafts.take(request.drafts));
-            Vec::from_iter(request.output.iter().copied().chain(unseen))
-        };
-        let outputs: Vec<_> = requests.iter().map(output).collect();
-        let requests = requests.iter().zip(&outputs);
-        let digests = self.forwarded.0.clone();
-        self.sample(&Vec::from_iter(requests.map(|(request, output)| SampleRequest {
-            output,
-            banned: request.banned.clone(),
-            ..*request
-        })))?;
-        (self.forwarded.0, self.is_partly_sampled) = (digests, true);
+        let accepted = Vec::from_iter(spans.iter().map(|span| {
+            let samples = (span.sampled_id.unwrap()..).take(span.pending_drafts);
+            samples.take_while(|at| self.checked_drafts[at] == self.sampled_id[*at]).count()
+        }));
+        let spans = Vec::from_iter(spans.iter().zip(&accepted).map(|(span, &accepted)| span.after(accepted)));
+        self.forward(&spans)?;
+        self.sample_unseen(&spans, requests, &accepted)?;
+        self.overlapped_rounds.fetch_add(1, Ordering::Relaxed);
         Ok(true)
     }
 
     fn drafts(&mut self) -> Result<Vec<(usize, u32)>, Fault> {
-        Ok(std::mem::take(&mut self.drafts))
+        Ok(self.drafts.pop_front().expect("no step has made drafts"))
     }
 
     fn sample(&mut self, requests: &[SampleRequest]) -> Result<(), Fault> {

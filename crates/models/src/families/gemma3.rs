@@ -48,10 +48,9 @@ impl DecoderLayer for Layer {
         residual: &mut Residual,
     ) -> candle_core::Result<Deferred> {
         let x = self.self_attn.forward(step, self.input_layernorm.add_norm(step, x, residual)?)?;
-        let x = step.drop_unused_rows(x, residual)?;
-        let x = self.post_attention_layernorm.forward(step, x)?.into();
+        let x = self.post_attention_layernorm.after(step.drop_unused_rows(x, residual)?);
         let x = self.mlp.forward(step, self.pre_feedforward_layernorm.add_norm(step, x, residual)?)?;
-        self.post_feedforward_layernorm.forward(step, x).map(Deferred::from)
+        Ok(self.post_feedforward_layernorm.after(x))
     }
 }
 

@@ -168,14 +168,15 @@ struct InputGate {
 }
 
 impl InputGate {
-    fn forward(&self, step: &Step, stream: &Activation) -> candle_core::Result<Activation> {
+    /// All but the norm.
+    fn forward(&self, step: &Step, stream: &Activation) -> candle_core::Result<Deferred> {
         let [embedded, projected] = &step.per_layer_inputs[..] else {
             candle_core::bail!("no layer has made the inputs")
         };
         let inputs =
             PerLayerInputs { embedded, projected, norm: self.tables.norm.parameters(), layer: self.layer };
         let gated = step.backend.gate_per_layer_inputs(&self.gate.forward(step, stream.view())?, inputs)?;
-        self.norm.forward(step, self.projection.defer(gated))
+        Ok(self.projection.defer(gated))
     }
 }
 
@@ -196,32 +197,30 @@ impl DecoderLayer for Layer {
     fn forward(
         &self,
         step: &mut Step,
-        x: Deferred,
+        mut x: Deferred,
         residual: &mut Residual,
     ) -> candle_core::Result<Deferred> {
-        let x = x.compute(step)?;
         if let Some(InputGate { tables, layer: 0, .. }) = &self.input_gate {
+            let embedded = x.compute(step)?;
             step.per_layer_inputs =
-                vec![tables.embed_tokens.look_up(step)?, tables.projection.forward(step, x.view())?];
+                vec![tables.embed_tokens.look_up(step)?, tables.projection.forward(step, embedded.view())?];
+            x = embedded.into();
         }
-        let mut x = self.self_attn.forward(step, self.input_layernorm.add_norm(step, x.into(), residual)?)?;
+        x = self.self_attn.forward(step, self.input_layernorm.add_norm(step, x, residual)?)?;
         if self.input_gate.is_none() {
             x = step.drop_unused_rows(x, residual)?;
         }
-        x = self.post_attention_layernorm.forward(step, x)?.into();
+        x = self.post_attention_layernorm.after(x);
         x = self.mlp.forward(step, self.pre_feedforward_layernorm.add_norm(step, x, residual)?)?;
-        let Some(mut stream) = residual.take() else { candle_core::bail!("the residual stream is lost") };
+        let Some(stream) = residual.take() else { candle_core::bail!("the residual stream is lost") };
         if let Some(experts) = &self.experts {
             x = experts.forward(step, x, &stream)?.into();
         }
-        let mut x = self.post_feedforward_layernorm.forward(step, x)?;
-        if let Some(input_gate) = &self.input_gate {
-            stream = step.backend.pointwise(&x, Pointwise::adding(&stream))?;
-            x = input_gate.forward(step, &stream)?;
-        }
-        step.backend
-            .pointwise(&x, Pointwise { scale: self.layer_scalar, ..Pointwise::adding(&stream) })
-            .map(Deferred::from)
+        let Some(input_gate) = &self.input_gate else {
+            return Ok(self.post_feedforward_layernorm.after_in_stream(x, stream, self.layer_scalar));
+        };
+        let stream = self.post_feedforward_layernorm.after_in_stream(x, stream, 1.0).compute(step)?;
+        Ok(input_gate.norm.after_in_stream(input_gate.forward(step, &stream)?, stream, self.layer_scalar))
     }
 }
 

@@ -6,7 +6,7 @@ use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
 use sconce_ops::{Activation, Backend, Epilogue, Gelu, GemmInput, LinearWeight, Lora, PendingMoe, Prologue};
 
-use super::{Residual, Step};
+use super::{Residual, RmsNorm, Step};
 use crate::loader::{LinearSpec, Loader, Part, Role, Split};
 
 /// The projections of `modules`, each with its number of outputs, merged.
@@ -131,10 +131,15 @@ impl Linear {
 
     /// For a result that goes to another GEMM, whose prologue is `next`.
     pub(super) fn before<'a>(&self, step: &Step, x: GemmInput, next: Prologue<'a>) -> Result<GemmInput<'a>> {
-        match (&self.lora, self.collective) {
-            (None, None) => self.weight.gemm_before(step.backend, x, self.bias.as_ref(), next),
-            _ => Ok(GemmInput { x: self.forward(step, x)?, prologue: next }),
+        if self.can_fuse() {
+            return self.weight.gemm_before(step.backend, x, self.bias.as_ref(), next);
         }
+        Ok(GemmInput { x: self.forward(step, x)?, prologue: next })
+    }
+
+    /// Whether the GEMM's result is final, so that its epilogue can go on with it.
+    fn can_fuse(&self) -> bool {
+        self.lora.is_none() && self.collective.is_none()
     }
 
     /// Without adapters.
@@ -160,6 +165,8 @@ pub enum Deferred {
     Computed(Activation),
     Linear(Linear, GemmInput<'static>),
     Moe(PendingMoe),
+    /// The norm of other rows, with [`sconce_ops::PostNorm::scaled_sum`].
+    PostNorm(Box<Deferred>, RmsNorm, Option<(Activation, f32)>),
 }
 
 impl From<Activation> for Deferred {
@@ -178,6 +185,14 @@ impl Deferred {
             Self::Computed(x) => Ok(GemmInput { x, prologue: next }),
             Self::Linear(linear, input) => linear.before(step, input, next),
             Self::Moe(pending) => pending(next),
+            Self::PostNorm(x, norm, scaled_sum) => match (*x, norm.as_post_norm(scaled_sum)) {
+                (Self::Linear(linear, input), post_norm) if linear.can_fuse() => {
+                    linear.weight.gemm_post_norm(step.backend, input, linear.bias.as_ref(), post_norm, next)
+                }
+                (x, post_norm) => {
+                    Ok(GemmInput { x: post_norm.compute(step.backend, x.compute(step)?)?, prologue: next })
+                }
+            },
         }
     }
 }

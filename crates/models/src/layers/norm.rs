@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
-use sconce_ops::{Activation, Backend, GemmInput, Norm, Prologue};
+use sconce_ops::{Activation, Backend, GemmInput, Norm, PostNorm, Prologue};
 
 use super::{Deferred, Residual, Step};
 use crate::loader::Loader;
@@ -15,6 +15,7 @@ pub struct NormConfig {
     pub zero_centred: bool,
 }
 
+#[derive(Clone)]
 pub struct RmsNorm {
     weight: Tensor,
     max_weight: f32,
@@ -49,6 +50,20 @@ impl RmsNorm {
     /// The same, for a result that no GEMM takes.
     pub fn add_norm_alone(&self, step: &Step, x: Deferred, residual: &mut Residual) -> Result<Activation> {
         self.add_norm(step, x.compute(step)?.into(), residual)?.compute(step.backend)
+    }
+
+    /// Norms a block's result, which the next norm then adds to the residual stream.
+    pub fn after(&self, x: Deferred) -> Deferred {
+        Deferred::PostNorm(Box::new(x), self.clone(), None)
+    }
+
+    /// The same, but the result is the whole stream: `(stream + norm(x)) · scale`.
+    pub fn after_in_stream(&self, x: Deferred, stream: Activation, scale: f32) -> Deferred {
+        Deferred::PostNorm(Box::new(x), self.clone(), Some((stream, scale)))
+    }
+
+    pub(super) fn as_post_norm(&self, scaled_sum: Option<(Activation, f32)>) -> PostNorm<'_> {
+        PostNorm { norm: self.parameters(), max_weight: self.max_weight, scaled_sum }
     }
 
     /// Norms `x` alone.

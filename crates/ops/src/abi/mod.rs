@@ -49,6 +49,10 @@ kernel_abi! {
     const MOE_TILE_SHARED_BYTES = 48 << 10;
     /// Of a block of `moe_decode`. Each routes one row, so it takes no more rows.
     const MOE_DECODE_WARPS = 8;
+    /// The largest tile of the skinny GEMM that can apply a post-norm itself.
+    const POST_NORM_ROWS = 16;
+    /// A bit of a sampled token that stays on the device: the batch's next row has that token, so a draft there is right.
+    const DRAFT_IS_RIGHT = 1 << 30;
     ;
 
     #[derive(Zeroable)]
@@ -108,6 +112,18 @@ kernel_abi! {
         squares: Squares,
     }
 
+    /// Finishes a norm that a GEMM's epilogue has begun, and does for its result what that epilogue does for the next norm.
+    #[derive(Zeroable)]
+    struct PostNormArgs {
+        /// The GEMM's target, which is overwritten. Null if there is no such norm.
+        x: *mut uint4,
+        x_squares: Squares,
+        next: NormEpilogue,
+        chunks: i32,
+        /// Multiplies the sum with the residual.
+        scale: f32,
+    }
+
     /// A segment of a weight, and how the blocks share it out. A 16-bit one has no scales.
     #[derive(Zeroable)]
     struct GemmPart {
@@ -134,6 +150,8 @@ kernel_abi! {
         /// One for each block.
         counters: *mut u32,
         norm: NormEpilogue,
+        /// For the last block to finish.
+        post_norm: PostNormArgs,
         /// As in `GateArgs`, if the target gets the gated activation of the product. Otherwise 0.
         linear: f32,
         cubic: f32,
@@ -379,9 +397,34 @@ kernel_abi! {
         magnitude: f32,
     }
 
+    /// The first words of a step's inputs. It has the place and the length of three lists among them.
+    #[derive(Pod, Zeroable)]
+    struct Patches {
+        /// Each is a place and its new word.
+        changes: u32,
+        change_count: u32,
+        /// Room for the first tokens that the step before has sampled.
+        sampled: u32,
+        sampled_count: u32,
+        choices: u32,
+        choice_count: u32,
+    }
+
+    /// A word that depends on how many of a sequence's drafts the step before accepts.
+    #[derive(Pod, Zeroable)]
+    struct WordChoice {
+        at: u32,
+        /// The place of its value if none is accepted. The others follow.
+        values: u32,
+        /// The sequence's first sample in that step, and its number of drafts there.
+        sample: u32,
+        drafts: u32,
+    }
+
     struct PatchArgs {
-        /// The first two are the place of the patches among them, and their number. A patch is a place and its word.
+        /// They begin with [`Patches`].
         words: *mut u32,
+        sampled_id: *const int,
     }
 
     struct FeedArgs {
@@ -622,7 +665,7 @@ kernel_abi! {
         chunks: i32,
     }
 
-    /// `mask`, `grammar`, `edits`, `history`, `listed` and `fed` are places in `words`.
+    /// `mask`, `grammar`, `edits`, `history`, `listed`, `fed`, `accepted` and `draft` are places in `words`.
     #[derive(Debug, Pod, Zeroable)]
     struct DeviceSampleRow {
         /// A fraction of 2^64.
@@ -657,10 +700,14 @@ kernel_abi! {
         /// The output's last tokens, which the edits and the history do not count yet.
         fed: i32,
         fed_count: i32,
+        /// More such tokens: the drafts that the step before has accepted.
+        accepted: i32,
+        accepted_count: i32,
         /// Tokens to penalize. A token's edit, if it has one, replaces its entry.
         history: i32,
         history_count: i32,
-        unused: i32,
+        /// The token of the batch's next row, or NONE.
+        draft: i32,
         /// 0 in padding.
         live: i32,
     }

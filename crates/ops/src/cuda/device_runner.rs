@@ -118,10 +118,9 @@ impl GpuRunner {
 
     /// The first launch after an upload.
     fn apply_patches(&self) -> Result<()> {
-        // SAFETY: the stager has put the patches in these words, and their places are within them.
-        unsafe {
-            self.cuda.kernels.apply_patches.launch([1; 3], 256, PatchArgs { words: self.staged.address })
-        }
+        let args = PatchArgs { words: self.staged.address, sampled_id: self.sampler.sampled_id.address };
+        // SAFETY: the stager has put the patches in these words, their places are within them, and it has checked the samples.
+        unsafe { self.cuda.kernels.apply_patches.launch([1; 3], 256, args) }
     }
 
     fn passes(&self, kind: Kind, padding: Padding) -> Vec<Pass> {
@@ -232,7 +231,10 @@ impl GpuRunner {
         batches: &[&Batch],
     ) -> Result<Option<(Kind, Padding)>> {
         let most = Padding { rows: usize::MAX, ..least };
-        let Some((&key, recorded)) = self.graphs.range((kind, least)..(kind, most)).next() else {
+        let can_move = batches.iter().all(|batch| self.stager.can_move(batch));
+        let Some((&key, recorded)) =
+            self.graphs.range((kind, least)..(kind, most)).next().filter(|_| can_move)
+        else {
             return Ok(None);
         };
         let padded =

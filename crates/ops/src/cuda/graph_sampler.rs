@@ -1,6 +1,7 @@
 //! Sample rows that are known before their step starts. They go up with its inputs, and its graph makes them.
 
 use std::collections::{HashMap, VecDeque};
+use std::mem::offset_of;
 
 use candle_core::{DType, Result, Tensor, bail};
 
@@ -9,11 +10,12 @@ use super::history::History;
 use super::memory::Buffer;
 use super::pinned::Pinned;
 use super::resident::Key;
-use super::sample_rows::{OutputRange, Packer, ROW_WORDS, Task};
+use super::sample_rows::{OutputRange, Packer, ROW_WORDS, Task, fixed_point};
 use super::sampler::{Places, launch};
 use super::staging::{Layout, Section, Stager};
+use crate::abi::DeviceSampleRow;
 use crate::plan::GRAPH_SAMPLED_WORDS;
-use crate::{Batch, Penalties, SampleResults, SampleRow};
+use crate::{Batch, Penalties, PendingSpan, SampleResults, SampleRow};
 
 pub struct GraphSampler {
     cuda: Cuda,
@@ -51,6 +53,7 @@ impl GraphSampler {
         let (mut output_ranges, mut filled) = (Vec::<OutputRange>::new(), Vec::new());
         for (pass, &(batch, layout, requests)) in passes.iter().enumerate() {
             let first_id = if pass + 1 == passes.len() { 0 } else { output_ranges.len() };
+            let pending_rows = batch.pending_rows();
             for (index, request) in requests.iter().enumerate() {
                 let Penalties { sequence, fed, .. } = request.penalties;
                 let history = request.penalties.apply().then(|| {
@@ -64,15 +67,13 @@ impl GraphSampler {
                 let mut packed = self
                     .packer
                     .pack(Task::Choose(request, first_id + index, history), batch.logits_indices.len())?;
+                let row = batch.logits_indices[request.row] as usize;
                 let sampled_words = output_ranges.last().map_or(0, OutputRange::end);
                 let mut fits = packed.words.len() <= stager.room()
                     && sampled_words + packed.sampled_words() <= GRAPH_SAMPLED_WORDS
                     && index < layout.sample_rows.count;
                 if let Some(history) = history {
-                    let (words, end) = (
-                        bytemuck::cast_slice(&history.entries),
-                        batch.logits_indices[request.row] as usize + 1,
-                    );
+                    let (words, end) = (bytemuck::cast_slice(&history.entries), row + 1);
                     let Some(first) = end.checked_sub(fed) else {
                         bail!("row {end} does not follow {fed} tokens")
                     };
@@ -86,16 +87,23 @@ impl GraphSampler {
                     stager.words.truncate(without);
                     return Ok(None);
                 }
-                let (sample_row, output_range) = packed.place(stager.words.len(), sampled_words);
-                filled.push((layout.sample_rows.at + index * ROW_WORDS, sample_row));
+                let (mut sample_row, output_range) = packed.place(stager.words.len(), sampled_words);
+                if row + 1 < batch.tokens.len() {
+                    sample_row.draft = (layout.tokens.at + row + 1) as i32;
+                }
+                let pending = pending_rows.get(pending_rows.partition_point(|(rows, _)| rows.end <= row));
+                let pending = pending.filter(|(rows, _)| rows.contains(&row)).map(|&(_, pending)| pending);
+                filled.push((layout.sample_rows.at + index * ROW_WORDS, sample_row, request, pending));
                 output_ranges.push(output_range);
                 stager.words.extend(&packed.words);
             }
         }
-        for (at, sample_row) in filled {
+        for (at, sample_row, request, pending) in filled {
             stager.words[at..][..ROW_WORDS].copy_from_slice(bytemuck::cast_slice(&[sample_row]));
+            pending.map_or(Ok(()), |pending| stage_choices(request, at, pending, stager))?;
         }
-        Ok(Some(output_ranges))
+        // A batch without pending spans has added no choices, and so fits.
+        Ok(Some(output_ranges).filter(|_| stager.choices.words() == 0 || stager.room() > 0))
     }
 
     /// With a block for each row that there may be.
@@ -136,4 +144,28 @@ impl GraphSampler {
         self.spare.push(inbox);
         Ok(results)
     }
+}
+
+/// For a sample row of a pending span, which is staged from the word `at` on.
+fn stage_choices(request: &SampleRow, at: usize, pending: &PendingSpan, stager: &mut Stager) -> Result<()> {
+    let field = |offset: usize| at + offset / 4;
+    if request.filters.is_some() {
+        if request.later_uniforms.len() != pending.drafts {
+            bail!("a sample row lacks a random number for some of its {} pending drafts", pending.drafts);
+        }
+        let uniforms = [&[request.uniform], request.later_uniforms].concat();
+        let uniform = |accepted: usize| fixed_point(uniforms[accepted]);
+        stager.choices.item(pending, field(offset_of!(DeviceSampleRow, uniform)), uniform);
+    }
+    if request.penalties.apply() {
+        stager.choices.place_of_tokens(
+            pending,
+            field(offset_of!(DeviceSampleRow, accepted)),
+            &mut stager.words,
+        );
+        stager
+            .choices
+            .item(pending, field(offset_of!(DeviceSampleRow, accepted_count)), |accepted| accepted as u32);
+    }
+    Ok(())
 }

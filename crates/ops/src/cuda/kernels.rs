@@ -172,6 +172,7 @@ pub struct QuantKernels {
 
 pub struct Kernels {
     pub add_norm: Kernel<AddNormArgs>,
+    pub post_norm: Kernel<PostNormArgs>,
     pub gated_activation: Kernel<GateArgs>,
     pub gate_heads: Kernel<HeadGateArgs>,
     pub concat: Kernel<ConcatArgs>,
@@ -231,7 +232,7 @@ impl Kernels {
             Some(module) => Loaded::new(stream, module, precision, overlap),
             None => Err(Error::msg(format!("{name}.cu has no form for this card"))),
         };
-        let (lora, gather) = (module("lora")?, module("gather")?);
+        let (lora, gather, inputs) = (module("lora")?, module("gather")?, module("inputs")?);
         let (rowwise, prefill, vision) =
             (module("rowwise")?, module("attention_prefill")?, module("vision")?);
         let skinny_gemm = |code: &str| -> Result<Vec<_>> {
@@ -275,9 +276,10 @@ impl Kernels {
             concat: rowwise.untyped("concat")?,
             embedding: rowwise.typed("embedding")?,
             cos_sin: rowwise.untyped("cos_sin")?,
-            apply_patches: rowwise.untyped("apply_patches")?,
+            post_norm: rowwise.typed("post_norm")?,
+            apply_patches: inputs.untyped("apply_patches")?,
             // Later kernels read page tables before they wait, so the patches have to be in by then.
-            feed_sampled: Kernel { overlaps: false, ..rowwise.untyped("feed_sampled")? },
+            feed_sampled: Kernel { overlaps: false, ..inputs.untyped("feed_sampled")? },
             add_layer_norm: vision.typed("add_layer_norm")?,
             lora_shrink: lora.typed("lora_shrink")?,
             lora_expand: lora.typed("lora_expand")?,

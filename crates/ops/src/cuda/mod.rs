@@ -8,6 +8,7 @@
 mod arena;
 mod build;
 mod cache;
+mod choices;
 mod collectives;
 mod delta;
 mod device_runner;

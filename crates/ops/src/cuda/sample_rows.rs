@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 use candle_core::{Result, bail};
 
 use super::history::History;
-use crate::abi::{DeviceSampleRow, DeviceSampledToken, Edit, HistoryEntry};
+use crate::abi::{DeviceSampleRow, DeviceSampledToken, Edit, HistoryEntry, U64};
 use crate::{LogprobsSpec, Penalties, SampleError, SampleRow, SampledToken, TokenLogprobs};
 
 const NONE: i32 = -1;
@@ -22,6 +22,11 @@ impl DeviceSampleRow {
     fn sampled_words(&self) -> usize {
         SAMPLED_WORDS + 2 * self.alternatives.max(0) as usize
     }
+}
+
+/// A number in `[0, 1)` as a fraction of 2^64.
+pub fn fixed_point(uniform: f64) -> U64 {
+    bytemuck::cast((uniform * 2f64.powi(64)) as u64)
 }
 
 /// What the kernel is to do with a row.
@@ -135,6 +140,7 @@ impl Packer {
             top_k: NONE,
             alternatives: NONE,
             listed: NONE,
+            draft: NONE,
             live: 1,
             ..DeviceSampleRow::zeroed()
         };
@@ -173,9 +179,8 @@ impl Packer {
         packed: &mut PackedArgs,
     ) -> Result<()> {
         if let Some(filters) = request.filters {
-            let uniform = (request.uniform * 2f64.powi(64)) as u64;
             packed.sample_row = DeviceSampleRow {
-                uniform: [uniform as u32, (uniform >> 32) as u32],
+                uniform: fixed_point(request.uniform),
                 temperature: filters.temperature,
                 log_min_p: filters.min_p.ln(),
                 top_k: filters.top_k.filter(|&k| k < self.places.len()).map_or(NONE, |k| k.max(1) as i32),

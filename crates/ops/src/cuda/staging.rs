@@ -1,20 +1,33 @@
 //! Packs all that a step's kernels need to know into one run of words, for one upload. Page tables stay on the device.
 
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 use candle_core::{Result, bail};
 
+use super::choices::Choices;
 use super::resident::{Key, Resident, Update};
+use super::state_spans::StateWords;
 use super::{Capacity, state_spans};
-use crate::abi::DeviceSampleRow;
+use crate::abi::{DeviceSampleRow, Patches, StateSpan as DeviceSpan, Tile};
 use crate::plan::tiles::Tiler;
 use crate::plan::{MAX_PATCHES, MIXED_GRAPH_RUNS, Path, resident_words, staged_words};
-use crate::{Batch, CacheShape, InputToken, PAGE_TOKENS, Span, StateSpan};
+use crate::{Batch, CacheShape, InputToken, PAGE_TOKENS, Position, Span, StateSpan};
+
+const PATCHES_WORDS: usize = size_of::<Patches>() / 4;
 
 /// A list in the words.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Section {
     pub at: usize,
     pub count: usize,
+}
+
+impl Section {
+    /// Each with its place.
+    fn items<'a, T: Pod>(self, words: &'a [u32]) -> impl Iterator<Item = (usize, T)> + 'a {
+        let size = size_of::<T>() / 4;
+        let items: &[T] = bytemuck::cast_slice(&words[self.at..][..self.count * size]);
+        (self.at..).step_by(size).zip(items.iter().copied())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,6 +77,7 @@ pub struct Stager {
     /// Of `words`. The resident lists follow.
     max_words: usize,
     pub resident: Resident,
+    pub choices: Choices,
 }
 
 impl Stager {
@@ -79,6 +93,7 @@ impl Stager {
             state_blocks,
             capacity,
             words: Vec::new(),
+            choices: Choices::default(),
         })
     }
 
@@ -104,7 +119,7 @@ impl Stager {
 
     /// For more words in this step.
     pub fn room(&self) -> usize {
-        (self.max_words - 2 * MAX_PATCHES).saturating_sub(self.words.len())
+        (self.max_words - 2 * MAX_PATCHES).saturating_sub(self.words.len() + self.choices.words())
     }
 
     /// The passes of one step, if there is room. A single one always has it. With padding, the layouts depend on that
@@ -113,14 +128,14 @@ impl Stager {
         passes.iter().try_for_each(|(batch, _)| self.check(batch))?;
         self.resident.begin_step();
         for _ in 0..2 {
-            // As in `PatchArgs`.
             self.words.clear();
-            self.words.extend([0; 2]);
-            let mut states = Vec::new();
+            self.words.extend([0; PATCHES_WORDS]);
+            self.choices.begin_step(passes.iter().flat_map(|(batch, _)| &batch.pending));
+            let mut states = StateWords::default();
             let layouts: Result<Option<Vec<_>>> =
                 passes.iter().map(|&(batch, padding)| self.stage_pass(batch, padding, &mut states)).collect();
             if let Some(mut layouts) = layouts? {
-                let at = self.push(states, None, 0).at;
+                let at = self.push(states.words, None, 0).at;
                 layouts.iter_mut().for_each(|layout| layout.states = at);
                 return Ok(Some(layouts).filter(|_| self.room() > 0));
             }
@@ -129,16 +144,19 @@ impl Stager {
         Ok(None)
     }
 
-    /// Adds the changes of the resident lists to the words. If they are many, it returns them apart, with their place.
+    /// Adds the choices and the changes of the resident lists to the words. If the changes are many, it returns them apart, with their place.
     pub fn finish(&mut self) -> (&[u32], Option<(usize, &[u32])>) {
+        let mut patches = Patches::zeroed();
+        self.choices.append_to(&mut self.words, &mut patches);
         let run = match self.resident.take_update() {
-            Update::Patches(patches) => {
-                (self.words[0], self.words[1]) = (self.words.len() as u32, patches.len() as u32);
-                self.words.extend(patches.as_flattened());
+            Update::Patches(changes) => {
+                (patches.changes, patches.change_count) = (self.words.len() as u32, changes.len() as u32);
+                self.words.extend(changes.as_flattened());
                 None
             }
             Update::Run(at, words) => Some((at, words)),
         };
+        self.words[..PATCHES_WORDS].copy_from_slice(bytemuck::cast_slice(&[patches]));
         (&self.words, run)
     }
 
@@ -147,7 +165,7 @@ impl Stager {
         &mut self,
         batch: &Batch,
         padding: Option<Padding>,
-        states: &mut Vec<u32>,
+        states: &mut StateWords,
     ) -> Result<Option<Layout>> {
         let (padded, mixed) =
             (padding.map(|padding| padding.rows), padding.filter(|padding| padding.is_mixed));
@@ -170,7 +188,10 @@ impl Stager {
             let spans = batch.groups.get(group).map_or(&[][..], Vec::as_slice);
             let slot_mapping =
                 spans.iter().flat_map(Span::slots).map(|(block, slot)| [block as i32, slot as i32]);
-            let work = self.tilers[group].cut(spans, (self.windows[group], &batch.images), |span, pages| {
+            let work = self.tilers[group].cut(spans, (self.windows[group], &batch.images), |index, pages| {
+                let span = &spans[index];
+                let latest_end = span.start + span.rows + batch.pending(index).map_or(0, |span| span.drafts);
+                let pages = &span.table[pages.start..latest_end.div_ceil(PAGE_TOKENS)];
                 last_block = last_block.max(pages.iter().copied().reduce(u32::max));
                 let place = self.resident.put(Key::Table(span.table.as_ptr().addr()), pages);
                 is_full |= place.is_none();
@@ -206,7 +227,7 @@ impl Stager {
             let max =
                 max_runs[kind].zip(padded).map(|(runs, rows)| rows.min(rows / rows_between_stops + 2 * runs));
             self.push_work(
-                if is_chunked { state_spans::tiles(runs, states) } else { Vec::new() },
+                if is_chunked { state_spans::tiles(runs, &states.words) } else { Vec::new() },
                 max.filter(|_| is_chunked),
             )
         });
@@ -225,7 +246,59 @@ impl Stager {
             sample_rows,
             states: 0,
         };
+        if !batch.pending.is_empty() {
+            self.stage_choices(batch, &layout, states);
+        }
         Ok(Some(layout).filter(|_| !is_full))
+    }
+
+    /// For all that a staged pass has of its pending spans, but for their sample rows.
+    fn stage_choices(&mut self, batch: &Batch, layout: &Layout, states: &mut StateWords) {
+        let (words, choices) = (&self.words, &mut self.choices);
+        let pending_rows = batch.pending_rows();
+        for (rows, pending) in &pending_rows {
+            if pending.is_fed {
+                choices.token(pending, layout.tokens.at + rows.start);
+            }
+            for (at, position) in layout.positions.items::<Position>(words).skip(rows.start).take(rows.len())
+            {
+                choices.item(pending, at, |accepted| position.map(|axis| axis + accepted as u32));
+            }
+            for (group, spans) in layout.groups.iter().zip(&batch.groups) {
+                let span = spans[pending.span];
+                let slots = Vec::from_iter(Span { rows: span.rows + pending.drafts, ..span }.slots());
+                for (index, row) in rows.clone().enumerate() {
+                    let slot =
+                        |accepted: usize| <[usize; 2]>::from(slots[index + accepted]).map(|word| word as u32);
+                    choices.item(pending, group.slot_mapping.at + 2 * row, slot);
+                }
+            }
+        }
+        let starting_at = |row: i32| {
+            let index = pending_rows.binary_search_by_key(&(row as usize), |(rows, _)| rows.start);
+            index.ok().map(|index| pending_rows[index].1)
+        };
+        for ((group, tiler), &window) in layout.groups.iter().zip(&self.tilers).zip(&self.windows) {
+            for (at, tile) in group.tiles[0].items::<Tile>(words).filter(|(_, tile)| tile.queries.count > 0) {
+                if let Some(pending) = starting_at(tile.queries.first_row) {
+                    choices.item(pending, at, |accepted| tiler.moved(tile, accepted, window));
+                }
+            }
+        }
+        for (at, run) in layout.runs[0].items::<DeviceSpan>(words).filter(|(_, run)| run.rows > 0) {
+            if let Some(pending) = starting_at(run.first_row) {
+                let [later, _] = state_spans::describe(&pending.runs, &self.capacity, states);
+                let moved = |accepted: usize| DeviceSpan { first_row: run.first_row, ..later[accepted - 1] };
+                choices.item(pending, at, |accepted| if accepted == 0 { run } else { moved(accepted) });
+            }
+        }
+    }
+
+    /// Whether the batch's pending spans, if it has any, take only the kernels whose inputs [`Choices`] can move.
+    pub fn can_move(&self, batch: &Batch) -> bool {
+        batch.pending.is_empty()
+            || self.only_decodes(batch)
+                && (self.state_blocks == 0 || self.capacity.paths.uses(Path::DeltaStep))
     }
 
     /// But for the prompts that are scored.
@@ -251,6 +324,14 @@ impl Stager {
         }
         if self.state_blocks > 0 || !batch.runs.is_empty() {
             StateSpan::check(&batch.runs, rows, self.state_blocks, self.blocks)?;
+        }
+        for (rows, pending) in batch.pending_rows() {
+            if pending.drafts >= PAGE_TOKENS || pending.sample + pending.drafts >= self.capacity.rows {
+                bail!("a span follows samples that the step before cannot have had");
+            }
+            if self.state_blocks > 0 {
+                StateSpan::check(&pending.runs, pending.drafts * rows.len(), self.state_blocks, self.blocks)?;
+            }
         }
         Ok(())
     }

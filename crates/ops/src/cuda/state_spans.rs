@@ -1,24 +1,42 @@
 //! A batch's runs over recurrent states, as the kernels take them.
 
+use std::collections::HashMap;
+
 use crate::StateSpan;
 use crate::abi::{DELTA_STEP_ROWS, DELTA_TILE_ROWS, DeltaTile, StateSpan as DeviceSpan};
 use crate::plan::{Capacity, Path};
 
+/// The tables and stops of a step's runs.
+#[derive(Default)]
+pub struct StateWords {
+    pub words: Vec<u32>,
+    /// The place of each table, by its address on the host. A round's passes have the same few.
+    tables: HashMap<usize, u32>,
+}
+
+impl StateWords {
+    fn append(&mut self, part: &[u32]) -> u32 {
+        self.words.extend(part);
+        (self.words.len() - part.len()) as u32
+    }
+
+    fn table(&mut self, table: &[u32]) -> u32 {
+        let place = *self.tables.entry(table.as_ptr().addr()).or_insert(self.words.len() as u32);
+        if place as usize == self.words.len() { self.append(table) } else { place }
+    }
+}
+
 /// The runs of a token and its drafts, and the longer ones. Their tables and stops are appended to `words`.
 ///
 /// Without `delta_chunks`, each longer one is cut into pieces that `delta_step` takes one after another.
-pub fn describe(runs: &[StateSpan], capacity: &Capacity, words: &mut Vec<u32>) -> [Vec<DeviceSpan>; 2] {
+pub fn describe(runs: &[StateSpan], capacity: &Capacity, words: &mut StateWords) -> [Vec<DeviceSpan>; 2] {
     let (mut work, mut first_row) = ([Vec::new(), Vec::new()], 0);
     let (few, whole) = (DELTA_STEP_ROWS.min(1 + capacity.drafts), capacity.paths.uses(Path::DeltaChunks));
-    let mut append = |part: &[u32]| {
-        words.extend(part);
-        (words.len() - part.len()) as u32
-    };
     for run in runs {
         let writes: Vec<[u32; 2]> =
-            run.writes.iter().map(|&(rows, table)| [rows as u32, append(table)]).collect();
-        let (Some(&(_, own)), Some(&[rows, own_at])) = (run.writes.last(), writes.last()) else { continue };
-        let mut source = run.source.map(|table| if table == own { own_at } else { append(table) });
+            run.writes.iter().map(|&(rows, table)| [rows as u32, words.table(table)]).collect();
+        let Some(&[rows, own_at]) = writes.last() else { continue };
+        let mut source = run.source.map(|table| words.table(table));
         let piece = if whole { rows.max(1) } else { DELTA_STEP_ROWS as u32 };
         for begin in (0..rows).step_by(piece as usize) {
             let end = rows.min(begin + piece);
@@ -31,7 +49,7 @@ pub fn describe(runs: &[StateSpan], capacity: &Capacity, words: &mut Vec<u32>) -
                 first_row: first_row + begin as i32,
                 rows: (end - begin) as i32,
                 source: source.replace(own_at).map_or(-1, |at| at as i32),
-                writes: append(&writes) as i32,
+                writes: words.append(&writes) as i32,
                 stop_count: writes.len() as i32 / 2,
             });
         }

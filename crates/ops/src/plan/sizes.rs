@@ -105,7 +105,7 @@ pub(crate) fn staged_words(capacity: &Capacity, tilers: &[Tiler], shape: &CacheS
         + tilers.iter().map(group).sum::<usize>()
         + packed_words(capacity)
         + 2 * MAX_PATCHES
-        + 52)
+        + 56)
 }
 
 /// Room for the largest packed sample row, with words to spare.

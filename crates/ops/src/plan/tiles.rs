@@ -77,6 +77,11 @@ impl Tile {
     }
 }
 
+/// The first that a token at this position sees.
+fn earliest_key(position: usize, window: Option<usize>) -> usize {
+    window.map_or(0, |window| (position + 1).saturating_sub(window))
+}
+
 #[derive(Default)]
 pub struct Work {
     /// For decode and for prefill.
@@ -167,19 +172,19 @@ impl Tiler {
         self.decoding_rows.max(2 * self.forms[0].queries / self.group) + 1
     }
 
-    /// `place` gets the part of each span's table that its tiles read, and returns where the device has it.
+    /// `place` gets each span's index and the pages that its tiles read, and returns where the device has their blocks.
     pub fn cut(
         &self,
         spans: &[Span],
         (window, images): (Option<usize>, &[Range<usize>]),
-        mut place: impl FnMut(&Span, &[u32]) -> usize,
+        mut place: impl FnMut(usize, Range<usize>) -> usize,
     ) -> Work {
         let (mut work, mut first_row) = (Work::default(), 0);
-        let earliest = |position: usize| window.map_or(0, |window| (position + 1).saturating_sub(window));
-        for span in spans {
+        let earliest = |position: usize| earliest_key(position, window);
+        for (index, span) in spans.iter().enumerate() {
             let first_page = earliest(span.start) / PAGE_TOKENS;
-            let pages = &span.table[first_page..(span.start + span.rows).div_ceil(PAGE_TOKENS)];
-            let table = place(span, pages) as i32 - first_page as i32;
+            let pages = first_page..(span.start + span.rows).div_ceil(PAGE_TOKENS);
+            let table = place(index, pages) as i32 - first_page as i32;
             for (rows, is_bidirectional) in self.mask.pieces(first_row as usize, span.rows, images) {
                 let (all, least_end) =
                     (rows.end * self.group, if is_bidirectional { span.start + rows.end } else { 0 });
@@ -215,6 +220,20 @@ impl Tiler {
             tiles.sort_by_key(|tile| std::cmp::Reverse(tile.keys()));
         }
         work
+    }
+
+    /// A tile of [`Self::cut`] as it is if its span starts so many tokens later. They must be fewer than a page, so that
+    /// only the first and the last part of a split context change.
+    pub fn moved(&self, tile: Tile, tokens: usize, window: Option<usize>) -> Tile {
+        let position =
+            |query: i32| (tile.position + (tile.queries.begin + query) / self.group as i32) as usize;
+        let is_last_part = tile.key_end as usize > position(tile.queries.count - 1);
+        Tile {
+            position: tile.position + tokens as i32,
+            key_begin: tile.key_begin.max(earliest_key(position(0) + tokens, window) as i32),
+            key_end: tile.key_end + if is_last_part { tokens as i32 } else { 0 },
+            ..tile
+        }
     }
 
     /// No part is shorter than a fair share of all the keys, so there are no more parts than `room`.

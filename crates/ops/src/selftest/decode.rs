@@ -5,11 +5,15 @@ use candle_core::Result;
 use super::linear::Stored;
 use super::{Case, TestLimits, TestRun};
 use crate::{
-    Batch, CacheShape, GREEDY, InputToken, Inputs, Networks, Replayed, SampleRow, Shard, Span, Stage,
+    Batch, CacheShape, GREEDY, InputToken, Inputs, Networks, PendingSpan, Replayed, SampleRow, Shard, Span,
+    Stage,
 };
 
 const VOCABULARY: usize = 64;
 const ROWS: usize = 12;
+/// A token and its drafts. The last would be right if the one before it were.
+const DRAFTS: [u32; 5] = [1, 8, 15, 40, 47];
+const ACCEPTED: usize = 2;
 
 /// The model's next token is always 7 further on, by a margin that no rounding can upset.
 #[derive(Clone, Copy, Debug)]
@@ -51,20 +55,24 @@ impl Case for Decode {
         device_runner.warm_up(Stage::Main, model)?;
 
         let blocks: Vec<u32> = (0..ROWS as u32).collect();
-        for (step, rows) in [ROWS, ROWS, 3].into_iter().enumerate() {
-            let token = |row| {
-                if step == 0 {
-                    InputToken::Known(5 * row as u32)
-                } else {
-                    InputToken::OnDevice(ROWS - 1 - row)
-                }
+        let mut has_sampled_in_graph = false;
+        for (step, rows) in [ROWS, ROWS, 3, DRAFTS.len(), 1].into_iter().enumerate() {
+            let is_pending = step == 4 && has_sampled_in_graph;
+            let token = |row| match step {
+                0 => InputToken::Known(5 * row as u32),
+                1 | 2 => InputToken::OnDevice(ROWS - 1 - row),
+                3 => InputToken::Known(DRAFTS[row]),
+                _ => InputToken::OnDevice(if is_pending { 0 } else { ACCEPTED }),
             };
+            let pending =
+                PendingSpan { span: 0, sample: 0, drafts: DRAFTS.len() - 1, is_fed: true, runs: Vec::new() };
             let batch = Batch {
                 tokens: (0..rows).map(token).collect(),
                 groups: vec![
                     blocks[..rows].chunks(1).map(|table| Span { start: 0, rows: 1, table }).collect(),
                 ],
                 logits_indices: blocks[..rows].to_vec(),
+                pending: Vec::from_iter(is_pending.then_some(pending)),
                 ..Batch::default()
             };
             let requests: Vec<SampleRow> = (0..rows).map(|row| SampleRow { row, ..GREEDY }).collect();
@@ -74,6 +82,7 @@ impl Case for Decode {
                 Some(Replayed::Hidden(hidden)) => Some(head.logits(&hidden)?),
                 None => Some(head.logits(&device_runner.forward(&batch, &mut network)?)?),
             };
+            has_sampled_in_graph = logits.is_none();
             let results = match logits {
                 Some(logits) => {
                     device_runner.sample(&logits, &requests).and_then(|()| device_runner.collect())

@@ -1,9 +1,9 @@
-//! A case for GEMMs that do part of the next one's prologue: a residual and a norm, and a gated activation.
+//! A case for GEMMs that do part of the next one's prologue: a residual and one or two norms, and a gated activation.
 
 use candle_core::Result;
 
 use super::{Case, TestLimits, TestRun, format_name, linear, quant};
-use crate::{ActFn, Format, LinearWeight, Norm, Prologue, Shard};
+use crate::{ActFn, Format, LinearWeight, Norm, PostNorm, Prologue, Shard};
 
 #[derive(Clone, Copy, Debug)]
 pub struct FusedGemm {
@@ -75,6 +75,18 @@ impl Case for FusedGemm {
             let mut residual = Some(test.random_activations(&[rows, hidden], 1.0)?).filter(|_| rows != 3);
             let next = Prologue::AddNorm { residual: &mut residual, norm, max_weight: 3.0 };
             let normed = down.gemm_before(backend, x.into(), Some(&down_bias), next)?;
+            test.keep(&in_proj.gemm(backend, normed, Default::default())?)?;
+            test.keep(&residual.ok_or_else(|| candle_core::Error::msg("the sum is lost"))?)?;
+
+            let x = test.random_activations(&[rows, inner], 1.0)?;
+            let mut residual = Some(test.random_activations(&[rows, hidden], 1.0)?);
+            let post_norm = PostNorm {
+                norm: Norm { weight: &down_bias, eps: 1e-5 },
+                max_weight: 2.5,
+                scaled_sum: residual.take_if(|_| rows % 2 == 0).map(|stream| (stream, 0.75)),
+            };
+            let next = Prologue::AddNorm { residual: &mut residual, norm, max_weight: 3.0 };
+            let normed = down.gemm_post_norm(backend, x.into(), None, post_norm, next)?;
             test.keep(&in_proj.gemm(backend, normed, Default::default())?)?;
             test.keep(&residual.ok_or_else(|| candle_core::Error::msg("the sum is lost"))?)?;
 

@@ -62,6 +62,7 @@ impl Lists {
             grammar: (rng.u8(..4) == 0).then_some(&self.grammar),
             filters: (rng.u8(..4) > 0).then_some(filters),
             uniform: rng.f64(),
+            later_uniforms: &[],
             report: (rng.u8(..8) > 0).then(|| self.report(rng)),
             ..GREEDY
         };

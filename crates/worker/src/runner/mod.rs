@@ -1,29 +1,31 @@
 //! Executes the engine's steps: spans become a batch, and logits become tokens and scores.
 
 mod adapters;
+mod batches;
 mod encoder;
 mod pooling;
 mod terms;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use anyhow::Context;
 use candle_core::Tensor;
 use sconce_engine::{
-    BlockCopy, CacheLayout, Drafts, Executor, Failure, Fault, MediaItem, ModelTraits, Outcome, SampleRequest,
+    BlockCopy, CacheLayout, Executor, Failure, Fault, MediaItem, ModelTraits, Outcome, SampleRequest,
     Scoring, Span, Token, TokenLogprobs,
 };
 use sconce_models::{CausalLm, Model, Step, TensorStore};
 use sconce_ops::{
     self as ops, Activation, Backend, Batch, CacheShape, DeviceRunner, GREEDY, InputToken, Inputs,
-    NeededLogits, Networks, Precision, Replayed, SampleError, SampleResults, SampleRow, Stage, StateSpan,
+    NeededLogits, Networks, Precision, Replayed, SampleError, SampleResults, SampleRow, Stage,
 };
 
 use self::adapters::Slots;
+use self::batches::Batches;
 use self::encoder::Encoder;
 pub use self::terms::{cache_groups, model_traits};
-use self::terms::{engine_scores, place, replayed_sample_row, sample_row, state_span, top_logprobs};
+use self::terms::{engine_scores, sample_row, top_logprobs};
 
 const _: () = assert!(sconce_engine::PAGE_TOKENS == ops::PAGE_TOKENS);
 
@@ -54,13 +56,19 @@ struct Sampled {
     /// Whether a captured graph has sampled the first of them, and whether the sampler has been called for any others.
     in_graph: bool,
     after_graph: bool,
-    /// Those that came back with the drafts of their graph.
+    /// The span of each draft that its graph makes.
+    drafted: Vec<usize>,
+    /// The samples that came back with those.
     collected: SampleResults,
 }
 
 impl Sampled {
-    fn in_graph(spans: Vec<usize>) -> Self {
-        Self { spans, in_graph: true, ..Self::default() }
+    fn in_graph(requests: &[SampleRequest]) -> Self {
+        Self {
+            spans: requests.iter().map(|request| request.span).collect(),
+            in_graph: true,
+            ..Self::default()
+        }
     }
 }
 
@@ -72,7 +80,7 @@ pub struct Runner {
     traits: ModelTraits,
     slots: Slots,
     layout: CacheLayout,
-    /// The span of each sample row that has made a draft for the latest step.
+    /// The span of each draft of the latest step, if its passes were launched apart.
     drafted: Vec<usize>,
     forwarded: Option<Forwarded>,
     sampled: VecDeque<Sampled>,
@@ -162,47 +170,6 @@ impl Runner {
         Ok(())
     }
 
-    /// The head's passes, each of which is fed the sample rows of the one before without the host seeing them, and the
-    /// drafts by their spans.
-    fn plan_drafts<'a>(&mut self, spans: &'a [Span]) -> (Vec<Batch<'a>>, BTreeMap<usize, Vec<InputToken>>) {
-        let (mut passes, mut drafts) = (Vec::new(), BTreeMap::<usize, Vec<InputToken>>::new());
-        for depth in 0.. {
-            let wants =
-                |&index: &usize| matches!(spans[index].drafts, Drafts::Drafter(count) if count > depth);
-            let indices: Vec<usize> = (0..spans.len()).filter(wants).collect();
-            if indices.is_empty() {
-                break;
-            }
-            let fed = |index: &usize| {
-                drafts.get(index).map_or(InputToken::Known(spans[*index].tokens[0]), |fed| fed[depth - 1])
-            };
-            let mut batch = Batch {
-                stage: Stage::Draft,
-                tokens: indices.iter().map(fed).collect(),
-                logits_indices: (0..indices.len() as u32).collect(),
-                ..Batch::default()
-            };
-            let spans = indices.iter().map(|&index| &spans[index]);
-            place(
-                (&self.layout, self.network.vision.as_deref()),
-                &mut batch,
-                spans,
-                |span| (span.start + depth, 1),
-                |span, own| {
-                    // The step writes that draft state only later, so until then it can carry the head's result.
-                    let spare = &span.draft_states[0][..];
-                    StateSpan { source: Some(if depth == 0 { own } else { spare }), writes: vec![(1, spare)] }
-                },
-            );
-            passes.push(batch);
-            for index in indices {
-                drafts.entry(index).or_default().push(InputToken::OnDevice(self.drafted.len()));
-                self.drafted.push(index);
-            }
-        }
-        (passes, drafts)
-    }
-
     fn draft(&mut self, batch: &Batch) -> candle_core::Result<()> {
         let selected = match self.device_runner.replay(batch, None)? {
             Some(Replayed::Logits(logits)) => Selected::Logits(logits),
@@ -214,68 +181,29 @@ impl Runner {
     }
 
     /// Returns whether a captured graph has sampled the `requests` too.
-    fn start<'a>(&mut self, spans: &[Span], requests: Option<&'a [SampleRequest]>) -> Result<bool, Fault> {
+    fn start(&mut self, spans: &[Span], requests: Option<&[SampleRequest]>) -> Result<bool, Fault> {
         // Logits that a graph has sampled in full are still held.
         self.forwarded = None;
         let features = self.encoder.as_mut().map_or(Ok(Vec::new()), |encoder| encoder.features(spans))?;
-        let (draft_passes, mut drafts) = self.plan_drafts(spans);
-        let (mut batch, mut first_rows, mut scored) = (Batch::default(), Vec::new(), Vec::new());
-        for (index, span) in spans.iter().enumerate() {
-            scored
-                .extend(span.scoring.map(|scoring| (index, batch.tokens.len() + scoring.first_row, scoring)));
-            batch.tokens.extend(
-                span.tokens
-                    .iter()
-                    .copied()
-                    .map(InputToken::Known)
-                    .chain(span.sampled_id.map(InputToken::OnDevice)),
-            );
-            let first_sampling = batch.tokens.len() as u32 - 1;
-            match span.drafts {
-                Drafts::Given(tokens) => batch.tokens.extend(tokens.iter().copied().map(InputToken::Known)),
-                Drafts::Drafter(_) => batch.tokens.extend(drafts.remove(&index).into_iter().flatten()),
-            }
-            first_rows.push(batch.logits_indices.len());
-            batch.logits_indices.extend((first_sampling..batch.tokens.len() as u32).filter(|_| span.samples));
-        }
+        let mut batches = self.batches(spans)?;
         for rows in features.iter().map(|(first, rows)| *first..first + rows.dims()[0]) {
             // Gemma 4's per-layer inputs look them up, as its pad token.
-            batch.tokens[rows.clone()].fill(InputToken::Known(0));
-            batch.images.extend(self.traits.bidirectional_images.then_some(rows));
+            batches.main.tokens[rows.clone()].fill(InputToken::Known(0));
+            batches.main.images.extend(self.traits.bidirectional_images.then_some(rows));
         }
-        let mut next_row = batch.logits_indices.len();
-        for (_, first, scoring) in &scored {
-            batch.logits_indices.extend((*first as u32..).take(scoring.tokens.len()));
-        }
-        pooling::select(&self.network, spans, &mut batch);
-        batch.adapters = self.slots.assign(spans, &self.network)?;
-        if batch.logits_indices.is_empty() {
-            // One spare row costs less than teaching every kernel about empty tensors.
-            batch.logits_indices.push(0);
-        }
-        place(
-            (&self.layout, self.network.vision.as_deref()),
-            &mut batch,
-            spans.iter(),
-            |span| (span.start, span.rows()),
-            state_span,
-        );
-
-        let sample_row = |request: &'a SampleRequest| {
-            replayed_sample_row(first_rows[request.span] + request.drafts, request, &spans[request.span])
-        };
-        let mut sample_rows = requests.map(|requests| Vec::from_iter(requests.iter().map(sample_row)));
-        let is_plain =
-            features.is_empty() && scored.is_empty() && spans.iter().all(|span| span.pooled.is_empty());
-        let in_graph =
-            || Sampled::in_graph(requests.into_iter().flatten().map(|request| request.span).collect());
-        if let Some(sample_rows) = sample_rows.take_if(|_| !draft_passes.is_empty())
-            && is_plain
-            && self.device_runner.replay_round(&draft_passes, &batch, &sample_rows)?
+        let is_plain = features.is_empty()
+            && batches.scored.is_empty()
+            && spans.iter().all(|span| span.pooled.is_empty());
+        let mut requests = requests.filter(|_| is_plain);
+        if let Some(requests) = requests.take_if(|_| !batches.draft_passes.is_empty())
+            && self.replay_round(&batches, spans, requests)?
         {
-            self.sampled.push_back(in_graph());
             return Ok(true);
         }
+        let sample_rows = requests.map(|requests| batches.sample_rows(spans, requests));
+        let Batches { draft_passes, drafted, main: batch, first_rows, scored, first_scored: mut next_row } =
+            batches;
+        self.drafted = drafted;
         draft_passes.iter().try_for_each(|batch| self.draft(batch))?;
         let replayed =
             if is_plain { self.device_runner.replay(&batch, sample_rows.as_deref())? } else { None };
@@ -283,14 +211,14 @@ impl Runner {
             (Outcome::default(), matches!(replayed, Some(Replayed::Sampled(_))));
         let selected = match replayed {
             Some(Replayed::Sampled(logits)) => {
-                self.sampled.push_back(in_graph());
+                self.sampled.push_back(Sampled::in_graph(requests.unwrap_or_default()));
                 Selected::Logits(logits)
             }
             Some(Replayed::Logits(logits)) => Selected::Logits(logits),
             Some(Replayed::Hidden(hidden)) => Selected::Hidden(hidden),
             None => {
                 let hidden = self.compute(&batch, &features)?;
-                for (span, _, scoring) in scored {
+                for (span, scoring) in scored {
                     outcome.prompt_scores.push((span, self.score(&hidden, next_row, scoring)?));
                     next_row += scoring.tokens.len();
                 }
@@ -301,6 +229,22 @@ impl Runner {
         };
         self.forwarded = Some(Forwarded { selected, first_rows, outcome, is_partly_sampled });
         Ok(is_partly_sampled)
+    }
+
+    /// Returns whether a graph has run it. If not, nothing has been done.
+    fn replay_round(
+        &mut self,
+        batches: &Batches,
+        spans: &[Span],
+        requests: &[SampleRequest],
+    ) -> Result<bool, Fault> {
+        let sample_rows = batches.sample_rows(spans, requests);
+        let has_run = self.device_runner.replay_round(&batches.draft_passes, &batches.main, &sample_rows)?;
+        if has_run {
+            self.sampled
+                .push_back(Sampled { drafted: batches.drafted.clone(), ..Sampled::in_graph(requests) });
+        }
+        Ok(has_run)
     }
 
     fn compute(&mut self, batch: &Batch, features: &[(usize, Tensor)]) -> candle_core::Result<Activation> {
@@ -416,18 +360,24 @@ impl Executor for Runner {
         self.start(spans, Some(requests))
     }
 
+    fn start_next_round(&mut self, spans: &[Span], requests: &[SampleRequest]) -> Result<bool, Fault> {
+        self.forwarded = None;
+        let batches = self.batches(spans)?;
+        self.replay_round(&batches, spans, requests)
+    }
+
     fn drafts(&mut self) -> Result<Vec<(usize, u32)>, Fault> {
-        let results = match self.sampled.back_mut().filter(|sampled| sampled.in_graph) {
+        let (drafted, results) = match self.sampled.front_mut().filter(|sampled| sampled.in_graph) {
             Some(round) => {
                 let mut results = self.device_runner.collect_replayed()?;
-                (round.collected, round.in_graph) = (results.split_off(self.drafted.len()), false);
-                results
+                (round.collected, round.in_graph) = (results.split_off(round.drafted.len()), false);
+                (&mut round.drafted, results)
             }
-            None => self.device_runner.collect()?,
+            None => (&mut self.drafted, self.device_runner.collect()?),
         };
         // The device has fed token 0 where a sample row failed.
         let tokens = results.into_iter().map(|result| result.map_or(0, |sampled| sampled.token));
-        Ok(self.drafted.drain(..).zip(tokens).collect())
+        Ok(drafted.drain(..).zip(tokens).collect())
     }
 
     fn sample(&mut self, requests: &[SampleRequest]) -> Result<(), Fault> {
@@ -451,7 +401,7 @@ impl Executor for Runner {
     }
 
     fn collect(&mut self) -> Result<Outcome, Fault> {
-        let Sampled { spans, outcome, in_graph, after_graph, collected } =
+        let Sampled { spans, outcome, in_graph, after_graph, collected, .. } =
             self.sampled.pop_front().ok_or("nothing to collect")?;
         let mut results = if in_graph { self.device_runner.collect_replayed()? } else { collected };
         if after_graph {

@@ -3,7 +3,8 @@
 use sconce_engine::{CacheGroup, CacheLayout, Drafts, ModelTraits, SampleRequest, Span, TokenLogprobs};
 use sconce_models::{Model, VisionTower};
 use sconce_ops::{
-    self as ops, Batch, CacheShape, Filters, Footprint, LogprobsSpec, Penalties, SampleRow, StateSpan,
+    self as ops, Batch, CacheShape, Filters, Footprint, LogprobsSpec, Penalties, PendingSpan, SampleRow,
+    StateSpan,
 };
 
 use super::encoder::as_image;
@@ -27,13 +28,13 @@ pub fn top_logprobs(top: usize) -> LogprobsSpec<'static> {
     LogprobsSpec { top, tokens: None, processed: false, normalised: true }
 }
 
-/// Gives the batch its positions, and its share in each group of the cache. `rows` are a span's start and count.
+/// Gives the batch its positions, its share in each group of the cache, and its pending spans. `rows` are a span's start and count.
 pub fn place<'a>(
     (layout, tower): (&CacheLayout, Option<&dyn VisionTower>),
     batch: &mut Batch<'a>,
     spans: impl Iterator<Item = &'a Span<'a>> + Clone,
     rows: impl Fn(&Span) -> (usize, usize),
-    state_span: impl Fn(&'a Span<'a>, &'a [u32]) -> StateSpan<'a>,
+    state_span: impl Fn(&Span<'a>, &'a [u32]) -> StateSpan<'a>,
 ) {
     if let Some(tower) = tower.filter(|_| spans.clone().any(|span| !span.images.is_empty())) {
         for (span, (start, count)) in spans.clone().map(|span| (span, rows(span))) {
@@ -41,23 +42,34 @@ pub fn place<'a>(
             batch.positions.extend(tower.token_positions(&images, start..start + count));
         }
     }
-    for (index, group) in layout.groups.iter().enumerate() {
+    let state_group = layout.groups.iter().position(|group| matches!(group, CacheGroup::State(_)));
+    let run = |span: &Span<'a>, accepted| Some(state_span(&span.after(accepted), &span.tables[state_group?]));
+    batch.runs = spans.clone().filter_map(|span| run(span, 0)).collect();
+    if spans.clone().any(|span| matches!(span.drafts, Drafts::Drafter(_))) {
+        let pending = spans.clone().enumerate().filter_map(|(index, span)| {
+            Some(PendingSpan {
+                span: index,
+                sample: span.sampled_id?,
+                drafts: span.pending_drafts,
+                is_fed: rows(span).0 == span.start,
+                runs: (1..=span.pending_drafts).filter_map(|accepted| run(span, accepted)).collect(),
+            })
+        });
+        batch.pending = pending.collect();
+    }
+    for index in (0..layout.groups.len()).filter(|&index| Some(index) != state_group) {
         let paged = |span: &'a Span| {
             let (start, rows) = rows(span);
             ops::Span { start, rows, table: &span.tables[index] }
         };
-        match group {
-            CacheGroup::State(_) => {
-                batch.runs = spans.clone().map(|span| state_span(span, &span.tables[index])).collect()
-            }
-            CacheGroup::Full | CacheGroup::Window(_) => batch.groups.push(spans.clone().map(paged).collect()),
-        }
+        batch.groups.push(spans.clone().map(paged).collect());
     }
 }
 
-pub fn state_span<'a>(span: &'a Span, own: &'a [u32]) -> StateSpan<'a> {
+pub fn state_span<'a>(span: &Span<'a>, own: &'a [u32]) -> StateSpan<'a> {
     let snapshots = span.snapshots.iter().map(|snapshot| (snapshot.at - span.start, &snapshot.blocks[..]));
-    let draft_states = (span.rows() - span.drafts.count()..).zip(span.draft_states.iter().map(Vec::as_slice));
+    let draft_states =
+        (span.rows() - span.drafts.count()..span.rows()).zip(span.draft_states.iter().map(Vec::as_slice));
     let mut writes: Vec<_> = snapshots.chain(draft_states).chain([(span.rows(), own)]).collect();
     writes.sort_by_key(|write| write.0);
     StateSpan { source: span.source.or((span.start > 0).then_some(own)), writes }
@@ -87,6 +99,7 @@ pub fn sample_row<'a>(row: usize, request: &'a SampleRequest) -> SampleRow<'a> {
             top_p: sampling.top_p,
         }),
         uniform: request.uniform,
+        later_uniforms: &request.later_uniforms,
         report: sampling.logprobs.as_ref().map(|logprobs| LogprobsSpec {
             top: logprobs.top,
             tokens: logprobs.token_ids.as_deref(),

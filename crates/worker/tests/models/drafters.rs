@@ -9,11 +9,10 @@ use super::*;
 
 const LAYOUTS: [EagleLayout; 2] = [EagleLayout::Original, EagleLayout::Speculators];
 
-fn with_drafter(
+pub fn open_with_drafter(
     folder: &Path,
     (kind, drafter): (DrafterKind, &Path),
-    blocks: usize,
-) -> anyhow::Result<Runner> {
+) -> anyhow::Result<(Model, Shards)> {
     let [config, own] = [folder, drafter].map(|folder| read_json(&folder.join("config.json")).unwrap());
     let [checkpoint, of_drafter] = [folder, drafter]
         .map(|folder| Checkpoint::open(folder.to_str().unwrap(), "", &HubOptions::default()).unwrap());
@@ -21,6 +20,11 @@ fn with_drafter(
         Model::declare_with_drafter(&config, options(CONFIG), Some(SeparateDrafter::new(kind, own, false)))?;
     model.open_drafter(&of_drafter)?;
     let shards = model.open_shards(&checkpoint)?;
+    Ok((model, shards))
+}
+
+fn with_drafter(folder: &Path, drafter: (DrafterKind, &Path), blocks: usize) -> anyhow::Result<Runner> {
+    let (mut model, shards) = open_with_drafter(folder, drafter)?;
     model.inspect(&shards)?;
     model.drop_draft_copy();
     Runner::load(model, &shards, cpu(2), Precision::F32, blocks)

@@ -1,11 +1,13 @@
 //! Whole models on a GPU. Whatever tokens it generates, the CPU has to give them the same logprobs, which also
 //! shows that the tokens fed back on the device are the ones that were reported.
 
+use std::collections::BTreeSet;
 use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use sconce_ops::cuda::{Capacity, Cuda, Gpu, GraphUse, Paths};
 
+use super::drafters::open_with_drafter;
 use super::drafts::{Tally, accepted, drafting};
 use super::*;
 
@@ -15,6 +17,8 @@ struct Setup {
     paths: fn() -> Paths,
     blocks: usize,
     lora: Option<LoraRoom>,
+    /// With drafts, the model is also its own draft model.
+    drafts_for_itself: bool,
     config: EngineConfig,
 }
 
@@ -24,6 +28,7 @@ const PLAIN: Setup = Setup {
     paths: Paths::default,
     blocks: 1000,
     lora: None,
+    drafts_for_itself: false,
     config: EngineConfig { overlap: true, ..CONFIG },
 };
 
@@ -50,7 +55,11 @@ fn take_turn() -> Arc<Turn> {
 
 fn on_gpu(folder: &Path, setup: &Setup) -> (Engine, GraphUse, Arc<Tally>) {
     let turn = take_turn();
-    let (mut model, shards) = open(folder, Options { lora: setup.lora, ..options(setup.config) }).unwrap();
+    let (mut model, shards) = match setup.drafts_for_itself && setup.config.speculation.is_some() {
+        true => open_with_drafter(folder, (DrafterKind::Model, folder)),
+        false => open(folder, Options { lora: setup.lora, ..options(setup.config) }),
+    }
+    .unwrap();
     model.inspect(&shards).unwrap();
     let capacity = Capacity {
         rows: setup.config.max_num_batched_tokens + model.extra_rows(),
@@ -116,9 +125,13 @@ fn requests() -> Vec<RequestSpec> {
 }
 
 fn agrees_with_the_cpu(folder: &Path, setup: Setup) -> Vec<Reply> {
-    let ((engine, graph_use, tally), requests) = (on_gpu(folder, &setup), requests());
+    same_logprobs_as_the_cpu(folder, setup, &requests())
+}
+
+fn same_logprobs_as_the_cpu(folder: &Path, setup: Setup, requests: &[RequestSpec]) -> Vec<Reply> {
+    let (engine, graph_use, tally) = on_gpu(folder, &setup);
     let (replies, judge) =
-        (generate(&engine, &requests), start(load(folder, cpu(1), Precision::F32, 200).unwrap(), CONFIG));
+        (generate(&engine, requests), start(load(folder, cpu(1), Precision::F32, 200).unwrap(), CONFIG));
     // BF16 has 8 times the rounding of F16.
     let limit = if setup.precision == Precision::F16 { 0.03 } else { 0.24 };
     for (request, reply) in requests.iter().zip(&replies) {
@@ -294,6 +307,63 @@ fn batch_invariance_holds_batched_chunked_cached_eager_and_with_drafts() {
         check("batched", &caching);
         assert_eq!(check("cached", &caching)[1].cached_tokens, 144);
     }
+}
+
+#[test]
+fn overlapped_rounds_give_the_bits_of_plain_steps_in_windows_and_across_snapshots() {
+    let sliding = json!({ "sliding_window": 24 });
+    for (family, changes, tokens) in
+        [("Qwen3_5", json!({ "mtp_num_hidden_layers": 1 }), 3), ("Gemma3", sliding, 5)]
+    {
+        let folder = checkpoint(family, changes);
+        let sampling = |temperature, seed| Sampling {
+            temperature,
+            // The drafter knows nothing of them, so without them more of its drafts hold.
+            frequency_penalty: if temperature > 0.0 { 0.05 } else { 0.0 },
+            repetition_penalty: if temperature > 0.0 { 1.05 } else { 1.0 },
+            seed: Some(seed),
+            logprobs: Some(Logprobs::default()),
+            ..Sampling::default()
+        };
+        let requests = [(3, 0.0), (14, 0.3), (29, 0.1)].map(|(length, temperature)| {
+            spec(random_tokens(length, length as usize), 60, sampling(temperature, length))
+        });
+        let run = |config| {
+            let drafts_for_itself = family == "Gemma3";
+            let setup = Setup {
+                precision: Precision::Bf16,
+                paths: Paths::batch_invariant,
+                drafts_for_itself,
+                config,
+                ..PLAIN
+            };
+            let (engine, _, tally) = on_gpu(folder.path(), &setup);
+            let replies = generate(&engine, &requests);
+            // The next turn starts from the reply's last page.
+            let turn = requests[0].prompts[0]
+                .iter()
+                .copied()
+                .chain(replies[0].choices[0].iter().map(|token| token.id));
+            let next = generate(&engine, &[spec(turn.collect(), 2, sampling(0.0, 0))]);
+            ((exact(&replies), exact(&next)), next[0].cached_tokens, tally.take(&engine))
+        };
+        let (plain, ..) = run(PLAIN.config);
+        let config =
+            EngineConfig { overlap: true, prefix_caching: true, ..drafting(Method::Drafter, tokens) };
+        let (drafted, cached_tokens, steps) = run(config);
+        assert!(drafted == plain && cached_tokens == 48, "{family}: {cached_tokens}");
+        let accepted = BTreeSet::from_iter(steps.iter().map(|step| step.1));
+        assert!(accepted.len() > 3, "{family}: {steps:?}");
+    }
+}
+
+#[test]
+fn overlapped_rounds_split_a_long_context() {
+    let folder = checkpoint("Qwen3_5", json!({ "mtp_num_hidden_layers": 1 }));
+    let greedy = Sampling { temperature: 0.0, logprobs: Some(Logprobs::default()), ..Sampling::default() };
+    let config = EngineConfig { overlap: true, ..drafting(Method::Drafter, 3) };
+    let requests = [spec(random_tokens(2, 245), 50, greedy)];
+    same_logprobs_as_the_cpu(folder.path(), Setup { config, ..PLAIN }, &requests);
 }
 
 #[test]

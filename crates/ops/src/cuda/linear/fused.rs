@@ -11,12 +11,15 @@ use crate::plan::skinny::MAX_ROWS;
 use crate::plan::{MAX_SQUARE_PARTS, Path};
 use crate::{Activation, GemmInput, Prologue};
 
+/// Rows are divided by a norm's largest weight, and by no less than this.
+pub const MIN_WEIGHT: f32 = 1e-6;
+
 fn describe(sums: &Activation, eps: f32, max_weight: f32) -> Result<Squares> {
     Ok(Squares {
         sums: memory::address(sums.tensor(), DType::F32)?,
         parts: sums.width() as i32,
         eps,
-        max_weight: max_weight.max(1e-6),
+        max_weight: max_weight.max(MIN_WEIGHT),
         unused: 0,
     })
 }
@@ -88,6 +91,15 @@ impl Weight {
         (rows <= MAX_ROWS && self.cuda.uses(Path::Fusion) && is_best && is_allowed).then_some(segments)
     }
 
+    /// The input has to be kept until the launch.
+    pub(super) fn skinny_input(&self, input: GemmInput) -> Result<(NormInput, SkinnyGemmArgs)> {
+        let input = NormInput::new(&self.cuda, input)?;
+        self.check_input(input.x.tensor())?;
+        let x = self.cuda.input(input.x.tensor())?;
+        let args = SkinnyGemmArgs { x, x_squares: input.squares, ..Zeroable::zeroed() };
+        Ok((input, args))
+    }
+
     /// As [`crate::LinearWeight::gemm_before`].
     pub(super) fn multiply_fused<'a>(
         &self,
@@ -97,13 +109,7 @@ impl Weight {
         next: Prologue<'a>,
     ) -> Result<GemmInput<'a>> {
         let (cuda, rows) = (&self.cuda, input.x.rows());
-        let input = NormInput::new(cuda, input)?;
-        self.check_input(input.x.tensor())?;
-        let mut args = SkinnyGemmArgs {
-            x: cuda.input(input.x.tensor())?,
-            x_squares: input.squares,
-            ..Zeroable::zeroed()
-        };
+        let (_input, mut args) = self.skinny_input(input)?;
         let (shape, is_whole, dtype) =
             (segments.shape(cuda, rows), segments.tail.is_none(), cuda.precision.dtype());
         let parts = shape.square_parts(self.outputs);

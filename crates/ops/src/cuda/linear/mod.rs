@@ -6,6 +6,7 @@ mod fused;
 mod gemm;
 mod paths;
 pub(super) mod pieces;
+mod post_norm;
 mod quant;
 mod scratch;
 
@@ -23,7 +24,9 @@ pub use self::scratch::Scratch;
 use super::{Cuda, memory, rowwise};
 use crate::abi::{GemmOut, PermuteArgs, QuantizeArgs};
 use crate::plan::{CUBLASLT_ROWS, Native, Path};
-use crate::{ActQuant, Activation, Backend, Epilogue, GemmInput, LinearWeight, Prologue, SCALE_BLOCK, Shard};
+use crate::{
+    ActQuant, Activation, Backend, Epilogue, GemmInput, LinearWeight, PostNorm, Prologue, SCALE_BLOCK, Shard,
+};
 
 impl GemmOut {
     /// From this row and column on.
@@ -284,6 +287,17 @@ impl LinearWeight for Weight {
                 Ok(GemmInput { x: self.gemm(backend, input, Epilogue { bias, gelu: None })?, prologue: next })
             }
         }
+    }
+
+    fn gemm_post_norm<'a>(
+        &self,
+        _backend: &dyn Backend,
+        input: GemmInput,
+        bias: Option<&Tensor>,
+        post_norm: PostNorm,
+        next: Prologue<'a>,
+    ) -> Result<GemmInput<'a>> {
+        self.multiply_post_norm(input, bias, post_norm, next)
     }
 
     fn logits(&self, x: &Activation) -> Result<Activation> {

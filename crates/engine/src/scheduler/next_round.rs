@@ -1,0 +1,75 @@
+//! Plans a round of drafts while the step before it is in flight, so that the device does not wait for the host.
+//!
+//! ```text
+//! in flight:        token  draft 1  draft 2
+//! none accepted:           token    draft 1  draft 2
+//! both accepted:                             token    draft 1  draft 2
+//! ```
+//!
+//! Only the device knows where the round starts, so each sequence gets the blocks for every case. Nothing else about it
+//! changes until the step before has been applied, so a plan that the executor refuses is simply dropped.
+
+use super::{Plan, Scheduler};
+
+impl Scheduler {
+    /// `None` unless all running sequences just go on decoding, no other could start, and drafts pay.
+    pub fn plan_next_round(&mut self, in_flight: &Plan) -> Option<Plan> {
+        let speculator = self.speculator.as_ref().filter(|speculator| speculator.uses_head())?;
+        let is_full = || {
+            self.running.len() >= self.config.max_num_seqs
+                && !self.order().pop_back().is_some_and(|last| self.must_yield(last))
+        };
+        if !in_flight.is_sampled_in_graph || !(self.waiting.sequences().is_empty() || is_full()) {
+            return None;
+        }
+        let (mut plan, mut sources) = (Plan::default(), Vec::new());
+        for (key, before) in &in_flight.work {
+            let Some(sequence) = self.running.get(key) else { continue };
+            sources.push(sequence.drafting_ahead(before.drafts.len(), speculator.max_drafts())?);
+            plan.work.push((*key, sequence.peek_decode(before.drafts.len())));
+        }
+        let counts = speculator.share_out(&sources);
+        if plan.work.len() < self.running.len() || counts.iter().all(|&count| count == 0) {
+            return None;
+        }
+
+        self.cache.begin_step();
+        for (key, work) in &plan.work {
+            let tokens = work.tokens.start..work.tokens.end + work.pending_drafts;
+            self.cache.reserve(&mut self.running.get_mut(key)?.block_tables, tokens).then_some(())?;
+        }
+        plan.stats.tokens = plan.work.len();
+        for ((key, work), count) in plan.work.iter_mut().zip(counts) {
+            let (sequence, first) = (self.running.get_mut(key)?, work.tokens.end + work.pending_drafts);
+            let drafts = first..first + count.min(self.config.max_num_batched_tokens - plan.stats.tokens);
+            let count = self.cache.reserve_drafts(&mut sequence.block_tables, work.tokens.start, drafts);
+            work.drafts = sequence.drafts(count);
+            plan.stats.tokens += count;
+        }
+        if plan.stats.tokens == plan.work.len() {
+            return None;
+        }
+        for (key, work) in &plan.work {
+            let (sequence, drafts) = (self.running.get_mut(key)?, work.pending_drafts + work.drafts.len());
+            // The step in flight has asked for the snapshots as far as it goes.
+            let beyond = work.tokens.start + work.pending_drafts..work.tokens.end + drafts;
+            let reply_end = sequence.reply_end(drafts).filter(|_| self.config.prefix_caching);
+            let (settled, block_tables) = sequence.settled();
+            self.cache.want_snapshots(block_tables, settled, beyond, reply_end);
+            self.cache.grant_snapshots(block_tables, work.tokens.start);
+        }
+        self.take_copies(&mut plan);
+        Some(Plan { has_drafts: true, awaits_drafts: true, is_sampled_in_graph: true, ..plan })
+    }
+
+    /// Once the executor has taken such a plan and the step before has been applied, counts its tokens where they are.
+    pub fn place_round(&mut self, plan: &mut Plan) {
+        for (key, work) in &mut plan.work {
+            let Some(sequence) = self.running.get_mut(key) else { continue };
+            (work.tokens, work.pending_drafts) = (sequence.plan(1).tokens, 0);
+            let (settled, block_tables) = sequence.settled();
+            self.cache.publish(block_tables, settled);
+            self.cache.settle_snapshots_before_drafts(block_tables, settled, work.drafts.len());
+        }
+    }
+}
