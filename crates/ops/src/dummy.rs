@@ -63,10 +63,8 @@ impl QuantizedNoise {
     /// If it `quantizes_activations`, its activations may be quantized.
     pub fn new(format: Format, shape: (usize, usize), quantizes_activations: bool) -> Self {
         // FP8 stays below 2, which also keeps clear of NaN.
-        let (mut rng, mask) = (
-            fastrand::Rng::with_seed(0),
-            if matches!(format, Format::Fp8Rows | Format::Fp8Blocks) { 0xbf } else { 0xff },
-        );
+        let mask = if matches!(format, Format::Fp8Rows | Format::Fp8Blocks) { 0xbf } else { 0xff };
+        let mut rng = fastrand::Rng::with_seed(0);
         let period = (0..PERIOD).map(|_| rng.u8(..) & mask).collect();
         let qweight = DummyWeights {
             precision: Precision::Fp8,

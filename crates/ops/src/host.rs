@@ -167,7 +167,7 @@ impl<S: HostSampler> DeviceRunner for HostRunner<S> {
     fn forward(&mut self, batch: &Batch, network: Network) -> Result<Activation> {
         let tokens = batch.tokens.iter().map(|fed| match *fed {
             InputToken::Known(token) => token,
-            InputToken::OnDevice(request) => self.sampled_id[request],
+            InputToken::OnDevice(sample) => self.sampled_id[sample],
         });
         network(Inputs {
             tokens: Tensor::from_iter(tokens, &Device::Cpu)?,

@@ -42,7 +42,8 @@ impl LoraShape {
     pub(crate) fn check(&self, slot: usize, parts: &[Option<LoraPart>]) -> Result<()> {
         let fits = |(part, &outputs): (&Option<LoraPart>, _)| {
             part.as_ref().is_none_or(|LoraPart { a, b }| {
-                matches!(*a.dims(), [rank, inputs] if (1..=self.max_rank).contains(&rank) && inputs == self.inputs && b.dims() == [rank, outputs])
+                let &[rank, inputs] = a.dims() else { return false };
+                (1..=self.max_rank).contains(&rank) && inputs == self.inputs && b.dims() == [rank, outputs]
             })
         };
         if slot >= self.slots || parts.len() != self.parts.len() || !parts.iter().zip(&self.parts).all(fits) {

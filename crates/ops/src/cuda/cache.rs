@@ -9,6 +9,7 @@ use super::staging::GroupLayout;
 use super::{delta, rowwise};
 use crate::abi::{AttentionArgs, CacheWriteArgs};
 use crate::plan::Path;
+use crate::plan::tiles::{DECODE, PREFILL};
 use crate::{
     Activation, DeltaWeights, KvCache, KvGroup, KvLayer, Mask, PAGE_TOKENS, Precision, QkNorm, Softmax,
 };
@@ -92,7 +93,7 @@ impl BatchCache<'_> {
         let [key_scale, value_scale] = kv_layer.scales_in(precision);
         let is_fp8 = usize::from(precision == Precision::Fp8);
         let wgmma = cuda.kernels.attn_wgmma.as_ref().filter(|_| tiler.uses_wgmma);
-        for form in [1, 0].into_iter().filter(|&form| group.tiles[form].count > 0) {
+        for form in [PREFILL, DECODE].into_iter().filter(|&form| group.tiles[form].count > 0) {
             let (tiles, merges) = (group.tiles[form], group.merges[form]);
             let args = AttentionArgs {
                 write,
@@ -117,7 +118,7 @@ impl BatchCache<'_> {
                 max_polls: if cuda.capacity.paths.strict { SELF_TEST_POLLS } else { 0 },
             };
             let (decodes, grid) =
-                (form == 0 && cuda.uses(Path::DecodeAttention), [tiles.count, kv_heads, tiler.slices]);
+                (form == DECODE && cuda.uses(Path::DecodeAttention), [tiles.count, kv_heads, tiler.slices]);
             let (kernels, grid, threads) = match wgmma {
                 _ if decodes => (&cuda.kernels.attn_decode, grid, ATTENTION_THREADS),
                 Some(kernels) => (

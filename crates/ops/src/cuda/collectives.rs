@@ -15,15 +15,6 @@ fn grid(rows: usize, words: usize) -> [usize; 3] {
     [rows, words.div_ceil(WORDS_PER_THREAD * THREADS), 1]
 }
 
-impl Cuda {
-    /// Rows in F32 are logits.
-    pub(super) fn lend(&self, dtype: DType, shape: (usize, usize)) -> Result<(Activation, u64)> {
-        let max_rows =
-            if dtype == DType::F32 { self.capacity.logit_rows() } else { self.capacity.padded_rows() };
-        self.arena.lend(dtype, shape, max_rows)
-    }
-}
-
 pub fn all_reduce(cuda: &Cuda, x: &Activation) -> Result<()> {
     let x = x.tensor();
     // SAFETY: the count and the type are the tensor's.

@@ -154,7 +154,19 @@ impl GpuRunner {
         hidden
     }
 
-    /// All that a graph does. Few of a mixed batch's rows need logits, so its graph ends before them.
+    /// Sends one pass and launches it kernel by kernel.
+    fn run_eagerly(
+        &mut self,
+        batch: &Batch,
+        padding: Option<Padding>,
+        network: Network,
+    ) -> Result<Activation> {
+        let layouts = self.send(&[(batch, padding)])?;
+        self.apply_patches()?;
+        self.launch(&layouts[0], network)
+    }
+
+    /// Launches all that a graph records. Few of a mixed batch's rows need logits, so its graph ends before them.
     fn launch_whole(
         &self,
         kind: Kind,
@@ -231,10 +243,10 @@ impl GpuRunner {
         batches: &[&Batch],
     ) -> Result<Option<(Kind, Padding)>> {
         let most = Padding { rows: usize::MAX, ..least };
-        let can_move = batches.iter().all(|batch| self.stager.can_move(batch));
-        let Some((&key, recorded)) =
-            self.graphs.range((kind, least)..(kind, most)).next().filter(|_| can_move)
-        else {
+        if !batches.iter().all(|batch| self.stager.can_move(batch)) {
+            return Ok(None);
+        }
+        let Some((&key, recorded)) = self.graphs.range((kind, least)..(kind, most)).next() else {
             return Ok(None);
         };
         let padded =
@@ -244,10 +256,9 @@ impl GpuRunner {
     }
 
     fn replay_staged(&mut self, key: (Kind, Padding), batches: &[&Batch]) -> Result<Activation> {
-        batches
-            .iter()
-            .zip(&self.graphs[&key].passes)
-            .for_each(|(batch, pass)| self.count(batch, Some(pass.1.rows)));
+        for (batch, (_, padding)) in batches.iter().zip(&self.graphs[&key].passes) {
+            self.count(batch, Some(padding.rows));
+        }
         self.upload()?;
         self.cuda.arena.ensure_idle()?;
         let replay = || self.graphs[&key].graph.replay();
@@ -268,25 +279,25 @@ impl DeviceRunner for GpuRunner {
     fn warm_up(&mut self, stage: Stage, model: Networks) -> Result<Option<Activation>> {
         self.cuda.uploader.release();
         let capacity = self.cuda.capacity;
-        let others = match stage {
+        // Each kind of graph, whether it is mixed, and its sizes.
+        let mut kinds = vec![(Kind::Pass(stage), false, capacity.graph_rows(stage))];
+        kinds.push(match stage {
             Stage::Main => (Kind::Pass(stage), true, capacity.mixed_graph_rows()),
             Stage::Draft => (Kind::Round, false, capacity.round_graph_sequences()),
-        };
-        let greedy = (stage == Stage::Main && self.cuda.communicator.is_some())
-            .then(|| (Kind::Greedy, false, capacity.graph_rows(stage)));
-        let kinds =
-            [(Kind::Pass(stage), false, capacity.graph_rows(stage)), others].into_iter().chain(greedy);
-        for (kind, padding) in kinds.flat_map(|(kind, is_mixed, rows)| {
-            rows.into_iter().map(move |rows| (kind, Padding { is_mixed, rows }))
-        }) {
-            if !self.capture(kind, padding, model)? {
-                break;
+        });
+        if stage == Stage::Main && self.cuda.communicator.is_some() {
+            kinds.push((Kind::Greedy, false, capacity.graph_rows(stage)));
+        }
+        'capturing: for (kind, is_mixed, sizes) in kinds {
+            for rows in sizes {
+                if !self.capture(kind, Padding { is_mixed, rows }, model)? {
+                    break 'capturing;
+                }
             }
         }
         let padding = Padding { is_mixed: true, rows: capacity.rows.min(WARM_UP_ROWS) };
-        let layouts = self.send(&[(&Batch::default(), Some(padding))])?;
-        self.apply_patches()?;
-        let hidden = self.launch(&layouts[0], &mut |inputs| (model.forward)(stage, inputs))?;
+        let hidden =
+            self.run_eagerly(&Batch::default(), Some(padding), &mut |inputs| (model.forward)(stage, inputs))?;
         self.cuda.gpu.stream.synchronize().w()?;
         Ok(Some(hidden))
     }
@@ -368,9 +379,7 @@ impl DeviceRunner for GpuRunner {
     fn forward(&mut self, batch: &Batch, network: Network) -> Result<Activation> {
         self.count(batch, None);
         self.sampled_in_graph = 0;
-        let layouts = self.send(&[(batch, None)])?;
-        self.apply_patches()?;
-        self.launch(&layouts[0], network)
+        self.run_eagerly(batch, None, network)
     }
 
     fn sample(&mut self, logits: &Activation, requests: &[SampleRow]) -> Result<()> {

@@ -58,16 +58,11 @@ impl Gpu {
     }
 
     pub(super) fn kernels(&self, precision: Precision, overlap: bool) -> Result<Arc<Kernels>> {
-        Ok(
-            match &mut lock(&self.kernels)
-                [2 * usize::from(precision == Precision::F16) + usize::from(overlap)]
-            {
-                Some(kernels) => kernels.clone(),
-                none => {
-                    none.insert(Kernels::load(&self.stream, &self.card, precision, overlap)?.into()).clone()
-                }
-            },
-        )
+        let index = 2 * usize::from(precision == Precision::F16) + usize::from(overlap);
+        Ok(match &mut lock(&self.kernels)[index] {
+            Some(kernels) => kernels.clone(),
+            none => none.insert(Kernels::load(&self.stream, &self.card, precision, overlap)?.into()).clone(),
+        })
     }
 
     /// Its index among the cards that the driver shows.

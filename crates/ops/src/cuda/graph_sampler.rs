@@ -1,7 +1,6 @@
 //! Sample rows that are known before their step starts. They go up with its inputs, and its graph makes them.
 
 use std::collections::{HashMap, VecDeque};
-use std::mem::offset_of;
 
 use candle_core::{DType, Result, Tensor, bail};
 
@@ -10,12 +9,11 @@ use super::history::History;
 use super::memory::Buffer;
 use super::pinned::Pinned;
 use super::resident::Key;
-use super::sample_rows::{OutputRange, Packer, ROW_WORDS, Task, fixed_point};
+use super::sample_rows::{OutputRange, Packer, ROW_WORDS, Task};
 use super::sampler::{Places, launch};
 use super::staging::{Layout, Section, Stager};
-use crate::abi::DeviceSampleRow;
 use crate::plan::GRAPH_SAMPLED_WORDS;
-use crate::{Batch, Penalties, PendingSpan, SampleResults, SampleRow};
+use crate::{Batch, Penalties, SampleResults, SampleRow};
 
 pub struct GraphSampler {
     cuda: Cuda,
@@ -49,7 +47,7 @@ impl GraphSampler {
         passes: &[(&Batch, &Layout, &[SampleRow])],
         stager: &mut Stager,
     ) -> Result<Option<Vec<OutputRange>>> {
-        let (without, mut earlier) = (stager.words.len(), std::mem::take(&mut self.histories));
+        let (words_before, mut earlier) = (stager.words.len(), std::mem::take(&mut self.histories));
         let (mut output_ranges, mut filled) = (Vec::<OutputRange>::new(), Vec::new());
         for (pass, &(batch, layout, requests)) in passes.iter().enumerate() {
             let first_id = if pass + 1 == passes.len() { 0 } else { output_ranges.len() };
@@ -84,10 +82,11 @@ impl GraphSampler {
                     }
                 }
                 if !fits {
-                    stager.words.truncate(without);
+                    stager.words.truncate(words_before);
                     return Ok(None);
                 }
                 let (mut sample_row, output_range) = packed.place(stager.words.len(), sampled_words);
+                // The kernel notes whether the next row's token, which may be a draft, is the one that it samples.
                 if row + 1 < batch.tokens.len() {
                     sample_row.draft = (layout.tokens.at + row + 1) as i32;
                 }
@@ -98,12 +97,14 @@ impl GraphSampler {
                 stager.words.extend(&packed.words);
             }
         }
+        // Only now, so that the sample rows are all still padding if one of them does not fit.
         for (at, sample_row, request, pending) in filled {
             stager.words[at..][..ROW_WORDS].copy_from_slice(bytemuck::cast_slice(&[sample_row]));
-            pending.map_or(Ok(()), |pending| stage_choices(request, at, pending, stager))?;
+            if let Some(pending) = pending {
+                stager.stage_pending_sample_row(request, at, pending)?;
+            }
         }
-        // A batch without pending spans has added no choices, and so fits.
-        Ok(Some(output_ranges).filter(|_| stager.choices.words() == 0 || stager.room() > 0))
+        Ok(stager.choices_fit().then_some(output_ranges))
     }
 
     /// With a block for each row that there may be.
@@ -144,28 +145,4 @@ impl GraphSampler {
         self.spare.push(inbox);
         Ok(results)
     }
-}
-
-/// For a sample row of a pending span, which is staged from the word `at` on.
-fn stage_choices(request: &SampleRow, at: usize, pending: &PendingSpan, stager: &mut Stager) -> Result<()> {
-    let field = |offset: usize| at + offset / 4;
-    if request.filters.is_some() {
-        if request.later_uniforms.len() != pending.drafts {
-            bail!("a sample row lacks a random number for some of its {} pending drafts", pending.drafts);
-        }
-        let uniforms = [&[request.uniform], request.later_uniforms].concat();
-        let uniform = |accepted: usize| fixed_point(uniforms[accepted]);
-        stager.choices.item(pending, field(offset_of!(DeviceSampleRow, uniform)), uniform);
-    }
-    if request.penalties.apply() {
-        stager.choices.place_of_tokens(
-            pending,
-            field(offset_of!(DeviceSampleRow, accepted)),
-            &mut stager.words,
-        );
-        stager
-            .choices
-            .item(pending, field(offset_of!(DeviceSampleRow, accepted_count)), |accepted| accepted as u32);
-    }
-    Ok(())
 }

@@ -8,7 +8,6 @@
 mod arena;
 mod build;
 mod cache;
-mod choices;
 mod collectives;
 mod delta;
 mod device_runner;
@@ -134,6 +133,19 @@ impl Cuda {
         self.arena.lend(self.precision.dtype(), (rows, width), self.capacity.padded_rows())
     }
 
+    /// [`Self::output`] in any type. Rows in F32 are logits, of which there are fewer than a batch has rows.
+    fn lend(&self, dtype: DType, shape: (usize, usize)) -> Result<(Activation, u64)> {
+        let max_rows =
+            if dtype == DType::F32 { self.capacity.logit_rows() } else { self.capacity.padded_rows() };
+        self.arena.lend(dtype, shape, max_rows)
+    }
+
+    /// [`Self::lend`] for what are not logits: F32 too has room for a whole batch, though not for cuBLASLt's padding.
+    fn lend_for_batch(&self, dtype: DType, shape: (usize, usize)) -> Result<(Activation, u64)> {
+        let max_rows = if dtype == DType::F32 { self.capacity.rows } else { self.capacity.padded_rows() };
+        self.arena.lend(dtype, shape, max_rows)
+    }
+
     fn uses(&self, path: Path) -> bool {
         self.capacity.paths.uses(path)
     }
@@ -210,9 +222,7 @@ impl Backend for Cuda {
     }
 
     fn upload(&self, host: &Tensor) -> Result<Activation> {
-        let max_rows =
-            if host.dtype() == DType::F32 { self.capacity.rows } else { self.capacity.padded_rows() };
-        let (x, _) = self.arena.lend(host.dtype(), host.dims2()?, max_rows)?;
+        let (x, _) = self.lend_for_batch(host.dtype(), host.dims2()?)?;
         transfer::overwrite(self, x.tensor(), 0, host).map(|()| x)
     }
 

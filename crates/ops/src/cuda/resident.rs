@@ -27,7 +27,7 @@ pub enum Update<'a> {
     Run(usize, &'a [u32]),
 }
 
-pub struct Resident {
+pub struct ResidentLists {
     /// In the device's buffer.
     region: Range<usize>,
     copy: Vec<u32>,
@@ -40,7 +40,7 @@ pub struct Resident {
     changed_range: Option<Range<usize>>,
 }
 
-impl Resident {
+impl ResidentLists {
     pub fn new(region: Range<usize>) -> Self {
         Self {
             region,
@@ -137,7 +137,7 @@ mod tests {
 
     #[test]
     fn a_list_that_grows_by_a_word_sends_that_word() {
-        let (mut resident, words) = (Resident::new(10..9000), Vec::from_iter(1..=2001));
+        let (mut resident, words) = (ResidentLists::new(10..9000), Vec::from_iter(1..=2001));
         assert_eq!(resident.put(Key::Table(0), &words[..2000]), Some(10));
         assert!(matches!(resident.take_update(), Update::Run(10, _)));
         resident.begin_step();
@@ -148,7 +148,7 @@ mod tests {
     #[test]
     fn the_device_has_every_list_of_a_step_whatever_the_keys() {
         let (mut rng, mut resident, mut device) =
-            (fastrand::Rng::with_seed(1), Resident::new(7..6000), vec![u32::MAX; 6000]);
+            (fastrand::Rng::with_seed(1), ResidentLists::new(7..6000), vec![u32::MAX; 6000]);
         for _ in 0..500 {
             resident.begin_step();
             let mut placed = Vec::new();

@@ -249,7 +249,7 @@ pub fn cos_sin(cuda: &Cuda, rope: &Rope, positions: &Tensor) -> Result<Activatio
         ));
     }
     let (rows, count) = (position_count(positions)?, rope.frequencies.len());
-    let (result, out) = cuda.arena.lend(DType::F32, (rows, 2 * count), cuda.capacity.rows)?;
+    let (result, out) = cuda.lend_for_batch(DType::F32, (rows, 2 * count))?;
     let args = CosSinArgs {
         positions: address(positions, DType::U32)?,
         frequencies: vector(&ropes[index].1, count)?,

@@ -4,8 +4,7 @@ use candle_core::{DType, Result, Tensor, bail};
 
 use super::Cuda;
 use super::memory::address;
-use super::rowwise::MAX_NORM_THREADS;
-use super::rowwise::{THREADS, chunks, grid, position_count, vector};
+use super::rowwise::{MAX_NORM_THREADS, THREADS, chunks, grid, position_count, vector};
 use crate::abi::{GeluArgs, InterpolateArgs, LayerNormArgs};
 use crate::op::interpolation_steps;
 use crate::{ActFn, Activation, Gelu, Norm};

@@ -2,7 +2,7 @@
 
 use candle_core::{Result, bail};
 
-use super::tiles::{Tiler, partial_elements};
+use super::tiles::{DECODE, PREFILL, Tiler, partial_elements};
 use super::{Capacity, DeviceInfo, Path, skinny};
 use crate::abi::{
     CELL_BYTES, DELTA_DIM, DELTA_STEP_ROWS, DeltaTile, HISTORIES_PER_CELL, Merge, SKINNY_GEMM_TILE_SUMS, Tile,
@@ -81,10 +81,10 @@ pub(crate) fn resident_words(capacity: &Capacity, shape: &CacheShape) -> usize {
 pub(crate) fn staged_words(capacity: &Capacity, tilers: &[Tiler], shape: &CacheShape) -> Result<usize> {
     let rows = capacity.rows.min(u32::MAX as usize);
     let group = |tiler: &Tiler| {
-        let work = [0, 1]
+        let work = [DECODE, PREFILL]
             .map(|form| tiler.max(form, rows))
             .map(|(tiles, merges)| (tiles * size_of::<Tile>() + merges * size_of::<Merge>()) / 4);
-        2 * rows + work[0] + work[1] + 16
+        2 * rows + work[DECODE] + work[PREFILL] + 16
     };
     // A run has a source and its own state, and may end at a snapshot. Any others are a page apart, or come before
     // a draft.

@@ -11,6 +11,9 @@ use crate::{CacheShape, KvGroup, Mask, PAGE_TOKENS, Precision, Span};
 
 /// A head of another size is padded to the next, up to [`VALUE_SLICE`].
 pub const HEAD_SIZES: [usize; 4] = [64, 128, 256, 512];
+/// The indices of the two kinds of attention kernel, in every pair of forms, tiles or merges.
+pub const DECODE: usize = 0;
+pub const PREFILL: usize = 1;
 /// A merge reads them one after another.
 const MAX_PARTS: usize = 144;
 
@@ -154,22 +157,22 @@ impl Tiler {
     }
 
     fn partial_elements(&self) -> usize {
-        (self.room[0] * self.forms[0].queries + self.room[1] * self.forms[1].queries)
-            * self.elements_per_partial
+        let queries = |form: usize| self.room[form] * self.forms[form].queries;
+        (queries(DECODE) + queries(PREFILL)) * self.elements_per_partial
     }
 
     /// The most tiles of one form, and merges of them, that a batch of these many rows can have.
     pub fn max(&self, form: usize, rows: usize) -> (usize, usize) {
         let whole = match form {
-            0 => rows * self.group.div_ceil(self.forms[0].queries),
-            _ => (rows * self.group).div_ceil(self.forms[1].queries) + rows / self.min_prefill_rows(),
+            DECODE => rows * self.group.div_ceil(self.forms[DECODE].queries),
+            _ => (rows * self.group).div_ceil(self.forms[PREFILL].queries) + rows / self.min_prefill_rows(),
         };
         (whole + self.room[form], whole.min(self.room[form] / 2))
     }
 
     /// Fewer are a token and its drafts, or fill at most two tiles for decode.
     fn min_prefill_rows(&self) -> usize {
-        self.decoding_rows.max(2 * self.forms[0].queries / self.group) + 1
+        self.decoding_rows.max(2 * self.forms[DECODE].queries / self.group) + 1
     }
 
     /// `place` gets each span's index and the pages that its tiles read, and returns where the device has their blocks.
@@ -186,14 +189,14 @@ impl Tiler {
             let pages = first_page..(span.start + span.rows).div_ceil(PAGE_TOKENS);
             let table = place(index, pages) as i32 - first_page as i32;
             for (rows, is_bidirectional) in self.mask.pieces(first_row as usize, span.rows, images) {
-                let (all, least_end) =
-                    (rows.end * self.group, if is_bidirectional { span.start + rows.end } else { 0 });
-                let form = usize::from(
-                    rows.len() >= self.min_prefill_rows() && self.paths.uses(Path::PrefillAttention),
-                );
+                let queries_end = rows.end * self.group;
+                let least_end = if is_bidirectional { span.start + rows.end } else { 0 };
+                let is_prefill =
+                    rows.len() >= self.min_prefill_rows() && self.paths.uses(Path::PrefillAttention);
+                let form = if is_prefill { PREFILL } else { DECODE };
                 work.tiles[form].extend(
-                    (rows.start * self.group..all).step_by(self.forms[form].queries).map(|begin| {
-                        let count = self.forms[form].queries.min(all - begin);
+                    (rows.start * self.group..queries_end).step_by(self.forms[form].queries).map(|begin| {
+                        let count = self.forms[form].queries.min(queries_end - begin);
                         Tile {
                             queries: Queries {
                                 first_row,

@@ -45,11 +45,7 @@ impl Case for FusedGemm {
 
     fn limits(&self) -> TestLimits {
         let quantized_inputs = if self.format.is_some() { self.hidden.max(self.inner) } else { 0 };
-        TestLimits {
-            rows: self.rows.iter().copied().fold(1, usize::max),
-            quantized_inputs,
-            ..TestLimits::MIN
-        }
+        TestLimits { quantized_inputs, ..TestLimits::for_batches(self.rows) }
     }
 
     fn limit(&self) -> f32 {

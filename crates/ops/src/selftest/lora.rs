@@ -22,7 +22,7 @@ impl Case for Adapters {
     }
 
     fn limits(&self) -> TestLimits {
-        TestLimits { rows: self.rows.iter().copied().fold(1, usize::max), ..TestLimits::MIN }
+        TestLimits::for_batches(self.rows)
     }
 
     fn limit(&self) -> f32 {

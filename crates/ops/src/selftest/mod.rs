@@ -74,6 +74,11 @@ pub struct TestLimits {
 impl TestLimits {
     pub const MIN: Self = Self { rows: 1, length: 1, vocabulary: 1, quantized_inputs: 0, graphs: false };
 
+    /// Room for the largest of some batches, which have these numbers of rows.
+    fn for_batches(rows: &[usize]) -> Self {
+        Self { rows: rows.iter().copied().fold(1, usize::max), ..Self::MIN }
+    }
+
     #[cfg(any(feature = "cuda", test))]
     pub(crate) fn capacity(self, paths: Paths) -> Capacity {
         let Self { rows, length, vocabulary, quantized_inputs, graphs } = self;

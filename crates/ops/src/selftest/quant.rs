@@ -183,8 +183,7 @@ impl Case for QuantLinear {
     }
 
     fn limits(&self) -> TestLimits {
-        let rows = self.rows.iter().copied().fold(1, usize::max);
-        TestLimits { rows, quantized_inputs: self.inputs, ..TestLimits::MIN }
+        TestLimits { quantized_inputs: self.inputs, ..TestLimits::for_batches(self.rows) }
     }
 
     /// Tensor cores keep only about 14 bits of a running sum of FP8 GEMMs.

@@ -46,7 +46,9 @@ impl Weight {
             }
             finish.scale = scale;
         }
-        let ((_input, mut args), mut old_residual) = (self.skinny_input(input)?, None);
+        // The input and the old residual keep their memory until the launches.
+        let (_input, mut args) = self.skinny_input(input)?;
+        let mut old_residual = None;
         let prologue = fuse_norm(cuda, next, (rows, width, next_parts), &mut finish.next, &mut old_residual)?;
         if !matches!(prologue, Prologue::DivideByRms { .. }) {
             bail!("the residual stream does not fit {rows} rows of {width}");

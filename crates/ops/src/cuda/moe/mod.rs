@@ -135,12 +135,10 @@ impl Moe for GpuMoe {
         if input.x.width() != hidden {
             bail!("{:?} does not fit experts of {hidden} inputs", input.x);
         }
-        let [logits, words, inner_buffer, results] =
-            self.shape.workspace(cuda.precision).map(|(dtype, width)| {
-                let max_rows =
-                    if dtype == DType::F32 { cuda.capacity.rows } else { cuda.capacity.padded_rows() };
-                cuda.arena.lend(dtype, (rows, width), max_rows)
-            });
+        let [logits, words, inner_buffer, results] = self
+            .shape
+            .workspace(cuda.precision)
+            .map(|(dtype, width)| cuda.lend_for_batch(dtype, (rows, width)));
         let workspace = [logits?, words?, inner_buffer?, results?];
         self.router.multiply_into(
             (router_input.unwrap_or(&input.x).tensor(), None),

@@ -12,12 +12,10 @@ use candle_core::cuda::cudarc::cublaslt::sys::{
 use candle_core::{Error, Result, bail};
 
 use super::{GemmKernel, GemmProblem};
-use crate::ActQuant;
 use crate::abi::GemmOut;
 use crate::cuda::{Cuda, lock};
-use crate::plan::Native;
-use crate::plan::{BLAS_WORKSPACE_BYTES, CUBLASLT_ROWS};
-use crate::{Format, Precision};
+use crate::plan::{BLAS_WORKSPACE_BYTES, CUBLASLT_ROWS, Native};
+use crate::{ActQuant, Format, Precision};
 
 type LtResult<T> = std::result::Result<T, CublasError>;
 
