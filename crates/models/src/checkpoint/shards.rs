@@ -93,7 +93,7 @@ pub struct Shards {
     tensors: HashMap<String, (usize, AtomicBool)>,
     /// Remembered, since finding out reads both tensors whole.
     head_differs: OnceLock<bool>,
-    /// Of a drafter with a checkpoint of its own. Its tensors are found under [`DRAFTER`].
+    /// The shards of a drafter with a checkpoint of its own. Its tensors are found under [`DRAFTER`].
     pub(crate) drafter: Option<Arc<Self>>,
 }
 
@@ -142,7 +142,7 @@ impl Shards {
     }
 
     fn of(mut shards: Vec<Arc<Shard>>) -> Self {
-        // Of two with one name, the earlier shard's counts.
+        // If two shards have a tensor of one name, the earlier one's is used.
         let mut names = HashSet::new();
         shards.retain(|shard| {
             shard.header.offset_keys().into_iter().filter(|name| names.insert(name.clone())).count() > 0

@@ -67,7 +67,7 @@ pub fn load_with_vision(json: &Config, vb: &VarBuilder, cx: &mut Loader) -> Resu
     Ok(CausalLm { vision: Some(Arc::new(tower)), ..lm })
 }
 
-/// From under `model`, with the head under the root.
+/// Loads the language model, whose tensors are under `model`. Its head is under `vb`.
 fn load_text(json: &Config, mask: Mask, [model, vb]: [&VarBuilder; 2], cx: &mut Loader) -> Result<CausalLm> {
     let (sizes, config): (Sizes, GemmaConfig) = (Sizes::read(json, DEFAULTS)?, config::parse(json)?);
     for key in UNSUPPORTED {
@@ -109,7 +109,7 @@ fn load_text(json: &Config, mask: Mask, [model, vb]: [&VarBuilder; 2], cx: &mut 
             self_attn: Attention::new(if slides { &sliding } else { &full }, &vb.pp("self_attn"), cx)?,
             post_attention_layernorm: RmsNorm::new(norm, &vb.pp("post_attention_layernorm"), cx)?,
             pre_feedforward_layernorm: RmsNorm::new(norm, &vb.pp("pre_feedforward_layernorm"), cx)?,
-            mlp: Mlp::new((sizes.hidden(), sizes.intermediate()), false, act_fn, &vb.pp("mlp"), cx)?,
+            mlp: Mlp::new(sizes.mlp(), false, act_fn, &vb.pp("mlp"), cx)?,
             post_feedforward_layernorm: RmsNorm::new(norm, &vb.pp("post_feedforward_layernorm"), cx)?,
         });
     }

@@ -1,5 +1,5 @@
-//! Gemma 4: Gemma 3's layer with two sizes of heads. Some sizes add experts beside the MLP, and the E sizes have inputs for each
-//! layer and layers without a cache of their own.
+//! Gemma 4: Gemma 3's layer with two sizes of heads. Some sizes add experts beside the MLP, and the E sizes have inputs
+//! for each layer and layers without a cache of their own.
 
 use std::collections::BTreeMap;
 use std::num::{NonZeroU16, NonZeroU32};
@@ -68,7 +68,7 @@ impl GemmaConfig {
     }
 }
 
-/// Beside the MLP.
+/// The experts that a layer has beside its MLP.
 struct Experts {
     after_mlp: RmsNorm,
     before_router: RmsNorm,
@@ -168,7 +168,7 @@ struct InputGate {
 }
 
 impl InputGate {
-    /// All but the norm.
+    /// Gates the layer's inputs and projects them. The caller applies `norm`.
     fn forward(&self, step: &Step, stream: &Activation) -> candle_core::Result<Deferred> {
         let [embedded, projected] = &step.per_layer_inputs[..] else {
             candle_core::bail!("no layer has made the inputs")
@@ -193,7 +193,7 @@ struct Layer {
 }
 
 impl DecoderLayer for Layer {
-    /// It scales the whole residual stream, so it returns that.
+    /// `layer_scalar` scales the whole residual stream, so the result is that stream and `residual` is left empty.
     fn forward(
         &self,
         step: &mut Step,
@@ -224,15 +224,15 @@ impl DecoderLayer for Layer {
     }
 }
 
-/// Of the full layers, and of the sliding ones.
+/// The attention of the full layers, and that of the sliding ones.
 fn attentions(
     json: &Config,
     config: &GemmaConfig,
     sizes: &Sizes,
-    sees: bool,
+    takes_images: bool,
 ) -> Result<[AttentionConfig; 2]> {
     let mask = match config.use_bidirectional_attention.as_deref() {
-        Some("vision") if sees => Mask::BidirectionalImages,
+        Some("vision") if takes_images => Mask::BidirectionalImages,
         None | Some("vision") => Mask::Causal,
         Some(other) => bail!("config.json: use_bidirectional_attention {other:?} is not for text generation"),
     };
@@ -284,7 +284,7 @@ pub fn load(json: &Config, root: &VarBuilder, cx: &mut Loader) -> Result<CausalL
         Embedding::new(sizes.table(), tied, &model.pp("embed_tokens"), cx)?.scaled((hidden as f32).sqrt());
     let tables =
         (input_width > 0).then(|| InputTables::new(&config, &sizes, &model, cx).map(Arc::new)).transpose()?;
-    // Of each kind, the last layer that has a cache.
+    // `latest` has the last cache of the full layers, and that of the sliding ones.
     let (mut layers, mut latest) = (Vec::new(), [None; 2]);
     for (layer, slides) in
         sizes.layers_are(LayerType::Sliding, |layer| !(layer + 1).is_multiple_of(6))?.into_iter().enumerate()

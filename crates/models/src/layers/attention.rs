@@ -10,7 +10,7 @@ use super::linear::column_parallel;
 use super::{Deferred, Linear, NormConfig, RmsNorm, Step};
 use crate::loader::Loader;
 
-/// Of one layer. A model's layers may differ in all of it.
+/// One layer's attention. A model's layers may differ in all of it.
 #[derive(Clone)]
 pub struct AttentionConfig {
     pub hidden: usize,
@@ -75,15 +75,15 @@ impl Attention {
             (ranks.divide(all.heads, "attention heads")?, ranks.divide_or_copy(all.kv_heads, "KV heads")?);
         let heads = KvGroup { heads: queries.each, kv_heads: kv.each, ..*all };
         let (q, kv) = (queries.times(heads.head_dim << usize::from(heads.gated)), kv.times(heads.head_dim));
-        let projected = match config.shared_kv {
-            Some(_) => Projected::OnlyQueries,
-            None if config.keys_as_values => Projected::KeysAsValues,
-            None => Projected::KeysAndValues,
+        let (projected, projections) = match config.shared_kv {
+            Some(_) => (Projected::OnlyQueries, 1),
+            None if config.keys_as_values => (Projected::KeysAsValues, 2),
+            None => (Projected::KeysAndValues, 3),
         };
         let apart = [("q_proj", &[q][..]), ("k_proj", &[kv]), ("v_proj", &[kv])];
         let modules: &[_] = match config.stored_merged {
             true => &[("qkv_proj", &[q, kv, kv][..])],
-            false => &apart[..1 + projected as usize],
+            false => &apart[..projections],
         };
         let kv_layer = match config.shared_kv {
             Some(kv_layer) => {

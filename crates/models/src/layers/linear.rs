@@ -6,7 +6,7 @@ use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
 use sconce_ops::{Activation, Backend, Epilogue, Gelu, GemmInput, LinearWeight, Lora, PendingMoe, Prologue};
 
-use super::{Residual, RmsNorm, Step};
+use super::{RmsNorm, Step};
 use crate::loader::{LinearSpec, Loader, Part, Role, Split};
 
 /// The projections of `modules`, each with its number of outputs, merged.
@@ -15,7 +15,7 @@ pub fn projections(modules: &[(&str, usize)], inputs: usize, vb: &VarBuilder) ->
     LinearSpec::new(modules, &[inputs], Role::Projection)
 }
 
-/// The same, for modules whose outputs have these parts.
+/// [`projections`] whose outputs are split among the ranks, each module's in these parts.
 pub fn column_parallel(modules: &[(&str, &[Part])], inputs: usize, vb: &VarBuilder) -> LinearSpec {
     let stored = Vec::from_iter(
         modules.iter().map(|(module, parts)| (*module, parts.iter().map(|part| part.len).sum())),
@@ -32,7 +32,7 @@ pub fn single(shape: &[usize], role: Role, vb: &VarBuilder) -> LinearSpec {
 #[derive(Clone, Copy)]
 enum Collective {
     AllReduce,
-    /// Of the inputs first, and then of the outputs, to these widths.
+    /// Gathers the inputs first, and then the outputs, to these widths.
     AllGather([usize; 2]),
 }
 
@@ -89,7 +89,7 @@ impl Linear {
         let bias = Tensor::cat(&biases.collect::<Result<Vec<_>>>()?, 0)?;
         let bias = match &spec.split {
             Split::Rows(parts) => Some(cx.own(&parts.concat(), bias)?),
-            // The sum is to have it once.
+            // Only the first rank adds the bias, so that the all-reduced sum has it once.
             Split::Columns(_) if cx.wanted.rank > 0 => None,
             _ => Some(bias),
         };
@@ -108,7 +108,7 @@ impl Linear {
         }
     }
 
-    /// Of this rank alone.
+    /// This rank's result, with any adapters and GELU, and without a collective.
     pub fn activated(&self, step: &Step, x: GemmInput, gelu: Option<Gelu>) -> Result<Activation> {
         let Some(lora) = &self.lora else { return self.gemm(step.backend, x, gelu) };
         // An adapter needs the inputs whole, and comes before the activation, so neither can be fused.
@@ -129,7 +129,7 @@ impl Linear {
         Deferred::Linear(self.clone(), x.into())
     }
 
-    /// For a result that goes to another GEMM, whose prologue is `next`.
+    /// Computes a result that goes to another GEMM, whose prologue is `next`.
     pub(super) fn before<'a>(&self, step: &Step, x: GemmInput, next: Prologue<'a>) -> Result<GemmInput<'a>> {
         if self.can_fuse() {
             return self.weight.gemm_before(step.backend, x, self.bias.as_ref(), next);
@@ -142,21 +142,9 @@ impl Linear {
         self.lora.is_none() && self.collective.is_none()
     }
 
-    /// Without adapters.
+    /// The GEMM alone, without adapters or a collective.
     pub fn gemm(&self, backend: &dyn Backend, x: GemmInput, gelu: Option<Gelu>) -> Result<Activation> {
         self.weight.gemm(backend, x, Epilogue { bias: self.bias.as_ref(), gelu })
-    }
-}
-
-impl Step<'_> {
-    /// For a layer to call once it has filled the cache. In the last layer, the rest is needed only for rows with logits.
-    pub(crate) fn drop_unused_rows(&mut self, x: Deferred, residual: &mut Residual) -> Result<Deferred> {
-        if !std::mem::take(&mut self.may_drop_rows) {
-            return Ok(x);
-        }
-        let x = x.compute(self)?;
-        *residual = residual.as_ref().map(|residual| self.logits_rows(residual)).transpose()?;
-        self.logits_rows(&x).map(Deferred::from)
     }
 }
 

@@ -10,6 +10,12 @@ use super::linear::column_parallel;
 use super::{Deferred, Linear, Step};
 use crate::loader::Loader;
 
+/// How a checkpoint stores the gate and up projections.
+enum GateUp {
+    Apart,
+    Merged,
+}
+
 pub struct Mlp {
     gate_up: Linear,
     down: Linear,
@@ -18,33 +24,43 @@ pub struct Mlp {
 
 impl Mlp {
     pub fn new(
+        sizes: (usize, usize),
+        biased: bool,
+        act_fn: ActFn,
+        vb: &VarBuilder,
+        cx: &Loader,
+    ) -> anyhow::Result<Self> {
+        Self::load(sizes, GateUp::Apart, biased, act_fn, vb, cx)
+    }
+
+    /// From a checkpoint that has one `gate_up_proj`.
+    pub fn stored_merged(
+        sizes: (usize, usize),
+        act_fn: ActFn,
+        vb: &VarBuilder,
+        cx: &Loader,
+    ) -> anyhow::Result<Self> {
+        Self::load(sizes, GateUp::Merged, false, act_fn, vb, cx)
+    }
+
+    fn load(
         (hidden, inner): (usize, usize),
+        stored: GateUp,
         biased: bool,
         act_fn: ActFn,
         vb: &VarBuilder,
         cx: &Loader,
     ) -> anyhow::Result<Self> {
         let inner = cx.wanted.parallelism.divide(inner, "dimensions of an MLP")?;
-        let gate_up = column_parallel(&[("gate_proj", &[inner]), ("up_proj", &[inner])], hidden, vb);
-        let gate_up = Linear::of(gate_up, biased, vb, cx)?;
+        let gate_up = match stored {
+            GateUp::Apart => column_parallel(&[("gate_proj", &[inner]), ("up_proj", &[inner])], hidden, vb),
+            GateUp::Merged => column_parallel(&[("gate_up_proj", &[inner, inner])], hidden, vb),
+        };
         Ok(Self {
-            gate_up,
+            gate_up: Linear::of(gate_up, biased, vb, cx)?,
             down: Linear::row_parallel(("down_proj", hidden), inner, biased, vb, cx)?,
             act_fn,
         })
-    }
-
-    /// From a checkpoint that has one `gate_up_proj`.
-    pub fn stored_merged(
-        (hidden, inner): (usize, usize),
-        act_fn: ActFn,
-        vb: &VarBuilder,
-        cx: &Loader,
-    ) -> anyhow::Result<Self> {
-        let inner = cx.wanted.parallelism.divide(inner, "dimensions of an MLP")?;
-        let gate_up =
-            Linear::unbiased(column_parallel(&[("gate_up_proj", &[inner, inner])], hidden, vb), cx)?;
-        Ok(Self { gate_up, down: Linear::row_parallel(("down_proj", hidden), inner, false, vb, cx)?, act_fn })
     }
 
     pub fn forward(&self, step: &Step, x: GemmInput) -> Result<Deferred> {

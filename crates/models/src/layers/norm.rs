@@ -47,7 +47,7 @@ impl RmsNorm {
         x.before(step, Prologue::AddNorm { residual, norm: self.parameters(), max_weight: self.max_weight })
     }
 
-    /// The same, for a result that no GEMM takes.
+    /// [`Self::add_norm`], for a result that no GEMM takes.
     pub fn add_norm_alone(&self, step: &Step, x: Deferred, residual: &mut Residual) -> Result<Activation> {
         self.add_norm(step, x.compute(step)?.into(), residual)?.compute(step.backend)
     }
@@ -57,7 +57,7 @@ impl RmsNorm {
         Deferred::PostNorm(Box::new(x), self.clone(), None)
     }
 
-    /// The same, but the result is the whole stream: `(stream + norm(x)) · scale`.
+    /// Like [`Self::after`], but the result is the whole stream: `(stream + norm(x)) · scale`.
     pub fn after_in_stream(&self, x: Deferred, stream: Activation, scale: f32) -> Deferred {
         Deferred::PostNorm(Box::new(x), self.clone(), Some((stream, scale)))
     }
@@ -87,7 +87,7 @@ impl LayerNorm {
         })
     }
 
-    /// Returns the norm of the two's sum, and that sum.
+    /// Returns the norm of `x + residual`, and that sum.
     pub fn forward(
         &self,
         backend: &dyn Backend,

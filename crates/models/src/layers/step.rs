@@ -5,6 +5,8 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor};
 use sconce_ops::{Activation, Backend, Inputs, Pointwise, Rope};
 
+use super::Deferred;
+
 /// The residual stream without the latest result, which the next norm adds. It is `None` before the first layer.
 pub type Residual = Option<Activation>;
 
@@ -77,6 +79,17 @@ impl<'a> Step<'a> {
     pub(crate) fn add_deepstack(&self, x: &Activation, layer: usize) -> Result<Activation> {
         let zeros = self.backend.pointwise(x, Pointwise { min: 0.0, max: 0.0, ..Pointwise::IDENTITY })?;
         self.backend.pointwise(x, Pointwise::adding(&self.with_features(zeros, layer + 1)?))
+    }
+
+    /// For a layer to call once it has filled the cache. The rest of the last layer is needed only for rows with
+    /// logits.
+    pub(crate) fn drop_unused_rows(&mut self, x: Deferred, residual: &mut Residual) -> Result<Deferred> {
+        if !std::mem::take(&mut self.may_drop_rows) {
+            return Ok(x);
+        }
+        let x = x.compute(self)?;
+        *residual = residual.as_ref().map(|residual| self.logits_rows(residual)).transpose()?;
+        self.logits_rows(&x).map(Deferred::from)
     }
 
     pub(crate) fn logits_rows(&self, x: &Activation) -> Result<Activation> {
