@@ -58,6 +58,26 @@ fn each_mode_deals_with_what_runs_and_holds_what_arrives() {
 }
 
 #[test]
+fn a_pause_amid_overlapped_rounds_changes_no_output() {
+    let speculation = Some(Speculation { method: Method::Drafter, tokens: 3, costs: None });
+    let long = || RequestSpec { stopping: Stopping { max_tokens: 100, ..Stopping::default() }, ..seeded() };
+    for (steps, clear_cache) in (0..16).flat_map(|steps| [(steps, false), (steps, true)]) {
+        let mut bench = Bench::new(EngineConfig { overlap: true, speculation, ..CONFIG }, &GROUPS, 40);
+        let mut plain = bench.submit(long());
+        bench.finish();
+        assert!(bench.overlapped_rounds.load(Ordering::Relaxed) > 0);
+
+        let mut paused = bench.submit(long());
+        (0..steps).for_each(|_| _ = bench.step());
+        bench.control(Control::Pause { mode: PauseMode::Keep, clear_cache });
+        bench.run();
+        bench.control(Control::Resume);
+        bench.finish();
+        assert_eq!(output(&paused.drain()[0]), output(&plain.drain()[0]), "after {steps} steps");
+    }
+}
+
+#[test]
 fn the_cache_is_dropped_under_a_request_only_if_that_may_be_preempted() {
     let mut bench = Bench::new(CONFIG, &GROUPS, 40);
     assert_eq!([0; 2].map(|_| cached_tokens(&mut bench, spec(0..50, 1))), [0, 48]);
