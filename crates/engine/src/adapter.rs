@@ -16,7 +16,7 @@ impl Adapter {
         Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), name, weights }
     }
 
-    /// No other has it, even one that is loaded later under the same name.
+    /// No other adapter has this id, even one that is loaded later under the same name.
     pub fn id(&self) -> u64 {
         self.id
     }

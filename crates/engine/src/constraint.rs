@@ -37,7 +37,7 @@ pub type Cancel = Box<dyn Fn() + Send>;
 /// What a grammar state and its sequence both see of its work.
 #[derive(Default)]
 struct Status {
-    /// While it works.
+    /// When it began the masks that it is making.
     since: Option<Instant>,
     cancel: Option<Cancel>,
     is_cancelled: bool,
@@ -47,7 +47,7 @@ fn lock(status: &Mutex<Status>) -> MutexGuard<'_, Status> {
     status.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Stays with the sequence, and cancels the grammar state's work when that ends.
+/// Stays with the sequence, and cancels the grammar state's work when the sequence ends.
 pub(crate) struct Supervisor(Arc<Mutex<Status>>);
 
 impl Supervisor {
@@ -75,15 +75,15 @@ pub(crate) struct GrammarState {
     constraint: Option<Box<dyn Constraint>>,
     /// How many tokens of the output it has been told of.
     told: usize,
-    /// Those that the constraint has not seen yet.
+    /// The tokens of the output that the constraint has not seen yet.
     unseen: Vec<u32>,
-    /// Those of the coming step.
+    /// The drafts of the coming step.
     drafts: Vec<u32>,
     /// The drafts that the constraint has advanced over.
     assumed: Vec<u32>,
-    /// After the output, and then after each draft for as long as the grammar allows them.
+    /// The mask after the output, and then after each draft for as long as the grammar allows them.
     pub masks: Result<Vec<Option<Mask>>, Failure>,
-    /// To make them.
+    /// How long the masks took to make.
     pub took: Duration,
     status: Arc<Mutex<Status>>,
 }

@@ -16,7 +16,7 @@ pub enum Control {
         mode: PauseMode,
         level: u8,
     },
-    /// After a sleep, the engine goes on once it has both.
+    /// After a sleep, the engine goes on once it has both its weights and its cache.
     Wake {
         weights: bool,
         cache: bool,
@@ -26,20 +26,20 @@ pub enum Control {
         preempt: bool,
     },
     DropImages,
-    /// By their names, or all. A name with `-N` after it means that prompt of the request.
+    /// Aborts the requests with these names, or all. A name with `-N` after it means that prompt of the request.
     Abort(Option<Vec<String>>),
     Transfer(Transfer),
     /// Checks these weights.
     StageWeights(NewWeights),
-    /// Swaps those in. What runs is recomputed with them.
+    /// Swaps in the staged weights. Running sequences are recomputed with them.
     CommitWeights,
 }
 
 #[derive(Clone, Debug)]
 pub enum NewWeights {
-    /// By default the one that the present ones came from.
+    /// A checkpoint's folder, by default the one that the present weights came from.
     Folder(Option<PathBuf>),
-    /// The present ones, but for the tensors that a trainer has broadcast.
+    /// The present weights, but for the tensors that a trainer has broadcast.
     Received,
 }
 
@@ -60,7 +60,7 @@ pub enum Rendezvous {
     Id(Box<[u8; 128]>),
 }
 
-/// The trainer is its rank 0.
+/// An NCCL group whose rank 0 is the trainer.
 #[derive(Clone, Debug)]
 pub struct TrainerGroup {
     pub rendezvous: Rendezvous,
@@ -71,9 +71,9 @@ pub struct TrainerGroup {
 
 #[derive(Debug)]
 pub struct Broadcasts {
-    /// Each with its name, PyTorch's name of its type, and its shape.
+    /// Each tensor's name, PyTorch's name of its type, and its shape.
     pub tensors: Vec<(String, String, Vec<usize>)>,
-    /// With this, they are joined as bytes, and a broadcast ends with the first that takes it beyond so many.
+    /// If set, tensors are packed together, and a broadcast ends with the first that takes it beyond this size.
     pub packed_bytes: Option<usize>,
 }
 
@@ -85,7 +85,7 @@ pub enum PauseMode {
     Keep,
 }
 
-/// The state that orders have left the engine in.
+/// The state that commands have left the engine in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct EngineState {
     pub paused: bool,
@@ -101,7 +101,8 @@ impl EngineState {
     }
 }
 
-/// An executor's part in a command. No step is under way, and but for transfers and staging, nothing in the cache is needed.
+/// An executor's part in a command. No step is under way, and but for transfers and staging, nothing in the cache is
+/// needed.
 #[derive(Clone, Debug)]
 pub enum WorkerCommand {
     /// With `discard`, the weights that come back need not be the same.
@@ -115,7 +116,7 @@ pub enum WorkerCommand {
     Commit,
 }
 
-/// Why a [`WorkerCommand`] has not been made.
+/// Why a [`WorkerCommand`] has not been carried out.
 #[derive(Debug)]
 pub enum CommandError {
     /// All is as it was.

@@ -17,7 +17,7 @@ pub enum EventKind {
     /// The choice has left the queue for the first time.
     Scheduled {
         cached_tokens: usize,
-        /// Those of them that have come from host memory.
+        /// How many of the cached tokens have come from host memory.
         restored_tokens: usize,
     },
     Preempted,

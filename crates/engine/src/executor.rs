@@ -5,8 +5,8 @@
 //! and `sample` still knows every earlier token. Calls take effect in the order in which they are made.
 //! If its samples can do without those tokens, the first two calls may be one, which comes before collect N.
 //!
-//! The step after one with drafts starts where those stop being right. So it has to wait for that one's results, unless the
-//! executor can find that place by itself, in [`Executor::start_next_round`].
+//! The step after one with drafts starts where those stop being right. So it has to wait for that one's results, unless
+//! the executor can find that place by itself, in [`Executor::start_next_round`].
 
 use std::ops::Range;
 
@@ -25,7 +25,7 @@ pub struct ModelTraits {
     pub bidirectional: bool,
     /// How many adapters one step may have.
     pub adapter_slots: usize,
-    /// Of the cache's second tier, in host memory.
+    /// The size of the cache's second tier, in host memory.
     pub host_blocks: usize,
 }
 
@@ -57,7 +57,8 @@ pub trait Executor: Send {
         Ok(())
     }
 
-    /// If it never changes, a step has to end within the watchdog's patience.
+    /// A count that shows progress within a step. If it never changes, a step has to end within the watchdog's
+    /// patience.
     fn heartbeat(&self) -> Heartbeat {
         Box::new(|| 0)
     }
@@ -69,7 +70,8 @@ pub trait Executor: Send {
         Err(CommandError::Refused(format!("this model cannot do {change:?}")))
     }
 
-    /// Starts copies, which run in their order and beside the steps. They come after the steps that were started before.
+    /// Starts copies, which run in their order and beside the steps. They come after the steps that were started
+    /// before.
     fn copy_blocks(&mut self, _copies: &[BlockCopy]) -> Result<(), Fault> {
         Err("this model has no cache in host memory".into())
     }
@@ -87,21 +89,23 @@ pub trait Executor: Send {
     /// Starts one flat, ragged batch. A span may read pages that an earlier span of the same step writes.
     fn forward(&mut self, spans: &[Span]) -> Result<(), Fault>;
 
-    /// [`Self::forward`], and [`Self::sample`] too if it returns true. A span's `sampled_id` token, and the drafts
-    /// that the head is still to make, are missing from the end of its requests' `output`. The requests may leave out spans, such as those that wait for a
-    /// mask. A later call of `sample` then adds their tokens after these, and `collect` gives them all.
+    /// [`Self::forward`], and [`Self::sample`] too if it returns true. A span's `sampled_id` token, and the drafts that
+    /// the drafter is still to make, are missing from the end of its requests' `output`. The requests may leave out
+    /// spans, such as those that wait for a mask. A later call of `sample` then adds their tokens after these, and
+    /// `collect` gives them all.
     fn forward_and_sample(&mut self, spans: &[Span], _requests: &[SampleRequest]) -> Result<bool, Fault> {
         self.forward(spans).map(|()| false)
     }
 
-    /// [`Self::forward_and_sample`] for a round of the drafter's, right after a step that has been wholly sampled by either
-    /// call. Every span has a `sampled_id`, and may have `pending_drafts`. If it returns false, it has done nothing.
+    /// [`Self::forward_and_sample`] for a round of the drafter's, right after a step that has been wholly sampled by
+    /// either call. Every span has a `sampled_id`, and may have `pending_drafts`. If it returns false, it has done
+    /// nothing.
     fn start_next_round(&mut self, _spans: &[Span], _requests: &[SampleRequest]) -> Result<bool, Fault> {
         Ok(false)
     }
 
-    /// Waits for the drafts that the drafter has made for the earliest step that is not collected, and for the rest of that step
-    /// only if it has sampled. Each is given with its span, and those of one span are in order.
+    /// Waits for the drafts that the drafter has made for the earliest step that is not collected, and for the rest of
+    /// that step only if it has sampled. Each is given with its span, and those of one span are in order.
     fn drafts(&mut self) -> Result<Vec<(usize, u32)>, Fault>;
 
     /// Starts choosing tokens from the latest forward pass.
@@ -117,14 +121,14 @@ pub struct Span<'a> {
     /// The first row's index in its sequence.
     pub start: usize,
     pub tokens: &'a [u32],
-    /// All those of the sequence, since they shift the positions that follow them.
+    /// All of the sequence's images, since they shift the positions that follow them.
     pub images: &'a [MediaItem],
     /// One more row follows `tokens`: the token of this sample of the step before, which the host has not seen.
     pub sampled_id: Option<usize>,
     /// How many drafts the sequence has in the step before, if the host has not seen how many are accepted. The span is
     /// then one of those that [`Span::after`] gives, and its tables, snapshots and draft states serve them all.
     pub pending_drafts: usize,
-    /// Rows that follow those.
+    /// The last rows, after `tokens` and any sampled token.
     pub drafts: Drafts<'a>,
     /// With a recurrent state, where to keep it as it is before each draft. There may be more than drafts.
     pub draft_states: &'a [Vec<u32>],
@@ -139,7 +143,7 @@ pub struct Span<'a> {
     pub scoring: Option<Scoring<'a>>,
     /// Those of its rows whose final hidden states are wanted.
     pub pooled: Range<usize>,
-    /// As in [`crate::Pooling`].
+    /// If the prompt is a pair of texts, the index of the first token with the token type 1.
     pub second_segment: Option<usize>,
     pub adapter: Option<&'a Adapter>,
 }
@@ -199,7 +203,7 @@ pub struct SampleRequest<'a> {
     pub sampling: &'a Sampling,
     pub prompt: &'a [u32],
     pub output: &'a [u32],
-    /// A [`crate::Mask`], which scores reflect too.
+    /// The grammar's [`crate::Mask`]. It applies to the reported logprobs too.
     pub mask: Option<&'a [u32]>,
     pub banned: Vec<u32>,
     /// In `[0, 1)`: all the randomness that this sample may use.

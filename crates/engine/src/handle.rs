@@ -19,13 +19,13 @@ use crate::{
 /// What the replicas of one server have in common.
 #[derive(Default)]
 pub(crate) struct Shared {
-    /// So far. A request's number makes its seed, if it has none.
+    /// How many requests have been submitted. A request's number makes its seed, if it has none.
     requests: AtomicU64,
     pub queue: Arc<Queue>,
 }
 
 pub struct Engine {
-    /// Among the replicas.
+    /// Its index among the replicas.
     index: usize,
     shared: Arc<Shared>,
     pub(crate) directory: Option<Arc<Directory>>,
@@ -180,7 +180,7 @@ pub struct Events {
 }
 
 impl Events {
-    /// Those of a request that has run elsewhere, or in some other way.
+    /// The events of a request that has run elsewhere, or in some other way.
     pub fn recorded(events: impl IntoIterator<Item = Event>) -> Self {
         let (sender, receiver) = unbounded_channel();
         events.into_iter().for_each(|event| _ = sender.send(event));

@@ -29,7 +29,7 @@ impl MediaItem {
         &self.payload
     }
 
-    /// Of its grid and its payload.
+    /// The hash of its grid and its payload.
     pub fn hash(&self) -> &[u8; 32] {
         &self.hash
     }

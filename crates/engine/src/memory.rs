@@ -11,7 +11,7 @@ use std::time::Duration;
 /// A request leaves this many times its own size free, but no more than this part of the budget.
 const HEADROOM_FACTOR: usize = 4;
 const HEADROOM_DIVISOR: usize = 8;
-/// For loans that stand in the way of another.
+/// How long a loan waits for other loans that stand in its way.
 const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -63,7 +63,7 @@ impl MemoryBudget {
         used.charged + used.lent
     }
 
-    /// Of nothing yet.
+    /// A new charge, of no bytes yet.
     pub fn charge(&self) -> Charge {
         Charge(Arc::new(Account { budget: self.clone(), bytes: AtomicUsize::new(0) }))
     }
@@ -84,7 +84,7 @@ struct Account {
     bytes: AtomicUsize,
 }
 
-/// To a budget without a limit.
+/// A charge to a budget without a limit.
 impl Default for Charge {
     fn default() -> Self {
         MemoryBudget::default().charge()
@@ -113,7 +113,7 @@ impl Charge {
         Ok(())
     }
 
-    /// For memory that another charge is about to give up.
+    /// Grows without a check, for memory that another charge is about to give up.
     pub fn take_over(&self, bytes: usize) {
         let mut used = self.0.budget.lock();
         used.charged += bytes;
@@ -127,8 +127,8 @@ impl Charge {
         self.0.bytes.fetch_sub(bytes, Relaxed);
     }
 
-    /// For work that waits for nothing, such as tokenizing. It blocks while only other loans are in its way, so a
-    /// thread must not ask for a second while it has one.
+    /// Lends memory to work that waits for nothing, such as tokenizing. It blocks while only other loans are in its
+    /// way, so a thread must not ask for a second while it has one.
     pub fn borrow(&self, bytes: usize) -> Result<Loan<'_>, OverBudget> {
         let (budget, allowed) = (&self.0.budget, self.check(bytes)?);
         let waits = |used: &mut Used| used.charged <= allowed && used.charged + used.lent > allowed;

@@ -79,7 +79,7 @@ pub struct Repetition {
 }
 
 impl Repetition {
-    /// In time that is linear in the output, whatever the sizes.
+    /// Whether the output ends in such copies. The time is linear in the output, whatever the sizes.
     fn ends(&self, output: &[u32]) -> bool {
         let longest = self.max_pattern_size.min(output.len() / self.min_count);
         let back = |index: usize| output[output.len() - 1 - index];

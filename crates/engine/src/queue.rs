@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 pub struct QueueLimits {
     /// Each choice counts as one.
     pub requests: usize,
-    /// Of their prompts.
+    /// The tokens of the waiting requests' prompts.
     pub tokens: usize,
 }
 
@@ -33,7 +33,7 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
-    /// Whatever the size of the next request, so that no request is refused for ever.
+    /// Whether the queue has room. It ignores the size of the next request, so that no request is refused for ever.
     pub fn check(&self, limits: QueueLimits) -> Result<(), QueueFull> {
         match (self.requests.load(Relaxed), self.tokens.load(Relaxed)) {
             (requests, _) if requests >= limits.requests => Err(QueueFull::Requests(limits.requests)),

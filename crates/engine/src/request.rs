@@ -8,7 +8,7 @@ use crate::{Adapter, Charge, Grammar, MediaItem, OverBudget, Pooling, Sampling, 
 /// Below this, dividing by the temperature would overflow.
 const MIN_TEMPERATURE: f32 = 0.01;
 const MAX_BIAS: f32 = 100.0;
-/// Of bad words, and of ids to report.
+/// The most bad words that a request may have, and the most token ids whose logprobs it may ask for.
 const MAX_LISTED: usize = 128;
 
 /// What is wrong with a request, in words for its sender.
@@ -25,7 +25,7 @@ pub struct Invalid {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Overflow {
     pub max_model_len: usize,
-    /// It has at least so many.
+    /// The prompt has at least this many tokens.
     pub tokens: usize,
 }
 
@@ -68,17 +68,17 @@ pub struct Limits {
     pub max_logprobs: usize,
     /// For one request: its prompts times `n`.
     pub max_choices: usize,
-    /// Of one image. 0 if the model takes none.
+    /// The most tokens of one image, or 0 if the model takes none.
     pub max_image_tokens: usize,
 }
 
 /// A request before it is checked. Choice `prompt × n + sample` continues `prompts[prompt]`.
 #[derive(Clone, Debug, Default)]
 pub struct RequestSpec {
-    /// By which an operator can abort it.
+    /// The name by which an operator can abort it.
     pub name: String,
     pub prompts: Vec<Vec<u32>>,
-    /// Those of the only prompt, in order.
+    /// In order. A request with images has only one prompt.
     pub images: Vec<MediaItem>,
     pub n: usize,
     pub sampling: Sampling,
@@ -93,7 +93,7 @@ pub struct RequestSpec {
     /// Of a chat's prompt, how many tokens its later turns will begin with. A template may rewrite the rest.
     pub stable_prefixes: [Option<usize>; 2],
     pub adapter: Option<Arc<Adapter>>,
-    /// In place of output and of scores.
+    /// Asks for hidden states, in place of output and of scores.
     pub pooling: Option<Pooling>,
 }
 
@@ -104,7 +104,7 @@ pub struct Request {
     memory: Charge,
     /// What each token of output is charged.
     token_bytes: usize,
-    /// If it is a step of one, for the prompt with this index.
+    /// The search that this request is a step of, and the index of that search's prompt.
     search: Option<(Arc<Search>, usize)>,
 }
 
@@ -173,12 +173,12 @@ impl Request {
         self.memory.grow(count.saturating_mul(self.token_bytes))
     }
 
-    /// For tokens that have been sent and are not kept.
+    /// Takes back the charge for tokens that have been sent and are not kept.
     pub fn release_tokens(&self, count: usize) {
         self.memory.shrink(count.saturating_mul(self.token_bytes));
     }
 
-    /// All of its prompts begin with that of the search, in which the `images` are.
+    /// Makes this a step of a search. All of its prompts begin with the search's `prompt`, which has the `images`.
     pub(crate) fn within(mut self, search: Arc<Search>, prompt: usize, images: Vec<MediaItem>) -> Self {
         (self.search, self.spec.images) = (Some((search, prompt)), images);
         self

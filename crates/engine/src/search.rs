@@ -9,9 +9,9 @@ use crate::{Invalid, Limits, Logprobs, Request, RequestSpec, Sampling, Stopping}
 #[derive(Debug)]
 pub struct Search {
     request: Arc<Request>,
-    /// For each of its prompts.
+    /// Whether each of its prompts has been aborted.
     aborted: Vec<AtomicBool>,
-    /// From its first step on.
+    /// The number of the request that is its first step.
     pub(crate) id: OnceLock<u64>,
 }
 

@@ -36,13 +36,13 @@ pub(crate) struct Work {
     /// Whether this closes the sequence's gap.
     pub closes: bool,
     pub drafts: Vec<u32>,
-    /// As in [`Span`].
+    /// The sequence's drafts in the step before, while it is unknown how many of them are accepted.
     pub pending_drafts: usize,
 }
 
 /// What came of a step's samples.
 pub(crate) struct Taken {
-    /// Of its drafts.
+    /// How many of the step's drafts were right.
     pub accepted: usize,
     pub ended: bool,
 }
@@ -52,7 +52,7 @@ pub(crate) struct Sequence {
     choice: usize,
     /// The prompt and the output so far. Empty until [`Sequence::materialise`].
     tokens: Vec<u32>,
-    /// How many more `tokens` has at its end during a step: the drafts after which there is a sample.
+    /// How many of the last `tokens` are unchecked drafts. A step samples after each of them.
     assumed: usize,
     /// Tokens that are in the cache once the planned steps have run.
     computed: usize,
@@ -60,18 +60,19 @@ pub(crate) struct Sequence {
     promised: usize,
     /// Prompt positions that planned steps score or pool.
     scored: usize,
-    /// What has come of the latter so far.
+    /// The hidden states that have been pooled so far.
     pooled: Vec<f32>,
+    /// The index of its first sample among those of the latest step, where the device finds its next token.
     pub latest_sample: usize,
-    /// Until it starts.
+    /// Counts it as queued until it first starts.
     permit: Option<QueuePermit>,
     pub block_tables: BlockTables,
-    /// Unless it is at work.
+    /// `None` without a grammar, and while another thread makes its masks.
     grammar_state: Option<Box<GrammarState>>,
     supervisor: Option<Supervisor>,
     /// How many of [`QUICK_MASKS`] are still to come.
     masks_ahead: usize,
-    /// From its first token on, if there is speculation.
+    /// Where its drafts come from. With speculation, it is set by the first token.
     source: Option<Source>,
 }
 
@@ -136,7 +137,7 @@ impl Sequence {
             self.tokens.reserve(self.prompt().len() + self.max_tokens().min(self.prompt().len()));
             self.tokens.extend(self.origin.request.prompt_of(self.choice));
         }
-        // Not the tokens whose logits are needed.
+        // Tokens whose logits or hidden states are needed cannot come from the cache.
         let reusable = self.unscored().next().unwrap_or(self.tokens.len() - 1);
         let repeated = self.prompt().len() - 1;
         let prefix = self.request().stable_prefixes.into_iter().flatten().map(|prefix| prefix.min(repeated));
@@ -195,7 +196,7 @@ impl Sequence {
             .then_some((source, room.checked_sub(pending_drafts + 1)?))
     }
 
-    /// The tokens that are both known and computed, and the holding whose pages they fill.
+    /// The tokens that are both known and computed, and the block tables whose pages they fill.
     pub fn settled(&mut self) -> (&[u32], &mut BlockTables) {
         (&self.tokens[..self.computed.min(self.tokens.len())], &mut self.block_tables)
     }
@@ -221,7 +222,7 @@ impl Sequence {
         self.source.as_ref().map_or(Vec::new(), |source| source.drafts(&self.tokens, count))
     }
 
-    /// Takes the drafts for output until the step's results come, short of any that would end it.
+    /// Treats the drafts as output until the step's results come, short of any that would end it.
     pub fn assume(&mut self, drafts: &[u32]) {
         for &draft in drafts {
             if self.push(draft).is_some() {
@@ -232,7 +233,7 @@ impl Sequence {
         }
     }
 
-    pub fn span<'a>(&'a self, work: &'a Work, from_head: bool) -> Span<'a> {
+    pub fn span<'a>(&'a self, work: &'a Work, from_drafter: bool) -> Span<'a> {
         let known = self.tokens.len();
         let scoring = self.request().prompt_logprobs.filter(|_| !work.scored.is_empty()).map(|top| Scoring {
             first_row: work.scored.start - work.tokens.start,
@@ -252,7 +253,11 @@ impl Sequence {
             images: &self.request().images,
             sampled_id: (work.tokens.end > known).then_some(self.latest_sample),
             pending_drafts: work.pending_drafts,
-            drafts: if from_head { Drafts::Drafter(work.drafts.len()) } else { Drafts::Given(&work.drafts) },
+            drafts: if from_drafter {
+                Drafts::Drafter(work.drafts.len())
+            } else {
+                Drafts::Given(&work.drafts)
+            },
             draft_states: self.block_tables.draft_states(),
             tables: self.block_tables.tables(),
             source: self.block_tables.source(),
@@ -275,7 +280,8 @@ impl Sequence {
         })
     }
 
-    /// Whether it can be sampled before the host has seen the token before. The device applies penalties for that itself.
+    /// Whether it can be sampled before the host has seen its previous token. Penalties allow that, since the device
+    /// counts that token itself.
     pub fn samples_in_graph(&self) -> bool {
         self.supervisor.is_none() && self.request().sampling.bad_words.iter().all(|word| word.len() <= 1)
     }
@@ -292,7 +298,7 @@ impl Sequence {
         if self.has_slow_masks() {
             self.masks_ahead =
                 if grammar_state.took < QUICK_MASK { self.masks_ahead - 1 } else { QUICK_MASKS };
-            // Those that were late may be for drafts too.
+            // A late job may have made masks for drafts too, and a sequence with slow masks has no drafts.
             grammar_state.masks.iter_mut().for_each(|masks| masks.truncate(1));
         }
         self.grammar_state = Some(grammar_state);
@@ -314,7 +320,7 @@ impl Sequence {
             && !self.grammar_state.as_ref().is_some_and(|grammar_state| grammar_state.is_at(self.promised))
     }
 
-    /// Whether those can be begun: the tokens before that sample are known.
+    /// Whether the masks that it awaits can be begun, because the tokens before its next sample are known.
     pub fn wants_masks(&self) -> bool {
         self.awaits_masks() && self.grammar_state.is_some() && self.output().len() == self.promised
     }
@@ -324,7 +330,8 @@ impl Sequence {
         self.supervisor.as_ref().filter(|_| self.grammar_state.is_none()).map(Supervisor::elapsed)
     }
 
-    /// One after the output, and one after each draft that may hold. The head may still have to make them.
+    /// One sample after the output, and one after each draft that may hold. With `awaits_drafts`, the drafter has yet
+    /// to make the drafts.
     pub fn sample_requests(
         &self,
         span: usize,
@@ -403,6 +410,7 @@ impl Sequence {
         self.tell(EventKind::Advanced { token: None, finish: Some(Finish::Abort) }, Instant::now());
     }
 
+    /// Sends an event to the request's sender.
     pub fn tell(&self, kind: EventKind, at: Instant) {
         // A receiver that has gone has sent an abort, which is on its way.
         let _ = self.origin.events.send(Event { choice: self.choice, at, kind });

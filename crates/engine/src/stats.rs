@@ -18,24 +18,24 @@ pub struct StepStats {
     pub preemptions: usize,
     /// For each new prompt that was looked up in the prefix cache, its tokens and how many were on the device.
     pub prefix_lookups: Vec<(usize, usize)>,
-    /// How many more of all those were in host memory.
+    /// How many further tokens of those prompts were found in host memory.
     pub restored_tokens: usize,
     pub offload: Option<OffloadStats>,
 }
 
-/// Of the cache's tier in host memory.
+/// One step's use of the cache's tier in host memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct OffloadStats {
     pub stored_blocks: usize,
     pub loaded_blocks: usize,
-    /// All that it has.
+    /// All the blocks that the tier has.
     pub cached_blocks: usize,
 }
 
 /// Called on the engine's thread, so it must be quick.
 pub trait Observer: Send + Sync {
     fn load(&self, _load: Load) {}
-    fn engine_state(&self, _condition: EngineState) {}
+    fn engine_state(&self, _state: EngineState) {}
     fn step(&self, _step: &StepStats) {}
     /// An image has arrived, which the executor has `known` or is to encode.
     fn image(&self, _known: bool) {}
@@ -43,7 +43,7 @@ pub trait Observer: Send + Sync {
     fn adapters(&self, _names: [BTreeSet<&str>; 2]) {}
     /// One sequence's drafts of one step.
     fn drafts(&self, _made: usize, _accepted: usize) {}
-    /// Asked once.
+    /// Asked once, as the engine starts.
     fn wants_cache_events(&self) -> bool {
         false
     }

@@ -13,7 +13,7 @@ use crate::{Event, EventKind, Failure};
 /// Changes while a long step is getting on.
 pub type Heartbeat = Box<dyn Fn() -> u64 + Send + Sync>;
 
-/// Odd during a step.
+/// Counts the starts and the ends of steps, so it is odd during a step.
 #[derive(Default)]
 pub(crate) struct HeartbeatWatch(AtomicU64);
 
@@ -40,7 +40,7 @@ impl HeartbeatWatch {
 
 /// The requests in flight.
 pub(crate) struct Listeners {
-    /// By their numbers. `None` after a stall.
+    /// By request number. `None` after a stall.
     senders: Mutex<Option<Senders>>,
     pub choices: AtomicUsize,
 }

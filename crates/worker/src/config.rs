@@ -38,12 +38,12 @@ pub struct WorkerConfig {
     pub kernel_choices: Option<KernelChoices>,
     /// How often to log the use of graphs.
     pub graph_stats_interval: Option<Duration>,
-    /// For one sequence in one step.
+    /// The most drafts of one sequence in one step.
     pub max_drafts: usize,
     pub cache: CacheConfig,
-    /// Of the cache's tier in host memory, for all ranks of one replica.
+    /// The size of the cache's tier in host memory, for all ranks of one replica.
     pub kv_offload_bytes: usize,
-    /// For other ranks and for a trainer, outside steps. `None` is ten minutes.
+    /// How long to wait for other ranks and for a trainer, outside steps. `None` is ten minutes.
     pub distributed_timeout: Option<Duration>,
 }
 
@@ -52,7 +52,7 @@ impl WorkerConfig {
         self.distributed_timeout.unwrap_or(Duration::from_secs(600))
     }
 
-    /// All that a GPU may take.
+    /// All the kernel paths that a GPU may take.
     pub(crate) fn paths(&self) -> Paths {
         match self.batch_invariant {
             true => Paths::batch_invariant(),

@@ -27,7 +27,7 @@ pub struct Planned {
     pub gpus: Vec<Gpu>,
     precision: Precision,
     capacity: Capacity,
-    /// Of the first. The others' is the same.
+    /// Counted on the first card. The others replay the same graphs.
     graph_use: GraphUse,
     patience: Duration,
 }
@@ -124,7 +124,7 @@ impl Planned {
         })
     }
 
-    /// With communicators of their own, whose memory goes with them.
+    /// Makes a back end for each card. They get new communicators, whose memory goes with them.
     pub fn make(&self) -> Result<Vec<Box<dyn Backend>>> {
         let communicators =
             if self.gpus.len() > 1 { Communicator::connect(&self.gpus, self.patience)? } else { Vec::new() };
@@ -227,7 +227,7 @@ fn self_test(gpus: &[Gpu], needs: &Needs) -> Result<Paths> {
     Ok(paths)
 }
 
-/// With the columns and the modes of vLLM's table.
+/// Logs the use of graphs for ever, with the columns and the modes of vLLM's table.
 fn log_graph_use(graph_use: &GraphUse, interval: Duration) {
     loop {
         std::thread::sleep(interval);

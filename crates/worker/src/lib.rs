@@ -1,7 +1,7 @@
 //! One model on the devices of one replica, as the engine's executor.
 //!
-//! [`Device::plan`] fits a declared model into memory by arithmetic alone, and [`Backends::new`] self-tests the devices.
-//! [`Worker::load`] then reads the weights and warms up.
+//! [`Device::plan`] fits a declared model into memory by arithmetic alone, and [`Backends::new`] self-tests the
+//! devices. [`Worker::load`] then reads the weights and warms up.
 
 mod backends;
 mod config;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 pub struct Cores(Arc<[usize]>);
 
 impl Cores {
-    /// For this one of so many `teams`. `None` where there is nothing to choose.
+    /// The cores for one of this many `teams` of threads. `None` where there is nothing to choose.
     pub fn of_team(team: usize, teams: usize) -> Option<Self> {
         share(&nodes(), team, teams)
     }

@@ -9,19 +9,20 @@ use crate::numa::Cores;
 
 #[derive(Clone, Debug)]
 pub struct Placement {
-    /// Of the first rank. The others have the cards after its own.
+    /// The first rank's device. The others have the cards after its own.
     pub device: DeviceChoice,
-    /// If there are any, the cards in place of those.
+    /// Unless it is empty, the cards to use in place of consecutive ones.
     pub device_ids: Vec<usize>,
     pub isa: Isa,
-    /// Of all ranks together.
+    /// The CPU threads of all ranks together.
     pub threads: Option<usize>,
     pub ranks: usize,
-    /// At start.
+    /// How many replicas there are at start.
     pub replicas: usize,
 }
 
-/// Each on a thread of its own, unless it is the only one. The first error is returned once all have ended.
+/// Works on each item on a thread of its own, unless it is the only one. The first error is returned once all have
+/// ended.
 pub fn in_parallel<I: Send, T: Send>(
     items: impl IntoIterator<Item = I>,
     work: impl Fn(I) -> Result<T> + Sync,
@@ -66,7 +67,7 @@ impl Placement {
         }
     }
 
-    /// That the machine has devices for.
+    /// How many replicas the machine has devices for.
     pub fn most_replicas(&self) -> usize {
         let slots = if self.device == DeviceChoice::Cpu { self.all_threads() } else { self.cards().len() };
         (slots / self.ranks).max(self.replicas)
@@ -76,7 +77,7 @@ impl Placement {
         self.threads.unwrap_or_else(available_threads)
     }
 
-    /// One for each rank.
+    /// Opens a device for each rank of the replica.
     pub fn open(&self, replica: usize) -> Result<Vec<Device>> {
         let (teams, cards) = (self.ranks * self.replicas, self.cards());
         in_parallel(replica * self.ranks..(replica + 1) * self.ranks, |slot| match self.device {

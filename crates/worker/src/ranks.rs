@@ -1,6 +1,7 @@
 //! Tensor parallelism: a runner for each rank, on a thread of its own, under one scheduler.
 //!
-//! Every rank gets every call. All end with the same logits and sample the same tokens, so the first one's results serve.
+//! Every rank gets every call. All end with the same logits and sample the same tokens, so the first one's results
+//! serve.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{RecvTimeoutError, channel};
@@ -56,7 +57,7 @@ pub struct Ranks {
 }
 
 impl Ranks {
-    /// All load at once. That takes no collective, so one's failure leaves none waiting.
+    /// Loads all ranks at once. That takes no collective, so one's failure leaves none waiting.
     pub fn load(
         backends: Vec<Box<dyn Backend>>,
         cores: Vec<Option<Cores>>,
@@ -70,7 +71,8 @@ impl Ranks {
         Ok(Self { team, runners })
     }
 
-    /// A rank that fails or panics ends the others' waits for it. The error is that of the first to fail.
+    /// Runs `work` on every rank. A rank that fails or panics ends the others' waits for it. The error is that of the
+    /// first to fail.
     pub fn each<T: Send>(
         &mut self,
         work: impl Fn(&mut Runner) -> Result<T, Fault> + Sync,
@@ -95,7 +97,7 @@ impl Ranks {
         }
     }
 
-    /// The same for what is not part of a step.
+    /// [`Self::each`], for work that is not part of a step.
     pub fn prepare(&mut self, work: impl Fn(&mut Runner) -> Result<()> + Sync) -> Result<()> {
         let each = self.each(|runner| work(runner).map_err(|error| format!("{error:#}").into()));
         each.map(drop).map_err(|fault| anyhow!(fault))
@@ -105,7 +107,7 @@ impl Ranks {
         Ok(self.each(work)?.swap_remove(0))
     }
 
-    /// No watchdog runs outside steps, so it has its own.
+    /// The engine's watchdog covers only steps, so the warm-up has a time limit of its own.
     pub fn warm_up(&mut self, patience: Duration) -> Result<()> {
         let ((done, waiting), backend) = (channel::<()>(), self.runners[0].backend().clone());
         let is_alone = self.runners.len() == 1;
@@ -125,7 +127,7 @@ impl Ranks {
 }
 
 impl Drop for Ranks {
-    /// Side by side, since NCCL lets go of a communicator only together with its peers.
+    /// Drops the runners side by side, since NCCL lets go of a communicator only together with its peers.
     fn drop(&mut self) {
         self.team.run(std::mem::take(&mut self.runners), |_, runner| drop(runner));
     }

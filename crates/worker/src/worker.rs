@@ -35,7 +35,7 @@ pub struct LoadPlan {
     patience: Duration,
     /// The weights that serve, which a new replica loads.
     latest: Mutex<Arc<Source>>,
-    /// From a trainer, since its update began.
+    /// The files that a trainer has sent since its update began.
     received: Mutex<Vec<File>>,
 }
 
@@ -67,7 +67,7 @@ impl LoadPlan {
         }
     }
 
-    /// Not warmed up.
+    /// Loads the ranks, but does not warm them up.
     fn load(&self, backends: &Backends, source: &Source, with_cache: bool) -> Result<Ranks> {
         if let Some(file) = source.shards.as_ref().and_then(Shards::overwritten) {
             bail!("{} has been overwritten since it was checked. Reload the weights", file.display());
@@ -81,7 +81,7 @@ impl LoadPlan {
         })
     }
 
-    /// Once the device's cache has its size.
+    /// Adds the host tier and warms up, once the device's cache has its size.
     fn make_ready(&self, ranks: &mut Ranks) -> Result<()> {
         if self.host_blocks > 0 {
             ranks.prepare(|runner| runner.add_host_blocks(self.host_blocks))?;

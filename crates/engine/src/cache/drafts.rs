@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::{BlockTables, Cache, CacheGroup};
+use super::{BlockTables, Cache};
 
 impl Cache {
     /// Gets the blocks for as many of these drafts as there is room for, in a step that starts no earlier than `start`.
@@ -16,7 +16,7 @@ impl Cache {
     ) -> usize {
         let size = self.layout.state_blocks();
         for (count, end) in (drafts.start + 1..=drafts.end).enumerate() {
-            // A round that follows another at once takes over its states.
+            // An overlapped round takes over the draft states of the round before.
             let missing = if count < block_tables.draft_states.len() { 0 } else { size };
             if !self.reserve(block_tables, start..end) || self.pool.available() < missing {
                 return count;
@@ -30,9 +30,8 @@ impl Cache {
 
     /// Makes the state the one before the first draft that was wrong, if any was, and lets go of the others.
     pub fn settle_drafts(&mut self, block_tables: &mut BlockTables, first_wrong: Option<usize>) {
-        let group = self.layout.groups.iter().position(|group| matches!(group, CacheGroup::State(_)));
         let before = first_wrong.and_then(|draft| block_tables.draft_states.get_mut(draft));
-        if let (Some(group), Some(before)) = (group, before) {
+        if let (Some(group), Some(before)) = (self.layout.state_group(), before) {
             std::mem::swap(&mut block_tables.tables[group], before);
         }
         block_tables.draft_states.drain(..).flatten().for_each(|block| self.pool.release(block));

@@ -19,7 +19,7 @@ pub enum CacheEvent {
     Cleared,
 }
 
-/// Of one group of the cache.
+/// Pages of one group, in one tier of the cache.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pages {
     pub medium: Medium,
@@ -27,12 +27,12 @@ pub struct Pages {
     pub hashes: Vec<PageHash>,
 }
 
-/// Of pages on the device, which then follow each other. It is empty for those on the host, which were there before.
+/// What consecutive pages on the device hold. It is empty for pages on the host, since the device had them first.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Contents {
     pub parent: Option<PageHash>,
     pub tokens: Vec<u32>,
-    /// Its id and its name.
+    /// The adapter's id and name.
     pub adapter: Option<(u64, String)>,
     /// For each page, what else its hash depends on.
     pub extra_keys: Vec<Vec<String>>,
@@ -68,7 +68,7 @@ impl EventLog {
         }
     }
 
-    /// The chain has hashed these `pages` of the `tokens`.
+    /// Logs that the device has these `pages` of the `tokens`, which the chain has hashed.
     pub fn stored(&mut self, group: usize, chain: &HashChain, tokens: &[u32], pages: Range<usize>) {
         let (hashes, adapter) =
             (chain.known(), chain.request().and_then(|request| request.adapter.as_deref()));

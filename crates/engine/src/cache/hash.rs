@@ -6,7 +6,7 @@ use super::PAGE_TOKENS;
 use crate::Request;
 
 pub type PageHash = [u8; 32];
-/// Each with the index of its first token. The tokens of all images are alike.
+/// Each image's first position and hash. All images have the same token ids, so only this tells them apart.
 pub type ImageHashes = Arc<[(usize, [u8; 32])]>;
 
 pub fn image_hashes(request: &Request) -> ImageHashes {
@@ -24,7 +24,7 @@ pub enum CacheScope<'a> {
 
 pub struct HashChain {
     root: PageHash,
-    /// Unless its pages are private.
+    /// `None` if the pages are private to one request.
     request: Option<Arc<Request>>,
     images: ImageHashes,
     pages: Vec<PageHash>,
@@ -57,7 +57,8 @@ impl HashChain {
         &self.pages
     }
 
-    /// As vLLM lists them: the adapter's name, the hashes of images that begin in the page, and for the first the salt.
+    /// What a page's hash depends on beside its tokens, as vLLM lists it: the adapter's name, the hashes of images that
+    /// begin in the page, and for the first page the salt.
     pub fn extra_keys(&self, page: usize) -> Vec<String> {
         let Some(request) = self.request() else { return Vec::new() };
         let images = self.images.iter().filter(|image| image.0 / PAGE_TOKENS == page);

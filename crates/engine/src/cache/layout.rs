@@ -46,7 +46,12 @@ pub struct CacheLayout {
 }
 
 impl CacheLayout {
-    /// 0 without a recurrent state.
+    /// The index of the group that holds the recurrent state, if there is one.
+    pub fn state_group(&self) -> Option<usize> {
+        self.groups.iter().position(|group| matches!(group, CacheGroup::State(_)))
+    }
+
+    /// The blocks of one recurrent state, or 0 without one.
     pub fn state_blocks(&self) -> usize {
         self.groups.iter().map(|group| if let CacheGroup::State(blocks) = group { *blocks } else { 0 }).sum()
     }

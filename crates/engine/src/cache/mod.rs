@@ -32,7 +32,8 @@ use self::pool::{Key, Pool};
 pub use self::snapshots::Snapshot;
 use self::snapshots::{Snapshots, page_start};
 
-/// Stands in a table where a window has passed, or for a block that is yet to be restored. It is no block's number, so a stray read fails loudly.
+/// Stands in a table where a window has passed, or for a block that is yet to be restored. It is no block's number, so
+/// a stray read fails loudly.
 const RELEASED: u32 = u32::MAX;
 
 /// One sequence's blocks.
@@ -84,9 +85,9 @@ impl BlockTables {
 /// A sequence that asks to start.
 pub(crate) struct Arrival<'a> {
     pub tokens: &'a [u32],
-    /// How many of them may come from the cache.
+    /// How many of the tokens may come from the cache.
     pub reusable: usize,
-    /// How many of them other sequences are likely to begin with.
+    /// The lengths of the prefixes that other sequences are likely to begin with.
     pub shared_lengths: Vec<usize>,
 }
 
@@ -94,7 +95,7 @@ pub(crate) struct Arrival<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct Found {
     pub tokens: usize,
-    /// Those of them whose pages come from the host.
+    /// How many of those tokens have pages that come from host memory.
     pub restored: usize,
 }
 
@@ -107,6 +108,7 @@ pub(crate) struct Cache {
     coming: HashSet<PageHash>,
     /// The snapshots that were taken where a sequence left the others. Some may have been evicted.
     forks: HashSet<PageHash>,
+    /// Counts the reservations of more than a page, for [`Self::still_refuses`].
     prefill_chunks: u64,
 }
 
@@ -114,7 +116,9 @@ impl Cache {
     pub fn new(layout: CacheLayout, host_blocks: usize) -> Self {
         let mut pool = Pool::new(layout.blocks);
         let host = (host_blocks > 0).then(|| HostTier::new(Pool::new(host_blocks), layout.blocks));
-        host.iter().for_each(|_| pool.keep_journal());
+        if host.is_some() {
+            pool.keep_journal();
+        }
         Self {
             pool,
             host,
@@ -130,7 +134,7 @@ impl Cache {
         [&mut self.pool].into_iter().chain(self.host.as_mut().map(|host| &mut host.pool))
     }
 
-    /// Nothing may be held.
+    /// Forgets all that is cached. No sequence may hold a block.
     pub fn clear(&mut self) {
         self.pools().for_each(Pool::clear);
         self.forks.clear();
@@ -143,7 +147,7 @@ impl Cache {
         }
     }
 
-    /// Since the last call, if they are logged.
+    /// The events since the last call, if they are logged.
     pub fn take_events(&mut self) -> Vec<CacheEvent> {
         let cleared =
             (std::mem::take(&mut self.was_cleared) && self.pool.log.is_some()).then_some(CacheEvent::Cleared);
@@ -155,7 +159,7 @@ impl Cache {
         self.host.as_mut()
     }
 
-    /// Ends a plan.
+    /// The copies that a finished plan needs, if there is a tier in host memory.
     pub fn take_copies(&mut self, is_idle: bool) -> Option<Copies> {
         Some(self.host.as_mut()?.take_copies(&mut self.pool, is_idle))
     }
@@ -166,7 +170,7 @@ impl Cache {
             .filter(|&ticket| self.host.as_ref().is_some_and(|host| host.is_pending(ticket)))
     }
 
-    /// In either tier.
+    /// Whether either tier has these contents.
     fn contains(&self, key: &Key) -> bool {
         self.pool.contains(key) || self.host.as_ref().is_some_and(|host| host.pool.contains(key))
     }
@@ -230,8 +234,8 @@ impl Cache {
         Some(Found { tokens: pages * PAGE_TOKENS, restored: restored * PAGE_TOKENS })
     }
 
-    /// Holds all that the token after these pages reads, as far as the device has it. Returns how many blocks the sequence
-    /// could then have, its snapshot aside.
+    /// Holds all that the token after these pages reads, as far as the device has it. Returns how many blocks the
+    /// sequence could then have, its snapshot aside.
     fn hold(&mut self, block_tables: &mut BlockTables, hashes: &[PageHash]) -> usize {
         let (found, mut held) = (hashes.len() * PAGE_TOKENS, 0);
         for (index, group) in self.layout.groups.iter().enumerate() {
@@ -357,7 +361,7 @@ impl Cache {
     }
 }
 
-/// `pages` are rising.
+/// Logs an event for each run of consecutive `pages`, which are in rising order.
 fn log_stored(pool: &mut Pool, group: usize, chain: &HashChain, tokens: &[u32], pages: &[usize]) {
     let Some(log) = &mut pool.log else { return };
     for run in pages.chunk_by(|a, b| a + 1 == *b) {

@@ -1,17 +1,17 @@
 //! The cache's second tier, in host memory.
 //!
-//! A cached block is copied there soon after its last holder lets go of it, which is long before it is evicted. So a step
-//! waits for a copy only if the cache is so full that it takes such a block at once. A sequence whose blocks are on their way
-//! back is left out of the steps until they have come.
+//! A cached block is copied there soon after its last holder lets go of it, which is long before it is evicted. So a
+//! step waits for a copy only if the cache is so full that it takes such a block at once. A sequence whose blocks are
+//! on their way back is left out of the steps until they have come.
 
 use std::collections::HashSet;
 
 use super::pool::{Key, Pool};
 use crate::{BlockCopy, OffloadStats};
 
-/// Fewer wait for more, and a step that needs one of them waits for no more than these.
+/// Released blocks are stored in copies of this many. A step that needs one of them waits only for its copy.
 const BLOCKS_PER_COPY: usize = 64;
-/// Beside one step. A restore may have to queue behind them.
+/// The most stores that start beside one step. A restore may have to queue behind them.
 const COPIES_AT_ONCE: usize = 4;
 
 /// What an executor is to do before a step.
@@ -23,12 +23,12 @@ pub struct Copies {
     pub stats: OffloadStats,
 }
 
-/// Of one of the device's blocks.
+/// The latest copies that involve one of the device's blocks.
 #[derive(Clone, Copy, Default)]
 struct Tickets {
-    /// Of the latest copy into it.
+    /// The latest copy into the block.
     filled: u64,
-    /// Of the latest copy into it or out of it.
+    /// The latest copy into the block or out of it.
     used: u64,
 }
 
@@ -40,7 +40,7 @@ pub struct HostTier {
     /// No step has to wait for any copy before this one.
     first_pending: u64,
     loads: Vec<[u32; 2]>,
-    /// Until the plan is made, so that none of its copies overwrites what another is to read.
+    /// Host blocks that are held until the plan is made, so that none of its copies overwrites what another is to read.
     held: Vec<u32>,
 }
 
@@ -58,7 +58,7 @@ impl HostTier {
         ticket >= self.first_pending
     }
 
-    /// From [`crate::Executor::unfinished_copy`].
+    /// Takes the answer of [`crate::Executor::unfinished_copy`].
     pub fn note_unfinished(&mut self, ticket: Option<u64>) {
         self.first_pending = self.first_pending.max(ticket.unwrap_or(self.next_ticket));
     }
@@ -92,7 +92,7 @@ impl HostTier {
         Some(block)
     }
 
-    /// Ends a plan. If the engine `is_idle`, nothing is left for later.
+    /// The copies that a finished plan needs. If the engine `is_idle`, nothing is left for later.
     pub fn take_copies(&mut self, device: &mut Pool, is_idle: bool) -> Copies {
         let (first, is_quiet) = (self.next_ticket, !self.has_pending_copies());
         let (mut rescued, mut awaited) = (Vec::new(), 0);

@@ -5,15 +5,15 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use super::events::EventLog;
 use super::hash::PageHash;
 
-/// The records of these many get their address space at once, since moving them later would stall a step.
+/// The records of this many blocks get their address space at once, since moving them later would stall a step.
 const RESERVED_BLOCKS: usize = 1 << 21;
 
 /// A block's contents, by the hash of all the tokens that led up to them.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Key {
-    /// Of this group.
+    /// A page of the group with this index.
     Page(usize, PageHash),
-    /// This part of a snapshot.
+    /// The part of a snapshot with this index.
     State(usize, PageHash),
 }
 
@@ -30,7 +30,7 @@ struct Block {
 /// What a tier below has yet to hear of.
 #[derive(Default)]
 struct Journal {
-    /// Each with the contents that it has lost.
+    /// Blocks that were allocated, each with the contents that it has lost.
     allocated: Vec<(u32, Option<Key>)>,
     /// Cached blocks that have lost their last holder.
     released: VecDeque<u32>,
@@ -38,7 +38,7 @@ struct Journal {
 
 pub struct Pool {
     total: usize,
-    /// Only those that have ever been used: the others cost no memory, here or in the arena.
+    /// Only the blocks that have ever been used: the others cost no memory, here or in the arena.
     blocks: Vec<Block>,
     free: Vec<u32>,
     /// Cached blocks that nobody holds, least recently used first.
@@ -67,7 +67,7 @@ impl Pool {
         self.journal = Some(Journal::default());
     }
 
-    /// Nothing may be held. It goes on with any journal and log.
+    /// Frees all blocks, none of which may be held. Any journal and log are emptied and go on.
     pub fn clear(&mut self) {
         let mut log = self.log.take();
         log.iter_mut().for_each(|log| log.events.clear());
@@ -79,12 +79,13 @@ impl Pool {
         self.cached.len()
     }
 
-    /// Since the last call: each block that was allocated, with any contents that it has lost and that are worth keeping.
+    /// Since the last call: each block that was allocated, with any contents that it has lost and that are worth
+    /// keeping.
     pub fn take_allocations(&mut self) -> Vec<(u32, Option<Key>)> {
         self.journal.as_mut().map_or(Vec::new(), |journal| std::mem::take(&mut journal.allocated))
     }
 
-    /// At most so many are to come from [`Self::next_released`].
+    /// At most this many blocks are to come from [`Self::next_released`].
     pub fn released(&self) -> usize {
         self.journal.as_ref().map_or(0, |journal| journal.released.len())
     }

@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use super::hash::PageHash;
 use super::pool::Key;
-use super::{BlockTables, Cache, CacheGroup, PAGE_TOKENS, RELEASED};
+use super::{BlockTables, Cache, PAGE_TOKENS, RELEASED};
 
 /// Asks a step to keep the state as it is after the first `at` tokens of the sequence.
 #[derive(Clone, Debug)]
@@ -22,7 +22,7 @@ pub struct Snapshot {
     rolling: bool,
 }
 
-/// A sequence's share in snapshots.
+/// The snapshots that one sequence reads, writes and pins.
 #[derive(Default)]
 pub(super) struct Snapshots {
     /// What its first step reads in place of its own state.
@@ -35,6 +35,7 @@ pub(super) struct Snapshots {
     pub fork: Option<usize>,
     /// The snapshot that it keeps for those who share its beginning.
     pub pinned: Vec<u32>,
+    /// The latest snapshot of its reply, which the next one replaces.
     rolling: Option<PageHash>,
 }
 
@@ -59,7 +60,7 @@ impl Cache {
         }
     }
 
-    /// Lets go of the sequence's anchor if nothing else holds it. Returns whether it did.
+    /// Lets go of the sequence's pinned snapshot if nothing else holds it. Returns whether it did.
     pub fn unpin_lone_snapshot(&mut self, block_tables: &mut BlockTables) -> bool {
         let pinned = &mut block_tables.snapshots.pinned;
         let lone = pinned.first().is_some_and(|&block| self.pool.holders(block) == 1);
@@ -103,13 +104,14 @@ impl Cache {
         }
     }
 
-    /// Gives those snapshots their blocks, or drops them. It comes when all of the step's sequences have theirs.
-    /// Those past the `certain` tokens depend on drafts.
+    /// Gives the wanted snapshots their blocks, or drops them. It is called once all of the step's sequences have their
+    /// own blocks. Snapshots past the `certain` tokens depend on drafts.
     pub fn grant_snapshots(&mut self, block_tables: &mut BlockTables, certain: usize) {
         let (Snapshots { written, rolling, .. }, size) =
             (&mut block_tables.snapshots, self.layout.state_blocks());
         written.retain_mut(|snapshot| {
-            // The round before has it, and this one writes it again if that one's drafts fall short of it.
+            // It was granted to the round in flight. The next round writes it again if the accepted drafts end before
+            // it.
             if !snapshot.blocks.is_empty() {
                 return true;
             }
@@ -124,7 +126,8 @@ impl Cache {
         });
     }
 
-    /// As a sequence ends or is preempted. Its reply's snapshot is then the last, and worth offloading.
+    /// Lets go of a sequence's snapshots as it ends or is preempted. Its reply's snapshot is then the last, and worth
+    /// offloading.
     pub(super) fn release_snapshots(&mut self, block_tables: &mut BlockTables) {
         let Snapshots { source, pinned, rolling, .. } = &mut block_tables.snapshots;
         source
@@ -145,7 +148,7 @@ impl Cache {
         self.settle_snapshots_before_drafts(block_tables, computed, 0);
     }
 
-    /// The same, but it leaves those that depend on the `drafts` after the computed tokens.
+    /// [`Self::settle_snapshots`], except for the snapshots that depend on the `drafts` after the computed tokens.
     pub fn settle_snapshots_before_drafts(
         &mut self,
         block_tables: &mut BlockTables,
@@ -154,12 +157,8 @@ impl Cache {
     ) {
         let snapshots = &mut block_tables.snapshots;
         // A sequence that has had to wait for its first step has no state of its own yet.
-        if block_tables
-            .tables
-            .iter()
-            .zip(&self.layout.groups)
-            .any(|(table, group)| matches!(group, CacheGroup::State(_)) && !table.is_empty())
-        {
+        let own_state = self.layout.state_group().and_then(|group| block_tables.tables.get(group));
+        if own_state.is_some_and(|blocks| !blocks.is_empty()) {
             snapshots.source.drain(..).for_each(|block| self.pool.release(block));
         }
         let open = computed.len() + 1..=computed.len() + drafts;

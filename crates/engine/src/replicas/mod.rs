@@ -42,7 +42,7 @@ pub struct Replicas {
     /// The first never leaves.
     engines: watch::Sender<Vec<Arc<Engine>>>,
     first: Arc<Engine>,
-    /// How many of them get new requests.
+    /// How many of the engines get new requests.
     serving: AtomicUsize,
     turn: AtomicUsize,
     shared: Arc<Shared>,
@@ -64,7 +64,7 @@ impl Replicas {
         Self { engines, first, serving, turn: 0.into(), shared, elastic, membership: RwLock::default() }
     }
 
-    /// There has to be at least one. With `elastic`, there may later be up to so many.
+    /// There has to be at least one replica. `elastic` has the most that there may later be, and how to load them.
     pub fn start(
         config: EngineConfig,
         limits: Limits,
@@ -85,7 +85,7 @@ impl Replicas {
         Ok(Self::of(engines, elastic.map(|(most, load)| Elastic { load, config, most }.into())))
     }
 
-    /// For what all have in common.
+    /// The first engine, to ask for what all have in common.
     pub fn first(&self) -> &Engine {
         &self.first
     }
@@ -121,7 +121,7 @@ impl Replicas {
         engines.swap_remove(choose(&candidates, hashes.len(), self.turn.fetch_add(1, Ordering::Relaxed)))
     }
 
-    /// As [`Engine::control`], for all at once.
+    /// Gives a command to all engines at once, and sums the results of [`Engine::control`].
     pub async fn control(&self, control: Control) -> Result<Result<usize, String>, Failure> {
         let (_membership, engines) = (self.membership.read().await, self.all());
         let results = join_all(engines.iter().map(|engine| engine.control(control.clone()))).await;
@@ -136,7 +136,7 @@ impl Replicas {
         Ok(results.into_iter().enumerate().map(named).sum())
     }
 
-    /// It is paused or asleep if any of them is.
+    /// The whole counts as paused or asleep if any engine is.
     pub fn engine_state(&self) -> EngineState {
         let states = self.all().into_iter().map(|engine| engine.engine_state());
         states.max_by_key(|state| (state.sleep, state.paused)).unwrap_or_default()
@@ -146,7 +146,7 @@ impl Replicas {
         self.all().iter().all(|engine| engine.is_alive())
     }
 
-    /// Completes when any of them has faulted, or has made no progress in a step for this long.
+    /// Completes when any engine has faulted, or has made no progress in a step for this long.
     pub async fn watch(&self, patience: Duration) {
         let mut engines = self.engines.subscribe();
         loop {

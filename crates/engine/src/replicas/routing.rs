@@ -40,7 +40,7 @@ impl Directory {
         }
     }
 
-    /// Up to the last of these that it has. A window needs none of the early ones.
+    /// Counts the pages up to the last that the replica has, since a sliding window needs none of the early ones.
     pub fn cached_pages(&self, hashes: &[PageHash]) -> usize {
         let pages = self.pages();
         hashes.iter().rposition(|hash| pages.contains_key(hash)).map_or(0, |last| last + 1)
@@ -52,7 +52,7 @@ pub(super) struct Candidate {
     pub load: usize,
 }
 
-/// For a prompt of so many `pages`. Equals take it in `turn`.
+/// The index of the best candidate for a prompt of this many `pages`. `turn` rotates among equal ones.
 pub(super) fn choose(candidates: &[Candidate], pages: usize, turn: usize) -> usize {
     let least = candidates.iter().map(|candidate| candidate.load).min().unwrap_or(0);
     let merit = |&index: &usize| {

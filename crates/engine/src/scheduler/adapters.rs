@@ -7,8 +7,8 @@ use crate::Request;
 use crate::sequence::Sequence;
 
 impl Scheduler {
-    /// [`super::waiting::Waiting::next`]. A request whose adapter finds no slot holds back the later ones that have
-    /// adapters, so that a slot comes free, but none for the base model.
+    /// The sequence to start next, and how many of its request are running. A request whose adapter finds no slot holds
+    /// back the later ones that have adapters, so that a slot comes free, but none for the base model.
     pub(super) fn next_waiting(&self) -> Option<(Key, usize)> {
         let slots = self.model.adapter_slots;
         let running = self.running.values().filter(|_| slots > 0);
@@ -23,7 +23,7 @@ impl Scheduler {
         })
     }
 
-    /// Those of the running sequences, and of the waiting ones. `None` if the model takes no adapters.
+    /// The adapters of the running sequences, and of the waiting ones. `None` if the model takes no adapters.
     pub fn adapter_names(&self) -> Option<[BTreeSet<&str>; 2]> {
         fn name(sequence: &Sequence) -> Option<&str> {
             Some(&sequence.request().adapter.as_ref()?.name)

@@ -8,7 +8,7 @@ use super::{Key, Scheduler};
 use crate::{Search, StepStats};
 
 impl Scheduler {
-    /// Apart from those that are held.
+    /// Whether no sequence runs or waits. Held arrivals do not count.
     pub fn is_empty(&self) -> bool {
         self.running.is_empty() && self.parked.is_empty() && self.waiting.sequences().is_empty()
     }
@@ -25,7 +25,7 @@ impl Scheduler {
         }
     }
 
-    /// No step may be in flight.
+    /// Preempts all running sequences and empties the prefix cache. No step may be in flight.
     pub fn drop_cache(&mut self) -> StepStats {
         let mut stats = StepStats::default();
         while let Some((&key, _)) = self.running.last_key_value() {
@@ -44,7 +44,7 @@ impl Scheduler {
         })
     }
 
-    /// Returns how many requests it has reached.
+    /// Aborts the requests with these names, or all. Returns how many there were.
     pub fn abort(&mut self, names: Option<&[String]>) -> usize {
         let names: Option<HashSet<&str>> = names.map(|names| names.iter().map(String::as_str).collect());
         let is_named = |name: &str, prompt: usize| {
@@ -71,7 +71,7 @@ impl Scheduler {
                 ended.push(*key);
             }
         }
-        ended.iter().for_each(|&key| self.remove(key, key.choice..key.choice + 1));
+        ended.iter().for_each(|&key| self.remove_choice(key));
         requests.len() + searches
     }
 }

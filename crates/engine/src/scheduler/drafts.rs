@@ -17,7 +17,7 @@ impl Scheduler {
 
     pub(super) fn plan_drafts(&mut self, plan: &mut Plan) {
         let Some(speculator) = &self.speculator else { return };
-        // A head runs before the step, and so cannot start from what the step is to compute or restore.
+        // A drafter runs before the step, and so cannot start from what the step is to compute or restore.
         let decoding = plan.work.iter_mut().filter_map(|(key, work)| {
             let sequence = &self.running[key];
             let decodes = work.closes && work.tokens.len() == 1 && sequence.block_tables.source().is_none();
@@ -34,16 +34,16 @@ impl Scheduler {
             let (settled, block_tables) = sequence.settled();
             self.cache.want_snapshots(block_tables, settled, start..start + count, reply_end);
             work.drafts = sequence.drafts(count);
-            if !speculator.uses_head() {
+            if !speculator.uses_drafter() {
                 sequence.assume(&work.drafts);
             }
             plan.stats.tokens += count;
             plan.has_drafts |= count > 0;
         }
-        plan.awaits_drafts = plan.has_drafts && speculator.uses_head();
+        plan.awaits_drafts = plan.has_drafts && speculator.uses_drafter();
     }
 
-    /// Puts the head's drafts, each with its span, in the places that the plan has kept for them.
+    /// Puts the drafter's drafts, each with its span, in the places that the plan has kept for them.
     pub fn receive_drafts(&mut self, plan: &mut Plan, drafts: Vec<(usize, u32)>) {
         plan.awaits_drafts = false;
         plan.work.iter_mut().for_each(|(_, work)| work.drafts.clear());

@@ -1,4 +1,4 @@
-//! Sends guides off to make masks, and keeps one that is slow from holding up any sequence but its own.
+//! Sends grammar states off to make masks, and keeps one that is slow from holding up any sequence but its own.
 //!
 //! Masks are made while the model runs. If they are late, their sequence is preempted, since a step's logits do not
 //! keep. From then on it is planned only when it has its masks.
@@ -14,7 +14,8 @@ use crate::{EventKind, Failure, StepStats};
 pub(crate) type MaskJob = (Key, Box<GrammarState>);
 
 impl Scheduler {
-    /// Those of the sequences that sample and lack their masks. All their earlier tokens have to be known.
+    /// Takes the grammar states of the plan's sequences that sample and lack their masks. All their earlier tokens have
+    /// to be known.
     pub fn send_grammar_states(&mut self, plan: &Plan) -> Vec<MaskJob> {
         let send = |(key, work): &(Key, Work)| {
             let sequence = self
@@ -26,7 +27,8 @@ impl Scheduler {
         plan.work.iter().filter_map(send).collect()
     }
 
-    /// Those of the sequences with slow masks. A request's go together, and not while any of them is away.
+    /// Takes the grammar states of the sequences with slow masks. Those of one request go together, and not while any
+    /// of them is away.
     pub fn send_slow_grammar_states(&mut self) -> Vec<MaskJob> {
         let away: HashSet<u64> = self.away().map(|(key, _)| key.request).collect();
         let wanting = self.running.iter_mut().chain(&mut self.parked);
@@ -35,7 +37,7 @@ impl Scheduler {
         wanting.filter_map(|(key, sequence)| Some((*key, sequence.send_grammar_state()?))).collect()
     }
 
-    /// The sequences whose guides are away, and for how long each has been at work.
+    /// The sequences whose grammar states are away, and for how long each has been at work.
     pub fn away(&self) -> impl Iterator<Item = (Key, Duration)> {
         self.running
             .iter()
@@ -65,7 +67,8 @@ impl Scheduler {
         stats
     }
 
-    /// Fails the requests with a grammar state that has been at work for this long, which cancels all their guides' work.
+    /// Fails the requests with a grammar state that has been at work for this long, which cancels the work of all their
+    /// choices.
     pub fn fail_overdue(&mut self, timeout: Duration) {
         for key in Vec::from_iter(self.away().filter(|&(_, time)| time >= timeout).map(|(key, _)| key)) {
             let choices = self.find(&key).map_or(0, |sequence| sequence.request().choices());

@@ -56,17 +56,18 @@ pub(crate) struct Key {
 }
 
 impl Key {
-    /// Those of all of its request's choices.
+    /// The keys of all choices of the same request.
     fn of_request(self) -> RangeInclusive<Self> {
         Self { choice: 0, ..self }..=Self { choice: usize::MAX, ..self }
     }
 }
 
-/// [`crate::Executor::knows`]
-type Known<'a> = &'a dyn Fn(&MediaItem) -> bool;
+/// Whether an image is encoded, as [`crate::Executor::knows`] tells.
+type IsEncoded<'a> = &'a dyn Fn(&MediaItem) -> bool;
 
 type Sequences = BTreeMap<Key, Box<Sequence>>;
 
+/// What one step computes, and what has to happen around it.
 #[derive(Default)]
 pub(crate) struct Plan {
     work: Vec<(Key, Work)>,
@@ -76,15 +77,15 @@ pub(crate) struct Plan {
     overrun: usize,
     pub stats: StepStats,
     pub has_drafts: bool,
-    /// Whether the executor is still to make them.
+    /// Whether the drafts are placeholders, which the executor's drafter is still to make.
     pub awaits_drafts: bool,
-    /// Whether one call has launched it with all its samples.
+    /// Whether one call has launched both the forward pass and all its samples.
     pub is_sampled_in_graph: bool,
     /// The first image that a sequence has to wait for.
     pub encodes: Option<MediaItem>,
-    /// With a cache in host memory.
+    /// The copies to start before the step, if the cache has a tier in host memory.
     pub copies: Option<Copies>,
-    /// The first ticket that a sequence has been left out for.
+    /// The earliest ticket of a restore that keeps a sequence out of this step.
     lacked_copy: Option<u64>,
 }
 
@@ -107,9 +108,9 @@ pub(crate) struct Scheduler {
     parked: Sequences,
     /// Whether the latest plan has found no room in the cache for the next sequence.
     lacked_blocks: bool,
-    /// By their ids. They outlast their steps.
+    /// Searches by their ids, so that an abort reaches one between its steps too.
     searches: HashMap<u64, Weak<Search>>,
-    /// While there is one, arrivals go here.
+    /// `Some` while the engine is stopped or about to be. Arrivals then go here, and not into the queue.
     held: Option<Sequences>,
 }
 
@@ -185,6 +186,11 @@ impl Scheduler {
         }
     }
 
+    fn remove_choice(&mut self, key: Key) {
+        self.remove(key, key.choice..key.choice + 1);
+    }
+
+    /// Releases a sequence's blocks, and leaves what it has computed in the prefix cache.
     fn vacate(&mut self, sequence: &mut Sequence) {
         let (settled, block_tables) = sequence.settled();
         self.cache.publish(block_tables, settled);
@@ -192,8 +198,8 @@ impl Scheduler {
         self.cache.release(block_tables);
     }
 
-    /// There can be drafts only if `all_known`, with no step in flight.
-    pub fn plan(&mut self, all_known: bool, encoded: Known) -> Plan {
+    /// Plans the next step. It gets drafts only if `all_known`, which means that no step is in flight.
+    pub fn plan(&mut self, all_known: bool, encoded: IsEncoded) -> Plan {
         let (mut plan, now) = (Plan::default(), Instant::now());
         self.cache.begin_step();
         for sequence in self.running.values_mut() {
@@ -242,7 +248,7 @@ impl Scheduler {
         plan
     }
 
-    /// Ends a plan.
+    /// Gives a finished plan its copies between the cache's tiers.
     fn take_copies(&mut self, plan: &mut Plan) {
         plan.copies = self.cache.take_copies(self.is_empty());
         // With nothing else to run, the device may as well wait for a restore.
@@ -255,22 +261,22 @@ impl Scheduler {
         plan.stats.offload = plan.copies.as_ref().map(|copies| copies.stats);
     }
 
-    /// The running sequences, from the first to be planned to the first to be preempted. Each has its round: a share
-    /// of every request comes before the next share of any.
+    /// The running sequences, from the first to be planned to the first to be preempted. Each comes with the index of
+    /// its share within its request: every request's first share comes before the second share of any.
     fn order(&self) -> VecDeque<(usize, Key)> {
         let keys = Vec::from_iter(self.running.keys().copied());
         let requests = keys.chunk_by(|a, b| a.request == b.request);
         let mut order = Vec::from_iter(
             requests.flat_map(|keys| keys.iter().enumerate().map(|(index, &key)| (index / self.share, key))),
         );
-        order.sort_by_key(|&(round, key)| (key.priority, round));
+        order.sort_by_key(|&(share_index, key)| (key.priority, share_index));
         order.into()
     }
 
     /// Whether a sequence is beyond its request's share, and keeps a request waiting that has less than its own.
-    fn must_yield(&self, (round, key): (usize, Key)) -> bool {
+    fn must_yield(&self, (share_index, key): (usize, Key)) -> bool {
         let is_owed = |(next, running): (Key, usize)| running < self.share && next.priority <= key.priority;
-        round > 0
+        share_index > 0
             && (self.lacked_blocks || self.running.len() >= self.config.max_num_seqs)
             && self.next_waiting().is_some_and(is_owed)
     }
@@ -280,7 +286,7 @@ impl Scheduler {
     }
 
     /// Plans as much of a running sequence's gap as the budget allows. False if memory is short.
-    fn advance(&mut self, key: Key, plan: &mut Plan, encoded: Known) -> bool {
+    fn advance(&mut self, key: Key, plan: &mut Plan, encoded: IsEncoded) -> bool {
         let left = self.tokens_left(plan);
         let Some(sequence) = self.running.get_mut(&key).filter(|sequence| !sequence.awaits_masks()) else {
             return true;
@@ -332,6 +338,7 @@ impl Scheduler {
         }
     }
 
+    /// Starts the sequence whose turn it is, if there is room for it.
     fn admit_first(&mut self, plan: &mut Plan, now: Instant) -> Option<Key> {
         let ((key, _), left) = (self.next_waiting()?, self.tokens_left(plan));
         let next = self.waiting.get_mut(&key)?;
@@ -361,7 +368,7 @@ impl Scheduler {
         Some(key)
     }
 
-    /// Valid only right after [`Scheduler::plan`].
+    /// The plan as the executor takes it. Valid only right after planning, while all its sequences are running.
     pub fn spans<'a>(&'a self, plan: &'a Plan) -> Vec<Span<'a>> {
         plan.work.iter().map(|(key, work)| self.running[key].span(work, plan.awaits_drafts)).collect()
     }
@@ -372,7 +379,7 @@ impl Scheduler {
         decodes.then(|| plan.work.iter().map(|(key, _)| self.running[key].samples_in_graph()).collect())
     }
 
-    /// Of the spans that are `chosen`, without sequences that the step before has ended since the plan was made.
+    /// What to sample for the `chosen` spans. It leaves out sequences that have ended since the plan was made.
     pub fn sample_requests(&self, plan: &Plan, chosen: impl Fn(usize) -> bool) -> Vec<SampleRequest<'_>> {
         let mut requests = Vec::with_capacity(plan.work.len());
         for (span, (key, work)) in plan.work.iter().enumerate().filter(|(span, _)| chosen(*span)) {
@@ -395,9 +402,15 @@ impl Scheduler {
         index
     }
 
-    /// Hands a step's results to their sequences, which may have been preempted or aborted meanwhile. If a round that
-    /// [`Self::plan_next_round`] has planned `follows` it, that has their draft states.
-    pub fn apply(&mut self, plan: &Plan, outcome: Outcome, follows: bool, observer: &dyn Observer) {
+    /// Hands a step's results to their sequences, which may have been preempted or aborted meanwhile. With
+    /// `next_round_started` they keep their draft states, since the round from [`Self::plan_next_round`] uses them.
+    pub fn apply(
+        &mut self,
+        plan: &Plan,
+        outcome: Outcome,
+        next_round_started: bool,
+        observer: &dyn Observer,
+    ) {
         let now = Instant::now();
         for (span, scores) in outcome.prompt_scores {
             let spoilt = scores.iter().any(|scores| scores.logprob.is_nan());
@@ -418,7 +431,7 @@ impl Scheduler {
             let sequence = self.running.get_mut(key).or_else(|| self.waiting.get_mut(key));
             if let Some(sequence) = sequence.or_else(|| self.parked.get_mut(key)) {
                 let taken = sequence.take_samples(&mut samples, &work.drafts, self.speculator.as_mut(), now);
-                if !follows {
+                if !next_round_started {
                     let first_wrong = (taken.accepted < work.drafts.len()).then_some(taken.accepted);
                     self.cache.settle_drafts(&mut sequence.block_tables, first_wrong);
                 }
@@ -426,7 +439,7 @@ impl Scheduler {
                     observer.drafts(work.drafts.len(), taken.accepted);
                 }
                 if taken.ended {
-                    self.remove(*key, key.choice..key.choice + 1);
+                    self.remove_choice(*key);
                 }
             }
             samples.for_each(drop);
@@ -446,12 +459,13 @@ impl Scheduler {
             .map(Box::as_mut)
     }
 
+    /// Sends a sequence an event, and removes the sequence if that event ends it.
     fn deliver(&mut self, key: Key, now: Instant, kind: EventKind) {
         let Some(sequence) = self.find(&key) else { return };
         let ends = matches!(kind, EventKind::Advanced { finish: Some(_), .. } | EventKind::Failed(_));
         sequence.tell(kind, now);
         if ends {
-            self.remove(key, key.choice..key.choice + 1);
+            self.remove_choice(key);
         }
     }
 }

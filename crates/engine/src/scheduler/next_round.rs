@@ -14,12 +14,8 @@ use super::{Plan, Scheduler};
 impl Scheduler {
     /// `None` unless all running sequences just go on decoding, no other could start, and drafts pay.
     pub fn plan_next_round(&mut self, in_flight: &Plan) -> Option<Plan> {
-        let speculator = self.speculator.as_ref().filter(|speculator| speculator.uses_head())?;
-        let is_full = || {
-            self.running.len() >= self.config.max_num_seqs
-                && !self.order().pop_back().is_some_and(|last| self.must_yield(last))
-        };
-        if !in_flight.is_sampled_in_graph || !(self.waiting.sequences().is_empty() || is_full()) {
+        let speculator = self.speculator.as_ref().filter(|speculator| speculator.uses_drafter())?;
+        if !in_flight.is_sampled_in_graph || self.may_admit() {
             return None;
         }
         let (mut plan, mut sources) = (Plan::default(), Vec::new());
@@ -33,6 +29,7 @@ impl Scheduler {
             return None;
         }
 
+        // Every sequence needs room for its token wherever that falls. Drafts get what is left.
         self.cache.begin_step();
         for (key, work) in &plan.work {
             let tokens = work.tokens.start..work.tokens.end + work.pending_drafts;
@@ -62,7 +59,14 @@ impl Scheduler {
         Some(Plan { has_drafts: true, awaits_drafts: true, is_sampled_in_graph: true, ..plan })
     }
 
-    /// Once the executor has taken such a plan and the step before has been applied, counts its tokens where they are.
+    /// Whether a full plan might start a waiting sequence, in a free place or in that of one which must yield.
+    fn may_admit(&self) -> bool {
+        !self.waiting.sequences().is_empty()
+            && (self.running.len() < self.config.max_num_seqs
+                || self.order().pop_back().is_some_and(|last| self.must_yield(last)))
+    }
+
+    /// Gives a launched round its true positions, which are known once the step before has been applied.
     pub fn place_round(&mut self, plan: &mut Plan) {
         for (key, work) in &mut plan.work {
             let Some(sequence) = self.running.get_mut(key) else { continue };

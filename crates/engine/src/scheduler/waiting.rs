@@ -12,7 +12,7 @@ use crate::sequence::Sequence;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Turn {
     priority: i64,
-    /// The request that it comes right after: at first, itself.
+    /// The request that this one comes right after. At first that is itself.
     after: u64,
     /// Orders those that have gone behind the same request.
     moved: u64,

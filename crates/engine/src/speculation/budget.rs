@@ -7,7 +7,7 @@ pub struct Costs {
     pub arithmetic: f32,
     /// What each row adds regardless, such as writing a recurrent state.
     pub row: f32,
-    /// One pass of the head, for all sequences.
+    /// One pass of the drafter, for all sequences.
     pub pass: f32,
 }
 
@@ -16,7 +16,8 @@ impl Costs {
         (self.arithmetic * rows as f32).hypot(1.0) + self.row * rows as f32
     }
 
-    /// Each sequence's drafts, within its `room`. `acceptance_rate` are those of a sequence's draft if the ones before it hold.
+    /// How many drafts each sequence gets, within its `room`. `acceptance_rate(sequence, draft)` is the probability
+    /// that a draft is right if those before it are.
     pub(super) fn share_out(
         &self,
         room: Vec<usize>,
@@ -53,7 +54,7 @@ mod tests {
     const COSTS: Costs = Costs { arithmetic: 0.01, row: 0.006, pass: 0.06 };
 
     #[test]
-    fn drafts_shrink_as_the_odds_fall_and_the_batch_grows() {
+    fn drafts_shrink_as_the_acceptance_rate_falls_and_the_batch_grows() {
         let drafts = |sequences, acceptance_rate| {
             COSTS.share_out(vec![3; sequences], |_, _| acceptance_rate).iter().sum::<usize>()
         };

@@ -12,7 +12,7 @@ const MAX_PLACES: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Match {
-    /// The position after it.
+    /// The position after the earlier occurrence.
     pub end: usize,
     pub length: usize,
 }

@@ -18,9 +18,9 @@ use crate::PAGE_TOKENS;
 pub const MAX_DRAFTS: usize = PAGE_TOKENS - 1;
 /// About how many drafts an acceptance rate remembers.
 const MEMORY: f32 = 32.0;
-const HEAD_PRIOR: f32 = 0.8;
-/// What a drafter's acceptance rate regains with each token that had no draft. Trying again then takes `MEMORY` times this of the
-/// time.
+const DRAFTER_PRIOR: f32 = 0.8;
+/// What a drafter's acceptance rate regains with each token that had no draft. Trying again then takes `MEMORY` times
+/// this of the time.
 const RECOVERY: f32 = 1.0 / 2000.0;
 
 #[derive(Clone, Copy, Debug)]
@@ -50,10 +50,10 @@ pub(crate) enum Source {
 /// Knows how well drafts have done, and so how many are worth checking.
 pub(crate) struct Speculator {
     settings: Speculation,
-    /// Of all sequences, for new ones to start from.
-    head_odds: f32,
-    /// By the length of the match.
-    lookup_odds: [f32; LONG_MATCH + 1],
+    /// The drafter's acceptance rate over all sequences, which new ones start from.
+    drafter_rate: f32,
+    /// The acceptance rates of lookups, by the length of the match.
+    lookup_rates: [f32; LONG_MATCH + 1],
 }
 
 fn learn(acceptance_rate: &mut f32, right: bool) {
@@ -62,11 +62,11 @@ fn learn(acceptance_rate: &mut f32, right: bool) {
 
 impl Speculator {
     pub fn new(settings: Speculation) -> Self {
-        let lookup_odds = std::array::from_fn(|length| length as f32 / (length + 3) as f32);
-        Self { settings, head_odds: HEAD_PRIOR, lookup_odds }
+        let lookup_rates = std::array::from_fn(|length| length as f32 / (length + 3) as f32);
+        Self { settings, drafter_rate: DRAFTER_PRIOR, lookup_rates }
     }
 
-    pub fn uses_head(&self) -> bool {
+    pub fn uses_drafter(&self) -> bool {
         self.settings.method == Method::Drafter
     }
 
@@ -76,22 +76,22 @@ impl Speculator {
 
     /// What a sequence will draft from after its first token, if that is known without the token.
     pub fn first_source(&self) -> Option<Source> {
-        self.uses_head().then_some(Source::Drafter(self.head_odds))
+        self.uses_drafter().then_some(Source::Drafter(self.drafter_rate))
     }
 
     /// Learns from the last of a sequence's `tokens`, which has just been sampled, where there may have been a draft.
     pub fn follow(&mut self, source: &mut Option<Source>, tokens: &[u32], draft: Option<u32>) {
         let source = source.get_or_insert_with(|| match self.settings.method {
-            Method::Drafter => Source::Drafter(self.head_odds),
+            Method::Drafter => Source::Drafter(self.drafter_rate),
             Method::Ngram { shortest, longest } => Source::Ngram(Lookup::new(shortest, longest)),
         });
         let last = tokens.last();
         match source {
             Source::Drafter(acceptance_rate) => {
-                for acceptance_rate in [acceptance_rate, &mut self.head_odds] {
+                for acceptance_rate in [acceptance_rate, &mut self.drafter_rate] {
                     match draft {
                         Some(draft) => learn(acceptance_rate, Some(&draft) == last),
-                        None if *acceptance_rate < HEAD_PRIOR => *acceptance_rate += RECOVERY,
+                        None if *acceptance_rate < DRAFTER_PRIOR => *acceptance_rate += RECOVERY,
                         None => {}
                     }
                 }
@@ -99,7 +99,10 @@ impl Speculator {
             // A lookup costs nothing, so it is judged whether or not it was checked.
             Source::Ngram(lookup) => {
                 if let Some(found) = lookup.found() {
-                    learn(&mut self.lookup_odds[found.length.min(LONG_MATCH)], tokens.get(found.end) == last);
+                    learn(
+                        &mut self.lookup_rates[found.length.min(LONG_MATCH)],
+                        tokens.get(found.end) == last,
+                    );
                 }
                 lookup.update(tokens);
             }
@@ -115,7 +118,7 @@ impl Speculator {
         let acceptance_rate = |sequence: usize, draft: usize| match sequences[sequence].0 {
             Source::Drafter(acceptance_rate) => *acceptance_rate,
             Source::Ngram(lookup) => {
-                lookup.found().map_or(0.0, |found| self.lookup_odds[(found.length + draft).min(LONG_MATCH)])
+                lookup.found().map_or(0.0, |found| self.lookup_rates[(found.length + draft).min(LONG_MATCH)])
             }
         };
         let room = room.collect();
@@ -127,7 +130,7 @@ impl Speculator {
 }
 
 impl Source {
-    /// A head's are zeros, until the executor has made them.
+    /// A drafter's drafts are zeros until the executor has made them.
     pub fn drafts(&self, tokens: &[u32], count: usize) -> Vec<u32> {
         match self {
             Self::Drafter(_) => vec![0; count],

@@ -78,7 +78,7 @@ impl StepLoop {
         Ok(aborted)
     }
 
-    /// A cache that is asked for before the weights comes with them.
+    /// If the cache is woken before the weights, it is restored when they are.
     fn wake(&mut self, weights: bool, cache: bool) -> Result<(), CommandError> {
         self.owes_cache |= cache;
         if weights && self.engine_state.lacks_weights {

@@ -13,7 +13,7 @@ use crate::{Executor, Fault};
 
 /// A mask takes tens of microseconds, so these serve the largest batch within a step.
 const MAX_THREADS_FOR_A_STEP: usize = 8;
-/// A large batch of ordinary masks is not late.
+/// A step waits this much longer for each mask and each request, so that a large batch is not late.
 const TIME_PER_MASK: Duration = Duration::from_micros(50);
 const TIME_PER_REQUEST: Duration = Duration::from_millis(1);
 /// While only slow masks are being made, commands are looked for this often.
@@ -23,7 +23,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(1);
 pub(crate) struct MaskLimits {
     /// How long a step waits for masks once the model has run.
     pub patience: Duration,
-    /// The same while it holds up no other request.
+    /// How long it waits if that holds up no other request.
     pub patience_alone: Duration,
     /// A mask that takes so long fails its request.
     pub timeout: Duration,
@@ -33,7 +33,8 @@ type Jobs = Arc<Mutex<std::vec::IntoIter<MaskJob>>>;
 
 pub(crate) struct Masker {
     pub limits: MaskLimits,
-    /// Started for the first grammar. Its pool grows, so a thread that is stuck keeps no later mask waiting.
+    /// A runtime and the number of cores, from the first grammar on. The runtime's pool grows, so a thread that is
+    /// stuck keeps no later mask waiting.
     threads: Option<(Runtime, usize)>,
     sender: Sender<MaskJob>,
     done: Receiver<MaskJob>,
@@ -50,7 +51,7 @@ impl Masker {
         Self { limits: MaskLimits { patience, patience_alone, timeout }, threads: None, sender, done }
     }
 
-    /// Returns the jobs that no thread has begun yet.
+    /// Starts threads on the jobs. Returns their queue, which holds the jobs that no thread has begun yet.
     fn start(&mut self, jobs: Vec<MaskJob>, max_threads: usize) -> Result<Jobs, Fault> {
         let (runtime, cores) = match &mut self.threads {
             Some(threads) => threads,
@@ -72,7 +73,7 @@ impl Masker {
         Ok(jobs)
     }
 
-    /// Each request's on one thread of its own.
+    /// Gives each request's jobs one thread of their own.
     fn start_apart(&mut self, jobs: Vec<MaskJob>) -> Result<(), Fault> {
         let mut requests = BTreeMap::<u64, Vec<MaskJob>>::new();
         jobs.into_iter().for_each(|job| requests.entry(job.0.request).or_default().push(job));
@@ -108,7 +109,7 @@ impl StepLoop {
         Ok(())
     }
 
-    /// Leaves in `due` those that are late. It does not wait for the `slow` requests.
+    /// Waits for the masks that are `due`, and leaves the late ones there. It does not wait for the `slow` requests.
     fn await_masks(&mut self, due: &mut HashSet<Key>, slow: &HashSet<u64>) {
         let awaited =
             Vec::from_iter(due.iter().map(|key| key.request).filter(|request| !slow.contains(request)));
@@ -132,7 +133,7 @@ impl StepLoop {
         self.masker.start_apart(self.scheduler.send_slow_grammar_states())
     }
 
-    /// For when there is nothing else to do. Returns whether any are being made.
+    /// Waits briefly for a slow mask, when there is nothing else to do. Returns whether any are being made.
     pub(super) fn await_slow_masks(&mut self) -> bool {
         let are_away = self.scheduler.away().next().is_some();
         if are_away && let Ok(job) = self.masker.done.recv_timeout(POLL_INTERVAL) {

@@ -37,7 +37,7 @@ pub(crate) struct StepLoop {
     overlap: bool,
     /// A step that is sampled but not collected.
     in_flight: Option<Plan>,
-    /// After the scheduler, which cancels its threads' work as it is dropped.
+    /// Declared after the scheduler, whose drop cancels the work that dropping this waits for.
     pub masker: Masker,
     engine_state: EngineState,
     published: watch::Sender<EngineState>,
@@ -150,7 +150,7 @@ impl StepLoop {
         self.encode(image).map(|_| true)
     }
 
-    /// Launches a round of drafts and only then collects the step in flight, if it can.
+    /// Launches a round of drafts, and only then collects the step in flight. Returns whether it could.
     fn overlap_next_round(&mut self) -> Result<bool, Fault> {
         let Some(mut plan) = self.in_flight.as_ref().and_then(|plan| self.scheduler.plan_next_round(plan))
         else {
@@ -160,12 +160,12 @@ impl StepLoop {
         let requests = self.scheduler.sample_requests(&plan, |_| true);
         if !self.executor.start_next_round(&self.scheduler.spans(&plan), &requests)? {
             self.observer.step(&StepStats { tokens: 0, ..plan.stats });
-            // That releases the blocks which the plan has taken.
+            // Collecting releases the draft states that the dropped plan has taken, and the next plan its snapshots.
             return self.collect().map(|()| false);
         }
         self.report(&plan.stats);
         self.scheduler.note_samples(&plan, |_| true, 0);
-        self.collect_before(true)?;
+        self.collect_step(true)?;
         self.scheduler.place_round(&mut plan);
         self.in_flight = Some(plan);
         self.note_unfinished_copies().map(|()| true)
@@ -178,7 +178,7 @@ impl StepLoop {
         Ok(())
     }
 
-    /// Those between the cache's tiers that come before the plan's step.
+    /// Starts the copies between the cache's tiers that come before the plan's step.
     fn start_copies(&mut self, plan: &mut Plan) -> Result<(), Fault> {
         let Some(Copies { copies, awaited, .. }) = plan.copies.take() else { return Ok(()) };
         if !copies.is_empty() {
@@ -202,14 +202,15 @@ impl StepLoop {
         }
     }
 
-    /// One slice between two steps, so that other sequences go on. Returns whether there is an image.
+    /// Encodes only one slice of the image between two steps, so that other sequences go on. Returns whether there is
+    /// an image.
     fn encode(&mut self, image: Option<MediaItem>) -> Result<bool, Fault> {
         image.map_or(Ok(false), |image| {
             self.executor.encode(&image, self.scheduler.step_tokens()).map(|()| true)
         })
     }
 
-    /// Also collects the step before, as late as this one allows.
+    /// Starts the plan's forward pass and samples. It collects the step before as late as this one allows.
     fn launch(&mut self, plan: &mut Plan) -> Result<(), Fault> {
         // With no step in flight, masks are better made while the model runs, which a CPU does inside the call.
         let worth_it = |early: &Vec<bool>| {
@@ -226,7 +227,8 @@ impl StepLoop {
             self.catch_up(plan)?;
             self.make_masks(plan, |_, _| Ok(()))?;
             return self.sample(plan, |span| !(is_sampled && early[span]), count);
-        } else if self.in_flight.is_none() && !plan.awaits_drafts {
+        }
+        if self.in_flight.is_none() && !plan.awaits_drafts {
             self.make_masks(plan, |executor, scheduler| executor.forward(&scheduler.spans(plan)))?;
         } else {
             self.executor.forward(&self.scheduler.spans(plan))?;
@@ -245,7 +247,7 @@ impl StepLoop {
         Ok(())
     }
 
-    /// The `chosen` spans, after the `earlier` samples that a graph has taken.
+    /// Samples the `chosen` spans. Their tokens follow the `earlier` ones that a graph has sampled.
     fn sample(
         &mut self,
         plan: &Plan,
@@ -257,15 +259,16 @@ impl StepLoop {
     }
 
     fn collect(&mut self) -> Result<(), Fault> {
-        self.collect_before(false)
+        self.collect_step(false)
     }
 
-    fn collect_before(&mut self, next_round: bool) -> Result<(), Fault> {
+    /// Applies the results of the step in flight, if there is one.
+    fn collect_step(&mut self, next_round_started: bool) -> Result<(), Fault> {
         let Some(mut plan) = self.in_flight.take() else { return Ok(()) };
         if plan.awaits_drafts {
             self.scheduler.receive_drafts(&mut plan, self.executor.drafts()?);
         }
-        self.scheduler.apply(&plan, self.executor.collect()?, next_round, self.observer.as_ref());
+        self.scheduler.apply(&plan, self.executor.collect()?, next_round_started, self.observer.as_ref());
         Ok(())
     }
 }

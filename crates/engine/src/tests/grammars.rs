@@ -68,7 +68,7 @@ fn a_grammar_that_breaks_fails_its_own_request_alone() {
     }
 }
 
-/// As [`Picky`], but its third mask waits for a gate, which cancelling opens too.
+/// Like [`Picky`], but its third mask waits for a gate, which cancelling opens too.
 #[derive(Clone, Debug, Default)]
 struct Gated {
     picky: Picky,
@@ -118,7 +118,7 @@ fn outputs(client: &mut Client) -> Vec<(Vec<u32>, Option<Finish>)> {
     client.drain().iter().map(|events| output(events)).collect()
 }
 
-/// Whose steps do not wait long for masks.
+/// A bench whose steps do not wait long for masks.
 fn impatient(config: EngineConfig, groups: &[CacheGroup]) -> Bench {
     let mut bench = Bench::new(config, groups, 400);
     let limits = &mut bench.engine.masker.limits;

@@ -34,7 +34,7 @@ impl Mirror {
         }
     }
 
-    /// Of a prompt without a salt, in a cache of one full group. Its last token is always computed.
+    /// The cached tokens of a prompt without a salt, in a cache of one full group. Its last token is always computed.
     pub fn cached_tokens(&self, prompt: &[u32]) -> usize {
         let mut parent = None;
         let is_cached = |page: &&[u32]| {

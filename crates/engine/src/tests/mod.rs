@@ -61,7 +61,7 @@ struct Record {
     steps: Vec<StepStats>,
     drafted: usize,
     accepted: usize,
-    /// It lasts as long as the cache does.
+    /// Unlike the rest, this lasts as long as the cache does.
     mirror: Mirror,
 }
 

@@ -46,9 +46,9 @@ pub struct Scripted {
     /// Each is made at a random time before it is waited for.
     copies: VecDeque<BlockCopy>,
     rng: fastrand::Rng,
-    /// Of the latest forward pass: the digests of each span's rows that sample, and the scores.
+    /// What the latest forward pass has left: the digests of each span's rows that sample, and the scores.
     forwarded: (Vec<Vec<u64>>, Outcome),
-    /// Of each step whose drafts have not been asked for.
+    /// The drafts of each step, until they are asked for.
     drafts: VecDeque<Vec<(usize, u32)>>,
     /// The drafts of the latest step, by the index of the sample that each is checked against.
     checked_drafts: HashMap<usize, u32>,
@@ -128,7 +128,8 @@ impl Scripted {
         assert!(written.is_disjoint(&others));
     }
 
-    /// Samples the latest forward pass with the tokens that the engine has not seen. Each span follows so many `accepted` drafts.
+    /// Samples the latest forward pass with the tokens that the engine has not seen. Each span follows so many
+    /// `accepted` drafts.
     fn sample_unseen(
         &mut self,
         spans: &[Span],
@@ -302,7 +303,7 @@ impl Executor for Scripted {
         Ok(())
     }
 
-    /// Takes two in three, so that each kind of step follows each.
+    /// Samples two steps in three, so that each kind of step follows each.
     fn forward_and_sample(&mut self, spans: &[Span], requests: &[SampleRequest]) -> Result<bool, Fault> {
         self.forward(spans)?;
         self.steps += 1;
@@ -313,7 +314,7 @@ impl Executor for Scripted {
         Ok(takes)
     }
 
-    /// Takes seven in eight.
+    /// Refuses one round in eight.
     fn start_next_round(&mut self, spans: &[Span], requests: &[SampleRequest]) -> Result<bool, Fault> {
         if self.rng.u8(..8) == 0 {
             return Ok(false);

@@ -23,11 +23,12 @@ pub struct Sizes<'a> {
     pub weight_bytes: usize,
     pub block_bytes: usize,
     pub groups: &'a [CacheGroup],
-    /// From [`CacheConfig::wanted_length`].
+    /// The longest sequence to serve, from [`CacheConfig::wanted_length`].
     pub length: usize,
     pub step_tokens: usize,
     pub drafts: usize,
-    /// Of the copy of the head for drafts, which gets only memory that the longest sequence does not need.
+    /// The size of the drafter's quantized copy of `lm_head`, which gets only memory that the longest sequence does not
+    /// need.
     pub copy_bytes: usize,
 }
 

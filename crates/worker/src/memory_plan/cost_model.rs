@@ -10,7 +10,7 @@ const GPU_OPERATIONS_PER_BYTE: f64 = 120.0;
 /// What a step takes however small its model, as the bytes that would be read in that time.
 const CPU_IDLE_BYTES: f64 = 8e6;
 const GPU_IDLE_BYTES: f64 = 8e8;
-/// The share of that which a pass of the head takes.
+/// The share of that which a pass of the drafter takes.
 const PASS_IDLE_SHARE: f64 = 0.125;
 
 /// Times, as the bytes that would be read in them.

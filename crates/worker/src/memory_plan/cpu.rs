@@ -8,7 +8,7 @@ use super::cache::{Memory, host_bytes};
 use super::{CostModel, MemoryPlan, Steps, gib, log_image_room, settle, size_cache, subject};
 use crate::config::WorkerConfig;
 
-/// For one of so many `teams`, which share the host's memory.
+/// Plans for one of this many `teams` of threads, which share the host's memory.
 pub fn plan(
     (cpu, teams): (&Cpu, usize),
     cache: Precision,

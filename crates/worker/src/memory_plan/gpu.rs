@@ -19,7 +19,7 @@ const LARGE_CARD_BYTES: usize = 70 << 30;
 /// About what a CUDA context takes.
 const CONTEXT_BYTES: usize = 512 << 20;
 
-/// For an H100 with this much memory, which nothing else uses. Other cards differ by a few MiB.
+/// Plans for an H100 with this much memory, which nothing else uses. Other cards differ by a few MiB.
 pub fn plan_for_stated_gpu(
     total_bytes: usize,
     model: &mut Model,
@@ -109,7 +109,7 @@ fn offload(model: &mut Model, budget: usize, precision: Precision) -> usize {
     experts + embedding + tower + layers
 }
 
-/// Of the activations and of the weights that are not quantized, and of the cache.
+/// The type of the activations and of unquantized weights, and the type of the cache.
 pub fn precisions(model: &Model, config: &WorkerConfig) -> Result<(Precision, Precision)> {
     let default = if model.precision() == Precision::F16 && !model.overflows_f16() {
         Precision::F16

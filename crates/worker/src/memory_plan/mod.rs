@@ -27,7 +27,7 @@ pub struct Steps {
 }
 
 impl Steps {
-    /// These are a device's defaults.
+    /// Overrides a device's defaults with what the user has given.
     fn unless_given(self, model: &Model, config: &WorkerConfig) -> Result<Self> {
         let length = config.cache.wanted_length(model.max_len())?;
         let most = model.max_len();
@@ -48,11 +48,11 @@ pub struct MemoryPlan {
     pub cache_precision: Precision,
     pub cache: CacheSize,
     pub steps: Steps,
-    /// Of drafts.
+    /// What drafts cost.
     pub costs: Costs,
-    /// Of the cache's tier in host memory.
+    /// The size of the cache's tier in host memory.
     pub host_blocks: usize,
-    /// Of one block on all ranks.
+    /// The size of one block, summed over all ranks.
     pub block_bytes: usize,
     /// The card that it is for, and that card's buffers.
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
@@ -154,7 +154,7 @@ fn settle(
     cost_model(traffic).costs(traffic, footprint.state_blocks * footprint.block_bytes)
 }
 
-/// Before the plan, so that it is seen if the plan fails.
+/// Called before the cache is sized, so that the user sees it if that fails.
 fn log_image_room(model: &Model, working_bytes: usize) {
     if model.max_image_tokens() > 0 {
         tracing::info!(

@@ -21,7 +21,7 @@ impl Slots {
         if wanted.len() > self.order.len() {
             return Err("a step has more adapters than there are slots".into());
         }
-        // Those that are there come first, so that none of them is replaced.
+        // Adapters that are loaded come first, so that none of them is replaced.
         for adapter in &wanted {
             let (slot, held) = self.order.remove(self.place(adapter).unwrap_or(0));
             if held != Some(adapter.id()) {

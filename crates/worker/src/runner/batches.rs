@@ -9,20 +9,21 @@ use super::terms::{place, replayed_sample_row, state_span};
 use super::{Runner, pooling};
 
 pub(super) struct Batches<'a> {
-    /// Each is fed the sample rows of the one before, without the host seeing them.
+    /// Each pass is fed the tokens that the one before has sampled, without the host seeing them.
     pub draft_passes: Vec<Batch<'a>>,
-    /// The span of each of their sample rows.
+    /// The span of each draft, in the order in which those passes sample them.
     pub drafted: Vec<usize>,
     pub main: Batch<'a>,
     /// For each span that samples, the first logits row to sample from. These come first, and in order.
     pub first_rows: Vec<usize>,
-    /// The spans whose prompts are scored. Their logits rows come next, from `first_scored` on, and then those to be pooled.
+    /// The spans whose prompts are scored. Their logits rows come next, from `first_scored` on, and then those to be
+    /// pooled.
     pub scored: Vec<(usize, Scoring<'a>)>,
     pub first_scored: usize,
 }
 
 impl Batches<'_> {
-    /// For a graph.
+    /// The sample rows for a graph that samples as well.
     pub fn sample_rows<'a>(&self, spans: &[Span], requests: &'a [SampleRequest]) -> Vec<SampleRow<'a>> {
         let sample_row = |request: &'a SampleRequest| {
             replayed_sample_row(self.first_rows[request.span] + request.drafts, request, &spans[request.span])
@@ -88,7 +89,7 @@ impl Runner {
         Ok(Batches { draft_passes, drafted, main, first_rows, scored, first_scored })
     }
 
-    /// For spans that have `depth` drafts so far.
+    /// The drafter's batch for spans that have `depth` drafts so far.
     fn draft_pass<'a>(
         &self,
         tokens: Vec<InputToken>,

@@ -34,7 +34,7 @@ pub struct Encoder {
     backend: Box<dyn Backend>,
     device_runner: Box<dyn DeviceRunner>,
     max_tokens: usize,
-    /// By their images' hashes, from the one that was used longest ago.
+    /// Encoded images by their hashes, from the one that was used longest ago.
     kept: LinkedHashMap<[u8; 32], Tensor>,
     kept_bytes: usize,
     max_bytes: usize,
@@ -114,7 +114,7 @@ impl Encoder {
         Ok(features)
     }
 
-    /// One slice, as [`sconce_engine::Executor::encode`] says.
+    /// Encodes one slice, as [`sconce_engine::Executor::encode`] says.
     pub fn encode(&mut self, image: &MediaItem, step_tokens: usize, merging: Merging) -> Result<()> {
         if let Some(encoded) = self.run_slice(image, step_tokens, merging)? {
             self.kept_bytes += bytes(&encoded);
@@ -124,7 +124,7 @@ impl Encoder {
         Ok(())
     }
 
-    /// At least one layer. After the last it returns the image's rows.
+    /// Takes the image through at least one more layer. After the last it returns the image's rows.
     fn run_slice(
         &mut self,
         image: &MediaItem,

@@ -40,7 +40,7 @@ struct Forwarded {
     selected: Selected,
     /// For each span that samples, the first logits row to sample from. These come first, and in order.
     first_rows: Vec<usize>,
-    /// All but its tokens.
+    /// The step's results, still without tokens.
     outcome: Outcome,
     /// Whether a graph has sampled some of its rows already.
     is_partly_sampled: bool,
@@ -51,14 +51,15 @@ struct Forwarded {
 struct Sampled {
     /// The span of each sample.
     spans: Vec<usize>,
-    /// All but its tokens.
+    /// The step's results, still without tokens.
     outcome: Outcome,
-    /// Whether a captured graph has sampled the first of them, and whether the sampler has been called for any others.
+    /// Whether the first samples are still to be collected from a captured graph.
     in_graph: bool,
+    /// Whether the sampler has been called apart from any graph.
     after_graph: bool,
     /// The span of each draft that its graph makes.
     drafted: Vec<usize>,
-    /// The samples that came back with those.
+    /// The samples that came back together with those drafts.
     collected: SampleResults,
 }
 
@@ -170,6 +171,7 @@ impl Runner {
         Ok(())
     }
 
+    /// Runs one pass of the drafter, and samples it greedily.
     fn draft(&mut self, batch: &Batch) -> candle_core::Result<()> {
         let selected = match self.device_runner.replay(batch, None)? {
             Some(Replayed::Logits(logits)) => Selected::Logits(logits),
@@ -180,7 +182,7 @@ impl Runner {
         self.sample_rows(Stage::Draft, &selected, greedy.collect())
     }
 
-    /// Returns whether a captured graph has sampled the `requests` too.
+    /// Starts a step's passes. Returns whether a captured graph has sampled the `requests` too.
     fn start(&mut self, spans: &[Span], requests: Option<&[SampleRequest]>) -> Result<bool, Fault> {
         // Logits that a graph has sampled in full are still held.
         self.forwarded = None;
@@ -231,7 +233,7 @@ impl Runner {
         Ok(is_partly_sampled)
     }
 
-    /// Returns whether a graph has run it. If not, nothing has been done.
+    /// Runs the drafter's passes, the model's and the samples as one graph. If it returns false, it has done nothing.
     fn replay_round(
         &mut self,
         batches: &Batches,

@@ -5,7 +5,7 @@ use sconce_engine::Span;
 use sconce_models::CausalLm;
 use sconce_ops::{Activation, Backend, Batch};
 
-/// Adds those rows to the batch's logits rows, and gives an encoder's rows their positions.
+/// Adds the rows to be pooled to the batch's logits rows, and gives an encoder's rows their positions.
 pub fn select(network: &CausalLm, spans: &[Span], batch: &mut Batch) {
     let mut first = 0;
     for span in spans {
@@ -20,7 +20,7 @@ pub fn select(network: &CausalLm, spans: &[Span], batch: &mut Batch) {
     }
 }
 
-/// By their spans, and through the classifier if there is one. They are the rows of `hidden` from `first` on.
+/// Each span's pooled rows, after the classifier if there is one. They are the rows of `hidden` from `first` on.
 pub fn hidden_states(
     (network, backend): (&CausalLm, &dyn Backend),
     spans: &[Span],

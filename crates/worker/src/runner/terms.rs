@@ -9,7 +9,7 @@ use sconce_ops::{
 
 use super::encoder::as_image;
 
-/// The state, if there is one, comes last.
+/// The engine's groups for a cache of this shape. The state, if there is one, comes last.
 pub fn cache_groups(shape: &CacheShape, footprint: Footprint) -> Vec<CacheGroup> {
     let paged = shape.groups.iter().map(|group| group.window.map_or(CacheGroup::Full, CacheGroup::Window));
     paged.chain(shape.delta.map(|_| CacheGroup::State(footprint.state_blocks))).collect()
@@ -28,7 +28,8 @@ pub fn top_logprobs(top: usize) -> LogprobsSpec<'static> {
     LogprobsSpec { top, tokens: None, processed: false, normalised: true }
 }
 
-/// Gives the batch its positions, its share in each group of the cache, and its pending spans. `rows` are a span's start and count.
+/// Gives the batch its positions, its share in each group of the cache, and its pending spans. `rows` are a span's
+/// start and count.
 pub fn place<'a>(
     (layout, tower): (&CacheLayout, Option<&dyn VisionTower>),
     batch: &mut Batch<'a>,
@@ -42,7 +43,7 @@ pub fn place<'a>(
             batch.positions.extend(tower.token_positions(&images, start..start + count));
         }
     }
-    let state_group = layout.groups.iter().position(|group| matches!(group, CacheGroup::State(_)));
+    let state_group = layout.state_group();
     let run = |span: &Span<'a>, accepted| Some(state_span(&span.after(accepted), &span.tables[state_group?]));
     batch.runs = spans.clone().filter_map(|span| run(span, 0)).collect();
     if spans.clone().any(|span| matches!(span.drafts, Drafts::Drafter(_))) {
@@ -66,6 +67,7 @@ pub fn place<'a>(
     }
 }
 
+/// Where a span reads its recurrent state, and after which rows it writes it. `own` is its sequence's state.
 pub fn state_span<'a>(span: &Span<'a>, own: &'a [u32]) -> StateSpan<'a> {
     let snapshots = span.snapshots.iter().map(|snapshot| (snapshot.at - span.start, &snapshot.blocks[..]));
     let draft_states =
@@ -109,7 +111,7 @@ pub fn sample_row<'a>(row: usize, request: &'a SampleRequest) -> SampleRow<'a> {
     }
 }
 
-/// For a replay, which finds the drafts and a token that the host has not seen in its batch.
+/// A [`sample_row`] for a replayed graph, which finds the drafts and a token that the host has not seen in its batch.
 pub fn replayed_sample_row<'a>(row: usize, request: &'a SampleRequest, span: &Span) -> SampleRow<'a> {
     let mut sample_row = sample_row(row, request);
     if let Drafts::Given(_) = span.drafts {

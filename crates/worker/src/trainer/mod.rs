@@ -1,5 +1,5 @@
-//! Weights that a trainer broadcasts over NCCL, as with vLLM's `nccl` backend. Every card takes part, and the first writes what
-//! it gets to a safetensors file without a name. From there they are loaded like any others.
+//! Weights that a trainer broadcasts over NCCL, as with vLLM's `nccl` backend. Every card takes part, and the first
+//! writes what it gets to a safetensors file without a name. From there they are loaded like any others.
 
 mod store;
 
@@ -16,7 +16,7 @@ use serde_json::json;
 use crate::placement::in_parallel;
 
 pub struct Trainer {
-    /// For each rank.
+    /// One for each rank.
     receivers: Vec<Receiver>,
 }
 
