@@ -11,7 +11,7 @@ use crate::{Activation, DeltaShape, DeltaWeights, Norm, Precision};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mask {
     Causal,
-    /// Those of its own image. See [`crate::Batch::images`].
+    /// The later rows of its own image. See [`crate::Batch::images`].
     BidirectionalImages,
     /// All of its span.
     Bidirectional,
@@ -36,12 +36,12 @@ impl KvGroup {
         Self { heads, kv_heads, head_dim, window: None, gated: false, mask: Mask::Causal }
     }
 
-    /// From one query head to the next in a row of the projection.
+    /// The distance from one query head to the next in a row of the projection.
     pub(crate) fn query_stride(&self) -> usize {
         self.head_dim << usize::from(self.gated)
     }
 
-    /// Of a row of the projection.
+    /// The width of a row of the projection.
     pub(crate) fn projected_width(&self, projected: Projected) -> usize {
         self.heads * self.query_stride() + projected as usize * self.kv_heads * self.head_dim
     }
@@ -104,7 +104,7 @@ pub struct CacheShape {
 }
 
 impl CacheShape {
-    /// With one group, and nothing else.
+    /// A cache with one group and no recurrent layers.
     pub fn of(layers: usize, group: KvGroup, precision: Precision) -> Self {
         Self { layers, groups: vec![group], precision, delta: None }
     }
@@ -130,7 +130,7 @@ impl CacheShape {
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
     pub block_bytes: usize,
-    /// For the recurrent state of one sequence.
+    /// How many blocks the recurrent state of one sequence takes.
     pub state_blocks: usize,
 }
 
@@ -184,7 +184,7 @@ impl Span<'_> {
     }
 }
 
-/// In time, down and across. All three are the same outside images.
+/// A token's position in time, height and width, as M-RoPE has it. All three are the same outside images.
 pub type Position = [u32; 3];
 
 /// Rotary position embedding: dimension `i` turns with dimension `i + frequencies.len()`.

@@ -14,7 +14,7 @@ use crate::{
 #[derive(Clone, Copy, Debug)]
 pub struct EncoderWorkspace {
     pub rows: usize,
-    /// From a [`crate::Trace`].
+    /// The bytes of activations for each row, from a [`crate::Trace`].
     pub row_bytes: usize,
 }
 

@@ -30,12 +30,12 @@ impl DeltaShape {
         2 * self.key_heads * self.key_dim + self.value_width()
     }
 
-    /// With padding to a multiple of 8, which keeps rows aligned for any number of heads.
+    /// The width of a row of the projection. It is padded to a multiple of 8, to align rows for any number of heads.
     pub fn projected_width(&self) -> usize {
         (self.channels() + self.value_width() + 2 * self.value_heads).next_multiple_of(8)
     }
 
-    /// Of the scratch row in which a GPU's chunked kernels keep a token's queries, keys, factors and decays.
+    /// The width of the scratch row in which a GPU's chunked kernels keep a token's queries, keys, factors and decays.
     pub(crate) fn prepared_width(&self) -> usize {
         (2 * self.key_heads * self.key_dim + 36 * self.value_heads).next_multiple_of(64)
     }
@@ -98,7 +98,7 @@ impl StateSpan<'_> {
         self.writes.last().map_or(0, |stop| stop.0)
     }
 
-    /// Kernels follow these numbers blindly.
+    /// Kernels do not check the runs' rows and blocks, so this does.
     pub(crate) fn check(runs: &[Self], rows: usize, state_blocks: usize, blocks: usize) -> Result<()> {
         let whole = |table: &[u32]| {
             table.len() == state_blocks && table.iter().all(|&block| (block as usize) < blocks)

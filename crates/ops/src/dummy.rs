@@ -60,7 +60,7 @@ pub struct QuantizedNoise {
 }
 
 impl QuantizedNoise {
-    /// If it `quantizes_activations`, its activations may be quantized.
+    /// With `quantizes_activations`, it has an activation scale, so a GEMM may quantize its input too.
     pub fn new(format: Format, shape: (usize, usize), quantizes_activations: bool) -> Self {
         // FP8 stays below 2, which also keeps clear of NaN.
         let mask = if matches!(format, Format::Fp8Rows | Format::Fp8Blocks) { 0xbf } else { 0xff };

@@ -14,7 +14,7 @@ pub trait RowSource: Sync {
     /// Fills `bytes` with exactly these rows.
     fn read(&self, rows: Range<usize>, bytes: &mut [u8]) -> std::io::Result<()>;
 
-    /// Of each of these rows, only these bytes.
+    /// Reads only the bytes `columns` of each of these rows.
     fn read_columns(
         &self,
         rows: Range<usize>,
@@ -53,7 +53,7 @@ pub fn cut_columns(
     Ok(())
 }
 
-/// A matrix of this type and shape.
+/// A matrix of zeros, of this type and shape.
 pub struct Zeros(pub Precision, pub (usize, usize));
 
 impl RowSource for Zeros {
@@ -198,7 +198,7 @@ impl GemmInput<'_> {
 }
 
 impl Epilogue<'_> {
-    /// All of it that follows the bias.
+    /// Runs the part of the epilogue that follows the bias.
     pub(crate) fn activate(self, backend: &dyn Backend, x: Activation) -> Result<Activation> {
         match self.gelu {
             Some(form) => backend.gelu(x, form),

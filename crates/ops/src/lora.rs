@@ -22,7 +22,7 @@ impl LoraShape {
         self.max_rank.next_multiple_of(16)
     }
 
-    /// Of all slots, on a GPU.
+    /// How many elements all the slots take on a GPU.
     pub fn elements(&self) -> usize {
         let each_rank = self.parts.iter().map(|outputs| self.inputs + outputs).sum::<usize>();
         each_rank.saturating_mul(self.slots).saturating_mul(self.padded_rank())
@@ -38,7 +38,7 @@ impl LoraShape {
         firsts.zip(parts).filter_map(|(first, part)| Some((first, part.as_ref()?)))
     }
 
-    /// Kernels follow these sizes blindly.
+    /// Kernels do not check an adapter's sizes, so this does.
     pub(crate) fn check(&self, slot: usize, parts: &[Option<LoraPart>]) -> Result<()> {
         let fits = |(part, &outputs): (&Option<LoraPart>, _)| {
             part.as_ref().is_none_or(|LoraPart { a, b }| {
@@ -63,10 +63,11 @@ pub struct LoraPart {
 }
 
 pub trait Lora: Send + Sync {
-    /// Steps that have been started still get what the slot had before. It is quickest with the activations' type.
+    /// Fills a slot. Steps that have been started still get what it had before. Matrices in the activations' type load
+    /// fastest.
     fn load(&self, slot: usize, parts: &[Option<LoraPart>]) -> Result<()>;
 
-    /// Adds to `y` what each row's adapter makes of `x`. `adapters` are as in [`crate::Inputs`].
+    /// Adds to `y` what each row's adapter makes of `x`. `adapters` has each row's slot plus 1, or 0 for none.
     fn add(
         &self,
         backend: &dyn Backend,

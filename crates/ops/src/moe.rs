@@ -8,7 +8,7 @@ use crate::{ActFn, Activation, Backend, GemmInput, Prologue, Shard};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Routing {
-    /// Those that the router's softmax chooses among.
+    /// How many experts the router's softmax chooses among.
     pub experts: usize,
     pub top_k: usize,
     /// Whether the weights of a row's chosen experts are scaled to add up to 1.
@@ -16,7 +16,7 @@ pub struct Routing {
     /// Whether every row also takes one more expert, weighted by the sigmoid of one more logit.
     pub has_shared_expert: bool,
     pub act_fn: ActFn,
-    /// In place of `act_fn`.
+    /// If given, it takes the place of `act_fn`.
     pub clamped: Option<ClampedSwiglu>,
 }
 
@@ -28,7 +28,7 @@ pub struct ClampedSwiglu {
 }
 
 impl Routing {
-    /// No release has half as many.
+    /// No released model has half as many.
     pub const MAX_EXPERTS: usize = 1024;
     /// With the shared expert, a warp has a lane for each.
     pub const MAX_TOP_K: usize = 31;
@@ -115,7 +115,7 @@ pub struct MoeShape {
     pub routing: Routing,
     pub router_outputs: usize,
     pub hidden: usize,
-    /// Of the widest expert.
+    /// The intermediate size of the widest expert.
     pub inner: usize,
 }
 

@@ -27,7 +27,7 @@ pub fn fp8_value(code: u8) -> f32 {
     fp8_as_f16(code).to_f32() * 256.0
 }
 
-/// The nearest, or the even one of two, up to the largest.
+/// Rounds to the nearest FP8 number, with ties to even, and saturates at [`FP8_MAX`].
 #[inline(always)]
 pub fn fp8_code(x: f32) -> u8 {
     /// Its last bit is worth the least subnormal.
@@ -57,7 +57,7 @@ impl IntFormat {
         1 << (self.bits - 1)
     }
 
-    /// Of one row.
+    /// How many groups a row has.
     pub fn groups(self, inputs: usize) -> usize {
         self.group_size.map_or(1, |size| inputs.div_ceil(size))
     }
@@ -83,9 +83,9 @@ pub enum Format {
 }
 
 impl Format {
-    /// Those that activations can be quantized to as well, in the order of `Span` in `quantize.cu`.
+    /// The formats that activations can be quantized to as well, in the order of `Span` in `quantize.cu`.
     pub const FLOATS: [Self; 3] = [Self::Fp8Rows, Self::Fp8Blocks, Self::Nvfp4];
-    /// The commonest of its kind.
+    /// The commonest integer format.
     pub const INT4: Self = Self::Int(IntFormat { bits: 4, group_size: Some(128), symmetric: true });
     /// Enough to reach every kernel, with each way to scale.
     pub const ALL: [Self; 7] = [
@@ -111,7 +111,7 @@ impl Format {
         }
     }
 
-    /// Of one row.
+    /// The bytes of one row's codes.
     pub fn qweight_bytes(self, inputs: usize) -> usize {
         inputs / (8 / self.bits())
     }
@@ -175,7 +175,7 @@ pub trait Quantized: Sync {
     /// If its activations may be quantized to its own format, their global scale, which is 1 for FP8.
     fn activation_scale(&self) -> io::Result<Option<f32>>;
 
-    /// Of each of these rows of codes, only these bytes.
+    /// Reads only the bytes `columns` of each of these rows of codes.
     fn read_qweight_columns(
         &self,
         rows: Range<usize>,

@@ -13,7 +13,7 @@ const SPIN_TIME: Duration = Duration::from_millis(2);
 const NAP: Duration = Duration::from_micros(100);
 
 struct Group {
-    /// At all barriers so far.
+    /// How many ranks have arrived, over all barriers so far.
     arrivals: AtomicUsize,
     aborted: AtomicBool,
     /// For each rank, what it has brought to even and to odd barriers. None is two barriers ahead of another.

@@ -47,7 +47,7 @@ pub const GREEDY: SampleRow = SampleRow {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum NeededLogits {
     All,
-    /// The others may be anything lower, so ranks need not gather them.
+    /// Only its best logit. The others may be anything lower, so ranks need not gather them.
     Best,
 }
 
@@ -80,7 +80,7 @@ pub enum LogitIds {
 }
 
 impl LogitIds {
-    /// Of a row of [`crate::Backend::best_logits`]: the logit, its token, and padding.
+    /// The width of a row of [`crate::Backend::best_logits`]: the logit, its token, and padding.
     pub const BEST_WIDTH: usize = 4;
 }
 
@@ -90,7 +90,7 @@ pub struct Penalties<'a> {
     pub output: &'a [u32],
     /// Only for a replay: the output goes on with so many of the batch's tokens, which end with this row's.
     pub fed: usize,
-    /// Tells a replay whose they are, so that it counts only the output that is new.
+    /// Identifies the sequence, so that a replay counts only the output that is new.
     pub sequence: (u64, usize),
     /// Divides the positive logits, and multiplies the negative ones, of tokens in the prompt or output.
     pub repetition: f32,

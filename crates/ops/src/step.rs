@@ -27,8 +27,8 @@ pub enum Stage {
     Draft,
 }
 
-/// A span whose sequence was in the step before, of which the host has not seen how many drafts it accepts. The batch has
-/// the span as it is if none is. Each that is moves it one position on, and its table has room for that.
+/// A span whose sequence had drafts in the step before, where the host has not yet seen how many were accepted. The
+/// batch has the span as if none were. Each accepted draft moves it one position on, and its table has room for that.
 #[derive(Debug)]
 pub struct PendingSpan<'a> {
     /// Its index among the batch's spans.
@@ -81,7 +81,7 @@ impl Batch<'_> {
             .map(|index| &self.pending[index])
     }
 
-    /// The pending spans, each after its rows.
+    /// Each pending span's rows in the batch, and the span.
     #[cfg(feature = "cuda")]
     pub(crate) fn pending_rows(&self) -> Vec<(Range<usize>, &PendingSpan<'_>)> {
         let lengths = match self.groups.first() {
@@ -106,7 +106,7 @@ pub struct Inputs<'a> {
     /// `[rows, 3]`.
     pub positions: Tensor,
     pub logits_indices: Tensor,
-    /// As in [`Batch`], one for each row.
+    /// For each row, the slot of its adapter plus 1, or 0.
     pub adapters: Tensor,
 }
 
@@ -118,7 +118,7 @@ pub type Network<'a> = &'a mut dyn FnMut(Inputs) -> Result<Activation>;
 #[derive(Clone, Copy)]
 pub struct Networks<'a> {
     pub forward: &'a dyn Fn(Stage, Inputs) -> Result<Activation>,
-    /// From final hidden states.
+    /// Makes logits from final hidden states.
     pub logits: &'a dyn Fn(Stage, &Activation, NeededLogits) -> Result<Activation>,
 }
 
@@ -145,7 +145,7 @@ pub struct BlockCopy<'a> {
 }
 
 impl BlockCopy<'_> {
-    /// Kernels follow these numbers blindly.
+    /// Kernels do not check the blocks' numbers, so this does.
     pub(crate) fn check(&self, [blocks, host_blocks]: [usize; 2]) -> Result<()> {
         let fits = |&[block, host]: &[u32; 2]| (block as usize) < blocks && (host as usize) < host_blocks;
         if self.pairs.len() > blocks || !self.pairs.iter().all(fits) {
@@ -181,7 +181,7 @@ pub trait DeviceRunner: Send {
         Ok(false)
     }
 
-    /// The sample rows of the earliest replay that is not collected. There may be two such.
+    /// The results of the earliest replay that has not been collected. Up to two may be waiting.
     fn collect_replayed(&mut self) -> Result<SampleResults> {
         candle_core::bail!("nothing was replayed")
     }

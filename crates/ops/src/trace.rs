@@ -15,7 +15,7 @@ use crate::{
     Precision, QkNorm, Shard, Softmax,
 };
 
-/// For all of a trace's results together. No real model comes near it, and a config can claim any size.
+/// A limit on all of a trace's results together, since a config can claim any size. No real model comes near it.
 const MAX_ELEMENTS: usize = 1 << 27;
 
 #[derive(Clone, Copy, Default)]
@@ -24,7 +24,7 @@ struct Count {
     peak: usize,
 }
 
-/// By their type and width.
+/// Counts of activations, by their type and width.
 type Counts = Arc<Mutex<HashMap<(DType, usize), Count>>>;
 
 fn update(counts: &Counts, class: (DType, usize), change: impl FnOnce(&mut Count)) {

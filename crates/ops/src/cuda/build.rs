@@ -5,12 +5,12 @@ use std::fmt;
 use candle_core::{Result, bail};
 
 const FIRST_BLACKWELL: i32 = 100;
-/// Of driver 615, the first whose compiler is known to be right for nested branches on Blackwell.
+/// The CUDA version of driver 615, the first whose compiler is known to be right for nested branches on Blackwell.
 const BLACKWELL_JIT: Version = Version(13, 4);
 
 pub const BUILD: Build = include!(concat!(env!("OUT_DIR"), "/build.rs"));
 
-/// Of CUDA or of cuBLAS: major and minor.
+/// A major and minor version of CUDA or of cuBLAS.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(pub i32, pub i32);
 
@@ -23,9 +23,9 @@ impl fmt::Display for Version {
 pub struct Build {
     nvcc: &'static str,
     pub(super) cuda: Version,
-    /// Those with machine code. The driver compiles the PTX for any other.
+    /// The compute capabilities with machine code. The driver compiles the PTX for any other.
     cards: &'static [i32],
-    /// Of the toolkit, if that had cuBLAS.
+    /// The toolkit's folder with cuBLAS, if it had one.
     pub(super) cublas_folder: Option<&'static str>,
 }
 

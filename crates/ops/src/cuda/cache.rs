@@ -37,7 +37,7 @@ impl BatchCache<'_> {
         }
     }
 
-    /// All but where the queries go.
+    /// The arguments of the cache write, except the address of the queries.
     fn write_args(
         &self,
         kv_layer: KvLayer,

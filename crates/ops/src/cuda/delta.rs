@@ -11,7 +11,7 @@ use crate::plan::{Path, cells_per_layer, page_bytes};
 use crate::{Activation, DeltaShape, DeltaWeights};
 
 const THREADS: usize = 256;
-/// Of 16 values, in a head's state.
+/// How many strips of 16 values a head's state has.
 const STRIPS: usize = 8;
 /// How many blocks share out the rows of a long run that is shifted.
 const SHIFTING_BLOCKS: usize = 64;

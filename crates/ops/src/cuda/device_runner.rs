@@ -28,7 +28,7 @@ use crate::{
 /// Enough for cuBLAS to load its kernels for large GEMMs, and little enough to take no time.
 const WARM_UP_ROWS: usize = 512;
 
-/// How many steps have had each number of rows, and which graph's, if one ran them.
+/// Counts steps by their number of rows and, if a graph ran them, by the rows that they were padded to.
 #[derive(Clone, Default)]
 pub struct GraphUse(Arc<Mutex<StepCounts>>);
 
@@ -63,10 +63,10 @@ struct CapturedGraph {
 }
 
 pub struct GpuRunner {
-    /// First, since NCCL waits for them before it lets go of a communicator.
+    /// Declared first so that they are dropped first: NCCL waits for them before it lets go of a communicator.
     graphs: BTreeMap<(Kind, Padding), CapturedGraph>,
     cuda: Cuda,
-    /// Before the pages, which its copies use.
+    /// Dropped before the pages, which its copies use.
     host_blocks: Option<HostBlocks>,
     pages: Pages,
     stager: Stager,
@@ -116,7 +116,7 @@ impl GpuRunner {
         Ok(())
     }
 
-    /// The first launch after an upload.
+    /// Applies the changes of the resident lists and the choices. It has to be the first launch after an upload.
     fn apply_patches(&self) -> Result<()> {
         let args = PatchArgs { words: self.staged.address, sampled_id: self.sampler.sampled_id.address };
         // SAFETY: the stager has put the patches in these words, their places are within them, and it has checked the samples.
@@ -200,12 +200,12 @@ impl GpuRunner {
         result.ok_or_else(|| candle_core::Error::msg("a graph has no pass"))
     }
 
-    /// Returns whether larger graphs are worth trying. Batches of nothing but padding do, since no launch of a graph
-    /// depends on what a batch holds.
+    /// Records a graph, and returns whether larger ones are worth trying. It uses batches of nothing but padding, since
+    /// no launch of a graph depends on what a batch holds.
     fn capture(&mut self, kind: Kind, padding: Padding, model: Networks) -> Result<bool> {
         let (passes, empty) = (self.passes(kind, padding), Batch::default());
         let layouts = self.send(&Vec::from_iter(passes.iter().map(|pass| (&empty, Some(pass.1)))))?;
-        // For real first, so that whatever has to be allocated or loaded is.
+        // It runs once before it is recorded, since a recording may not allocate or load anything.
         let launch = || self.launch_whole(kind, &passes, &layouts, model);
         self.cuda.has_waited.store(false, Ordering::Relaxed);
         launch()?;

@@ -24,9 +24,9 @@ pub struct Gpu {
     pub(super) stream: Arc<CudaStream>,
     pub(super) blas: Arc<CudaBlas>,
     pub(super) blas_lt: Arc<CublasLt>,
-    /// For cuBLAS, and for any one of our kernels.
+    /// Scratch memory for cuBLAS, and for any one of our kernels at a time.
     pub(super) workspace: Buffer,
-    /// In BF16 and in F16, each without dependent launch and with, once they are asked for.
+    /// The kernels for BF16 and for F16, each without and with dependent launch. A set is loaded when first asked for.
     kernels: Arc<Mutex<[Option<Arc<Kernels>>; 4]>>,
 }
 
@@ -50,7 +50,7 @@ impl Gpu {
         unsafe {
             let (handle, address) = (*blas.handle(), workspace.address as *mut _);
             cublas::sys::cublasSetWorkspace_v2(handle, address, BLAS_WORKSPACE_BYTES).result().w()?;
-            // Or the parts of a split sum would be rounded to 16 bits.
+            // Without this mode, the parts of a split sum would be rounded to 16 bits.
             let mode = cublas::sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
             cublas::sys::cublasSetMathMode(handle, mode).result().w()?;
         }

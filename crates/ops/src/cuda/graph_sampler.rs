@@ -1,4 +1,4 @@
-//! Sample rows that are known before their step starts. They go up with its inputs, and its graph makes them.
+//! Sample rows that are known before their step starts. They are uploaded with its inputs, and its graph samples them.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -18,10 +18,10 @@ use crate::{Batch, Penalties, SampleResults, SampleRow};
 pub struct GraphSampler {
     cuda: Cuda,
     packer: Packer,
-    /// Of the sequences with penalties in the latest step.
+    /// The history of each sequence that had penalties in the latest step.
     histories: HashMap<(u64, usize), History>,
     sampled_tokens: Buffer,
-    /// A step's results may come back before those of the step before it have been read.
+    /// Buffers for results. There are two, since a step may end before the results of the one before have been read.
     spare: Vec<Pinned>,
     unread: VecDeque<(Pinned, Vec<OutputRange>)>,
 }
@@ -41,7 +41,8 @@ impl GraphSampler {
 
     /// Adds each pass's sample rows to a staged step, unless there is no room for them or for their results.
     ///
-    /// A drafter's tokens get places one after another. Those of the last pass start again at 0.
+    /// In `sampled_id`, the tokens of the drafter's passes follow each other, and those of the last pass start again at
+    /// 0.
     pub fn stage(
         &mut self,
         passes: &[(&Batch, &Layout, &[SampleRow])],
@@ -107,7 +108,7 @@ impl GraphSampler {
         Ok(stager.choices_fit().then_some(output_ranges))
     }
 
-    /// With a block for each row that there may be.
+    /// Launches the sampler for every row of the section, padding included, so that a graph can record it.
     pub fn launch(
         &self,
         logits: &Tensor,

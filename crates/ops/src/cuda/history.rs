@@ -15,7 +15,7 @@ pub struct History {
 }
 
 impl History {
-    /// `penalties` are those of the last call, with perhaps more output.
+    /// Counts the output that is new since the last call, whose `penalties` were otherwise the same.
     pub fn follow(&mut self, penalties: Penalties) {
         if penalties.output.len() < self.counted_output {
             *self = Self::default();
@@ -27,7 +27,7 @@ impl History {
         self.counted_output = penalties.output.len();
     }
 
-    /// As in [`HistoryEntry`].
+    /// Twice the token's count in the output, plus 1 if the prompt counts and has it.
     pub fn uses(&self, token: u32) -> u32 {
         self.places.get(&token).map_or(0, |&place| self.entries[place].uses)
     }

@@ -30,9 +30,9 @@ pub struct HostBlocks {
     cuda: Cuda,
     stream: Arc<CudaStream>,
     kernel: Kernel<BlockCopyArgs>,
-    /// All but what a copy says. `first` is where the ring goes on.
+    /// The arguments that all copies share. Its `first` is the next free place in the ring.
     args: BlockCopyArgs,
-    /// On the device, and on the host.
+    /// How many blocks the device has, and how many the host.
     blocks: [usize; 2],
     ring: Pinned,
     unfinished: VecDeque<Unfinished>,

@@ -38,7 +38,7 @@ fn best_module<'a>(modules: &'a [Module], name: &str, card: i32) -> Option<&'a M
 struct Loaded<'a> {
     stream: &'a Arc<CudaStream>,
     module: Arc<CudaModule>,
-    /// Of the activations' type.
+    /// The suffix of the kernels for the activations' type.
     suffix: &'static str,
     overlaps: bool,
 }
@@ -67,7 +67,7 @@ impl<'a> Loaded<'a> {
         self.sharing(name, 0)
     }
 
-    /// A typed one with dynamic shared memory.
+    /// A kernel for the activations' type that may have this much dynamic shared memory.
     fn sharing<A>(&self, name: &str, shared_bytes: usize) -> Result<Kernel<A>> {
         let kernel = Kernel { shared_bytes, ..self.untyped(&format!("{name}_{}", self.suffix))? };
         if shared_bytes > 0 {
@@ -90,7 +90,7 @@ impl<'a> Loaded<'a> {
     }
 }
 
-/// It takes the struct `A`.
+/// A kernel whose one argument is the struct `A`.
 pub struct Kernel<A> {
     name: String,
     function: CudaFunction,
@@ -102,7 +102,7 @@ pub struct Kernel<A> {
 }
 
 impl<A> Kernel<A> {
-    /// For another stream, where it overlaps nothing.
+    /// The same kernel on another stream, where it overlaps nothing.
     pub fn on(&self, stream: Arc<CudaStream>) -> Self {
         Self { name: self.name.clone(), function: self.function.clone(), overlaps: false, stream, ..*self }
     }
@@ -114,7 +114,7 @@ impl<A> Kernel<A> {
         unsafe { self.launch_sharing(grid, threads, self.shared_bytes, args) }
     }
 
-    /// With less dynamic shared memory than it may have.
+    /// [`Self::launch`] with less dynamic shared memory than the kernel may have.
     ///
     /// # Safety
     /// As for [`Self::launch`], and that memory is enough for `args`.
@@ -162,7 +162,7 @@ impl<A> Kernel<A> {
 /// For a 16-bit cache and an FP8 one, and for each of [`HEAD_SIZES`].
 pub type AttentionKernels = [Vec<Kernel<AttentionArgs>>; 2];
 
-/// Those that need sm_89.
+/// The kernels that need the FP8 instructions of sm_89.
 pub struct QuantKernels {
     pub quantize_rows: Kernel<QuantizeArgs>,
     pub add_norm: Kernel<AddNormQuantArgs>,

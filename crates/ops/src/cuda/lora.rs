@@ -11,7 +11,7 @@ use crate::{Activation, Backend, Lora, LoraPart, LoraShape};
 pub struct GpuLora {
     cuda: Cuda,
     shape: LoraShape,
-    /// As in [`LoraArgs`].
+    /// This buffer and the next three are laid out as [`LoraArgs`] says.
     a: Buffer,
     b: Buffer,
     ranks: Buffer,

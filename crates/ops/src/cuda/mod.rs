@@ -75,7 +75,7 @@ pub struct Shared {
     arena: Arena,
     reductions: Arc<Reductions>,
     uploader: Arc<upload::Uploader>,
-    /// If there are quantized weights.
+    /// Only a model with quantized weights has it.
     scratch: Option<Scratch>,
     /// Each rope's frequencies and axes on the device.
     ropes: Mutex<Vec<(Rope, Tensor, Tensor)>>,
@@ -84,7 +84,7 @@ pub struct Shared {
     has_waited: AtomicBool,
     /// During a forward pass, the address of how many of its rows are not padding.
     live_rows: AtomicU64,
-    /// If it is one of several ranks.
+    /// Only one of several ranks has it.
     communicator: Option<Communicator>,
 }
 

@@ -16,7 +16,7 @@ use crate::Rank;
 
 /// 2.24, whose API the bindings are for.
 pub(super) const OLDEST_NCCL: i32 = 22_400;
-/// For calls that are under way when a communicator is aborted. A call that takes longer is waiting for a lost rank.
+/// How long an abort waits for a call that is under way. A call that takes longer is waiting for a lost rank.
 const ABORT_PATIENCE: Duration = Duration::from_secs(1);
 /// NCCL chooses its protocol by size, and connects each as it is first used.
 const SELF_TEST_ELEMENTS: [usize; 2] = [8, 1 << 18];
@@ -27,7 +27,8 @@ pub(super) fn described(NcclError(code): NcclError) -> Error {
     Error::msg(format!("NCCL: {}", text.to_string_lossy()))
 }
 
-/// Leaves `work` to itself if it takes longer. NCCL waits for its peers without a limit.
+/// Runs `work` on a thread of its own, and abandons it after `patience`, since NCCL waits for its peers without a
+/// limit.
 pub(super) fn within<T: Send + 'static>(
     patience: Duration,
     work: impl FnOnce() -> Result<T> + Send + 'static,
@@ -94,7 +95,7 @@ impl Drop for Comm {
 pub struct Communicator {
     pub(super) rank: Rank,
     own: Arc<Comm>,
-    /// Of all ranks.
+    /// Every rank's communicator, so that any rank can abort them all.
     all: Vec<std::sync::Weak<Comm>>,
 }
 
@@ -189,7 +190,7 @@ impl Communicator {
         self.together(|| self.own.with(gather)).map(drop)
     }
 
-    /// For all ranks.
+    /// Aborts the collectives of all ranks.
     pub(super) fn abort(&self) {
         self.rank.abort();
         self.all.iter().filter_map(std::sync::Weak::upgrade).for_each(|comm| comm.abort());

@@ -26,7 +26,7 @@ impl Pinned {
         Self::with_flags(gpu, len, 0)
     }
 
-    /// For kernels to read where it is.
+    /// Memory that kernels can reach in place, across the bus.
     pub fn mapped(gpu: &Gpu, len: usize) -> Result<Self> {
         Self::with_flags(gpu, len, sys::CU_MEMHOSTALLOC_DEVICEMAP)
     }

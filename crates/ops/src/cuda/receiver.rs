@@ -18,7 +18,7 @@ const DOWNLOAD_BYTES: usize = 32 << 20;
 
 pub struct Receiver {
     comm: Arc<Comm>,
-    /// For the trainer, at each step.
+    /// How long to wait for the trainer in each collective.
     patience: Duration,
 }
 

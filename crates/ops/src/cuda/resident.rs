@@ -28,7 +28,7 @@ pub enum Update<'a> {
 }
 
 pub struct ResidentLists {
-    /// In the device's buffer.
+    /// The lists' part of the device's buffer.
     region: Range<usize>,
     copy: Vec<u32>,
     lists: HashMap<Key, List>,
@@ -113,7 +113,7 @@ impl ResidentLists {
         *range = range.start.min(at)..range.end.max(at + 1);
     }
 
-    /// The caller has to send it.
+    /// Returns the changes since the last call, which the caller has to send.
     pub fn take_update(&mut self) -> Update<'_> {
         let mut changed = std::mem::take(&mut self.changed);
         match self.changed_range.take() {

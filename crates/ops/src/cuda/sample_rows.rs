@@ -61,7 +61,7 @@ impl PackedArgs {
         (row.fed, row.fed_count) = (fed.start as i32, fed.len() as i32);
     }
 
-    /// The row once its words and its result have these places, and the way to read that result.
+    /// Moves the row's words and its result to these places. Returns the row, and where to read that result.
     pub fn place(&self, words: usize, sampled: usize) -> (DeviceSampleRow, OutputRange) {
         let moved = |place: i32| if place == NONE { NONE } else { place + words as i32 };
         let DeviceSampleRow { mask, grammar, edits, listed, .. } = self.sample_row;
@@ -88,7 +88,7 @@ pub struct OutputRange {
 }
 
 impl OutputRange {
-    /// Of its result.
+    /// The index of the word after its result.
     pub fn end(&self) -> usize {
         self.sample_row.sampled as usize + self.sample_row.sampled_words()
     }

@@ -13,7 +13,7 @@ use crate::{LogprobsSpec, SampleResults, SampleRow, TokenLogprobs};
 
 /// The fewest groups that a block takes.
 const MIN_GROUPS: usize = 4;
-/// The kernel's keys have this room for an id.
+/// The kernel's keys have 23 bits for a token's id.
 const MAX_TOKENS: usize = 1 << 23;
 
 /// A buffer on each side, of which the first `used` words belong to launches that have not been read.
@@ -73,7 +73,7 @@ impl Sampler {
         })
     }
 
-    /// The tokens follow those that the step has sampled `in_graph`.
+    /// In `sampled_id`, the tokens follow the `in_graph` that the step's graph has sampled.
     pub fn sample(&mut self, logits: &Tensor, requests: &[SampleRow], in_graph: usize) -> Result<()> {
         let earlier = in_graph + self.results.len() + self.unread.len();
         if earlier + requests.len() > self.cuda.capacity.rows {

@@ -19,24 +19,24 @@ const MARGIN: f32 = 1e-3;
 /// What a model will use of a GPU.
 pub struct Needs {
     pub precision: Precision,
-    /// Its own, and its vision tower's.
+    /// The model's own cache, and its vision tower's.
     pub caches: Vec<CacheShape>,
     pub formats: BTreeSet<Format>,
-    /// Of experts, with `None` for 16 bits.
+    /// The formats of experts, with `None` for 16 bits.
     pub expert_formats: BTreeSet<Option<Format>>,
-    /// Of the copy of the head that drafts come from, whose activations are never quantized.
+    /// The format of the copy of the head that drafts come from, whose activations are never quantized.
     pub draft_format: Option<Format>,
     /// Whether activations may be quantized too.
     pub native: bool,
     pub offloads: bool,
     pub adapters: bool,
     pub graphs: bool,
-    /// All that it may take.
+    /// All the paths that it may take.
     pub paths: Paths,
 }
 
 impl Needs {
-    /// Of all models together.
+    /// The needs of all models together.
     pub fn all(precision: Precision) -> Self {
         let plain = |head_dim, precision| CacheShape::plain(1, 1, 1, head_dim, precision);
         let sizes = crate::plan::tiles::HEAD_SIZES.into_iter();
@@ -63,7 +63,7 @@ impl Needs {
         }
     }
 
-    /// Each as small as will reach its kernels, with the paths that it may do without.
+    /// The cases, each as small as will reach its kernels, with the paths to try leaving out if it fails.
     fn cases(&self) -> Vec<(Box<dyn Case>, &'static [Path])> {
         let (stored, offloaded_rows) = ([self.precision; 2], if self.offloads { 128 } else { 0 });
         let linear =
@@ -155,9 +155,9 @@ impl Needs {
 }
 
 pub struct Tested {
-    /// Those that have passed.
+    /// The paths that have passed.
     pub paths: Paths,
-    /// For each that has not: how it failed, and what takes its place.
+    /// For each path that has not: how it failed, and what takes its place.
     pub warnings: Vec<String>,
 }
 

@@ -62,7 +62,7 @@ pub fn describe(runs: &[StateSpan], capacity: &Capacity, words: &mut StateWords)
     work
 }
 
-/// For the chunked kernels. `words` has the runs' stops.
+/// Cuts runs into tiles for the chunked kernels. No tile crosses one of the stops, which `words` has.
 pub fn tiles(runs: &[DeviceSpan], words: &[u32]) -> Vec<DeltaTile> {
     let mut tiles = Vec::new();
     for (run, span) in (0..).zip(runs) {

@@ -19,7 +19,7 @@ pub struct Resident {
     _owner: Box<dyn Send + Sync>,
 }
 
-/// 0 for none.
+/// The address, or 0 if there is no memory.
 pub fn address_of(resident: &Option<Resident>) -> u64 {
     resident.as_ref().map_or(0, |resident| resident.address)
 }
@@ -81,7 +81,7 @@ impl Uploader {
         Ok(Resident { address: buffer.address, _owner: Box::new(buffer) })
     }
 
-    /// What is already whole in host memory, to the device's. `None` if it is empty.
+    /// Uploads a list that is already whole in host memory. Returns `None` if it is empty.
     pub fn upload_all<T: bytemuck::Pod>(&self, gpu: &Gpu, items: &[T]) -> Result<Option<Resident>> {
         let source: &[u8] = bytemuck::cast_slice(items);
         let load = Load { rows: source.len().div_ceil(16), row_bytes: 16, on_host: false };

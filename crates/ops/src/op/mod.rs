@@ -15,7 +15,7 @@ fn load<B: Backend + ?Sized>(backend: &B, x: &Activation) -> Result<Tensor> {
     backend.download(x)?.to_dtype(DType::F32)
 }
 
-/// In the activations' type.
+/// Makes an activation of a result on the host, rounded to the activations' type.
 pub fn store<B: Backend + ?Sized>(backend: &B, host: Tensor) -> Result<Activation> {
     backend.upload(&host.to_dtype(backend.precision().dtype())?.contiguous()?)
 }

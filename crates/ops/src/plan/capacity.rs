@@ -14,14 +14,14 @@ pub(crate) const CUBLASLT_ROWS: usize = 8;
 pub struct Capacity {
     pub rows: usize,
     pub sequences: usize,
-    /// The most that one sequence has in a step.
+    /// The most drafts that one sequence has in a step.
     pub drafts: usize,
-    /// Of one sequence, in tokens.
+    /// The most tokens of one sequence.
     pub length: usize,
     pub vocabulary: usize,
-    /// Of a row, in the buffers where logits are before they have the whole vocabulary.
+    /// The width of a row, summed over the buffers where logits are before they have the whole vocabulary.
     pub partial_logits: usize,
-    /// Of activations, from a [`crate::Trace`].
+    /// The bytes of activations for each row, from a [`crate::Trace`].
     pub row_bytes: usize,
     pub graphs: bool,
     /// The most inputs of any quantized weight, or 0.
@@ -84,7 +84,8 @@ impl Capacity {
         self.graph_rows(Stage::Draft).into_iter().filter(fits).collect()
     }
 
-    /// The same for batches with part of a prompt. Up to there, padding costs little beside reading the weights.
+    /// The sizes that have a graph for batches with part of a prompt. At these, padding costs little beside reading the
+    /// weights.
     pub(crate) fn mixed_graph_rows(&self) -> Vec<usize> {
         let max = self.rows.min(MAX_GRAPH_ROWS);
         let next = |&rows: &usize| (rows < max).then(|| max.min(rows + if rows < 64 { 16 } else { 32 }));

@@ -24,7 +24,7 @@ impl GemmChoice {
 pub struct KernelChoices {
     /// For up to 8, 16, 32 and 64 rows.
     pub gemm: [GemmChoice; ROWS.len()],
-    /// For prefill attention, on a card that has it.
+    /// Whether prefill attention uses `wgmma`, on a card that has it.
     pub wgmma: bool,
     /// Whether several blocks share a head of the delta rule, where there are few.
     pub splits_delta: bool,

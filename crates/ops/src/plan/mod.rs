@@ -26,14 +26,14 @@ pub struct DeviceInfo {
     pub multiprocessors: usize,
     pub shared_bytes_per_multiprocessor: usize,
     pub total_bytes: usize,
-    /// When it was opened.
+    /// What was free when the card was opened.
     pub free_bytes: usize,
     /// Whether its memory is the host's, as on GB10.
     pub integrated: bool,
 }
 
 impl DeviceInfo {
-    /// With this much memory, for a plan that is made without a card.
+    /// An H100 with this much memory, for a plan that is made without a card.
     pub fn h100(total_bytes: usize, free_bytes: usize) -> Self {
         Self {
             name: String::new(),

@@ -6,7 +6,7 @@ use super::DeviceInfo;
 use crate::abi::{MOE_DECODE_WARPS, MOE_TILE_ROWS, MoeChoice, MoeTile};
 use crate::{MoeShape, Precision};
 
-/// Of a weight, that a warp of the decode kernel takes.
+/// How many outputs of a weight a warp of the decode kernel takes.
 const STRIP_OUTPUTS: usize = 16;
 
 impl MoeShape {

@@ -96,7 +96,8 @@ pub struct Paths {
 }
 
 impl Paths {
-    /// Those on which a row's arithmetic depends on nothing but its own sequence. A prompt takes the kernels for decode.
+    /// The paths on which a row's arithmetic depends on nothing but its own sequence. A prompt takes the decode
+    /// kernels.
     pub fn batch_invariant() -> Self {
         let varying = [
             Path::Cublas,
@@ -113,7 +114,7 @@ impl Paths {
         }
     }
 
-    /// For a test of that path.
+    /// For a test of one native path, with nothing to fall back on.
     pub fn only(format: Format, path: Native) -> Self {
         Self { strict: true, ..Self::default() }.with(format, path)
     }

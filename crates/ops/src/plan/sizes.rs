@@ -17,7 +17,7 @@ pub(crate) const BLAS_WORKSPACE_BYTES: usize = 32 << 20;
 pub(crate) const MAX_SPLIT_BLOCKS: usize = BLAS_WORKSPACE_BYTES / (2 * 4 * SKINNY_GEMM_TILE_SUMS);
 /// No kernel has more sets of blocks that add up their parts.
 pub(crate) const COUNTERS: usize = 1 << 12;
-/// Of a row of the widest norm.
+/// The most partial sums of squares that a row of a fused norm may have.
 pub(crate) const MAX_SQUARE_PARTS: usize = 1024;
 
 /// One layer's share of a block. It has whole rows of every group, and room for a cell if there are states.
@@ -59,12 +59,12 @@ pub(crate) const MAX_PATCHES: usize = 1024;
 /// Room for 256 sequences with 6,000 different tokens each.
 const MAX_HISTORY_WORDS: usize = 3 << 20;
 
-/// With room to grow, for these many lists that have these many words in all.
+/// The words to set aside for these many lists with these many words in all, so that each has room to grow.
 pub(crate) fn resident_capacity(words: usize, lists: usize) -> usize {
     words.saturating_add(words / 8).saturating_add(16 * lists)
 }
 
-/// Of the page tables, and of the histories of a graph's sample rows.
+/// The room for the page tables, and for the histories of a graph's sample rows.
 pub(crate) fn resident_words(capacity: &Capacity, shape: &CacheShape) -> usize {
     let sequences = capacity.sequences.min(capacity.rows).min(u32::MAX as usize);
     let tables = |KvGroup { window, .. }: &KvGroup| {
@@ -77,7 +77,7 @@ pub(crate) fn resident_words(capacity: &Capacity, shape: &CacheShape) -> usize {
     shape.groups.iter().map(tables).fold(resident_capacity(histories, sequences), usize::saturating_add)
 }
 
-/// Of a step's inputs, with its sample rows.
+/// The room for a step's inputs, with its sample rows.
 pub(crate) fn staged_words(capacity: &Capacity, tilers: &[Tiler], shape: &CacheShape) -> Result<usize> {
     let rows = capacity.rows.min(u32::MAX as usize);
     let group = |tiler: &Tiler| {
@@ -122,8 +122,8 @@ fn sampler_words(capacity: &Capacity) -> usize {
     packed_words(capacity) + sampled_words(capacity) + GRAPH_SAMPLED_WORDS + capacity.rows
 }
 
-/// Of the buffers that quantized weights need: for a dequantized slab, and for the values and the scales of quantized
-/// activations. A slab of 5,120 rows is as much as cuBLAS needs to run at full speed.
+/// The sizes of the buffers that quantized weights need: for a dequantized slab, and for the values and the scales of
+/// quantized activations. A slab of 5,120 rows is as much as cuBLAS needs to run at full speed.
 pub(crate) fn scratch_bytes(capacity: &Capacity) -> [usize; 3] {
     let (inputs, rows) = (capacity.quantized_inputs, capacity.rows.next_multiple_of(SCALE_BLOCK));
     let wide = (2 * inputs * 5120).min(192 << 20).max(2 * inputs * SCALE_BLOCK);

@@ -49,9 +49,9 @@ pub struct Shape {
     pub code: Code,
     /// An index into [`ROWS`].
     pub size: usize,
-    /// Of a tile.
+    /// How many outputs a tile has.
     pub outputs: usize,
-    /// Of a step, in 16 bytes of each row of the weight.
+    /// How many 16-byte chunks of each row of the weight a step takes.
     chunks: usize,
 }
 

@@ -14,7 +14,7 @@ pub const HEAD_SIZES: [usize; 4] = [64, 128, 256, 512];
 /// The indices of the two kinds of attention kernel, in every pair of forms, tiles or merges.
 pub const DECODE: usize = 0;
 pub const PREFILL: usize = 1;
-/// A merge reads them one after another.
+/// The most parts that a context is split into, since a merge reads them one after another.
 const MAX_PARTS: usize = 144;
 
 /// One of the kernels' shapes.
@@ -53,7 +53,7 @@ impl Form {
         }
     }
 
-    /// As those of `attention_wgmma.cu` have it. The barriers come last.
+    /// As the `SHAPE` lines of `attention_wgmma.cu` have it. The barriers come last.
     pub fn wgmma(size: usize) -> Self {
         let (keys, buffers) = match size {
             64 => (128, 6),
@@ -80,7 +80,7 @@ impl Tile {
     }
 }
 
-/// The first that a token at this position sees.
+/// The first key that a token at this position sees.
 fn earliest_key(position: usize, window: Option<usize>) -> usize {
     window.map_or(0, |window| (position + 1).saturating_sub(window))
 }
@@ -97,7 +97,7 @@ pub struct Tiler {
     /// An index into [`HEAD_SIZES`].
     pub size: usize,
     pub group: usize,
-    /// Of values, each of which has blocks of its own.
+    /// How many slices a head's values are cut into. Each has blocks of its own.
     pub slices: usize,
     pub uses_wgmma: bool,
     pub forms: [Form; 2],
@@ -170,7 +170,8 @@ impl Tiler {
         (whole + self.room[form], whole.min(self.room[form] / 2))
     }
 
-    /// Fewer are a token and its drafts, or fill at most two tiles for decode.
+    /// The fewest rows that take the prefill kernel. Fewer are a token and its drafts, or fill at most two decode
+    /// tiles.
     fn min_prefill_rows(&self) -> usize {
         self.decoding_rows.max(2 * self.forms[DECODE].queries / self.group) + 1
     }

@@ -10,7 +10,7 @@ use crate::{DELTA_TAPS, DeltaShape, DeltaWeights, StateSpan};
 
 #[derive(Clone)]
 struct State {
-    /// The latest inputs of the convolution, `[conv_weight - 1, channels]`.
+    /// The latest inputs of the convolution, `[DELTA_TAPS - 1, channels]`.
     history: Tensor,
     /// `[value_heads, key_dim, value_dim]`
     memory: Tensor,

@@ -27,9 +27,9 @@ pub struct Attention<'a> {
     /// As in Gemma 4, whose values are normed if its keys are, and whose narrower layers are packed.
     pub projected: Projected,
     pub window: Option<usize>,
-    /// Then no context is empty.
+    /// If it is set, no sequence's `context` may be empty.
     pub skips_first: bool,
-    /// Of the cache, where activations are F32. 16-bit ones have a cache of their own type, unless it is FP8.
+    /// The cache's type where activations are F32. 16-bit ones have a cache of their own type, unless this is FP8.
     pub precision: Precision,
     /// For each sequence, the tokens that it has before the first step.
     pub context: &'a [usize],

@@ -7,7 +7,7 @@ use crate::{ActFn, Format, LinearWeight, Norm, PostNorm, Prologue, Shard};
 
 #[derive(Clone, Copy, Debug)]
 pub struct FusedGemm {
-    /// Or 16-bit.
+    /// `None` for 16-bit weights.
     pub format: Option<Format>,
     pub hidden: usize,
     pub inner: usize,

@@ -41,7 +41,7 @@ use crate::{Activation, Backend, CacheShape, Cpu, DeviceRunner, Format, Precisio
 #[cfg(any(feature = "cuda", test))]
 const DRAFTS: usize = 15;
 
-/// A fast form.
+/// A back end whose kernels are tested.
 pub enum TestBackend {
     Cpu(Cpu),
     #[cfg(feature = "cuda")]
@@ -212,7 +212,7 @@ pub fn judge(case: &dyn Case, tested: &TestBackend) -> Result<TestResult> {
     Ok(TestResult { error: if got.exact == expected.exact { error } else { f32::INFINITY }, limit })
 }
 
-/// Those that have kernels of their own, 16-bit weights first.
+/// The formats that have kernels of their own, with `None` for 16-bit weights first.
 pub fn all_formats() -> impl Iterator<Item = Option<Format>> {
     [None].into_iter().chain(Format::ALL.map(Some))
 }

@@ -9,18 +9,18 @@ use crate::{
 
 #[derive(Clone, Copy, Debug)]
 pub struct Experts {
-    /// Or 16-bit.
+    /// `None` for 16-bit weights.
     pub format: Option<Format>,
     pub routing: Routing,
     pub hidden: usize,
     pub inner: usize,
-    /// Of the shared expert, which is 16-bit.
+    /// The inner size of the shared expert, which is 16-bit.
     pub shared_inner: usize,
     /// Whether each weight has its columns in an order of its own.
     pub is_shuffled: bool,
     /// How many experts are in host memory.
     pub offloaded: usize,
-    /// One that another rank has.
+    /// An expert that another rank has.
     pub absent: Option<usize>,
     pub rows: &'static [usize],
 }
@@ -62,7 +62,8 @@ impl Experts {
         }
     }
 
-    /// With all that gpt-oss and Gemma 4 add: biases, clamps, scales, and for an even number of rows a router that reads others.
+    /// With all that gpt-oss and Gemma 4 add: biases, clamps, scales, and for an even number of rows a router with an
+    /// input of its own.
     pub const fn biased(format: Option<Format>) -> Self {
         let (small, clamped) = (Self::small(format), Some(ClampedSwiglu { alpha: 1.702, limit: 0.75 }));
         Self {

@@ -12,9 +12,9 @@ use crate::{
     IntGroup, LinearWeight, Norm, Precision, Prologue, Quantized, SCALE_BLOCK, Shard, fp8_code, fp8_value,
 };
 
-/// The most that a GPU's norm takes.
+/// The widest row that a GPU's norm takes.
 const WIDEST_NORM: usize = 16384;
-/// Of NVFP4 activations.
+/// The global scale of NVFP4 activations.
 const GLOBAL_SCALE: f32 = 300.0;
 
 pub(super) struct Stored {
@@ -135,7 +135,7 @@ fn fake_quantize(x: &Tensor, ActQuant { format, global_scale }: ActQuant) -> Res
 pub struct QuantLinear {
     pub format: Format,
     pub outputs: [usize; 2],
-    /// Of a 16-bit part that follows them.
+    /// The outputs of a 16-bit part that follows the quantized ones.
     pub dense_outputs: usize,
     pub inputs: usize,
     pub offloaded_rows: usize,
@@ -191,8 +191,8 @@ impl Case for QuantLinear {
         if self.quantizes_activations { 2e-3 } else { 2e-5 }
     }
 
-    /// The result. Integers, and FP8 that is dequantized in memory, are rounded too, by errors that add up at random to about 0.35 of
-    /// one rounding, which makes 2 in the worst of many sums.
+    /// The result is rounded. So are integers, and FP8 that is dequantized in memory, by errors that add up at random
+    /// to about 0.35 of one rounding, which makes 2 in the worst of many sums.
     fn roundings(&self) -> f32 {
         if self.quantizes_activations || self.format == Format::Nvfp4 { 1.0 } else { 3.0 }
     }

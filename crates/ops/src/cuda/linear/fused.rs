@@ -27,13 +27,13 @@ fn describe(sums: &Activation, eps: f32, max_weight: f32) -> Result<Squares> {
 /// The rows for a kernel that can divide its results by their root mean square.
 pub struct NormInput {
     pub x: Activation,
-    /// Zeros if that is not needed.
+    /// The sums of squares to divide by, or zeros if the rows need no division.
     pub squares: Squares,
     _sums: Option<Activation>,
 }
 
 impl NormInput {
-    /// Runs any other prologue.
+    /// Leaves `DivideByRms` to the kernel, and runs any other prologue now.
     pub fn new(cuda: &Cuda, input: GemmInput) -> Result<Self> {
         Ok(match input {
             GemmInput { x, prologue: Prologue::DivideByRms { squares, norm, max_weight, .. } } => {
@@ -73,7 +73,7 @@ pub fn fuse_norm<'a>(
 }
 
 impl Weight {
-    /// If one launch is the way to multiply these many rows.
+    /// The weight's segments, if one launch of the skinny GEMM is the best way to multiply these many rows.
     pub(super) fn as_one_launch(&self, rows: usize) -> Option<Segments<'_>> {
         let segments = match &self.segments[..] {
             [(_, main)] => Segments { main, tail: None },
@@ -91,7 +91,7 @@ impl Weight {
         (rows <= MAX_ROWS && self.cuda.uses(Path::Fusion) && is_best && is_allowed).then_some(segments)
     }
 
-    /// The input has to be kept until the launch.
+    /// Begins a launch's arguments with its input, which the caller has to keep until the launch.
     pub(super) fn skinny_input(&self, input: GemmInput) -> Result<(NormInput, SkinnyGemmArgs)> {
         let input = NormInput::new(&self.cuda, input)?;
         self.check_input(input.x.tensor())?;
@@ -100,7 +100,7 @@ impl Weight {
         Ok((input, args))
     }
 
-    /// As [`crate::LinearWeight::gemm_before`].
+    /// [`crate::LinearWeight::gemm_before`] in one launch.
     pub(super) fn multiply_fused<'a>(
         &self,
         segments: Segments,

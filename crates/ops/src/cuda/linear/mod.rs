@@ -29,14 +29,14 @@ use crate::{
 };
 
 impl GemmOut {
-    /// From this row and column on.
+    /// The part of the target from this row and column on.
     fn at(self, row: usize, column: usize) -> Self {
         let bytes = (row * self.stride as usize + column) * if self.is_f32 == 1 { 4 } else { 2 };
         let bias = if self.bias == 0 { 0 } else { self.bias + 4 * column as u64 };
         Self { first: self.first + bytes as u64, bias, rows: self.rows - row as i32, ..self }
     }
 
-    /// In groups of at most these many rows, each with the number of its first.
+    /// Cuts the target into groups of at most `max` rows, each with the index of its first row.
     fn groups(self, max: usize) -> impl Iterator<Item = (usize, Self)> {
         let rows = self.rows as usize;
         (0..rows)
@@ -176,7 +176,7 @@ impl Weight {
         if out.tensor().dims() != [rows, self.outputs] {
             bail!("linear: {out:?} does not fit the product of {x:?}");
         }
-        // The libraries add their GEMM to it, and our own kernels write over it.
+        // The libraries add their product to a bias that the target already holds. Our own kernels write over it.
         let by_library =
             self.segments.iter().any(|(_, segment)| !self.problem(segment, rows, dtype).is_skinny());
         if let Some(bias) = bias.filter(|_| by_library) {

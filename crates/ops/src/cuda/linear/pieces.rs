@@ -7,7 +7,7 @@ use candle_core::{Result, bail};
 use crate::cuda::Cuda;
 use crate::{Format, IntFormat, IntGroup, Precision, SCALE_BLOCK, Shard, scale_at};
 
-/// Of rows, whose group scales lie together.
+/// How many rows have their group scales side by side.
 pub const BAND: usize = 8;
 
 /// Some rows of a stored part.
@@ -38,7 +38,7 @@ impl Piece<'_> {
     }
 }
 
-/// Of a row, which has to be whole chunks of 16.
+/// The bytes of a row's codes, which have to be a multiple of 16.
 pub fn row_bytes(format: Option<Format>, inputs: usize) -> Result<usize> {
     let multiple = 128 / format.map_or(16, Format::bits);
     if !inputs.is_multiple_of(multiple) {
@@ -99,7 +99,7 @@ fn part_even_and_odd(bytes: &mut [u8], bits: usize) {
     }
 }
 
-/// One for each row, or with a `stride` that many for each row of blocks.
+/// The F32 scales: one for each row if `stride` is 0, and otherwise that many for each row of blocks.
 pub fn float_scales(pieces: &[Piece], inputs: usize, stride: usize) -> Result<Vec<f32>> {
     let mut scales = Vec::new();
     for piece in pieces {
@@ -127,7 +127,7 @@ pub struct BandedScales {
     pub group_scales: Vec<u16>,
     pub zero_points: Vec<u8>,
     pub row_scales: Vec<f32>,
-    /// In a row.
+    /// How many groups a row has.
     pub groups: usize,
     pub group_shift: u32,
 }

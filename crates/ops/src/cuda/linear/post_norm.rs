@@ -1,7 +1,7 @@
 //! A skinny GEMM with a norm of its result, and then the residual and the next norm, as Gemma's blocks end.
 //!
-//! The first norm needs whole rows, so its second half runs once all the GEMM's blocks have finished. For few rows the last
-//! of them does it. More would take one block longer than a launch of their own does.
+//! The first norm needs whole rows, so its second half runs once all the GEMM's blocks have finished. For few rows the
+//! last block does that. For more, a launch of its own is quicker than one block.
 
 use bytemuck::Zeroable;
 use candle_core::{Result, Tensor, bail};
@@ -16,11 +16,11 @@ use crate::{Epilogue, GemmInput, LinearWeight, PostNorm, Prologue};
 
 /// How many columns make one of the kernel's partial sums of squares.
 const PART_WIDTH: usize = 256;
-/// One block does these many parts in two trips to L2.
+/// The most parts that are left to the GEMM's last block, which does these many in two trips to L2.
 const MAX_PARTS_IN_GEMM: usize = 64;
 
 impl Weight {
-    /// As [`LinearWeight::gemm_post_norm`].
+    /// The GPU's [`LinearWeight::gemm_post_norm`]. What it cannot fuse runs as separate operations.
     pub(super) fn multiply_post_norm<'a>(
         &self,
         input: GemmInput,
@@ -56,7 +56,7 @@ impl Weight {
         let shape = segments.shape(cuda, rows);
         let (out, target) = self.output((rows, width), bias, cuda.precision.dtype())?;
         (args.target, finish.x) = (target, target.first);
-        // These follow the next norm's in the same buffer.
+        // The post-norm's sums of squares follow the next norm's in the same buffer.
         finish.x_squares = Squares {
             sums: finish.next.squares.sums + (4 * rows * next_parts) as u64,
             parts: shape.square_parts(width) as i32,

@@ -90,7 +90,7 @@ impl QuantLinear {
     }
 }
 
-/// In the tiles that `quant.cuh` describes, padded with zeros.
+/// Uploads NVFP4's group scales in the tiles that `quant.cuh` describes, padded with zeros.
 fn upload_group_scales(cuda: &Cuda, pieces: &[Piece], (outputs, inputs): (usize, usize)) -> Result<Resident> {
     let groups = inputs / FP4_GROUP;
     let row_bytes = SCALE_BLOCK * groups.next_multiple_of(4);

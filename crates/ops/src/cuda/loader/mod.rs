@@ -18,7 +18,7 @@ use super::BUILD;
 use super::build::Version;
 use super::nccl::OLDEST_NCCL;
 
-/// The first with all of cuBLASLt's scale modes.
+/// The first version with all of cuBLASLt's scale modes.
 const OLDEST_CUBLAS: Version = Version(12, 9);
 
 #[derive(Clone, Debug)]
@@ -76,7 +76,7 @@ fn get_driver() -> String {
     format!("Install NVIDIA's driver{series}, from your distribution or https://www.nvidia.com/drivers")
 }
 
-/// Its version, and how many devices it shows.
+/// Loads the driver, and returns its version and how many devices it shows.
 fn driver() -> Result<(Version, usize), Unavailable> {
     let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok();
     if let Some(list @ ("" | "-1")) = visible.as_deref().map(str::trim) {
@@ -161,7 +161,7 @@ impl Found {
     }
 }
 
-/// Binds the first that is new enough, and describes it.
+/// Binds the first cuBLAS that is new enough, and describes it.
 fn cublas() -> Result<String, String> {
     let (major, folders) = (BUILD.cuda.0, folders::of_library("cublas"));
     let (needed, mut old, mut first_error) = (Version(major, 0).max(OLDEST_CUBLAS), None, None);
@@ -201,7 +201,7 @@ fn cublas() -> Result<String, String> {
     ))
 }
 
-/// Binds the first that is new enough, and describes it.
+/// Binds the first NCCL that is new enough, and describes it.
 pub fn nccl() -> Result<&'static str, &'static str> {
     static LOADED: OnceLock<Result<String, String>> = OnceLock::new();
     let named = |code: c_int| format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100);

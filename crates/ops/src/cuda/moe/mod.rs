@@ -18,7 +18,8 @@ use crate::{Activation, Backend, ExpertVectors, GemmInput, Moe, MoeShape, MoeSha
 
 const TILE_THREADS: usize = 128;
 const ROUTE_THREADS: usize = 256;
-/// Of the down projections that are asked of L2 ahead. The smallest L2 of a card that can be asked is three times this.
+/// The most bytes of down projections to prefetch into L2. The smallest L2 of a card that can prefetch is three times
+/// this.
 const MAX_PREFETCHED_BYTES: usize = 16 << 20;
 
 const _: () = assert!(Routing::MAX_EXPERTS + 2 <= COUNTERS);

@@ -13,7 +13,7 @@ use crate::moe::stacked_shape;
 use crate::plan::skinny::Code;
 use crate::{ExpertShards, FP4_GROUP, Format, Precision, SCALE_BLOCK, Shard, Zeros, scale_at};
 
-/// Of each row in a quad.
+/// How many bytes of each row a quad has.
 const QUAD_BYTES: usize = 64;
 
 /// What the weights of a stack have in common.
@@ -27,7 +27,7 @@ struct Kind {
 struct Stored<'a> {
     kind: Kind,
     shards: &'a [Shard<'a>],
-    /// As the table is to have it.
+    /// The order of its inputs, as the table is to have it.
     order: Option<Vec<u32>>,
 }
 
@@ -56,11 +56,11 @@ impl<'a> Stored<'a> {
 }
 
 pub struct ExpertWeights {
-    /// As `MoeArgs` wants it.
+    /// The address of the table, which has each expert's two `QuantWeight`s.
     pub table: u64,
     /// Whether any has its columns out of order.
     pub is_permuted: bool,
-    /// Of the largest down projection.
+    /// The size of the largest down projection.
     pub down_bytes: usize,
     _memory: Vec<Resident>,
 }
@@ -147,7 +147,7 @@ fn upload_stack(cuda: &Cuda, stack: &[Stored], memory: &mut Vec<Resident>) -> Re
     Ok(entries)
 }
 
-/// Of whole bands that are row-major.
+/// Rearranges whole row-major bands in place.
 fn cut_into_quads(bytes: &mut [u8], row_bytes: usize) {
     let mut rows = vec![0; BAND * row_bytes];
     for band in bytes.chunks_exact_mut(rows.len()) {

@@ -13,9 +13,9 @@ use crate::{
     Prologue,
 };
 
-/// No timing starts after it, which leaves the last one the rest of a second.
+/// No timing starts after this long, so that all of them end within about a second.
 const BUDGET: Duration = Duration::from_millis(700);
-/// Of the default's time, that another kernel has to beat. So noise seldom changes a choice between two starts.
+/// The share of the default's time that another kernel has to beat, so that noise seldom changes a choice.
 const MARGIN: f64 = 0.97;
 const MAX_PROMPT: usize = 2048;
 
@@ -26,10 +26,10 @@ pub struct Workload {
     /// The hidden and inner sizes of its MLP.
     pub mlp: (usize, usize),
     pub format: Option<Format>,
-    /// With the cache's type.
+    /// Its attention's shape, and the cache's type.
     pub attention: (KvGroup, Precision),
     pub delta: Option<DeltaShape>,
-    /// In a step.
+    /// The most rows in a step.
     pub max_rows: usize,
 }
 
@@ -47,7 +47,7 @@ impl Workload {
     }
 }
 
-/// Among the `paths` that have passed their self-tests. What there is no time for keeps its default.
+/// Chooses among the `paths` that have passed their self-tests. What there is no time for keeps its default.
 pub fn autotune(gpu: &Gpu, paths: Paths, workload: Workload) -> Result<KernelChoices> {
     let prompt = workload.max_rows.min(MAX_PROMPT).next_multiple_of(ROWS[3].max(PAGE_TOKENS));
     let sizes = Sizes {

@@ -191,7 +191,7 @@ impl Bench {
         Ok(speeds)
     }
 
-    /// Of the cache write, and of attention.
+    /// Times the cache write, and attention.
     pub fn attention_seconds(
         &self,
         group: KvGroup,

@@ -26,9 +26,9 @@ const HEAD_DIM: usize = 128;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Ceilings {
-    /// Of a copy, counting what it reads and what it writes.
+    /// The rate of a copy, counting what it reads and what it writes.
     pub bytes_per_second: f64,
-    /// Of a large cuBLAS GEMM.
+    /// The rate of a large cuBLAS GEMM.
     pub flops_per_second: f64,
 }
 
@@ -54,7 +54,7 @@ impl Speed {
 struct Sizes {
     heads: usize,
     kv_heads: usize,
-    /// Of keys and of values.
+    /// The delta net's key heads and value heads.
     delta_heads: [usize; 2],
     inner: usize,
     /// The hidden and inner sizes for quantized weights.
@@ -180,7 +180,7 @@ impl Bench {
         self.sizes.working_set.div_ceil(bytes).min(8 * self.sizes.calls)
     }
 
-    /// Of one call, replayed from a graph as in a decode step. `call` is told which of `copies` to use.
+    /// Times one call, replayed from a graph as in a decode step. `call` is told which of `copies` to use.
     fn seconds<T>(&self, copies: usize, mut call: impl FnMut(usize) -> Result<T>) -> Result<f64> {
         let (gpu, calls) = (&self.cuda.gpu, self.sizes.calls.next_multiple_of(copies));
         call(0)?;

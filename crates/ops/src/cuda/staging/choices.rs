@@ -10,12 +10,13 @@ use crate::abi::{Patches, WordChoice};
 
 #[derive(Default)]
 pub struct Choices {
-    /// The places of their values count from the start of `values`.
+    /// Each one's `values` is an index into the list below, until [`Self::append_to`] moves it.
     choices: Vec<WordChoice>,
-    /// It begins with room for the tokens of the step before.
+    /// What the choices pick among. The first `sampled_count` are room for the tokens of the step before, which the
+    /// device copies there.
     values: Vec<u32>,
     sampled_count: usize,
-    /// The words that hold a place in `values`.
+    /// The staged words that hold an index into `values`, which has to be moved too.
     places: Vec<usize>,
 }
 

@@ -26,7 +26,7 @@ pub struct Stager {
     state_blocks: usize,
     capacity: Capacity,
     pub words: Vec<u32>,
-    /// Of `words`. The resident lists follow.
+    /// The most that `words` may hold. In the device's buffer the resident lists follow.
     max_words: usize,
     pub resident: ResidentLists,
     choices: Choices,
@@ -49,7 +49,7 @@ impl Stager {
         })
     }
 
-    /// As in [`Layout`].
+    /// Whether every span is a token and its drafts, and reads no page that another writes.
     pub fn only_decodes(&self, batch: &Batch) -> bool {
         batch.images.is_empty()
             && batch.groups.iter().all(|spans| {
@@ -64,18 +64,18 @@ impl Stager {
             })
     }
 
-    /// Of the device's buffer.
+    /// The length that the device's buffer needs.
     pub fn device_words(&self) -> usize {
         self.resident.end()
     }
 
-    /// For more words in this step.
+    /// How many more words this step may add.
     pub fn room(&self) -> usize {
         (self.max_words - 2 * MAX_PATCHES).saturating_sub(self.words.len() + self.choices.words())
     }
 
-    /// The passes of one step, if there is room. A single one always has it. With padding, the layouts depend on that
-    /// alone, if the batches fit it.
+    /// Packs the passes of one step, or returns `None` if there is no room. A single pass always has room. The layout
+    /// of a batch that fits its padding depends on that padding alone.
     pub fn stage(&mut self, passes: &[(&Batch, Option<Padding>)]) -> Result<Option<Vec<Layout>>> {
         passes.iter().try_for_each(|(batch, _)| self.check(batch))?;
         self.resident.begin_step();
@@ -97,7 +97,8 @@ impl Stager {
         Ok(None)
     }
 
-    /// Adds the choices and the changes of the resident lists to the words. If the changes are many, it returns them apart, with their place.
+    /// Returns the words to upload, with the choices and the changes of the resident lists added. If the changes are
+    /// many, it returns them apart, with their place.
     pub fn finish(&mut self) -> (&[u32], Option<(usize, &[u32])>) {
         let mut patches = Patches::zeroed();
         self.choices.append_to(&mut self.words, &mut patches);
@@ -113,7 +114,7 @@ impl Stager {
         (&self.words, run)
     }
 
-    /// `None` if the resident lists are full.
+    /// Returns `None` if the resident lists are full.
     fn stage_pass(
         &mut self,
         batch: &Batch,
@@ -239,12 +240,12 @@ impl Stager {
         (runs, delta_tiles)
     }
 
-    /// But for the prompts that are scored.
+    /// The most rows that need logits in a step that scores no prompt.
     fn max_logits_rows(&self) -> usize {
         self.capacity.decoding_rows().max(self.capacity.logit_rows())
     }
 
-    /// Kernels follow these indices blindly.
+    /// Kernels do not check the batch's indices, so this does.
     fn check(&self, batch: &Batch) -> Result<()> {
         let rows = batch.tokens.len();
         let known = |fed: &InputToken| match *fed {
@@ -285,7 +286,7 @@ impl Stager {
         Section { at, count: (self.words.len() - at) / size }
     }
 
-    /// Zeros are work with no queries.
+    /// Pads with zeros, which kernels take as work with no queries.
     fn push_work<T: Pod>(&mut self, items: Vec<T>, padded: Option<usize>) -> Section {
         self.push(items, padded, T::zeroed())
     }

@@ -43,7 +43,7 @@ struct Problem {
     /// Outputs and inputs.
     shape: (usize, usize),
     stride: usize,
-    /// Of the result, which may be some columns of a wider one.
+    /// The result's alignment in bytes. It may be some columns of a wider one.
     alignment: u32,
     rows: usize,
 }
@@ -66,7 +66,7 @@ pub(super) struct ScaledGemm {
 /// A GEMM as cuBLASLt's objects describe it.
 struct Descriptors {
     operation: Owned<sys::cublasLtMatmulDescOpaque_t>,
-    /// Of the weight, of `x` and of the result.
+    /// The layouts of the weight, of `x` and of the result.
     layouts: [Owned<sys::cublasLtMatrixLayoutOpaque_t>; 3],
 }
 

@@ -63,7 +63,8 @@ impl<'a> GemmProblem<'a> {
         if let Segment::QuantLinear(weight) = self.segment { Some(weight) } else { None }
     }
 
-    /// If that `kernel` is to multiply in the weight's own format. Few rows take no longer in 16 bits.
+    /// How to quantize the rows, if that `kernel` is to multiply in the weight's own format. Few rows take no longer in
+    /// 16 bits.
     fn native(self, kernel: Native) -> Option<ActQuant> {
         let (chosen, act_quant) = self.quantized()?.native?;
         (chosen == kernel && self.prefers_library() && !self.is_f32).then_some(act_quant)

@@ -10,7 +10,7 @@ use crate::plan::GemmChoice;
 use crate::plan::skinny::{Code, MAX_ROWS, ROWS, Shape};
 
 const THREADS: usize = 256;
-/// About the most that a small second segment gets.
+/// About the most blocks that a small second segment gets.
 const TAIL_BLOCKS: usize = 8;
 const PREFETCHED_STEPS: i32 = 4;
 
@@ -49,7 +49,7 @@ impl Segment {
 #[derive(Clone, Copy)]
 pub struct Segments<'a> {
     pub main: &'a Segment,
-    /// A 16-bit one, if the other is quantized.
+    /// A small 16-bit segment that follows a quantized `main`.
     pub tail: Option<&'a Segment>,
 }
 
@@ -65,7 +65,8 @@ impl Segments<'_> {
     /// Fills in all of `args` that says what the weight is, and how the blocks share it.
     ///
     /// # Safety
-    /// The target has up to [`MAX_ROWS`], and room for the segments' outputs. All else in `args` fits it and the weight.
+    /// The target has up to [`MAX_ROWS`] rows, and room for the segments' outputs. All else in `args` fits it and the
+    /// weight.
     pub unsafe fn launch(self, cuda: &Cuda, args: SkinnyGemmArgs) -> Result<()> {
         let (card, rows) = (&cuda.gpu.card, args.target.rows as usize);
         let shape = self.shape(cuda, rows);
