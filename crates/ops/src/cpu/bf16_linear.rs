@@ -72,6 +72,10 @@ impl<C: Code> Segment for Bf16Linear<C> {
         false
     }
 
+    fn prefetch(&self, panel: usize) {
+        self.packed.prefetch(panel);
+    }
+
     fn multiply(&self, task: PanelTask) {
         (self.multiply)(self, task);
     }

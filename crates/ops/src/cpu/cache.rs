@@ -148,8 +148,10 @@ impl<E: Element> HostCache for PagedCache<E> {
         let [query_norm, key_norm] =
             norms.each_ref().map(|norm| norm.as_ref().map(|(weight, eps)| (&**weight, *eps)));
         let value_eps = norm.filter(|norm| norm.norms_values).map(|norm| norm.key.eps);
-        let [queries] = self.cpu.by_rows(
+        let [queries] = self.cpu.by_costly_rows(
             (rows, kv_layer.group.heads * dim),
+            // A token's key has two numbers in each cache line of its page.
+            width + PAGE_TOKENS * kv_width,
             #[inline(always)]
             |row, [out]| {
                 let (queries, rest) =

@@ -9,6 +9,7 @@ use candle_core::{Device, Result, Tensor, bail};
 use super::gemm::{PanelTask, Product, ROWS_PER_BAND, Scratch, Target, TwoPanelProduct};
 use super::memory::Output;
 use super::pack::Packed;
+use super::prefetch::Head;
 use super::qweight::{Code, RUN};
 use super::shares::{Shares, share};
 use super::simd::{GROUP, HALF};
@@ -28,6 +29,8 @@ pub trait Segment: Send + Sync {
     fn prepare<'a>(&self, row: &'a [f32], room: &'a mut [Vec<f32>; 2]) -> &'a [f32];
     /// Whether one row is faster with two panels in a task.
     fn takes_two_panels(&self) -> bool;
+    /// Starts fetching the beginning of a panel.
+    fn prefetch(&self, panel: usize);
     fn multiply(&self, task: PanelTask);
     fn embedding(&self, ids: &[u32], scale: f32) -> Result<Tensor>;
 }
@@ -55,6 +58,10 @@ impl<C: Code> Segment for Packed<C> {
 
     fn takes_two_panels(&self) -> bool {
         C::SHORTFALL.is_some() && self.cpu.isa.lanes() == HALF
+    }
+
+    fn prefetch(&self, panel: usize) {
+        self.cpu.isa.run(Head(self.piece(panel, 0..self.runs).prefetch(0)));
     }
 
     fn multiply(&self, task: PanelTask) {
@@ -144,6 +151,8 @@ pub unsafe fn multiply(cpu: &Cpu, gemms: &[Gemm]) {
                 let panels = gemm.panels_per_task.min(gemm.panels() - panel);
                 let tiles = &gemm.tiles[share(gemm.tiles.len(), gemm.bands(), band)];
                 if copied.replace((index, band)) != Some((index, band)) {
+                    // Memory would be idle while the rows are copied.
+                    gemm.segment.prefetch(panel);
                     match gemm.segment.steps() {
                         RUN => gemm.interleave::<RUN>(tiles, own),
                         _ => gemm.interleave::<{ RUN / 2 }>(tiles, own),

@@ -11,7 +11,7 @@ pub fn exp(x: f32) -> f32 {
 
 /// `fused` nearly halves the work where the processor has that instruction, and is a slow call where it has not.
 #[inline(always)]
-fn exp_by(x: f32, fused: bool) -> f32 {
+pub fn exp_by(x: f32, fused: bool) -> f32 {
     /// Adding this rounds to an integer, which then stands in the low bits.
     const ROUNDER: f32 = 12_582_912.0;
     const LN2_HIGH: f32 = 355.0 / 512.0;

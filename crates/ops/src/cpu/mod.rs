@@ -109,12 +109,22 @@ impl Cpu {
     /// Makes `N` tensors of `[rows, width]` on all threads. `fill` gets a row's index, and that row of each.
     fn by_rows<const N: usize>(
         &self,
+        shape: (usize, usize),
+        fill: impl Fn(usize, [&mut [f32]; N]) + Sync,
+    ) -> Result<[Tensor; N]> {
+        self.by_costly_rows(shape, shape.1, fill)
+    }
+
+    /// [`Self::by_rows`] for rows that each take as long as `cost` numbers would.
+    fn by_costly_rows<const N: usize>(
+        &self,
         (rows, width): (usize, usize),
+        cost: usize,
         fill: impl Fn(usize, [&mut [f32]; N]) + Sync,
     ) -> Result<[Tensor; N]> {
         let outputs: [Output; N] = std::array::from_fn(|_| Output::new(rows * width));
         // As in a GEMM, so that each thread meets the rows that it has in its cache.
-        let rows_per_piece = rows.div_ceil((rows * width / ELEMENTS_PER_TASK).max(1)).max(1);
+        let rows_per_piece = rows.div_ceil((rows * cost / ELEMENTS_PER_TASK).max(1)).max(1);
         let shares = Shares::new(rows.div_ceil(rows_per_piece), self.pool.threads());
         self.pool.run(shares.count(), &|task| {
             for piece in shares.claims(task) {

@@ -3,8 +3,10 @@
 //! A pass asks for a little of each plane in turn. Asking for one whole run after another would leave three of the four
 //! streams idle at any time.
 
+use super::gemm::RUNS_AHEAD;
 use super::memory::CACHE_LINE;
-use super::simd::Simd;
+use super::pack::PLANES;
+use super::simd::{Kernel, Simd};
 
 /// That of one pass over some runs.
 #[derive(Clone, Copy)]
@@ -58,5 +60,22 @@ impl Prefetch {
     #[inline(always)]
     fn address(self, run: usize, plane: usize) -> *const u8 {
         self.start.wrapping_add(plane * self.plane_bytes + run * self.bytes)
+    }
+}
+
+/// Asks for what no earlier pass has: the runs with which a thread's first panel begins.
+pub struct Head(pub Prefetch);
+
+impl Kernel for Head {
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self) {
+        for run in 0..RUNS_AHEAD {
+            for plane in 0..PLANES {
+                // SAFETY: the caller vouches for `S`.
+                unsafe { self.0.ask::<S>(run, plane) };
+            }
+        }
     }
 }

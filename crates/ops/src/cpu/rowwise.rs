@@ -2,7 +2,8 @@
 
 use candle_core::{Result, Tensor, bail};
 
-use super::{Cpu, Floats, math};
+use super::simd::{Kernel, Simd};
+use super::{Cpu, Floats, Isa, math};
 use crate::{ActFn, Activation, Norm, PerLayerInputs, Pointwise, Rope};
 
 pub fn add_norm(cpu: &Cpu, x: &Tensor, residual: Option<&Tensor>, norm: Norm) -> Result<(Tensor, Tensor)> {
@@ -29,12 +30,28 @@ pub fn add_norm(cpu: &Cpu, x: &Tensor, residual: Option<&Tensor>, norm: Norm) ->
     Ok((normed, sum))
 }
 
-/// Of one row.
+/// The gated activation of one row.
 #[inline(always)]
-pub fn gate(gate_up: &[f32], activation: ActFn, out: &mut [f32]) {
-    let ((linear, cubic), (gate, up)) = (activation.coefficients(), gate_up.split_at(gate_up.len() / 2));
-    for ((out, &x), up) in out.iter_mut().zip(gate).zip(up) {
-        *out = x / (1.0 + math::exp(-x * (linear + cubic * x * x))) * up;
+pub fn gate(isa: Isa, gate_up: &[f32], activation: ActFn, out: &mut [f32]) {
+    isa.run(Gate { gate_up, activation, out });
+}
+
+struct Gate<'a> {
+    gate_up: &'a [f32],
+    activation: ActFn,
+    out: &'a mut [f32],
+}
+
+impl Kernel for Gate<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self) {
+        let ((linear, cubic), (gate, up)) =
+            (self.activation.coefficients(), self.gate_up.split_at(self.gate_up.len() / 2));
+        for ((out, &x), up) in self.out.iter_mut().zip(gate).zip(up) {
+            *out = x / (1.0 + math::exp_by(-x * (linear + cubic * x * x), S::FUSES)) * up;
+        }
     }
 }
 
@@ -43,7 +60,7 @@ pub fn gated_activation(cpu: &Cpu, gate_up: &Tensor, activation: ActFn) -> Resul
     let [out] = cpu.by_rows(
         (rows, both / 2),
         #[inline(always)]
-        |row, [out]| gate(&gate_up[row * both..][..both], activation, out),
+        |row, [out]| gate(cpu.isa, &gate_up[row * both..][..both], activation, out),
     )?;
     Ok(out)
 }

@@ -76,11 +76,11 @@ fn masked(raw: &[f32], mask: &[u32]) -> Vec<f32> {
 }
 
 #[inline(always)]
-fn position(logits: &[f32], logits_indices: f32) -> Option<usize> {
+fn position(logits: &[f32], wanted: f32) -> Option<usize> {
     let run = logits
         .chunks(RUN)
-        .position(|run| run.iter().fold(false, |found, &logit| found | (logit == logits_indices)))?;
-    Some(run * RUN + logits[run * RUN..].iter().position(|&logit| logit == logits_indices)?)
+        .position(|run| run.iter().fold(false, |found, &logit| found | (logit == wanted)))?;
+    Some(run * RUN + logits[run * RUN..].iter().position(|&logit| logit == wanted)?)
 }
 
 fn restricted<'a>(raw: &'a [f32], request: &SampleRow) -> Cow<'a, [f32]> {
@@ -182,10 +182,10 @@ fn nucleus_edge(logits: &[f32], weights: &[f32], max: f32, top_p: f32) -> Option
 
     let mut masses = [0.0; BINS];
     live().for_each(|(token, logit)| masses[bin(logit)] += weight(token));
-    let mut logits_indices = f64::from(top_p) * masses.iter().sum::<f64>();
+    let mut wanted = f64::from(top_p) * masses.iter().sum::<f64>();
     let mut reaches = |mass: f64| {
-        let enough = mass >= logits_indices;
-        logits_indices -= if enough { 0.0 } else { mass };
+        let enough = mass >= wanted;
+        wanted -= if enough { 0.0 } else { mass };
         enough
     };
     let edge_bin = masses.into_iter().position(&mut reaches)?;
