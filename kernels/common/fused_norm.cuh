@@ -11,10 +11,11 @@ DEVICE void find_row_scales(const Squares& squares, int first_row, int rows, int
     float total = 0;
 #pragma unroll 1
     for (int first = threadIdx.x % LANES; first < parts && row < rows; first += LOADS * LANES) {
-        const float* own = squares.sums + (first_row + row) * parts + first;
         float loaded[LOADS];
 #pragma unroll
-        for (int i = 0; i < LOADS; ++i) loaded[i] = first + i * LANES < parts ? __ldcg(own + i * LANES) : 0.0f;
+        for (int i = 0; i < LOADS; ++i) {
+            loaded[i] = first + i * LANES < parts ? squares.sums[(first_row + row) * parts + first + i * LANES] : 0.0f;
+        }
 #pragma unroll
         for (float each : loaded) total += each;
     }

@@ -3,6 +3,9 @@
 
 constexpr int THREADS = 256;
 
+// Never negative, even where a faulty sampler has written nothing.
+DEVICE int token_of(int sampled) { return sampled & (DRAFT_IS_RIGHT - 1); }
+
 // One block applies the changes of the resident lists, and settles what depends on the drafts of the step before.
 extern "C" __global__ __launch_bounds__(THREADS) void apply_patches(const PatchArgs args) {
     start_in_order();
@@ -13,7 +16,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void apply_patches(const PatchA
     }
     // The drafter's passes are about to overwrite these tokens.
     for (u32 i = threadIdx.x; i < patches.sampled_count; i += THREADS) {
-        words[patches.sampled + i] = args.sampled_id[i] & ~DRAFT_IS_RIGHT;
+        words[patches.sampled + i] = token_of(args.sampled_id[i]);
     }
     __syncthreads();
     for (u32 i = threadIdx.x; i < patches.choice_count; i += THREADS) {
@@ -28,5 +31,5 @@ extern "C" __global__ __launch_bounds__(THREADS) void apply_patches(const PatchA
 extern "C" __global__ __launch_bounds__(THREADS) void feed_sampled(const FeedArgs args) {
     start_in_order();
     const int row = blockIdx.x * blockDim.x + threadIdx.x;
-    if (row < args.count && args.tokens[row] < 0) args.tokens[row] = args.sampled_id[~args.tokens[row]] & ~DRAFT_IS_RIGHT;
+    if (row < args.count && args.tokens[row] < 0) args.tokens[row] = token_of(args.sampled_id[~args.tokens[row]]);
 }

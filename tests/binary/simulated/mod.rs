@@ -211,16 +211,16 @@ fn a_round_of_drafts_is_launched_before_the_host_has_seen_the_one_before() {
     traced.server.complete(request);
     let calls = traced.calls();
     // Each step waits twice: for the upload before its own, and for its results.
-    let (mut launches, mut waits, mut overlapped) = (0, 0, 0);
+    let (mut launches, mut waits, mut overlapped) = (0, 0, Vec::new());
     for call in &calls.0 {
         waits += usize::from(call.starts_with("cuEventSynchronize"));
         if call.starts_with("cuGraphLaunch") {
             launches += 1;
-            overlapped += usize::from(waits - launches + 2 == launches);
+            overlapped.push(waits + 2 == 2 * launches);
         }
     }
-    // Each round gives one token. The first, and the last seven, may be too near an end of the reply.
-    assert_eq!(overlapped, 32, "{calls:?}");
+    // Each round gives one token. The first follows the prompt, and those after these are too near the reply's end.
+    assert_eq!(overlapped[..34], [[false; 2].as_slice(), &[true; 32]].concat(), "{calls:?}");
 }
 
 #[test]

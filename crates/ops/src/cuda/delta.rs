@@ -69,7 +69,7 @@ pub fn gated_delta_rule(
     let BatchCache { cuda, pages, layout, .. } = *cache;
     let delta = DeltaShape::checked(pages.shape.delta, layer, projected, weights)?;
     if projected.dim(0)? != layout.tokens.count {
-        bail!("recur: {projected:?} does not fit the batch");
+        bail!("gated_delta_rule: {projected:?} does not fit the batch");
     }
     let (result, out) = cuda.output(layout.tokens.count, delta.value_width())?;
     let (_loan, prepared) = cuda.output(layout.tokens.count, delta.prepared_width())?;

@@ -321,6 +321,9 @@ impl DeviceRunner for GpuRunner {
                 .stage(&[(batch, &self.graphs[&key].layouts[0], requests)], &mut self.stager)?,
             None => None,
         };
+        if output_ranges.is_none() && !batch.pending.is_empty() {
+            bail!("a batch with pending spans has to be sampled in its graph");
+        }
         self.sampled_in_graph = output_ranges.as_ref().map_or(0, Vec::len);
         let result = self.replay_staged(key, &[batch])?;
         Ok(Some(match output_ranges {

@@ -319,13 +319,13 @@ fn overlapped_rounds_give_the_bits_of_plain_steps_in_windows_and_across_snapshot
         let sampling = |temperature, seed| Sampling {
             temperature,
             // The drafter knows nothing of them, so without them more of its drafts hold.
-            frequency_penalty: if temperature > 0.0 { 0.05 } else { 0.0 },
+            frequency_penalty: if temperature > 0.0 { 0.5 } else { 0.0 },
             repetition_penalty: if temperature > 0.0 { 1.05 } else { 1.0 },
             seed: Some(seed),
             logprobs: Some(Logprobs::default()),
             ..Sampling::default()
         };
-        let requests = [(3, 0.0), (14, 0.3), (29, 0.1)].map(|(length, temperature)| {
+        let requests = [(3, 0.0), (14, 0.3), (29, 1.5)].map(|(length, temperature)| {
             spec(random_tokens(length, length as usize), 60, sampling(temperature, length))
         });
         let run = |config| {
