@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::memory::{CACHE_LINE, Output};
 use super::pack::{PLANES, Packed, Runs};
-use super::prefetch::Prefetch;
+use super::prefetch::{Prefetch, prefetch_for_writing};
 use super::qweight::{Code, Plain, RUN, Staging, affine};
 use super::simd::{Element, GROUP, HALF, Kernel, Simd, accumulate, with_rows};
 
@@ -32,10 +32,18 @@ pub struct Scratch {
 #[derive(Clone, Copy)]
 pub struct Target<'a> {
     pub out: &'a Output,
-    /// The place of its first row's first result, and the distance from one row to the next.
+    /// The place of its first row's first result, and the distance from one row to the next. The place may wrap around, for
+    /// an output that has only one task's results.
     pub first: usize,
     pub stride: usize,
     pub bias: Option<&'a [f32]>,
+}
+
+impl Target<'_> {
+    #[inline(always)]
+    fn place(&self, row: usize, channel: usize) -> usize {
+        self.first.wrapping_add(row * self.stride + channel)
+    }
 }
 
 pub struct PanelTask<'a> {
@@ -81,9 +89,9 @@ impl<C: Code> Kernel for Product<'_, C> {
                 // SAFETY: the caller vouches for `S`, and these rows of this panel belong to this task alone.
                 unsafe {
                     for row in tile.clone().filter(|_| is_last) {
-                        let results = target.out.address(target.first + row * target.stride + panel * GROUP);
-                        S::prefetch(results);
-                        S::prefetch(results.wrapping_add(CACHE_LINE));
+                        let results = target.out.address(target.place(row, panel * GROUP));
+                        prefetch_for_writing(results);
+                        prefetch_for_writing(results.wrapping_add(CACHE_LINE));
                     }
                     let work = Tile { x, prefetch: &mut prefetch, totals: sums, resumes: first > 0 };
                     with_rows!(S, tile.len(), ROWS => match &upcast {
@@ -152,7 +160,7 @@ impl<C: Code> Kernel for TwoPanelProduct<'_, C> {
 #[inline(always)]
 pub unsafe fn store(
     sums: &mut [[f32; GROUP]],
-    Target { out, first, stride, bias }: Target,
+    target @ Target { out, bias, .. }: Target,
     outputs: usize,
     (first_row, channel): (usize, usize),
 ) {
@@ -161,7 +169,7 @@ pub unsafe fn store(
             sums.iter_mut().zip(&bias[channel..]).for_each(|(sum, bias)| *sum += bias);
         }
         // SAFETY: by the caller's promise.
-        let write = |sums: &[f32]| unsafe { out.write(first + row * stride + channel, sums) };
+        let write = |sums: &[f32]| unsafe { out.write(target.place(row, channel), sums) };
         // Two calls, so that the usual one has a constant length.
         if channel + GROUP <= outputs { write(sums) } else { write(&sums[..outputs - channel]) }
     }

@@ -6,15 +6,15 @@ use std::ops::Range;
 
 use candle_core::{Device, Result, Tensor, bail};
 
-use super::gemm::{PanelTask, Product, ROWS_PER_BAND, Scratch, Target, TwoPanelProduct};
+use super::gemm::{PanelTask, Product, ROWS_PER_BAND, Scratch, Target, TwoPanelProduct, store};
 use super::memory::Output;
 use super::pack::Packed;
 use super::prefetch::Head;
 use super::qweight::{Code, RUN};
 use super::shares::{Shares, share};
 use super::simd::{GROUP, HALF};
-use super::{Cpu, Floats};
-use crate::{Activation, LinearWeight};
+use super::{Cpu, Floats, Isa, rowwise};
+use crate::{ActFn, Activation, Backend, GemmInput, LinearWeight, Prologue};
 
 /// Consecutive outputs of a weight that are packed in one format.
 pub trait Segment: Send + Sync {
@@ -81,11 +81,17 @@ struct Own {
     band: Vec<f32>,
     row: [Vec<f32>; 2],
     scratch: Box<Scratch>,
+    /// For each row of the band, a group of gates and the group that they gate.
+    gate_up: Output,
 }
 
 thread_local! {
-    static OWN: RefCell<Own> =
-        RefCell::new(Own { band: Vec::new(), row: Default::default(), scratch: Box::new(bytemuck::Zeroable::zeroed()) });
+    static OWN: RefCell<Own> = RefCell::new(Own {
+        band: Vec::new(),
+        row: Default::default(),
+        scratch: Box::new(bytemuck::Zeroable::zeroed()),
+        gate_up: Output::new(ROWS_PER_BAND * 2 * GROUP),
+    });
 }
 
 /// Some rows times one segment.
@@ -95,6 +101,8 @@ pub struct Gemm<'a> {
     tiles: Vec<Range<usize>>,
     panels_per_task: usize,
     target: Target<'a>,
+    /// If given, the segment is gates and then what they gate, and the target gets the gated activation.
+    gated: Option<ActFn>,
 }
 
 impl Gemm<'_> {
@@ -102,8 +110,43 @@ impl Gemm<'_> {
         self.rows.len().div_ceil(ROWS_PER_BAND)
     }
 
+    /// Of the result.
     fn panels(&self) -> usize {
-        self.segment.outputs().div_ceil(GROUP)
+        self.segment.outputs().div_ceil(GROUP) / if self.gated.is_some() { 2 } else { 1 }
+    }
+
+    /// Computes a panel of gates and the panel that they gate, and writes only their activation. So the product, which is
+    /// the widest of a layer, never leaves the thread's cache.
+    ///
+    /// # Safety
+    /// Nothing else uses those rows of that panel of the target.
+    unsafe fn multiply_gated(
+        &self,
+        isa: Isa,
+        act_fn: ActFn,
+        panel: usize,
+        tiles: &[Range<usize>],
+        own: &mut Own,
+    ) {
+        let rows = tiles[0].start..tiles[tiles.len() - 1].end;
+        for (side, panel) in [panel, self.panels() + panel].into_iter().enumerate() {
+            let origin = rows.start * 2 * GROUP + panel * GROUP;
+            let target = Target {
+                out: &own.gate_up,
+                first: (side * GROUP).wrapping_sub(origin),
+                stride: 2 * GROUP,
+                ..self.target
+            };
+            let (band, scratch) = (&own.band[..], &mut *own.scratch);
+            self.segment.multiply(PanelTask { panel, panels: 1, tiles, band, target, scratch });
+        }
+        // SAFETY: both panels have just been written for all those rows.
+        let gate_up = unsafe { own.gate_up.written(rows.len() * 2 * GROUP) };
+        let activated = &mut own.scratch.sums[..rows.len()];
+        rowwise::gate(isa, gate_up, act_fn, GROUP, activated.as_flattened_mut());
+        let target = Target { bias: None, ..self.target };
+        // SAFETY: by the caller's promise.
+        unsafe { store(activated, target, self.panels() * GROUP, (rows.start, panel * GROUP)) };
     }
 
     fn tasks_per_band(&self) -> usize {
@@ -158,6 +201,11 @@ pub unsafe fn multiply(cpu: &Cpu, gemms: &[Gemm]) {
                         _ => gemm.interleave::<{ RUN / 2 }>(tiles, own),
                     }
                 }
+                if let Some(act_fn) = gemm.gated {
+                    // SAFETY: each piece is claimed once, and the caller vouches for the other GEMMs.
+                    unsafe { gemm.multiply_gated(cpu.isa, act_fn, panel, tiles, own) };
+                    continue;
+                }
                 let (band, scratch) = (&own.band[..], &mut *own.scratch);
                 gemm.segment.multiply(PanelTask { panel, panels, tiles, band, target: gemm.target, scratch });
             }
@@ -190,7 +238,7 @@ impl Weight {
             } else {
                 1
             };
-            let gemm = Gemm { segment: segment.as_ref(), rows, tiles, panels_per_task, target };
+            let gemm = Gemm { segment: segment.as_ref(), rows, tiles, panels_per_task, target, gated: None };
             target = Target {
                 first: target.first + outputs,
                 bias: target.bias.map(|bias| &bias[outputs..]),
@@ -199,24 +247,50 @@ impl Weight {
             gemm
         })
     }
-}
 
-impl LinearWeight for Weight {
-    fn linear(&self, x: &Activation, bias: Option<&Tensor>) -> Result<Activation> {
+    /// The product, or its gated activation. That takes several rows, and one segment whose halves are whole panels.
+    fn product(&self, x: &Activation, bias: Option<&Tensor>, gated: Option<ActFn>) -> Result<Activation> {
         let Self { outputs, inputs, .. } = *self;
         if x.width() != inputs || bias.is_some_and(|bias| bias.dims() != [outputs]) {
             bail!("linear: the input or the bias does not fit a weight of {:?}", (outputs, inputs));
         }
         let (bias, x) = (bias.map(Floats::of).transpose()?, Floats::of(x.tensor())?);
-        let rows = Vec::from_iter(x.chunks(inputs));
-        let out = Output::new(rows.len() * outputs);
-        let target = Target { out: &out, first: 0, stride: outputs, bias: bias.as_deref() };
+        let (rows, width) =
+            (Vec::from_iter(x.chunks(inputs)), if gated.is_some() { outputs / 2 } else { outputs });
+        let out = Output::new(rows.len() * width);
+        let target = Target { out: &out, first: 0, stride: width, bias: bias.as_deref() };
         // SAFETY: each segment has columns of its own, and together they have all.
         let results = unsafe {
-            multiply(&self.cpu, &Vec::from_iter(self.gemms(&rows, target)));
+            multiply(
+                &self.cpu,
+                &Vec::from_iter(self.gemms(&rows, target).map(|gemm| Gemm { gated, ..gemm })),
+            );
             out.finish()
         };
-        Tensor::from_vec(results, (rows.len(), outputs), &Device::Cpu).map(Activation::from)
+        Tensor::from_vec(results, (rows.len(), width), &Device::Cpu).map(Activation::from)
+    }
+}
+
+impl LinearWeight for Weight {
+    fn linear(&self, x: &Activation, bias: Option<&Tensor>) -> Result<Activation> {
+        self.product(x, bias, None)
+    }
+
+    fn gemm_before<'a>(
+        &self,
+        backend: &dyn Backend,
+        input: GemmInput,
+        bias: Option<&Tensor>,
+        next: Prologue<'a>,
+    ) -> Result<GemmInput<'a>> {
+        let x = input.compute(backend)?;
+        // One row's product is small, and its panels are better shared out singly.
+        let can_gate = x.rows() > 1 && self.segments.len() == 1 && self.outputs.is_multiple_of(2 * GROUP);
+        let (gated, prologue) = match next {
+            Prologue::GatedActivation(act_fn) if can_gate => (Some(act_fn), Prologue::None),
+            next => (None, next),
+        };
+        Ok(GemmInput { x: self.product(&x, bias, gated)?, prologue })
     }
 
     fn embedding(&self, ids: &Tensor, first_id: usize, scale: f32) -> Result<Activation> {

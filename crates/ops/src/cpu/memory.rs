@@ -112,6 +112,14 @@ impl Output {
     }
 
     /// # Safety
+    /// Its first `len` numbers have been written.
+    pub unsafe fn written(&mut self, len: usize) -> &[f32] {
+        assert!(len <= self.len);
+        // SAFETY: in bounds as just checked, initialised by the caller's promise, and borrowed exclusively.
+        unsafe { std::slice::from_raw_parts(self.start, len) }
+    }
+
+    /// # Safety
     /// The ranges taken or written cover the whole.
     pub unsafe fn finish(mut self) -> Vec<f32> {
         // SAFETY: every element is initialised, by the caller's promise.

@@ -136,7 +136,7 @@ impl Moe for CpuMoe {
                 let gate_up = &gate_up[2 * inner * place..][..2 * width(place)];
                 match routing.clamped {
                     Some(clamped) => clamped_gate(gate_up, clamped, out),
-                    None => rowwise::gate(self.cpu.isa, gate_up, routing.act_fn, out),
+                    None => rowwise::gate(self.cpu.isa, gate_up, routing.act_fn, width(place), out),
                 }
             },
         )?;

@@ -63,6 +63,17 @@ impl Prefetch {
     }
 }
 
+/// Asks to own a cache line, which another core may have read last. The address need not be valid.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub fn prefetch_for_writing(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it changes no memory and cannot fault. A 64-bit processor without it takes it for a no-op.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}
+
 /// Asks for what no earlier pass has: the runs with which a thread's first panel begins.
 pub struct Head(pub Prefetch);
 

@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor, bail};
 
-use super::simd::{Kernel, Simd};
+use super::simd::{GROUP, Kernel, Simd};
 use super::{Cpu, Floats, Isa, math};
 use crate::{ActFn, Activation, Norm, PerLayerInputs, Pointwise, Rope};
 
@@ -30,15 +30,21 @@ pub fn add_norm(cpu: &Cpu, x: &Tensor, residual: Option<&Tensor>, norm: Norm) ->
     Ok((normed, sum))
 }
 
-/// The gated activation of one row.
+/// The gated activation of rows that have `width` gates, and then what those gate.
 #[inline(always)]
-pub fn gate(isa: Isa, gate_up: &[f32], activation: ActFn, out: &mut [f32]) {
-    isa.run(Gate { gate_up, activation, out });
+pub fn gate(isa: Isa, gate_up: &[f32], activation: ActFn, width: usize, out: &mut [f32]) {
+    isa.run(Gate { gate_up, activation, width, out });
+}
+
+#[inline(always)]
+fn activate<S: Simd>(x: f32, (linear, cubic): (f32, f32)) -> f32 {
+    x / (1.0 + math::exp_by(-x * (linear + cubic * x * x), S::FUSES))
 }
 
 struct Gate<'a> {
     gate_up: &'a [f32],
     activation: ActFn,
+    width: usize,
     out: &'a mut [f32],
 }
 
@@ -47,10 +53,22 @@ impl Kernel for Gate<'_> {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self) {
-        let ((linear, cubic), (gate, up)) =
-            (self.activation.coefficients(), self.gate_up.split_at(self.gate_up.len() / 2));
-        for ((out, &x), up) in self.out.iter_mut().zip(gate).zip(up) {
-            *out = x / (1.0 + math::exp_by(-x * (linear + cubic * x * x), S::FUSES)) * up;
+        let coefficients = self.activation.coefficients();
+        for (gate_up, out) in self.gate_up.chunks_exact(2 * self.width).zip(self.out.chunks_mut(self.width)) {
+            let (gates, ups) = gate_up.split_at(self.width);
+            // In groups, or the compiler's loop would be too long for the shortest rows.
+            let ((whole, rest), at) = (out.as_chunks_mut::<GROUP>(), self.width / GROUP * GROUP);
+            for ((out, gates), ups) in
+                whole.iter_mut().zip(gates.as_chunks::<GROUP>().0).zip(ups.as_chunks::<GROUP>().0)
+            {
+                let (gates, ups) = (*gates, *ups);
+                for lane in 0..GROUP {
+                    out[lane] = activate::<S>(gates[lane], coefficients) * ups[lane];
+                }
+            }
+            for ((out, &x), &up) in rest.iter_mut().zip(&gates[at..]).zip(&ups[at..]) {
+                *out = activate::<S>(x, coefficients) * up;
+            }
         }
     }
 }
@@ -60,7 +78,7 @@ pub fn gated_activation(cpu: &Cpu, gate_up: &Tensor, activation: ActFn) -> Resul
     let [out] = cpu.by_rows(
         (rows, both / 2),
         #[inline(always)]
-        |row, [out]| gate(cpu.isa, &gate_up[row * both..][..both], activation, out),
+        |row, [out]| gate(cpu.isa, &gate_up[row * both..][..both], activation, both / 2, out),
     )?;
     Ok(out)
 }

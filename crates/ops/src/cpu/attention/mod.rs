@@ -14,6 +14,7 @@ use candle_core::{Device, Result, Tensor, bail};
 use self::vectors::Vectors;
 use super::cache::{MAX_HEAD_DIM, PagedCache};
 use super::memory::Output;
+use super::shares::Shares;
 use super::simd::dot::Bf16Dot;
 use super::simd::{Element, GROUP, HALF, Kernel, MAX_ROWS, PairOps, Simd, with_rows};
 use super::{Floats, math};
@@ -117,9 +118,12 @@ pub fn attend<E: Element>(
     let (tiles, out) = (call.tiles(kv_layer.spans), Output::new(rows * width));
 
     if tiles.len() >= TILES_PER_THREAD * cpu.pool.threads() {
-        cpu.pool.run(tiles.len(), &|index| {
-            let tile = &tiles[index];
-            call.finish(tile, &call.attend(tile, call.segments(tile)), &out);
+        // A thread then mostly reads the keys that it has just written, or has read for the tile before.
+        let shares = Shares::new(tiles.len(), cpu.pool.threads());
+        cpu.pool.run(shares.count(), &|task| {
+            for tile in shares.claims(task).map(|index| &tiles[index]) {
+                call.finish(tile, &call.attend(tile, call.segments(tile)), &out);
+            }
         });
     } else {
         let tasks: Vec<_> =
