@@ -10,6 +10,7 @@ mod bf16_linear;
 mod cache;
 mod delta;
 mod gemm;
+mod gemm_job;
 mod linear;
 mod lora;
 mod math;

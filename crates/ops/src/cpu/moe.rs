@@ -6,7 +6,8 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor};
 
 use super::gemm::Target;
-use super::linear::{Weight, multiply};
+use super::gemm_job::multiply;
+use super::linear::Weight;
 use super::memory::Output;
 use super::{Cpu, Floats, math, merged, rowwise};
 use crate::moe::finished;
