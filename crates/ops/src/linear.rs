@@ -104,7 +104,7 @@ pub trait LinearWeight: Send + Sync {
         next: Prologue<'a>,
     ) -> Result<GemmInput<'a>> {
         let x = self.gemm(backend, input, Epilogue { bias, gelu: None })?;
-        Ok(GemmInput { x: post_norm.compute(backend, x)?, prologue: next })
+        post_norm.before(backend, x, next)
     }
 
     /// `x · Wᵀ` in F32, for at most [`crate::DeviceRunner::logit_rows`] rows.
@@ -153,16 +153,22 @@ pub struct PostNorm<'a> {
 }
 
 impl PostNorm<'_> {
-    /// Runs it by itself.
-    pub fn compute(self, backend: &dyn Backend, x: Activation) -> Result<Activation> {
+    /// Runs it as operations of its own, and leaves `next` to the GEMM that follows.
+    pub fn before<'a>(
+        self,
+        backend: &dyn Backend,
+        x: Activation,
+        next: Prologue<'a>,
+    ) -> Result<GemmInput<'a>> {
         let normed = backend.add_norm(&x, None, self.norm)?.0;
         drop(x);
-        match self.scaled_sum {
+        let x = match self.scaled_sum {
             Some((stream, scale)) => {
-                backend.pointwise(&normed, Pointwise { scale, ..Pointwise::adding(&stream) })
+                backend.pointwise(&normed, Pointwise { scale, ..Pointwise::adding(&stream) })?
             }
-            None => Ok(normed),
-        }
+            None => normed,
+        };
+        Ok(GemmInput { x, prologue: next })
     }
 }
 

@@ -164,65 +164,7 @@ impl Scripted {
         Ok(())
     }
 
-    /// The digest of all that comes before the span, as this group has it.
-    fn read_back(&self, group: usize, table: &[u32], start: usize) -> u64 {
-        let slot = |at: usize| self.arena[table[at / PAGE_TOKENS] as usize][at % PAGE_TOKENS];
-        let (slots, first): (Vec<Slot>, usize) = match self.layout.groups[group] {
-            _ if start == 0 => return 0,
-            CacheGroup::Full => ((0..start).map(slot).collect(), 0),
-            CacheGroup::Window(window) => {
-                let first = (start + 1).saturating_sub(window);
-                ((first..start).map(slot).collect(), first)
-            }
-            CacheGroup::State(blocks) => {
-                let parts: Vec<_> = table.iter().map(|&block| self.arena[block as usize][0]).collect();
-                assert_eq!(parts, vec![parts[0]; blocks]);
-                (vec![parts[0]], start - 1)
-            }
-        };
-        assert!(slots.iter().zip(first..).all(|(slot, at)| (slot.group, slot.position) == (group, at)));
-        assert!(slots.windows(2).all(|pair| pair[0].digest == pair[1].before));
-        slots[slots.len() - 1].digest
-    }
-}
-
-impl Executor for Scripted {
-    fn knows(&self, image: &MediaItem) -> bool {
-        self.image == (*image.hash(), SLICES)
-    }
-
-    fn encode(&mut self, image: &MediaItem, _step_tokens: usize) -> Result<(), Fault> {
-        self.image = (*image.hash(), if self.image.0 == *image.hash() { self.image.1 + 1 } else { 1 });
-        Ok(())
-    }
-
-    fn cache_layout(&self) -> &CacheLayout {
-        &self.layout
-    }
-
-    fn model_traits(&self) -> ModelTraits {
-        ModelTraits { host_blocks: self.host.len(), ..ModelTraits::default() }
-    }
-
-    fn copy_blocks(&mut self, copies: &[BlockCopy]) -> Result<(), Fault> {
-        self.copies.extend(copies.iter().cloned());
-        self.make_some_copies();
-        Ok(())
-    }
-
-    fn await_copies(&mut self, ticket: u64) -> Result<(), Fault> {
-        while self.copies.front().is_some_and(|copy| copy.ticket <= ticket) {
-            self.make_copy();
-        }
-        Ok(())
-    }
-
-    fn unfinished_copy(&mut self) -> Result<Option<u64>, Fault> {
-        self.make_some_copies();
-        Ok(self.copies.front().map(|copy| copy.ticket))
-    }
-
-    fn forward(&mut self, spans: &[Span]) -> Result<(), Fault> {
+    fn compute(&mut self, spans: &[Span]) -> Result<(), Fault> {
         self.is_partly_sampled = false;
         for span in spans {
             let is_reached = |image: &&MediaItem| {
@@ -303,6 +245,75 @@ impl Executor for Scripted {
         Ok(())
     }
 
+    /// The digest of all that comes before the span, as this group has it.
+    fn read_back(&self, group: usize, table: &[u32], start: usize) -> u64 {
+        let slot = |at: usize| self.arena[table[at / PAGE_TOKENS] as usize][at % PAGE_TOKENS];
+        let (slots, first): (Vec<Slot>, usize) = match self.layout.groups[group] {
+            _ if start == 0 => return 0,
+            CacheGroup::Full => ((0..start).map(slot).collect(), 0),
+            CacheGroup::Window(window) => {
+                let first = (start + 1).saturating_sub(window);
+                ((first..start).map(slot).collect(), first)
+            }
+            CacheGroup::State(blocks) => {
+                let parts: Vec<_> = table.iter().map(|&block| self.arena[block as usize][0]).collect();
+                assert_eq!(parts, vec![parts[0]; blocks]);
+                (vec![parts[0]], start - 1)
+            }
+        };
+        assert!(slots.iter().zip(first..).all(|(slot, at)| (slot.group, slot.position) == (group, at)));
+        assert!(slots.windows(2).all(|pair| pair[0].digest == pair[1].before));
+        slots[slots.len() - 1].digest
+    }
+}
+
+impl Executor for Scripted {
+    fn knows(&self, image: &MediaItem) -> bool {
+        self.image == (*image.hash(), SLICES)
+    }
+
+    fn encode(&mut self, image: &MediaItem, _step_tokens: usize) -> Result<(), Fault> {
+        self.image = (*image.hash(), if self.image.0 == *image.hash() { self.image.1 + 1 } else { 1 });
+        Ok(())
+    }
+
+    fn cache_layout(&self) -> &CacheLayout {
+        &self.layout
+    }
+
+    fn model_traits(&self) -> ModelTraits {
+        ModelTraits { host_blocks: self.host.len(), ..ModelTraits::default() }
+    }
+
+    fn copy_blocks(&mut self, copies: &[BlockCopy]) -> Result<(), Fault> {
+        self.copies.extend(copies.iter().cloned());
+        self.make_some_copies();
+        Ok(())
+    }
+
+    fn await_copies(&mut self, ticket: u64) -> Result<(), Fault> {
+        while self.copies.front().is_some_and(|copy| copy.ticket <= ticket) {
+            self.make_copy();
+        }
+        Ok(())
+    }
+
+    fn unfinished_copy(&mut self) -> Result<Option<u64>, Fault> {
+        self.make_some_copies();
+        Ok(self.copies.front().map(|copy| copy.ticket))
+    }
+
+    fn forward(&mut self, spans: &[Span]) -> Result<(), Fault> {
+        // Only `start_next_round` may overlap drafts, or draft from a token and a state that the host has not seen.
+        for span in spans.iter().filter(|span| span.drafts.count() > 0) {
+            assert!(self.sampled.is_empty(), "drafts overlap another step");
+            if let Drafts::Drafter(_) = span.drafts {
+                assert!(span.tokens.len() == 1 && span.source.is_none());
+            }
+        }
+        self.compute(spans)
+    }
+
     /// Samples two steps in three, so that each kind of step follows each.
     fn forward_and_sample(&mut self, spans: &[Span], requests: &[SampleRequest]) -> Result<bool, Fault> {
         self.forward(spans)?;
@@ -324,7 +335,7 @@ impl Executor for Scripted {
             samples.take_while(|at| self.checked_drafts[at] == self.sampled_id[*at]).count()
         }));
         let spans = Vec::from_iter(spans.iter().zip(&accepted).map(|(span, &accepted)| span.after(accepted)));
-        self.forward(&spans)?;
+        self.compute(&spans)?;
         self.sample_unseen(&spans, requests, &accepted)?;
         self.overlapped_rounds.fetch_add(1, Ordering::Relaxed);
         Ok(true)

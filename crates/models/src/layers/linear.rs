@@ -177,9 +177,7 @@ impl Deferred {
                 (Self::Linear(linear, input), post_norm) if linear.can_fuse() => {
                     linear.weight.gemm_post_norm(step.backend, input, linear.bias.as_ref(), post_norm, next)
                 }
-                (x, post_norm) => {
-                    Ok(GemmInput { x: post_norm.compute(step.backend, x.compute(step)?)?, prologue: next })
-                }
+                (x, post_norm) => post_norm.before(step.backend, x.compute(step)?, next),
             },
         }
     }

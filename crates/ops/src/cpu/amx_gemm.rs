@@ -3,8 +3,7 @@
 //! A run of a BF16 weight is two tiles as it is stored. A quantized weight is dequantized to such runs, a piece at a time.
 
 use super::gemm::{PanelTask, RUNS_AHEAD, RUNS_PER_WIDE_PIECE, Scratch, store};
-use super::pack::{PLANES, Packed, Runs};
-use super::prefetch::Prefetch;
+use super::pack::{Packed, Runs};
 use super::qweight::{Code, Plain, RUN, Staging, affine};
 use super::simd::amx::{Accumulator, AmxKernel, Instructions, halves};
 use super::simd::{Element, GROUP, HALF, PairOps, Simd, store_halves};
@@ -31,7 +30,7 @@ impl AmxKernel for DenseProduct<'_> {
             unsafe {
                 accumulator.begin(tile.len(), None);
                 for (run, x) in x.chunks_exact(tile.len() * RUN).enumerate() {
-                    fetch::<S>(coming, run);
+                    coming.ask_all::<S::Base>(run);
                     accumulator.add((x.as_ptr(), RUN), halves(runs.at(run)));
                 }
                 accumulator.store(sums.as_flattened_mut().as_mut_ptr(), GROUP);
@@ -104,7 +103,7 @@ unsafe fn dequantize<S: Simd, C: Code>(piece: &Runs<C>, takes_scales: bool, wide
     for (run, pairs) in own.chunks_exact_mut(RUN / 2 * GROUP).enumerate() {
         // SAFETY: by the caller's promise, the run is one of the piece's, and the stores stay within `pairs`.
         unsafe {
-            fetch::<S>(coming, run);
+            coming.ask_all::<S::Base>(run);
             let codes = piece.at(run);
             C::stage::<S::Base>(codes, &mut staged);
             for lane in (0..HALF).step_by(S::LANES) {
@@ -122,17 +121,5 @@ unsafe fn dequantize<S: Simd, C: Code>(piece: &Runs<C>, takes_scales: bool, wide
                 }
             }
         }
-    }
-}
-
-/// One run's share of a prefetch.
-///
-/// # Safety
-/// The processor has `S`.
-#[inline(always)]
-unsafe fn fetch<S: Simd>(coming: Prefetch, run: usize) {
-    for plane in 0..PLANES {
-        // SAFETY: by the caller's promise.
-        unsafe { coming.ask::<S::Base>(run, plane) };
     }
 }

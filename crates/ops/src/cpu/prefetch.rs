@@ -44,7 +44,19 @@ impl Prefetch {
         }
     }
 
-    /// The same without a loop, for at most two lines.
+    /// One run's share of every plane.
+    ///
+    /// # Safety
+    /// The processor has `S`.
+    #[inline(always)]
+    pub unsafe fn ask_all<S: Simd>(self, run: usize) {
+        for plane in 0..PLANES {
+            // SAFETY: by the caller's promise.
+            unsafe { self.ask::<S>(run, plane) };
+        }
+    }
+
+    /// [`Self::ask`] without a loop, for at most two lines.
     ///
     /// # Safety
     /// The processor has `S`.
@@ -83,10 +95,8 @@ impl Kernel for Head {
     #[inline(always)]
     unsafe fn run<S: Simd>(self) {
         for run in 0..RUNS_AHEAD {
-            for plane in 0..PLANES {
-                // SAFETY: the caller vouches for `S`.
-                unsafe { self.0.ask::<S>(run, plane) };
-            }
+            // SAFETY: the caller vouches for `S`.
+            unsafe { self.0.ask_all::<S>(run) };
         }
     }
 }

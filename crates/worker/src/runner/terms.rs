@@ -44,7 +44,9 @@ pub fn place<'a>(
         }
     }
     let state_group = layout.state_group();
-    let run = |span: &Span<'a>, accepted| Some(state_span(&span.after(accepted), &span.tables[state_group?]));
+    let run = |span: &Span<'a>, accepted| {
+        state_group.map(|group| state_span(&span.after(accepted), &span.tables[group]))
+    };
     batch.runs = spans.clone().filter_map(|span| run(span, 0)).collect();
     if spans.clone().any(|span| matches!(span.drafts, Drafts::Drafter(_))) {
         let pending = spans.clone().enumerate().filter_map(|(index, span)| {

@@ -1,7 +1,7 @@
 //! A skinny GEMM with a norm of its result, and then the residual and the next norm, as Gemma's blocks end.
 //!
 //! The first norm needs whole rows, so its second half runs once all the GEMM's blocks have finished. For few rows the
-//! last block does that. For more, a launch of its own is quicker than one block.
+//! last block does that. For more, a launch of its own should be quicker, though no card has timed the two.
 
 use bytemuck::Zeroable;
 use candle_core::{Result, Tensor, bail};
@@ -37,7 +37,7 @@ impl Weight {
         });
         let (Some(segments), Prologue::AddNorm { residual, .. }) = (segments, &mut next) else {
             let x = self.gemm(cuda, input, Epilogue { bias, gelu: None })?;
-            return Ok(GemmInput { x: post_norm.compute(cuda, x)?, prologue: next });
+            return post_norm.before(cuda, x, next);
         };
         let mut finish = PostNormArgs { chunks: (width / 8) as i32, scale: 1.0, ..Zeroable::zeroed() };
         if let Some((stream, scale)) = post_norm.scaled_sum {
