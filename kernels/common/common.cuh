@@ -163,6 +163,16 @@ DEVICE void prefetch_to_l2(const void* source, u32 bytes) {
 #endif
 }
 
+// An atomic add, after which this thread sees all that was written before the earlier ones. Returns the old value.
+DEVICE u32 add_in_order(u32* counter, u32 addend) {
+    u32 earlier;
+    asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "l"(__cvta_generic_to_global(counter)), "r"(addend)
+                 : "memory");
+    return earlier;
+}
+
 // Whether this is the last of `count` calls, and so sees all that was written before the others. The counter starts at
 // zero, and ends there.
 DEVICE bool counts_last(u32* counter, u32 count) {

@@ -24,9 +24,9 @@ DEVICE void find_row_scales(const Squares& squares, int first_row, int rows, int
 }
 
 // One block does up to ROWS rows. A warp takes 32 chunks of a row at a time, which make one partial sum.
-template <class T, int ROWS, int THREADS>
+template <class T, int ROWS, int THREADS, int TOGETHER>
 DEVICE void post_norm_rows(const PostNormArgs& args, int first_row, int rows, float* row_scales) {
-    constexpr int WARPS = THREADS / WARP, TOGETHER = 4;
+    constexpr int WARPS = THREADS / WARP;
     find_row_scales<ROWS, THREADS>(args.x_squares, first_row, rows, args.chunks, row_scales);
     __syncthreads();
     const NormEpilogue& next = args.next;
@@ -63,4 +63,37 @@ DEVICE void post_norm_rows(const PostNormArgs& args, int first_row, int rows, fl
             if (part < rows * parts && threadIdx.x % WARP == 0) next.squares.sums[first_row * parts + part] = squares;
         }
     }
+}
+
+// Every block of a GEMM calls this at its end, since a post-norm needs whole rows. The last few to arrive share out the
+// rows, in jobs of about one trip to L2. Only the very last has to take part, so no block's wait has to succeed.
+template <class T, int THREADS>
+DEVICE void post_norm_when_done(const PostNormArgs& args, int rows, u32* counters, float* row_scales) {
+    constexpr int JOB_ROWS = 8, TOGETHER = 4, MAX_POLLS = 32;
+    __shared__ int job;
+    const int job_rows = max(1, min(JOB_ROWS, TOGETHER * THREADS / WARP / args.next.squares.parts));
+    const int jobs = (rows + job_rows - 1) / job_rows, blocks = gridDim.x, helpers = min(jobs, blocks);
+    u32 *const arrived = counters, *const taken = counters + 1, *const left = counters + 2;
+    // Job 0 is the last block's.
+    const auto take_job = [&] { return jobs > 1 ? 1 + int(atomicAdd(taken, 1)) : jobs; };
+
+    __syncthreads();
+    bool is_helper = false;
+    if (threadIdx.x == 0) {
+        const int order = 1 + add_in_order(arrived, 1);
+        int seen = order;
+        is_helper = order > blocks - helpers;
+        for (int poll = 0; is_helper && seen < blocks && poll < MAX_POLLS; ++poll) seen = add_in_order(arrived, 0);
+        job = order == blocks ? 0 : seen == blocks ? take_job() : jobs;
+    }
+    __syncthreads();
+#pragma unroll 1
+    while (job < jobs) {
+        const int first = job * job_rows, next = threadIdx.x == 0 ? take_job() : 0;
+        post_norm_rows<T, JOB_ROWS, THREADS, TOGETHER>(args, first, min(job_rows, rows - first), row_scales);
+        __syncthreads();
+        if (threadIdx.x == 0) job = next;
+        __syncthreads();
+    }
+    if (is_helper && (helpers == 1 || counts_last(left, helpers))) *arrived = *taken = 0;
 }

@@ -405,11 +405,9 @@ template <class T, int ROWS, class Main, class Tail> DEVICE void skinny_gemm(con
         if (block < tails) return Tail{args, args.tail, block, 0, shared, row_scales}.run();
     }
     Main{args, args.main, block - tails, tails, shared, row_scales}.run();
-    if constexpr (ROWS <= POST_NORM_ROWS) {
-        // A post-norm needs whole rows, which only the last block to finish can count on. There is no tail then.
-        if (args.post_norm.x && arrives_last(args.counters + gridDim.x, gridDim.x))
-            post_norm_rows<T, ROWS, THREADS>(args.post_norm, 0, args.target.rows, row_scales);
-    }
+    // A GEMM with a post-norm has no tail.
+    if (args.post_norm.x)
+        post_norm_when_done<T, THREADS>(args.post_norm, args.target.rows, args.counters + gridDim.x, row_scales);
 }
 
 // The shapes for a 16-bit weight, which a quantized one's tail has too.

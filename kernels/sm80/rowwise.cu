@@ -1,5 +1,4 @@
 // Operations on one token's row at a time. blockIdx.x is the row, and `chunks` its width in 16-byte accesses.
-#include "fused_norm.cuh"
 #include "rowwise.cuh"
 
 constexpr int THREADS = 256;
@@ -127,10 +126,3 @@ extern "C" __global__ __launch_bounds__(THREADS) void cos_sin(const CosSinArgs a
     row[column()] = cosine * args.magnitude;
     row[args.count + column()] = sine * args.magnitude;
 }
-
-template <class T> DEVICE void post_norm(const PostNormArgs& args) {
-    __shared__ float row_scales[8];
-    start_in_order();
-    post_norm_rows<T, 8, THREADS>(args, blockIdx.x, 1, row_scales);
-}
-IN_BOTH_TYPES(post_norm, PostNormArgs, THREADS)

@@ -97,15 +97,15 @@ pub trait Executor: Send {
         self.forward(spans).map(|()| false)
     }
 
-    /// [`Self::forward_and_sample`] for a round of the drafter's, right after a step that has been wholly sampled by
-    /// either call. Every span has a `sampled_id`, and may have `pending_drafts`. If it returns false, it has done
-    /// nothing.
+    /// [`Self::forward_and_sample`] for a round of the drafter's, right after a step for which either call
+    /// has returned true and that has all its samples. Every span decodes, and one with a `sampled_id` may have
+    /// `pending_drafts`. If it returns false, it has done nothing.
     fn start_next_round(&mut self, _spans: &[Span], _requests: &[SampleRequest]) -> Result<bool, Fault> {
         Ok(false)
     }
 
     /// Waits for the drafts that the drafter has made for the earliest step that is not collected, and for the rest of
-    /// that step only if it has sampled. Each is given with its span, and those of one span are in order.
+    /// that step only if it has all its samples. Each is given with its span, and those of one span are in order.
     fn drafts(&mut self) -> Result<Vec<(usize, u32)>, Fault>;
 
     /// Starts choosing tokens from the latest forward pass.
@@ -200,6 +200,8 @@ pub struct SampleRequest<'a> {
     pub sequence: (u64, usize),
     /// How many drafts come before it. `output` ends with them.
     pub drafts: usize,
+    /// The draft after those, if there is one and the host knows it.
+    pub next_draft: Option<u32>,
     pub sampling: &'a Sampling,
     pub prompt: &'a [u32],
     pub output: &'a [u32],

@@ -12,7 +12,8 @@ use crate::params::{banned_after, uniform};
 use crate::queue::QueuePermit;
 use crate::speculation::{Source, Speculator};
 use crate::{
-    Drafts, Event, EventKind, Failure, Finish, PAGE_TOKENS, Request, SampleRequest, Scoring, Span, Token,
+    Drafts, Event, EventKind, Failure, Finish, Mask, PAGE_TOKENS, Request, SampleRequest, Scoring, Span,
+    Token,
 };
 
 /// A sequence with slow masks has them made before it is planned, until so many in a row have been quick.
@@ -185,15 +186,17 @@ impl Sequence {
         Work { tokens, scored: 0..0, closes: true, drafts: Vec::new(), pending_drafts }
     }
 
-    /// Like [`Self::drafting`] for the round after the step in flight, if that round can be planned however many of its
-    /// `pending_drafts` are accepted: the output goes on, and the same tokens are banned.
-    pub fn drafting_ahead(&self, pending_drafts: usize, max_drafts: usize) -> Option<(&Source, usize)> {
-        let (first_sample, (source, room)) = (self.output().len() + 1, self.drafting()?);
+    /// Like [`Self::drafting`] for the round after the step in flight, in which it may have `work`. `None` unless it
+    /// just decodes however many drafts of that are accepted: the output goes on, and the same tokens are banned.
+    pub fn drafting_ahead(&self, work: Option<&Work>, max_drafts: usize) -> Option<(&Source, usize)> {
+        let (unseen, pending_drafts) = work.map_or((0, 0), |work| (1, work.drafts.len()));
+        let (source, first_sample) = (self.source.as_ref()?, self.output().len() + unseen);
+        let room = self.max_tokens().checked_sub(first_sample + pending_drafts + 1)?;
         let ban_ends = (first_sample + 1..=first_sample + pending_drafts + max_drafts)
             .contains(&self.request().stopping.min_tokens);
-        let is_steady = self.promised == first_sample && self.computed == self.tokens.len();
-        (is_steady && self.samples_in_graph() && !ban_ends && self.block_tables.source().is_none())
-            .then_some((source, room.checked_sub(pending_drafts + 1)?))
+        let is_steady = self.promised == first_sample && self.computed + 1 == self.tokens.len() + unseen;
+        (is_steady && !ban_ends && self.block_tables.source().is_none())
+            .then_some((source, if self.has_slow_masks() { 0 } else { room }))
     }
 
     /// The tokens that are both known and computed, and the block tables whose pages they fill.
@@ -222,7 +225,7 @@ impl Sequence {
         self.source.as_ref().map_or(Vec::new(), |source| source.drafts(&self.tokens, count))
     }
 
-    /// Treats the drafts as output until the step's results come, short of any that would end it.
+    /// Treats the drafts as output while the step's samples are prepared, short of any that would end it.
     pub fn assume(&mut self, drafts: &[u32]) {
         for &draft in drafts {
             if self.push(draft).is_some() {
@@ -231,6 +234,11 @@ impl Sequence {
             }
             self.assumed += 1;
         }
+    }
+
+    /// Undoes [`Self::assume`].
+    pub fn forget_drafts(&mut self) {
+        self.tokens.truncate(self.tokens.len() - std::mem::take(&mut self.assumed));
     }
 
     pub fn span<'a>(&'a self, work: &'a Work, from_drafter: bool) -> Span<'a> {
@@ -306,7 +314,7 @@ impl Sequence {
 
     /// Takes back the sample of the step under way, whose masks are late. It has to be preempted.
     pub fn withdraw(&mut self) {
-        self.tokens.truncate(self.tokens.len() - std::mem::take(&mut self.assumed));
+        self.forget_drafts();
         (self.promised, self.masks_ahead) = (self.promised - 1, QUICK_MASKS);
     }
 
@@ -330,8 +338,17 @@ impl Sequence {
         self.supervisor.as_ref().filter(|_| self.grammar_state.is_none()).map(Supervisor::elapsed)
     }
 
+    fn masks(&self) -> Option<&Vec<Option<Mask>>> {
+        self.grammar_state.as_ref()?.masks.as_ref().ok()
+    }
+
     /// One sample after the output, and one after each draft that may hold. With `awaits_drafts`, the drafter has yet
     /// to make the drafts.
+    pub fn sample_count(&self, work: &Work, awaits_drafts: bool) -> usize {
+        let most_drafts = if awaits_drafts { work.drafts.len() } else { self.assumed };
+        self.masks().map_or(most_drafts + 1, Vec::len)
+    }
+
     pub fn sample_requests(
         &self,
         span: usize,
@@ -339,14 +356,10 @@ impl Sequence {
         awaits_drafts: bool,
     ) -> impl Iterator<Item = SampleRequest<'_>> {
         let unseen = usize::from(work.tokens.end > self.tokens.len());
-        let (request, masks) = (
-            self.request(),
-            self.grammar_state.as_ref().and_then(|grammar_state| grammar_state.masks.as_ref().ok()),
-        );
+        let (request, masks) = (self.request(), self.masks());
         let (uniform, pending_drafts) =
             (|position| uniform(self.origin.seed, self.sample(), position), work.pending_drafts);
-        let most_drafts = if awaits_drafts { work.drafts.len() } else { self.assumed };
-        (0..masks.map_or(most_drafts + 1, Vec::len)).map(move |drafts| {
+        (0..self.sample_count(work, awaits_drafts)).map(move |drafts| {
             let certain = self.output().len() - self.assumed;
             let output = &self.output()[..certain + drafts.min(self.assumed)];
             let mask = masks.and_then(|masks| masks[drafts].as_deref());
@@ -355,6 +368,7 @@ impl Sequence {
                 span,
                 sequence: (self.origin.number, self.choice),
                 drafts,
+                next_draft: self.output().get(certain + drafts).copied(),
                 sampling: &request.sampling,
                 prompt: self.prompt(),
                 output,
@@ -379,7 +393,7 @@ impl Sequence {
         mut speculator: Option<&mut Speculator>,
         at: Instant,
     ) -> Taken {
-        self.tokens.truncate(self.tokens.len() - std::mem::take(&mut self.assumed));
+        self.forget_drafts();
         let mut accepted = 0;
         for sample in samples {
             let token = match sample.and_then(|token| Ok(self.request().charge_tokens(1).map(|()| token)?)) {

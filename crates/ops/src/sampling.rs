@@ -18,6 +18,8 @@ pub struct SampleRow<'a> {
     pub uniform: f64,
     /// In a [`crate::PendingSpan`], what takes the place of `uniform` if one draft is accepted, if two are, and so on.
     pub later_uniforms: &'a [f64],
+    /// The draft that follows this row, if the host knows it. The device notes for a pending span whether it is right.
+    pub draft: Option<u32>,
     pub report: Option<LogprobsSpec<'a>>,
 }
 
@@ -40,6 +42,7 @@ pub const GREEDY: SampleRow = SampleRow {
     filters: None,
     uniform: 0.0,
     later_uniforms: &[],
+    draft: None,
     report: None,
 };
 

@@ -170,15 +170,20 @@ pub trait DeviceRunner: Send {
         Ok(None)
     }
 
-    /// The same for the drafter's passes, each of whose rows is sampled greedily, then the batch and all its sample rows.
-    /// The results begin with the drafts. If it returns false, it has done nothing.
+    /// The same for the drafter's passes, each of whose rows is sampled greedily, and then the batch and its sample rows.
+    /// The results begin with the drafts. It returns the logits as [`Replayed::Sampled`] does, or has done nothing.
     fn replay_round(
         &mut self,
         _drafts: &[Batch],
         _batch: &Batch,
         _sample_rows: &[SampleRow],
-    ) -> Result<bool> {
-        Ok(false)
+    ) -> Result<Option<Activation>> {
+        Ok(None)
+    }
+
+    /// The latest round's `count` drafts, without waiting for the model's pass. They are among its results all the same.
+    fn peek_drafts(&mut self, _count: usize) -> Result<SampleResults> {
+        candle_core::bail!("no round was replayed")
     }
 
     /// The results of the earliest replay that has not been collected. Up to two may be waiting.

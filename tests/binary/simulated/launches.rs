@@ -68,10 +68,8 @@ fn a_layer_is_five_launches_in_every_format_and_they_overlap_from_sm_90_on() {
             let layers: Vec<_> = launches.split_inclusive(is_mixer).skip(1).collect();
             // The last of them is the rest of the step.
             let between = &layers[..layers.len() - 1];
-            // For many rows, Gemma's norm after a block is too much work for the GEMM's last block.
-            let most = if is_gemma && rows > 16 { 7 } else { 5 };
             assert!(
-                !between.is_empty() && between.iter().all(|layer| layer.len() <= most),
+                !between.is_empty() && between.iter().all(|layer| layer.len() <= 5),
                 "{rows}: {launches:#?}"
             );
             // The page tables are patched and the tokens fed first.

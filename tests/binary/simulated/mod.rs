@@ -185,21 +185,17 @@ fn a_step_with_drafts_from_the_prompt_is_one_graph_too() {
 fn a_round_of_drafts_is_one_upload_one_graph_and_one_download() {
     let mut traced = Traced::start(&mut command(with_head().path(), &format!("{ON_GPU} {MTP}")));
     traced.calls();
-    // No draft is this token, so each round gives one. Five whole rounds follow the first step,
-    // and the last ones have room for 2, 1 and 0 drafts.
+    // No draft is this token, so each round gives one. Rounds get shorter as the reply runs out of room.
     let request = json!({ "prompt": [1], "max_tokens": 9, "allowed_token_ids": [97], "presence_penalty": 1 });
     traced.server.complete(request.clone());
-    let (calls, of_short_rounds) = (traced.calls(), 3 + 2);
-    let counts = ["cuGraphLaunch", "cuLaunchKernel"].map(|call| calls.with(call).len());
-    assert_eq!(counts, [1 + 5 + of_short_rounds + 1, of_short_rounds]);
-    assert_eq!(
-        calls.bytes("cuMemcpyDtoH")[..6],
-        [1, 3 + 4, 3 + 4, 3 + 4, 3 + 4, 3 + 4].map(|rows| 24 * rows)
-    );
+    let counts = |calls: &Calls| ["cuGraphLaunch", "cuLaunchKernel"].map(|call| calls.with(call).len());
+    let calls = traced.calls();
+    assert_eq!(counts(&calls), [9, 0]);
+    assert_eq!(calls.bytes("cuMemcpyDtoH"), [0, 3, 3, 2, 2, 1, 1, 1, 0].map(|drafts| 24 * (1 + 2 * drafts)));
 
-    // A grammar makes the masks for its drafts while the model runs, so those come back first.
+    // Only a grammar's own samples come after the graph.
     traced.server.complete(merged(request, json!({ "structured_outputs": { "regex": "a{99}" } })));
-    assert_eq!(traced.calls().with("cuGraphLaunch").len(), 1 + 5 * 4 + of_short_rounds + 1);
+    assert_eq!(counts(&traced.calls()), [9, 9]);
 }
 
 #[test]
@@ -221,6 +217,25 @@ fn a_round_of_drafts_is_launched_before_the_host_has_seen_the_one_before() {
     }
     // Each round gives one token. The first follows the prompt, and those after these are too near the reply's end.
     assert_eq!(overlapped[..34], [[false; 2].as_slice(), &[true; 32]].concat(), "{calls:?}");
+}
+
+#[test]
+fn a_grammar_s_masks_are_made_while_its_round_runs_and_the_next_round_follows_at_once() {
+    let mut traced = Traced::start(&mut command(with_head().path(), &format!("{ON_GPU} {MTP}")));
+    traced.calls();
+    let request = json!({ "prompt": [1], "max_tokens": 40, "structured_outputs": { "regex": "a{99}" } });
+    traced.server.complete(request);
+    let calls = traced.calls();
+    let rounds = Vec::from_iter(calls.0.split(|call| call.starts_with("cuGraphLaunch")));
+    for calls in &rounds[4..30] {
+        let find = |name: &str| calls.iter().position(|call| call.starts_with(name)).expect(name);
+        let (drafts, sampler) = (find("cuStreamWaitEvent"), find("cuLaunchKernel"));
+        let waits =
+            |calls: &[String]| calls.iter().filter(|call| call.starts_with("cuEventSynchronize")).count();
+        // For the two kinds of samples of the round before, for this round's drafts, and for this round's upload.
+        let parts = [&calls[..drafts], &calls[drafts..sampler], &calls[sampler..]];
+        assert_eq!(parts.map(waits), [2, 1, 1], "{calls:#?}");
+    }
 }
 
 #[test]

@@ -52,4 +52,11 @@ impl Scheduler {
             self.running.get_mut(key).into_iter().for_each(|sequence| sequence.assume(&work.drafts));
         }
     }
+
+    /// Takes the drafts out of their sequences again, once all samples are launched.
+    pub fn forget_drafts(&mut self, plan: &Plan) {
+        for (key, _) in plan.work.iter().filter(|(_, work)| !work.drafts.is_empty()) {
+            self.running.get_mut(key).into_iter().for_each(|sequence| sequence.forget_drafts());
+        }
+    }
 }

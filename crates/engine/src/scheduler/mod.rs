@@ -79,7 +79,7 @@ pub(crate) struct Plan {
     pub has_drafts: bool,
     /// Whether the drafts are placeholders, which the executor's drafter is still to make.
     pub awaits_drafts: bool,
-    /// Whether one call has launched both the forward pass and all its samples.
+    /// Whether one call has launched the forward pass together with the samples that need no wait.
     pub is_sampled_in_graph: bool,
     /// The first image that a sequence has to wait for.
     pub encodes: Option<MediaItem>,
@@ -396,7 +396,7 @@ impl Scheduler {
         for (_, (key, work)) in plan.work.iter().enumerate().filter(|(span, _)| chosen(*span)) {
             if let Some(sequence) = self.running.get_mut(key).filter(|sequence| sequence.samples(work)) {
                 sequence.latest_sample = index;
-                index += 1 + work.drafts.len();
+                index += sequence.sample_count(work, plan.awaits_drafts);
             }
         }
         index

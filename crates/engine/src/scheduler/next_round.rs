@@ -9,23 +9,30 @@
 //! Only the device knows where the round starts, so each sequence gets the blocks for every case. Nothing else about it
 //! changes until the step before has been applied, so a plan that the executor refuses is simply dropped.
 
+use std::collections::HashMap;
+
 use super::{Plan, Scheduler};
 
 impl Scheduler {
-    /// `None` unless all running sequences just go on decoding, no other could start, and drafts pay.
+    /// `None` unless all running sequences just go on decoding, no other could start, and drafts pay. One that awaits
+    /// a slow mask sits the round out.
     pub fn plan_next_round(&mut self, in_flight: &Plan) -> Option<Plan> {
         let speculator = self.speculator.as_ref().filter(|speculator| speculator.uses_drafter())?;
         if !in_flight.is_sampled_in_graph || self.may_admit() {
             return None;
         }
         let (mut plan, mut sources) = (Plan::default(), Vec::new());
-        for (key, before) in &in_flight.work {
-            let Some(sequence) = self.running.get(key) else { continue };
-            sources.push(sequence.drafting_ahead(before.drafts.len(), speculator.max_drafts())?);
-            plan.work.push((*key, sequence.peek_decode(before.drafts.len())));
+        let before: HashMap<_, _> = in_flight.work.iter().map(|(key, work)| (key, work)).collect();
+        for (key, sequence) in self.running.iter().filter(|(_, sequence)| !sequence.awaits_masks()) {
+            let before = before.get(key).copied();
+            if before.is_none() && self.cache.awaited_copy(&sequence.block_tables).is_some() {
+                return None;
+            }
+            sources.push(sequence.drafting_ahead(before, speculator.max_drafts())?);
+            plan.work.push((*key, sequence.peek_decode(before.map_or(0, |work| work.drafts.len()))));
         }
         let counts = speculator.share_out(&sources);
-        if plan.work.len() < self.running.len() || counts.iter().all(|&count| count == 0) {
+        if counts.iter().all(|&count| count == 0) {
             return None;
         }
 
@@ -61,9 +68,10 @@ impl Scheduler {
 
     /// Whether a full plan might start a waiting sequence, in a free place or in that of one which must yield.
     fn may_admit(&self) -> bool {
-        !self.waiting.sequences().is_empty()
-            && (self.running.len() < self.config.max_num_seqs
-                || self.order().pop_back().is_some_and(|last| self.must_yield(last)))
+        let Some((next, _)) = self.next_waiting() else { return false };
+        let may_fit = !self.cache.still_refuses(&self.waiting.sequences()[&next].block_tables);
+        (may_fit && self.running.len() < self.config.max_num_seqs)
+            || self.order().pop_back().is_some_and(|last| self.must_yield(last))
     }
 
     /// Gives a launched round its true positions, which are known once the step before has been applied.

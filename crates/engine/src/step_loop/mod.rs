@@ -140,9 +140,9 @@ impl StepLoop {
             }
             return Ok(busy);
         }
-        let image = plan.encodes.take();
+        let (image, uses_drafter) = (plan.encodes.take(), plan.awaits_drafts);
         self.launch(&mut plan)?;
-        let overlaps = self.overlap && (!plan.has_drafts || plan.awaits_drafts);
+        let overlaps = self.overlap && (!plan.has_drafts || (uses_drafter && plan.is_sampled_in_graph));
         self.in_flight = Some(plan);
         if !overlaps {
             self.collect()?;
@@ -157,16 +157,20 @@ impl StepLoop {
             return Ok(false);
         };
         self.start_copies(&mut plan)?;
-        let requests = self.scheduler.sample_requests(&plan, |_| true);
+        let early = self.scheduler.samples_in_graph(&plan).ok_or("a round has more than decodes")?;
+        let requests = self.scheduler.sample_requests(&plan, |span| early[span]);
         if !self.executor.start_next_round(&self.scheduler.spans(&plan), &requests)? {
             self.observer.step(&StepStats { tokens: 0, ..plan.stats });
             // Collecting releases the draft states that the dropped plan has taken, and the next plan its snapshots.
             return self.collect().map(|()| false);
         }
         self.report(&plan.stats);
-        self.scheduler.note_samples(&plan, |_| true, 0);
+        let count = self.scheduler.note_samples(&plan, |span| early[span], 0);
         self.collect_step(true)?;
         self.scheduler.place_round(&mut plan);
+        if early.contains(&false) {
+            self.catch_up_and_sample(&mut plan, |span| !early[span], count)?;
+        }
         self.in_flight = Some(plan);
         self.note_unfinished_copies().map(|()| true)
     }
@@ -212,39 +216,42 @@ impl StepLoop {
 
     /// Starts the plan's forward pass and samples. It collects the step before as late as this one allows.
     fn launch(&mut self, plan: &mut Plan) -> Result<(), Fault> {
-        // With no step in flight, masks are better made while the model runs, which a CPU does inside the call.
+        // With all tokens known, masks are better made while the model runs, which a CPU does inside the call.
+        let are_known = self.in_flight.is_none() && !plan.awaits_drafts;
         let worth_it = |early: &Vec<bool>| {
-            !early.contains(&false) || (self.in_flight.is_some() && early.contains(&true))
+            !early.contains(&false) || plan.awaits_drafts || (!are_known && early.contains(&true))
         };
         if let Some(early) = self.scheduler.samples_in_graph(plan).filter(worth_it) {
             let requests = self.scheduler.sample_requests(plan, |span| early[span]);
             let is_sampled = self.executor.forward_and_sample(&self.scheduler.spans(plan), &requests)?;
             let count = if is_sampled { self.scheduler.note_samples(plan, |span| early[span], 0) } else { 0 };
+            plan.is_sampled_in_graph = is_sampled;
             if is_sampled && !early.contains(&false) {
-                plan.is_sampled_in_graph = true;
                 return self.collect();
             }
-            self.catch_up(plan)?;
-            self.make_masks(plan, |_, _| Ok(()))?;
-            return self.sample(plan, |span| !(is_sampled && early[span]), count);
+            return self.catch_up_and_sample(plan, |span| !(is_sampled && early[span]), count);
         }
-        if self.in_flight.is_none() && !plan.awaits_drafts {
+        if are_known {
             self.make_masks(plan, |executor, scheduler| executor.forward(&scheduler.spans(plan)))?;
-        } else {
-            self.executor.forward(&self.scheduler.spans(plan))?;
-            self.catch_up(plan)?;
-            self.make_masks(plan, |_, _| Ok(()))?;
+            return self.sample(plan, |_| true, 0);
         }
-        self.sample(plan, |_| true, 0)
+        self.executor.forward(&self.scheduler.spans(plan))?;
+        self.catch_up_and_sample(plan, |_| true, 0)
     }
 
-    /// Gets all the tokens that come before the plan's samples.
-    fn catch_up(&mut self, plan: &mut Plan) -> Result<(), Fault> {
+    /// [`Self::sample`], after getting all the tokens that come before those samples, and making their masks.
+    fn catch_up_and_sample(
+        &mut self,
+        plan: &mut Plan,
+        chosen: impl Fn(usize) -> bool + Copy,
+        earlier: usize,
+    ) -> Result<(), Fault> {
         self.collect()?;
         if plan.awaits_drafts {
             self.scheduler.receive_drafts(plan, self.executor.drafts()?);
         }
-        Ok(())
+        self.make_masks(plan, |_, _| Ok(()))?;
+        self.sample(plan, chosen, earlier)
     }
 
     /// Samples the `chosen` spans. Their tokens follow the `earlier` ones that a graph has sampled.
@@ -255,7 +262,9 @@ impl StepLoop {
         earlier: usize,
     ) -> Result<(), Fault> {
         self.scheduler.note_samples(plan, chosen, earlier);
-        self.executor.sample(&self.scheduler.sample_requests(plan, chosen))
+        self.executor.sample(&self.scheduler.sample_requests(plan, chosen))?;
+        self.scheduler.forget_drafts(plan);
+        Ok(())
     }
 
     fn collect(&mut self) -> Result<(), Fault> {

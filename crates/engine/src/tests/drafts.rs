@@ -120,3 +120,15 @@ fn rounds_overlap_across_pages_and_snapshots_while_others_wait_and_the_reply_kee
         );
     }
 }
+
+#[test]
+fn rounds_overlap_while_a_request_waits_for_memory() {
+    let mut bench = Bench::new(drafting(Method::Drafter, None), &[CacheGroup::Full], 10);
+    let running = bench.submit(spec(0..5, 100));
+    bench.step();
+    let mut waiting = bench.submit(spec((0..150).map(|at| at * at % 50), 1));
+    let rounds = (1..).find(|_| bench.step() && running.events.is_closed()).unwrap();
+    assert!(2 * bench.overlapped_rounds.load(Ordering::Relaxed) > rounds);
+    bench.finish();
+    assert_eq!(output(&waiting.drain()[0]).0.len(), 1);
+}

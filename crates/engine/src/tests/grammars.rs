@@ -118,6 +118,8 @@ fn outputs(client: &mut Client) -> Vec<(Vec<u32>, Option<Finish>)> {
     client.drain().iter().map(|events| output(events)).collect()
 }
 
+const DRAFTER: Speculation = Speculation { method: Method::Drafter, tokens: 3, costs: None };
+
 /// A bench whose steps do not wait long for masks.
 fn impatient(config: EngineConfig, groups: &[CacheGroup]) -> Bench {
     let mut bench = Bench::new(config, groups, 400);
@@ -129,9 +131,12 @@ fn impatient(config: EngineConfig, groups: &[CacheGroup]) -> Bench {
 #[test]
 fn a_mask_that_hangs_holds_up_no_other_sequence_and_changes_no_output() {
     let lookup = Speculation { method: Method::Ngram { shortest: 1, longest: 3 }, tokens: 3, costs: None };
-    for (overlap, speculation, groups) in
-        [(false, None, &[Full][..]), (true, None, &HYBRID), (true, Some(lookup), &HYBRID)]
-    {
+    for (overlap, speculation, groups) in [
+        (false, None, &[Full][..]),
+        (true, None, &HYBRID),
+        (true, Some(lookup), &HYBRID),
+        (true, Some(DRAFTER), &HYBRID),
+    ] {
         let mut bench = impatient(EngineConfig { overlap, speculation, max_num_seqs: 32, ..CONFIG }, groups);
         // More choices than a step has threads.
         let gate = Gated::default();
@@ -142,6 +147,25 @@ fn a_mask_that_hangs_holds_up_no_other_sequence_and_changes_no_output() {
         bench.finish();
         let expected = outputs(&mut other);
         assert!(expected.iter().all(|(tokens, _)| tokens.len() == 100) && outputs(&mut slow) == expected);
+    }
+}
+
+#[test]
+fn rounds_overlap_beside_a_grammar_even_if_its_mask_hangs() {
+    for hangs in [false, true] {
+        let config = EngineConfig { overlap: true, speculation: Some(DRAFTER), ..CONFIG };
+        let mut bench = if hangs { impatient(config, &HYBRID) } else { Bench::new(config, &HYBRID, 400) };
+        let gate = Gated::default();
+        if !hangs {
+            gate.open();
+        }
+        let (_guided, free) = (bench.submit(guided(gate.clone(), 1)), bench.submit(spec(0..30, 100)));
+        let steps = (1..).find(|_| bench.step() && free.events.is_closed()).unwrap();
+        // The scripted model refuses some, and those near a reply's end wait.
+        let overlapped = bench.overlapped_rounds.load(Ordering::Relaxed);
+        assert!(2 * overlapped > steps, "{overlapped} of {steps}");
+        gate.open();
+        bench.finish();
     }
 }
 

@@ -3,7 +3,7 @@
 //! A slot holds a digest of all the tokens up to its own. Each row reads back all that it may see, so a page
 //! that is shared wrongly, freed early or overwritten fails at once.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -50,8 +50,8 @@ pub struct Scripted {
     forwarded: (Vec<Vec<u64>>, Outcome),
     /// The drafts of each step, until they are asked for.
     drafts: VecDeque<Vec<(usize, u32)>>,
-    /// The drafts of the latest step, by the index of the sample that each is checked against.
-    checked_drafts: HashMap<usize, u32>,
+    /// The draft that each sample of the latest step is checked against.
+    checked_drafts: Vec<Option<u32>>,
     sampled_id: Vec<u32>,
     is_partly_sampled: bool,
     sampled: VecDeque<Outcome>,
@@ -73,7 +73,7 @@ impl Scripted {
             rng: fastrand::Rng::with_seed(config.seed),
             forwarded: Default::default(),
             drafts: VecDeque::new(),
-            checked_drafts: HashMap::new(),
+            checked_drafts: Vec::new(),
             sampled_id: Vec::new(),
             is_partly_sampled: false,
             sampled: VecDeque::new(),
@@ -145,9 +145,6 @@ impl Scripted {
             Vec::from_iter(output.iter().chain(sampled).copied().chain(drafts(span).take(before)))
         };
         let outputs = Vec::from_iter(requests.iter().map(output));
-        let checked =
-            |(at, request): (usize, &SampleRequest)| Some((at, drafts(request.span).nth(request.drafts)?));
-        self.checked_drafts = requests.iter().enumerate().filter_map(checked).collect();
         let digests = self.forwarded.0.clone();
         self.sample(&Vec::from_iter(
             requests.iter().zip(&outputs).map(|(request, output)| SampleRequest {
@@ -157,6 +154,7 @@ impl Scripted {
                     .checked_sub(1)
                     .map_or(request.uniform, |at| request.later_uniforms[at]),
                 later_uniforms: Vec::new(),
+                next_draft: drafts(request.span).nth(request.drafts),
                 ..*request
             }),
         ))?;
@@ -331,8 +329,8 @@ impl Executor for Scripted {
             return Ok(false);
         }
         let accepted = Vec::from_iter(spans.iter().map(|span| {
-            let samples = (span.sampled_id.unwrap()..).take(span.pending_drafts);
-            samples.take_while(|at| self.checked_drafts[at] == self.sampled_id[*at]).count()
+            let samples = span.sampled_id.into_iter().flat_map(|first| first..first + span.pending_drafts);
+            samples.take_while(|&at| self.checked_drafts[at] == Some(self.sampled_id[at])).count()
         }));
         let spans = Vec::from_iter(spans.iter().zip(&accepted).map(|(span, &accepted)| span.after(accepted)));
         self.compute(&spans)?;
@@ -351,12 +349,14 @@ impl Executor for Scripted {
             outcome = self.sampled.pop_back().expect("the step has been collected");
         } else {
             self.sampled_id.clear();
+            self.checked_drafts.clear();
         }
         for request in requests {
             let tokens = [request.prompt, request.output].concat();
             assert_eq!(digests[request.span][request.drafts], digest(&tokens));
             let id = next_token(digest(&tokens), tokens[tokens.len() - 1], request.uniform, request.mask);
             self.sampled_id.push(id);
+            self.checked_drafts.push(request.next_draft);
             let token = if request.banned.contains(&id) {
                 Err(Failure::AllTokensBanned)
             } else {

@@ -5,6 +5,7 @@ use crate::driver::{Handle, owner_of};
 use crate::error::fault;
 
 const NON_BLOCKING: u32 = 1;
+const EXTERNAL: u32 = 1;
 const RELAXED: i32 = 2;
 const AUTO_FREE_ON_LAUNCH: u64 = 1;
 
@@ -38,6 +39,13 @@ export! { driver;
 
     fn cuEventRecord(event: Handle, stream: Handle) {
         driver.context()?.record(event, stream)
+    }
+
+    fn cuEventRecordWithFlags(event: Handle, stream: Handle, flags: u32) {
+        if flags != EXTERNAL {
+            fault!("the flags {flags:#x} are not modelled");
+        }
+        driver.context()?.record_external(event, stream)
     }
 
     fn cuEventSynchronize(event: Handle) {

@@ -4,7 +4,7 @@ use super::float::{from_single, single};
 use super::{Decoded, Decoder, SINK, each, for_lanes, hopper};
 use crate::error::fault;
 use crate::machine::{
-    Access, Action, Address, Preset, Slot, Space, Trap, Writing, aligned, copied, lanes_of, per_lane,
+    Access, Action, Address, Mask, Preset, Slot, Space, Writing, aligned, copied, lanes_of, per_lane, uniform,
 };
 use crate::ptx::{Operand, Type};
 
@@ -101,25 +101,19 @@ fn load_bytes<const N: usize>(
     each(move |warp, block, active| {
         let bases = &warp.registers[base];
         block.count((space, Access::Read, N), (bases, offset), active);
-        let (first, mut words) = (active.trailing_zeros() as usize, [[0; 32]; 2]);
         // Most reads of parameters, and many of global memory, are of one address.
-        let uniform = matches!(space, Space::Parameter | Space::Global)
-            && bases.iter().fold(0, |differs, base| differs | base ^ bases[first]) == 0;
-        for lane in lanes_of(if uniform { 1 << first } else { active }) {
-            let address = bases[lane].wrapping_add(offset);
-            if is_read_only && block.is_recently_written(address) {
-                return Err(Trap {
-                    lane,
-                    cause: "loads as read-only what an overlapping kernel writes".into(),
-                });
+        let is_uniform = matches!(space, Space::Parameter | Space::Global) && uniform(bases).is_some();
+        let (first, mut loaded) = (active.trailing_zeros(), [[0; N]; 32]);
+        let lanes = (warp.first_thread, if is_uniform { 1 << first } else { active });
+        block.load_lanes((space, is_read_only), (bases, offset), lanes, &mut loaded)?;
+        if is_uniform {
+            let bits = to_bits(loaded[first as usize]);
+            for (index, &result) in results.iter().enumerate() {
+                warp.write(result, active, &[ty.extend((bits >> (index * ty.bits as usize)) as u64); 32]);
             }
-            let bytes = block.load::<N>(space, address, warp.first_thread + lane);
-            let bits = to_bits(bytes.map_err(|cause| Trap { lane, cause })?);
-            (words[0][lane], words[1][lane]) = (bits as u64, (bits >> 64) as u64);
+            return Ok(());
         }
-        if uniform {
-            words = [[words[0][first]; 32], [words[1][first]; 32]];
-        }
+        let words = [0, 64].map(|bit| per_lane(|lane| (to_bits(loaded[lane]) >> bit) as u64));
         for (index, &result) in results.iter().enumerate() {
             let bit = index * ty.bits as usize;
             warp.write(result, active, &per_lane(|lane| ty.extend(words[bit / 64][lane] >> (bit % 64))));
@@ -251,25 +245,37 @@ pub fn copy(it: &mut Decoder) -> Decoded {
 /// `filled` is how many bytes come from the source. Zeros make up the rest.
 fn start_copy<const N: usize>(to: Address, from: Address, filled: Slot) -> Action {
     each(move |warp, block, active| {
+        let with_size = |size: usize| {
+            let sizes = &warp.registers[filled];
+            active
+                & (0..32)
+                    .fold(0, |lanes, lane| lanes | Mask::from(sizes[lane] as u32 as usize == size) << lane)
+        };
+        let (reading, whole) = (active & !with_size(0), with_size(N));
         if let Some(census) = &mut block.census {
-            let zeros = lanes_of(active).filter(|&lane| warp.registers[filled][lane] as u32 == 0);
-            let reading = zeros.fold(active, |reading, lane| reading & !(1 << lane));
             census.count((Space::Global, Access::Read, N), warp.addresses(from), reading);
             census.count((Space::Shared, Access::Write, N), warp.addresses(to), active);
         }
-        for_lanes(active, |lane| {
-            let [to, from] = [to, from].map(|at| warp.address(at, lane));
-            let (thread, mut bytes) = (warp.first_thread + lane, [0; N]);
-            match warp.registers[filled][lane] as u32 as usize {
-                0 => {}
-                filled if filled == N => bytes = block.load(Space::Global, from, thread)?,
-                filled if filled < N => {
-                    aligned(from, N).and_then(|()| block.memory.read(from, &mut bytes[..filled]))?
-                }
-                filled => fault!("the source size {filled} is more than the {N} bytes copied"),
+        let mut loaded = [[0; N]; 32];
+        block.load_lanes(
+            (Space::Global, false),
+            warp.addresses(from),
+            (warp.first_thread, whole),
+            &mut loaded,
+        )?;
+        for_lanes(reading & !whole, |lane| {
+            let (from, filled) = (warp.address(from, lane), warp.registers[filled][lane] as u32 as usize);
+            if filled > N {
+                fault!("the source size {filled} is more than the {N} bytes copied");
             }
+            loaded[lane] = [0; N];
+            aligned(from, N).and_then(|()| block.memory.read(from, &mut loaded[lane][..filled]))
+        })?;
+        for_lanes(active, |lane| {
+            let (to, thread) = (warp.address(to, lane), warp.first_thread + lane);
+            let bytes = if reading >> lane & 1 == 1 { &loaded[lane] } else { &[0; N] };
             aligned(to, N)?;
-            let place = block.shared.write(to as u32, thread, Writing::Asynchronous, |_| bytes)?;
+            let place = block.shared.write(to as u32, thread, Writing::Asynchronous, |_| *bytes)?;
             let copies = &mut warp.copies[lane];
             copies.in_flight.push_back((copies.groups_committed, place));
             Ok(())

@@ -2,7 +2,7 @@
 
 use super::{Decoded, Decoder, SINK, boxed};
 use crate::error::fault;
-use crate::machine::{Action, Mask, Members, lanes_of, per_lane};
+use crate::machine::{Action, Mask, Members, lanes_of, per_lane, uniform};
 
 pub fn barrier(it: &mut Decoder) -> Decoded {
     if it.flag("warp") {
@@ -34,6 +34,16 @@ pub fn shuffle(it: &mut Decoder) -> Decoded {
     let run = boxed(move |warp, _, active| {
         let [source, choice, bounds, members] =
             [source, choice, bounds, members].map(|slot| &warp.registers[slot]);
+        // Nearly all shuffles are of a whole warp, and then every lane has another to read from.
+        let is_whole = active == Mask::MAX
+            && uniform(members).is_some_and(|mask| mask as Mask == Mask::MAX)
+            && uniform(bounds).is_some_and(|bounds| bounds as u32 == 31);
+        if is_whole && matches!(mode, b'b' | b'i') {
+            let own = if mode == b'b' { 31 } else { 0 };
+            warp.registers[result] = per_lane(|lane| source[(lane & own ^ choice[lane] as usize) % 32]);
+            warp.registers[in_range] = [1; 32];
+            return Ok(());
+        }
         let (mut values, mut found) = ([0; 32], [0; 32]);
         for lane in 0..32 {
             let (own, choice, segment) =

@@ -16,6 +16,9 @@ pub fn convert(it: &mut Decoder) -> Decoded {
         (false, true) => {
             it.require(&["rn"])?;
             match to {
+                Type::F32 if from.bits < 64 => {
+                    it.compute(move |[a]| from_single(from.extend(a) as i64 as f32))
+                }
                 Type::F32 => it.compute(move |[a]| from_single(from.integer(a) as f32)),
                 _ => it.compute(move |[a]| narrow(to, from.integer(a) as f64)),
             }

@@ -90,7 +90,7 @@ fn arrive(at: Address, after_copies: bool) -> Action {
         }
         for_lanes(active, |lane| {
             let address = warp.address(at, lane);
-            block.load::<8>(Space::Shared, address, warp.first_thread + lane)?;
+            block.load(Space::Shared, address, warp.first_thread + lane, &mut [0; 8])?;
             block.shared.arrive(address as u32, warp.first_thread / 32)
         })
     })
@@ -113,7 +113,7 @@ fn try_wait(it: &mut Decoder, result: Slot, at: Address) -> Decoded {
                 let has_ended = match known {
                     Some((same, has_ended)) if same == asked => has_ended,
                     _ => {
-                        block.load::<8>(Space::Shared, address, warp.first_thread + lane)?;
+                        block.load(Space::Shared, address, warp.first_thread + lane, &mut [0; 8])?;
                         block.shared.ordering.test(address as u32, warp.first_thread / 32, parity)?
                     }
                 };

@@ -10,6 +10,7 @@ pub fn arithmetic(it: &mut Decoder) -> Decoded {
     let ty = it.next_type()?;
     let wide = move |a, b| ty.extend(a).wrapping_mul(ty.extend(b));
     let high = move |a, b| (ty.integer(a).wrapping_mul(ty.integer(b)) >> ty.bits) as u64;
+    let signed = move |a| ty.extend(a) as i64;
     let part = if matches!(it.name, "mul" | "mad") { it.one_of(&["lo", "hi", "wide"])? } else { "" };
     match (it.name, part) {
         ("add", _) => it.compute(|[a, b]| a.wrapping_add(b)),
@@ -23,6 +24,12 @@ pub fn arithmetic(it: &mut Decoder) -> Decoded {
         ("mad", "hi") => it.compute(move |[a, b, c]| high(a, b).wrapping_add(c)),
         ("mad", _) => it.compute(move |[a, b, c]| wide(a, b).wrapping_add(c)),
         // Dividing by zero gives an unspecified value, for which poison stands.
+        ("div", _) if ty.bits < 64 => {
+            it.compute(move |[a, b]| signed(a).checked_div(signed(b)).unwrap_or(-1) as u64)
+        }
+        ("rem", _) if ty.bits < 64 => {
+            it.compute(move |[a, b]| signed(a).checked_rem(signed(b)).unwrap_or(-1) as u64)
+        }
         ("div", _) => it.compute(move |[a, b]| ty.integer(a).checked_div(ty.integer(b)).unwrap_or(-1) as u64),
         _ => it.compute(move |[a, b]| ty.integer(a).checked_rem(ty.integer(b)).unwrap_or(-1) as u64),
     }

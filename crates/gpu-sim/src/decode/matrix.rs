@@ -19,7 +19,7 @@ pub fn load(it: &mut Decoder) -> Decoded {
         for_lanes(giving, |lane| {
             let address = warp.address(at, lane);
             aligned(address, 16)?;
-            rows[lane] = block.shared.read(address as u32, warp.first_thread + lane, true)?;
+            rows[lane] = *block.shared.read(address as u32, warp.first_thread + lane, true)?;
             Ok(())
         })?;
         for (matrix, &result) in rows.as_chunks::<8>().0.iter().zip(&results) {

@@ -14,7 +14,7 @@ pub fn instruction(it: &mut Decoder) -> Decoded {
     it.require(&["sync", "aligned"])?;
     let run = match it.one_of(&["fence", "commit_group", "wait_group", "mma_async"])? {
         "fence" => boxed(|warp, _, _| {
-            warp.wgmma.fence(warp.registers.len());
+            warp.wgmma.fence(warp.registers.0.len());
             Ok(())
         }),
         "commit_group" => boxed(|warp, _, _| {

@@ -1,5 +1,6 @@
 //! Graphs, as captured from one stream in relaxed mode.
 
+use super::streams::Work;
 use super::{Device, Handle};
 use crate::error::{Result, Status, fault};
 
@@ -19,6 +20,15 @@ impl Device {
         self.forbid_in_capture(stream, "beginning a capture")?;
         self.streams.get(stream)?.capture = Some(Vec::new());
         Ok(())
+    }
+
+    /// Adds an event record node, through which the host and other streams can wait for a part of the graph.
+    pub fn record_external(&mut self, event: Handle, stream: Handle) -> Result<()> {
+        self.events.get(event)?;
+        if !self.is_capturing(stream)? {
+            fault!("an external event can only be recorded during capture");
+        }
+        self.enqueue(stream, Work::Record(event))
     }
 
     pub fn end_capture(&mut self, stream: Handle) -> Result<Handle> {
@@ -54,6 +64,9 @@ impl Device {
 
     pub fn launch_graph(&mut self, executable: Handle, stream: Handle) -> Result<()> {
         self.forbid_in_capture(stream, "launching a graph")?;
-        self.executables.get(executable)?.clone().into_iter().try_for_each(|work| self.enqueue(stream, work))
+        self.executables.get(executable)?.clone().into_iter().try_for_each(|work| match work {
+            Work::Record(event) => self.record(event, stream),
+            work => self.enqueue(stream, work),
+        })
     }
 }

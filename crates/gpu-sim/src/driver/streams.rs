@@ -35,6 +35,8 @@ pub enum Work {
     },
     Collective(Queued),
     Free(u64),
+    /// A graph's event record node. Each launch records that event anew.
+    Record(Handle),
     Reach(Mark),
     Await(Mark),
 }
@@ -140,6 +142,7 @@ impl Device {
                 self.memory.fill(to, byte, size).map_err(Error::from).map_err(queued("fill"))?
             }
             Work::Free(address) => self.memory.discard(address),
+            Work::Record(_) => fault!("an event record node has left its graph"),
             Work::Reach(mark) => drop(mark.reached.set(Instant::now())),
             Work::Await(ref mark) => self.run_to(mark).or_else(|error| self.put_back(work, stream, error))?,
             Work::Collective(ref queued) => {

@@ -17,8 +17,8 @@ pub use census::{Access, Census};
 pub use overlap::RecentWrites;
 pub use shared::{ASYNC_ROW_BYTES, Shared, Writing};
 pub use space::{Space, aligned, copied};
-use warp::Stop;
-pub use warp::{Warp, lanes_of, per_lane};
+use warp::{Register, Stop};
+pub use warp::{Warp, lanes_of, per_lane, uniform};
 pub use wgmma::InFlight;
 
 use crate::memory::{Memory, POISON};
@@ -169,7 +169,7 @@ impl Kernel {
         warps.resize_with(count.max(kept), Warp::default);
         for (index, warp) in warps[..count].iter_mut().enumerate() {
             warp.first_thread = 32 * index;
-            warp.registers.resize(self.slots, [u64::MAX; 32]);
+            warp.registers.0.resize(self.slots, Register([u64::MAX; 32]));
             for &(slot, preset) in &self.presets {
                 warp.registers[slot] = match preset {
                     Preset::Number(number) if index >= kept => [number; 32],

@@ -37,10 +37,16 @@ impl RecentWrites {
         addresses.step_by(GRAIN as usize).for_each(|address| self.add(address));
     }
 
+    /// Whether any of the address's allocation has been written.
+    #[inline]
+    pub fn has_any_near(&self, address: u64) -> bool {
+        self.allocations.binary_search(&allocation_of(address)).is_ok()
+    }
+
     #[inline]
     pub fn has(&self, address: u64) -> bool {
         let (word, bit) = (address / GRAIN / 64, 1 << (address / GRAIN % 64));
-        self.allocations.binary_search(&allocation_of(address)).is_ok()
+        self.has_any_near(address)
             && ((word == self.latest.0 && self.latest.1 & bit != 0)
                 || self.grains.get(&word).is_some_and(|bits| bits & bit != 0))
     }

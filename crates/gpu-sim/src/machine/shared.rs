@@ -197,7 +197,7 @@ impl Shared {
         address: u32,
         thread: usize,
         in_step: bool,
-    ) -> Result<[u8; N], String> {
+    ) -> Result<&[u8; N], String> {
         let (at, block_met) = (self.locate(address, N)?, self.block_met);
         if latest(&self.writes[at..][..N]) >= block_met {
             self.check_read(at..at + N, thread)?;
@@ -215,7 +215,7 @@ impl Shared {
             let in_warp = if by_other_lane { with_lanes } else { alone };
             *stamp = now | if by_other_warp { SEVERAL_WARPS } else { in_warp };
         }
-        Ok(copied(&self.bytes[at..]))
+        Ok(&self.bytes[at..][..N].as_chunks().0[0])
     }
 
     /// Replaces `N` bytes with a function of them, and returns their place.
@@ -232,7 +232,9 @@ impl Shared {
         if latest(&self.writes[at..][..N]).max(latest(&self.reads[at..][..N])) >= self.block_met {
             self.check_write(at, &new, thread, writing)?;
         }
-        self.check_async_reads(at, thread)?;
+        if !self.async_reads.is_empty() {
+            self.check_async_reads(at, thread)?;
+        }
         // Storing an asynchronous copy at once is safe, as any look at it before it lands is a fault.
         self.bytes[at..][..N].copy_from_slice(&new);
         self.writes[at..][..N].fill(match writing {

@@ -1,7 +1,7 @@
 //! Runs one warp until it ends or has to wait. Of lanes that have diverged, those earliest in the code go first.
 
 use std::collections::VecDeque;
-use std::ops::Range;
+use std::ops::{Index, IndexMut, Range};
 
 use super::{Action, Address, Block, InFlight, Lanes, Mask, Members, Operation, Shared, Slot, Trap};
 
@@ -17,9 +17,33 @@ pub enum Stop {
     Polling,
 }
 
+/// Aligned so that no vector of the host straddles two cache lines.
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+pub struct Register(pub Lanes);
+
+#[derive(Default)]
+pub struct Registers(pub Vec<Register>);
+
+impl Index<Slot> for Registers {
+    type Output = Lanes;
+
+    #[inline(always)]
+    fn index(&self, slot: Slot) -> &Lanes {
+        &self.0[slot].0
+    }
+}
+
+impl IndexMut<Slot> for Registers {
+    #[inline(always)]
+    fn index_mut(&mut self, slot: Slot) -> &mut Lanes {
+        &mut self.0[slot].0
+    }
+}
+
 #[derive(Default)]
 pub struct Warp {
-    pub registers: Vec<Lanes>,
+    pub registers: Registers,
     pub first_thread: usize,
     /// The lanes that have not exited.
     alive: Mask,
@@ -62,6 +86,12 @@ pub fn per_lane<T: Copy + Default>(value: impl Fn(usize) -> T) -> [T; 32] {
     values
 }
 
+/// The register's value, if all lanes have the same.
+#[inline(always)]
+pub fn uniform(register: &Lanes) -> Option<u64> {
+    (register.iter().fold(0, |differs, value| differs | value ^ register[0]) == 0).then_some(register[0])
+}
+
 impl Warp {
     pub fn start(&mut self, alive: Mask) {
         (self.alive, self.branches, self.failed_polls, self.waited) = (alive, 0, 0, 0);
@@ -71,13 +101,10 @@ impl Warp {
 
     #[inline(always)]
     pub fn write(&mut self, slot: Slot, active: Mask, values: &Lanes) {
-        let register = &mut self.registers[slot];
         if active == Mask::MAX {
-            *register = *values;
+            self.registers[slot] = *values;
         } else {
-            for lane in 0..32 {
-                register[lane] = if active >> lane & 1 == 1 { values[lane] } else { register[lane] };
-            }
+            blend(&mut self.registers[slot], active, values);
         }
     }
 
@@ -97,7 +124,7 @@ impl Warp {
     #[inline]
     pub fn truths(&self, (slot, negated): (Slot, bool)) -> Mask {
         let register = &self.registers[slot];
-        let set = (0..32).fold(0, |set, lane| set | (register[lane] & 1) << lane) as Mask;
+        let set = (0..32).fold(0, |set, lane| set | (register[lane] as Mask & 1) << lane);
         if negated { !set } else { set }
     }
 
@@ -126,12 +153,17 @@ impl Warp {
                 if active == 0 {
                     continue;
                 }
-                if active != lanes && !matches!(operation.action, Action::Each(_)) {
+                // By far the commonest, so it skips the jump table.
+                if let Action::Each(run) = &operation.action {
+                    run(self, block, active).map_err(trap)?;
+                    continue;
+                }
+                if active != lanes {
                     self.ready.push((at, lanes & !active));
                     (lanes, others) = (active, at);
                 }
                 match &operation.action {
-                    Action::Each(run) => run(self, block, active).map_err(trap)?,
+                    Action::Each(_) => {}
                     Action::Poll(result, run) => {
                         run(self, block, active).map_err(trap)?;
                         if self.truths((*result, true)) & active == 0 {
@@ -183,7 +215,7 @@ impl Warp {
 
     /// The lanes that can do an operation together, or none if those that have arrived must wait for more.
     fn gather(&mut self, at: usize, arriving: Mask, members: Members) -> Result<Mask, Trap> {
-        let arrived = arriving | remove(&mut self.parked, at);
+        let arrived = if self.parked.is_empty() { arriving } else { arriving | remove(&mut self.parked, at) };
         let needed = match members {
             Members::Alive => self.alive,
             Members::All if self.alive == Mask::MAX => Mask::MAX,
@@ -192,6 +224,11 @@ impl Warp {
                     arrived,
                     format!("needs a whole warp, but only lanes {:#010x} run", self.alive),
                 ));
+            }
+            Members::Named(slot)
+                if uniform(&self.registers[slot]).is_some_and(|mask| mask as Mask == Mask::MAX) =>
+            {
+                self.alive
             }
             Members::Named(slot) => {
                 let masks = &self.registers[slot];
@@ -206,6 +243,15 @@ impl Warp {
         }
         self.parked.push((at, arrived));
         Ok(0)
+    }
+}
+
+/// Kept apart, since inlined it makes the compiler take whole registers apart too.
+#[inline(never)]
+fn blend(register: &mut Lanes, active: Mask, values: &Lanes) {
+    for lane in 0..32 {
+        let taken = (u64::from(active) >> lane & 1).wrapping_neg();
+        register[lane] = values[lane] & taken | register[lane] & !taken;
     }
 }
 

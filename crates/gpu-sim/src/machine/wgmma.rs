@@ -1,6 +1,7 @@
 //! A warp's share of its warpgroup's asynchronous GEMMs. Each is computed when it starts, but until its wait the
 //! registers hold only tickets for the results, and the rows that it reads count as in use.
 
+use super::warp::Registers;
 use super::{Lanes, Shared, Slot};
 
 /// Marks a register as holding a ticket. It lies above the register's 32 bits, where only `mov` keeps it.
@@ -63,10 +64,15 @@ impl InFlight {
     }
 
     /// Ends all groups but the `newest` committed ones.
-    pub fn wait(&mut self, newest: u64, registers: &mut [Lanes], shared: &mut Shared, warp: usize) {
+    pub fn wait(&mut self, newest: u64, registers: &mut Registers, shared: &mut Shared, warp: usize) {
         let is_due = |group: u64| group + newest < self.groups_committed;
         let due = self.results.partition_point(|&(group, _)| is_due(group));
-        for register in registers.iter_mut().filter(|register| Self::is_ticket(register)) {
+        for register in registers
+            .0
+            .iter_mut()
+            .map(|register| &mut register.0)
+            .filter(|register| Self::is_ticket(register))
+        {
             let index = (register[0] as u32).wrapping_sub(self.first_ticket) as usize;
             if let Some((_, sums)) = self.results[..due].get(index) {
                 *register = sums.map(|sum| sum.to_bits().into());

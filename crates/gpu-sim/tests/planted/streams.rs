@@ -75,6 +75,25 @@ fn a_graph_runs_at_each_launch_and_not_at_capture() {
 }
 
 #[test]
+fn another_stream_can_wait_for_part_of_a_graph_at_each_launch() {
+    let mut bench = Bench::new();
+    let (function, event) = (bench.function("", INCREMENT).unwrap(), bench.device.create_event());
+    assert_fault(bench.device.record_external(event, bench.stream), "only be recorded during capture");
+    let graph = capture(&mut bench, |bench| {
+        bench.launch(function, shape(1, 1))?;
+        bench.device.record_external(event, bench.stream)?;
+        bench.launch(function, shape(1, 1))
+    });
+    let main = bench.stream;
+    bench.stream = bench.device.create_stream();
+    for expected in [101, 103] {
+        bench.device.launch_graph(*graph.as_ref().unwrap(), main).unwrap();
+        bench.device.wait_for_event(bench.stream, event).unwrap();
+        assert_eq!(bench.results(1), Ok(vec![expected]));
+    }
+}
+
+#[test]
 fn a_graph_does_not_keep_its_memory_alive() {
     let mut bench = Bench::new();
     let (host, place) = pinned(&mut bench.device);

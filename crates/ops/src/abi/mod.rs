@@ -49,8 +49,6 @@ kernel_abi! {
     const MOE_TILE_SHARED_BYTES = 48 << 10;
     /// Of a block of `moe_decode`. Each routes one row, so it takes no more rows.
     const MOE_DECODE_WARPS = 8;
-    /// The largest tile of the skinny GEMM that can apply a post-norm itself.
-    const POST_NORM_ROWS = 16;
     /// A bit of a sampled token that stays on the device: the batch's next row has that token, so a draft there is right.
     const DRAFT_IS_RIGHT = 1 << 30;
     ;
@@ -147,10 +145,10 @@ kernel_abi! {
         x_squares: Squares,
         /// Two tiles for each block.
         partials: *mut float2,
-        /// One for each block.
+        /// One for each block, and three more.
         counters: *mut u32,
         norm: NormEpilogue,
-        /// For the last block to finish.
+        /// For the last blocks to finish.
         post_norm: PostNormArgs,
         /// As in `GateArgs`, if the target gets the gated activation of the product. Otherwise 0.
         linear: f32,

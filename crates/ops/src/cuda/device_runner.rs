@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use candle_core::cuda::WrapErr;
+use candle_core::cuda::cudarc::driver::sys::CUstreamCaptureStatus;
 use candle_core::{DType, Result, bail};
 
 use super::arena::Claim;
@@ -47,8 +48,8 @@ enum Kind {
     Pass(Stage),
     /// With several ranks, a pass of the model whose rows all take their best token.
     Greedy,
-    /// All the drafter's passes, and then the model's. Its padding is that of the drafter's.
-    Round,
+    /// These many passes of the drafter, and then the model's. Its padding is that of the drafter's.
+    Round(usize),
 }
 
 /// One of a graph's passes.
@@ -124,12 +125,15 @@ impl GpuRunner {
     }
 
     fn passes(&self, kind: Kind, padding: Padding) -> Vec<Pass> {
-        let drafts = self.cuda.capacity.drafts;
         match kind {
             Kind::Pass(stage) => vec![(stage, padding)],
             Kind::Greedy => vec![(Stage::Main, padding)],
-            Kind::Round => {
-                let main = (Stage::Main, Padding { rows: (1 + drafts) * padding.rows, ..padding });
+            Kind::Round(drafts) => {
+                // The size of one of the model's own graphs, whose launches have been rehearsed.
+                let (needed, sizes) =
+                    ((1 + drafts) * padding.rows, self.cuda.capacity.graph_rows(Stage::Main));
+                let rows = sizes.into_iter().find(|&rows| rows >= needed).unwrap_or(needed);
+                let main = (Stage::Main, Padding { rows, ..padding });
                 std::iter::repeat_n((Stage::Draft, padding), drafts).chain([main]).collect()
             }
         }
@@ -178,6 +182,9 @@ impl GpuRunner {
         let mut result = None;
         for (&(stage, _), layout) in passes.iter().zip(layouts) {
             drop(result.take());
+            if matches!(kind, Kind::Round(_)) && stage == Stage::Main && self.is_capturing()? {
+                self.graph_sampler.capture_end_of_drafts()?;
+            }
             let hidden = self.launch(layout, &mut |inputs| (model.forward)(stage, inputs))?;
             if !layout.only_decodes {
                 return Ok(hidden);
@@ -200,15 +207,23 @@ impl GpuRunner {
         result.ok_or_else(|| candle_core::Error::msg("a graph has no pass"))
     }
 
+    fn is_capturing(&self) -> Result<bool> {
+        Ok(self.cuda.gpu.stream.capture_status().w()?
+            == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE)
+    }
+
     /// Records a graph, and returns whether larger ones are worth trying. It uses batches of nothing but padding, since
     /// no launch of a graph depends on what a batch holds.
     fn capture(&mut self, kind: Kind, padding: Padding, model: Networks) -> Result<bool> {
         let (passes, empty) = (self.passes(kind, padding), Batch::default());
         let layouts = self.send(&Vec::from_iter(passes.iter().map(|pass| (&empty, Some(pass.1)))))?;
-        // It runs once before it is recorded, since a recording may not allocate or load anything.
+        // It runs once before it is recorded, since a recording may not allocate or load anything. Rounds after the
+        // first have only launches that other graphs have had.
         let launch = || self.launch_whole(kind, &passes, &layouts, model);
         self.cuda.has_waited.store(false, Ordering::Relaxed);
-        launch()?;
+        if !self.graphs.keys().any(|(kind, _)| matches!(kind, Kind::Round(_))) {
+            launch()?;
+        }
         if self.cuda.has_waited.load(Ordering::Relaxed) {
             tracing::warn!(
                 "The model has an operation without a GPU kernel. It runs on the host, and steps have no CUDA graphs"
@@ -281,10 +296,14 @@ impl DeviceRunner for GpuRunner {
         let capacity = self.cuda.capacity;
         // Each kind of graph, whether it is mixed, and its sizes.
         let mut kinds = vec![(Kind::Pass(stage), false, capacity.graph_rows(stage))];
-        kinds.push(match stage {
-            Stage::Main => (Kind::Pass(stage), true, capacity.mixed_graph_rows()),
-            Stage::Draft => (Kind::Round, false, capacity.round_graph_sequences()),
-        });
+        match stage {
+            Stage::Main => kinds.push((Kind::Pass(stage), true, capacity.mixed_graph_rows())),
+            Stage::Draft => {
+                self.graph_sampler.prepare_for_rounds()?;
+                let rounds = |drafts| (Kind::Round(drafts), false, capacity.round_graph_sequences(drafts));
+                kinds.extend((1..=capacity.drafts).rev().map(rounds));
+            }
+        }
         if stage == Stage::Main && self.cuda.communicator.is_some() {
             kinds.push((Kind::Greedy, false, capacity.graph_rows(stage)));
         }
@@ -335,15 +354,18 @@ impl DeviceRunner for GpuRunner {
         }))
     }
 
-    fn replay_round(&mut self, drafts: &[Batch], batch: &Batch, requests: &[SampleRow]) -> Result<bool> {
-        let Some(first) = drafts.first().filter(|_| drafts.len() == self.cuda.capacity.drafts) else {
-            return Ok(false);
-        };
+    fn replay_round(
+        &mut self,
+        drafts: &[Batch],
+        batch: &Batch,
+        requests: &[SampleRow],
+    ) -> Result<Option<Activation>> {
+        let Some(first) = drafts.first() else { return Ok(None) };
         let rows = first.tokens.len().max(batch.tokens.len().div_ceil(1 + drafts.len()));
-        let batches = Vec::from_iter(drafts.iter().chain([batch]));
-        let Some(key) = self.stage_for_graph(Kind::Round, Padding { is_mixed: false, rows }, &batches)?
-        else {
-            return Ok(false);
+        let (batches, least) =
+            (Vec::from_iter(drafts.iter().chain([batch])), Padding { is_mixed: false, rows });
+        let Some(key) = self.stage_for_graph(Kind::Round(drafts.len()), least, &batches)? else {
+            return Ok(None);
         };
         let greedy = Vec::from_iter((0..rows).map(|row| SampleRow { row, ..GREEDY }));
         let sample_rows = drafts.iter().map(|draft| &greedy[..draft.tokens.len()]).chain([requests]);
@@ -351,10 +373,15 @@ impl DeviceRunner for GpuRunner {
         let passes =
             Vec::from_iter(passes.map(|((&batch, layout), sample_rows)| (batch, layout, sample_rows)));
         let Some(output_ranges) = self.graph_sampler.stage(&passes, &mut self.stager)? else {
-            return Ok(false);
+            return Ok(None);
         };
-        self.replay_staged(key, &batches)?;
-        self.graph_sampler.fetch(output_ranges).map(|()| true)
+        self.sampled_in_graph = requests.len();
+        let logits = self.replay_staged(key, &batches)?;
+        self.graph_sampler.fetch(output_ranges).map(|()| Some(logits))
+    }
+
+    fn peek_drafts(&mut self, count: usize) -> Result<SampleResults> {
+        self.graph_sampler.peek_drafts(count)
     }
 
     fn collect_replayed(&mut self) -> Result<SampleResults> {

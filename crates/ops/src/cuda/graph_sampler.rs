@@ -1,7 +1,10 @@
 //! Sample rows that are known before their step starts. They are uploaded with its inputs, and its graph samples them.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 
+use candle_core::cuda::WrapErr;
+use candle_core::cuda::cudarc::driver::{CudaEvent, CudaStream, sys};
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::Cuda;
@@ -24,6 +27,16 @@ pub struct GraphSampler {
     /// Buffers for results. There are two, since a step may end before the results of the one before have been read.
     spare: Vec<Pinned>,
     unread: VecDeque<(Pinned, Vec<OutputRange>)>,
+    /// Only with a drafter.
+    draft_reader: Option<DraftReader>,
+}
+
+/// Downloads a round's drafts while its graph goes on.
+struct DraftReader {
+    /// The graph records it after the drafter's last pass.
+    drafted: CudaEvent,
+    stream: Arc<CudaStream>,
+    inbox: Pinned,
 }
 
 impl GraphSampler {
@@ -36,6 +49,7 @@ impl GraphSampler {
             sampled_tokens: Buffer::new(&cuda.gpu.device, DType::U32, GRAPH_SAMPLED_WORDS)?,
             spare: vec![inbox()?, inbox()?],
             unread: VecDeque::new(),
+            draft_reader: None,
         })
     }
 
@@ -135,6 +149,39 @@ impl GraphSampler {
         }
         self.unread.push_back((inbox, output_ranges));
         Ok(())
+    }
+
+    /// Has to come before the capture of a round.
+    pub fn prepare_for_rounds(&mut self) -> Result<()> {
+        let (gpu, context) = (&self.cuda.gpu, self.cuda.gpu.stream.context());
+        self.draft_reader = Some(DraftReader {
+            drafted: context.new_event(None).w()?,
+            stream: context.new_stream().w()?,
+            inbox: Pinned::new(gpu, GRAPH_SAMPLED_WORDS)?,
+        });
+        Ok(())
+    }
+
+    /// Adds a node to the graph that is being captured, after which its drafts can be read.
+    pub fn capture_end_of_drafts(&self) -> Result<()> {
+        let Some(DraftReader { drafted, .. }) = &self.draft_reader else { bail!("no round is prepared") };
+        let flags = sys::CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32;
+        // SAFETY: the event outlives the graphs, which are dropped first.
+        unsafe { sys::cuEventRecordWithFlags(drafted.cu_event(), self.cuda.gpu.bound()?, flags) }.result().w()
+    }
+
+    /// Waits only for the drafter's passes of the latest round, and returns their `count` results.
+    pub fn peek_drafts(&mut self, count: usize) -> Result<SampleResults> {
+        let drafts = self.unread.back().and_then(|(_, output_ranges)| output_ranges.get(..count));
+        let (Some(DraftReader { drafted, stream, inbox }), Some(drafts @ [.., last])) =
+            (&mut self.draft_reader, drafts)
+        else {
+            bail!("no round has made {count} drafts")
+        };
+        stream.wait(drafted).w()?;
+        inbox.fetch_on(stream, 0..last.end(), &self.sampled_tokens)?;
+        let sampled_tokens = inbox.settled()?;
+        Ok(drafts.iter().map(|output_range| output_range.read(sampled_tokens)).collect())
     }
 
     pub fn collect(&mut self) -> Result<SampleResults> {

@@ -172,7 +172,6 @@ pub struct QuantKernels {
 
 pub struct Kernels {
     pub add_norm: Kernel<AddNormArgs>,
-    pub post_norm: Kernel<PostNormArgs>,
     pub gated_activation: Kernel<GateArgs>,
     pub gate_heads: Kernel<HeadGateArgs>,
     pub concat: Kernel<ConcatArgs>,
@@ -276,7 +275,6 @@ impl Kernels {
             concat: rowwise.untyped("concat")?,
             embedding: rowwise.typed("embedding")?,
             cos_sin: rowwise.untyped("cos_sin")?,
-            post_norm: rowwise.typed("post_norm")?,
             apply_patches: inputs.untyped("apply_patches")?,
             // Later kernels read page tables before they wait, so the patches have to be in by then.
             feed_sampled: Kernel { overlaps: false, ..inputs.untyped("feed_sampled")? },

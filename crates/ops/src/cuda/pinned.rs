@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use candle_core::cuda::WrapErr;
-use candle_core::cuda::cudarc::driver::{CudaEvent, result, sys};
+use candle_core::cuda::cudarc::driver::{CudaEvent, CudaStream, result, sys};
 use candle_core::{DType, Result, bail};
 
 use super::Gpu;
@@ -90,13 +90,19 @@ impl Pinned {
 
     /// Starts copying these words of `source` to the same place here.
     pub fn fetch(&mut self, range: Range<usize>, source: &Buffer) -> Result<()> {
+        self.fetch_on(&self.gpu.stream.clone(), range, source)
+    }
+
+    /// The same on any stream.
+    pub fn fetch_on(&mut self, stream: &CudaStream, range: Range<usize>, source: &Buffer) -> Result<()> {
         let range = self.inside(range, source)?;
+        self.gpu.bound()?;
         // SAFETY: the range is inside both buffers, and the memory is neither lent nor freed before the event.
         unsafe {
             let words = std::slice::from_raw_parts_mut(self.words.add(range.start), range.len());
-            result::memcpy_dtoh_async(words, source.at(range.start), self.gpu.bound()?).w()?;
+            result::memcpy_dtoh_async(words, source.at(range.start), stream.cu_stream()).w()?;
         }
-        self.copied.record(&self.gpu.stream).w()
+        self.copied.record(stream).w()
     }
 
     fn inside(&self, range: Range<usize>, twin: &Buffer) -> Result<Range<usize>> {

@@ -64,12 +64,13 @@ impl PackedArgs {
     /// Moves the row's words and its result to these places. Returns the row, and where to read that result.
     pub fn place(&self, words: usize, sampled: usize) -> (DeviceSampleRow, OutputRange) {
         let moved = |place: i32| if place == NONE { NONE } else { place + words as i32 };
-        let DeviceSampleRow { mask, grammar, edits, listed, .. } = self.sample_row;
+        let DeviceSampleRow { mask, grammar, edits, listed, draft, .. } = self.sample_row;
         let sample_row = DeviceSampleRow {
             mask: moved(mask),
             grammar: moved(grammar),
             edits: moved(edits),
             listed: moved(listed),
+            draft: moved(draft),
             sampled: sampled as i32,
             ..self.sample_row
         };
@@ -187,6 +188,9 @@ impl Packer {
                 top_p: filters.top_p,
                 ..packed.sample_row
             };
+        }
+        if let Some(draft) = request.draft {
+            packed.sample_row.draft = packed.append(&[draft]);
         }
         let mask_words = self.places.len().div_ceil(32);
         if let Some(grammar) = request.grammar {

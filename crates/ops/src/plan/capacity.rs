@@ -78,10 +78,17 @@ impl Capacity {
         std::iter::successors((self.graphs && self.paths.uses(Path::Graphs)).then_some(1), next).collect()
     }
 
-    /// The numbers of sequences for which a whole round with all its drafts has a graph.
-    pub(crate) fn round_graph_sequences(&self) -> Vec<usize> {
-        let fits = |sequences: &usize| sequences * (1 + self.drafts) <= self.rows.min(MAX_GRAPH_ROWS);
+    /// The numbers of sequences for which a round with these many passes of the drafter has a graph.
+    pub(crate) fn round_graph_sequences(&self, drafts: usize) -> Vec<usize> {
+        let fits = |sequences: &usize| sequences * (1 + drafts) <= self.rows.min(MAX_GRAPH_ROWS);
         self.graph_rows(Stage::Draft).into_iter().filter(fits).collect()
+    }
+
+    /// The most graphs that a server captures. With several ranks, the model has two for each size.
+    pub fn graph_count(&self) -> usize {
+        let rounds = (1..=self.drafts).map(|drafts| self.round_graph_sequences(drafts).len());
+        let passes = [Stage::Main, Stage::Main, Stage::Draft].map(|stage| self.graph_rows(stage).len());
+        rounds.chain(passes).sum::<usize>() + self.mixed_graph_rows().len()
     }
 
     /// The sizes that have a graph for batches with part of a prompt. At these, padding costs little beside reading the

@@ -11,7 +11,8 @@ use crate::config::WorkerConfig;
 /// Only the driver knows the size of the kernels that cuBLAS loads as it meets new shapes, of the rounding of
 /// allocations, and of graphs.
 const DRIVER_RESERVE_BYTES: usize = 128 << 20;
-const GRAPH_RESERVE_BYTES: usize = 256 << 20;
+const MIN_GRAPH_RESERVE_BYTES: usize = 256 << 20;
+const BYTES_PER_GRAPH: usize = 2 << 20;
 /// For NCCL's buffers and kernels. It is an estimate.
 const NCCL_RESERVE_BYTES: usize = 768 << 20;
 /// From here on vLLM takes larger batches by default.
@@ -67,7 +68,11 @@ pub fn plan(
     let shape = model.cache_shape(cache);
     let (buffers, footprint) = (capacity.working_bytes(card, &shape)?, footprint(&shape)?);
     let reserve = DRIVER_RESERVE_BYTES
-        + if capacity.graphs { GRAPH_RESERVE_BYTES } else { 0 }
+        + if capacity.graphs {
+            MIN_GRAPH_RESERVE_BYTES.max(BYTES_PER_GRAPH * capacity.graph_count())
+        } else {
+            0
+        }
         + if model.parallelism().ranks > 1 { NCCL_RESERVE_BYTES } else { 0 };
     let workspace = model
         .encoder_workspace(precision)

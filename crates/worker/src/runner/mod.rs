@@ -59,6 +59,8 @@ struct Sampled {
     after_graph: bool,
     /// The span of each draft that its graph makes.
     drafted: Vec<usize>,
+    /// Whether that graph leaves rows to be sampled later, for which the host needs the drafts.
+    leaves_rows: bool,
     /// The samples that came back together with those drafts.
     collected: SampleResults,
 }
@@ -241,12 +243,23 @@ impl Runner {
         requests: &[SampleRequest],
     ) -> Result<bool, Fault> {
         let sample_rows = batches.sample_rows(spans, requests);
-        let has_run = self.device_runner.replay_round(&batches.draft_passes, &batches.main, &sample_rows)?;
-        if has_run {
-            self.sampled
-                .push_back(Sampled { drafted: batches.drafted.clone(), ..Sampled::in_graph(requests) });
-        }
-        Ok(has_run)
+        let Some(logits) =
+            self.device_runner.replay_round(&batches.draft_passes, &batches.main, &sample_rows)?
+        else {
+            return Ok(false);
+        };
+        self.sampled.push_back(Sampled {
+            drafted: batches.drafted.clone(),
+            leaves_rows: requests.len() < batches.main.logits_indices.len(),
+            ..Sampled::in_graph(requests)
+        });
+        self.forwarded = Some(Forwarded {
+            selected: Selected::Logits(logits),
+            first_rows: batches.first_rows.clone(),
+            outcome: Outcome::default(),
+            is_partly_sampled: true,
+        });
+        Ok(true)
     }
 
     fn compute(&mut self, batch: &Batch, features: &[(usize, Tensor)]) -> candle_core::Result<Activation> {
@@ -370,16 +383,19 @@ impl Executor for Runner {
 
     fn drafts(&mut self) -> Result<Vec<(usize, u32)>, Fault> {
         let (drafted, results) = match self.sampled.front_mut().filter(|sampled| sampled.in_graph) {
+            Some(round) if round.leaves_rows => {
+                (&round.drafted, self.device_runner.peek_drafts(round.drafted.len())?)
+            }
             Some(round) => {
                 let mut results = self.device_runner.collect_replayed()?;
                 (round.collected, round.in_graph) = (results.split_off(round.drafted.len()), false);
-                (&mut round.drafted, results)
+                (&round.drafted, results)
             }
-            None => (&mut self.drafted, self.device_runner.collect()?),
+            None => (&self.drafted, self.device_runner.collect()?),
         };
         // The device has fed token 0 where a sample row failed.
         let tokens = results.into_iter().map(|result| result.map_or(0, |sampled| sampled.token));
-        Ok(drafted.drain(..).zip(tokens).collect())
+        Ok(drafted.iter().copied().zip(tokens).collect())
     }
 
     fn sample(&mut self, requests: &[SampleRequest]) -> Result<(), Fault> {
@@ -403,9 +419,13 @@ impl Executor for Runner {
     }
 
     fn collect(&mut self) -> Result<Outcome, Fault> {
-        let Sampled { spans, outcome, in_graph, after_graph, collected, .. } =
+        let Sampled { spans, outcome, in_graph, after_graph, drafted, collected, .. } =
             self.sampled.pop_front().ok_or("nothing to collect")?;
-        let mut results = if in_graph { self.device_runner.collect_replayed()? } else { collected };
+        let mut results = if in_graph {
+            self.device_runner.collect_replayed()?.split_off(drafted.len())
+        } else {
+            collected
+        };
         if after_graph {
             results.extend(self.device_runner.collect()?);
         }

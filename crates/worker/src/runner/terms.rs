@@ -104,6 +104,7 @@ pub fn sample_row<'a>(row: usize, request: &'a SampleRequest) -> SampleRow<'a> {
         }),
         uniform: request.uniform,
         later_uniforms: &request.later_uniforms,
+        draft: request.next_draft,
         report: sampling.logprobs.as_ref().map(|logprobs| LogprobsSpec {
             top: logprobs.top,
             tokens: logprobs.token_ids.as_deref(),

@@ -46,7 +46,7 @@ fn tallied(
 
 /// Bans a third token in a row, and one of the likely tokens in turn.
 #[derive(Clone, Debug, Default)]
-struct Restless(Vec<u32>);
+pub struct Restless(Vec<u32>);
 
 impl Grammar for Restless {
     fn start(&self) -> Box<dyn Constraint> {

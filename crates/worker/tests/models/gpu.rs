@@ -8,7 +8,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use sconce_ops::cuda::{Capacity, Cuda, Gpu, GraphUse, Paths};
 
 use super::drafters::open_with_drafter;
-use super::drafts::{Tally, accepted, drafting};
+use super::drafts::{Restless, Tally, accepted, drafting};
 use super::*;
 
 struct Setup {
@@ -310,7 +310,7 @@ fn batch_invariance_holds_batched_chunked_cached_eager_and_with_drafts() {
 }
 
 #[test]
-fn overlapped_rounds_give_the_bits_of_plain_steps_in_windows_and_across_snapshots() {
+fn overlapped_rounds_give_the_bits_of_plain_steps_in_windows_across_snapshots_and_with_a_grammar() {
     let sliding = json!({ "sliding_window": 24 });
     for (family, changes, tokens) in
         [("Qwen3_5", json!({ "mtp_num_hidden_layers": 1 }), 3), ("Gemma3", sliding, 5)]
@@ -325,9 +325,12 @@ fn overlapped_rounds_give_the_bits_of_plain_steps_in_windows_and_across_snapshot
             logprobs: Some(Logprobs::default()),
             ..Sampling::default()
         };
-        let requests = [(3, 0.0), (14, 0.3), (29, 1.5)].map(|(length, temperature)| {
+        let mut requests = [(3, 0.0), (7, 0.0), (14, 0.3), (29, 1.5)].map(|(length, temperature)| {
             spec(random_tokens(length, length as usize), 60, sampling(temperature, length))
         });
+        // It ends first, so that the others have rounds without it too.
+        (requests[1].grammar, requests[1].stopping.max_tokens) =
+            (Some(Arc::new(Restless::default()) as _), 30);
         let run = |config| {
             let drafts_for_itself = family == "Gemma3";
             let setup = Setup {

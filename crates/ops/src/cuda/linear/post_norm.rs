@@ -1,23 +1,19 @@
 //! A skinny GEMM with a norm of its result, and then the residual and the next norm, as Gemma's blocks end.
 //!
-//! The first norm needs whole rows, so its second half runs once all the GEMM's blocks have finished. For few rows the
-//! last block does that. For more, a launch of its own should be quicker, though no card has timed the two.
+//! The first norm needs whole rows, so its second half is left to the GEMM's last blocks to finish.
 
 use bytemuck::Zeroable;
 use candle_core::{Result, Tensor, bail};
 
 use super::Weight;
 use super::fused::{MIN_WEIGHT, fuse_norm};
-use crate::abi::{NormEpilogue, POST_NORM_ROWS, PostNormArgs, Squares};
+use crate::abi::{NormEpilogue, PostNormArgs, Squares};
 use crate::cuda::rowwise;
 use crate::plan::MAX_SQUARE_PARTS;
-use crate::plan::skinny::ROWS;
 use crate::{Epilogue, GemmInput, LinearWeight, PostNorm, Prologue};
 
 /// How many columns make one of the kernel's partial sums of squares.
 const PART_WIDTH: usize = 256;
-/// The most parts that are left to the GEMM's last block, which does these many in two trips to L2.
-const MAX_PARTS_IN_GEMM: usize = 64;
 
 impl Weight {
     /// The GPU's [`LinearWeight::gemm_post_norm`]. What it cannot fuse runs as separate operations.
@@ -66,18 +62,10 @@ impl Weight {
         };
         let weight = rowwise::vector(post_norm.norm.weight, width)?;
         args.norm = NormEpilogue { weight, residual: 0, sum: finish.next.sum, squares: finish.x_squares };
-        let is_in_gemm = ROWS[shape.size] <= POST_NORM_ROWS && rows * next_parts <= MAX_PARTS_IN_GEMM;
-        if is_in_gemm {
-            args.post_norm = finish;
-        }
+        args.post_norm = finish;
         // SAFETY: `x` has been checked against the weight, the squares have room for both norms' parts, and all else has
         // been made or checked for this shape.
-        unsafe {
-            segments.launch(cuda, args)?;
-            if !is_in_gemm {
-                cuda.kernels.post_norm.launch([rows, 1, 1], rowwise::THREADS, finish)?;
-            }
-        }
+        unsafe { segments.launch(cuda, args) }?;
         Ok(GemmInput { x: out, prologue })
     }
 }

@@ -47,7 +47,7 @@ imports! { DRIVER:
     cuCtxDestroy_v2 cuCtxGetCurrent cuCtxSetCurrent cuCtxSynchronize
     cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent
     cuStreamBeginCapture_v2 cuStreamEndCapture cuStreamIsCapturing
-    cuEventCreate cuEventDestroy_v2 cuEventQuery cuEventRecord cuEventSynchronize
+    cuEventCreate cuEventDestroy_v2 cuEventQuery cuEventRecord cuEventRecordWithFlags cuEventSynchronize
     cuGraphDestroy cuGraphExecDestroy cuGraphInstantiateWithFlags cuGraphLaunch cuGraphUpload
     cuModuleGetFunction cuModuleLoad cuModuleLoadData cuModuleUnload cuFuncSetAttribute cuLaunchKernel
     cuLaunchKernelEx
