@@ -83,6 +83,7 @@ DEVICE void post_norm_when_done(const PostNormArgs& args, int rows, u32* counter
         const int order = 1 + add_in_order(arrived, 1);
         int seen = order;
         is_helper = order > blocks - helpers;
+#pragma unroll 1
         for (int poll = 0; is_helper && seen < blocks && poll < MAX_POLLS; ++poll) seen = add_in_order(arrived, 0);
         job = order == blocks ? 0 : seen == blocks ? take_job() : jobs;
     }

@@ -152,6 +152,11 @@ impl Source {
 
 /// Writes the file's fatbin, and returns what ptxas reports of registers and spills.
 fn compile(source: &Source, out: &Path, assemblers: &[(u32, PathBuf)]) -> String {
+    // Clippy has a build folder of its own and runs no kernel, so it is spared the minutes that they take.
+    if cfg!(clippy) {
+        fs::write(source.output(out, "fatbin"), []).expect("OUT_DIR is writable");
+        return String::new();
+    }
     let (ptx, target) = (source.output(out, "ptx"), &source.target);
     run(Command::new(find("nvcc"))
         .args(["-std=c++17", "-O3", &format!("-arch=compute_{target}"), "-Ikernels/common", "-I"])
