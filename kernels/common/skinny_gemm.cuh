@@ -6,9 +6,16 @@
 #pragma once
 #include "fused_norm.cuh"
 #include "quant.cuh"
-#include "target.cuh"
 
 constexpr int WARPS = 8, THREADS = WARPS * WARP;
+
+template <class T> DEVICE void store_result(const GemmOut& target, u64 index, float value) {
+    if (target.is_f32) {
+        static_cast<float*>(target.first)[index] = value;
+    } else {
+        static_cast<u16*>(target.first)[index] = u16(T::pack(value, 0.0f));
+    }
+}
 
 // A tile's outputs are shared out among TILE_WARPS, which each have STRIPS times 16. The other warps share out a step's
 // CHUNKS of 16 bytes. crates/ops/src/plan/skinny.rs sizes the stages.

@@ -172,8 +172,8 @@ template <class T> DEVICE void moe_tiles(const MoeArgs& args) {
             const float lower = sums[i / 2][strip][2 + i % 2] * scales.y * row_scales[row];
             if (args.is_down) {
                 const u32 pair = T::pack(upper, lower);
-                staged[row * STRIDE + 16 * own + g] = u16(pair),
-                                                 staged[row * STRIDE + 16 * own + 8 + g] = u16(pair >> 16);
+                staged[row * STRIDE + 16 * own + g] = u16(pair);
+                staged[row * STRIDE + 16 * own + 8 + g] = u16(pair >> 16);
             } else {
                 staged[row * STRIDE + 8 * own + g] = u16(T::pack(expert.activate(upper, lower, bias), 0.0f));
             }

@@ -4,7 +4,6 @@
 // A block makes 128 rows by 128 outputs, 128 inputs at a time. Each such step is summed by itself and then scaled
 // into F32 totals, which also spares long sums the tensor cores' shorter accumulators.
 #include "quant.cuh"
-#include "target.cuh"
 
 constexpr int THREADS = 256;
 constexpr int TILE = 128;

@@ -49,7 +49,7 @@ template <class T, int COUNT> DEVICE void round_row(const ActQuantOut& to, const
                 values |= fp4_code(scale > 0 ? x.at[i] * to.global_scale / scale : 0.0f) << 4 * i;
             static_cast<u32*>(to.values)[index] = values;
             if (chunk % 2 == 0)
-                static_cast<unsigned char*>(to.scales)[scale_byte(row, chunk / 2, to.chunks / 2)] = scale_code;
+                static_cast<u8*>(to.scales)[scale_byte(row, chunk / 2, to.chunks / 2)] = scale_code;
         } else {
             const float scale = (to.span == FP8_ROW ? row_most : warp_max<16>(largest(x))) / FP8_MAX;
             if (chunk >= to.chunks) continue;

@@ -1,12 +1,15 @@
-//! How many kernels a step launches, on how many blocks, and which ones.
+//! Which kernels a step launches, on how many blocks, and how they use memory.
+
+use std::collections::BTreeMap;
 
 use sconce_models::testing::{Exporter, IntExporter, quantize};
 use serde_json::{Value, json};
+use tempfile::NamedTempFile;
 
 use super::{Calls, Traced};
 use crate::gpu::ON_GPU;
 use crate::harness::*;
-use crate::quantized::twins;
+use crate::quantized::{logprobs, mean_error, on_cpu, twins};
 
 impl Calls {
     fn launches(&self) -> Vec<&String> {
@@ -109,7 +112,7 @@ fn a_mixture_of_experts_is_three_launches_for_a_few_rows_and_four_for_more() {
 fn a_decode_step_reads_each_chosen_expert_once_and_none_for_its_padding() {
     const EXPERT_BYTES: usize = 2 * 3 * 96 * 512;
     let sizes = json!({ "num_experts": 64, "moe_intermediate_size": 512, "num_hidden_layers": 1 });
-    let (folder, census) = (checkpoint_with("Qwen3Moe", sizes), tempfile::NamedTempFile::new().unwrap());
+    let (folder, census) = (checkpoint_with("Qwen3Moe", sizes), NamedTempFile::new().unwrap());
     let flags = format!("{ON_GPU} --max-num-seqs 4 --max-num-batched-tokens 4");
     let server = Server::start(command(folder.path(), &flags).env("GPU_SIM_CENSUS", census.path()));
     // Three rows replay the graph for four.
@@ -213,4 +216,81 @@ fn vllm_s_variable_makes_a_quantized_model_batch_invariant() {
     let first =
         |prompts: &[Vec<u32>]| server.complete(json!({ "prompt": prompts, "logprobs": 3, "max_tokens": 5 }));
     assert_eq!(first(&prompts[..1]), first(&prompts));
+}
+
+#[test]
+fn kernels_that_stream_load_16_bytes_at_a_time_and_banks_seldom_conflict() {
+    let census = NamedTempFile::new().unwrap();
+    let mut doctor = sconce();
+    // Blocks that share a head all load its inputs, which are few beside the states of a batch.
+    doctor.args(["doctor", "--device", "cuda"]).env("SCONCE_KERNELS", "delta=whole");
+    let output = doctor.env("GPU_SIM_CENSUS", census.path()).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let (census, mut totals) = (std::fs::read_to_string(census.path()).unwrap(), BTreeMap::new());
+    for (kernel, counts) in census.lines().filter_map(|line| line.split_once(' ')) {
+        for (name, count) in counts.split(' ').filter_map(|count| count.split_once('=')) {
+            *totals.entry((kernel, name)).or_insert(0.0) += count.parse::<f64>().unwrap();
+        }
+    }
+    for (&(kernel, _), conflicts) in totals.iter().filter(|(key, _)| key.1 == "conflicts") {
+        // The sampler's histograms go by their data, the chunked delta rule reads a few columns, and FP4's scales lie as
+        // cuBLASLt wants them.
+        let is_excused =
+            ["sample", "delta_prepare", "skinny_gemm_fp4"].iter().any(|name| kernel.starts_with(name));
+        let share = if is_excused { 0.05 } else { 0.0 };
+        assert!(*conflicts <= share * totals[&(kernel, "turns")], "{kernel}: {conflicts}");
+    }
+    for kernel in [
+        "skinny_gemm_16bit_8",
+        "skinny_gemm_fp8_8",
+        "skinny_gemm_fp4_8",
+        "attn_decode_128",
+        "attn_decode_64_fp8",
+        "delta_step",
+    ] {
+        let total = |name| totals[&(format!("{kernel}_bf16").as_str(), name)];
+        assert!(total("wide") > 0.9 * total("loaded"), "{kernel}");
+    }
+}
+
+#[test]
+fn each_card_takes_its_own_arithmetic_once_that_has_passed_its_self_test() {
+    use Exporter::{CompressedChannel, CompressedNvfp4, Fp8Blocks, ModelOptMixed};
+
+    let (own, library, dequantized) = ("fp8_gemm", "cublasLtMatmul", "");
+    for (card, exporter, cublaslt, kernel, logged) in [
+        ("sm_80", Fp8Blocks, None, dequantized, "weights are dequantized"),
+        ("sm_89", Fp8Blocks, None, own, "for sconce's kernel"),
+        ("sm_90", Fp8Blocks, None, library, "for cuBLASLt"),
+        ("sm_90", CompressedChannel, None, library, "for cuBLASLt"),
+        ("sm_90", CompressedNvfp4, None, dequantized, "weights are dequantized"),
+        ("sm_120", CompressedNvfp4, None, library, "for cuBLASLt"),
+        ("sm_120", ModelOptMixed, None, own, "for sconce's kernel"),
+        ("sm_90", Fp8Blocks, Some("miscomputes"), dequantized, "without cuBLASLt, whose self-test is off by"),
+        ("sm_120", CompressedNvfp4, Some("refuses"), dequantized, "cuBLASLt has no algorithm"),
+    ] {
+        let [folder, twin] = twins(exporter);
+        let mut command = command(folder.path(), &format!("{ON_GPU} --kv-cache-dtype bfloat16"));
+        let mut traced = Traced::start(
+            command.env("GPU_SIM_CARD", card).envs(cublaslt.map(|fault| ("GPU_SIM_CUBLASLT", fault))),
+        );
+        assert!(traced.server.start_log.contains(logged), "{}", traced.server.start_log);
+        traced.calls();
+        let error = mean_error(&logprobs(&traced.server), &on_cpu(&twin, "--dtype float32"));
+        let (calls, label) = (traced.calls(), format!("{exporter:?} on {card}"));
+        for each in [own, library] {
+            assert_eq!(!calls.with(each).is_empty(), each == kernel, "{each} for {label}");
+        }
+        assert_eq!(!calls.with("add_norm_quant").is_empty(), kernel != dequantized, "{label}");
+        assert_eq!(calls.with("Alloc"), [""; 0], "{label}");
+        // Rounding to FP4 loses much of a random model, but a wrong scale would lose all.
+        let limit = if kernel == dequantized {
+            0.06
+        } else if exporter == CompressedNvfp4 {
+            1.0
+        } else {
+            0.4
+        };
+        assert!(error < limit, "{label}: {error}");
+    }
 }

@@ -26,18 +26,16 @@ pub fn requests(base: &Path, shapes: &Path) -> Vec<RequestSpec> {
         write_adapter(&folder, shapes, seed, rank, targets).unwrap();
         Some(read(base, &folder).unwrap())
     });
-    let greedy = Sampling { temperature: 0.0, logprobs: Some(Logprobs::default()), ..Sampling::default() };
     [None]
         .into_iter()
         .chain(adapters)
-        .map(|adapter| RequestSpec { adapter, ..spec(random_tokens(1, 50), 12, greedy.clone()) })
+        .map(|adapter| RequestSpec { adapter, ..spec(random_tokens(1, 50), 12, greedy()) })
         .collect()
 }
 
 pub fn engine(folder: &Path, threads: usize, config: EngineConfig) -> Engine {
-    let (mut model, shards) = open(folder, Options { lora: ROOM, ..options(config) }).unwrap();
-    model.inspect(&shards).unwrap();
-    start(Runner::load(model, &shards, cpu(threads), Precision::F32, 900).unwrap(), config)
+    let options = Options { lora: ROOM, ..options(config) };
+    start(load_with(folder, options, cpu(threads), (Precision::F32, 900)).unwrap(), config)
 }
 
 #[test]

@@ -37,8 +37,8 @@ fn with_eagle(layout: EagleLayout) -> TempDir {
     folder
 }
 
-fn greedy() -> RequestSpec {
-    spec(random_tokens(5, 37), 24, Sampling { temperature: 0.0, ..Sampling::default() })
+fn request() -> RequestSpec {
+    spec(random_tokens(5, 37), 24, greedy())
 }
 
 /// Tells the drafts of each step, after the position of the token that they follow.
@@ -87,7 +87,7 @@ fn an_eagle3_head_gives_the_drafts_of_pytorch_whole_chunked_and_cached() {
             EngineConfig { max_num_batched_tokens, prefix_caching: true, ..drafting(Method::Drafter, 3) };
         let engine = Engine::start(config, LIMITS, Box::new(Spy(runner, 0, sender)), Arc::new(())).unwrap();
         for cached_tokens in [0, 32] {
-            let reply = generate(&engine, &[greedy()]).remove(0);
+            let reply = generate(&engine, &[request()]).remove(0);
             assert_eq!(reply.cached_tokens, cached_tokens);
             assert_eq!(Value::from_iter(reply.choices[0].iter().map(|token| token.id)), expected["output"]);
             let rounds = Vec::from_iter(rounds.try_iter().filter(|(_, drafts)| drafts.len() == 3));
@@ -104,7 +104,7 @@ fn an_eagle3_head_gives_the_drafts_of_pytorch_whole_chunked_and_cached() {
 fn write_cases() {
     let Some(target) = std::env::var_os("SCONCE_GOLDEN_CASES") else { return };
     for layout in LAYOUTS {
-        let (folder, request) = (with_eagle(layout), greedy());
+        let (folder, request) = (with_eagle(layout), request());
         let input = json!({ "tokens": request.prompts[0], "max_tokens": request.stopping.max_tokens });
         std::fs::write(folder.path().join("input.json"), input.to_string()).unwrap();
         std::fs::rename(folder.keep(), Path::new(&target).join(format!("{layout:?}"))).unwrap();
@@ -119,7 +119,7 @@ fn a_model_of_any_family_that_drafts_for_itself_is_always_right() {
         let config =
             EngineConfig { max_num_batched_tokens: 9, prefix_caching: true, ..drafting(Method::Drafter, 4) };
         let engine = Engine::start(config, LIMITS, Box::new(runner), tally.clone()).unwrap();
-        generate(&engine, &[greedy(), greedy()]);
+        generate(&engine, &[request(), request()]);
         let steps = tally.take(&engine);
         assert!(
             accepted(&steps) > 30 && steps.iter().all(|(made, accepted)| made == accepted),

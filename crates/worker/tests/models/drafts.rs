@@ -134,7 +134,7 @@ fn outputs_are_bit_identical_with_drafts_and_without() {
 #[test]
 fn the_head_drafts_alike_whole_chunked_cached_and_on_the_reference() {
     let folder = checkpoint("Qwen3_5", json!({ "mtp_num_hidden_layers": 1 }));
-    let request = [spec(random_tokens(1, 49), 90, Sampling { temperature: 0.0, ..Sampling::default() })];
+    let request = [spec(random_tokens(1, 49), 90, greedy())];
     let steps = |(engine, tally): &(Engine, Arc<Tally>)| {
         (generate(engine, &request)[0].cached_tokens, tally.take(engine))
     };
@@ -187,7 +187,7 @@ fn each_step_accepts_just_the_drafts_of_the_reference_head() {
                 last += 1 + expected[expected.len() - 1].1;
             }
             let prompt = serde_json::from_value(case["prompt_token_ids"].clone()).unwrap();
-            generate(&engine, &[spec(prompt, count, Sampling { temperature: 0.0, ..Sampling::default() })]);
+            generate(&engine, &[spec(prompt, count, greedy())]);
             assert!(accepted(&expected) > 0);
             assert_eq!(tally.take(&engine), expected, "{name}");
         }

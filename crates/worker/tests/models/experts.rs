@@ -2,7 +2,6 @@
 
 use sconce_models::testing::{Exporter, IntExporter, edit_tensors, quantize, stack_experts};
 
-use super::loading::{edit_config, prompt_scores, refusal};
 use super::*;
 
 fn scores(folder: &TempDir) -> Vec<TokenLogprobs> {

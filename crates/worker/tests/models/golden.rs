@@ -124,9 +124,7 @@ pub fn check(limit: f64, undecided: Option<(&str, usize)>, serve: impl Fn(&Path)
 #[test]
 fn every_family_gives_the_logprobs_of_transformers() {
     check(5e-4, None, |folder| {
-        let (mut model, shards) = open(folder, options(CONFIG)).unwrap();
-        model.inspect(&shards).unwrap();
-        start(Runner::load(model, &shards, cpu(2), Precision::F32, 200).unwrap(), CONFIG)
+        start(load_with(folder, options(CONFIG), cpu(2), (Precision::F32, 200)).unwrap(), CONFIG)
     });
 }
 

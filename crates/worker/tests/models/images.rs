@@ -40,8 +40,7 @@ pub fn pictured_for(
 }
 
 fn engine(folder: &Path, config: EngineConfig, blocks: usize) -> Engine {
-    let (model, shards) = open(folder, options(config)).unwrap();
-    start(Runner::load(model, &shards, cpu(2), Precision::F32, blocks).unwrap(), config)
+    start(load_with(folder, options(config), cpu(2), (Precision::F32, blocks)).unwrap(), config)
 }
 
 #[test]

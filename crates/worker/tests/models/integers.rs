@@ -3,7 +3,6 @@
 use candle_core::{DType, Tensor};
 use sconce_models::testing::{Exporter, IntExporter, edit_tensors, quantize};
 
-use super::loading::refusal;
 use super::*;
 
 const MODULE: &str = "model.layers.1.mlp.up_proj";

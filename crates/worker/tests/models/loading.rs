@@ -2,24 +2,6 @@
 
 use super::*;
 
-pub fn edit_config(folder: &Path, changes: Value) {
-    let mut config = read_json(&folder.join("config.json")).unwrap();
-    merge_json(&mut config, serde_json::from_value(changes).unwrap());
-    std::fs::write(folder.join("config.json"), Value::Object(config).to_string()).unwrap();
-}
-
-/// Of a random prompt of this length.
-pub fn prompt_scores(folder: &Path, cache: Precision, length: usize) -> Vec<TokenLogprobs> {
-    let engine = start(load(folder, cpu(1), cache, 60).unwrap(), CONFIG);
-    let request =
-        RequestSpec { prompt_logprobs: Some(0), ..spec(random_tokens(1, length), 0, Sampling::default()) };
-    generate(&engine, &[request]).remove(0).prompt_scores
-}
-
-pub fn refusal(folder: &Path) -> String {
-    format!("{:#}", load(folder, cpu(1), Precision::F32, 30).err().unwrap())
-}
-
 fn assert_refused(damage: impl FnOnce(&Path), phrases: &[&str]) {
     let folder = checkpoint("Llama", json!({}));
     damage(folder.path());

@@ -90,7 +90,16 @@ fn open(folder: &Path, options: Options) -> anyhow::Result<(Model, Shards)> {
 }
 
 fn load(folder: &Path, backend: Box<dyn Backend>, cache: Precision, blocks: usize) -> anyhow::Result<Runner> {
-    let (mut model, shards) = open(folder, Options::default())?;
+    load_with(folder, Options::default(), backend, (cache, blocks))
+}
+
+fn load_with(
+    folder: &Path,
+    options: Options,
+    backend: Box<dyn Backend>,
+    (cache, blocks): (Precision, usize),
+) -> anyhow::Result<Runner> {
+    let (mut model, shards) = open(folder, options)?;
     model.inspect(&shards)?;
     Runner::load(model, &shards, backend, cache, blocks)
 }
@@ -102,6 +111,11 @@ fn start(runner: Runner, config: EngineConfig) -> Engine {
 fn random_tokens(seed: u64, count: usize) -> Vec<u32> {
     let mut rng = fastrand::Rng::with_seed(seed);
     (0..count).map(|_| rng.u32(..VOCAB_SIZE as u32)).collect()
+}
+
+/// It reports the logprob of each token.
+fn greedy() -> Sampling {
+    Sampling { temperature: 0.0, logprobs: Some(Logprobs::default()), ..Sampling::default() }
 }
 
 fn spec(prompt: Vec<u32>, max_tokens: usize, sampling: Sampling) -> RequestSpec {
@@ -152,4 +166,22 @@ fn generate(engine: &Engine, specs: &[RequestSpec]) -> Vec<Reply> {
         reply
     };
     specs.iter().map(submit).collect::<Vec<_>>().into_iter().map(read).collect()
+}
+
+fn edit_config(folder: &Path, changes: Value) {
+    let mut config = read_json(&folder.join("config.json")).unwrap();
+    merge_json(&mut config, serde_json::from_value(changes).unwrap());
+    std::fs::write(folder.join("config.json"), Value::Object(config).to_string()).unwrap();
+}
+
+/// Of a random prompt of this length.
+fn prompt_scores(folder: &Path, cache: Precision, length: usize) -> Vec<TokenLogprobs> {
+    let engine = start(load(folder, cpu(1), cache, 60).unwrap(), CONFIG);
+    let request =
+        RequestSpec { prompt_logprobs: Some(0), ..spec(random_tokens(1, length), 0, Sampling::default()) };
+    generate(&engine, &[request]).remove(0).prompt_scores
+}
+
+fn refusal(folder: &Path) -> String {
+    format!("{:#}", load(folder, cpu(1), Precision::F32, 30).err().unwrap())
 }

@@ -3,7 +3,6 @@
 use candle_core::{Device, Tensor};
 use sconce_models::testing::edit_tensors;
 
-use super::loading::{edit_config, prompt_scores, refusal};
 use super::*;
 
 const HEAD: &str = "lm_head.weight";

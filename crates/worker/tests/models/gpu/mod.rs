@@ -1,14 +1,15 @@
 //! Whole models on a GPU. Whatever tokens it generates, the CPU has to give them the same logprobs, which also
 //! shows that the tokens fed back on the device are the ones that were reported.
 
-use std::collections::BTreeSet;
+mod rounds;
+
 use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use sconce_ops::cuda::{Capacity, Cuda, Gpu, GraphUse, Paths};
 
 use super::drafters::open_with_drafter;
-use super::drafts::{Restless, Tally, accepted, drafting};
+use super::drafts::{Tally, accepted, drafting};
 use super::*;
 
 struct Setup {
@@ -111,12 +112,11 @@ impl Constraint for Anything {
 
 /// Of several lengths, so that the batch passes through several graphs as they end.
 fn requests() -> Vec<RequestSpec> {
-    let greedy = Sampling { temperature: 0.0, logprobs: Some(Logprobs::default()), ..Sampling::default() };
     let seeded =
-        Sampling { temperature: 1.3, top_p: 0.9, repetition_penalty: 1.1, seed: Some(5), ..greedy.clone() };
+        Sampling { temperature: 1.3, top_p: 0.9, repetition_penalty: 1.1, seed: Some(5), ..greedy() };
     vec![
-        spec(random_tokens(1, 1), 40, greedy.clone()),
-        spec(random_tokens(2, 290), 12, greedy),
+        spec(random_tokens(1, 1), 40, greedy()),
+        spec(random_tokens(2, 290), 12, greedy()),
         // It is sampled after the graph, and the others in it.
         RequestSpec { grammar: Some(Arc::new(Anything)), ..spec(random_tokens(4, 5), 20, seeded.clone()) },
         RequestSpec { n: 8, ..spec(random_tokens(3, 45), 24, seeded.clone()) },
@@ -239,15 +239,6 @@ fn adapters_and_the_base_model_share_graphs() {
 }
 
 #[test]
-fn a_drafter_needs_no_recurrent_layer() {
-    let folder = checkpoint(
-        "Qwen3_5",
-        json!({ "mtp_num_hidden_layers": 1, "full_attention_interval": 1, "num_hidden_layers": 1 }),
-    );
-    agrees_with_the_cpu(folder.path(), Setup { config: drafting(Method::Drafter, 2), ..PLAIN });
-}
-
-#[test]
 fn windows_chunks_shared_prefixes_and_preemption() {
     let mixed = json!({ "use_sliding_window": true, "sliding_window": 40, "max_window_layers": 1 });
     let config = EngineConfig { prefix_caching: true, max_num_batched_tokens: 32, ..PLAIN.config };
@@ -259,20 +250,6 @@ fn windows_chunks_shared_prefixes_and_preemption() {
         let replies =
             agrees_with_the_cpu(checkpoint(family, changes).path(), Setup { blocks, config, ..PLAIN });
         assert!(replies.iter().any(|reply| reply.preemptions > 0), "{family}");
-    }
-}
-
-#[test]
-fn drafts_from_the_head_and_from_lookups() {
-    let lookup = Method::Ngram { shortest: 1, longest: 4 };
-    for (family, method, tokens, graphs) in [
-        ("Qwen3_5", Method::Drafter, 3, true),
-        ("Qwen3_5", Method::Drafter, 2, false),
-        ("Gemma3", lookup, 13, true),
-    ] {
-        let config = EngineConfig { overlap: true, prefix_caching: true, ..drafting(method, tokens) };
-        let folder = checkpoint(family, json!({ "mtp_num_hidden_layers": 1 }));
-        agrees_with_the_cpu(folder.path(), Setup { graphs, config, ..PLAIN });
     }
 }
 
@@ -310,86 +287,14 @@ fn batch_invariance_holds_batched_chunked_cached_eager_and_with_drafts() {
 }
 
 #[test]
-fn overlapped_rounds_give_the_bits_of_plain_steps_in_windows_across_snapshots_and_with_a_grammar() {
-    let sliding = json!({ "sliding_window": 24 });
-    for (family, changes, tokens) in
-        [("Qwen3_5", json!({ "mtp_num_hidden_layers": 1 }), 3), ("Gemma3", sliding, 5)]
-    {
-        let folder = checkpoint(family, changes);
-        let sampling = |temperature, seed| Sampling {
-            temperature,
-            // The drafter knows nothing of them, so without them more of its drafts hold.
-            frequency_penalty: if temperature > 0.0 { 0.5 } else { 0.0 },
-            repetition_penalty: if temperature > 0.0 { 1.05 } else { 1.0 },
-            seed: Some(seed),
-            logprobs: Some(Logprobs::default()),
-            ..Sampling::default()
-        };
-        let mut requests = [(3, 0.0), (7, 0.0), (14, 0.3), (29, 1.5)].map(|(length, temperature)| {
-            spec(random_tokens(length, length as usize), 60, sampling(temperature, length))
-        });
-        // It ends first, so that the others have rounds without it too.
-        (requests[1].grammar, requests[1].stopping.max_tokens) =
-            (Some(Arc::new(Restless::default()) as _), 30);
-        let run = |config| {
-            let drafts_for_itself = family == "Gemma3";
-            let setup = Setup {
-                precision: Precision::Bf16,
-                paths: Paths::batch_invariant,
-                drafts_for_itself,
-                config,
-                ..PLAIN
-            };
-            let (engine, _, tally) = on_gpu(folder.path(), &setup);
-            let replies = generate(&engine, &requests);
-            // The next turn starts from the reply's last page.
-            let turn = requests[0].prompts[0]
-                .iter()
-                .copied()
-                .chain(replies[0].choices[0].iter().map(|token| token.id));
-            let next = generate(&engine, &[spec(turn.collect(), 2, sampling(0.0, 0))]);
-            ((exact(&replies), exact(&next)), next[0].cached_tokens, tally.take(&engine))
-        };
-        let (plain, ..) = run(PLAIN.config);
-        let config =
-            EngineConfig { overlap: true, prefix_caching: true, ..drafting(Method::Drafter, tokens) };
-        let (drafted, cached_tokens, steps) = run(config);
-        assert!(drafted == plain && cached_tokens == 48, "{family}: {cached_tokens}");
-        let accepted = BTreeSet::from_iter(steps.iter().map(|step| step.1));
-        assert!(accepted.len() > 3, "{family}: {steps:?}");
-    }
-}
-
-#[test]
-fn overlapped_rounds_split_a_long_context() {
-    let folder = checkpoint("Qwen3_5", json!({ "mtp_num_hidden_layers": 1 }));
-    let greedy = Sampling { temperature: 0.0, logprobs: Some(Logprobs::default()), ..Sampling::default() };
-    let config = EngineConfig { overlap: true, ..drafting(Method::Drafter, 3) };
-    let requests = [spec(random_tokens(2, 245), 50, greedy)];
-    same_logprobs_as_the_cpu(folder.path(), Setup { config, ..PLAIN }, &requests);
-}
-
-#[test]
-fn a_round_of_drafts_is_all_graphs() {
-    let folder = checkpoint("Qwen3_5", json!({ "mtp_num_hidden_layers": 1 }));
-    let (engine, graph_use, tally) =
-        on_gpu(folder.path(), &Setup { config: drafting(Method::Drafter, 3), ..PLAIN });
-    generate(&engine, &[spec(vec![1, 2], 30, Sampling { temperature: 0.0, ..Sampling::default() })]);
-    let (rounds, steps) = (tally.take(&engine).iter().filter(|step| step.0 == 3).count(), graph_use.take());
-    assert!(steps.keys().all(|(_, graph)| graph.is_some()));
-    assert_eq!((steps[&(4, Some(4))], steps[&(1, Some(1))] >= 3 * rounds as u64), (rounds as u64, true));
-}
-
-#[test]
 fn more_sequences_than_one_batch_of_logits_or_any_graph() {
     let folder = checkpoint("Llama", json!({ "num_hidden_layers": 1 }));
     let setup = Setup { blocks: 300, config: EngineConfig { max_num_seqs: 300, ..PLAIN.config }, ..PLAIN };
     let (engine, graph_use, _) = on_gpu(folder.path(), &setup);
-    let sampling = Sampling { temperature: 0.0, logprobs: Some(Logprobs::default()), ..Sampling::default() };
     let prompts = (0..270).map(|token| vec![token]).collect();
     let request = Arc::new(
         Request::new(
-            RequestSpec { prompts, ..spec(vec![], 1, sampling) },
+            RequestSpec { prompts, ..spec(vec![], 1, greedy()) },
             &Limits { max_choices: 270, ..LIMITS },
         )
         .unwrap(),
