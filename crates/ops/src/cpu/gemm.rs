@@ -44,6 +44,15 @@ impl Target<'_> {
     fn place(&self, row: usize, channel: usize) -> usize {
         self.first.wrapping_add(row * self.stride + channel)
     }
+
+    /// Asks to own the results of these rows in a panel, which another core may have read last.
+    #[inline(always)]
+    pub fn prefetch(&self, rows: Range<usize>, panel: usize) {
+        for results in rows.map(|row| self.out.address(self.place(row, panel * GROUP))) {
+            prefetch_for_writing(results);
+            prefetch_for_writing(results.wrapping_add(CACHE_LINE));
+        }
+    }
 }
 
 pub struct PanelTask<'a> {
@@ -88,10 +97,8 @@ impl<C: Code> Kernel for Product<'_, C> {
                 let sums = &mut sums[row..][..tile.len()];
                 // SAFETY: the caller vouches for `S`, and these rows of this panel belong to this task alone.
                 unsafe {
-                    for row in tile.clone().filter(|_| is_last) {
-                        let results = target.out.address(target.place(row, panel * GROUP));
-                        prefetch_for_writing(results);
-                        prefetch_for_writing(results.wrapping_add(CACHE_LINE));
+                    if is_last {
+                        target.prefetch(tile.clone(), panel);
                     }
                     let work = Tile { x, prefetch: &mut prefetch, totals: sums, resumes: first > 0 };
                     with_rows!(S, tile.len(), ROWS => match &upcast {

@@ -87,6 +87,9 @@ impl<'a> Gemm<'a> {
                 stride: 2 * GROUP,
                 ..self.target
             };
+            if side == 1 {
+                self.target.prefetch(rows.clone(), panel - self.panels());
+            }
             let (band, scratch) = (&own.band[..], &mut *own.scratch);
             self.segment.multiply(PanelTask { panel, panels: 1, tiles, band, target, scratch });
         }
