@@ -86,7 +86,7 @@ fn a_round_of_drafts_is_one_upload_one_graph_and_one_download() {
     let counts = |calls: &Calls| ["cuGraphLaunch", "cuLaunchKernel"].map(|call| calls.with(call).len());
     let calls = traced.calls();
     assert_eq!(counts(&calls), [9, 0]);
-    assert_eq!(calls.bytes("cuMemcpyDtoH"), [0, 3, 3, 2, 2, 1, 1, 1, 0].map(|drafts| 24 * (1 + 2 * drafts)));
+    assert_eq!(calls.bytes("cuMemcpyDtoH"), [0, 3, 3, 3, 3, 3, 2, 1, 0].map(|drafts| 24 * (1 + 2 * drafts)));
 
     // Only a grammar's own samples come after the graph.
     traced.server.complete(merged(request, json!({ "structured_outputs": { "regex": "a{99}" } })));

@@ -32,7 +32,9 @@ impl Scheduler {
             plan.work.push((*key, sequence.peek_decode(before.map_or(0, |work| work.drafts.len()))));
         }
         let counts = speculator.share_out(&sources);
-        if counts.iter().all(|&count| count == 0) {
+        // The room counts every draft in flight as accepted. If that shortens the whole round, waiting gives it more.
+        let is_cramped = sources.iter().all(|&(_, room)| room < speculator.max_drafts());
+        if is_cramped || counts.iter().all(|&count| count == 0) {
             return None;
         }
 
