@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::memory::{CACHE_LINE, Output};
-use super::pack::{PLANES, Packed, Runs};
+use super::pack::{PLANES, Packed, Runs, plane_of};
 use super::prefetch::{Prefetch, prefetch_for_writing};
 use super::qweight::{Code, Plain, RUN, Staging, affine};
 use super::simd::{Element, GROUP, HALF, Kernel, Simd, accumulate, with_rows};
@@ -199,7 +199,7 @@ unsafe fn upcast<'a, S: Simd, C: Code>(
     for run in 0..piece.len() {
         // SAFETY: the run is one of the piece's.
         unsafe { C::stage::<S>(piece.at(run), &mut staged) };
-        let wide = room[run % PLANES * (RUNS_PER_WIDE_PIECE / PLANES) + run / PLANES].as_mut_ptr();
+        let wide = room[plane_of(run) * (RUNS_PER_WIDE_PIECE / PLANES) + run / PLANES].as_mut_ptr();
         for lane in (0..HALF).step_by(S::LANES) {
             // SAFETY: by the caller's promise, and the stores stay within a run.
             unsafe {

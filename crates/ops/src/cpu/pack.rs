@@ -19,6 +19,14 @@ use super::simd::{Element, GROUP, Kernel, Simd};
 
 pub const PLANES: usize = 4;
 
+/// Planes take turns in the order 0, 1, 3, 2. At a constant stride, Zen 5's prefetcher would go on past the last one, and
+/// evict useful lines for whatever lies there.
+#[inline(always)]
+pub fn plane_of(turn: usize) -> usize {
+    let turn = turn % PLANES;
+    turn ^ turn >> 1
+}
+
 pub struct Packed<C> {
     pub cpu: Cpu,
     pub outputs: usize,
@@ -87,7 +95,7 @@ impl<C: Code> Packed<C> {
 
 #[inline(always)]
 fn place<C: Code>(run: usize, plane_len: usize) -> usize {
-    run % PLANES * plane_len + run / PLANES * C::RUN_LEN
+    plane_of(run) * plane_len + run / PLANES * C::RUN_LEN
 }
 
 /// Consecutive runs of one panel, which its methods count from 0.

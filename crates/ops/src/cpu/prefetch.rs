@@ -5,7 +5,7 @@
 
 use super::gemm::RUNS_AHEAD;
 use super::memory::CACHE_LINE;
-use super::pack::PLANES;
+use super::pack::{PLANES, plane_of};
 use super::simd::{Kernel, Simd};
 
 /// That of one pass over some runs.
@@ -34,9 +34,9 @@ impl Prefetch {
     /// # Safety
     /// The processor has `S`.
     #[inline(always)]
-    pub unsafe fn ask<S: Simd>(self, run: usize, plane: usize) {
+    pub unsafe fn ask<S: Simd>(self, run: usize, turn: usize) {
         // The compiler would unroll a counted loop, for counts that never come.
-        let (mut line, end) = (self.address(run, plane), self.address(run + 1, plane));
+        let (mut line, end) = (self.address(run, turn), self.address(run + 1, turn));
         while line < end {
             // SAFETY: by the caller's promise.
             unsafe { S::prefetch(line) };
@@ -50,9 +50,9 @@ impl Prefetch {
     /// The processor has `S`.
     #[inline(always)]
     pub unsafe fn ask_all<S: Simd>(self, run: usize) {
-        for plane in 0..PLANES {
+        for turn in 0..PLANES {
             // SAFETY: by the caller's promise.
-            unsafe { self.ask::<S>(run, plane) };
+            unsafe { self.ask::<S>(run, turn) };
         }
     }
 
@@ -61,17 +61,17 @@ impl Prefetch {
     /// # Safety
     /// The processor has `S`.
     #[inline(always)]
-    pub unsafe fn ask_ends<S: Simd>(self, run: usize, plane: usize) {
+    pub unsafe fn ask_ends<S: Simd>(self, run: usize, turn: usize) {
         // SAFETY: by the caller's promise.
         unsafe {
-            S::prefetch(self.address(run, plane));
-            S::prefetch(self.address(run, plane).wrapping_add(self.bytes - 1));
+            S::prefetch(self.address(run, turn));
+            S::prefetch(self.address(run, turn).wrapping_add(self.bytes - 1));
         }
     }
 
     #[inline(always)]
-    fn address(self, run: usize, plane: usize) -> *const u8 {
-        self.start.wrapping_add(plane * self.plane_bytes + run * self.bytes)
+    fn address(self, run: usize, turn: usize) -> *const u8 {
+        self.start.wrapping_add(plane_of(turn) * self.plane_bytes + run * self.bytes)
     }
 }
 
