@@ -8,6 +8,7 @@ mod amx;
 mod vectors;
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use candle_core::{Device, Result, Tensor, bail};
 
@@ -117,22 +118,28 @@ pub fn attend<E: Element>(
     };
     let (tiles, out) = (call.tiles(kv_layer.spans), Output::new(rows * width));
 
-    if tiles.len() >= TILES_PER_THREAD * cpu.pool.threads() {
-        // A thread then mostly reads the keys that it has just written, or has read for the tile before.
-        let shares = Shares::new(tiles.len(), cpu.pool.threads());
-        cpu.pool.run(shares.count(), &|task| {
-            for tile in shares.claims(task).map(|index| &tiles[index]) {
-                call.finish(tile, &call.attend(tile, call.segments(tile)), &out);
+    let is_split = tiles.len() < TILES_PER_THREAD * cpu.pool.threads();
+    let tasks = Vec::from_iter(tiles.iter().flat_map(|tile| {
+        let all = call.segments(tile);
+        let each = if is_split { 1 } else { all.len() };
+        all.step_by(each).map(move |first| (tile, first..first + each))
+    }));
+    let partials = Vec::from_iter(tasks.iter().filter(|_| is_split).map(|_| OnceLock::new()));
+    // A thread then mostly reads the keys that it has just written, or has prefetched in the task before.
+    let shares = Shares::new(tasks.len(), cpu.pool.threads());
+    cpu.pool.run(shares.count(), &|share| {
+        for index in shares.claims(share) {
+            let (tile, segments) = tasks[index].clone();
+            let (next_tile, next) = tasks.get(index + 1).unwrap_or(&tasks[index]);
+            let partial = call.attend(Segments { call, tile, segments, next: (next_tile, next.start) });
+            match partials.get(index) {
+                Some(place) => _ = place.set(partial),
+                None => call.finish(tile, &partial, &out),
             }
-        });
-    } else {
-        let tasks: Vec<_> =
-            tiles.iter().flat_map(|tile| call.segments(tile).map(move |at| (tile, at))).collect();
-        let partials = cpu.pool.map(tasks.len(), |index| {
-            let (tile, at) = tasks[index];
-            call.attend(tile, at..at + 1)
-        });
-        let mut partials = partials.iter();
+        }
+    });
+    if is_split {
+        let mut partials = partials.iter().filter_map(OnceLock::get);
         for tile in &tiles {
             let mut whole = Partial::new(tile.queries.len(), call.padded_dim());
             for partial in partials.by_ref().take(call.segments(tile).len()) {
@@ -166,8 +173,7 @@ impl<E: Element> Call<'_, E> {
         tiles
     }
 
-    fn attend(&self, tile: &Tile, segments: Range<usize>) -> Partial {
-        let task = Segments { call: self, tile, segments };
+    fn attend(&self, task: Segments<E>) -> Partial {
         match self.dot {
             // A tile of keys would have the padding of any other head size, which may hold anything.
             Some(dot) if const { E::IS_BF16 } => {
@@ -209,6 +215,19 @@ impl<E: Element> Call<'_, E> {
         keys.start / SEGMENT..keys.end.div_ceil(SEGMENT)
     }
 
+    /// The blocks that the tile sees in one of its segments.
+    #[inline(always)]
+    fn blocks<'a>(&self, tile: &Tile<'a>, segment: usize) -> &'a [u32] {
+        let keys = self.keys(tile);
+        let (start, end) = (keys.start.max(segment * SEGMENT), keys.end.min((segment + 1) * SEGMENT));
+        &tile.span.table[start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS)]
+    }
+
+    #[inline(always)]
+    fn page(&self, block: u32, kv_head: usize) -> (&[E], &[E]) {
+        self.cache.page(block, self.layer, &self.shape, self.first_head + kv_head)
+    }
+
     fn finish(&self, tile: &Tile, whole: &Partial, out: &Output) {
         let rows = whole.values.chunks_exact(self.padded_dim()).zip(whole.norms);
         for (query, (values, (max, sum))) in tile.queries.clone().zip(rows) {
@@ -226,6 +245,8 @@ struct Segments<'a, E> {
     call: &'a Call<'a, E>,
     tile: &'a Tile<'a>,
     segments: Range<usize>,
+    /// The tile and the segment that its thread will probably take next.
+    next: (&'a Tile<'a>, usize),
 }
 
 impl<E: Element> Kernel for Segments<'_, E> {
@@ -242,8 +263,8 @@ impl<E: Element> Kernel for Segments<'_, E> {
 struct Segment<'a> {
     table: &'a [u32],
     keys: Range<usize>,
-    /// The task's last, up to which keys are worth prefetching.
-    last_key: usize,
+    /// The KV head and the blocks of the thread's next segment, whose keys are worth prefetching.
+    next: (usize, &'a [u32]),
 }
 
 /// The two GEMMs of attention.
@@ -288,7 +309,6 @@ impl<E: Element> Segments<'_, E> {
         let (mut whole, mut part) =
             (Partial::new(ROWS, call.padded_dim()), Partial::new(ROWS, call.padded_dim()));
         let all_keys = call.keys(tile);
-        let last_key = all_keys.end.min(self.segments.end * SEGMENT) - 1;
         for segment in self.segments.clone() {
             // From here on, positions count from the segment's start.
             let base = segment * SEGMENT;
@@ -296,8 +316,10 @@ impl<E: Element> Segments<'_, E> {
                 range.start.clamp(base, base + SEGMENT) - base..range.end.clamp(base, base + SEGMENT) - base
             };
             let (table, keys) = (&tile.span.table[base / PAGE_TOKENS..], within(all_keys.clone()));
-            let (end, segment) =
-                (keys.end.next_multiple_of(HALF), Segment { table, keys, last_key: last_key - base });
+            let (next_tile, next) =
+                if segment + 1 < self.segments.end { (tile, segment + 1) } else { self.next };
+            let next = (next_tile.kv_head, call.blocks(next_tile, next));
+            let (end, segment) = (keys.end.next_multiple_of(HALF), Segment { table, keys, next });
             // SAFETY: by the caller's promise.
             unsafe { products.score::<E, S, ROWS>(self, &queries, &segment, &mut scores) };
             for (row, query) in tile.queries.clone().enumerate() {
@@ -314,12 +336,7 @@ impl<E: Element> Segments<'_, E> {
 
     #[inline(always)]
     fn page(&self, table: &[u32], position: usize) -> (&[E], &[E]) {
-        self.call.cache.page(
-            table[position / PAGE_TOKENS],
-            self.call.layer,
-            &self.call.shape,
-            self.call.first_head + self.tile.kv_head,
-        )
+        self.call.page(table[position / PAGE_TOKENS], self.tile.kv_head)
     }
 }
 

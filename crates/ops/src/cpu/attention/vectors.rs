@@ -1,6 +1,6 @@
 //! Attention's two GEMMs in vector registers, with multiply-adds or with dot products of BF16 pairs.
 
-use super::{Products, QUERY_STRIDE, SCORES_STRIDE, SEGMENT, Segment, Segments};
+use super::{Products, QUERY_STRIDE, SCORES_STRIDE, Segment, Segments};
 use crate::PAGE_TOKENS;
 use crate::cpu::simd::{Element, GROUP, HALF, PairOps, Simd, accumulate};
 
@@ -64,7 +64,7 @@ impl Products for Vectors {
         &mut self,
         task: &Segments<E>,
         weights: &[[f32; SCORES_STRIDE]; ROWS],
-        &Segment { table, ref keys, last_key }: &Segment,
+        &Segment { table, ref keys, next: (next_head, next_blocks) }: &Segment,
         out: &mut [f32],
     ) {
         let (dim, weights) = (task.call.padded_dim(), weights.as_flattened().as_ptr());
@@ -73,13 +73,13 @@ impl Products for Vectors {
             // SAFETY: a page of values has `dim / GROUP` groups for each token, and `keys` lie in the segment.
             unsafe {
                 let mut sums = [[S::splat(0.0); 2]; ROWS];
-                for start in (keys.start / PAGE_TOKENS * PAGE_TOKENS..keys.end).step_by(PAGE_TOKENS) {
+                let starts = (keys.start / PAGE_TOKENS * PAGE_TOKENS..keys.end).step_by(PAGE_TOKENS);
+                for (index, start) in starts.enumerate() {
                     let values = task.page(table, start).1.as_ptr().add(group * PAGE_TOKENS * GROUP);
                     // A full tile mostly has neighbours, which have read those keys already.
-                    let coming = if ROWS < S::ROWS {
-                        task.page(table, last_key.min(start + SEGMENT)).0.as_ptr()
-                    } else {
-                        values
+                    let coming = match next_blocks.get(index) {
+                        Some(&block) if ROWS < S::ROWS => task.call.page(block, next_head).0.as_ptr(),
+                        _ => values,
                     };
                     let (each, end) = (1 + usize::from(S::PAIRS), keys.end.min(start + PAGE_TOKENS));
                     for step in keys.start.max(start) / each..end.div_ceil(each) {
