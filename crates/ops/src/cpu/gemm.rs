@@ -257,8 +257,8 @@ impl<C: Code, const ROWS: usize> Kernel for Passes<'_, C, ROWS> {
                         *scales = piece.factors::<S>(run, lane(vector));
                     }
                     for turn in 0..RUN / INPUTS_PER_TURN {
-                        // On Zen 3 the hardware fetches plain streams faster when it is left alone. On Zen 5 it does not.
-                        if ROWS > 1 || C::SHORTFALL.is_some() || S::PAIRS {
+                        // Zen 3 and Zen 5 fetch one row's plain streams faster when they are left alone.
+                        if ROWS > 1 || C::SHORTFALL.is_some() {
                             coming.ask::<S>(run, turn);
                         }
                         for input in (0..INPUTS_PER_TURN).map(|at| turn * INPUTS_PER_TURN + at) {
