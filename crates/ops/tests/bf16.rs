@@ -1,6 +1,7 @@
 //! The CPU's dot products of BF16 pairs: this processor's, if it has any, and their portable twins.
 
 use candle_core::{Device, Tensor};
+use half::bf16;
 use sconce_ops::selftest::*;
 use sconce_ops::*;
 
@@ -81,6 +82,80 @@ fn a_row_gets_the_same_bits_in_any_batch() {
                 "{:?} by {dot:?}",
                 shard.format()
             );
+        }
+    }
+}
+
+struct Matrix(Vec<bf16>, (usize, usize));
+
+impl RowSource for Matrix {
+    fn precision(&self) -> Precision {
+        Precision::Bf16
+    }
+
+    fn shape(&self) -> (usize, usize) {
+        self.1
+    }
+
+    fn read(&self, rows: std::ops::Range<usize>, bytes: &mut [u8]) -> std::io::Result<()> {
+        bytes.copy_from_slice(bytemuck::cast_slice(&self.0[rows.start * self.1.1..rows.end * self.1.1]));
+        Ok(())
+    }
+}
+
+/// Each run of 32 by 32 draws its high bytes from a few, so that some have 16 and some 17. Unless `finite`, any bits occur.
+fn spread_weight((outputs, inputs): (usize, usize), finite: bool, rng: &mut fastrand::Rng) -> Matrix {
+    let mut numbers = vec![bf16::ZERO; outputs * inputs];
+    for top in (0..outputs).step_by(32) {
+        for left in (0..inputs).step_by(32) {
+            let mut highs =
+                Vec::from_iter((0..=255u8).filter(|high| !finite || (56..68).contains(&(high & 127))));
+            rng.shuffle(&mut highs);
+            highs.truncate([1, 2, 15, 16, 16, 17, 17, 256][rng.usize(..8)]);
+            for row in numbers.chunks_mut(inputs).skip(top).take(32) {
+                for number in row.iter_mut().skip(left).take(32) {
+                    *number = bf16::from_le_bytes([rng.u8(..), highs[rng.usize(..highs.len())]]);
+                }
+            }
+        }
+    }
+    Matrix(numbers, (outputs, inputs))
+}
+
+fn bits(activation: Activation) -> Vec<u32> {
+    let numbers = Reference.download(&activation).unwrap().flatten_all().unwrap().to_vec1::<f32>().unwrap();
+    numbers.into_iter().map(|number| if number.is_nan() { u32::MAX } else { number.to_bits() }).collect()
+}
+
+#[test]
+fn a_compressed_weight_keeps_every_number() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for shape in [(1, 2), (70, 102), (512, 1024)] {
+        let (weight, ids) =
+            (spread_weight(shape, false, &mut rng), Tensor::arange(0, shape.0 as u32, &Device::Cpu).unwrap());
+        let expected = bits(weight.upcast(0..shape.0).unwrap().into());
+        for dot in dots() {
+            let packed =
+                cpu(dot, 2).compressing_weights(true).linear_weight(&[Shard::Dense(&weight)], 0).unwrap();
+            assert!(bits(packed.embedding(&ids, 0, 1.0).unwrap()) == expected, "{shape:?} by {dot:?}");
+        }
+    }
+}
+
+#[test]
+fn compression_changes_no_product() {
+    let mut rng = fastrand::Rng::with_seed(2);
+    for shape in [(1, 2), (70, 102), (96, 900)] {
+        let weight = spread_weight(shape, true, &mut rng);
+        for (dot, rows) in dots().flat_map(|dot| [1, 2, 8, 12, 13, 16, 100].map(|rows| (dot, rows))) {
+            let x = Tensor::from_iter((0..rows * shape.1).map(|_| rng.f32() - 0.5), &Device::Cpu).unwrap();
+            let x = x.reshape((rows, shape.1)).unwrap().into();
+            let [plain, compressed] = [false, true].map(|compresses| {
+                let packed =
+                    cpu(dot, 2).compressing_weights(compresses).linear_weight(&[Shard::Dense(&weight)], 0);
+                bits(packed.unwrap().linear(&x, None).unwrap())
+            });
+            assert!(plain == compressed && !plain.contains(&u32::MAX), "{rows} rows of {shape:?} by {dot:?}");
         }
     }
 }

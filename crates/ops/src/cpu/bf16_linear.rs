@@ -3,6 +3,7 @@
 use candle_core::{Result, Tensor};
 
 use super::amx_gemm::{DenseProduct, QuantizedProduct};
+use super::compress::Compressed;
 use super::gemm::{PanelTask, Product};
 use super::linear::Segment;
 use super::pack::Packed;
@@ -28,6 +29,14 @@ impl Bf16Linear<Plain<f32>> {
             Some(amx) => amx.run(DenseProduct(&weight.packed, task)),
             None => weight.dot.run(Product(&weight.packed, task)),
         };
+        Self { runs: packed.runs, steps: RUN, packed, dot, multiply }
+    }
+}
+
+impl Bf16Linear<Compressed> {
+    /// The same, but not for AMX.
+    pub fn compressed(packed: Packed<Compressed>, dot: Bf16Dot) -> Self {
+        let multiply = |weight: &Self, task: PanelTask| weight.dot.run(Product(&weight.packed, task));
         Self { runs: packed.runs, steps: RUN, packed, dot, multiply }
     }
 }

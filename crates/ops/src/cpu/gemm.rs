@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::memory::{CACHE_LINE, Output};
-use super::pack::{PLANES, Packed, Runs, plane_of};
-use super::prefetch::{Prefetch, prefetch_for_writing};
+use super::memory::Output;
+use super::pack::{PLANES, Packed, Runs, place};
+use super::prefetch::Prefetch;
 use super::qweight::{Code, Plain, RUN, Staging, affine};
 use super::simd::{Element, GROUP, HALF, Kernel, Simd, accumulate, with_rows};
 
@@ -14,8 +14,12 @@ pub const ROWS_PER_BAND: usize = 96;
 const RUNS_PER_PIECE: usize = 64;
 /// The same for a piece that stays in the first-level cache: one that is dequantized first, or that dot products take.
 pub const RUNS_PER_WIDE_PIECE: usize = 8;
+/// The most in such a piece of a compressed weight, whose runs are smaller.
+const RUNS_PER_COMPRESSED_PIECE: usize = 12;
 /// How far ahead a lone pass prefetches.
 pub const RUNS_AHEAD: usize = 8;
+/// The same for a compressed weight, which is 4% faster than with twice as many.
+const COMPRESSED_RUNS_AHEAD: usize = 4;
 /// Of the inner loop, which the compiler would not unroll. Each turn prefetches from one plane.
 const INPUTS_PER_TURN: usize = RUN / PLANES;
 /// Vectors in half a group, at most.
@@ -48,9 +52,8 @@ impl Target<'_> {
     /// Asks to own the results of these rows in a panel, which another core may have read last.
     #[inline(always)]
     pub fn prefetch(&self, rows: Range<usize>, panel: usize) {
-        for results in rows.map(|row| self.out.address(self.place(row, panel * GROUP))) {
-            prefetch_for_writing(results);
-            prefetch_for_writing(results.wrapping_add(CACHE_LINE));
+        for row in rows {
+            self.out.prefetch(self.place(row, panel * GROUP), GROUP);
         }
     }
 }
@@ -78,16 +81,17 @@ impl<C: Code> Kernel for Product<'_, C> {
         let passes: usize = tiles.iter().map(|tile| passes::<S>(tile.len())).sum();
         // Scaling a weight anew for each tile would take half as long as the tile's GEMMs.
         let upcasts = C::SHORTFALL.is_some() && tiles.len() > 1;
-        let piece_len = match passes {
-            1 => weight.runs,
-            _ if upcasts || S::PAIRS => RUNS_PER_WIDE_PIECE,
-            _ => weight.runs.div_ceil(weight.runs.div_ceil(RUNS_PER_PIECE)),
+        let evenly = |most: usize| weight.runs.div_ceil(weight.runs.div_ceil(most));
+        let (piece_len, ahead) = match passes {
+            1 => (weight.runs, Some(if C::HAS_CODEBOOKS { COMPRESSED_RUNS_AHEAD } else { RUNS_AHEAD })),
+            _ if C::HAS_CODEBOOKS => (evenly(RUNS_PER_COMPRESSED_PIECE), None),
+            _ if upcasts || S::PAIRS => (RUNS_PER_WIDE_PIECE, None),
+            _ => (evenly(RUNS_PER_PIECE), None),
         };
         for first in (0..weight.runs).step_by(piece_len) {
             let piece = weight.piece(panel, first..weight.runs.min(first + piece_len));
             let is_last = first + piece_len >= weight.runs;
-            let mut prefetch =
-                piece.prefetch(if passes == 1 { RUNS_AHEAD } else { piece_len }).shared(passes);
+            let mut prefetch = piece.prefetch(ahead.unwrap_or(piece_len)).shared(passes);
             // SAFETY: the caller vouches for `S`, and a piece that is dequantized is no longer than its room.
             let upcast = if upcasts { Some(unsafe { upcast::<S, C>(&piece, wide) }) } else { None };
             for tile in tiles {
@@ -195,11 +199,12 @@ unsafe fn upcast<'a, S: Simd, C: Code>(
     piece: &Runs<C>,
     room: &'a mut [[f32; RUN * GROUP]; RUNS_PER_WIDE_PIECE],
 ) -> Runs<'a, Plain<f32>> {
-    let mut staged = Staging::EMPTY;
+    let (room, mut staged) = (room.as_flattened_mut(), Staging::EMPTY);
     for run in 0..piece.len() {
         // SAFETY: the run is one of the piece's.
         unsafe { C::stage::<S>(piece.at(run), &mut staged) };
-        let wide = room[plane_of(run) * (RUNS_PER_WIDE_PIECE / PLANES) + run / PLANES].as_mut_ptr();
+        let start = place::<Plain<f32>>(run, room.len() / PLANES);
+        let wide = room[start..][..RUN * GROUP].as_mut_ptr();
         for lane in (0..HALF).step_by(S::LANES) {
             // SAFETY: by the caller's promise, and the stores stay within a run.
             unsafe {
@@ -212,7 +217,7 @@ unsafe fn upcast<'a, S: Simd, C: Code>(
             }
         }
     }
-    Runs::unscaled(room.as_flattened(), piece.len())
+    Runs::unscaled(room, piece.len())
 }
 
 struct Tile<'a> {
@@ -252,13 +257,24 @@ impl<C: Code, const ROWS: usize> Kernel for Passes<'_, C, ROWS> {
                 let coming = prefetch.take(piece.len());
                 for run in 0..piece.len() {
                     let (qweight, mut scales) = (piece.at(run), [[[S::splat(1.0); 2]; 2]; MAX_VECTORS]);
-                    C::stage::<S>(qweight, &mut staged);
+                    if let Some(uncompressed) = piece.stage::<S>(run, &mut staged) {
+                        std::hint::cold_path();
+                        coming.ask_all::<S>(run);
+                        for input in 0..RUN {
+                            for (vector, sums) in sums[..vectors].iter_mut().enumerate() {
+                                let columns =
+                                    f32::load::<S>(uncompressed.group(input).as_ptr(), lane(vector));
+                                accumulate::<S, ROWS>(sums, x.add(run * ROWS * RUN + input), RUN, columns);
+                            }
+                        }
+                        continue;
+                    }
                     for (vector, scales) in scales[..vectors].iter_mut().enumerate() {
                         *scales = piece.factors::<S>(run, lane(vector));
                     }
                     for turn in 0..RUN / INPUTS_PER_TURN {
                         // Zen 3 and Zen 5 fetch one row's plain streams faster when they are left alone.
-                        if ROWS > 1 || C::SHORTFALL.is_some() {
+                        if ROWS > 1 || C::SHORTFALL.is_some() || C::HAS_CODEBOOKS {
                             coming.ask::<S>(run, turn);
                         }
                         for input in (0..INPUTS_PER_TURN).map(|at| turn * INPUTS_PER_TURN + at) {

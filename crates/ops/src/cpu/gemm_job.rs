@@ -7,6 +7,7 @@ use std::ops::Range;
 use super::gemm::{PanelTask, ROWS_PER_BAND, Scratch, Target, store};
 use super::linear::Segment;
 use super::memory::Output;
+use super::prefetch::prefetch_for_reading;
 use super::qweight::RUN;
 use super::shares::{Shares, share};
 use super::simd::GROUP;
@@ -117,6 +118,7 @@ impl<'a> Gemm<'a> {
         for tile in tiles {
             let out = &mut band.as_chunks_mut::<STEPS>().0[(tile.start - first) * runs..];
             for (row, source) in self.rows[tile.clone()].iter().enumerate() {
+                prefetch_for_reading(self.rows.get(tile.start + row + 1).copied().unwrap_or_default());
                 let (runs, rest) = self.segment.prepare(source, room).as_chunks::<STEPS>();
                 for (index, run) in runs.iter().enumerate() {
                     out[index * tile.len() + row] = *run;

@@ -6,6 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use memmap2::{MmapOptions, MmapRaw};
 
+use super::prefetch::prefetch_for_writing;
+
 const HUGE_PAGE: usize = 2 << 20;
 const SLAB: usize = 128 << 20;
 pub const CACHE_LINE: usize = 64;
@@ -81,10 +83,10 @@ impl Output {
         Self { start: buffer.as_mut_ptr(), buffer, len }
     }
 
-    /// For prefetching.
+    /// Asks to own a range, which another core may have read last. It need not lie within the result.
     #[inline(always)]
-    pub fn address(&self, at: usize) -> *const u8 {
-        self.start.wrapping_add(at).cast()
+    pub fn prefetch(&self, at: usize, len: usize) {
+        prefetch_for_writing(self.start.wrapping_add(at), len);
     }
 
     /// The range, zeroed.

@@ -1,16 +1,19 @@
 //! A weight from its stored parts. Neighbours of one format are packed together, and multiplied in one go.
 
 use std::io;
+use std::sync::OnceLock;
 
 use candle_core::{Result, bail};
 use half::{bf16, f16};
 
 use super::Cpu;
 use super::bf16_linear::Bf16Linear;
+use super::compress::{Compress, Compressed};
 use super::linear::{Segment, Weight};
 use super::pack::{ArrangePairs, Packed, Transpose};
 use super::qweight::{Fp4, Fp8, Int4, Int8, PairedCode, Plain, RUN};
 use super::scales::Scales;
+use super::simd::dot::Bf16Dot;
 use super::simd::{E4m3, Element, GROUP, HALF};
 use crate::moe::stacked_shape;
 use crate::{FP4_GROUP, Format, Precision, Quantized, RowSource, Shard};
@@ -35,9 +38,11 @@ pub fn weight(cpu: &Cpu, parts: &[Shard]) -> Result<Weight> {
         let all = |precision| dense.iter().all(|part| part.precision() == precision);
         let dot = cpu.dot_for(inputs).filter(|_| cpu.rounds_weights || all(Precision::Bf16));
         segments.push(match (alike[0].1.format(), dot) {
-            (None, Some(dot)) => {
-                Box::new(Bf16Linear::dense(pairs(cpu, shape, &dense)?, dot)) as Box<dyn Segment>
+            (None, Some(dot)) if cpu.compresses_weights && dot.amx().is_none() => {
+                Box::new(Bf16Linear::compressed(compressed(cpu, dot, shape, &dense)?, dot))
+                    as Box<dyn Segment>
             }
+            (None, Some(dot)) => Box::new(Bf16Linear::dense(pairs(cpu, shape, &dense)?, dot)),
             (None, _) if all(Precision::Bf16) => {
                 Box::new(plain::<bf16>(cpu, Precision::Bf16, shape, &dense)?)
             }
@@ -103,19 +108,39 @@ fn plain<E: Element>(
 }
 
 /// Each two inputs are packed as one F32.
+fn fill_pairs(cpu: &Cpu, parts: &[&dyn RowSource], panel: usize, runs: &mut [&mut [f32]]) -> io::Result<()> {
+    let counts = parts.iter().map(|part| part.shape().0);
+    let rows = read_panel(counts, panel, parts[0].shape().1 / 2, |part, rows, into: &mut [f32]| {
+        read_as::<bf16>(parts[part], Precision::Bf16, rows, bytemuck::cast_slice_mut(into))
+    })?;
+    cpu.isa.run(Transpose { rows: &rows, runs });
+    Ok(())
+}
+
 fn pairs(
     cpu: &Cpu,
     (outputs, inputs): (usize, usize),
     parts: &[&dyn RowSource],
 ) -> Result<Packed<Plain<f32>>> {
-    Packed::new(cpu, (outputs, inputs / 2), |index, runs| {
-        let counts = parts.iter().map(|part| part.shape().0);
-        let rows = read_panel(counts, index, inputs / 2, |part, rows, into: &mut [f32]| {
-            read_as::<bf16>(parts[part], Precision::Bf16, rows, bytemuck::cast_slice_mut(into))
-        })?;
-        cpu.isa.run(Transpose { rows: &rows, runs });
+    Packed::new(cpu, (outputs, inputs / 2), |panel, runs| fill_pairs(cpu, parts, panel, runs))
+}
+
+fn compressed(
+    cpu: &Cpu,
+    dot: Bf16Dot,
+    (outputs, inputs): (usize, usize),
+    parts: &[&dyn RowSource],
+) -> Result<Packed<Compressed>> {
+    let codebooks = Vec::from_iter((0..outputs.div_ceil(GROUP)).map(|_| OnceLock::new()));
+    let mut packed = Packed::new(cpu, (outputs, inputs / 2), |panel, runs| {
+        let mut pairs = vec![[0.0; RUN * GROUP]; runs.len()];
+        fill_pairs(cpu, parts, panel, &mut Vec::from_iter(pairs.iter_mut().map(|run| &mut run[..])))?;
+        codebooks[panel].get_or_init(|| dot.run(Compress { pairs: &pairs, runs }));
         Ok(())
-    })
+    })?;
+    packed.codebooks.reserve_exact(codebooks.len() * packed.runs);
+    packed.codebooks.extend(codebooks.into_iter().filter_map(OnceLock::into_inner).flatten());
+    Ok(packed)
 }
 
 fn counts(parts: &[&dyn Quantized]) -> impl Iterator<Item = usize> {

@@ -8,6 +8,7 @@ mod amx_gemm;
 mod attention;
 mod bf16_linear;
 mod cache;
+mod compress;
 mod delta;
 mod gemm;
 mod gemm_job;
@@ -59,6 +60,7 @@ pub struct Cpu {
     bf16_dot: Option<Bf16Dot>,
     /// Whether weights in F16 and F32 become BF16 for it.
     rounds_weights: bool,
+    compresses_weights: bool,
     pool: Arc<ThreadPool>,
     slabs: Arc<Slabs>,
     rank: Option<Rank>,
@@ -70,6 +72,7 @@ impl Cpu {
             isa,
             bf16_dot: None,
             rounds_weights: false,
+            compresses_weights: false,
             pool: Arc::new(ThreadPool::new(threads)?),
             slabs: Arc::default(),
             rank: None,
@@ -79,12 +82,17 @@ impl Cpu {
     /// The same, but GEMMs with a BF16 or quantized weight, and attention over a BF16 cache, round their inputs to BF16
     /// and use this dot product.
     pub fn with_bf16_dot(&self, dot: Bf16Dot) -> Self {
-        Self { bf16_dot: Some(dot), ..self.clone() }
+        Self { bf16_dot: Some(dot), compresses_weights: dot.gains_by_compression(), ..self.clone() }
     }
 
     /// The same, but weights in F16 and F32 are rounded to BF16 if it has such a dot product.
     pub fn rounding_weights(self, rounds_weights: bool) -> Self {
         Self { rounds_weights, ..self }
+    }
+
+    /// Overrides whether a dot product of vectors has its BF16 weights compressed, which changes no result.
+    pub fn compressing_weights(self, compresses_weights: bool) -> Self {
+        Self { compresses_weights, ..self }
     }
 
     /// For a weight with so many inputs, which have to make pairs.
@@ -132,7 +140,11 @@ impl Cpu {
                 self.isa.run(
                     #[inline(always)]
                     || {
-                        for row in piece * rows_per_piece..rows.min((piece + 1) * rows_per_piece) {
+                        let end = rows.min((piece + 1) * rows_per_piece);
+                        for row in piece * rows_per_piece..end {
+                            if row + 1 < end {
+                                outputs.iter().for_each(|output| output.prefetch((row + 1) * width, width));
+                            }
                             // SAFETY: each row belongs to one piece.
                             fill(
                                 row,

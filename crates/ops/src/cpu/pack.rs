@@ -11,13 +11,15 @@ use std::ops::Range;
 use candle_core::{Result, Tensor, bail};
 
 use super::Cpu;
+use super::compress::{Codebook, Uncompressed};
 use super::memory::Region;
 use super::prefetch::Prefetch;
-use super::qweight::{Code, RUN};
+use super::qweight::{Code, RUN, Staging};
 use super::scales::Scales;
 use super::simd::{Element, GROUP, Kernel, Simd};
 
 pub const PLANES: usize = 4;
+const CODEBOOKS_AHEAD: usize = 32;
 
 /// Planes take turns in the order 0, 1, 3, 2. At a constant stride, Zen 5's prefetcher would go on past the last one, and
 /// evict useful lines for whatever lies there.
@@ -34,6 +36,8 @@ pub struct Packed<C> {
     /// In a panel.
     pub runs: usize,
     pub scales: Scales,
+    /// For each run of each panel, if they are compressed.
+    pub codebooks: Vec<Codebook>,
     /// The input that each column stands for, if they are not in order.
     pub input_order: Option<Vec<u32>>,
     planes: Region,
@@ -66,6 +70,7 @@ impl<C: Code> Packed<C> {
             inputs,
             runs,
             scales,
+            codebooks: Vec::new(),
             input_order: None,
             planes,
             plane_len,
@@ -89,12 +94,14 @@ impl<C: Code> Packed<C> {
             panel_start: panel * self.runs,
             runs,
             scales: &self.scales,
+            codebooks: &self.codebooks,
         }
     }
 }
 
+/// Where a run begins, counted over all panels.
 #[inline(always)]
-fn place<C: Code>(run: usize, plane_len: usize) -> usize {
+pub fn place<C: Code>(run: usize, plane_len: usize) -> usize {
     plane_of(run) * plane_len + run / PLANES * C::RUN_LEN
 }
 
@@ -108,12 +115,13 @@ pub struct Runs<'a, C: Code> {
     /// Within the panel.
     runs: Range<usize>,
     scales: &'a Scales,
+    codebooks: &'a [Codebook],
 }
 
 impl<'a, C: Code> Runs<'a, C> {
     #[inline(always)]
     pub fn unscaled(planes: &'a [C::Unit], len: usize) -> Self {
-        Self { planes, panel: 0, panel_start: 0, runs: 0..len, scales: Scales::NONE }
+        Self { planes, panel: 0, panel_start: 0, runs: 0..len, scales: Scales::NONE, codebooks: &[] }
     }
 
     #[inline(always)]
@@ -129,6 +137,38 @@ impl<'a, C: Code> Runs<'a, C> {
     #[inline(always)]
     pub fn at(&self, run: usize) -> *const C::Unit {
         self.planes.as_ptr().wrapping_add(self.offset(run))
+    }
+
+    /// Notes the table of a compressed run, or returns the run if that has none.
+    #[inline(always)]
+    fn look_up(&self, run: usize, room: &mut Staging) -> Option<Uncompressed<'a>> {
+        match C::HAS_CODEBOOKS.then(|| &self.codebooks[self.panel_start + self.runs.start + run])? {
+            Codebook::Table(table) => {
+                room.high_bytes = *table;
+                None
+            }
+            Codebook::Overflow(overflow) => {
+                let in_place = bytemuck::cast_slice(&self.planes[self.offset(run)..][..C::RUN_LEN]);
+                Some(Uncompressed { in_place, overflow: &overflow[..] })
+            }
+        }
+    }
+
+    /// Comes before the loads of a run. If a compressed weight keeps that as it is, it returns what to load instead.
+    ///
+    /// # Safety
+    /// The processor has `S`, and `run` is one of these.
+    #[inline(always)]
+    pub unsafe fn stage<S: Simd>(&self, run: usize, room: &mut Staging) -> Option<Uncompressed<'a>> {
+        // SAFETY: by the caller's promise.
+        unsafe {
+            C::stage::<S>(self.at(run), room);
+            if C::HAS_CODEBOOKS {
+                let coming = self.panel_start + self.runs.start + run + CODEBOOKS_AHEAD;
+                S::prefetch(self.codebooks.as_ptr().wrapping_add(coming).cast());
+            }
+        }
+        self.look_up(run, room)
     }
 
     /// For a pass over these, of the runs that lie so many `ahead`.
@@ -222,11 +262,16 @@ impl<C: Code> Packed<C> {
         }
         let [out] = self.cpu.by_rows((ids.len(), N * self.inputs), |row, [out]| {
             let Some(id) = Some(ids[row] as usize).filter(|&id| id < self.outputs) else { return };
-            let panel = self.piece(id / GROUP, 0..self.runs);
+            let (panel, channel, mut staged) =
+                (self.piece(id / GROUP, 0..self.runs), id % GROUP, Staging::EMPTY);
             for (run, out) in out.as_chunks_mut().0.chunks_mut(RUN).enumerate() {
-                let run = &panel.planes[panel.offset(run)..];
+                let (uncompressed, run) =
+                    (panel.look_up(run, &mut staged), &panel.planes[panel.offset(run)..]);
                 for (input, out) in out.iter_mut().enumerate() {
-                    *out = expand(C::number(run, input, id % GROUP).unwrap_or_default());
+                    *out = expand(match uncompressed {
+                        Some(run) => run.group(input)[channel],
+                        None => C::number(run, &staged, input, channel).unwrap_or_default(),
+                    });
                 }
             }
         })?;

@@ -75,14 +75,29 @@ impl Prefetch {
     }
 }
 
-/// Asks to own a cache line, which another core may have read last. The address need not be valid.
+/// Asks to own so many numbers, which another core may have read last. The address need not be valid.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-pub fn prefetch_for_writing(address: *const u8) {
+pub fn prefetch_for_writing<T>(start: *const T, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: it changes no memory and cannot fault. A 64-bit processor without it takes it for a no-op.
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    for line in 0..(len * size_of::<T>()).div_ceil(CACHE_LINE) {
+        let address = start.wrapping_byte_add(line * CACHE_LINE).addr();
+        // SAFETY: it changes no memory and cannot fault. A 64-bit processor without it takes it for a no-op.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        }
+    }
+}
+
+/// Asks for activations that another core may have written. Its own prefetcher would fetch a few lines at a time.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub fn prefetch_for_reading(numbers: &[f32]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in numbers.chunks(CACHE_LINE / size_of::<f32>()) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every 64-bit processor has it.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast()) };
     }
 }
 

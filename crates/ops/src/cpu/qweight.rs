@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 
 use half::f16;
 
+use super::compress::HighBytes;
 use super::simd::pairs::{Table, table};
 use super::simd::{E4m3, Element, GROUP, HALF, PairOps, Simd};
 use crate::FP4_VALUES;
@@ -13,12 +14,17 @@ use crate::quant::fp8_as_f16;
 /// A panel is padded with zeros to a whole number of runs of this many inputs.
 pub const RUN: usize = 16;
 
-/// Room for a run that is half way to F32.
-#[repr(align(64))]
-pub struct Staging(MaybeUninit<[[f16; GROUP]; RUN]>);
+/// What the loads of a run need beside it.
+#[repr(C, align(64))]
+pub struct Staging {
+    /// The run, half way to F32.
+    halves: MaybeUninit<[[f16; GROUP]; RUN]>,
+    /// The table of a compressed run.
+    pub high_bytes: HighBytes,
+}
 
 impl Staging {
-    pub const EMPTY: Self = Self(MaybeUninit::uninit());
+    pub const EMPTY: Self = Self { halves: MaybeUninit::uninit(), high_bytes: [0; _] };
 }
 
 pub trait Code: Clone + Send + Sync {
@@ -29,6 +35,8 @@ pub trait Code: Clone + Send + Sync {
     const SHORTFALL: Option<f32> = None;
     /// The zero point of integer codes, unless the panel has its own.
     const MIDPOINT: Option<u8> = None;
+    /// Whether each run has a [`Codebook`](super::compress::Codebook).
+    const HAS_CODEBOOKS: bool = false;
 
     /// Comes before the loads of a run.
     ///
@@ -65,7 +73,7 @@ pub trait Code: Clone + Send + Sync {
     fn arrange_pairs(_run: &mut [Self::Unit]) {}
 
     /// An unscaled weight, for an embedding.
-    fn number(_run: &[Self::Unit], _input: usize, _channel: usize) -> Option<f32> {
+    fn number(_run: &[Self::Unit], _staged: &Staging, _input: usize, _channel: usize) -> Option<f32> {
         None
     }
 }
@@ -93,7 +101,7 @@ impl<E: Element> Code for Plain<E> {
         unsafe { E::load::<S>(run.add(input * GROUP), lane) }
     }
 
-    fn number(run: &[E], input: usize, channel: usize) -> Option<f32> {
+    fn number(run: &[E], _: &Staging, input: usize, channel: usize) -> Option<f32> {
         Some(run[input * GROUP + E::place(channel)].upcast())
     }
 }
@@ -120,7 +128,7 @@ impl Code for Fp8 {
     #[inline(always)]
     unsafe fn stage<S: Simd>(run: *const E4m3, room: &mut Staging) {
         if S::LANES < HALF {
-            let halves = room.0.as_mut_ptr().cast::<[f16; HALF]>();
+            let halves = room.halves.as_mut_ptr().cast::<[f16; HALF]>();
             for input in 0..RUN {
                 // SAFETY: the run and the room have a group for each input.
                 unsafe {
@@ -144,7 +152,7 @@ impl Code for Fp8 {
         // SAFETY: both have a group for each input.
         unsafe {
             match S::LANES < HALF {
-                true => f16::load::<S>(staged.0.as_ptr().cast::<f16>().add(input * GROUP), lane),
+                true => f16::load::<S>(staged.halves.as_ptr().cast::<f16>().add(input * GROUP), lane),
                 false => S::load_fp8_pairs(run.add(input * GROUP + 2 * lane).cast()),
             }
         }

@@ -247,6 +247,11 @@ impl Bf16Dot {
         }
     }
 
+    /// Whether its GEMMs are faster with compressed weights. That is measured only for AVX512-BF16, whose twin follows it.
+    pub(crate) fn gains_by_compression(self) -> bool {
+        self.1.is_none() && self.isa_name() != "neon"
+    }
+
     /// The most rows whose sums fit the vector registers.
     pub(crate) fn rows(self) -> usize {
         match self.0 {

@@ -74,6 +74,23 @@ pub trait PairOps: Simd {
         [from_lanes::<Self>(|lane| pair(lane, 0)), from_lanes::<Self>(|lane| pair(lane, 1))]
     }
 
+    /// Two vectors from the low bytes of their numbers, in the order of [`Self::widen_fp8`]. The high bytes are in the table,
+    /// at the low nibbles of as many bytes, or else at their `upper` ones.
+    #[inline(always)]
+    unsafe fn decompress(
+        low: *const u8,
+        nibbles: *const u8,
+        upper: bool,
+        table: &[u8; 16],
+    ) -> [Self::Vector; 2] {
+        let high = |at: usize| table[usize::from(*nibbles.add(at) >> (4 * u8::from(upper)) & 15)];
+        let pair = |lane: usize, side: usize| {
+            let at = lane / 4 * 16 + side * 8 + lane % 4 * 2;
+            u32::from_le_bytes([*low.add(at), high(at), *low.add(at + 1), high(at + 1)])
+        };
+        [from_lanes::<Self>(|lane| pair(lane, 0)), from_lanes::<Self>(|lane| pair(lane, 1))]
+    }
+
     /// A byte for each lane, as the integer in both places of its pair.
     #[inline(always)]
     unsafe fn load_zero_points(from: *const u8) -> Self::Vector {

@@ -164,6 +164,19 @@ impl PairOps for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn decompress(low: *const u8, nibbles: *const u8, upper: bool, table: &[u8; 16]) -> [__m512; 2] {
+        let (low, nibbles) = (_mm512_loadu_si512(low.cast()), _mm512_loadu_si512(nibbles.cast()));
+        // With four copies of the table, the bits above a nibble do not matter.
+        let table = _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast()));
+        let high =
+            _mm512_permutexvar_epi8(if upper { _mm512_srli_epi16::<4>(nibbles) } else { nibbles }, table);
+        [
+            _mm512_castsi512_ps(_mm512_unpacklo_epi8(low, high)),
+            _mm512_castsi512_ps(_mm512_unpackhi_epi8(low, high)),
+        ]
+    }
+
+    #[inline(always)]
     unsafe fn load_zero_points(from: *const u8) -> __m512 {
         let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
         _mm512_castsi512_ps(_mm512_or_si512(bytes, _mm512_slli_epi32::<16>(bytes)))
