@@ -9,6 +9,7 @@ use std::marker::PhantomData;
 use candle_core::{Result, Tensor, bail};
 
 use super::memory::Region;
+use super::prefetch::prefetch_for_writing;
 use super::simd::{Element, GROUP, HALF};
 use super::{Cpu, Floats, attention, delta, math};
 use crate::attention::HEAD_PADDING;
@@ -81,6 +82,22 @@ impl<E: Element> PagedCache<E> {
         self.arena.as_slice()[self.offset(block as usize, layer, group, head)..][..2 * len].split_at(len)
     }
 
+    /// Asks to own what a token's keys and values are stored in. In decoding, each is in a block that has left the caches.
+    #[inline(always)]
+    fn prefetch(
+        &self,
+        (block, slot): (usize, usize),
+        HostKvLayer { layer, first_head, group, .. }: HostKvLayer,
+    ) {
+        for head in first_head..first_head + group.kv_heads {
+            let (keys, values) = self.page(block as u32, layer, &group, head);
+            prefetch_for_writing(keys.as_ptr(), keys.len());
+            for tokens in values.chunks(PAGE_TOKENS * GROUP) {
+                prefetch_for_writing(tokens[slot * GROUP..].as_ptr(), GROUP);
+            }
+        }
+    }
+
     /// # Safety
     /// Nothing else reads or writes this slot meanwhile.
     #[inline(always)]
@@ -94,21 +111,37 @@ impl<E: Element> PagedCache<E> {
     ) {
         let keys = self.arena.start::<E>().wrapping_add(self.offset(block, layer, &group, first_head + head));
         let values = keys.wrapping_add(page_len(&group));
-        // Apart from the scattering, so that it is vectorised.
-        let mut narrow = [[E::zeroed(); MAX_HEAD_DIM]; 2];
-        for ((narrow, wide), scale) in narrow.iter_mut().zip([key, value]).zip(scales) {
-            for (narrow, wide) in narrow.iter_mut().zip(wide) {
-                *narrow = E::downcast(wide / scale);
+        for (index, (key, value)) in key.chunks(GROUP).zip(value.chunks(GROUP)).enumerate() {
+            let (key, value) = (narrow::<E>(key, scales[0]), narrow::<E>(value, scales[1]));
+            let mut placed = [E::zeroed(); GROUP];
+            for (dim, value) in value.into_iter().enumerate() {
+                placed[E::place(dim)] = value;
             }
-        }
-        for (dim, (&key, &value)) in narrow[0][..group.head_dim].iter().zip(&narrow[1]).enumerate() {
-            // SAFETY: `offset` checked the page, and both indices are below `page_len`.
+            // SAFETY: `offset` checked the page, which is padded to whole groups of dimensions.
             unsafe {
-                *keys.add(dim / 2 * GROUP + E::place(dim % 2 * HALF + slot)) = key;
-                *values.add((dim / GROUP * PAGE_TOKENS + slot) * GROUP + E::place(dim % GROUP)) = value;
+                values.add((index * PAGE_TOKENS + slot) * GROUP).cast::<[E; GROUP]>().write(placed);
+                let keys = keys.add(index * HALF * GROUP + E::place(slot));
+                for (pair, &[even, odd]) in key.as_chunks().0.iter().enumerate() {
+                    *keys.add(pair * GROUP) = even;
+                    *keys.add(pair * GROUP + E::place(HALF)) = odd;
+                }
             }
         }
     }
+}
+
+/// Up to a group of numbers as the cache has them, padded with zeros.
+#[inline(always)]
+fn narrow<E: Element>(wide: &[f32], scale: f32) -> [E; GROUP] {
+    let (mut whole, mut narrow) = ([0.0; GROUP], [E::zeroed(); GROUP]);
+    match wide.first_chunk() {
+        Some(group) => whole = *group,
+        None => whole[..wide.len()].copy_from_slice(wide),
+    }
+    for dim in 0..GROUP {
+        narrow[dim] = E::downcast(whole[dim] / scale);
+    }
+    narrow
 }
 
 #[inline(always)]
@@ -117,10 +150,22 @@ fn norm_and_rotate(head: &[f32], norm: Option<(&[f32], f32)>, rotation: &[f32], 
         Some((weight, eps)) => math::rms_norm(head, weight, eps, out),
         None => out.copy_from_slice(head),
     }
+    let rotate = |a: f32, b: f32, cos: f32, sin: f32| (a * cos - b * sin, b * cos + a * sin);
     let (cos, sin) = rotation.split_at(rotation.len() / 2);
     let (first, second) = out.split_at_mut(cos.len());
-    for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(cos).zip(sin) {
-        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+    // In whole vectors, since the compiler's own loop would be longer than most heads.
+    let whole = cos.len() / HALF * HALF;
+    for at in (0..whole).step_by(HALF) {
+        let vector = |numbers: &[f32]| -> [f32; HALF] { numbers[at..at + HALF].as_chunks().0[0] };
+        let (mut a, mut b, cos, sin) = (vector(first), vector(second), vector(cos), vector(sin));
+        for lane in 0..HALF {
+            (a[lane], b[lane]) = rotate(a[lane], b[lane], cos[lane], sin[lane]);
+        }
+        first[at..at + HALF].copy_from_slice(&a);
+        second[at..at + HALF].copy_from_slice(&b);
+    }
+    for at in whole..cos.len() {
+        (first[at], second[at]) = rotate(first[at], second[at], cos[at], sin[at]);
     }
 }
 
@@ -154,6 +199,9 @@ impl<E: Element> HostCache for PagedCache<E> {
             width + PAGE_TOKENS * kv_width,
             #[inline(always)]
             |row, [out]| {
+                if let Some(&next) = slots.get(row + 1).filter(|next| next.0 != slots[row].0) {
+                    self.prefetch(next, kv_layer);
+                }
                 let (queries, rest) =
                     qkv[row * width..][..width].split_at(width - kv_layer.projected as usize * kv_width);
                 let (keys, values) =

@@ -1,6 +1,8 @@
 //! Arithmetic on slices, written so that the compiler vectorises it without reordering any sum.
 
 const LANES: usize = 16;
+/// Adding this rounds to an integer, which then stands in the low bits.
+const ROUNDER: f32 = 12_582_912.0;
 
 /// `eˣ` to about one unit in the last place. It is exactly 0 below -80, which keeps subnormal numbers, and
 /// their slowness, out of later GEMMs.
@@ -12,8 +14,6 @@ pub fn exp(x: f32) -> f32 {
 /// `fused` nearly halves the work where the processor has that instruction, and is a slow call where it has not.
 #[inline(always)]
 pub fn exp_by(x: f32, fused: bool) -> f32 {
-    /// Adding this rounds to an integer, which then stands in the low bits.
-    const ROUNDER: f32 = 12_582_912.0;
     const LN2_HIGH: f32 = 355.0 / 512.0;
     const LN2_LOW: f32 = -2.121_944_4e-4;
     let bounded = if x > 88.0 { 88.0 } else { x };
@@ -25,8 +25,26 @@ pub fn exp_by(x: f32, fused: bool) -> f32 {
     for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
         series = mul_add(r, series, 1.0 / factorial);
     }
-    let power = f32::from_bits((rounded.to_bits() << 23).wrapping_add(1f32.to_bits()));
-    if x < -80.0 { 0.0 } else { series * power }
+    if x < -80.0 { 0.0 } else { series * power_of_two(rounded) }
+}
+
+/// `eˣ` for `x ≤ 0`, in half the work of [`exp_by`], for a result that is rounded to BF16. That rounding is 60 times its error.
+#[inline(always)]
+pub fn exp_for_bf16(x: f32, fused: bool) -> f32 {
+    let mul_add = |a: f32, b: f32, sum: f32| if fused { a.mul_add(b, sum) } else { a * b + sum };
+    let rounded = mul_add(x, std::f32::consts::LOG2_E, ROUNDER);
+    let r = mul_add(rounded - ROUNDER, -std::f32::consts::LN_2, x);
+    let mut series = 1.0 / 24.0;
+    for factorial in [6.0, 2.0, 1.0, 1.0] {
+        series = mul_add(r, series, 1.0 / factorial);
+    }
+    if x < -80.0 { 0.0 } else { series * power_of_two(rounded) }
+}
+
+/// Its exponent is in the low bits of `rounded`.
+#[inline(always)]
+fn power_of_two(rounded: f32) -> f32 {
+    f32::from_bits((rounded.to_bits() << 23).wrapping_add(1f32.to_bits()))
 }
 
 #[inline(always)]
@@ -56,17 +74,14 @@ fn reduce(values: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32, join: impl
             lanes[lane] = fold(lanes[lane], chunk[lane]);
         }
     }
+    // Seeing what follows, the compiler would cut the loop above into pairs of lanes.
+    std::hint::black_box(&mut lanes);
     for (lane, &value) in lanes.iter_mut().zip(rest) {
         *lane = fold(*lane, value);
     }
-    // Seeing the tree below, the compiler would cut the loop above into pairs of lanes.
-    let mut lanes = std::hint::black_box(lanes);
-    for width in [8, 4, 2, 1] {
-        for lane in 0..width {
-            lanes[lane] = join(lanes[lane], lanes[lane + width]);
-        }
-    }
-    lanes[0]
+    let eight: [f32; 8] = std::array::from_fn(|lane| join(lanes[lane], lanes[lane + 8]));
+    let four: [f32; 4] = std::array::from_fn(|lane| join(eight[lane], eight[lane + 4]));
+    join(join(four[0], four[2]), join(four[1], four[3]))
 }
 
 #[inline(always)]
@@ -118,6 +133,22 @@ mod tests {
             assert!((f64::from(normal_cdf(x)) - exact).abs() < 4e-7, "normal_cdf({x})");
         }
         assert_eq!([f32::MIN, -20.0, 20.0, f32::MAX].map(normal_cdf), [0.0, 0.0, 1.0, 1.0]);
+    }
+
+    #[test]
+    fn the_short_exp_is_well_within_a_rounding_to_bf16() {
+        for fused in [false, true] {
+            let exp = |x| exp_for_bf16(x, fused);
+            for step in -80_000..0 {
+                let x = step as f32 / 1000.0;
+                assert!(
+                    (f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs() < 1.0 / 256.0 / 60.0,
+                    "exp({x})"
+                );
+            }
+            assert_eq!([exp(0.0), exp(-81.0), exp(f32::NEG_INFINITY)], [1.0, 0.0, 0.0]);
+            assert!(exp(f32::NAN).is_nan());
+        }
     }
 
     #[test]

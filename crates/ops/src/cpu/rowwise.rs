@@ -18,11 +18,14 @@ pub fn add_norm(cpu: &Cpu, x: &Tensor, residual: Option<&Tensor>, norm: Norm) ->
         shape,
         #[inline(always)]
         |row, [normed, sum]| {
-            sum.copy_from_slice(&x[row * width..][..width]);
-            if let Some(residual) = residual {
-                for (sum, residual) in sum.iter_mut().zip(&residual[row * width..]) {
-                    *sum += residual;
+            let x = &x[row * width..][..width];
+            match residual {
+                Some(residual) => {
+                    for ((sum, x), residual) in sum.iter_mut().zip(x).zip(&residual[row * width..]) {
+                        *sum = x + residual;
+                    }
                 }
+                None => sum.copy_from_slice(x),
             }
             math::rms_norm(sum, weight, norm.eps, normed);
         },

@@ -5,7 +5,7 @@
 
 use std::mem::MaybeUninit;
 
-use super::{Partial, Products, QUERY_STRIDE, SCORES_STRIDE, SEGMENT, Segment, Segments};
+use super::{Products, QUERY_STRIDE, SCORES_STRIDE, SEGMENT, Segment, Segments, Task};
 use crate::PAGE_TOKENS;
 use crate::cpu::simd::amx::{Accumulator, AmxKernel, Instructions, halves};
 use crate::cpu::simd::{Element, GROUP, HALF, PairOps, Simd, with_rows};
@@ -14,14 +14,15 @@ use crate::cpu::simd::{Element, GROUP, HALF, PairOps, Simd, with_rows};
 #[repr(align(64))]
 struct PairedValues([MaybeUninit<[f32; GROUP]>; SEGMENT / 2]);
 
-impl<E: Element> AmxKernel for Segments<'_, E> {
-    type Output = Partial;
+impl<E: Element> AmxKernel for Task<'_, E> {
+    type Output = ();
 
     #[inline(always)]
-    unsafe fn run<S: Simd, I: Instructions>(self) -> Partial {
-        assert!(E::IS_BF16 && self.call.shape.head_dim.is_multiple_of(GROUP));
+    unsafe fn run<S: Simd, I: Instructions>(self) {
+        let Self(task, workspace) = self;
+        assert!(E::IS_BF16 && task.call.shape.head_dim.is_multiple_of(GROUP));
         // SAFETY: the caller vouches for `S` and `I`.
-        with_rows!(S, self.tile.queries.len(), ROWS => unsafe { self.attend::<S, ROWS>(Accumulator::<I>::new()) })
+        with_rows!(S, task.tile.queries.len(), ROWS => unsafe { task.attend::<S, ROWS>(Accumulator::<I>::new(), workspace) })
     }
 }
 

@@ -5,19 +5,22 @@
 //! all of a tile's segments, or each may get a thread: the arithmetic is the same.
 
 mod amx;
+mod softmax;
 mod vectors;
 
+use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::OnceLock;
 
 use candle_core::{Device, Result, Tensor, bail};
 
+use self::softmax::Partial;
 use self::vectors::Vectors;
 use super::cache::{MAX_HEAD_DIM, PagedCache};
 use super::memory::Output;
 use super::shares::Shares;
 use super::simd::dot::Bf16Dot;
-use super::simd::{Element, GROUP, HALF, Kernel, MAX_ROWS, PairOps, Simd, with_rows};
+use super::simd::{Element, GROUP, Kernel, MAX_ROWS, PairOps, Simd, with_rows};
 use super::{Floats, math};
 use crate::host::HostKvLayer;
 use crate::{KvGroup, PAGE_TOKENS, Softmax, Span};
@@ -39,35 +42,23 @@ struct Tile<'a> {
     queries: Range<usize>,
 }
 
-/// Attention over some of the keys, not yet divided by the sum of its weights.
-struct Partial {
-    /// Each query's largest score, and the sum of its weights relative to that.
-    norms: [(f32, f32); MAX_ROWS],
-    values: Vec<f32>,
+/// What a task computes in. A thread keeps it, since clearing it would take as long as a short task.
+#[repr(align(64))]
+struct Workspace {
+    queries: [[f32; QUERY_STRIDE]; MAX_ROWS],
+    scores: [[f32; SCORES_STRIDE]; MAX_ROWS],
+    /// Over the latest segment, and over all of the task's.
+    part: Partial,
+    whole: Partial,
 }
 
-impl Partial {
-    fn new(queries: usize, dim: usize) -> Self {
-        Self { norms: [(f32::NEG_INFINITY, 0.0); MAX_ROWS], values: vec![0.0; queries * dim] }
-    }
-
-    #[inline(always)]
-    fn merge(&mut self, later: &Self, dim: usize) {
-        let rows = self.values.chunks_exact_mut(dim).zip(later.values.chunks_exact(dim));
-        for ((values, more), ((max, sum), &(later_max, later_sum))) in
-            rows.zip(self.norms.iter_mut().zip(&later.norms))
-        {
-            if later_sum == 0.0 {
-                continue;
-            }
-            let top = max.max(later_max);
-            let (keep, add) = (math::exp(*max - top), math::exp(later_max - top));
-            (*max, *sum) = (top, *sum * keep + later_sum * add);
-            for (value, more) in values.iter_mut().zip(more) {
-                *value = *value * keep + more * add;
-            }
-        }
-    }
+thread_local! {
+    static WORKSPACE: RefCell<Box<Workspace>> = RefCell::new(Box::new(Workspace {
+        queries: [[0.0; _]; _],
+        scores: [[0.0; _]; _],
+        part: Partial::default(),
+        whole: Partial::default(),
+    }));
 }
 
 struct Call<'a, E> {
@@ -128,20 +119,25 @@ pub fn attend<E: Element>(
     // A thread then mostly reads the keys that it has just written, or has prefetched in the task before.
     let shares = Shares::new(tasks.len(), cpu.pool.threads());
     cpu.pool.run(shares.count(), &|share| {
-        for index in shares.claims(share) {
-            let (tile, segments) = tasks[index].clone();
-            let (next_tile, next) = tasks.get(index + 1).unwrap_or(&tasks[index]);
-            let partial = call.attend(Segments { call, tile, segments, next: (next_tile, next.start) });
-            match partials.get(index) {
-                Some(place) => _ = place.set(partial),
-                None => call.finish(tile, &partial, &out),
+        WORKSPACE.with_borrow_mut(|workspace| {
+            for index in shares.claims(share) {
+                let (tile, segments) = tasks[index].clone();
+                let (next_tile, next) = tasks.get(index + 1).unwrap_or(&tasks[index]);
+                call.attend(Task(
+                    Segments { call, tile, segments, next: (next_tile, next.start) },
+                    workspace,
+                ));
+                match partials.get(index) {
+                    Some(place) => _ = place.set(workspace.whole.clone()),
+                    None => call.finish(tile, &workspace.whole, &out),
+                }
             }
-        }
+        })
     });
     if is_split {
-        let mut partials = partials.iter().filter_map(OnceLock::get);
+        let (mut partials, mut whole) = (partials.iter().filter_map(OnceLock::get), Partial::default());
         for tile in &tiles {
-            let mut whole = Partial::new(tile.queries.len(), call.padded_dim());
+            whole.reset(tile.queries.len(), call.padded_dim());
             for partial in partials.by_ref().take(call.segments(tile).len()) {
                 whole.merge(partial, call.padded_dim());
             }
@@ -173,7 +169,7 @@ impl<E: Element> Call<'_, E> {
         tiles
     }
 
-    fn attend(&self, task: Segments<E>) -> Partial {
+    fn attend(&self, task: Task<E>) {
         match self.dot {
             // A tile of keys would have the padding of any other head size, which may hold anything.
             Some(dot) if const { E::IS_BF16 } => {
@@ -229,7 +225,7 @@ impl<E: Element> Call<'_, E> {
     }
 
     fn finish(&self, tile: &Tile, whole: &Partial, out: &Output) {
-        let rows = whole.values.chunks_exact(self.padded_dim()).zip(whole.norms);
+        let rows = whole.values.chunks_exact(self.padded_dim()).zip(whole.maxes.into_iter().zip(whole.sums));
         for (query, (values, (max, sum))) in tile.queries.clone().zip(rows) {
             // SAFETY: each query belongs to one tile.
             let out = unsafe { out.part(self.offset(tile, query), self.shape.head_dim) };
@@ -240,7 +236,7 @@ impl<E: Element> Call<'_, E> {
     }
 }
 
-/// One task: a tile over consecutive segments.
+/// A tile over consecutive segments.
 struct Segments<'a, E> {
     call: &'a Call<'a, E>,
     tile: &'a Tile<'a>,
@@ -249,13 +245,17 @@ struct Segments<'a, E> {
     next: (&'a Tile<'a>, usize),
 }
 
-impl<E: Element> Kernel for Segments<'_, E> {
-    type Output = Partial;
+/// Its result is the workspace's `whole`.
+struct Task<'a, E>(Segments<'a, E>, &'a mut Workspace);
+
+impl<E: Element> Kernel for Task<'_, E> {
+    type Output = ();
 
     #[inline(always)]
-    unsafe fn run<S: Simd>(self) -> Partial {
+    unsafe fn run<S: Simd>(self) {
+        let Self(task, workspace) = self;
         // SAFETY: the caller vouches for `S`.
-        with_rows!(S, self.tile.queries.len(), ROWS => unsafe { self.attend::<S, ROWS>(Vectors) })
+        with_rows!(S, task.tile.queries.len(), ROWS => unsafe { task.attend::<S, ROWS>(Vectors, workspace) })
     }
 }
 
@@ -295,9 +295,14 @@ impl<E: Element> Segments<'_, E> {
     /// # Safety
     /// The processor has `S`, and what the `products` take.
     #[inline(always)]
-    unsafe fn attend<S: Simd, const ROWS: usize>(&self, mut products: impl Products) -> Partial {
+    unsafe fn attend<S: Simd, const ROWS: usize>(
+        &self,
+        mut products: impl Products,
+        workspace: &mut Workspace,
+    ) {
         let (call, tile, dim) = (self.call, self.tile, self.call.shape.head_dim);
-        let mut queries = [[0.0; QUERY_STRIDE]; ROWS];
+        let Workspace { queries, scores, part, whole } = workspace;
+        let (queries, scores) = (&mut queries.as_chunks_mut().0[0], &mut scores.as_chunks_mut().0[0]);
         for (scaled, query) in queries.iter_mut().zip(tile.queries.clone()) {
             for (scaled, value) in scaled.iter_mut().zip(&call.queries[call.offset(tile, query)..][..dim]) {
                 *scaled = value * call.scale;
@@ -305,9 +310,9 @@ impl<E: Element> Segments<'_, E> {
             // SAFETY: the caller vouches for `S`.
             unsafe { pair_up::<S>(scaled, dim) };
         }
-        let mut scores = [[0.0; SCORES_STRIDE]; ROWS];
-        let (mut whole, mut part) =
-            (Partial::new(ROWS, call.padded_dim()), Partial::new(ROWS, call.padded_dim()));
+        whole.reset(ROWS, call.padded_dim());
+        part.values.resize(whole.values.len(), 0.0);
+        let visible: [_; ROWS] = std::array::from_fn(|row| call.visible(tile, tile.queries.start + row));
         let all_keys = call.keys(tile);
         for segment in self.segments.clone() {
             // From here on, positions count from the segment's start.
@@ -319,19 +324,18 @@ impl<E: Element> Segments<'_, E> {
             let (next_tile, next) =
                 if segment + 1 < self.segments.end { (tile, segment + 1) } else { self.next };
             let next = (next_tile.kv_head, call.blocks(next_tile, next));
-            let (end, segment) = (keys.end.next_multiple_of(HALF), Segment { table, keys, next });
+            let (end, segment) = (keys.end.next_multiple_of(GROUP), Segment { table, keys, next });
             // SAFETY: by the caller's promise.
-            unsafe { products.score::<E, S, ROWS>(self, &queries, &segment, &mut scores) };
-            for (row, query) in tile.queries.clone().enumerate() {
-                part.norms[row] = softmax::<S>(&mut scores[row][..end], within(call.visible(tile, query)));
+            unsafe { products.score::<E, S, ROWS>(self, queries, &segment, scores) };
+            part.softmax::<S, ROWS, _>(scores, &visible.clone().map(within), end);
+            for weights in scores.iter_mut() {
                 // SAFETY: as above.
-                unsafe { pair_up::<S>(&mut scores[row], end) };
+                unsafe { pair_up::<S>(weights, end) };
             }
             // SAFETY: as above.
-            unsafe { products.weigh::<E, S, ROWS>(self, &scores, &segment, &mut part.values) };
-            whole.merge(&part, call.padded_dim());
+            unsafe { products.weigh::<E, S, ROWS>(self, scores, &segment, &mut part.values) };
+            whole.merge(part, call.padded_dim());
         }
-        whole
     }
 
     #[inline(always)]
@@ -355,18 +359,4 @@ unsafe fn pair_up<S: Simd>(row: &mut [f32], len: usize) {
             unsafe { S::store(row.add(at), S::Base::load_rounded(row.add(2 * at))) };
         }
     }
-}
-
-/// Turns scores into weights, which are exactly 0 outside `visible`. Returns the largest score and their sum.
-#[inline(always)]
-fn softmax<S: Simd>(scores: &mut [f32], visible: Range<usize>) -> (f32, f32) {
-    if visible.is_empty() {
-        scores.fill(0.0);
-        return (f32::NEG_INFINITY, 0.0);
-    }
-    scores[..visible.start].fill(f32::NEG_INFINITY);
-    scores[visible.end..].fill(f32::NEG_INFINITY);
-    let max = math::max(scores);
-    math::exp_shifted(scores, max, S::FUSES);
-    (max, math::sum(scores))
 }
