@@ -111,8 +111,17 @@ fn attention((cpu, set): (&Cpu, &str), heads: usize, kv_heads: usize, head_dim: 
 
 fn main() -> Result<()> {
     let threads = std::thread::available_parallelism()?.get();
+    let fastest = Cpu::new(Isa::available()[0], threads)?;
+    let mut sets = Vec::from_iter(
+        Bf16Dot::available()
+            .into_iter()
+            .map(|dot| (fastest.with_bf16_dot(dot), format!("{} dot", dot.name()))),
+    );
     for isa in Isa::available() {
-        let cpu = (&Cpu::new(isa, threads)?, isa.name());
+        sets.push((Cpu::new(isa, threads)?, isa.name().into()));
+    }
+    for (cpu, name) in &sets {
+        let cpu = (cpu, name.as_str());
         // The shapes of SmolLM2-135M, and of a 7B model.
         for shape in [(576, 576), (3072, 576), (576, 1536), (3584, 18944)] {
             linear(cpu, None, shape)?;
