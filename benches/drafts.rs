@@ -16,7 +16,7 @@ use self::harness::*;
 
 const NGRAM: &str = "--spec-method ngram --spec-tokens 8 -sc.prompt_lookup_max 3";
 const PASSAGE: &str = "The ferry left the harbour at six, an hour late, because a lorry had stalled on the ramp. Most \
-    passengers went below to sleep, but a few stayed on deck to watch the lighthouse pass. By noon the wind had \
+    passengers went below to sleep, but a few stayed on deck to watch the lighthouse pass. By noon, the wind had \
     turned to the north, and the captain chose the longer route between the islands. Nobody complained, since the \
     cook had made fish soup, and the seals were out on the rocks.";
 const TOPICS: [&str; 4] =
