@@ -258,7 +258,6 @@ impl<C: Code, const ROWS: usize> Kernel for Passes<'_, C, ROWS> {
                 for run in 0..piece.len() {
                     let (qweight, mut scales) = (piece.at(run), [[[S::splat(1.0); 2]; 2]; MAX_VECTORS]);
                     if let Some(uncompressed) = piece.stage::<S>(run, &mut staged) {
-                        std::hint::cold_path();
                         coming.ask_all::<S>(run);
                         for input in 0..RUN {
                             for (vector, sums) in sums[..vectors].iter_mut().enumerate() {
