@@ -76,7 +76,9 @@ fn a_request_waits_out_a_sleep_even_if_the_files_are_deleted() {
 fn sleep_gives_the_memory_of_the_weights_back() {
     let sizes = json!({ "vocab_size": 50_000, "hidden_size": 1024, "head_dim": 16 });
     // The weights are 195 MiB as they are stored, and 149 where BF16 dot products take them compressed.
-    for (dtype, least) in [("float32", 180), ("auto", 138)] {
+    let dot = sconce_ops::Bf16Dot::available().into_iter().find(|dot| dot.is_faster());
+    let by_default = if dot.is_some_and(|dot| dot.gains_by_compression()) { 138 } else { 180 };
+    for (dtype, least) in [("float32", 180), ("auto", by_default)] {
         let flags = format!("--load-format dummy --dtype {dtype} --hf-overrides {sizes}");
         let server = Server::in_dev_mode(checkpoint(), &flags);
         let (expected, awake) = (answer(&server), server.resident_mib());

@@ -248,8 +248,14 @@ impl Bf16Dot {
     }
 
     /// Whether its GEMMs are faster with compressed weights. That is measured only for AVX512-BF16, whose twin follows it.
-    pub(crate) fn gains_by_compression(self) -> bool {
-        self.1.is_none() && self.isa_name() != "neon"
+    pub fn gains_by_compression(self) -> bool {
+        match self.0 {
+            #[cfg(target_arch = "aarch64")]
+            Set::Neon => false,
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512 => self.1.is_none(),
+            Set::Portable => self.1.is_none(),
+        }
     }
 
     /// The most rows whose sums fit the vector registers.
