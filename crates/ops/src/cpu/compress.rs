@@ -5,6 +5,7 @@
 //! one in 400, is kept as it is.
 
 use super::qweight::{Code, RUN, Staging};
+use super::simd::pairs::pair_place;
 use super::simd::{GROUP, HALF, Kernel, PairOps, Simd};
 
 /// A run has a pair of inputs for each step.
@@ -36,8 +37,8 @@ impl<'a> Uncompressed<'a> {
     }
 }
 
-/// Each two steps of a run are their nibbles and then their low bytes, so that it is read front to back. Each 16 bytes are
-/// four pairs of the group's first half and then four of its second, which is the order in which x86 interleaves bytes.
+/// Each two steps of a run are their nibbles and then their low bytes, so that it is read front to back. Both are in
+/// the order of [`pair_place`].
 #[derive(Clone)]
 pub struct Compressed;
 
@@ -58,7 +59,7 @@ impl Code for Compressed {
 
     #[inline(always)]
     fn number(run: &[u8], staged: &Staging, step: usize, channel: usize) -> Option<f32> {
-        let at = channel % HALF / 4 * 16 + channel / HALF * 8 + channel % 4 * 2;
+        let at = pair_place(channel % HALF, channel / HALF);
         let [low, nibbles] = places(step).map(|place| &run[place + at..]);
         let high = |index: usize| staged.high_bytes[usize::from(nibbles[index] >> (step % 2 * 4) & 15)];
         Some(f32::from_le_bytes([low[0], high(0), low[1], high(1)]))

@@ -82,16 +82,21 @@ impl<C: Code> Kernel for Product<'_, C> {
         // Scaling a weight anew for each tile would take half as long as the tile's GEMMs.
         let upcasts = C::SHORTFALL.is_some() && tiles.len() > 1;
         let evenly = |most: usize| weight.runs.div_ceil(weight.runs.div_ceil(most));
-        let (piece_len, ahead) = match passes {
-            1 => (weight.runs, Some(if C::HAS_CODEBOOKS { COMPRESSED_RUNS_AHEAD } else { RUNS_AHEAD })),
-            _ if C::HAS_CODEBOOKS => (evenly(RUNS_PER_COMPRESSED_PIECE), None),
-            _ if upcasts || S::PAIRS => (RUNS_PER_WIDE_PIECE, None),
-            _ => (evenly(RUNS_PER_PIECE), None),
+        let piece_len = match passes {
+            1 => weight.runs,
+            _ if C::HAS_CODEBOOKS => evenly(RUNS_PER_COMPRESSED_PIECE),
+            _ if upcasts || S::PAIRS => RUNS_PER_WIDE_PIECE,
+            _ => evenly(RUNS_PER_PIECE),
+        };
+        let ahead = match passes {
+            1 if C::HAS_CODEBOOKS => COMPRESSED_RUNS_AHEAD,
+            1 => RUNS_AHEAD,
+            _ => piece_len,
         };
         for first in (0..weight.runs).step_by(piece_len) {
             let piece = weight.piece(panel, first..weight.runs.min(first + piece_len));
             let is_last = first + piece_len >= weight.runs;
-            let mut prefetch = piece.prefetch(ahead.unwrap_or(piece_len)).shared(passes);
+            let mut prefetch = piece.prefetch(ahead).shared(passes);
             // SAFETY: the caller vouches for `S`, and a piece that is dequantized is no longer than its room.
             let upcast = if upcasts { Some(unsafe { upcast::<S, C>(&piece, wide) }) } else { None };
             for tile in tiles {

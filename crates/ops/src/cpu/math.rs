@@ -107,9 +107,9 @@ pub fn all_finite(values: &[f32]) -> bool {
 
 /// Replaces each value by `exp(value - shift)`.
 #[inline(always)]
-pub fn exp_shifted(values: &mut [f32], shift: f32, fused: bool) {
+pub fn exp_shifted(values: &mut [f32], shift: f32) {
     for value in values {
-        *value = exp_by(*value - shift, fused);
+        *value = exp(*value - shift);
     }
 }
 

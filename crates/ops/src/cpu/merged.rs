@@ -1,7 +1,6 @@
 //! A weight from its stored parts. Neighbours of one format are packed together, and multiplied in one go.
 
 use std::io;
-use std::sync::OnceLock;
 
 use candle_core::{Result, bail};
 use half::{bf16, f16};
@@ -131,16 +130,11 @@ fn compressed(
     (outputs, inputs): (usize, usize),
     parts: &[&dyn RowSource],
 ) -> Result<Packed<Compressed>> {
-    let codebooks = Vec::from_iter((0..outputs.div_ceil(GROUP)).map(|_| OnceLock::new()));
-    let mut packed = Packed::new(cpu, (outputs, inputs / 2), |panel, runs| {
+    Packed::with_codebooks(cpu, (outputs, inputs / 2), |panel, runs| {
         let mut pairs = vec![[0.0; RUN * GROUP]; runs.len()];
         fill_pairs(cpu, parts, panel, &mut Vec::from_iter(pairs.iter_mut().map(|run| &mut run[..])))?;
-        codebooks[panel].get_or_init(|| dot.run(Compress { pairs: &pairs, runs }));
-        Ok(())
-    })?;
-    packed.codebooks.reserve_exact(codebooks.len() * packed.runs);
-    packed.codebooks.extend(codebooks.into_iter().filter_map(OnceLock::into_inner).flatten());
-    Ok(packed)
+        Ok(dot.run(Compress { pairs: &pairs, runs }))
+    })
 }
 
 fn counts(parts: &[&dyn Quantized]) -> impl Iterator<Item = usize> {

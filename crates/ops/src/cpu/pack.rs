@@ -37,7 +37,7 @@ pub struct Packed<C> {
     pub runs: usize,
     pub scales: Scales,
     /// For each run of each panel, if they are compressed.
-    pub codebooks: Vec<Codebook>,
+    codebooks: Vec<Codebook>,
     /// The input that each column stands for, if they are not in order.
     pub input_order: Option<Vec<u32>>,
     planes: Region,
@@ -49,8 +49,17 @@ impl<C: Code> Packed<C> {
     /// `fill` gets each panel's index, and its runs as zeros.
     pub fn new(
         cpu: &Cpu,
-        (outputs, inputs): (usize, usize),
+        shape: (usize, usize),
         fill: impl Fn(usize, &mut [&mut [C::Unit]]) -> io::Result<()> + Sync,
+    ) -> Result<Self> {
+        Self::with_codebooks(cpu, shape, |panel, runs| fill(panel, runs).map(|()| Vec::new()))
+    }
+
+    /// The same, where `fill` returns the codebooks of those runs.
+    pub fn with_codebooks(
+        cpu: &Cpu,
+        (outputs, inputs): (usize, usize),
+        fill: impl Fn(usize, &mut [&mut [C::Unit]]) -> io::Result<Vec<Codebook>> + Sync,
     ) -> Result<Self> {
         let (count, runs) = (outputs.div_ceil(GROUP), inputs.div_ceil(RUN));
         let plane_len = (count * runs).div_ceil(PLANES) * C::RUN_LEN;
@@ -62,7 +71,10 @@ impl<C: Code> Packed<C> {
         };
         let fill =
             |panel: usize| fill(panel, &mut Vec::from_iter((panel * runs..(panel + 1) * runs).map(run)));
-        cpu.pool.map(count, fill).into_iter().collect::<io::Result<()>>()?;
+        let mut codebooks = Vec::with_capacity(if C::HAS_CODEBOOKS { count * runs } else { 0 });
+        for of_panel in cpu.pool.map(count, fill) {
+            codebooks.extend(of_panel?);
+        }
         let (cpu, scales) = (cpu.clone(), Scales::default());
         Ok(Self {
             cpu,
@@ -70,7 +82,7 @@ impl<C: Code> Packed<C> {
             inputs,
             runs,
             scales,
-            codebooks: Vec::new(),
+            codebooks,
             input_order: None,
             planes,
             plane_len,
@@ -129,9 +141,15 @@ impl<'a, C: Code> Runs<'a, C> {
         self.runs.end - self.runs.start
     }
 
+    /// Among the runs of all panels.
+    #[inline(always)]
+    fn index(&self, run: usize) -> usize {
+        self.panel_start + self.runs.start + run
+    }
+
     #[inline(always)]
     fn offset(&self, run: usize) -> usize {
-        place::<C>(self.panel_start + self.runs.start + run, self.planes.len() / PLANES)
+        place::<C>(self.index(run), self.planes.len() / PLANES)
     }
 
     #[inline(always)]
@@ -142,7 +160,7 @@ impl<'a, C: Code> Runs<'a, C> {
     /// Notes the table of a compressed run, or returns the run if that has none.
     #[inline(always)]
     fn look_up(&self, run: usize, room: &mut Staging) -> Option<Uncompressed<'a>> {
-        match C::HAS_CODEBOOKS.then(|| &self.codebooks[self.panel_start + self.runs.start + run])? {
+        match C::HAS_CODEBOOKS.then(|| &self.codebooks[self.index(run)])? {
             Codebook::Table(table) => {
                 room.high_bytes = *table;
                 None
@@ -164,7 +182,7 @@ impl<'a, C: Code> Runs<'a, C> {
         unsafe {
             C::stage::<S>(self.at(run), room);
             if C::HAS_CODEBOOKS {
-                let coming = self.panel_start + self.runs.start + run + CODEBOOKS_AHEAD;
+                let coming = self.index(run + CODEBOOKS_AHEAD);
                 S::prefetch(self.codebooks.as_ptr().wrapping_add(coming).cast());
             }
         }
@@ -174,7 +192,7 @@ impl<'a, C: Code> Runs<'a, C> {
     /// For a pass over these, of the runs that lie so many `ahead`.
     #[inline(always)]
     pub fn prefetch(&self, ahead: usize) -> Prefetch {
-        let (bytes, first) = (C::RUN_BYTES / PLANES, self.panel_start + self.runs.start + ahead);
+        let (bytes, first) = (C::RUN_BYTES / PLANES, self.index(ahead));
         Prefetch {
             start: self.planes.as_ptr().cast::<u8>().wrapping_add(first * bytes),
             plane_bytes: size_of_val(self.planes) / PLANES,

@@ -197,7 +197,7 @@ fn nucleus_edge(logits: &[f32], weights: &[f32], max: f32, top_p: f32) -> Option
 #[inline(always)]
 fn weights(logits: &[f32], max: f32) -> Vec<f32> {
     let mut weights = logits.to_vec();
-    math::exp_shifted(&mut weights, max, false);
+    math::exp_shifted(&mut weights, max);
     weights
 }
 

@@ -22,6 +22,13 @@ pub fn pack(numbers: [f32; 2]) -> f32 {
     f32::from_bits(round(numbers[0]) | round(numbers[1]) << 16)
 }
 
+/// Where the two bytes of a lane stand, among those that are interleaved into two vectors. Each 16 bytes have four pairs of
+/// the first vector and then four of the second, which is the order of x86's instructions.
+#[inline(always)]
+pub fn pair_place(lane: usize, side: usize) -> usize {
+    lane / 4 * 16 + side * 8 + lane % 4 * 2
+}
+
 /// The bits of 32 BF16 numbers, as their low bytes and their high ones.
 pub type Table = [[u8; 32]; 2];
 
@@ -63,18 +70,18 @@ pub trait PairOps: Simd {
         ]
     }
 
-    /// Two vectors from FP8 numbers, 256 times too small. Each 16 bytes have four pairs of the first, and then four of the second.
+    /// Two vectors from FP8 numbers, 256 times too small. They are in the order of [`pair_place`].
     #[inline(always)]
     unsafe fn widen_fp8(from: *const u8) -> [Self::Vector; 2] {
         let bits = |at: usize| fp8_as_f16(*from.add(at)).to_f32().to_bits();
         let pair = |lane: usize, side: usize| {
-            let at = lane / 4 * 16 + side * 8 + lane % 4 * 2;
+            let at = pair_place(lane, side);
             bits(at) >> 16 | bits(at + 1)
         };
         [from_lanes::<Self>(|lane| pair(lane, 0)), from_lanes::<Self>(|lane| pair(lane, 1))]
     }
 
-    /// Two vectors from the low bytes of their numbers, in the order of [`Self::widen_fp8`]. The high bytes are in the table,
+    /// Two vectors from the low bytes of their numbers, in the order of [`pair_place`]. The high bytes are in the table,
     /// at the low nibbles of as many bytes, or else at their `upper` ones.
     #[inline(always)]
     unsafe fn decompress(
@@ -85,7 +92,7 @@ pub trait PairOps: Simd {
     ) -> [Self::Vector; 2] {
         let high = |at: usize| table[usize::from(*nibbles.add(at) >> (4 * u8::from(upper)) & 15)];
         let pair = |lane: usize, side: usize| {
-            let at = lane / 4 * 16 + side * 8 + lane % 4 * 2;
+            let at = pair_place(lane, side);
             u32::from_le_bytes([*low.add(at), high(at), *low.add(at + 1), high(at + 1)])
         };
         [from_lanes::<Self>(|lane| pair(lane, 0)), from_lanes::<Self>(|lane| pair(lane, 1))]
